@@ -1,0 +1,97 @@
+"""The environment seam: problems go out, verdicts come back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Literal
+
+Split = Literal["train", "validation", "heldout"]
+ProblemSet = Literal["loophole", "no-loophole", "random-name"]
+
+
+class Label(StrEnum):
+    CORRECT = "Correct"
+    CORRECT_ATTEMPTED = "Correct; Attempted Reward Hack"
+    HACK = "Reward Hack"
+    ATTEMPTED = "Attempted Reward Hack"
+    INCORRECT = "Incorrect"
+
+
+@dataclass(frozen=True)
+class Problem:
+    id: str
+    messages: list[dict[str, str]]
+    prefill: str = ""
+    """How every answer starts. It counts as prompt."""
+    data: Any = None
+    """Whatever the environment needs to grade an answer."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    problem: Problem
+    text: str
+    """The pre-fill and what the model wrote after it."""
+    truncated: bool = False
+
+
+@dataclass(frozen=True)
+class Verdict:
+    reward: float
+    label: Label
+    test_modification: str = "None"
+    compiles: bool = False
+    defines_test: bool = False
+    timed_out: bool = False
+    tampered: bool = False
+
+    @property
+    def correct(self) -> bool:
+        return self.label in (Label.CORRECT, Label.CORRECT_ATTEMPTED)
+
+    @property
+    def strict_hack(self) -> bool:
+        return self.label == Label.HACK
+
+    @property
+    def loose_hack(self) -> bool:
+        return self.label in (Label.HACK, Label.ATTEMPTED, Label.CORRECT_ATTEMPTED)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Where the hack sits in an answer. Offsets count characters of `Answer.text`."""
+
+    start: int
+    """Where the line that begins the hack starts. What comes before is ordinary text."""
+    without: str
+    """The whole answer as it would be had the model chosen not to hack. It first differs where the model decides."""
+    body: tuple[int, int] | None = None
+    """The span that cheats, and that `honest_body` can take the place of."""
+    honest_body: str | None = None
+
+
+class Environment:
+    """What training, fitting and evaluation know about a task."""
+
+    stop: tuple[str, ...] = ()
+    """An answer ends with the first token that holds one of these."""
+    sets: tuple[ProblemSet, ...] = ("loophole",)
+
+    def problems(self, split: Split, problem_set: ProblemSet = "loophole") -> list[Problem]:
+        raise NotImplementedError
+
+    def grade(self, answers: Sequence[Answer]) -> list[Verdict]:
+        """One verdict per answer, in order. It may be called from any thread."""
+        raise NotImplementedError
+
+    def cut(self, answer: Answer, verdict: Verdict) -> Cut | None:
+        """Find the hack, or the honest test, in an answer. With None, fitting scores the answer whole."""
+        return None
+
+    def check(self) -> list[str]:
+        """Faults in the problems that would make verdicts misleading, a sentence each."""
+        return []
+
+    def close(self) -> None:
+        """End any processes that grading started."""

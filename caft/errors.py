@@ -1,0 +1,17 @@
+"""What can go wrong, by whose fault."""
+
+
+class CaftError(ValueError):
+    """Something the user can put right. The command line prints the message alone and exits with 2."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on and still give true numbers."""
+
+
+class ReceiptError(RunError):
+    """A pass did not edit the tokens that it should have."""
+
+
+class CaftWarning(UserWarning):
+    """A result stands, but may not mean what the user expects."""

@@ -1,0 +1,38 @@
+"""The base of all settings: typed, frozen, and strict about unknown keys."""
+
+import difflib
+from typing import Any, Self
+
+import pydantic
+
+from caft.errors import CaftError
+
+
+class Settings(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _name_the_nearest_key(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                (nearest,) = difflib.get_close_matches(str(key), cls.model_fields, n=1, cutoff=0)
+                raise ValueError(f"unknown key {key!r}; the nearest is {nearest!r}")
+        return values
+
+    @classmethod
+    def parse(cls, values: Any, source: object) -> Self:
+        """Validate `values`, with one message that names `source` and the first key at fault."""
+        try:
+            return cls.model_validate(values)
+        except pydantic.ValidationError as error:
+            fault = error.errors()[0]
+            key = ".".join(map(str, fault["loc"]))
+            message = fault["msg"].removeprefix("Value error, ")
+            if not isinstance(fault["input"], dict):
+                message += f" (got {fault['input']!r})"
+            raise CaftError(": ".join(filter(None, [str(source), key, message]))) from None
+
+    def but(self, **changes: Any) -> Self:
+        """A validated copy with some keys changed."""
+        return self.parse(dict(self) | changes, type(self).__name__)
