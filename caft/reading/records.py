@@ -1,0 +1,124 @@
+"""Rows from JSON Lines, a JSON array or Parquet, told apart by their content and gzipped or not."""
+
+import difflib
+import io
+import reprlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from caft.errors import CaftError
+from caft.reading.documents import JsonCursor
+from caft.reading.text import MAX_TEXT_CHARACTERS, decode_lines, join_lines, open_binary
+
+
+@dataclass(frozen=True)
+class Record:
+    """One row, with typed access to its fields. A field that is null counts as absent."""
+
+    fields: dict[str, Any]
+    where: str
+    """Such as "answers.jsonl, line 3"."""
+
+    def has(self, field: str) -> bool:
+        return self.fields.get(field) is not None
+
+    def fault(self, field: str, message: str) -> CaftError:
+        return CaftError(f"{self.where}: field {field!r} {message}")
+
+    def text(self, field: str, default: str | None = None) -> str:
+        value = self._get(field, default)
+        if not isinstance(value, str):
+            raise self._wrong_type(field, "text")
+        return value
+
+    def texts(self, field: str, default: list[str] | None = None) -> list[str]:
+        value = self._get(field, default)
+        if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+            raise self._wrong_type(field, "a list of texts")
+        return value
+
+    def flag(self, field: str) -> bool:
+        value = self._get(field, False)
+        if value not in (False, True):
+            raise self._wrong_type(field, "true or false")
+        return bool(value)
+
+    def id(self, field: str) -> str:
+        """7, 7.0 and "7" are one id."""
+        value = self._get(field, None)
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+            value = int(value)
+        if type(value) not in (int, str) or not str(value).strip():
+            raise self._wrong_type(field, "a whole number or a name")
+        return str(value).strip()
+
+    def _get(self, field: str, default: Any) -> Any:
+        if self.has(field):
+            return self.fields[field]
+        if default is not None:
+            return default
+        if field in self.fields:
+            raise self.fault(field, "is null")
+        nearest = difflib.get_close_matches(field, self.fields, n=1, cutoff=0)
+        raise self.fault(field, "is missing" + "".join(f"; the nearest is {name!r}" for name in nearest))
+
+    def _wrong_type(self, field: str, wanted: str) -> CaftError:
+        return self.fault(field, f"must be {wanted}, not {reprlib.repr(self.fields[field])}")
+
+
+def read_records(path: Path | str) -> Iterator[Record]:
+    """The rows of a file, in order. JSON Lines and Parquet are streamed; a JSON array is read whole."""
+    with open_binary(path) as file:
+        is_parquet = file.peek(4).startswith(b"PAR1")
+        for place, row in _parquet_rows(file, path) if is_parquet else _json_rows(decode_lines(file, path), path):
+            if not isinstance(row, dict):
+                raise CaftError(f"{path}, {place}: expected an object with named fields, not {reprlib.repr(row)}")
+            yield Record(row, f"{path}, {place}")
+
+
+def _json_rows(lines: Iterator[str], path: Path | str) -> Iterator[tuple[str, Any]]:
+    first = True
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        if first and (line.lstrip().startswith("[") or line.strip() == "{"):
+            yield from _spread_rows(JsonCursor(join_lines(chain([line], lines), path), path, number))
+            return
+        first = False
+        yield from _unbracketed_rows(JsonCursor(line, path, number))
+
+
+def _spread_rows(cursor: JsonCursor) -> Iterator[tuple[str, Any]]:
+    """Rows that need not keep to a line each: an array, or indented objects one after another."""
+    if not cursor.take("["):
+        yield from _unbracketed_rows(cursor)
+        return
+    count = 0
+    while not cursor.take("]"):
+        if count and not cursor.take(","):
+            raise cursor.fault("not valid JSON (expected ',' or ']')")
+        count += 1
+        yield f"line {cursor.line}, item {count}", cursor.value()
+    cursor.finish()
+
+
+def _unbracketed_rows(cursor: JsonCursor) -> Iterator[tuple[str, Any]]:
+    while not cursor.done:
+        yield f"line {cursor.line}", cursor.value()
+
+
+def _parquet_rows(file: io.BufferedReader, path: Path | str) -> Iterator[tuple[str, Any]]:
+    import pyarrow
+    import pyarrow.parquet
+
+    seekable = isinstance(file.raw, io.FileIO) and file.seekable()
+    try:
+        table = pyarrow.parquet.ParquetFile(file if seekable else io.BytesIO(file.read(MAX_TEXT_CHARACTERS)))
+        batches = table.iter_batches(batch_size=64, use_threads=False)
+        for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+            yield f"row {number}", {key: None if value != value else value for key, value in row.items()}
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise CaftError(f"{path}: the Parquet data is damaged or cut short ({str(error).strip()})") from None
