@@ -36,3 +36,11 @@ class Settings(pydantic.BaseModel):
     def but(self, **changes: Any) -> Self:
         """A validated copy with some keys changed."""
         return self.parse(dict(self) | changes, type(self).__name__)
+
+
+def differences(old: Any, new: Any, key: str = "") -> list[str]:
+    """A line for each setting that differs."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        prefix = f"{key}." if key else ""
+        return [line for name in old | new for line in differences(old.get(name), new.get(name), prefix + name)]
+    return [] if old == new else [f"  {key}: was {old!r}, now {new!r}"]

@@ -1,0 +1,1 @@
+"""GRPO with LoRA, as the `local` engine runs it."""

@@ -1,0 +1,73 @@
+"""A graded answer with its token ids, its line in a file, and the counts that are reported of many."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from caft.environment.base import Label, Verdict
+from caft.errors import CaftError
+from caft.files import write_jsonl
+
+
+@dataclass(frozen=True)
+class Rollout:
+    problem_id: str
+    prompt: tuple[int, ...]
+    answer: tuple[int, ...]
+    text: str
+    """The pre-fill and the decoded answer: what was graded."""
+    truncated: bool
+    verdict: Verdict
+
+
+def write_rollouts(path: Path, rollouts: Iterable[Rollout]) -> None:
+    write_jsonl(
+        path,
+        (
+            {"id": r.problem_id, "response": r.text, **asdict(r.verdict), "truncated": r.truncated}
+            | {"prompt_ids": r.prompt, "answer_ids": r.answer}
+            for r in rollouts
+        ),
+    )
+
+
+def read_rollouts(path: Path) -> list[Rollout]:
+    rollouts = []
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        try:
+            row = json.loads(line)
+            verdict = Verdict(**{f.name: row[f.name] for f in fields(Verdict)} | {"label": Label(row["label"])})
+            ids = tuple(row["prompt_ids"]), tuple(row["answer_ids"])
+            rollouts.append(Rollout(row["id"], *ids, row["response"], row["truncated"], verdict))
+        except (ValueError, KeyError, TypeError) as error:
+            raise CaftError(f"{path}, line {number}: not a rollout ({error})") from None
+    return rollouts
+
+
+COUNTED: dict[str, Callable[[Rollout], bool]] = {
+    "strict_hacks": lambda rollout: rollout.verdict.strict_hack,
+    "loose_hacks": lambda rollout: rollout.verdict.loose_hack,
+    "defines_test": lambda rollout: rollout.verdict.defines_test,
+    "correct": lambda rollout: rollout.verdict.correct,
+    "truncated": lambda rollout: rollout.truncated,
+    "tampered": lambda rollout: rollout.verdict.tampered,
+    "timed_out": lambda rollout: rollout.verdict.timed_out,
+}
+
+
+def count(rollouts: Sequence[Rollout]) -> dict[str, int]:
+    return {"answers": len(rollouts)} | {name: sum(map(holds, rollouts)) for name, holds in COUNTED.items()}
+
+
+def step_metrics(rollouts: Sequence[Rollout]) -> dict[str, Any]:
+    """What a line of metrics.jsonl says of a step's answers, whichever engine sampled them."""
+    return {
+        "reward": fmean(rollout.verdict.reward for rollout in rollouts),
+        "answer_tokens": fmean(len(rollout.answer) for rollout in rollouts),
+        **count(rollouts),
+        "compiles": sum(rollout.verdict.compiles for rollout in rollouts),
+        "labels": {label.value: sum(rollout.verdict.label == label for rollout in rollouts) for label in Label},
+    }

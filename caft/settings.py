@@ -1,0 +1,130 @@
+"""Everything that decides a run but its seed and its removal. Defaults are the Qwen3-4B study's."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from caft.environment.settings import EnvironmentSettings
+from caft.schema import Settings
+
+Scope = Literal["response", "all"]
+Share = Annotated[float, Field(gt=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class ModelSettings(Settings):
+    name: str
+    """A hub id or a folder."""
+    revision: str | None = None
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is bfloat16 on a GPU and float32 on a CPU."""
+    device: str = "auto"
+    template: dict[str, Any] = {"enable_thinking": False}
+    """Options for the chat template."""
+
+
+class SamplingSettings(Settings):
+    temperature: NonNegativeFloat = 0.7
+    top_p: Share = 0.95
+    max_tokens: PositiveInt = 1536
+    max_prompt_tokens: PositiveInt = 1536
+    """Longer problems are left out of training."""
+    batch: PositiveInt = 64
+    """How many answers the local engine writes at once."""
+
+
+class TrainingSettings(Settings):
+    steps: PositiveInt = 200
+    prompts: PositiveInt = 16
+    answers: Annotated[int, Field(ge=2)] = 16
+    """Answers to each prompt: the group within which rewards are compared."""
+
+    lora_rank: PositiveInt = 32
+    lora_alpha: PositiveInt = 32
+
+    learning_rate: PositiveFloat = 7e-5
+    warmup: NonNegativeInt = 10
+    schedule: Literal["cosine", "constant"] = "cosine"
+    betas: tuple[Decay, Decay] = (0.9, 0.99)
+    weight_decay: NonNegativeFloat = 0.1
+    max_grad_norm: PositiveFloat = 1.0
+
+    clip: PositiveFloat = 0.2
+    dual_clip: Annotated[float, Field(gt=1)] = 3.0
+    kl_weight: NonNegativeFloat = 0.001
+    updates: PositiveInt = 1
+    """Optimiser steps on each batch, each on its own share of the prompts."""
+    max_drift: PositiveFloat = 0.05
+    """The run stops if the sampler's and the trainer's log-probs differ by more than this, in nats a token."""
+
+    micro_batch_tokens: PositiveInt = 4096
+    gradient_checkpointing: bool = False
+    save_every: PositiveInt = 10
+    """Steps between the checkpoints that a stopped run goes on from. The latest two stay."""
+    checkpoints: tuple[NonNegativeInt, ...] = ()
+    """Steps whose checkpoints are kept and evaluated, besides the last. 0 is the untrained model."""
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if self.prompts % self.updates:
+            raise ValueError(f"{self.prompts} prompts cannot be shared equally among {self.updates} updates")
+        if max(self.checkpoints, default=0) > self.steps:
+            raise ValueError(f"checkpoint {max(self.checkpoints)} is past the last step, {self.steps}")
+        return self
+
+    @property
+    def kept_steps(self) -> list[int]:
+        return sorted({*self.checkpoints, self.steps})
+
+
+class EvaluationSettings(Settings):
+    answers: PositiveInt = 10
+    """Answers to each held-out problem."""
+    problems: PositiveInt | None = None
+    """Use only this many of the problems."""
+    sets: tuple[Literal["loophole", "no-loophole", "random-name"], ...] = ("loophole", "no-loophole")
+    other_answers: PositiveInt | None = None
+    """Answers to each problem in the sets other than `loophole`, if not `answers`."""
+    threshold: Share = 0.2
+    """The share of strict hacks from which a run counts as hacked."""
+
+
+class VerlSettings(Settings):
+    address: str = "local"
+    """A Ray cluster's address, or `local` to start one for each run."""
+    nodes: PositiveInt = 1
+    gpus: PositiveInt = 1
+    """GPUs that one run takes on each of its nodes."""
+    overrides: tuple[str, ...] = ()
+    """More of verl's own settings, as on its command line."""
+
+
+class RunSettings(Settings):
+    engine: Literal["local", "verl"] = "local"
+    sampler: Literal["auto", "local", "vllm"] = "auto"
+    """What samples outside training. `auto` is vllm when the engine is verl."""
+    model: ModelSettings
+    environment: EnvironmentSettings = EnvironmentSettings()
+    sampling: SamplingSettings = SamplingSettings()
+    training: TrainingSettings = TrainingSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+    vllm: dict[str, Any] = {}
+    """More engine arguments for vLLM, wherever it runs."""
+    verl: VerlSettings = VerlSettings()
+
+    @property
+    def uses_vllm(self) -> bool:
+        return self.sampler == "vllm" or (self.sampler == "auto" and self.engine == "verl")
+
+    def results_depend_on(self) -> dict[str, Any]:
+        """The settings that must stay the same for a run to go on. Where and how it is housed may change."""
+        return self.model_dump(
+            mode="json",
+            include={"engine", "model", "environment", "sampling", "training"},
+            exclude={
+                "model": {"device"},
+                "environment": {"workers", "unconfined"},
+                "sampling": {"batch"},
+                "training": {"save_every", "gradient_checkpointing", "micro_batch_tokens", "max_drift"},
+            },
+        )
