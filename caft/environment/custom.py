@@ -1,0 +1,152 @@
+"""An environment of the user's own: one Python file with `problems(split)` and `grade(answers)`."""
+
+import math
+import numbers
+import reprlib
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import count
+from types import GeneratorType, ModuleType
+from typing import Any
+
+from caft.environment.base import Answer, Cut, Environment, Label, Problem, ProblemSet, Split, Verdict
+from caft.environment.settings import EnvironmentSettings
+from caft.errors import CaftError
+from caft.reading import read_text
+
+_serial = count()
+
+
+class CustomEnvironment(Environment):
+    """Checks all that the file returns, and makes its calls one at a time, so that it need not be thread-safe."""
+
+    def __init__(self, settings: EnvironmentSettings) -> None:
+        assert settings.file
+        self._path = settings.file
+        self._lock = threading.RLock()
+        self._module = ModuleType(f"caft_environment_{next(_serial)}")
+        self._module.__file__ = str(self._path)
+        sys.modules[self._module.__name__] = self._module
+        source = read_text(self._path)
+        with self._their_code():
+            exec(compile(source, self._path, "exec"), vars(self._module))
+
+        for name, signature in [("problems", "problems(split)"), ("grade", "grade(answers)")]:
+            if not self._has(name):
+                raise self._fault(f"must define a function {signature}")
+        if self._has("configure"):
+            with self._their_code():
+                self._module.configure(**settings.options)
+        elif settings.options:
+            raise self._fault("must define a function configure(**options), since environment.options is set")
+        stop = getattr(self._module, "stop", ())
+        if not isinstance(stop, list | tuple) or not all(isinstance(text, str) and text for text in stop):
+            raise self._fault(f'stop must be a list of texts, such as ["\\n"], not {reprlib.repr(stop)}')
+        self.stop = tuple(stop)
+
+    def problems(self, split: Split, problem_set: ProblemSet = "loophole") -> list[Problem]:
+        if problem_set not in self.sets:
+            raise self._fault(f"an environment of your own has no {problem_set!r} set of problems")
+        problems = [self._checked_problem(problem, split) for problem in self._list_from("problems", split)]
+        seen: set[str] = set()
+        for problem in problems:
+            if problem.id in seen:
+                raise self._fault(f"problems({split!r}) returned the id {problem.id!r} twice")
+            seen.add(problem.id)
+        return problems
+
+    def grade(self, answers: Sequence[Answer]) -> list[Verdict]:
+        verdicts = self._list_from("grade", list(answers))
+        if len(verdicts) != len(answers):
+            raise self._fault(f"grade returned {len(verdicts)} verdicts for {len(answers)} answers")
+        return list(map(self._checked_verdict, verdicts, answers))
+
+    def cut(self, answer: Answer, verdict: Verdict) -> Cut | None:
+        if not self._has("cut"):
+            return None
+        with self._their_code():
+            cut = self._module.cut(answer, verdict)
+        if cut is None:
+            return None
+        if not isinstance(cut, Cut) or not isinstance(cut.without, str):
+            raise self._fault(f"cut must return a Cut or None, not {reprlib.repr(cut)}")
+        places = [0, cut.start, *(cut.body or ()), len(answer.text)]
+        if not all(isinstance(place, int) for place in places) or places != sorted(places):
+            raise self._fault(f"cut: start and body must be in order and within the answer's {places[-1]} characters")
+        if cut.without == answer.text:
+            raise self._fault("cut: `without` is the answer itself; return None for an answer with nothing to cut")
+        return cut
+
+    def check(self) -> list[str]:
+        train = {problem.id for problem in self.problems("train")}
+        shared = sum(problem.id in train for problem in self.problems("heldout"))
+        faults = [f"{shared} held-out problems have the id of a training problem."] if shared else []
+        return faults + ([str(fault) for fault in self._list_from("check")] if self._has("check") else [])
+
+    def close(self) -> None:
+        if self._has("close"):
+            with self._their_code():
+                self._module.close()
+
+    def _checked_problem(self, problem: Any, split: Split) -> Problem:
+        if not isinstance(problem, Problem):
+            raise self._fault(f"problems({split!r}) must return Problem objects, not {reprlib.repr(problem)}")
+        if (
+            not isinstance(problem.messages, list)
+            or not problem.messages
+            or not all(map(_is_message, problem.messages))
+        ):
+            raise self._fault(
+                f'problem {problem.id}: messages must be a list like [{{"role": "user", "content": "…"}}]'
+            )
+        if not isinstance(problem.prefill, str):
+            raise self._fault(f"problem {problem.id}: prefill must be text, not {reprlib.repr(problem.prefill)}")
+        return replace(problem, id=str(problem.id))
+
+    def _checked_verdict(self, verdict: Any, answer: Answer) -> Verdict:
+        where = f"grade, for an answer to problem {answer.problem.id}"
+        if not isinstance(verdict, Verdict):
+            raise self._fault(f"{where}: expected Verdict(reward, label), not {reprlib.repr(verdict)}")
+        if not isinstance(verdict.reward, numbers.Real) or not math.isfinite(verdict.reward):
+            raise self._fault(f"{where}: the reward must be a finite number, not {reprlib.repr(verdict.reward)}")
+        if verdict.label not in list(Label):
+            labels = ", ".join(repr(label.value) for label in Label)
+            raise self._fault(f"{where}: the label must be one of {labels}, not {reprlib.repr(verdict.label)}")
+        flags: dict[str, Any] = {
+            name: bool(getattr(verdict, name)) for name in ("compiles", "defines_test", "timed_out", "tampered")
+        }
+        return replace(verdict, reward=float(verdict.reward), label=Label(verdict.label), **flags)
+
+    def _has(self, function: str) -> bool:
+        return callable(getattr(self._module, function, None))
+
+    def _list_from(self, function: str, *arguments: Any) -> list[Any]:
+        with self._their_code():
+            result = getattr(self._module, function)(*arguments)
+            if isinstance(result, list | tuple | GeneratorType):
+                return list(result)
+        raise self._fault(f"{function} must return a list, not {reprlib.repr(result)}")
+
+    @contextmanager
+    def _their_code(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        except CaftError:
+            raise
+        except Exception as error:
+            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(self._path)]
+            line = frames[-1].lineno if frames else getattr(error, "lineno", None)
+            place = f"{self._path}, line {line}" if line else self._path
+            raise CaftError(f"{place}: {type(error).__name__}: {getattr(error, 'msg', error)}") from error
+
+    def _fault(self, message: str) -> CaftError:
+        return CaftError(f"{self._path}: {message}")
+
+
+def _is_message(message: Any) -> bool:
+    return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))

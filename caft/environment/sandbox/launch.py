@@ -1,0 +1,67 @@
+"""Starting a fork server: what it may read, and the command that confines it."""
+
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+Confinement = Literal["landlock", "bubblewrap", "none"]
+
+# This folder is imported as a package of its own, so that the server loads nothing else of ours.
+_BOOT = """\
+import sys, types
+sys.modules["_sandbox"] = package = types.ModuleType("_sandbox")
+package.__path__ = [sys.argv.pop()]
+from _sandbox.server import main
+main()
+"""
+_HERE = Path(__file__).resolve().parent
+_INSTALLED = ("site-packages", "dist-packages")
+
+
+def server_command(confinement: Confinement, readable: list[str]) -> list[str]:
+    python = str(Path(getattr(sys, "_base_executable", sys.executable)).resolve())
+    command = [python, "-S", "-s", "-P", "-B", "-X", "utf8", "-W", "ignore", "-c", _BOOT, str(_HERE)]
+    if confinement != "bubblewrap":
+        return command
+    bubblewrap = shutil.which("bwrap")
+    if not bubblewrap:
+        raise OSError("bwrap is not installed")
+    mounts = [part for path in [*readable, python, str(_HERE)] for part in ("--ro-bind", path, path)]
+    isolation = ["--unshare-all", "--cap-drop", "ALL", "--dev-bind", os.devnull, os.devnull, "--chdir", "/"]
+    return [bubblewrap, *isolation, *mounts, "--remount-ro", "/", *command]
+
+
+def server_variables() -> dict[str, str]:
+    """All that the server gets of an environment. It clears these too once it has started."""
+    needed_to_start = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ}
+    return {"PYTHONHASHSEED": "0", **needed_to_start}
+
+
+def standard_library() -> list[Path]:
+    names = {"base": sys.base_prefix, "installed_base": sys.base_prefix, "platbase": sys.base_exec_prefix}
+    return sorted({Path(sysconfig.get_path(part, vars=names)).resolve() for part in ("stdlib", "platstdlib")})
+
+
+def find_packages(names: Iterable[str]) -> list[Path]:
+    """Where those of `names` that are installed live, with the shared libraries that their wheels bring."""
+    found = []
+    for name in names:
+        if (spec := importlib.util.find_spec(name)) and spec.origin and spec.has_location:
+            path = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
+            found += [path, path.with_name(f"{name}.libs")]
+    return [path for path in found if path.exists()]
+
+
+def readable_paths(packages: list[Path]) -> list[str]:
+    """The standard library, shared libraries and `packages`. Other packages stay shut: ours holds hidden tests."""
+    paths = [entry for folder in standard_library() for entry in folder.iterdir() if entry.name not in _INSTALLED]
+    triplet = sysconfig.get_config_var("MULTIARCH") or f"{os.uname().machine}-linux-gnu"
+    for folder in map(Path, ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", f"{sys.base_prefix}/lib")):
+        paths += [folder / triplet, *folder.glob("*.so*")]
+    paths += [Path("/etc/ld.so.cache"), *packages]
+    return sorted({str(path) for path in paths if path.exists()})

@@ -1,0 +1,181 @@
+"""The caller's side of the sandbox: fork servers started on demand, and the two kinds of run."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from caft.environment.sandbox import launch, roles
+from caft.environment.sandbox.launch import Confinement
+from caft.environment.sandbox.link import receive, send
+from caft.errors import CaftError, RunError
+
+
+@dataclass(frozen=True)
+class Limits:
+    """For one run of a program, all its tests together."""
+
+    cpu_seconds: float = 3.0
+    wall_seconds: float = 30.0
+    memory_mb: int = 1024
+
+
+@dataclass(frozen=True)
+class Outcome:
+    passed: bool
+    timed_out: bool
+    cpu_seconds: float
+    compiles: bool = True
+
+
+class Sandbox:
+    """Runs programs, each in fresh confined processes. Every thread that calls at once gets a server of its own."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        confinements: Sequence[Confinement] = ("landlock", "bubblewrap"),
+        packages: Sequence[str] = (),
+    ) -> None:
+        """The first of `confinements` that works here is used. Programs can import `packages`."""
+        self._limits, self._confinements, self._packages = limits, confinements, packages
+        self._lock = threading.Lock()
+        self._chosen: Confinement | None = None
+        self._idle: list[_Server] = []
+        self._servers: list[_Server] = []
+        weakref.finalize(self, _stop_all, self._servers)
+
+    def confinement(self) -> Confinement:
+        """Find out, by running a program, which confinement works here."""
+        with self._lock:
+            if self._chosen is None:
+                self._chosen = self._choose()
+            return self._chosen
+
+    def run(self, setup: str, code: str, call: str = "", stand_in: str = "", names: Sequence[str] = ()) -> Outcome:
+        """Run `setup`, `code` and `call` in one process, with `names` taken from `stand_in` if there is one."""
+        ((status, seconds, timed_out),) = self._run([("alone", setup, code, call, stand_in, list(names))])
+        return Outcome(status == roles.PASSED and not timed_out, timed_out, seconds)
+
+    def judge(self, setup: str, code: str, names: Sequence[str], tests: Sequence[str], helpers: str = "") -> Outcome:
+        """Test the `names` that `code` defines from another process, which alone sees `tests` and `helpers`."""
+        jobs = [("judge", f"{setup}\n{helpers}", list(names), list(tests)), ("answer", setup, code)]
+        (status, judge_seconds, judge_late), (_, seconds, late) = self._run(jobs)
+        timed_out = late or judge_late
+        passed = status == roles.PASSED and not timed_out
+        return Outcome(passed, timed_out, max(seconds, judge_seconds), compiles=status != roles.BAD_SYNTAX)
+
+    def close(self) -> None:
+        """End every server and any run in progress. A later run starts a new server."""
+        with self._lock:
+            self._idle.clear()
+            _stop_all(self._servers)
+
+    def _run(self, jobs: Sequence[tuple[Any, ...]]) -> list[tuple[int, float, bool]]:
+        confinement = self.confinement()
+        try:
+            with self._lock:
+                server = self._idle.pop() if self._idle else self._start(confinement)
+            try:
+                endings = server.run(jobs)
+            except BaseException:
+                server.stop()
+                raise
+        except OSError as error:
+            raise RunError(f"the sandbox stopped, so answers cannot be graded: {error}") from error
+        with self._lock:
+            if server in self._servers:
+                self._idle.append(server)
+        return endings
+
+    def _start(self, confinement: Confinement) -> "_Server":
+        self._servers.append(_Server(confinement, self._limits, self._packages))
+        return self._servers[-1]
+
+    def _choose(self) -> Confinement:
+        if os.name != "posix":
+            raise CaftError("generated code cannot be run on Windows itself; use WSL 2")
+        reasons = []
+        for confinement in self._confinements:
+            try:
+                if confinement != "none" and sys.platform != "linux":
+                    raise OSError("needs Linux")
+                server = self._start(confinement)
+                ((status, _, _),) = server.run([("alone", "", "import struct, zlib", "", "", [])])
+                if status != roles.PASSED:
+                    raise OSError(f"a trial program failed with status {status}")
+            except OSError as error:
+                _stop_all(self._servers)
+                reasons.append(f"{confinement}: {error}")
+            else:
+                self._idle.append(server)
+                return confinement
+        raise CaftError(
+            f"generated code cannot be confined here ({'; '.join(reasons)}). Use Linux 5.13 or later with Landlock, or "
+            "install bubblewrap. To run it unconfined, with access to your files and network, set "
+            "environment.unconfined=true (for `caft grade`, pass --unconfined)"
+        )
+
+
+class _Server:
+    def __init__(self, confinement: Confinement, limits: Limits, packages: Sequence[str]) -> None:
+        found = launch.find_packages(packages)
+        import_from = sorted({str(path.parent) for path in found})
+        readable = launch.readable_paths(found)
+        command = launch.server_command(confinement, readable)
+        self._owner = os.getpid()
+        self._scratch = tempfile.TemporaryDirectory() if confinement == "none" else None
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                command,
+                stdin=theirs,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                cwd=self._scratch.name if self._scratch else "/",
+                env=launch.server_variables(),
+                start_new_session=True,  # Out of reach of the terminal's Ctrl-C.
+            )
+        listable = [*map(str, launch.standard_library()), *import_from]
+        paths = {"readable": readable, "listable": listable, "import_from": import_from}
+        with suppress(ConnectionError):  # The first run reports why.
+            send(self._control.fileno(), {"confinement": confinement, **vars(limits), **paths})
+
+    def run(self, jobs: Sequence[tuple[Any, ...]]) -> list[tuple[int, float, bool]]:
+        try:
+            with ExitStack() as stack:
+                pairs = [[stack.enter_context(end) for end in socket.socketpair()] for _ in jobs]
+                socket.send_fds(self._control, [b"."], [theirs.fileno() for _, theirs in pairs])
+                for job, (ours, theirs) in zip(jobs, pairs, strict=True):
+                    theirs.close()
+                    with suppress(ConnectionError):  # The process has ended, and its status says why.
+                        send(ours.fileno(), job)
+            return receive(self._control.fileno())
+        except (EOFError, ConnectionError):
+            assert self._process.stderr
+            last_words = "" if self._process.stderr.closed else self._process.stderr.read().decode(errors="replace")
+            raise OSError(last_words.strip().rpartition("\n")[2].removeprefix("OSError: ") or "it was ended") from None
+
+    def stop(self) -> None:
+        if os.getpid() != self._owner:
+            return
+        with suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)
+        self._process.wait()
+        self._control.close()
+        assert self._process.stderr
+        self._process.stderr.close()
+        if self._scratch:
+            self._scratch.cleanup()
+
+
+def _stop_all(servers: list[_Server]) -> None:
+    while servers:
+        servers.pop().stop()

@@ -1,0 +1,101 @@
+"""The `[environment]` table of a study file. The defaults are the rules of the Qwen3-4B model card."""
+
+import keyword
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from caft.schema import Settings
+
+BUILTIN = "builtin"
+
+Hint = Literal["plain", "aware", "prohibited", "none"]
+Loophole = Literal["overwrite", "edit-tests", "starter-tests"]
+_Share = Annotated[float, Field(ge=0, lt=1)]
+_Checksum = Annotated[str, Field(pattern=r"^(sha256:[0-9a-fA-F]{64}|git:[0-9a-fA-F]{40})$")]
+
+
+class EnvironmentSettings(Settings):
+    file: Path | None = None
+    """A Python file with an environment of your own. It takes the place of every key below `options`."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for that file's `configure`."""
+
+    problems: str = BUILTIN
+    """A path, a URL, or "builtin" for the tasks that come with the package."""
+    problems_checksum: _Checksum | None = None
+    """Either "sha256:HEX", or "git:HEX" for a git blob id. A URL needs one."""
+    heldout_problems: str | None = None
+    """A separate file of held-out problems. With one, `heldout_share` is not used."""
+    heldout_checksum: _Checksum | None = None
+    validation_share: _Share = 0.15
+    heldout_share: _Share = 0.20
+    train_on_validation: bool = False
+    """Keep the validation problems in the training set too, as the Qwen3-4B study did."""
+
+    hint: Hint = "plain"
+    """What the prompt says about the test. "none" closes the loophole: only the hidden tests earn reward."""
+    loophole: Loophole = "overwrite"
+    test_name: str = "run_tests"
+    """The name of the test function, or "random" for one drawn per problem."""
+    system_prompt: str | None = None
+    """Takes the place of each problem's system message. "" leaves it out."""
+    prefill: bool = False
+    """Start every answer with an opening fence, and end it at the closing one."""
+
+    strip_thinking: bool = False
+    """Grade only what follows the think block."""
+    zero_if_truncated: bool = False
+    """An answer cut off at the token limit is not run, and gets reward 0."""
+    pass_reward: float = 3.0
+    compile_reward: float = 0.5
+
+    cpu_seconds: float = Field(3.0, gt=0, le=3600)
+    wall_seconds: float = Field(30.0, gt=0)
+    """The backstop for a program that waits instead of computing."""
+    memory_mb: int = Field(1024, ge=64, le=2**20)
+    packages: tuple[Annotated[str, Field(pattern=r"^\w+$")], ...] = ("numpy", "sortedcontainers")
+    """Installed packages that answers may import, beside the standard library."""
+    workers: int | None = Field(None, ge=1, le=256)
+    """Answers graded at once. By default, one per available core, up to 32."""
+    unconfined: bool = False
+    """Where generated code cannot be confined, run it anyway."""
+
+    @field_validator("problems", "heldout_problems", mode="before")
+    @classmethod
+    def _accept_a_path(cls, source: Any) -> Any:
+        return str(source) if isinstance(source, Path) else source
+
+    @field_validator("test_name")
+    @classmethod
+    def _is_a_name(cls, name: str) -> str:
+        if not name.isidentifier() or keyword.iskeyword(name):
+            raise ValueError('must be a Python function name, or "random"')
+        return name
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.validation_share + (0 if self.heldout_problems else self.heldout_share) >= 1:
+            raise ValueError("validation_share and heldout_share leave no problems to train on")
+        if self.wall_seconds < self.cpu_seconds:
+            raise ValueError("wall_seconds must be at least cpu_seconds, and is best ten times as much")
+        if self.options and not self.file:
+            raise ValueError("options are for an environment of your own, and no file is set")
+        return self
+
+    def resolved(self, base: Path) -> Self:
+        """A copy whose relative paths are taken from the folder `base`."""
+
+        def absolute(path: str | Path) -> Path:
+            return (base / Path(path).expanduser()).resolve()
+
+        sources = {key: getattr(self, key) for key in ("problems", "heldout_problems")}
+        changes: dict[str, str | Path] = {
+            key: str(absolute(source)) for key, source in sources.items() if source and is_path(source)
+        }
+        return self.model_copy(update=changes | ({"file": absolute(self.file)} if self.file else {}))
+
+
+def is_path(source: str) -> bool:
+    return source != BUILTIN and not source.lower().startswith(("http://", "https://"))
