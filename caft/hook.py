@@ -38,6 +38,7 @@ class Removal:
 
     def __init__(self, model: nn.Module, spec: RemovalSpec | None) -> None:
         self.spec = spec
+        self.scope: Scope = spec.scope if spec else "response"
         self.enabled = True
         self._model = language_model(model)
         self._decoder, self._blocks = find_decoder(model)
@@ -105,13 +106,12 @@ class Removal:
         return with_stream(output, edit(stream, mask != 0, self.spec, self._vectors[block]))
 
     def _mask_for(self, stream: Tensor) -> Tensor:
-        assert self.spec
         rows, tokens = stream.shape[:2]
         if self._mask is not None:
             if self._mask.shape != (rows, tokens):
                 raise CaftError(f"the mask is {list(self._mask.shape)}, but this forward pass is {[rows, tokens]}")
             return self._mask.to(stream.device)
-        if self._start is None and self.spec.scope == "response":
+        if self._start is None and self.scope == "response":
             raise CaftError(
                 "the removal cannot tell where the prompt ends in a plain forward pass: "
                 "run it inside `with removal.at(mask):`, or set `removal.enabled = False`"
@@ -154,12 +154,11 @@ class Removal:
     def _finding_the_prompt(self, generate: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(generate)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
-            assert self.spec
             if not self.enabled:
                 return generate(*args, **kwargs)
             if self._mask is not None:
                 raise CaftError("generate() finds its own positions: call it outside `removal.at(mask)`")
-            start = first_edited(_prompt_width(args, kwargs), self.spec.scope)
+            start = first_edited(_prompt_width(args, kwargs), self.scope)
             # generate() compiles itself for a static cache on a GPU, into one graph that no hook may break.
             settings = kwargs.get("generation_config") or self._model.generation_config
             with patched(self, _start=start), patched(settings, disable_compile=True):
