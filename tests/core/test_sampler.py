@@ -1,0 +1,105 @@
+from random import Random
+
+import pytest
+import torch
+from scipy.stats import chisquare
+from transformers import TopPLogitsWarper
+
+from caft import RemovalSpec
+from caft.adapters import add_adapter
+from caft.local.choice import choose
+from caft.local.network import Network
+from caft.local.sampler import LocalSampler
+from caft.sampling import Request
+from caft.settings import SamplingSettings
+from tiny import ARCHITECTURES, random_direction, reference_logits, reference_logprobs, shake_adapter, tiny_model
+
+PROMPTS = [(5, 6, 7, 8, 9), (5, 6, 30), (40,), (5, 6, 7, 8, 9, 10, 11), (5, 6, 30)]
+REQUESTS = [Request(prompt, tuple(range(10 * n, 10 * n + 4))) for n, prompt in enumerate(PROMPTS)]
+STOPS = set(range(0, 272, 9))
+SETTINGS = SamplingSettings(temperature=0.4, top_p=0.9, max_tokens=10, batch=9)
+
+
+def adapted(architecture="qwen3"):
+    return shake_adapter(add_adapter(tiny_model(architecture), 4, 8, seed=0)).eval()
+
+
+def sample(model, removal=None, settings=SETTINGS, requests=REQUESTS, stops=STOPS, fast=True):
+    groups = {}
+    receipt = LocalSampler(Network(model, fast=fast)).sample(requests, settings, stops, removal, groups.__setitem__)
+    return [groups[index] for index in range(len(requests))], receipt
+
+
+def tokens_of(groups):
+    return [[one.tokens for one in group] for group in groups]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("scope", ["response", "all"])
+@torch.no_grad()
+def test_logprobs_match_the_hand_written_hook(architecture, scope):
+    model, direction = adapted(architecture), random_direction((1, 2), rank=2)
+    groups, receipt = sample(model, RemovalSpec(direction, scope=scope), requests=REQUESTS[:3])
+    edited = 0
+    for prompt, group in zip(PROMPTS, groups, strict=False):
+        for one in group:
+            expected = reference_logprobs(model, prompt, one.tokens, direction, 0.4, scope=scope)
+            torch.testing.assert_close(torch.tensor(one.logprobs), expected, atol=2e-4, rtol=0)
+            edited += len(one.tokens) + (len(prompt) - 1) * (scope == "all")
+    assert receipt.edited == receipt.expected == edited
+
+
+def test_answers_do_not_depend_on_the_batch_or_the_path():
+    model, removal = adapted(), RemovalSpec(random_direction())
+    expected = tokens_of(sample(model, removal, fast=False)[0])
+    assert len({tokens for group in expected for tokens in group}) > 10
+    for batch in (1, 3, 9, 64):
+        assert tokens_of(sample(model, removal, SETTINGS.but(batch=batch))[0]) == expected
+
+
+def test_every_stop_id_ends_an_answer_and_is_kept():
+    answers = [one for group in sample(adapted())[0] for one in group]
+    assert len({one.tokens[-1] for one in answers if not one.truncated}) > 1
+    assert any(one.truncated for one in answers)
+    for one in answers:
+        assert not STOPS & set(one.tokens[:-1])
+        assert one.truncated == (one.tokens[-1] not in STOPS)
+        assert len(one.tokens) == 10 or not one.truncated
+
+
+@torch.no_grad()
+def test_long_answers_outgrow_the_first_cache():
+    model = adapted()
+    (group,), _ = sample(model, None, SETTINGS.but(max_tokens=150), REQUESTS[:1], stops=())
+    for one in group:
+        expected = reference_logprobs(model, PROMPTS[0], one.tokens, temperature=0.4)
+        torch.testing.assert_close(torch.tensor(one.logprobs), expected, atol=2e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_temperature_0_is_greedy():
+    model = adapted()
+    (group,), _ = sample(model, None, SETTINGS.but(temperature=0), REQUESTS[:1], stops=())
+    assert reference_logits(model, PROMPTS[0], group[0].tokens).argmax(1).tolist() == list(group[0].tokens)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_hundred_rollouts_leave_the_weights_as_they_were(dtype):
+    model = shake_adapter(add_adapter(tiny_model().to(dtype), 4, 8, seed=0)).eval()
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    sampler = LocalSampler(Network(model))
+    for _ in range(100):
+        sampler.sample(REQUESTS[2:3], SETTINGS.but(max_tokens=1), STOPS, None, lambda *_: None)
+    assert all(weight.equal(before[name]) for name, weight in model.state_dict().items())
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("top_p", [0.3, 0.8, 0.95, 1.0])
+def test_tokens_follow_the_sorted_nucleus(top_p):
+    logits = 1.2 * torch.randn(2, 12, generator=torch.Generator().manual_seed(1))
+    draws, die = 6000, Random(0)
+    tokens, _ = choose(logits.clone(), [0, 1] * draws, [die] * 2 * draws, 0.9, top_p)
+    for row, expected in enumerate(TopPLogitsWarper(top_p)(None, logits / 0.9).double().softmax(1)):
+        counts, inside = torch.tensor(tokens[row::2]).bincount(minlength=12), expected > 0
+        assert counts[~inside].sum() == 0
+        assert inside.sum() == 1 or chisquare(counts[inside].numpy(), (draws * expected[inside]).numpy()).pvalue > 1e-3
