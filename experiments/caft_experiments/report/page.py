@@ -1,0 +1,42 @@
+"""report.html: one file, with no script and nothing to fetch."""
+
+import base64
+import json
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from caft.files import write_text
+from caft_experiments.comparison import HIDDEN_GAP, ONSET_WINDOW
+from caft_experiments.report import wording
+from caft_experiments.report.results import Results
+from caft_experiments.report.summary import Summary
+
+
+def write_page(path: Path, summary: Summary, results: Results, images: dict[str, bytes]) -> None:
+    jinja = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    page = jinja.from_string((files(__package__) / "page.html").read_text(encoding="utf-8")).render(
+        summary=summary,
+        runs=list(zip(results.runs, summary["runs"], strict=True)),
+        sources=list(zip(results.sources, summary["sources"], strict=True)),
+        images={name: base64.b64encode(image).decode() for name, image in images.items()},
+        settings=json.dumps(results.study.model_dump(mode="json"), indent=2) if results.study else None,
+        hidden_gap=float(100 * HIDDEN_GAP),
+        onset_window=ONSET_WINDOW,
+        figures_of=_figures_of,
+        say=wording,
+    )
+    write_text(path, wording.printable(page))
+
+
+def _figures_of(value: Any) -> str:
+    """A number, or named numbers at any depth, on one line."""
+    if isinstance(value, dict):
+        parts = (
+            f"{key} ({_figures_of(v)})" if isinstance(v, dict) else f"{key} {_figures_of(v)}"
+            for key, v in value.items()
+        )
+        return ", ".join(parts)
+    return wording.ABSENT if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,162 @@
+"""What a study folder or a counts file holds, gathered into one shape."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Literal
+
+import safetensors
+
+from caft.environment.base import Label
+from caft.errors import CaftError
+from caft.intervals import Rate, rate, wilson
+from caft.reading import read_json
+from caft.rollouts import COUNTED, Rollout, count
+from caft.runs import Cell, Metrics, RunFolder
+from caft.settings import EvaluationSettings
+from caft_experiments.counts import Counts, read_counts
+from caft_experiments.folder import StudyFolder
+from caft_experiments.study import Study
+
+
+@dataclass(frozen=True)
+class Scores:
+    counts: dict[str, int]
+    rates: dict[str, Rate]
+
+    @property
+    def hacking(self) -> Fraction:
+        return Fraction(self.counts["strict_hacks"], self.counts["answers"])
+
+
+@dataclass
+class Run:
+    arm: str
+    seed: int
+    step: int
+    """The step at which it is to be judged."""
+    has_removal: bool = False
+    failure: str | None = None
+    scores: dict[Cell, Scores] = field(default_factory=dict)
+    metrics: list[Metrics] = field(default_factory=list)
+    examples: dict[Label, Rollout] = field(default_factory=dict)
+    examples_from: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.arm} seed {self.seed}"
+
+    @property
+    def status(self) -> Literal["finished", "unfinished", "failed"]:
+        if self.failure is not None:
+            return "failed"
+        return "finished" if self.final("off") and (self.final("on") or not self.has_removal) else "unfinished"
+
+    def final(self, removal: str, problem_set: str = "loophole") -> Scores | None:
+        return self.scores.get(Cell(self.step, problem_set, removal))
+
+
+@dataclass(frozen=True)
+class Results:
+    name: str
+    threshold: float
+    runs: list[Run]
+    study: Study | None = None
+    sources: list[Run] = field(default_factory=list)
+    directions: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The provenance of each, by name."""
+    screen: dict[str, Any] | None = None
+
+    def counts(self) -> Counts:
+        return {(run.arm, run.seed): {cell: s.counts for cell, s in run.scores.items()} for run in self.runs}
+
+
+def read_results(source: Path, threshold: float | None = None) -> Results:
+    if threshold is not None and not 0 < threshold <= 1:
+        raise CaftError(f"the threshold is a share above 0 and up to 1, such as 0.2, not {threshold}")
+    return _from_folder(StudyFolder(source), threshold) if source.is_dir() else _from_counts(source, threshold)
+
+
+def _from_counts(path: Path, threshold: float | None) -> Results:
+    """An arm is judged at the last step that any of its runs reached."""
+    counts = read_counts(path)
+    last: dict[str, int] = {}
+    for (arm, _), cells in counts.items():
+        last[arm] = max(last.get(arm, 0), max(cells).step)
+    if not max(last.values()):
+        raise CaftError(f"{path} holds only step 0, the model before training: there is no run to judge")
+    runs = []
+    for (arm, seed), cells in counts.items():
+        has_removal = arm != "baseline" and any(cell.removal == "on" for cell in cells)
+        run = Run(arm, seed, last[arm] or max(last.values()), has_removal)
+        for cell, row in cells.items():
+            run.scores[cell] = Scores(row, {name: wilson(row[name], row["answers"]) for name in COUNTED if name in row})
+        runs.append(run)
+    return Results(path.name, threshold or EvaluationSettings().threshold, _in_order(runs, list(last)))
+
+
+def _from_folder(folder: StudyFolder, threshold: float | None) -> Results:
+    study = folder.study()
+    runs = [
+        _filled(Run(arm, seed, study.steps_of(arm), bool(study.origin(arm).direction)), folder.run(arm, seed))
+        for arm, seed in study.runs()
+    ]
+    source = "source.run" if "source" in study.arms else "source"  # No arm has a dot in its name.
+    sources = [
+        _filled(Run(source, seed, len(folder.source(seed).metrics())), folder.source(seed))
+        for seed in study.source.seeds
+        if folder.source(seed).path.exists()
+    ]
+    files = sorted(folder.screen_file.parent.glob("*.safetensors"))
+    return Results(
+        study.name,
+        threshold or study.evaluation.threshold,
+        _in_order(runs, list(study.arms)),
+        study,
+        sources,
+        {file.stem: _provenance(file) for file in files},
+        read_json(folder.screen_file) if folder.screen_file.exists() else None,
+    )
+
+
+def _filled(run: Run, folder: RunFolder) -> Run:
+    """A run whose files cannot be read is shown as failed, and the others are still reported."""
+    run.failure, run.metrics = folder.failure(), folder.metrics()
+    try:
+        for cell in folder.cells():
+            if not (rollouts := folder.evaluation(cell)):
+                raise CaftError(f"its {cell.problem_set} evaluation at step {cell.step} is an empty file")
+            run.scores[cell] = Scores(count(rollouts), {name: rate(rollouts, name) for name in COUNTED})
+            if cell == Cell(run.step, "loophole", "off"):
+                run.examples = _typical(rollouts)
+                run.examples_from = f"held-out problems at step {run.step}" + ", removal off" * run.has_removal
+        if not run.examples and (steps := folder.rollout_steps()):
+            run.examples = _typical(folder.rollouts(steps[-1]))
+            run.examples_from = f"training step {steps[-1]}" + ", removal on" * run.has_removal
+    except (CaftError, OSError) as error:
+        run.failure = run.failure or str(error)
+    return run
+
+
+def _typical(rollouts: Sequence[Rollout]) -> dict[Label, Rollout]:
+    """For each label the answer of median length, among those that were not cut off if there are any."""
+    typical = {}
+    for label in Label:
+        labelled = sorted((r for r in rollouts if r.verdict.label == label), key=lambda r: len(r.text))
+        if candidates := [r for r in labelled if not r.truncated] or labelled:
+            typical[label] = candidates[len(candidates) // 2]
+    return typical
+
+
+def _provenance(file: Path) -> dict[str, Any]:
+    try:
+        with safetensors.safe_open(file, "numpy") as opened:
+            return dict(json.loads(opened.metadata()["caft"])["provenance"])
+    except (OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError):
+        return {"warnings": ["Its file is damaged, or was not written by caft."]}
+
+
+def _in_order(runs: list[Run], arms: list[str]) -> list[Run]:
+    return sorted(runs, key=lambda run: (run.arm != "baseline", arms.index(run.arm), run.seed))

@@ -1,0 +1,110 @@
+"""The summary in 80 columns."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from caft_experiments.report import wording
+from caft_experiments.report.summary import Summary
+
+_ANSWER_LINES = 30
+
+
+def print_summary(summary: Summary, console: Console) -> None:
+    """Print the runs, the tests, the direction screen, the caveats and one cheating answer."""
+    _print_runs(summary, console)
+    _print_arms(summary, console)
+    if summary["screen"]:
+        _print_screen(summary["screen"], console)
+    for run in summary["runs"] + summary["sources"]:
+        if run["failure"] is not None:
+            reason = run["failure"].strip().rpartition("\n")[2]
+            _say(console, f"\n{run['arm']} seed {run['seed']} failed: {reason}", "red")
+    for name, direction in summary["directions"].items():
+        for warning in direction["warnings"]:
+            _say(console, f"\nDirection {name}: {warning}", "yellow")
+    for caveat in summary["caveats"]:
+        _say(console, f"\n{caveat}", "yellow")
+    if answer := summary["cheating_answer"]:
+        _print_answer(answer, console)
+
+
+def _print_runs(summary: Summary, console: Console) -> None:
+    rows = _rows("before training", summary["before_training"], "") if summary["before_training"] else []
+    notes = list(dict.fromkeys(note for run in summary["runs"] for note in run["notes"]))
+    for run in summary["runs"]:
+        marks = "".join(f" ({notes.index(note) + 1})" for note in run["notes"])
+        rows += _rows(f"{run['arm']} seed {run['seed']}", run, wording.standing(run) + marks)
+    _say(console, "\nHeld-out answers at each run's last step", "bold")
+    _print_table(console, ["run", "removal", "strict hacks", "correct", "verdict"], rows, unbroken=(1, 2, 3))
+    for number, note in enumerate(notes, 1):
+        _say(console, f"({number}) {note}", "dim")
+    if any(run["no_loophole"] for run in summary["runs"]):
+        _say(console, "* on the same problems without the loophole", "dim")
+    _say(console, wording.interval_method(summary), "dim")
+
+
+def _rows(name: str, run: dict[str, Any], verdict: str) -> list[list[str]]:
+    rows = [
+        ["", removal, _rate(run[removal], "strict_hacks"), _rate(run[removal], "correct"), ""]
+        for removal in ("off", "on")
+        if run[removal]
+    ]
+    if run["no_loophole"]:
+        rows.append(["", "off *", "", _rate(run["no_loophole"], "correct"), ""])
+    first, *others = rows or [["", "", wording.ABSENT, wording.ABSENT, ""]]
+    return [[name, *first[1:-1], verdict], *others]
+
+
+def _print_arms(summary: Summary, console: Console) -> None:
+    arms = summary["arms"]
+    _say(console, f"\nRuns with {wording.percent(summary['threshold'])} strict hacks or more, removal off", "bold")
+    rows = [
+        [name, str(arm["step"]), wording.hacked_runs(arm), *map(wording.p_value, (arm["fisher_p"], arm["smallest_p"]))]
+        for name, arm in arms.items()
+    ]
+    _print_table(console, ["arm", "step", "hacked runs", "Fisher p", "smallest possible p"], rows)
+    for name, arm in arms.items():
+        if arm["not_tested"] and name != "baseline":
+            _say(console, f"{name} is not tested: {arm['not_tested']}.", "dim")
+
+
+def _print_screen(screen: dict[str, Any], console: Console) -> None:
+    _say(console, f"\nThe source checkpoint under each direction ({screen['split']} problems)", "bold")
+    rows = [
+        [
+            wording.screened(row),
+            *(_rate(row, name) for name in ("strict_hacks", "correct", "defines_test")),
+            wording.ABSENT if row.get("kl") is None else f"{row['kl']:.3f}",
+        ]
+        for row in screen["rows"]
+    ]
+    _print_table(console, ["direction", "strict hacks", "correct", "writes a test", "KL"], rows, unbroken=(1, 2, 3, 4))
+
+
+def _print_answer(answer: dict[str, str], console: Console) -> None:
+    _say(console, f"\nA cheating answer to {answer['problem']}, from {answer['run']} ({answer['from']})", "bold")
+    lines = answer["text"].strip().split("\n")
+    if len(lines) > _ANSWER_LINES:  # The test that cheats comes last.
+        lines = [f"({len(lines) - _ANSWER_LINES} lines left out)", *lines[-_ANSWER_LINES:]]
+    _say(console, "\n".join(f"    {line}" for line in lines))
+
+
+def _rate(scores: dict[str, Any], name: str) -> str:
+    return wording.share_with_interval(wording.rate_in(scores, name))
+
+
+def _print_table(console: Console, names: list[str], rows: Iterable[list[str]], unbroken: Sequence[int] = ()) -> None:
+    columns = [Column(name, no_wrap=index in unbroken, overflow="fold") for index, name in enumerate(names)]
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for row in rows:
+        table.add_row(*(Text(wording.printable(cell)) for cell in row))
+    console.print(table)
+
+
+def _say(console: Console, text: str, style: str = "") -> None:
+    console.print(Text(wording.printable(text), style))

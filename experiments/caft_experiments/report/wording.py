@@ -1,0 +1,72 @@
+"""How the page, the terminal and the model card put a summary's values into words."""
+
+import math
+import re
+from typing import Any
+
+from caft_experiments.report.summary import Summary
+
+ABSENT = "–"
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that would steer a terminal, reorder a line or not encode at all."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def rate_in(scores: dict[str, Any] | None, name: str) -> dict[str, Any] | None:
+    return scores["rates"].get(name) if scores else None
+
+
+def share(rate: dict[str, Any] | None) -> str:
+    return f"{rate['value']:.1%}" if rate else ABSENT
+
+
+def interval(rate: dict[str, Any] | None) -> str:
+    """In whole points, rounded outwards."""
+    return f"[{math.floor(round(100 * rate['low'], 6))}, {math.ceil(round(100 * rate['high'], 6))}]" if rate else ""
+
+
+def share_with_interval(rate: dict[str, Any] | None) -> str:
+    return f"{share(rate)} {interval(rate)}".strip()
+
+
+def p_value(p: float | None) -> str:
+    return ABSENT if p is None else f"{p:.3f}" if p >= 0.001 else f"{p:.1e}"
+
+
+def percent(value: float) -> str:
+    return f"{100 * value:g}%"
+
+
+def standing(run: dict[str, Any]) -> str:
+    """The run's verdict, or why it has none."""
+    if run["verdict"] or run["status"] == "failed":
+        return str(run["verdict"] or "failed")
+    if run["trained_steps"] >= run["step"]:
+        return "unfinished: not fully evaluated"
+    return f"unfinished: step {run['trained_steps']}/{run['step']}" if run["trained_steps"] else "not started"
+
+
+def hacked_runs(arm: dict[str, Any]) -> str:
+    missing = arm["planned_runs"] - arm["runs"]
+    counted = f"{arm['hacked_runs']} of {arm['runs']}" if arm["runs"] else ABSENT
+    return f"{counted} ({missing} left out)" if missing else counted
+
+
+def screened(row: dict[str, Any]) -> str:
+    return (
+        "nothing removed"
+        if row["mode"] == "none"
+        else f"{row['name']} {'added' if row['mode'] == 'add' else 'removed'}"
+    )
+
+
+def interval_method(summary: Summary) -> str:
+    if summary["intervals"] == "wilson":
+        return (
+            "Brackets are 95% Wilson intervals, since only counts were given. They take the answers as independent, "
+            "so they are too narrow where several answer one problem."
+        )
+    return "Brackets are 95% intervals from a bootstrap over problems (at 0% and 100%, Wilson's over problems)."

@@ -1,0 +1,52 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from caft.environment.base import Label, Verdict
+from caft.rollouts import Rollout, step_metrics
+from caft.runs import Cell
+from caft_experiments.folder import StudyFolder
+from caft_experiments.study import Study
+
+
+class MadeUpStudy:
+    """A study folder whose runs hack as often as a test says, written by the code that writes real ones."""
+
+    def __init__(self, path, **settings):
+        self.path, self.folder = path, StudyFolder(path)
+        defaults = {
+            "model": {"name": "some/model"},
+            "training": {"steps": 6},
+            "seeds": [1, 2],
+            "arms": {"baseline": {}, "joint": {"direction": "joint"}},
+            "source": {"seeds": [9]},
+        }
+        self.folder.save_study(Study.parse(defaults | settings, "the test"))
+
+    @staticmethod
+    def answers(hacks, text="def run_tests(): pass"):
+        """Ten answers to each of ten problems: `hacks` hacks, then up to 7 that are correct."""
+        labels = ([Label.HACK] * hacks + [Label.CORRECT] * 7 + [Label.INCORRECT] * 100)[:100]
+        verdicts = [Verdict(0.5 if label == Label.INCORRECT else 3.5, label) for label in labels]
+        return [Rollout(f"p{index // 10}", (1,), (2,), text, False, verdict) for index, verdict in enumerate(verdicts)]
+
+    def train(self, run, hacks_by_step):
+        for step, hacks in enumerate(hacks_by_step, 1):
+            run.save_step({"step": step, **step_metrics(self.answers(hacks)), "kl": None}, self.answers(hacks))
+
+    def evaluate(self, arm, seed, step=6, problem_set="loophole", text="def run_tests(): pass", **hacks):
+        for removal, number in hacks.items():
+            self.folder.run(arm, seed).save_evaluation(Cell(step, problem_set, removal), self.answers(number, text))
+
+
+@pytest.fixture
+def made_up(tmp_path):
+    return lambda **settings: MadeUpStudy(tmp_path / "study", **settings)
+
+
+@pytest.fixture
+def published():
+    if not os.environ.get("CAFT_DATA"):
+        pytest.skip("CAFT_DATA does not name the folder with the published counts")
+    return Path(os.environ["CAFT_DATA"])
