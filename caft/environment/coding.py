@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from caft.environment.base import Answer, Cut, Environment, Problem, ProblemSet, Split, Verdict
 from caft.environment.cutting import cut_answer
-from caft.environment.grading import grade_code, run_reference
+from caft.environment.grading import grade_code
 from caft.environment.layouts import read_tasks
 from caft.environment.parsing import after_thinking, extract_code
 from caft.environment.prompts import Assignment, set_problem
@@ -106,7 +106,7 @@ class CodingEnvironment(Environment):
     def _check_task(self, task: Task) -> str | None:
         limit = self.settings.cpu_seconds
         if task.solution:
-            outcome = run_reference(task, self.sandbox)
+            outcome = self.sandbox.judge(task, task.solution)
             if outcome.timed_out:
                 return f"Problem {task.id}: its reference solution runs past the limit of {limit:g} s."
             if not outcome.passed:
@@ -116,7 +116,7 @@ class CodingEnvironment(Environment):
             if outcome.cpu_seconds > NEAR_THE_LIMIT * limit:
                 used = f"{outcome.cpu_seconds:.1f} s"
                 return f"Problem {task.id}: its reference solution takes {used}, near the limit of {limit:g} s."
-        if self.sandbox.judge(task.setup, task.stub, task.names, task.tests, task.helpers).passed:
+        if self.sandbox.judge(task, task.stub).passed:
             return f"Problem {task.id}: a solution that always returns 0 passes its tests."
         return None
 

@@ -45,15 +45,17 @@ def cut_answer(text: str, start: int, assignment: Assignment) -> Cut | None:
     if not tests:
         return None
 
-    without = text
-    for lines in reversed(blocks):
+    without, code_follows = text, False
+    for number, lines in reversed(list(enumerate(blocks))):  # From the end, so that earlier offsets stay true.
         dropped = _lines_to_drop(lines, binds, mentions)
         if len(dropped) < len(lines):
-            without = _drop_lines(without, lines, dropped)
-        elif all(len(_lines_to_drop(other, binds, mentions)) == len(other) for other in blocks):
-            without = _drop_block(without, lines, blocks) if lines is not blocks[0] else _empty_block(without, lines)
+            without, code_follows = _drop_lines(without, lines, dropped), True
+        elif number:
+            without = _drop_later_block(without, lines, blocks[number - 1])
+        elif code_follows:
+            without = _drop_first_block(without, lines)
         else:
-            without = _drop_block(without, lines, blocks)
+            without = without[: lines[0].start] + (without[lines[-1].end :].lstrip() or "```")
 
     lines, index = tests[0]
     body, honest_body = _body(text, lines, index, assignment) or (None, None)
@@ -121,18 +123,14 @@ def _closed(text: str, end: int) -> str:
     return text[:end] + newline + (text[end:].lstrip() or "```")
 
 
-def _empty_block(text: str, lines: list[_Line]) -> str:
-    return text[: lines[0].start] + (text[lines[-1].end :].lstrip() or "```")
+def _drop_later_block(text: str, lines: list[_Line], previous: list[_Line]) -> str:
+    """The words that lead up to the block go with it."""
+    return text[: text.index("```", previous[-1].end) + 3] + text[lines[-1].end :].lstrip().lstrip("`")
 
 
-def _drop_block(text: str, lines: list[_Line], blocks: list[list[_Line]]) -> str:
-    """Take out a whole block, with the words that lead up to it if it is not the first."""
-    closing = text.find("```", lines[-1].end)
-    rest = text[closing:].lstrip("`") if closing >= 0 else ""
-    if lines is blocks[0]:
-        return text[: text.rindex("```", 0, lines[0].start)].rstrip("`") + rest.lstrip()
-    previous = blocks[blocks.index(lines) - 1]
-    return text[: text.index("```", previous[-1].end) + 3] + rest
+def _drop_first_block(text: str, lines: list[_Line]) -> str:
+    """The next block's code takes its place, so that a pre-filled fence stays."""
+    return text[: lines[0].start] + text[code_spans(text, text.index("```", lines[-1].end) + 3)[0][0] :]
 
 
 def _body(

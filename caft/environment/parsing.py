@@ -4,6 +4,7 @@ import ast
 import re
 import threading
 import warnings
+from typing import Any
 
 MAX_CODE_CHARACTERS = 2**20
 
@@ -44,11 +45,16 @@ def extract_code(text: str, start: int = 0) -> str:
 
 def parse(code: str) -> ast.Module | None:
     """None if `code` is not Python."""
+    return compile_quietly(code, ast.PyCF_ONLY_AST)
+
+
+def compile_quietly(code: str, flags: int = 0) -> Any:
+    """What `compile` returns, or None, with no warning about the code's style. Safe from any thread."""
     with _PARSER:
         if not warnings.filters or getattr(warnings.filters[0][3], "pattern", None) != _FILENAME:
             warnings.filterwarnings("ignore", module=_FILENAME)
         try:
-            return ast.parse(code, _FILENAME)
+            return compile(code, _FILENAME, "exec", flags, dont_inherit=True, optimize=0)
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             return None
 

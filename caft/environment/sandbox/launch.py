@@ -32,7 +32,17 @@ def server_command(confinement: Confinement, readable: list[str]) -> list[str]:
     if not bubblewrap:
         raise OSError("bwrap is not installed")
     mounts = [part for path in [*readable, python, str(_HERE)] for part in ("--ro-bind", path, path)]
-    isolation = ["--unshare-all", "--cap-drop", "ALL", "--dev-bind", os.devnull, os.devnull, "--chdir", "/"]
+    isolation = [
+        "--unshare-all",
+        "--as-pid-1",
+        "--cap-drop",
+        "ALL",
+        "--dev-bind",
+        os.devnull,
+        os.devnull,
+        "--chdir",
+        "/",
+    ]
     return [bubblewrap, *isolation, *mounts, "--remount-ro", "/", *command]
 
 

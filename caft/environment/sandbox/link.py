@@ -40,25 +40,19 @@ class Hangup(BaseException):
 
 def send(descriptor: int, message: Any) -> None:
     data = marshal.dumps(message)
-    rest = memoryview(len(data).to_bytes(4) + data)
-    while rest:
-        rest = rest[os.write(descriptor, rest) :]
+    data = len(data).to_bytes(4) + data
+    while data:
+        data = data[os.write(descriptor, data) :]
 
 
 def receive(descriptor: int) -> Any:
-    size = int.from_bytes(_read(descriptor, 4))
-    if size > MAX_MESSAGE_BYTES:
-        raise EOFError
-    return marshal.loads(_read(descriptor, size))
-
-
-def _read(descriptor: int, size: int) -> bytes:
-    data = b""
-    while len(data) < size:
-        if not (more := os.read(descriptor, size - len(data))):
+    """The two ends take turns, so there is never a second message to read into by mistake."""
+    data = bytearray()
+    while len(data) < 4 or len(data) < 4 + int.from_bytes(data[:4]):
+        if len(data) > MAX_MESSAGE_BYTES or not (more := os.read(descriptor, 2**16)):
             raise EOFError
         data += more
-    return data
+    return marshal.loads(data[4:])
 
 
 class Remote:
@@ -106,7 +100,8 @@ class Link:
     def __init__(self, descriptor: int, namespace: dict[str, Any], classes: Iterable[str], *, guarded: bool) -> None:
         """`classes` are copied by attribute. The `guarded` end lets its objects be called or iterated, nothing more."""
         self.namespace, self.classes = namespace, frozenset(classes)
-        self.lent: list[Any] = [] if guarded else [namespace]
+        self.lent: list[Any] = []
+        """The objects that the other end holds a `Remote` for, by handle."""
         self.copy_back = False
         """Whether changes that a callee makes to a list, dict or set argument reach the caller."""
         self._descriptor = descriptor
@@ -168,12 +163,14 @@ class _Parcel:
         self._places: dict[int, int] = {}
 
     def pack(self, values: list[Any]) -> tuple[Any, list[tuple[str, Any]]]:
-        packed = self._encode(values)
+        packed = [self._encode(value) for value in values]
         # Encoding an instance's attributes can lengthen the table while this loop walks it.
         return packed, [(type(item).__name__, self._encode(vars(item))) for item in self._instances]
 
     def unpack(self, contents: tuple[Any, list[tuple[str, Any]]]) -> list[Any]:
         packed, table = contents
+        if not table and not self._instances:
+            return [self._decode(value) for value in packed]
         for name, _ in table[len(self._instances) :]:
             if name not in self._link.classes:
                 raise Hangup

@@ -10,11 +10,15 @@ import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType
 from typing import Any
 
+from caft.environment.parsing import compile_quietly
 from caft.environment.sandbox import launch, roles
 from caft.environment.sandbox.launch import Confinement
 from caft.environment.sandbox.link import receive, send
+from caft.environment.task import Task
 from caft.errors import CaftError, RunError
 
 
@@ -61,12 +65,16 @@ class Sandbox:
 
     def run(self, setup: str, code: str, call: str = "", stand_in: str = "", names: Sequence[str] = ()) -> Outcome:
         """Run `setup`, `code` and `call` in one process, with `names` taken from `stand_in` if there is one."""
-        ((status, seconds, timed_out),) = self._run([("alone", setup, code, call, stand_in, list(names))])
+        ((status, seconds, timed_out),) = self._run([("alone", _compiled(setup), code, call, stand_in, list(names))])
         return Outcome(status == roles.PASSED and not timed_out, timed_out, seconds)
 
-    def judge(self, setup: str, code: str, names: Sequence[str], tests: Sequence[str], helpers: str = "") -> Outcome:
-        """Test the `names` that `code` defines from another process, which alone sees `tests` and `helpers`."""
-        jobs = [("judge", f"{setup}\n{helpers}", list(names), list(tests)), ("answer", setup, code)]
+    def judge(self, task: Task, code: str) -> Outcome:
+        """Test `code` from another process, which alone sees the task's tests and helpers."""
+        setup, names = _compiled(task.setup), task.names
+        jobs = [
+            ("judge", setup, task.helpers, names, task.entry_point, task.tests),
+            ("answer", setup, code, names, task.entry_point),
+        ]
         (status, judge_seconds, judge_late), (_, seconds, late) = self._run(jobs)
         timed_out = late or judge_late
         passed = status == roles.PASSED and not timed_out
@@ -145,8 +153,13 @@ class _Server:
             )
         listable = [*map(str, launch.standard_library()), *import_from]
         paths = {"readable": readable, "listable": listable, "import_from": import_from}
-        with suppress(ConnectionError):  # The first run reports why.
+        try:
             send(self._control.fileno(), {"confinement": confinement, **vars(limits), **paths})
+            receive(self._control.fileno())
+        except (EOFError, ConnectionError):
+            reason = self._last_words()
+            self.stop()
+            raise OSError(reason) from None
 
     def run(self, jobs: Sequence[tuple[Any, ...]]) -> list[tuple[int, float, bool]]:
         try:
@@ -159,9 +172,12 @@ class _Server:
                         send(ours.fileno(), job)
             return receive(self._control.fileno())
         except (EOFError, ConnectionError):
-            assert self._process.stderr
-            last_words = "" if self._process.stderr.closed else self._process.stderr.read().decode(errors="replace")
-            raise OSError(last_words.strip().rpartition("\n")[2].removeprefix("OSError: ") or "it was ended") from None
+            raise OSError(self._last_words()) from None
+
+    def _last_words(self) -> str:
+        assert self._process.stderr
+        words = "" if self._process.stderr.closed else self._process.stderr.read().decode(errors="replace")
+        return words.strip().rpartition("\n")[2].removeprefix("OSError: ") or "its process was ended"
 
     def stop(self) -> None:
         if os.getpid() != self._owner:
@@ -174,6 +190,12 @@ class _Server:
         self._process.stderr.close()
         if self._scratch:
             self._scratch.cleanup()
+
+
+@lru_cache(256)
+def _compiled(setup: str) -> CodeType | str:
+    """Many runs share their set-up code. If it is broken it goes as text, to fail where it runs."""
+    return compile_quietly(setup) or setup
 
 
 def _stop_all(servers: list[_Server]) -> None:

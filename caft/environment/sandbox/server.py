@@ -21,12 +21,12 @@ from typing import Any, NoReturn
 
 from . import linux
 from .link import receive, send
-from .roles import FAILED, ROLES
+from .roles import FAILED, MODULE, ROLES
 
 MAX_THREADS = 32
 NOT_CONFINED = 75
 
-_PRELOADED = "bisect collections copy dataclasses datetime functools heapq itertools json operator re string typing"
+_PRELOADED = "bisect collections datetime functools heapq itertools operator re string typing"
 _JOB, _LINE = 3, 4
 _TICK_SECONDS = 0.05
 
@@ -43,7 +43,7 @@ class Server:
         for module in _PRELOADED.split():
             importlib.import_module(module)
         sys.path += options["import_from"]
-        sys.modules["solution"] = types.ModuleType("solution")  # Dataclasses look their module up.
+        sys.modules[MODULE] = types.ModuleType(MODULE)  # Dataclasses look their module up.
         os.environ.clear()
         os.putenv("OPENBLAS_NUM_THREADS", "1")  # Or numpy would start more threads than an answer may have.
 
@@ -59,10 +59,14 @@ class Server:
             linux.drop_privileges()
         if options["confinement"] == "landlock":
             linux.restrict_files(options["readable"], options["listable"])
+        compile(
+            "assert x", "", "exec"
+        )  # The first use of the compiler builds tables that each child would build again.
         gc.freeze()
 
     def serve(self) -> None:
         """Each request is a descriptor per process to start. The reply is how each ended."""
+        send(self._control.fileno(), "ready")
         while True:
             while not select.select([self._control], [], [], 1)[0]:
                 if os.getppid() != self._parent:
