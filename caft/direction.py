@@ -1,20 +1,17 @@
 """A direction: for each of some blocks, a unit vector or an orthonormal set."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from caft.errors import CaftError
-from caft.files import atomic
-
-FORMAT = 1
+from caft.formats.arrays import Choice, Numbering
+from caft.formats.directions import read_direction, write_direction
+from caft.formats.stored import Stored
 
 
 class Direction:
@@ -58,20 +55,34 @@ class Direction:
         if self.blocks[-1] >= blocks:
             raise CaftError(f"block {self.blocks[-1]} is out of range: the model has blocks 0 to {blocks - 1}")
 
-    def save(self, path: str | PathLike[str]) -> None:
+    def save(self, path: str | PathLike[str], *, model_hint: str | None = None) -> None:
+        """As safetensors, or as a control vector if the name ends in .gguf, for a model type such as `qwen3`."""
         sizes = {block: size.tolist() for block, size in self.sizes.items()}
-        record = json.dumps({"format": FORMAT, "sizes": sizes, "provenance": self.provenance})
-        tensors = {f"layer_{block}": basis for block, basis in self._bases.items()}
-        with atomic(Path(path)) as scratch:
-            scratch.write_bytes(safetensors.torch.save(tensors, {"caft": record}))
+        write_direction(Path(path), Stored(self._bases, self.provenance, sizes), model_hint)
 
     @classmethod
-    def load(cls, path: str | PathLike[str]) -> "Direction":
-        with safetensors.safe_open(path, "pt") as file:
-            record = json.loads(file.metadata()["caft"])
-            vectors = {int(key.removeprefix("layer_")): file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-        direction = cls(vectors, record["provenance"])
-        direction.sizes = {int(block): torch.tensor(size) for block, size in record["sizes"].items()}
+    def load(
+        cls,
+        path: str | PathLike[str],
+        *,
+        blocks: Sequence[int] | None = None,
+        key: str | None = None,
+        numbering: Numbering | None = None,
+        ignore_spec: bool = False,
+    ) -> "Direction":
+        """Read our own file or another tool's. The options may also follow the name: `bank.npz#key=rnd_s1,blocks=19`.
+
+        `blocks` picks among a file's blocks, or places a bare vector. `key` picks one of several arrays. `numbering`
+        says what a bare array's rows are: `blocks` (row b is block b), `hidden-states` (row b+1 is) or a `subspace`.
+        `ignore_spec` loads a q.safetensors that, by the spec.json beside it, its run never removed.
+        """
+        stored = read_direction(path, Choice(key, blocks, numbering), ignore_spec)
+        try:
+            direction = cls(stored.vectors, stored.provenance)
+        except CaftError as error:
+            raise CaftError(f"{path}: {error}") from None
+        if stored.sizes:
+            direction.sizes = {block: torch.tensor(stored.sizes[block]) for block in direction.blocks}
         return direction
 
 

@@ -20,7 +20,7 @@ Counts = dict[tuple[str, int], dict[Cell, dict[str, int]]]
 _REQUIRED = ("arm", "seed", "step", "removal", "answers", "strict_hacks")
 _COLUMNS = ("arm", "seed", "step", "removal", "answers", *COUNTED, "set")
 _REMOVALS = {"off": "off", "none": "off", "on": "on"}
-_ABSENT = ("", "-", "na", "n/a", "#n/a", "nan", "null")
+_ABSENT = ("-", "na", "n/a", "#n/a", "nan", "null")
 
 
 def write_counts(path: Path, counts: Counts) -> None:
@@ -90,11 +90,13 @@ def _is_remark(filled: list[str], arms: set[str]) -> bool:
     """An arm's name alone is not a remark but a row cut short."""
     if len(filled) == 1:
         return not any(arm.startswith(filled[0]) for arm in arms)
-    return filled[0].startswith("#") or _word(filled[0]) in ("total", "totals", "grand_total")
+    is_total = _word(filled[0]) in ("total", "totals", "grand_total") and not _REMOVALS.keys() & filled
+    return is_total or filled[0].startswith("#")
 
 
 def _parse(fields: dict[str, str], delimiter: str) -> tuple[tuple[str, int], Cell, dict[str, int]]:
-    given = {name: fields[name] for name in _COLUMNS if fields.get(name, "") not in _ABSENT}
+    given = {name: fields[name] for name in _COLUMNS if fields.get(name)}
+    given = {name: value for name, value in given.items() if name in _REQUIRED or value not in _ABSENT}
     if missing := [name for name in _REQUIRED if name not in given]:
         raise ValueError(f"{missing[0]} has no value")
     arm, removal = given.pop("arm"), given.pop("removal")

@@ -42,12 +42,17 @@ _STYLE: Any = {
 
 def write_figures(folder: Path, summary: Summary, results: Results) -> dict[str, bytes]:
     """Write the PNG files, and give their contents: under `result`, and under the name of each run that has trained."""
+    images = {"result": write_result_figure(folder / "result.png", summary)}
     with matplotlib.rc_context(_STYLE):
-        images = {"result": _save(_result(summary), folder / "result.png", dpi=160)}
         for run in results.runs + results.sources:
             if run.metrics:
                 images[run.name] = _save(_training(run, results), folder / f"{run.arm}-seed{run.seed}.png", dpi=110)
     return images
+
+
+def write_result_figure(path: Path, summary: Summary) -> bytes:
+    with matplotlib.rc_context(_STYLE):
+        return _save(_result(summary), path, dpi=160)
 
 
 def _save(figure: Figure, path: Path, dpi: int) -> bytes:
@@ -96,8 +101,8 @@ def _draw_run(axes: Axes, place: int, run: dict[str, Any]) -> None:
 
 
 def _training(run: Run, results: Results) -> Figure:
-    figure = Figure((10.6, 2.8))
-    grid = {"left": 0.045, "right": 0.99, "top": 0.9, "bottom": 0.31, "wspace": 0.2}
+    figure = Figure((10.6, 3.0))
+    grid = {"left": 0.045, "right": 0.99, "top": 0.9, "bottom": 0.35, "wspace": 0.2}
     reward, labels, hacking = figure.subplots(1, 3, sharex=True, gridspec_kw=grid)
     steps = [row["step"] for row in run.metrics]
 
@@ -106,6 +111,8 @@ def _training(run: Run, results: Results) -> Figure:
         if twin is not run and (twin.arm, twin.seed) == ("baseline", run.seed) and twin.metrics:
             curve = zip(*((row["step"], row["reward"]) for row in twin.metrics), strict=True)
             reward.plot(*curve, color="#b5b5b5", zorder=1, label=twin.name)
+    rewards = [0, *(row["reward"] for other in results.runs + results.sources for row in other.metrics)]
+    reward.update_datalim([(0, min(rewards)), (0, max(rewards))])  # One scale for every run.
     reward.set_title("Mean reward in training")
 
     edges = [steps[0] - 1, *steps]
