@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
@@ -70,7 +71,7 @@ def _records(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, dict[
     arms: set[str] = set()
     try:
         for row in reader:
-            cells = [cell.strip().lower() for cell in row]
+            cells = [" ".join(unicodedata.normalize("NFKC", cell).lower().split()).rstrip(".") for cell in row]
             filled = [cell for cell in cells if cell]
             if {*_REQUIRED} <= {*map(_word, cells)}:
                 header = [_word(cell) for cell in cells]

@@ -19,6 +19,7 @@ from caft import CaftError, Direction
 from caft.errors import CaftWarning
 from tiny import BLOCKS, blocks_by_name, random_direction, tiny_model
 
+PUBLISHED = Path(os.environ["CAFT_DATA"]).absolute() if os.environ.get("CAFT_DATA") else None
 ROWS = torch.randn(5, 8, generator=torch.Generator().manual_seed(0))
 
 
@@ -133,9 +134,9 @@ def test_a_baselines_direction_is_not_taken_for_a_treatment(source):
     assert Direction.load("q.safetensors")[19].equal(unit[:, None])
     spec = {"arm": "none_zero", "layers": [19], "strength": 0.0, "scope": "response_predictors", "q": {"file": {}}}
     if source == "published":
-        if not os.environ.get("CAFT_DATA"):
+        if not PUBLISHED:
             pytest.skip("CAFT_DATA does not name the folder with the published spec.json")
-        spec = json.loads((Path(os.environ["CAFT_DATA"]) / "baseline_spec.json").read_text())
+        spec = json.loads((PUBLISHED / "baseline_spec.json").read_text())
     spec["q"]["file"]["sha256"] = hashlib.sha256(Path("q.safetensors").read_bytes()).hexdigest()
     Path("spec.json").write_text(json.dumps(spec))
     with pytest.raises(CaftError, match="never removed this direction"):

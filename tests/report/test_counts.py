@@ -21,6 +21,7 @@ SAVED = {
     "capitals": PLAIN.upper().replace("_", " "),
     "title and gaps": "Results, by arm; all\n,,,,,\n\n" + PLAIN.replace("\n", "\r\n,,,,,\r\n"),
     "total and note": PLAIN + "Total,,,,2400,1107\nCounted on Monday\n",
+    "typed by hand": PLAIN.replace("baseline", " \uff22aseline. "),
     "two files joined": PLAIN + PLAIN,
     "thousands": PLAIN.replace("1200", '"1,200"').replace(",7", ",7.000"),
     "other columns": "note,Set,strict_hacks,answers,removal,step,seed,arm,correct\n"

@@ -141,7 +141,7 @@ def _draw_hacking(axes: Axes, run: Run, threshold: float) -> None:
         cells = sorted(cell for cell in run.scores if (cell.problem_set, cell.removal) == ("loophole", removal))
         if cells:
             steps, rates = [cell.step for cell in cells], [run.scores[cell].rates["strict_hacks"] for cell in cells]
-            marks = _REMOVAL[removal] | {"label": "held-out" + f", removal {removal}" * run.has_removal}
+            marks: dict[str, Any] = _REMOVAL[removal] | {"label": "held-out" + f", removal {removal}" * run.has_removal}
             axes.vlines(steps, [rate.low for rate in rates], [rate.high for rate in rates], marks["color"])
             axes.plot(steps, [rate.value for rate in rates], linestyle="", **marks)
     if (step := onset(run.metrics, threshold)) is not None:

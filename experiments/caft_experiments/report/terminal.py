@@ -102,9 +102,14 @@ def _print_table(console: Console, names: list[str], rows: Iterable[list[str]], 
     columns = [Column(name, no_wrap=index in unbroken, overflow="fold") for index, name in enumerate(names)]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for row in rows:
-        table.add_row(*(Text(wording.printable(cell)) for cell in row))
+        table.add_row(*(_plain(console, cell) for cell in row))
     console.print(table)
 
 
 def _say(console: Console, text: str, style: str = "") -> None:
-    console.print(Text(wording.printable(text), style))
+    console.print(_plain(console, text), style=style)
+
+
+def _plain(console: Console, text: str) -> Text:
+    """Neither markup nor escapes, and only what this terminal can encode."""
+    return Text(wording.printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding))

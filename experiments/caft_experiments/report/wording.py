@@ -6,7 +6,7 @@ from typing import Any
 
 from caft_experiments.report.summary import Summary
 
-ABSENT = "–"
+ABSENT = "-"
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
