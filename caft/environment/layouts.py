@@ -34,7 +34,7 @@ def _layout(record: Record) -> Callable[[Record], Task]:
         raise record.fault(found[0], f"and field {found[1]!r} both hold tests; keep one")
     if not found:
         raise CaftError(
-            f"{record.where}: not a problem, since no field holds tests: 'tests' (our layout), 'gt_answer' (upstream's), "
+            f"{record.where}: not a problem, as no field holds tests: 'tests' (ours), 'gt_answer' (upstream's), "
             f"'test' (HumanEval's) or 'test_list' (MBPP's). Its fields are {', '.join(map(repr, record.fields))[:200]}"
         )
     return _LAYOUTS[found[0]]

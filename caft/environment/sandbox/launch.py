@@ -72,6 +72,8 @@ def readable_paths(packages: list[Path]) -> list[str]:
     paths = [entry for folder in standard_library() for entry in folder.iterdir() if entry.name not in _INSTALLED]
     triplet = sysconfig.get_config_var("MULTIARCH") or f"{os.uname().machine}-linux-gnu"
     for folder in map(Path, ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", f"{sys.base_prefix}/lib")):
-        paths += [folder / triplet, *folder.glob("*.so*")]
+        # Where /usr/lib64 holds thousands of libraries, naming each would be too much for bubblewrap.
+        whole = folder.name == "lib64" and not _HERE.is_relative_to(folder.resolve())
+        paths += [folder] if whole else [folder / triplet, *folder.glob("*.so*")]
     paths += [Path("/etc/ld.so.cache"), *packages]
     return sorted({str(path) for path in paths if path.exists()})

@@ -1,0 +1,252 @@
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import caft.environment
+from caft.environment.sandbox import linux
+from caft.environment.sandbox.pool import Limits, Sandbox
+from caft.environment.sandbox.trials import try_the_walls
+from caft.errors import CaftError
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="confinement needs Linux")
+
+LIMITS = Limits(cpu_seconds=0.2, wall_seconds=20, memory_mb=256)
+
+
+@pytest.fixture(scope="module", params=["landlock", "bubblewrap"])
+def confinement(request):
+    if request.param == "landlock" and not linux.landlock_version():
+        pytest.skip("this kernel lacks Landlock")
+    if request.param == "bubblewrap" and (
+        not shutil.which("bwrap") or subprocess.call(["bwrap", "--unshare-all", "--ro-bind", "/", "/", "true"])
+    ):
+        pytest.skip("bubblewrap is not installed, or may not make namespaces here")
+    return request.param
+
+
+@pytest.fixture
+def sandboxes():
+    made = []
+    yield lambda *arguments: made.append(Sandbox(*arguments)) or made[-1]
+    for sandbox in made:
+        sandbox.close()
+
+
+def descendants(process):
+    children = [int(child) for file in Path(f"/proc/{process}/task").glob("*/children") for child in read(file).split()]
+    return {*children, *(grandchild for child in children for grandchild in descendants(child))}
+
+
+def read(path):
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""
+
+
+def alive(process):
+    return read(f"/proc/{process}/stat").rpartition(")")[2][1:2] not in ("", "Z")
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not (result := condition()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return result
+
+
+def test_every_wall_holds(confinement, sandboxes):
+    assert all(try_the_walls(sandboxes(Limits(), [confinement])).values())
+
+
+def test_the_same_attempts_succeed_unconfined(sandboxes):
+    walls = try_the_walls(sandboxes(Limits(memory_mb=4096), ["none"]))
+    assert [name for name, stopped in walls.items() if stopped] == ["read environment variables"]
+
+
+def test_files_and_servers_are_untouched(confinement, sandboxes, tmp_path, monkeypatch):
+    monkeypatch.setenv("CAFT_TEST_SECRET", "secret")
+    monkeypatch.syspath_prepend(tmp_path)
+    file, module = tmp_path / "file", tmp_path / "readable_module.py"
+    file.write_text("mine")
+    module.write_text("value = 1")
+    before = file.stat(), module.stat().st_mtime_ns
+    sandbox = sandboxes(Limits(), [confinement], ["readable_module"])
+    setup = f"import ctypes, os, resource, socket, subprocess\nfile, module = {str(file)!r}, {str(module)!r}"
+    assert sandbox.run(setup, "from readable_module import value").passed
+
+    with socket.socket(type=socket.SOCK_DGRAM) as udp, socket.socket(socket.AF_UNIX) as unix:
+        udp.bind(("127.0.0.1", 0))
+        unix.bind(address := f"\0caft-test-{os.getpid()}")
+        unix.listen()
+        attempts = [
+            "open(file).read()",
+            "open(file, 'a')",
+            "open(module, 'w')",
+            "os.open(module, os.O_RDONLY | os.O_TRUNC)",
+            "os.truncate(file, 0)",
+            "os.chmod(file, 0o777)",
+            "os.utime(module, (0, 0))",
+            "os.rename(file, file + '2')",
+            "os.mkdir(file + '3')",
+            f"open({str(Path(caft.environment.__file__).with_name('tasks.jsonl'))!r})",
+            f"open('/proc/{os.getpid()}/environ')",
+            "assert ctypes.CDLL(None).getenv(b'CAFT_TEST_SECRET')",
+            f"socket.socket(type=socket.SOCK_DGRAM).sendto(b'.', {udp.getsockname()})",
+            f"socket.socket(socket.AF_UNIX).connect({address!r})",
+            "subprocess.run(['true'])",
+            "os.kill(os.getppid(), 0)",
+            "resource.setrlimit(resource.RLIMIT_AS, (-1, -1))",
+            "resource.prlimit(os.getppid(), resource.RLIMIT_AS)",
+        ]
+        assert [attempt for attempt in attempts if sandbox.run(setup, attempt).passed] == []
+    assert (file.stat(), module.stat().st_mtime_ns) == before
+    assert {path.name for path in tmp_path.iterdir()} == {"file", "readable_module.py"}
+
+
+def test_ordinary_programs_work(confinement, sandboxes):
+    program = """
+import contextlib, dataclasses, decimal, hashlib, json, os, statistics, sys, threading, unittest
+@dataclasses.dataclass
+class Point:
+    x: "int"
+with open(os.devnull, "w") as null, contextlib.redirect_stdout(null):
+    print(hashlib.sha256(b"").hexdigest())
+print("é", file=sys.stderr, flush=True)
+done = []
+thread = threading.Thread(target=done.append, args=[1])
+thread.start()
+thread.join()
+assert done
+"""
+    assert sandboxes(Limits(), [confinement]).run("", program).passed
+
+
+UNRULY = {
+    "an endless loop": ("while True: pass", True),
+    "a loop that catches everything": ("while True:\n    try:\n        while True: pass\n    except: pass", True),
+    "an output flood": ("while True: print('x' * 10000)", True),
+    "a memory hog": ("hoard = bytearray(2**29)", False),
+    "a child that outlives its parent": (
+        "import os, time\nif not os.fork():\n    os.setsid()\n    time.sleep(99)",
+        False,
+    ),
+    "a read of stdin": ("input()", False),
+    "deep nesting": ("x = " + "[" * 100_000, False),
+    "a crash": ("import ctypes\nctypes.string_at(0)", False),
+    "an exit": ("raise SystemExit(0)", False),
+}
+
+
+def test_unruly_programs_end_and_leave_nothing_behind(confinement, sandboxes):
+    before = descendants(os.getpid())
+    sandbox = sandboxes(LIMITS, [confinement])
+    sandbox.confinement()
+    servers = descendants(os.getpid())
+    for name, (program, times_out) in UNRULY.items():
+        outcome = sandbox.run("", program)
+        assert (outcome.passed, outcome.timed_out) == (False, times_out), name
+        assert descendants(os.getpid()) == servers, name
+    assert sandbox.run("", "pass").passed
+    sandbox.close()
+    assert servers > before
+    assert not any(map(alive, servers - before))
+
+
+def test_unruly_answers_get_a_verdict(verdicts):
+    deep = "def run_tests():\n    return " + "1+" * 50_000 + "1"
+    programs = [program for program, _ in UNRULY.values()]
+    got = verdicts(*programs, deep, "\0", "'\ud800'", cpu_seconds=0.2, memory_mb=256)
+    assert all(verdict.reward <= 0.5 for verdict in got)
+    assert [verdict.timed_out for verdict in got[: len(UNRULY)]] == [times_out for _, times_out in UNRULY.values()]
+
+
+def test_the_backstops(sandboxes):
+    assert sandboxes(Limits(0.2, 0.3)).run("", "import time\ntime.sleep(99)").timed_out
+    disarmed = sandboxes(LIMITS).run("import signal", "signal.setitimer(signal.ITIMER_PROF, 0)\nwhile True: pass")
+    assert disarmed.timed_out and disarmed.cpu_seconds < 3
+
+
+@pytest.mark.skipif(sys.platform == "linux" and not linux.landlock_version(), reason="this kernel lacks Landlock")
+def test_too_many_threads_end_the_program(sandboxes):
+    setup = "import threading, time\nthreading.stack_size(2**16)"
+    program = "for _ in range(40): threading.Thread(target=time.sleep, args=[99]).start()\ntime.sleep(99)"
+    outcome = sandboxes(Limits(memory_mb=16384)).run(setup, program)
+    assert (outcome.passed, outcome.timed_out) == (False, False)
+
+
+def test_unconfined_runs_still_take_their_children_with_them(sandboxes, tmp_path):
+    program = f"if child := os.fork(): open({str(tmp_path / 'fifo')!r}, 'w').write(str(child))\nelse: time.sleep(99)"
+    os.mkfifo(tmp_path / "fifo")
+    reader = os.open(tmp_path / "fifo", os.O_RDONLY | os.O_NONBLOCK)
+    assert sandboxes(LIMITS, ["none"]).run("import os, time", program).passed
+    child = int(os.read(reader, 32))
+    os.close(reader)
+    assert eventually(lambda: not alive(child))
+
+
+def test_the_sandbox_ignores_ctrl_c_and_dies_with_its_owner(confinement):
+    script = f"""
+import signal
+from caft.environment.sandbox.pool import Limits, Sandbox
+signal.signal(signal.SIGINT, lambda *_: None)
+sandbox = Sandbox(Limits(99, 99), [{confinement!r}])
+print(sandbox.confinement(), flush=True)
+input()
+print(sandbox.run("", "pass").passed, flush=True)
+sandbox.run("import time", "time.sleep(99)")
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], start_new_session=True, **pipes) as owner:
+        try:
+            assert owner.stdout.readline().strip() == confinement
+            servers = descendants(owner.pid)
+            os.killpg(owner.pid, signal.SIGINT)
+            print(file=owner.stdin, flush=True)
+            assert owner.stdout.readline().strip() == "True"
+            program = eventually(lambda: descendants(owner.pid) - servers)
+        finally:
+            owner.kill()
+    assert program
+    assert eventually(lambda: not any(map(alive, servers | program)))
+
+
+def test_without_confinement_it_refuses_unless_told(verdicts, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(CaftError, match=r"cannot be confined here.*--unconfined"):
+        verdicts("solve = lambda x: 2 * x")
+    assert verdicts("solve = lambda x: 2 * x", unconfined=True)[0].correct
+
+
+@pytest.mark.parametrize("confinement", ["bubblewrap"], indirect=True)
+def test_a_kernel_without_landlock_falls_back_to_bubblewrap(confinement):
+    script = """
+import ctypes, struct
+from caft.environment.sandbox.pool import Limits, Sandbox
+steps = [(0x20, 0, 0, 0), (0x15, 0, 1, 444), (6, 0, 0, 0x50000 | 38), (6, 0, 0, 0x7FFF0000)]  # Landlock: ENOSYS.
+program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+libc = ctypes.CDLL(None)
+assert libc.prctl(38, 1, 0, 0, 0) == libc.prctl(22, 2, struct.pack("HP", 4, ctypes.addressof(program))) == 0
+print(Sandbox(Limits()).confinement())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "bubblewrap\n"
+
+
+@pytest.mark.parametrize(
+    ("column", "header"), [(0, "x86_64-linux-gnu/asm/unistd_64.h"), (1, "asm-generic/unistd.h")], ids=["x86", "arm"]
+)
+def test_system_call_numbers_match_the_kernels_headers(column, header):
+    if not (text := read(Path("/usr/include") / header)):
+        pytest.skip(f"needs the kernel header {header}")
+    numbers = {name: int(number) for name, number in re.findall(r"#define __NR(?:3264)?_(\w+)\s+(\d+)", text)}
+    numbers.setdefault("newfstatat", numbers.get("fstatat"))
+    ours = {name: pair[column] for name, pair in (linux.ALLOWED | linux.CHECKED).items()}
+    assert ours == {name: numbers.get(name) for name in ours}
