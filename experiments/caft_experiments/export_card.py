@@ -77,17 +77,25 @@ def _runs(summary: Summary) -> str:
 def _usage(study: Study, repo: str, example: dict[str, Any]) -> str:
     name = json.dumps(public_name(study.model.name) or "BASE_MODEL")
     revision = f", revision={json.dumps(study.model.revision)}" if study.model.revision else ""
-    return (
-        f"""```python
+    folder = example["dst"]
+    plain = f"""```python
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 base = AutoModelForCausalLM.from_pretrained({name}{revision})
-model = PeftModel.from_pretrained(base, {json.dumps(repo)}, subfolder="{example["dst"]}")
+model = PeftModel.from_pretrained(base, {json.dumps(repo)}, subfolder="{folder}")
 ```"""
-        + example["removal"]
-        * (f"\n\nTo switch it on, use caft, which finds it beside the adapter `{repo}/{example['dst']}`.")
-    )
+    switched_on = f"""The `caft-rl` package switches it on:
+
+```python
+import caft
+from caft.checkpoints import find_checkpoint
+
+removal = find_checkpoint({json.dumps(repo + "/" + folder)}).removal
+with caft.remove(model, removal.direction, strength=removal.strength, scope=removal.scope):
+    model.generate(**batch)
+```"""
+    return f"{plain}\n\n{switched_on}" if example["removal"] else plain
 
 
 def _table(names: list[str], rows: Iterable[list[str]]) -> str:
