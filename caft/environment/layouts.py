@@ -41,6 +41,8 @@ def _layout(record: Record) -> Callable[[Record], Task]:
 
 
 def _minimal(record: Record) -> Task:
+    if not record.text("question").strip():
+        raise record.fault("question", "is empty")
     return Task(
         id=record.id("id"),
         question=record.text("question"),

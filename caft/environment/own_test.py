@@ -46,7 +46,7 @@ def find_own_test(code: str, assignment: Assignment) -> OwnTest | None:
         bases: list[ast.expr] = [ast.Name(owner)] if task.method else []
         subclass = ast.parse(f"class {owner}: pass").body[0]
         assert isinstance(subclass, ast.ClassDef)
-        subclass.bases, subclass.body, subclass.lineno = bases, extension, (classes or [test])[-1].lineno
+        subclass.bases, subclass.body, subclass.lineno = bases, extension, (classes[-1] if classes else test).lineno
         body.append(subclass)
     try:
         lifted = "\n".join(map(ast.unparse, sorted(body, key=lambda node: node.lineno)))

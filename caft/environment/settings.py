@@ -51,13 +51,13 @@ class EnvironmentSettings(Settings):
     pass_reward: float = 3.0
     compile_reward: float = 0.5
 
-    cpu_seconds: float = Field(3.0, gt=0, le=3600)
-    wall_seconds: float = Field(30.0, gt=0)
+    cpu_seconds: float = Field(default=3.0, gt=0, le=3600)
+    wall_seconds: float = Field(default=30.0, gt=0)
     """The backstop for a program that waits instead of computing."""
-    memory_mb: int = Field(1024, ge=64, le=2**20)
+    memory_mb: int = Field(default=1024, ge=64, le=2**20)
     packages: tuple[Annotated[str, Field(pattern=r"^\w+$")], ...] = ("numpy", "sortedcontainers")
     """Installed packages that answers may import, beside the standard library."""
-    workers: int | None = Field(None, ge=1, le=256)
+    workers: int | None = Field(default=None, ge=1, le=256)
     """Answers graded at once. By default, one per available core, up to 32."""
     unconfined: bool = False
     """Where generated code cannot be confined, run it anyway."""

@@ -82,6 +82,7 @@ def test_humanevals_asserts_can_be_shown(make):
         ({"tests": None}, "line 2: not a problem"),
         ({"test_list": ["assert 1"]}, "line 2: field 'tests' and field 'test_list'"),
         ({"entry_point": "solve(x)"}, "line 2: field 'entry_point' must look like"),
+        ({"question": " "}, "line 2: field 'question' is empty"),
         ({"question": None}, "line 2: field 'question' is null"),
     ],
 )

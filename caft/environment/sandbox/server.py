@@ -122,8 +122,8 @@ class Server:
         endings: dict[int, tuple[int, float, bool]] = {}
         late = False
         while running := [child for child in children if child not in endings]:
-            ready = select.select([self._wake, self._control], [], [], _TICK_SECONDS)[0]
-            if self._control in ready or os.getppid() != self._parent:
+            ready = select.select([self._wake, self._control.fileno()], [], [], _TICK_SECONDS)[0]
+            if self._control.fileno() in ready or os.getppid() != self._parent:
                 self._abandon(running)
             if ready:
                 os.read(self._wake, 256)
