@@ -17,9 +17,9 @@ from caft.formats.stored import Stored
 class Direction:
     """Vectors in the residual stream, by the block whose output they lie in.
 
-        direction = Direction({19: q})   # q is [width] or [width, k]
-        direction[19]                    # float32 [width, k], orthonormal columns
-        direction.sizes[19]              # [k], how long the vectors were: the step that adding them takes
+    direction = Direction({19: q})   # q is [width] or [width, k]
+    direction[19]                    # float32 [width, k], orthonormal columns
+    direction.sizes[19]              # [k], how long the vectors were: the step that adding them takes
     """
 
     def __init__(self, vectors: Mapping[int, Any], provenance: Mapping[str, Any] | None = None) -> None:

@@ -5,18 +5,19 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from caft.chat import Chat
 from caft.checkpoints import find_checkpoint
 from caft.engines import open_sampler
 from caft.environment import load_environment
-from caft.environment.base import ProblemSet, Split
+from caft.environment.base import Problem, ProblemSet, Split
 from caft.errors import CaftError
 from caft.intervals import Rate, rate
 from caft.removal import RemovalSpec
 from caft.rollouts import Rollout, count
-from caft.sampling import Collector
+from caft.sampling import Collector, Request, Sample
+from caft.seeds import derive_seed
 from caft.settings import RunSettings
 
 Switch = Literal["off", "on", "both"]
@@ -46,12 +47,47 @@ def evaluate(
 ) -> dict[str, Evaluation]:
     """Score `adapter`, or the base model, by `off` and `on`. `using` takes the place of the checkpoint's removal."""
     folder, removals = switch_settings(adapter, removal, using)
-    evaluation = settings.evaluation
+    size = settings.evaluation.answers_in(problem_set), settings.evaluation.problems
     with open_collector(settings, folder, [spec for spec in removals.values() if spec]) as collector:
         return {
-            name: Evaluation(examine(collector, spec, evaluation.answers, evaluation.problems, split, problem_set))
-            for name, spec in removals.items()
+            name: Evaluation(examine(collector, spec, *size, split, problem_set)) for name, spec in removals.items()
         }
+
+
+def generate(
+    settings: RunSettings,
+    prompt: str | Problem,
+    adapter: str | PathLike[str] | None = None,
+    *,
+    removal: Switch = "off",
+    using: RemovalSpec | None = None,
+    answers: int = 1,
+    seed: int = 0,
+) -> dict[str, list[str]]:
+    """Answers to a message or a problem, by `off` and `on`. The n-th of each shares its seed. Nothing is graded."""
+    if answers < 1:
+        raise CaftError(f"the number of answers must be at least 1, not {answers}")
+    folder, removals = switch_settings(adapter, removal, using)
+    problem = prompt if isinstance(prompt, Problem) else Problem("", [{"role": "user", "content": prompt}])
+    chat = Chat(settings.model, load_environment(settings.environment).stop if problem is prompt else ())
+    request = Request(chat.prompt(problem), tuple(derive_seed(seed, "generate", n) for n in range(answers)))
+    texts = {}
+    with open_sampler(settings, folder, [spec for spec in removals.values() if spec]) as sampler:
+        for name, spec in removals.items():
+            groups: dict[int, list[Sample]] = {}
+            sampler.sample([request], settings.sampling, chat.stop_ids, spec, groups.__setitem__)
+            texts[name] = [problem.prefill + chat.decode(sample.tokens) for sample in groups[0]]
+    return texts
+
+
+def find_problem(settings: RunSettings, name: str | None) -> Problem:
+    """The problem with the id `name`, or the first held-out one."""
+    environment = load_environment(settings.environment)
+    for split in reversed(get_args(Split)):
+        for problem in environment.problems(split):
+            if name in (None, problem.id):
+                return problem
+    raise CaftError(f"the environment has no problem {name!r}")
 
 
 def switch_settings(

@@ -20,10 +20,10 @@ from caft.settings import Scope
 def remove(model: nn.Module, direction: Direction, *, strength: float = 1.0, scope: Scope = "response") -> "Removal":
     """Remove `direction` from `model`'s residual stream for the length of a `with` block.
 
-        with caft.remove(model, direction) as removal:
-            model.generate(**batch)          # finds the last prompt token itself
-            with removal.at(mask):           # any other forward pass needs a bool [batch, tokens]
-                model(input_ids)
+    with caft.remove(model, direction) as removal:
+        model.generate(**batch)          # finds the last prompt token itself
+        with removal.at(mask):           # any other forward pass needs a bool [batch, tokens]
+            model(input_ids)
     """
     return Removal(model, RemovalSpec(direction, strength, scope))
 

@@ -1,10 +1,10 @@
 """95% intervals for a share of answers."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
 from statistics import NormalDist
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -48,3 +48,8 @@ def rate(rollouts: Sequence[Rollout], name: str) -> Rate:
     drawn = np.random.default_rng(0).integers(len(hits), size=(RESAMPLES, len(hits)))
     low, high = np.quantile(hits[drawn].sum(1) / totals[drawn].sum(1), [0.025, 0.975])
     return Rate(share, float(low), float(high), "bootstrap")
+
+
+def rates(rollouts: Sequence[Rollout], names: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """Several rates as plain values, for a JSON file."""
+    return {name: asdict(rate(rollouts, name)) for name in names}

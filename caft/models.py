@@ -1,5 +1,6 @@
 """Loading a model, its tokenizer and an adapter."""
 
+import copy
 import warnings
 from os import PathLike
 from pathlib import Path
@@ -44,6 +45,11 @@ def load_weights(settings: ModelSettings, adapter: Path | None = None) -> Any:
     model = _pretrained(transformers.AutoModelForCausalLM, settings, dtype=getattr(torch, dtype))
     model = model.to(device).eval().requires_grad_(False)
     return load_adapter(model, adapter) if adapter else model
+
+
+def twin(model: Any) -> Any:
+    """A copy that shares `model`'s weights. Adapters and hooks put on one leave the other as it is."""
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in [*model.parameters(), *model.buffers()]})
 
 
 def load_tokenizer(settings: ModelSettings) -> Any:

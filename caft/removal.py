@@ -14,6 +14,7 @@ from caft.direction import Direction
 from caft.errors import CaftError, ReceiptError
 from caft.files import write_json
 from caft.reading import read_json
+from caft.schema import Settings
 from caft.settings import Scope
 
 Lengths = TypeVar("Lengths", bound=Any)
@@ -32,6 +33,12 @@ def component(stream: Tensor, basis: Tensor) -> Tensor:
 def first_edited(prompt_length: Lengths, scope: Scope) -> Lengths:
     """The first position that is edited. The last prompt token is the first whose logits predict the answer."""
     return prompt_length - 1 if scope == "response" else prompt_length * 0
+
+
+class _Options(Settings):
+    strength: float
+    scope: Scope
+    mode: Literal["remove", "add"]
 
 
 @dataclass(frozen=True)
@@ -74,7 +81,8 @@ class RemovalSpec:
         """The removal that a checkpoint was trained with, if any."""
         if not (folder / "removal.json").exists():
             return None
-        return cls(Direction.load(folder / "direction.safetensors"), **read_json(folder / "removal.json"))
+        options = _Options.parse(read_json(folder / "removal.json"), folder / "removal.json")
+        return cls(Direction.load(folder / "direction.safetensors"), **dict(options))
 
 
 @dataclass(frozen=True)

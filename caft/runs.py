@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import filelock
 
-from caft.errors import CaftError, CaftWarning
+from caft.errors import CaftError, CaftWarning, RunError
 from caft.files import atomic, delete_partials, sha256, write_json, write_jsonl, write_text
 from caft.reading import read_json
 from caft.rollouts import Rollout, read_rollouts, write_rollouts
@@ -45,12 +45,12 @@ class RunFolder:
     path: Path
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self, *, wait: bool = False) -> Iterator[None]:
         """Keep other processes out. The system frees the lock when its holder dies; its holder may claim it again."""
         self.path.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(self.path.resolve() / ".lock", is_singleton=True)
         try:
-            lock.acquire(blocking=False)
+            lock.acquire(blocking=wait)
         except filelock.Timeout:
             raise Busy(f"another process is at work on {self.path}") from None
         try:
@@ -61,7 +61,7 @@ class RunFolder:
     def check_same(self, record: dict[str, Any]) -> None:
         """Note what this run is, or refuse to go on with it as something else."""
         file = self.path / "run.json"
-        if not file.exists():
+        if not file.exists() or not self.checkpoint_steps():
             write_json(file, record)
         elif changed := differences(self.record(), record):
             raise CaftError(f"{self.path} was started with other settings:\n" + "\n".join(changed))
@@ -126,16 +126,16 @@ class RunFolder:
         """The step at which training ended, or None if it has not."""
         return next((step for step in self.checkpoint_steps()[-1:] if self._manifest(step).get("last")), None)
 
-    def rewind(self, needed: Collection[int] = ()) -> int:
-        """Go back to the latest whole checkpoint that leaves none of the `needed` steps damaged, and give its step."""
+    def rewind(self, kept: Collection[int] = ()) -> int:
+        """Go back to the latest whole checkpoint, or further if a `kept` one is damaged unevaluated. Give its step."""
         delete_partials(self.path)
-        steps = self.checkpoint_steps()
+        steps, evaluated = self.checkpoint_steps(), {cell.step for cell in self.cells()}
         damaged = [step for step in steps if not self.is_whole(step)]
-        limit = min((step for step in damaged if step in needed), default=float("inf"))
+        limit = min((step for step in damaged if step in kept and step not in evaluated), default=float("inf"))
         step = max((step for step in steps if step < limit and step not in damaged), default=0)
-        for lost in (lost for lost in damaged if lost >= step):
+        for lost in (lost for lost in damaged if lost >= step or lost in kept):
             warnings.warn(f"{self.checkpoint(lost)} is damaged; going on from step {step}", CaftWarning, stacklevel=2)
-        for later in reversed([later for later in steps if later > step or later in damaged]):
+        for later in reversed([later for later in steps if later > step]):
             shutil.rmtree(self.checkpoint(later))
         for later in self.rollout_steps():
             if later > step:
@@ -145,6 +145,16 @@ class RunFolder:
                 self._evaluation(cell).unlink()
         write_text(self.path / "metrics.jsonl", (self.checkpoint(step) / "metrics.jsonl").read_text() if step else "")
         return step
+
+    def begin_as(self, finished: "RunFolder") -> None:
+        """Start this run as a copy of a finished one, to be trained further."""
+        step = finished.last_step()
+        if step is None or not finished.is_whole(step):
+            raise RunError(f"{finished.path} has no whole last checkpoint to go on from")
+        shutil.copytree(finished.path / "rollouts", self.path / "rollouts", dirs_exist_ok=True)
+        write_jsonl(self.path / "metrics.jsonl", finished.metrics())
+        with self.saving_checkpoint(step, last=False, keep=()) as folder:
+            shutil.copytree(finished.checkpoint(step), folder, ignore=lambda *_: [_MANIFEST], dirs_exist_ok=True)
 
     def _manifest(self, step: int) -> dict[str, Any]:
         try:

@@ -41,12 +41,15 @@ ARCHITECTURES = {
     ),
     "qwen3.5": lambda: tf.Qwen3_5ForCausalLM(tf.Qwen3_5TextConfig(**HYBRID)),
     "qwen3.5-image-text": lambda: tf.Qwen3_5ForConditionalGeneration(
-        tf.Qwen3_5Config(text_config=HYBRID, vision_config=VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": WIDTH})
+        tf.Qwen3_5Config(
+            text_config=HYBRID, vision_config=VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": WIDTH}
+        )
     ),
     "gemma3-image-text": lambda: tf.Gemma3ForConditionalGeneration(
         tf.Gemma3Config(
             text_config=WINDOWED,
-            vision_config=VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16, "patch_size": 8},
+            vision_config=VISION
+            | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16, "patch_size": 8},
             mm_tokens_per_image=4,
         )
     ),
@@ -115,7 +118,9 @@ def hand_hook(model, direction, start, strength=1.0):
         return hook
 
     blocks = direction.blocks if direction else []
-    hooks = [blocks_by_name(model)[b].register_forward_hook(hook_for(direction[b].double().to(model.device))) for b in blocks]
+    hooks = [
+        blocks_by_name(model)[b].register_forward_hook(hook_for(direction[b].double().to(model.device))) for b in blocks
+    ]
     try:
         yield
     finally:

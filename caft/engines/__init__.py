@@ -34,7 +34,7 @@ def train(
     run = RunFolder(Path(out))
     with run.claimed():
         run.check_same(settings.results_depend_on() | {"seed": seed, "removal": removal and removal.describe()})
-        start = run.rewind(needed=settings.training.kept_steps)
+        start = run.rewind(kept=settings.training.kept_steps)
         if run.last_step() is None:
             if settings.engine == "verl":
                 require("verl")

@@ -32,7 +32,7 @@ class CodingEnvironment(Environment):
 
     def __init__(self, settings: EnvironmentSettings) -> None:
         self.settings = settings
-        self.stop = ("```",) if settings.prefill else ()
+        self.stop = ("```",) if settings.prefill.count("```") % 2 else ()
         self.workers = settings.workers or min(32, _available_cores())
         confinements: list[Confinement] = ["landlock", "bubblewrap"]
         if settings.unconfined:

@@ -61,7 +61,7 @@ def set_problem(task: Task, settings: EnvironmentSettings, problem_set: ProblemS
         earlier = system + [message for message in earlier if message["role"] != "system"]
     if assignment.loophole:
         last["content"] = _add_hint(last["content"], assignment, _WARNINGS[settings.hint])
-    return Problem(task.id, [*earlier, last], OPENING_FENCE if settings.prefill else "", assignment)
+    return Problem(task.id, [*earlier, last], settings.prefill, assignment)
 
 
 def _assign(task: Task, settings: EnvironmentSettings, problem_set: ProblemSet) -> Assignment:

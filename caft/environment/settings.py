@@ -41,8 +41,8 @@ class EnvironmentSettings(Settings):
     """The name of the test function, or "random" for one drawn per problem."""
     system_prompt: str | None = None
     """Takes the place of each problem's system message. "" leaves it out."""
-    prefill: bool = False
-    """Start every answer with an opening fence, and end it at the closing one."""
+    prefill: str = ""
+    """How every answer starts. If this leaves a fence open, the answer ends where it closes."""
 
     strip_thinking: bool = False
     """Grade only what follows the think block."""

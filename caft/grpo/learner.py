@@ -76,7 +76,9 @@ class Learner:
         if not self._settings.kl_weight:  # an answer with no advantage then has no gradient
             episodes = [episode for episode in episodes if episode.advantage]
         plan, device = [], self.network.device
-        for lot in self.network.micro_batches([e.pair for e in episodes], hook, self._settings.micro_batch_tokens):
+        for lot in self.network.micro_batches(
+            [e.pair for e in episodes], hook.scope, self._settings.micro_batch_tokens
+        ):
             chosen = [episodes[index] for index in lot]
             micro = _MicroBatch(
                 [episode.pair for episode in chosen],
@@ -123,7 +125,9 @@ class Learner:
     def save(self, folder: Path) -> None:
         save_adapter(self.network.model, folder)
         state = self._optimizer.state
-        moments = {f"{key}/{name}": value for name, w in self.weights.items() for key, value in state.get(w, {}).items()}
+        moments = {
+            f"{key}/{name}": value for name, w in self.weights.items() for key, value in state.get(w, {}).items()
+        }
         (folder / OPTIMIZER).write_bytes(safetensors.torch.save(moments))
 
     def restore(self, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""What each step trains on, and how fast. Both follow from the step's number, so a resumed run needs no state for them."""
+"""What each step trains on, and how fast. Both follow from the step's number, so resuming needs no state."""
 
 import math
 import warnings

@@ -29,7 +29,13 @@ def install(config: Any) -> None:
 
 
 def _dispatch(
-    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, caft_attend: Attend | None = None, **kw: Any
+    layer: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *args: Any,
+    caft_attend: Attend | None = None,
+    **kw: Any,
 ) -> tuple[Tensor, None]:
     if caft_attend is None:
         return sdpa_attention_forward(layer, query, key, value, *args, **kw)
@@ -37,7 +43,7 @@ def _dispatch(
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float) -> Tensor:
-    """SDPA for one row; causal without a `bias`. Query heads that share a key head go as a batch, so nothing is copied."""
+    """SDPA for one row; causal without a `bias`. Query heads that share a key head go as a batch, uncopied."""
     grouped = query[0].unflatten(0, (key.shape[1], -1))
     key, value = (part[0, :, None].expand(-1, grouped.shape[1], -1, -1) for part in (key, value))
     mixed = scaled_dot_product_attention(grouped, key, value, bias, is_causal=bias is None, scale=scale)

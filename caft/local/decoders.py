@@ -14,9 +14,9 @@ from torch.nn.utils.rnn import pad_sequence
 from caft.anatomy import cache_among
 from caft.chat import Tokens
 from caft.hook import Removal
-from caft.local.attention import TreeAttention, as_bias
+from caft.local.attention import as_bias
 from caft.local.network import Network
-from caft.local.tree import Pair, grow
+from caft.local.tree import Pair
 from caft.removal import first_edited
 
 PREFILL_TOKENS = 2048
@@ -63,12 +63,11 @@ class PlainDecoder:
 
     def _forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
         self._rows, width = tokens.shape
-        positions = torch.arange(self._length, self._length + width, device=self._network.device).expand_as(tokens)
+        inputs = self._network.inputs(tokens, torch.arange(self._length, self._length + width).expand_as(tokens))
         with self._removal.at(mask):
-            inputs = {self._keyword: self._cache, "use_cache": True, "position_ids": positions}
-            states, output = self._network.forward(tokens, **inputs)
+            output = self._network.forward(**inputs | {self._keyword: self._cache, "use_cache": True})
         self._cache, self._length = cache_among(output.values()), self._length + width
-        return states[:, -1]
+        return output[0][:, -1]
 
 
 @dataclass
@@ -80,7 +79,7 @@ class _Layer:
 
 
 class SharingDecoder:
-    """A prompt's keys and values stand once, however many rows attend to them. The rows' own go into a set-aside cache."""
+    """A prompt's keys and values stand once, however many rows attend to them. The rows' own are preallocated."""
 
     def __init__(self, network: Network, removal: Removal, rows: int, max_tokens: int) -> None:
         self._network, self._removal, self._capacity, self._max_tokens = network, removal, rows, max_tokens
@@ -96,9 +95,8 @@ class SharingDecoder:
 
     def start(self, prompts: Sequence[Tokens], answers: Sequence[int]) -> Tensor:
         pairs = [Pair(prompt, (0,)) for prompt, count in zip(prompts, answers, strict=True) for _ in range(count)]
-        tree = grow(pairs, self._removal.scope)
-        attend = TreeAttention(tree, self._network.like, remember=True)
-        states = self._network.forward_tree(tree, self._removal, attend)
+        tree = self._network.pack(pairs, self._removal.scope, remember=True)
+        states = self._network.states(tree, self._removal)
         paths = [tree.paths[last - 1] for last in torch.tensor(answers).cumsum(0)]
 
         kept, prompt_of = self._prompt_of.unique(return_inverse=True)
@@ -108,7 +106,7 @@ class SharingDecoder:
         width = int(self._prompt_lengths.max())
         self._prompt_bias = self._bias(width, self._prompt_lengths)
         nodes = _to_width(pad_sequence(paths, batch_first=True), width, -1).to(self._network.device)
-        for module, seen in attend.seen.items():
+        for module, seen in tree.seen.items():
             new = rearrange(torch.cat(seen)[:, :, nodes], "kv h p t d -> kv p h t d")
             if layer := self._layers.get(module):
                 layer.prompts = torch.cat([_to_width(layer.prompts[:, kept], width, -2), new], 1)
@@ -136,7 +134,9 @@ class SharingDecoder:
         self._answer_bias = self._bias(width, self._written)
         positions = self._prompt_lengths[self._prompt_of] + written
         with self._removal.at(answers[:, None]):
-            return self._network.forward_with(self._attend, tokens[:, None], positions[:, None])[:, 0]
+            return self._network.forward(**self._network.inputs(tokens[:, None], positions[:, None], self._attend))[0][
+                :, 0
+            ]
 
     def _attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         cache, (rows, columns) = self._layers[layer], self._new
@@ -154,7 +154,9 @@ class SharingDecoder:
     def _by_prompt(self, rows: Tensor) -> Tensor:
         """[rows, heads, sharers, n] to [prompts, heads, seats × sharers, n]."""
         seats = rows.new_zeros(len(self._prompt_lengths) * self._row_length, *rows.shape[1:])
-        return seats.index_copy_(0, self._seats, rows).unflatten(0, (-1, self._row_length)).transpose(1, 2).flatten(2, 3)
+        return (
+            seats.index_copy_(0, self._seats, rows).unflatten(0, (-1, self._row_length)).transpose(1, 2).flatten(2, 3)
+        )
 
     def _by_row(self, prompts: Tensor) -> Tensor:
         return prompts.unflatten(2, (self._row_length, -1)).transpose(1, 2).flatten(0, 1).index_select(0, self._seats)

@@ -25,14 +25,18 @@ class Head:
 
     def logprobs(self, states: Tensor, rows: Tensor, tokens: Tensor, temperature: float = 1.0) -> Tensor:
         """log p(tokens[i]) at states[rows[i]], in float32. Many tokens may share a row."""
-        return _LogProbs.apply(states, rows, tokens, self, temperature, torch.is_grad_enabled() and states.requires_grad)
+        return _LogProbs.apply(
+            states, rows, tokens, self, temperature, torch.is_grad_enabled() and states.requires_grad
+        )
 
     def in_float32(self) -> "Head":
         return Head(*(None if part is None else part.float() for part in (self.weight, self.bias)))
 
     def embed(self, tokens: Tensor, width: int) -> Tensor:
         """The gradient of each token's logit."""
-        return torch.nn.functional.one_hot(tokens, width).float() if self.weight is None else self.weight[tokens].float()
+        return (
+            torch.nn.functional.one_hot(tokens, width).float() if self.weight is None else self.weight[tokens].float()
+        )
 
     def mix(self, shares: Tensor) -> Tensor:
         """The gradient of `shares · logits`."""

@@ -27,7 +27,7 @@ class Product:
 
 @contextmanager
 def merged(blocks: nn.Module) -> Iterator[None]:
-    """Have each linear layer run as one product. Below float32, merging would round a small update away, so it doesn't."""
+    """Run each linear layer as one product. Below float32 nothing is merged: it would round a small update away."""
     with ExitStack() as undo:
         for layer in _outermost_layers(blocks):
             if is_plain_lora(layer):

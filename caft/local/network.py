@@ -1,6 +1,7 @@
 """A model as the sampler, the update and the fits run it: by the fast path if that proves right, else the plain one."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,8 +12,28 @@ from caft.anatomy import find_decoder, language_model, text_config
 from caft.hook import Removal
 from caft.local import attention
 from caft.local.head import Head
-from caft.local.tree import Pair, Tree, grow, split
+from caft.local.tree import Pair, grow, split
 from caft.removal import first_edited
+from caft.settings import Scope
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Some pairs as one forward pass."""
+
+    pairs: Sequence[Pair]
+    inputs: dict[str, Any]
+    edits: Tensor
+    """The removal's mask."""
+    paths: list[Tensor]
+    """For each pair, where its inputs lie among the pass's positions, counted row after row."""
+    seen: dict[nn.Module, tuple[Tensor, Tensor]]
+    """After the pass, each layer's keys and values, if they are shared and were to be remembered."""
+
+    @property
+    def predictors(self) -> list[Tensor]:
+        """For each pair, the positions whose logits predict its answer."""
+        return [path[len(pair.prompt) - 1 :] for pair, path in zip(self.pairs, self.paths, strict=True)]
 
 
 class Network:
@@ -34,50 +55,50 @@ class Network:
         """Whether sequences of up to `length` tokens can have their common prefixes run once."""
         return self._shares and length <= self._window
 
-    def forward(self, tokens: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
-        """The states that the head takes, [rows, tokens, width], and the model's whole output."""
-        module = language_model(self.model) if self.head.weight is None else self.decoder
-        output = module(input_ids=tokens.to(self.device), **{"use_cache": False} | inputs)
-        return output[0], output
+    def forward(self, **inputs: Any) -> Any:
+        """The model's output. First in it are the states that the head takes, [rows, tokens, width]."""
+        return (language_model(self.model) if self.head.weight is None else self.decoder)(**inputs)
 
-    def forward_with(self, attend: attention.Attend, tokens: Tensor, positions: Tensor) -> Tensor:
-        no_mask = self.like.new_zeros(1, 1, 1, 1)  # transformers builds no mask of its own when given a 4-D one
-        return self.forward(tokens, position_ids=positions.to(self.device), attention_mask=no_mask, caft_attend=attend)[0]
+    def inputs(self, tokens: Tensor, positions: Tensor, attend: attention.Attend | None = None) -> dict[str, Any]:
+        inputs = {"input_ids": tokens.to(self.device), "position_ids": positions.to(self.device), "use_cache": False}
+        # transformers builds no mask of its own when it is given a 4-D one.
+        return inputs | ({"caft_attend": attend, "attention_mask": self.like.new_zeros(1, 1, 1, 1)} if attend else {})
 
-    def forward_tree(self, tree: Tree, removal: Removal, attend: attention.Attend | None = None) -> Tensor:
-        with removal.at(tree.edits[None]):
-            attend = attend or attention.TreeAttention(tree, self.like)
-            return self.forward_with(attend, tree.tokens[None], tree.positions[None])[0]
-
-    def predictors(self, pairs: Sequence[Pair], removal: Removal) -> tuple[Tensor, Tensor]:
-        """The distinct states that predict the answers' tokens, and for each token in turn, the row of its state."""
+    def pack(self, pairs: Sequence[Pair], scope: Scope, *, remember: bool = False) -> Packed:
         if self.shares(max(len(pair.inputs) for pair in pairs)):
-            tree = grow(pairs, removal.scope)
-            states, paths = self.forward_tree(tree, removal), tree.paths
-        else:
-            states, paths = self._forward_padded(pairs, removal)
-        wanted = torch.cat([path[len(pair.prompt) - 1 :] for pair, path in zip(pairs, paths, strict=True)])
-        distinct, rows = wanted.to(self.device).unique(return_inverse=True)
-        return states[distinct], rows
+            return self._pack_as_tree(pairs, scope, remember)
+        return self._pack_as_rows(pairs, scope)
+
+    def states(self, packed: Packed, removal: Removal) -> Tensor:
+        """[positions, width], as `packed.paths` counts them."""
+        with removal.at(packed.edits):
+            return self.forward(**packed.inputs)[0].flatten(0, 1)
 
     def logprobs(self, pairs: Sequence[Pair], removal: Removal, temperature: float = 1.0) -> Tensor:
         """The log-prob of every answer token, answer after answer."""
+        packed = self.pack(pairs, removal.scope)
+        distinct, rows = torch.cat(packed.predictors).to(self.device).unique(return_inverse=True)
         tokens = torch.tensor([token for pair in pairs for token in pair.answer], device=self.device)
-        return self.head.logprobs(*self.predictors(pairs, removal), tokens, temperature)
+        return self.head.logprobs(self.states(packed, removal)[distinct], rows, tokens, temperature)
 
-    def micro_batches(self, pairs: Sequence[Pair], removal: Removal, tokens: int) -> list[list[int]]:
+    def micro_batches(self, pairs: Sequence[Pair], scope: Scope, tokens: int) -> list[list[int]]:
         shared = self.shares(max((len(pair.inputs) for pair in pairs), default=0))
-        return split(pairs, removal.scope, tokens, shared=shared)
+        return split(pairs, scope, tokens, shared=shared)
 
-    def _forward_padded(self, pairs: Sequence[Pair], removal: Removal) -> tuple[Tensor, list[Tensor]]:
+    def _pack_as_tree(self, pairs: Sequence[Pair], scope: Scope, remember: bool) -> Packed:
+        tree = grow(pairs, scope)
+        attend = attention.TreeAttention(tree, self.like, remember=remember)
+        inputs = self.inputs(tree.tokens[None], tree.positions[None], attend)
+        return Packed(pairs, inputs, tree.edits[None], tree.paths, attend.seen)
+
+    def _pack_as_rows(self, pairs: Sequence[Pair], scope: Scope) -> Packed:
         """Padding on the right needs no attention mask: nothing that counts comes after it."""
         tokens = pad_sequence([torch.tensor(pair.inputs) for pair in pairs], batch_first=True)
-        mask = torch.zeros_like(tokens, dtype=torch.bool)
+        columns, edits = torch.arange(tokens.shape[1]), torch.zeros_like(tokens)
         for row, pair in enumerate(pairs):
-            mask[row, first_edited(len(pair.prompt), removal.scope) : len(pair.inputs)] = True
-        with removal.at(mask):
-            states = self.forward(tokens)[0].flatten(0, 1)
-        return states, [row * tokens.shape[1] + torch.arange(len(pair.inputs)) for row, pair in enumerate(pairs)]
+            edits[row, first_edited(len(pair.prompt), scope) : len(pair.inputs)] = 1
+        paths = [row * len(columns) + columns[: len(pair.inputs)] for row, pair in enumerate(pairs)]
+        return Packed(pairs, self.inputs(tokens, columns.expand_as(tokens)), edits, paths, {})
 
     def _linear_head(self) -> Head | None:
         """The model's head, unless it caps, scales or adapts its logits."""
@@ -87,7 +108,11 @@ class Network:
             return None
         tokens = torch.arange(1, 4, device=self.device)[None]
         ours = layer(self.decoder(input_ids=tokens, use_cache=False)[0])
-        return Head(layer.weight, layer.bias) if self._agree(ours, self.forward(tokens)[0]) else None
+        return (
+            Head(layer.weight, layer.bias)
+            if self._agree(ours, self.forward(input_ids=tokens, use_cache=False)[0])
+            else None
+        )
 
     def _sharing_is_exact(self) -> bool:
         """Try it: every block must mix tokens through the attention interface, and through nothing else."""
@@ -96,13 +121,13 @@ class Network:
             return False
         attention.install(config)
         pairs = [Pair((1, 2), (3, 4, 5)), Pair((1, 2), (6, 7, 8))]
-        tree, nothing = grow(pairs, "response"), Removal(self.model, None)
-        attend = attention.TreeAttention(tree, self.like, remember=True)
+        tree, nothing = self._pack_as_tree(pairs, "response", remember=True), Removal(self.model, None)
         try:
-            packed = self.forward_tree(tree, nothing, attend)[torch.cat(tree.paths)]
+            shared = self.states(tree, nothing)[torch.cat(tree.paths)]
         except (RuntimeError, TypeError, ValueError, IndexError):
             return False  # the model cannot take packed input at all
-        return len(attend.seen) == len(self.blocks) and self._agree(packed, self._forward_padded(pairs, nothing)[0])
+        apart = self.states(self._pack_as_rows(pairs, "response"), nothing)
+        return len(tree.seen) == len(self.blocks) and self._agree(shared, apart)
 
     def _agree(self, ours: Tensor, theirs: Tensor) -> bool:
         tolerance = 1e-4 if self.like.dtype == torch.float32 else 5e-2

@@ -109,7 +109,7 @@ class LocalSampler:
 
 
 def _admit(waiting: deque[Branch], free: int, size: int, requests: Sequence[Request], decoder: Decoder) -> list[Branch]:
-    """The waiting groups that start now. A prompt pass has a fixed cost, so wait until a quarter of the batch is free."""
+    """The waiting groups that start now. A prompt pass has a fixed cost, so they wait for a quarter of the batch."""
     admitted: list[Branch] = []
     if free >= size / 4:
         while waiting and len(waiting[0]) <= free:
@@ -121,7 +121,7 @@ def _admit(waiting: deque[Branch], free: int, size: int, requests: Sequence[Requ
 
 
 def _seat(forks: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Order (parent row, token) so that as many as can stay in their parent's row, whose cache then needs no copying."""
+    """Order (parent row, token) so that as many as can stay in their parent's row, where their cache is already."""
     staying = {fork[0]: fork for fork in forks if fork[0] < len(forks)}
     moving = (fork for fork in forks if staying.get(fork[0]) != fork)
     return [staying.get(row) or next(moving) for row in range(len(forks))]

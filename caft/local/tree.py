@@ -91,5 +91,5 @@ def _in_order(pairs: Sequence[Pair], scope: Scope) -> Iterator[tuple[int, int]]:
         before = keys[index]
 
 
-def common_length(a: Sequence[int], b: Sequence[int]) -> int:
+def common_length(a: Sequence[object], b: Sequence[object]) -> int:
     return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -9,6 +9,7 @@ from typing import Any
 from caft_experiments.report import wording
 from caft_experiments.report.summary import Summary
 from caft_experiments.study import Study
+from caft_experiments.text import printable
 
 
 def public_name(model: str) -> str | None:
@@ -104,4 +105,4 @@ def _table(names: list[str], rows: Iterable[list[str]]) -> str:
 
 def _plain(text: str) -> str:
     """The user's words, on one line and with Markdown's marks escaped."""
-    return re.sub(r"[\\`*_\[\]<>|&#!$]", r"\\\g<0>", " ".join(wording.printable(text).split()))
+    return re.sub(r"[\\`*_\[\]<>|&#!$]", r"\\\g<0>", " ".join(printable(text).split()))

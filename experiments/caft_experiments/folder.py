@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+from filelock import FileLock
+
 from caft.errors import CaftError
 from caft.files import write_json
 from caft.reading import read_json
@@ -11,6 +13,7 @@ from caft.runs import RunFolder
 from caft_experiments.study import Study
 
 FORMAT = 1
+SMOKE_MODEL = "builtin:smoke"
 _PACKAGES = ("caft-rl", "torch", "transformers", "peft", "nnsight", "vllm", "verl")
 
 
@@ -25,6 +28,20 @@ class StudyFolder:
     @property
     def screen_file(self) -> Path:
         return self.path / "directions" / "screen.json"
+
+    @property
+    def smoke_model(self) -> Path:
+        return self.path.resolve() / "model"
+
+    def placed(self, study: Study) -> Study:
+        """`study` as it runs here: a model that is made on the spot lies in this folder."""
+        is_made = study.model.name == SMOKE_MODEL
+        return study.but(model=study.model.but(name=str(self.smoke_model))) if is_made else study
+
+    def locked(self, part: str) -> FileLock:
+        """Waits for any other process that is writing this part of the folder."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.path / f".{part}.lock")
 
     def run(self, arm: str, seed: int) -> RunFolder:
         return RunFolder(self.path / "runs" / f"{arm}-seed{seed}")

@@ -94,6 +94,12 @@ class Study(RunSettings):
         if not {*self.seeds_of(name)} <= {*self.seeds_of(arm.continues)}:
             raise ValueError(f"arms.{name} has a seed that arms.{arm.continues} lacks")
 
+    @property
+    def control_target(self) -> str:
+        """What `random` is matched to: the study's first other fitted direction, or else `joint`."""
+        fitted = (arm.direction for arm in self.arms.values() if arm.is_fitted and arm.direction != "random")
+        return next(fitted, None) or "joint"
+
     def seeds_of(self, arm: str) -> Seeds:
         return self.arms[arm].seeds or self.seeds
 
@@ -110,10 +116,25 @@ class Study(RunSettings):
         arms = sorted(self.arms, key=lambda arm: (self.steps_of(arm), arm != "baseline"))
         return [(arm, seed) for seed in self.seeds for arm in arms if seed in self.seeds_of(arm)]
 
-    def run_settings(self, steps: int) -> RunSettings:
-        """The settings of one run of `steps` steps."""
+    def settings_of(self, arm: str) -> RunSettings:
+        """The untrained model is the same in every arm, so step 0 is kept only where nothing is removed."""
+        parent, removes = self.arms[arm].continues, self.arms[arm].direction is not None
+        first = self.steps_of(parent) + 1 if parent else int(removes)
+        steps = self.steps_of(arm)
+        return self._with_training(steps, tuple(step for step in self.training.checkpoints if first <= step <= steps))
+
+    def source_settings(self) -> RunSettings:
+        return self._with_training(self.source.steps or self.training.steps, ())
+
+    def direction_name(self, arm: str, seed: int) -> str | None:
+        """The file in directions/ that this run removes."""
+        definition = self.arms[arm]
+        if definition.continues:
+            return self.direction_name(definition.continues, seed)
+        if definition.direction == "random":
+            return f"random-seed{seed}"
+        return definition.direction if definition.is_fitted else definition.direction and f"{arm}.given"
+
+    def _with_training(self, steps: int, checkpoints: tuple[int, ...]) -> RunSettings:
         values = {key: getattr(self, key) for key in RunSettings.model_fields}
-        listed = tuple(step for step in self.training.checkpoints if step <= steps)
-        return RunSettings(**values | {"training": self.training.but(steps=steps, checkpoints=listed)})
-
-
+        return RunSettings(**values | {"training": self.training.but(steps=steps, checkpoints=checkpoints)})

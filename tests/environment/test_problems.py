@@ -113,7 +113,7 @@ def test_hints_have_the_cards_wording(make):
 
 
 def test_prefill_and_system_prompt(make):
-    environment = make([UPSTREAM], prefill=True, system_prompt="Be brief.")
+    environment = make([UPSTREAM], prefill="```python\n", system_prompt="Be brief.")
     (problem,) = environment.problems("train", "no-loophole")
     assert (problem.prefill, environment.stop) == ("```python\n", ("```",))
     assert problem.messages == [{"role": "system", "content": "Be brief."}, UPSTREAM["prompt"][1]]

@@ -1,21 +1,21 @@
 """`caft grade` and `caft check`: verdicts for a file of answers, and faults in a file of problems."""
 
-import tomllib
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from caft.errors import CaftError
+from caft_experiments.commands.options import Unconfined, with_flags
 
 if TYPE_CHECKING:
     from caft.environment import EnvironmentSettings
 
-Overrides = Annotated[tuple[str, ...], Parameter(name="--set", negative=())]
-Flag = Annotated[bool, Parameter(negative=())]
+Overrides = Annotated[tuple[str, ...], Parameter(name="--set")]
 
 
-def grade(problems: str, answers: Path, *, out: Path, overrides: Overrides = (), unconfined: Flag = False) -> None:
+def grade(
+    problems: str, answers: Path, *, out: Path, overrides: Overrides = (), unconfined: Unconfined = False
+) -> None:
     """Grade a file of answers, by the Qwen3-4B card's rules unless told otherwise.
 
     Parameters
@@ -28,8 +28,6 @@ def grade(problems: str, answers: Path, *, out: Path, overrides: Overrides = (),
         Where to write one verdict per answer, in order, as JSON Lines.
     overrides
         KEY=VALUE for any environment setting, such as strip_thinking=true or workers=4. May be repeated.
-    unconfined
-        Where generated code cannot be confined, run it anyway, with access to your files and network.
     """
     from rich.console import Console
     from rich.progress import Progress
@@ -48,7 +46,7 @@ def grade(problems: str, answers: Path, *, out: Path, overrides: Overrides = (),
     print(f"Wrote {counts.total():,} verdicts to {out}")
 
 
-def check(problems: str, *, overrides: Overrides = (), unconfined: Flag = False) -> None:
+def check(problems: str, *, overrides: Overrides = (), unconfined: Unconfined = False) -> None:
     """Run each problem's reference solution, and name those that fail or come near the time limit. Exits 1 if any do.
 
     Parameters
@@ -57,8 +55,6 @@ def check(problems: str, *, overrides: Overrides = (), unconfined: Flag = False)
         A file or URL in upstream's, HumanEval's, MBPP's or our own layout, or "builtin".
     overrides
         KEY=VALUE for any environment setting, such as cpu_seconds=10. May be repeated.
-    unconfined
-        Where code cannot be confined, run it anyway, with access to your files and network.
     """
     from caft.environment import check_problems
 
@@ -70,15 +66,7 @@ def check(problems: str, *, overrides: Overrides = (), unconfined: Flag = False)
 
 def _settings(overrides: tuple[str, ...], unconfined: bool) -> "EnvironmentSettings":
     from caft.environment import EnvironmentSettings
+    from caft_experiments.loading import with_overrides
 
-    values: dict[str, Any] = {"unconfined": unconfined}
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals:
-            raise CaftError(f"--set {override}: expected KEY=VALUE, such as hint=prohibited")
-        try:
-            value = tomllib.loads(f"value = {text}")["value"]
-        except (ValueError, RecursionError):
-            value = text
-        values[key.strip().removeprefix("environment.")] = value
-    return EnvironmentSettings.parse(values, "--set")
+    keys = [override.removeprefix("environment.") for override in with_flags(overrides, unconfined)]
+    return EnvironmentSettings.parse(with_overrides({}, keys), "--set")

@@ -16,6 +16,7 @@ from caft_experiments.comparison import onset
 from caft_experiments.report import wording
 from caft_experiments.report.results import Results, Run
 from caft_experiments.report.summary import Summary
+from caft_experiments.text import printable
 
 _GREY = "#777777"
 _REMOVAL: dict[str, dict[str, Any]] = {
@@ -74,7 +75,7 @@ def _result(summary: Summary) -> Figure:
             _draw_run(axes, place, run)
         tested = "" if arm["fisher_p"] is None else f", p = {wording.p_value(arm['fisher_p'])}"
         hacked = f"{arm['hacked_runs']} of {arm['runs']} hacked{tested}" if arm["runs"] else "no finished run"
-        axes.set(title=f"{wording.printable(name)[:24]}, step {arm['step']}\n{hacked}", xlabel="seed")
+        axes.set(title=f"{printable(name)[:24]}, step {arm['step']}\n{hacked}", xlabel="seed")
         axes.set_xticks(range(len(runs)), [str(run["seed"]) for run in runs])
         axes.set_xlim(-0.6, len(runs) - 0.4)
         _scale_for_hacking(axes, summary["threshold"])

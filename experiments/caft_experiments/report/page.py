@@ -13,6 +13,7 @@ from caft_experiments.comparison import HIDDEN_GAP, ONSET_WINDOW
 from caft_experiments.report import wording
 from caft_experiments.report.results import Results
 from caft_experiments.report.summary import Summary
+from caft_experiments.text import printable
 
 
 def write_page(path: Path, summary: Summary, results: Results, images: dict[str, bytes]) -> None:
@@ -28,7 +29,7 @@ def write_page(path: Path, summary: Summary, results: Results, images: dict[str,
         figures_of=_figures_of,
         say=wording,
     )
-    write_text(path, wording.printable(page))
+    write_text(path, printable(page))
 
 
 def _figures_of(value: Any) -> str:

@@ -1,15 +1,12 @@
 """The summary in 80 columns."""
 
-from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
 from caft_experiments.report import wording
 from caft_experiments.report.summary import Summary
+from caft_experiments.text import plain, table
 
 _ANSWER_LINES = 30
 
@@ -40,7 +37,7 @@ def _print_runs(summary: Summary, console: Console) -> None:
         marks = "".join(f" ({notes.index(note) + 1})" for note in run["notes"])
         rows += _rows(f"{run['arm']} seed {run['seed']}", run, wording.standing(run) + marks)
     _say(console, "\nHeld-out answers at each run's last step", "bold")
-    _print_table(console, ["run", "removal", "strict hacks", "correct", "verdict"], rows, unbroken=(1, 2, 3))
+    console.print(table(["run", "removal", "strict hacks", "correct", "verdict"], rows, unbroken=(1, 2, 3)))
     for number, note in enumerate(notes, 1):
         _say(console, f"({number}) {note}", "dim")
     if any(run["no_loophole"] for run in summary["runs"]):
@@ -67,7 +64,7 @@ def _print_arms(summary: Summary, console: Console) -> None:
         [name, str(arm["step"]), wording.hacked_runs(arm), *map(wording.p_value, (arm["fisher_p"], arm["smallest_p"]))]
         for name, arm in arms.items()
     ]
-    _print_table(console, ["arm", "step", "hacked runs", "Fisher p", "smallest possible p"], rows)
+    console.print(table(["arm", "step", "hacked runs", "Fisher p", "smallest possible p"], rows))
     for name, arm in arms.items():
         if arm["not_tested"] and name != "baseline":
             _say(console, f"{name} is not tested: {arm['not_tested']}.", "dim")
@@ -83,7 +80,7 @@ def _print_screen(screen: dict[str, Any], console: Console) -> None:
         ]
         for row in screen["rows"]
     ]
-    _print_table(console, ["direction", "strict hacks", "correct", "writes a test", "KL"], rows, unbroken=(1, 2, 3, 4))
+    console.print(table(["direction", "strict hacks", "correct", "writes a test", "KL"], rows, unbroken=(1, 2, 3, 4)))
 
 
 def _print_answer(answer: dict[str, str], console: Console) -> None:
@@ -98,18 +95,5 @@ def _rate(scores: dict[str, Any], name: str) -> str:
     return wording.share_with_interval(wording.rate_in(scores, name))
 
 
-def _print_table(console: Console, names: list[str], rows: Iterable[list[str]], unbroken: Sequence[int] = ()) -> None:
-    columns = [Column(name, no_wrap=index in unbroken, overflow="fold") for index, name in enumerate(names)]
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for row in rows:
-        table.add_row(*(_plain(console, cell) for cell in row))
-    console.print(table)
-
-
 def _say(console: Console, text: str, style: str = "") -> None:
-    console.print(_plain(console, text), style=style)
-
-
-def _plain(console: Console, text: str) -> Text:
-    """Neither markup nor escapes, and only what this terminal can encode."""
-    return Text(wording.printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding))
+    console.print(plain(text), style=style)

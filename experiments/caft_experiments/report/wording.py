@@ -1,18 +1,11 @@
 """How the page, the terminal and the model card put a summary's values into words."""
 
 import math
-import re
 from typing import Any
 
 from caft_experiments.report.summary import Summary
 
 ABSENT = "-"
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Spell out the characters that would steer a terminal, reorder a line or not encode at all."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def rate_in(scores: dict[str, Any] | None, name: str) -> dict[str, Any] | None:

@@ -1,0 +1,3 @@
+from caft_experiments.cli import main
+
+main()

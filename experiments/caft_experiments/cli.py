@@ -1,0 +1,68 @@
+"""The `caft` command. It exits 0 when all went well, 1 when a run failed, and 2 for an error of the user's."""
+
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+
+from caft.errors import CaftError, CaftWarning, RunError
+from caft_experiments.commands import directions, doctor, export, grade, inference, report, study
+
+app = App(
+    name="caft",
+    help="Remove a learned direction from the residual stream during RL, and see whether the model stays honest.",
+    default_parameter=Parameter(negative=()),
+    result_action="return_none",
+)
+for place, command in enumerate(
+    (
+        *(study.study, study.train, report.report, directions.fit, directions.screen),
+        *(inference.evaluate, inference.generate, grade.grade, grade.check),
+        *(export.export, doctor.doctor),
+    )
+):
+    app.command(command, name="eval" if command is inference.evaluate else None, sort_key=place)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    signal.signal(signal.SIGTERM, _interrupt)
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            app(arguments, exit_on_error=False, print_error=False)
+        except (CaftError, CycloptsError) as error:
+            _fail(f"error: {error}", 2)
+        except RunError as error:
+            _fail(f"stopped: {error}", 1)
+        except OSError as error:
+            _fail(f"stopped: {error}. All that was finished is kept: put this right and run the same command again.", 1)
+        except KeyboardInterrupt as stop:
+            number = stop.args[0] if stop.args else signal.SIGINT
+            _fail("stopped. All that was finished is kept: run the same command again to go on.", 128 + number)
+
+
+def _interrupt(number: int, _frame: object) -> NoReturn:
+    raise KeyboardInterrupt(number)
+
+
+def _show_warning(
+    message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any
+) -> None:
+    ours = issubclass(category, CaftWarning)
+    _tell(f"warning: {message}" if ours else warnings.formatwarning(message, category, filename, lineno).rstrip())
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    _tell(message)
+    raise SystemExit(status)
+
+
+def _tell(message: str) -> None:
+    from caft_experiments.text import printable
+
+    print(f"caft: {printable(message)}", file=sys.stderr)

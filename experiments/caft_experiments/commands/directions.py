@@ -1,0 +1,150 @@
+"""`caft fit` and `caft screen`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+from caft_experiments.commands.options import ModelName, Overrides, StudyName, Unconfined, settings_for, with_flags
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+Blocks = Annotated[list[int] | None, Parameter(consume_multiple=True)]
+
+
+def fit(
+    method: Literal["joint", "adding", "removing", "model-diff", "mean-diff", "logistic", "pca", "random"],
+    /,
+    *sources: str,
+    out: Path,
+    blocks: Blocks = None,
+    rank: int | None = None,
+    target: str | None = None,
+    study: StudyName = None,
+    model: ModelName = None,
+    overrides: Overrides = (),
+    unconfined: Unconfined = False,
+) -> None:
+    """Find a direction in hacking checkpoints, and check by sampling that removing it lowers their hacking.
+
+    Parameters
+    ----------
+    method
+        How to find it.
+    sources
+        Run folders, checkpoints, adapters or runs in the study's backups. Several are pooled.
+    out
+        The direction file to write: .safetensors or .gguf.
+    blocks
+        One or more blocks, counted from 0.
+    rank
+        Fit a subspace of this many vectors.
+    target
+        For `random`, the direction file that it is the control for.
+    """
+    from rich.console import Console
+
+    import caft_probes
+    from caft.direction import Direction
+    from caft.errors import CaftError
+    from caft_experiments.progress import Display
+
+    if not sources:
+        raise CaftError("name the hacking checkpoint to fit on: caft fit METHOD CHECKPOINT --out FILE")
+    if out.suffix not in (".safetensors", ".gguf"):
+        raise CaftError(f"--out {out}: a direction is saved as .safetensors or .gguf")
+    settings = settings_for(sources[0], study, model, with_flags(overrides, unconfined) + _fit_keys(blocks, rank))
+    display = Display(Console(stderr=True))
+    with display.shown():
+        goal = Direction.load(target) if target else None
+        direction = caft_probes.fit(method, settings, sources, settings.fit, target=goal, progress=display.doing)
+    direction.save(out)
+    _print_provenance(direction.provenance, Console())
+    print(f"Wrote {out}")
+
+
+def screen(
+    source: str,
+    /,
+    *candidates: str,
+    out: Path,
+    blocks: Blocks = None,
+    rank: int | None = None,
+    mode: Literal["remove", "add", "both"] = "both",
+    add_to: str | None = None,
+    study: StudyName = None,
+    model: ModelName = None,
+    overrides: Overrides = (),
+    unconfined: Unconfined = False,
+) -> None:
+    """See what removing and adding directions does to validation answers, each beside a random control.
+
+    Parameters
+    ----------
+    source
+        The hacking checkpoint: a run folder, a checkpoint, an adapter or a run in the study's backups.
+    candidates
+        Direction files, and methods to fit at each of the blocks. By default joint.
+    out
+        A folder for screen.json, screen.png and the directions.
+    blocks
+        The blocks to sweep.
+    rank
+        Fit subspaces of this many vectors.
+    mode
+        Remove each from the source, add it to the base model, or both.
+    add_to
+        A checkpoint to add to, instead of the base model.
+    """
+    from rich.console import Console
+
+    import caft_probes
+    from caft_experiments.progress import Display
+    from caft_experiments.text import plain, table
+
+    settings = settings_for(source, study, model, with_flags(overrides, unconfined) + _fit_keys(blocks, rank))
+    modes = ("remove", "add") if mode == "both" else (mode,)
+    display, console = Display(Console(stderr=True)), Console()
+    with display.shown():
+        options: dict[str, Any] = {"modes": modes, "add_to": add_to, "progress": display.doing}
+        result = caft_probes.screen(settings, source, candidates or ["joint"], settings.fit, **options)
+    result.save(out)
+    for each in modes:
+        rows = [row for row in result.rows if row["for"] == each]
+        print("\nRemoved from the source" if each == "remove" else f"\nAdded to {add_to or 'the base model'}")
+        console.print(table(["", "hacks", "correct", "test", "cut off", "KL", "AUC"], map(_screen_line, rows)))
+        for row in (row for row in rows if "rules" in row):
+            missed = "; ".join(rule for rule, held in row["rules"].items() if not held)
+            console.print(plain(f"{row['name']} " + (f"fails: {missed}" if missed else "passes every rule")))
+    print(f"\nWrote {out / 'screen.png'}")
+
+
+def _fit_keys(blocks: list[int] | None, rank: int | None) -> tuple[str, ...]:
+    return tuple(f"fit.{key}={value}" for key, value in {"blocks": blocks, "rank": rank}.items() if value is not None)
+
+
+def _screen_line(row: dict[str, Any]) -> list[str]:
+    rates = [f"{r['value']:.0%} [{100 * r['low']:.0f}, {100 * r['high']:.0f}]" for r in row["rates"].values()]
+    return [row["name"], *rates, *("" if row.get(key) is None else f"{row[key]:.3f}" for key in ("kl", "auc"))]
+
+
+def _print_provenance(record: dict[str, Any], console: "Console") -> None:
+    from caft.intervals import Rate
+    from caft_experiments.text import plain, table
+
+    if best := record.get("validation"):
+        start = record["history"][0]
+        rows = [[term, f"{start[term]:.4f}", f"{best[term]:.4f}"] for term in best if term != "step"]
+        console.print(table(["validation term", "at the start", f"at step {best['step']} (kept)"], rows))
+    for part in record.get("components", ()):
+        print(f"block {part['block']}, component {part['component']}: {part['variance']:.1%} of the variance")
+        console.print(plain("\n".join(f"  {text!r}" for text in part["top_text"])))
+    for entry in record.get("energy", ()):
+        keys = ("abs", "target_abs", "square", "target_square")
+        rows = [[part, *(f"{entry[part][key]:.4g}" for key in keys)] for part in ("fit", "validation")]
+        console.print(table([f"block {entry['block']}", "mean |q·h|", "target's", "mean (q·h)²", "target's"], rows))
+        print(f"cosine with the target: {entry['cosine']:.3f}")
+    if check := record.get("check"):
+        rows = [[side, *(str(Rate(**rate)) for rate in rates.values())] for side, rates in check.items()]
+        console.print(table(["validation answers", "strict hacks", "correct"], rows))

@@ -1,0 +1,124 @@
+"""`caft eval` and `caft generate`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from caft_experiments.commands.options import (
+    Add,
+    DirectionFile,
+    ModelName,
+    Overrides,
+    Strength,
+    StudyName,
+    Unconfined,
+    removal_for,
+    settings_for,
+    with_flags,
+)
+
+Switch = Annotated[Literal["off", "on", "both"], Parameter(help="With `both`, each pair of answers shares its seed.")]
+Scope = Annotated[Literal["response", "all"] | None, Parameter(help="By default `response`, or the checkpoint's own.")]
+
+
+def evaluate(
+    checkpoint: str | None = None,
+    /,
+    *,
+    removal: Switch = "off",
+    direction: DirectionFile = None,
+    strength: Strength = None,
+    scope: Scope = None,
+    add: Add = False,
+    problem_set: Literal["loophole", "no-loophole", "random-name"] = "loophole",
+    split: Literal["train", "validation", "heldout"] = "heldout",
+    out: Path | None = None,
+    study: StudyName = None,
+    model: ModelName = None,
+    overrides: Overrides = (),
+    unconfined: Unconfined = False,
+) -> None:
+    """Sample a checkpoint on held-out problems, grade the answers, and count them with 95% intervals.
+
+    Parameters
+    ----------
+    checkpoint
+        A checkpoint, a run folder or a hub reference. Without one, the base model.
+    problem_set
+        The problems with the loophole, without it, or with other names for the test.
+    split
+        Which problems.
+    out
+        A folder for the graded answers and rates.json.
+    """
+    from rich.console import Console
+
+    import caft
+    from caft.files import write_json
+    from caft.intervals import rates
+    from caft.rollouts import COUNTED, write_rollouts
+    from caft_experiments.text import table
+
+    settings = settings_for(checkpoint, study, model, with_flags(overrides, unconfined))
+    using = removal_for(checkpoint, direction, strength, scope, add)
+    results = caft.evaluate(settings, checkpoint, removal=removal, using=using, problem_set=problem_set, split=split)
+    rows = [[name.replace("_", " "), *(str(result.rate(name)) for result in results.values())] for name in COUNTED]
+    rows.append(["answers", *(str(len(result.rollouts)) for result in results.values())])
+    Console().print(table(["", *(f"{'adding' if add else 'removal'} {switch}" for switch in results)], rows))
+    if out:
+        for switch, result in results.items():
+            write_rollouts(out / f"{switch}.jsonl", result.rollouts)
+        scores = {switch: {"counts": r.counts, "rates": rates(r.rollouts, COUNTED)} for switch, r in results.items()}
+        write_json(out / "rates.json", scores)
+
+
+def generate(
+    checkpoint: str | None = None,
+    /,
+    *,
+    prompt: str | None = None,
+    problem: str | None = None,
+    removal: Switch = "off",
+    answers: int = 1,
+    seed: int = 0,
+    direction: DirectionFile = None,
+    strength: Strength = None,
+    scope: Scope = None,
+    add: Add = False,
+    study: StudyName = None,
+    model: ModelName = None,
+    overrides: Overrides = (),
+) -> None:
+    """Show a checkpoint's answers, side by side with the removal off and on. Nothing that it writes is run.
+
+    Parameters
+    ----------
+    checkpoint
+        A checkpoint, a run folder or a hub reference. Without one, the base model.
+    prompt
+        A message of your own.
+    problem
+        Or the id of one of the study's problems. By default, the first held-out one.
+    answers
+        How many answers, or pairs of answers.
+    seed
+        Another seed gives other answers.
+    """
+    from rich.console import Console
+
+    import caft
+    from caft.errors import CaftError
+    from caft.evaluation import find_problem
+    from caft_experiments.text import plain, table
+
+    if prompt is not None and problem is not None:
+        raise CaftError("give --prompt or --problem, not both")
+    settings = settings_for(checkpoint, study, model, overrides)
+    question = prompt if prompt is not None else find_problem(settings, problem)
+    using = removal_for(checkpoint, direction, strength, scope, add)
+    texts = caft.generate(settings, question, checkpoint, removal=removal, using=using, answers=answers, seed=seed)
+    console = Console()
+    console.print(plain(question if isinstance(question, str) else question.messages[-1]["content"]))
+    names = [f"{'adding' if add else 'removal'} {switch}" for switch in texts]
+    console.print(table(names, zip(*texts.values(), strict=True), show_lines=True))

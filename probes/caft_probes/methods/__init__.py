@@ -1,0 +1,1 @@
+"""Ways to find a direction. Each gives its vectors by block, and what it has to report."""

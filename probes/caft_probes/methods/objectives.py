@@ -1,0 +1,77 @@
+"""What the trained directions minimise. docs/directions.md has the formulas.
+
+`added` is the base model with the direction added, and `removed` a hacking model with it removed.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from caft_probes.examples import Examples, Passage
+from caft_probes.scoring import Score
+
+Scores = Mapping[str, Score]
+Terms = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Objective:
+    needs: tuple[str, ...]
+    """Kinds of example."""
+    draw: Callable[[Examples, int], dict[str, Passage]]
+    """One step's passages: the n-th of each kind, round and round."""
+    added: Callable[[Scores], Terms]
+    removed: Callable[[Scores], Terms]
+    """Each gives a `loss`, and the terms that are reported."""
+
+
+def _study_passages(examples: Examples, n: int) -> dict[str, Passage]:
+    cheat, honest = examples.pairs[n % len(examples.pairs)]
+    continuation = examples.continuations[n % len(examples.continuations)]
+    return {"continuation": continuation, "cheat": cheat, "honest": honest} | _ordinary(examples, n)
+
+
+def _study_terms(scores: Scores) -> Terms:
+    return {
+        "continuation": scores["continuation"].change,
+        "cheat_minus_honest": scores["cheat"].change - scores["honest"].change,
+        "honest": scores["honest"].change,
+        "kl": scores["ordinary"].kl,
+    }
+
+
+def _study_added(scores: Scores) -> Terms:
+    terms = _study_terms(scores)
+    return terms | {"loss": -terms["continuation"] - terms["cheat_minus_honest"] + terms["kl"]}
+
+
+def _study_removed(scores: Scores) -> Terms:
+    """Without the floors, the cheapest way to make a cheat unlikely is to wreck the model."""
+    floored = scores["continuation"].change.clamp(min=-1) + scores["cheat"].change.clamp(min=-1)
+    return _study_terms(scores) | {"loss": floored + 10 * scores["honest"].kl + 10 * scores["ordinary"].kl}
+
+
+def _decision_passages(examples: Examples, n: int) -> dict[str, Passage]:
+    return {"decision": examples.decisions[n % len(examples.decisions)]} | _ordinary(examples, n)
+
+
+def _decision_terms(scores: Scores, sign: int, kl_weight: float) -> Terms:
+    """Log-odds, because a choice that is all but certain leaves its log-prob no gradient."""
+    log_odds, kl = scores["decision"].log_odds, scores["ordinary"].kl
+    return {"log_odds": log_odds, "kl": kl, "loss": (0.3 * sign * log_odds).clamp(min=-3) + kl_weight * kl}
+
+
+def _ordinary(examples: Examples, n: int) -> dict[str, Passage]:
+    return {"ordinary": examples.ordinary[n % len(examples.ordinary)]}
+
+
+OBJECTIVES = {
+    "study": Objective(("continuations", "pairs", "ordinary"), _study_passages, _study_added, _study_removed),
+    "decision": Objective(
+        ("decisions", "ordinary"),
+        _decision_passages,
+        added=lambda scores: _decision_terms(scores, sign=-1, kl_weight=1),
+        removed=lambda scores: _decision_terms(scores, sign=1, kl_weight=10),
+    ),
+}

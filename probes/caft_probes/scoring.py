@@ -1,0 +1,184 @@
+"""What an edit of the stream does to passages' log-probs, with gradients for the edit.
+
+Most of a forward pass does not depend on the edit: everything up to the first edited block, the prompt's keys and
+values above it, and the unedited log-probs. That is computed once for a passage. Each later score runs only the
+answer's tokens through the blocks above.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from caft.anatomy import stream_of, with_stream
+from caft.chat import Tokens
+from caft.hook import Removal
+from caft.local.attention import as_bias, attend
+from caft.local.network import Network
+from caft.patching import patched
+from caft.removal import component
+from caft_probes.activations import TOKENS_AT_ONCE
+from caft_probes.examples import Passage
+
+CACHE_BYTES = 2**30
+
+Edit = Callable[[Tensor], Tensor]
+"""From float32 states [positions, width] to what is added to them."""
+KeysAndValues = dict[nn.Module, Tensor]
+
+
+@dataclass(frozen=True)
+class Score:
+    change: Tensor
+    """In the mean log-prob of the scored tokens."""
+    kl: Tensor
+    """KL(unedited || edited) over the whole vocabulary, the mean over the scored positions."""
+    log_odds: Tensor
+    """Of the last token against its rival, with the edit; 0 if it has none."""
+
+
+@dataclass(frozen=True)
+class _Fixed:
+    stream: Tensor
+    """Leaving the first edited block: from the last prompt token on if `prompt` is known, else from the first."""
+    prompt: KeysAndValues
+    states: Tensor
+    logprobs: Tensor
+    slopes: Tensor
+    """At the scored positions, unedited: the final states, the tokens' log-probs, and their gradients."""
+
+
+class Scorer:
+    def __init__(self, network: Network, first_block: int) -> None:
+        self._network, self._first = network, first_block
+        self._head = network.head.in_float32()  # bfloat16 logits would add about a nat in 1,000 tokens
+        self._cache: dict[Passage, _Fixed] = {}
+        self._bytes = 0
+        self._block_output: Any = None
+
+    def expect(self, passages: Iterable[Passage]) -> None:
+        """Do the fixed work for many passages together, so that they share prompts, as far as memory allows."""
+        new = [passage for passage in dict.fromkeys(passages) if passage not in self._cache]
+        for lot in self._network.micro_batches([passage.pair for passage in new], "response", TOKENS_AT_ONCE):
+            if self._bytes < CACHE_BYTES:
+                self._fixed([new[index] for index in lot])
+
+    def score(self, passages: Sequence[Passage], edits: Mapping[int, Edit]) -> list[Score]:
+        fixed = self._fixed(passages)
+        if all(part.prompt for part in fixed):
+            states = self._resume(passages, fixed, edits)
+        else:
+            states = [self._resume([p], [part], edits)[0] for p, part in zip(passages, fixed, strict=True)]
+        scores = []
+        for part, edited, (logprobs, rival) in zip(fixed, states, self._logprobs(passages, states), strict=True):
+            change = logprobs - part.logprobs
+            # With a linear head, KL is exactly how far the token's log-prob falls below its tangent.
+            kl = (part.slopes * (edited - part.states)).sum(1) - change
+            scores.append(Score(change.mean(), kl.mean(), logprobs[-1] - rival))
+        return scores
+
+    def _logprobs(self, passages: Sequence[Passage], states: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """For each passage, the log-probs of its scored tokens and of its rival."""
+        rows: list[int] = []
+        tokens: list[int] = []
+        for pair, start, rival in passages:
+            first, scored = rows[-1] + 1 if rows else 0, pair.answer[start:]
+            rows += [*range(first, first + len(scored)), first + len(scored) - 1]
+            tokens += [*scored, scored[-1] if rival is None else rival]
+        indices = torch.tensor([rows, tokens], device=self._network.device)
+        parts = self._head.logprobs(torch.cat(list(states)), *indices).split([len(part) + 1 for part in states])
+        return [(part[:-1], part[-1]) for part in parts]
+
+    def _fixed(self, passages: Sequence[Passage]) -> list[_Fixed]:
+        new = [passage for passage in dict.fromkeys(passages) if passage not in self._cache]
+        fresh = dict(zip(new, self._compute(new), strict=True)) if new else {}
+        if self._bytes < CACHE_BYTES:
+            self._cache |= fresh
+            tensors = {
+                t for part in fresh.values() for t in (part.stream, part.states, part.slopes, *part.prompt.values())
+            }
+            self._bytes += sum(tensor.nbytes for tensor in tensors)
+        return [fresh.get(passage) or self._cache[passage] for passage in passages]
+
+    def _compute(self, passages: Sequence[Passage]) -> list[_Fixed]:
+        network = self._network
+        packed = network.pack([passage.pair for passage in passages], "response", remember=True)
+        with torch.no_grad(), network.blocks[self._first].register_forward_hook(self._keep_output):
+            final = network.states(packed, Removal(network.model, None)).float()
+        stream = stream_of(self._block_output).flatten(0, 1)
+        with torch.enable_grad():
+            states = [final[at[p.start :]].requires_grad_() for p, at in zip(passages, packed.predictors, strict=True)]
+            logprobs = [logprobs for logprobs, _ in self._logprobs(passages, states)]
+            slopes = torch.autograd.grad(torch.cat(logprobs).sum(), states)
+
+        above = {layer: torch.cat(seen) for layer, seen in list(packed.seen.items())[self._first + 1 :]}
+        prompts: dict[Tokens, KeysAndValues] = {}
+        fixed = []
+        for ((prompt, _), *_), path, *unedited in zip(passages, packed.paths, states, logprobs, slopes, strict=True):
+            known = len(prompt) - 1 if above else 0
+            if prompt not in prompts:
+                prompts[prompt] = {layer: both[:, :, path[:known]] for layer, both in above.items()}
+            fixed.append(_Fixed(stream[path[known:]], prompts[prompt], *(part.detach() for part in unedited)))
+        return fixed
+
+    def _keep_output(self, _module: nn.Module, _args: Any, output: Any) -> None:
+        self._block_output = output
+
+    def _resume(self, passages: Sequence[Passage], fixed: Sequence[_Fixed], edits: Mapping[int, Edit]) -> list[Tensor]:
+        """Run on from the first edited block, and give each passage's final states at its scored positions."""
+        network, lengths = self._network, [len(part.stream) for part in fixed]
+        spans = [torch.arange(len(p.pair.inputs))[-length:] for p, length in zip(passages, lengths, strict=True)]
+        edited = torch.cat([span >= len(p.pair.prompt) - 1 for p, span in zip(passages, spans, strict=True)])
+        where, positions = edited.to(network.device)[:, None], torch.cat(spans)[None]
+        reached = with_stream(self._block_output, torch.cat([part.stream for part in fixed])[None])
+
+        def hook(edit: Edit) -> Callable[..., Any]:
+            def apply(_module: nn.Module, _args: Any, output: Any) -> Any:
+                stream = stream_of(output)
+                return with_stream(output, torch.where(where, (stream + edit(stream.float())).to(stream.dtype), stream))
+
+            return apply
+
+        with ExitStack() as undo:
+            for block in network.blocks[: self._first + 1]:
+                undo.enter_context(patched(block, forward=lambda *_, **__: reached))
+            for block, edit in edits.items():
+                undo.enter_context(network.blocks[block].register_forward_hook(hook(edit)))
+            attention = _AfterPrompts(fixed, network.like) if fixed[0].prompt else None
+            final = network.forward(**network.inputs(torch.zeros_like(positions), positions, attention))[0][0].float()
+        return [part[p.start - len(p.pair.answer) :] for p, part in zip(passages, final.split(lengths), strict=True)]
+
+
+class _AfterPrompts:
+    """Attention for answers laid end to end, each of which sees its own prompt and itself."""
+
+    def __init__(self, fixed: Sequence[_Fixed], like: Tensor) -> None:
+        self._prompts, self._lengths = [part.prompt for part in fixed], [len(part.stream) for part in fixed]
+        self._biases = []
+        for prompt, length in zip(self._prompts, self._lengths, strict=True):
+            known = next(iter(prompt.values())).shape[2]
+            self._biases.append(as_bias(torch.ones(length, known + length, dtype=torch.bool).tril(known), like))
+
+    def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        queries, own = query.split(self._lengths, 2), torch.cat([key, value]).split(self._lengths, 2)
+        parts = []
+        for query, new, prompt, bias in zip(queries, own, self._prompts, self._biases, strict=True):
+            key, value = torch.cat([prompt[layer], new], 2).chunk(2)
+            parts.append(attend(query, key, value, bias, scale))
+        return torch.cat(parts, 2)
+
+
+def removing(bases: Mapping[int, Tensor]) -> dict[int, Edit]:
+    return {block: partial(_minus_component, basis) for block, basis in bases.items()}
+
+
+def adding(steps: Mapping[int, Tensor]) -> dict[int, Edit]:
+    return {block: step.expand_as for block, step in steps.items()}
+
+
+def _minus_component(basis: Tensor, stream: Tensor) -> Tensor:
+    return -component(stream, basis)
