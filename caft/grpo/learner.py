@@ -14,6 +14,7 @@ from caft.adapters import restore_adapter, save_adapter
 from caft.errors import RunError
 from caft.grpo.loss import clipped_loss, low_variance_kl
 from caft.hook import Removal
+from caft.local.lora import fused
 from caft.local.network import Network
 from caft.local.tree import Pair
 from caft.removal import Receipt, RemovalSpec, settle
@@ -58,7 +59,7 @@ class Learner:
         self._optimizer.param_groups[0]["lr"] = learning_rate
         size = len(episodes) // self._settings.updates
         shares = [episodes[start : start + size] for start in range(0, len(episodes), size)]
-        with Removal(self.network.model, self._removal) as hook:
+        with fused(self.network.blocks), Removal(self.network.model, self._removal) as hook:
             plans = [self._prepare(share, hook, stale=index > 0) for index, share in enumerate(shares)]
             tokens = [sum(len(episode.pair.answer) for episode in share) for share in shares]
             results = [self._update(plan, count, hook) for plan, count in zip(plans, tokens, strict=True)]

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+
+from caft.local.cpu import packed, product
 
 LOGITS_AT_ONCE = 2**23
 FEWEST_POSITIONS = 128  # below this, a chunk's time goes into reading the weight
@@ -21,13 +22,16 @@ class Head:
     def logits(self, states: Tensor) -> Tensor:
         if self.weight is None:
             return states.to(torch.float32, copy=True)
-        return linear(states.to(self.weight.dtype), self.weight, self.bias).float()
+        return product(states.to(self.weight.dtype), self.weight, self.bias).float()
 
     def logprobs(self, states: Tensor, rows: Tensor, tokens: Tensor, temperature: float = 1.0) -> Tensor:
         """log p(tokens[i]) at states[rows[i]], in float32. Many tokens may share a row."""
         return _LogProbs.apply(
             states, rows, tokens, self, temperature, torch.is_grad_enabled() and states.requires_grad
         )
+
+    def for_sampling(self) -> "Head":
+        return self if self.weight is None else Head(packed(self.weight), self.bias)
 
     def in_float32(self) -> "Head":
         return Head(*(None if part is None else part.float() for part in (self.weight, self.bias)))

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from caft.anatomy import find_decoder, language_model, text_config
 from caft.hook import Removal
 from caft.local import attention
+from caft.local.cpu import keep_freed_memory
 from caft.local.head import Head
 from caft.local.tree import Pair, grow, split
 from caft.removal import first_edited
@@ -43,6 +44,8 @@ class Network:
         self.like: Tensor = language_model(model).get_input_embeddings().weight.detach()
         """A tensor of the model's type, on its device."""
         self.device = self.like.device
+        if self.like.is_cpu:
+            keep_freed_memory()
         self.head = Head()
         config = text_config(model)
         windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))

@@ -14,7 +14,7 @@ import torch
 from caft.hook import Removal
 from caft.local.choice import choose
 from caft.local.decoders import Decoder, PlainDecoder, SharingDecoder
-from caft.local.merged import Product, merged
+from caft.local.lora import merged
 from caft.local.network import Network
 from caft.removal import Receipt, RemovalSpec, settle
 from caft.sampling import Request, Sample
@@ -35,8 +35,7 @@ Branch = list[_Draft]
 class LocalSampler:
     def __init__(self, network: Network) -> None:
         self.network = network
-        head = network.head
-        self._head = head.logits if head.weight is None else Product(head.weight, head.bias)
+        self._head = network.head.for_sampling()
 
     @torch.inference_mode()
     def sample(
@@ -87,7 +86,7 @@ class LocalSampler:
 
             rows = [row for row, branch in enumerate(branches) for _ in branch]
             drafts = [draft for branch in branches for draft in branch]
-            logits = self._head(torch.cat(states)).float()
+            logits = self._head.logits(torch.cat(states))
             chosen = choose(logits, rows, [draft.die for draft in drafts], settings.temperature, settings.top_p)
 
             forks: dict[tuple[int, int], Branch] = {}
