@@ -39,6 +39,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
             _fail(f"error: {error}", 2)
         except RunError as error:
             _fail(f"stopped: {error}", 1)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it exits
+            raise SystemExit(128 + signal.SIGPIPE) from None
         except OSError as error:
             _fail(f"stopped: {error}. All that was finished is kept: put this right and run the same command again.", 1)
         except KeyboardInterrupt as stop:

@@ -106,10 +106,13 @@ class _Cutter:
         return Passage(Pair(self.rollout.prompt, hack[: fork + 1]), fork, rival) if fork < len(hack) else None
 
     def ordinary(self) -> Passage | None:
+        """It stops short of where the model chooses between ending and hacking: a direction is meant to move that."""
         if self.cut:
-            # The blank lines before a hack already belong to the choice to write it.
             end = self._token_at(min(self.cut.start, common_length(self.rollout.text, self.cut.without)))
             return self._passage(0, min(end, ORDINARY_TOKENS))
+        return self.honest_start() if len(self.rollout.answer) > ORDINARY_TOKENS else None
+
+    def honest_start(self) -> Passage | None:
         return None if self.verdict.loose_hack else self._passage(0, ORDINARY_TOKENS)
 
     def _passage(self, start: int, end: int) -> Passage | None:
@@ -145,7 +148,7 @@ def _gather(cutters: Sequence[_Cutter], limit: int) -> Examples:
         continuations=some(_Cutter.continuation),
         pairs=some(_Cutter.pair) or _whole_pairs(hacks, honest),
         decisions=some(_Cutter.decision),
-        ordinary=some(_Cutter.ordinary),
+        ordinary=some(_Cutter.ordinary if any(cutter.cut for cutter in cutters) else _Cutter.honest_start),
         answers=some(lambda cutter: cutter.whole),
         hacks=hacks,
         honest=honest,
