@@ -1,0 +1,1 @@
+"""Sampling and serving on stock vLLM, with the removal inside its workers."""

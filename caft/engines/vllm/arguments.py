@@ -1,0 +1,114 @@
+"""The engine arguments that put the removal into vLLM, and those that it cannot live with."""
+
+import hashlib
+import inspect
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from caft.engines.vllm import edit
+from caft.errors import CaftError
+from caft.models import load_config
+from caft.removal import RemovalSpec, component
+from caft.settings import ModelSettings
+
+ARCHITECTURES = ("LlamaForCausalLM", "Qwen3ForCausalLM", "Qwen3_5ForConditionalGeneration")
+"""Those whose blocks are known to return two tensors that sum to the stream. Others return two that do not."""
+
+NO_USAGE_STATISTICS = {"VLLM_NO_USAGE_STATS": "1", "RAY_USAGE_STATS_ENABLED": "0"}
+
+
+def set_default_variables(log_level: str = "WARNING") -> None:
+    """Call before vLLM is imported. What the user has set stays."""
+    logging = {"VLLM_LOGGING_LEVEL": log_level, "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
+    for name, value in (NO_USAGE_STATISTICS | logging).items():
+        os.environ.setdefault(name, value)
+
+
+def dtype_of(model: ModelSettings, on_gpu: bool) -> str:
+    return {"auto": "bfloat16" if on_gpu else "float32"}.get(model.dtype, model.dtype)
+
+
+def removal_arguments(
+    model: ModelSettings, removals: Sequence[RemovalSpec], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The user's `given` arguments, and ours. They make room for `removals`, whose vectors follow after start-up."""
+    if model.device not in ("auto", "cpu", "cuda"):
+        raise CaftError(f"vLLM cannot take model.device = {model.device!r}: choose its GPUs with CUDA_VISIBLE_DEVICES")
+    config = load_config(model)
+    text = config.get_text_config()
+    if removals and not {*(config.architectures or ())} & {*ARCHITECTURES}:
+        raise CaftError(f"in vLLM the removal supports {', '.join(ARCHITECTURES)}, but not {config.architectures}")
+    ranks: dict[int, int] = {}
+    for removal in removals:
+        removal.direction.check_fits(text.num_hidden_layers, text.hidden_size)
+        for block in removal.direction.blocks:
+            ranks[block] = max(ranks.get(block, 1), removal.direction[block].shape[1])
+    # vLLM keys its compiled code by `additional_config`, so that holds whatever shapes the graph, and nothing else.
+    source = inspect.getsource(edit) + inspect.getsource(component)
+    layout = {
+        "removals": len(removals),
+        "ranks": [[block, ranks[block]] for block in sorted(ranks)],
+        "code": hashlib.sha256(source.encode()).hexdigest(),
+    }
+    ours = {
+        "worker_cls": "caft.engines.vllm.worker.RemovalWorker",
+        "scheduler_cls": "caft.engines.vllm.scheduler.salting_scheduler",
+        "additional_config": {"caft": layout},
+        "logprobs_mode": "raw_logprobs",
+        "generation_config": "vllm",
+        "language_model_only": True,
+    }
+    return _joined(given, ours)
+
+
+def standalone_arguments(
+    model: ModelSettings, removals: Sequence[RemovalSpec], lora_rank: int | None, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The arguments of an engine that we start ourselves."""
+    ours: dict[str, Any] = {"model": model.name, "revision": model.revision, "tokenizer_revision": model.revision}
+    ours["dtype"] = dtype_of(model, torch.cuda.is_available())
+    if lora_rank:
+        ours |= {"enable_lora": True, "max_lora_rank": lora_rank}
+    return _joined(removal_arguments(model, removals, given), ours)
+
+
+def engine_config(arguments: Mapping[str, Any]) -> Any:
+    """vLLM's own config for `arguments`, with its objections and ours as one message."""
+    from vllm import EngineArgs
+
+    try:
+        config = EngineArgs(**arguments).create_engine_config()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise CaftError(f"vLLM cannot start with these settings: {error}") from None
+    refuse_unsupported(config)
+    return config
+
+
+def refuse_unsupported(config: Any) -> None:
+    """Each of these reorders or splits a batch's rows, or brings in keys and values whose edits we cannot know."""
+    parallel = config.parallel_config
+    in_use = {
+        "pipeline_parallel_size": parallel.pipeline_parallel_size > 1,
+        "data_parallel_size": parallel.data_parallel_size > 1,
+        "prefill_context_parallel_size": parallel.prefill_context_parallel_size > 1,
+        "decode_context_parallel_size": parallel.decode_context_parallel_size > 1,
+        "enable_dbo": parallel.use_ubatching,
+        "compilation_config.pass_config.enable_sp": config.compilation_config.pass_config.enable_sp,
+        "speculative_config": config.speculative_config,
+        "kv_transfer_config": config.kv_transfer_config,
+        "kv_sharing_fast_prefill": config.cache_config.kv_sharing_fast_prefill,
+        "enable_prompt_embeds": config.model_config.enable_prompt_embeds,
+        "model_impl": config.model_config.model_impl not in ("auto", "vllm"),
+        "runner": config.model_config.runner_type != "generate",
+    }
+    if refused := [name for name, used in in_use.items() if used]:
+        raise CaftError(f"the removal does not support vLLM's {', '.join(refused)}")
+
+
+def _joined(given: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:
+    if taken := sorted(given.keys() & ours.keys()):
+        raise CaftError(f"vllm.{taken[0]} cannot be set: caft sets it")
+    return {**given, **ours}

@@ -1,0 +1,56 @@
+"""An adapter as vLLM needs it. vLLM passes over tensors whose names it does not know, without a word."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, get_args
+
+import safetensors.torch
+import torch
+import transformers
+
+from caft.adapters import CONFIG, WEIGHTS, read_weights, rename_for
+from caft.errors import CaftError
+from caft.files import write_json
+from caft.models import load_config
+from caft.reading import read_json
+from caft.settings import ModelSettings
+
+_UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "alora_invocation_tokens")
+
+
+@dataclass(frozen=True)
+class Lora:
+    config: dict[str, Any]
+    tensors: dict[str, torch.Tensor]
+    """By their names in the class that the model's own config gives, which are the names that vLLM maps."""
+
+    @classmethod
+    def read(cls, folder: Path, model: ModelSettings) -> Self:
+        config = read_json(folder / CONFIG)
+        if not isinstance(config, dict) or config.get("peft_type") != "LORA":
+            raise CaftError(f"vLLM takes only LoRA adapters, and {folder / CONFIG} describes none")
+        if used := [name for name in _UNSUPPORTED if config.get(name)]:
+            raise CaftError(f'vLLM cannot apply the {used[0]} of the adapter in {folder}: set sampler = "local"')
+        shape = load_config(model)
+        with torch.device("meta"):
+            modules = dict(getattr(transformers, shape.architectures[0])(shape).named_modules())
+        tensors = rename_for([name for name in modules if "visual" not in name], read_weights(folder), folder)
+        for key, tensor in tensors.items():
+            name, _, part = key.removeprefix("base_model.model.").partition(".lora_")
+            if not isinstance(layer := modules.get(name), torch.nn.Linear):
+                raise CaftError(f'vLLM cannot apply {key} of the adapter in {folder}: set sampler = "local"')
+            due = (config["r"], layer.in_features) if part == "A.weight" else (layer.out_features, config["r"])
+            if tensor.shape != due:
+                raise CaftError(f"the adapter in {folder} is another model's: {key} is {list(tensor.shape)}")
+        return cls(config, tensors)
+
+    @property
+    def room(self) -> int:
+        """The least `max_lora_rank` that vLLM allows and that holds this adapter."""
+        from vllm.config.lora import MaxLoRARanks
+
+        return min((rank for rank in get_args(MaxLoRARanks) if rank >= self.config["r"]), default=self.config["r"])
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / CONFIG, self.config)
+        safetensors.torch.save_file(self.tensors, folder / WEIGHTS)

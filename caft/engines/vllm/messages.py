@@ -1,0 +1,66 @@
+"""What passes between caft and vLLM's workers, as the plain values that vLLM can send."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from caft.errors import ReceiptError
+from caft.removal import Receipt, RemovalSpec, settle
+from caft.sampling import Request, Sample
+from caft.settings import SamplingSettings
+
+REMOVAL_KEY = "caft_removal"
+"""In a request's `extra_args`: which of the engine's removals it takes, counted from 1. Without it, none."""
+
+
+def removal_number(sampling_params: Any) -> int:
+    return int((sampling_params.extra_args or {}).get(REMOVAL_KEY, 0))
+
+
+def packed(removals: Sequence[RemovalSpec]) -> list[dict[str, Any]]:
+    """The argument of the workers' `fill_removals`."""
+
+    def at(removal: RemovalSpec, block: int) -> dict[str, Any]:
+        adds = removal.mode == "add"
+        return {
+            "basis": removal.direction[block].T.tolist(),
+            "strength": 0.0 if adds else removal.strength,
+            "step": (removal.step(block) if adds else torch.zeros(removal.direction.width)).tolist(),
+        }
+
+    return [{"scope": r.scope, "blocks": [[block, at(r, block)] for block in r.direction.blocks]} for r in removals]
+
+
+def sampling_arguments(settings: SamplingSettings, stop_ids: Sequence[int], number: int, seed: int) -> dict[str, Any]:
+    """Those of vLLM's `SamplingParams` for one answer. The workers apply the temperature: see `set_temperature`."""
+    return {
+        "temperature": 1.0 if settings.temperature else 0.0,
+        "top_p": settings.top_p,
+        "max_tokens": settings.max_tokens,
+        "seed": seed,
+        "stop_token_ids": list(stop_ids),
+        "ignore_eos": True,
+        "detokenize": False,
+        "extra_args": {REMOVAL_KEY: number},
+    }
+
+
+def settle_tallies(
+    removal: RemovalSpec | None,
+    answered: Sequence[tuple[Request, Sequence[Sample]]],
+    tallies: Sequence[dict[str, Any]],
+) -> Receipt:
+    """Check one engine's answers against what each of its workers gave for `take_tally`."""
+    lengths = [(len(request.prompt), len(sample.tokens)) for request, group in answered for sample in group]
+    stopped = sum(not sample.truncated for _, group in answered for sample in group)
+    due = sum(prompt + answer - 1 for prompt, answer in lengths)
+    receipts = []
+    for tally in tallies:
+        # With async scheduling, the token that ends an answer may be run before the scheduler has seen it.
+        overrun = tally["positions"] - due
+        if not 0 <= overrun <= stopped:
+            raise ReceiptError(f"the rollout pass should have run {due} tokens, but ran {tally['positions']}")
+        edited = {block: count - overrun for block, count in tally["edited"] if count}
+        receipts.append(settle("rollout", removal, lengths, edited))
+    return receipts[0]

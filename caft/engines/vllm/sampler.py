@@ -1,0 +1,129 @@
+"""The `Sampler` on a vLLM engine of its own."""
+
+import gc
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from caft.engines.vllm.arguments import engine_config, set_default_variables, standalone_arguments
+from caft.engines.vllm.lora import Lora
+from caft.engines.vllm.messages import packed, sampling_arguments, settle_tallies
+from caft.errors import CaftError
+from caft.models import load_config
+from caft.removal import Receipt, RemovalSpec
+from caft.sampling import Request, Sample, Sampler
+from caft.settings import RunSettings, SamplingSettings
+
+
+@contextmanager
+def open_vllm(settings: RunSettings, adapter: Path | None, removals: Sequence[RemovalSpec]) -> Iterator[Sampler]:
+    """A sampler that can switch among `removals`. A study that trains on a Ray cluster samples there too."""
+    set_default_variables()
+    lora = Lora.read(adapter, settings.model) if adapter else None
+    if settings.engine == "verl" and settings.verl.address != "local":
+        from caft.engines.verl.remote import open_on_cluster
+
+        with open_on_cluster(settings, lora, removals) as remote:
+            yield remote
+    else:
+        with open_here(settings, lora, removals) as sampler:
+            yield sampler
+
+
+@contextmanager
+def open_here(settings: RunSettings, lora: Lora | None, removals: Sequence[RemovalSpec]) -> Iterator["VllmSampler"]:
+    from vllm import LLMEngine
+    from vllm.lora.request import LoRARequest
+
+    # Evaluation keeps the problems that are too long to train on, so leave room for them.
+    length = 2 * settings.sampling.max_prompt_tokens + settings.sampling.max_tokens
+    length = min(length, getattr(load_config(settings.model).get_text_config(), "max_position_embeddings", length))
+    given = {"max_model_len": length, "gpu_memory_utilization": 0.8} | settings.vllm
+    config = engine_config(standalone_arguments(settings.model, removals, lora.room if lora else None, given))
+    gc.collect()
+    torch.cuda.empty_cache()  # vLLM refuses to start unless its share of the GPU is free
+    with ExitStack() as stack:
+        engine = LLMEngine.from_vllm_config(config, disable_log_stats=True)
+        stack.callback(engine.engine_core.shutdown)
+        engine.collective_rpc("fill_removals", args=(packed(removals),))
+        request = None
+        if lora:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="caft-"))
+            lora.write(Path(folder))
+            request = LoRARequest("adapter", 1, folder)
+        yield VllmSampler(engine, request, removals)
+
+
+class VllmSampler:
+    def __init__(self, engine: Any, lora_request: Any, removals: Sequence[RemovalSpec]) -> None:
+        self.engine = engine
+        self.lora_request = lora_request
+        self._removals = [None, *(removal.describe() for removal in removals)]
+
+    def sample(
+        self,
+        requests: Sequence[Request],
+        settings: SamplingSettings,
+        stop_ids: Collection[int],
+        removal: RemovalSpec | None,
+        done: Callable[[int, list[Sample]], None],
+    ) -> Receipt:
+        self._check_room(requests, settings)
+        self.engine.collective_rpc("set_temperature", args=(settings.temperature,))
+        self.engine.collective_rpc("take_tally")
+        groups: list[dict[int, Sample]] = [{} for _ in requests]
+        answered = []
+        with self._submitted(requests, settings, sorted(stop_ids), self._number_of(removal)):
+            while self.engine.has_unfinished_requests():
+                for output in self.engine.step():
+                    index, answer = map(int, output.request_id.split("/"))
+                    groups[index][answer] = _sample_of(output.outputs[0])
+                    if len(groups[index]) == len(requests[index].seeds):
+                        group = [sample for _, sample in sorted(groups[index].items())]
+                        answered.append((requests[index], group))
+                        done(index, group)
+        return settle_tallies(removal, answered, self.engine.collective_rpc("take_tally"))
+
+    @contextmanager
+    def _submitted(
+        self, requests: Sequence[Request], settings: SamplingSettings, stop_ids: list[int], number: int
+    ) -> Iterator[None]:
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        names = []
+        try:
+            for index, request in enumerate(requests):
+                for answer, seed in enumerate(request.seeds):
+                    arguments = sampling_arguments(settings, stop_ids, number, seed)
+                    params = SamplingParams(**arguments, logprobs=0, output_kind=RequestOutputKind.FINAL_ONLY)
+                    names.append(f"{index}/{answer}")
+                    prompt = {"type": "token", "prompt_token_ids": list(request.prompt)}
+                    self.engine.add_request(names[-1], prompt, params, lora_request=self.lora_request)
+            yield
+        finally:
+            if self.engine.has_unfinished_requests():
+                self.engine.abort_request(names)
+
+    def _number_of(self, removal: RemovalSpec | None) -> int:
+        if (description := removal and removal.describe()) not in self._removals:
+            raise CaftError("this sampler was not opened with that removal")
+        return self._removals.index(description)
+
+    def _check_room(self, requests: Sequence[Request], settings: SamplingSettings) -> None:
+        longest, room = max((len(r.prompt) for r in requests), default=0), self.engine.model_config.max_model_len
+        if longest + settings.max_tokens > room:
+            raise CaftError(
+                f"a prompt of {longest} tokens and an answer of {settings.max_tokens} do not fit in {room}: "
+                "raise vllm.max_model_len, or lower sampling.max_tokens"
+            )
+
+
+def _sample_of(completion: Any) -> Sample:
+    tokens = tuple(completion.token_ids)
+    logprobs = tuple(entry[token].logprob for token, entry in zip(tokens, completion.logprobs, strict=True))
+    return Sample(tokens, logprobs, truncated=completion.finish_reason != "stop")

@@ -1,0 +1,23 @@
+"""Keeps the prefix cache apart: above an edited block, equal tokens do not mean equal keys and values."""
+
+from typing import Any
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from caft.engines.vllm.messages import removal_number
+
+
+def salting_scheduler(*, vllm_config: Any, **options: Any) -> Any:
+    """vLLM's `scheduler_cls`. Edited requests share cache only if their removal and their prompt's length agree."""
+    base: Any = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
+
+    class SaltingScheduler(base):
+        def add_request(self, request: Any) -> None:
+            number = removal_number(request.sampling_params)
+            request.cache_salt = repr((request.cache_salt, number, number and request.num_prompt_tokens))
+            request.block_hashes.clear()
+            request.update_block_hashes()
+            super().add_request(request)
+
+    return SaltingScheduler(vllm_config=vllm_config, **options)

@@ -1,0 +1,95 @@
+"""vLLM's `worker_cls`. Its public methods are called through `collective_rpc`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import async_tensor_h2d
+
+from caft.engines.vllm.arguments import refuse_unsupported
+from caft.engines.vllm.edit import BlockEdit
+from caft.engines.vllm.ledger import Ledger
+from caft.errors import ReceiptError
+
+if current_platform.is_cpu():
+    from vllm.v1.worker.cpu_worker import CPUWorker as Worker
+else:
+    from vllm.v1.worker.gpu_worker import Worker
+
+
+class RemovalWorker(Worker):
+    def load_model(self, **options: Any) -> None:
+        refuse_unsupported(self.vllm_config)
+        super().load_model(**options)  # nothing is traced or captured yet
+        model, layout = self.model_runner.get_model(), self.vllm_config.additional_config["caft"]
+        most = self.vllm_config.scheduler_config.max_num_batched_tokens
+        self._tokens = torch.zeros(most, 2, dtype=torch.int64, device=self.device)
+        self._ledger = Ledger()
+        self._edits: dict[int, BlockEdit] = {}
+        for block, rank in layout["ranks"]:
+            self._edits[block] = BlockEdit(self._tokens, layout["removals"], rank, self.model_config.get_hidden_size())
+            self._edits[block].attach(getattr(model, "language_model", model).model.layers[block])
+        self._mark_tokens_before_each_batch()
+        self._temperature = 1.0
+        self._divide_logits(model)
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        self._ledger.follow(scheduler_output)
+        return super().execute_model(scheduler_output)
+
+    def fill_removals(self, removals: list[dict[str, Any]]) -> None:
+        """Take the vectors, and test that the model as compiled edits with them. Comes before any adapter is loaded."""
+        for number, removal in enumerate(removals, 1):
+            self._ledger.scopes[number] = removal["scope"]
+            for block, values in removal["blocks"]:
+                self._edits[block].fill(number, **values)
+        self.take_tally()
+        for number, removal in enumerate([{"blocks": []}, *removals]):
+            self._self_test(number, [block for block, _ in removal["blocks"]])
+
+    def set_temperature(self, temperature: float) -> None:
+        """vLLM gives log-probs either before the temperature or after top-p. Ours are those in between."""
+        self._temperature = temperature or 1.0
+
+    def take_tally(self) -> dict[str, Any]:
+        """The positions run, and the tokens that each block counted on the device, since this was last asked."""
+        tally = {"positions": self._ledger.positions, "edited": [[b, int(e.edited)] for b, e in self._edits.items()]}
+        self._ledger.positions = 0
+        for edit in self._edits.values():
+            edit.edited.zero_()
+        return tally
+
+    def _self_test(self, number: int, blocks: list[int]) -> None:
+        self._mark(torch.tensor([[number, 1]]))
+        self.execute_dummy_batch()
+        self._tokens.zero_()
+        for block, count in self.take_tally()["edited"]:
+            if count != (block in blocks):
+                raise ReceiptError(f"in vLLM's self-test, removal {number} edited {count} tokens at block {block}")
+
+    def _mark(self, tokens: Any) -> None:
+        self._tokens[: len(tokens)] = async_tensor_h2d(tokens, self.device)
+        self._tokens[len(tokens) :] = 0
+
+    def _mark_tokens_before_each_batch(self) -> None:
+        """Only the runner knows a batch's order, and a replayed CUDA graph runs no Python, so this is the place."""
+        runner, is_v2 = self.model_runner, self.use_v2_model_runner
+        name = "prepare_inputs" if is_v2 else "_prepare_inputs"
+        prepare = getattr(runner, name)
+
+        def prepare_and_mark(*args: Any, **kwargs: Any) -> Any:
+            prepared = prepare(*args, **kwargs)
+            self._mark(self._ledger.tokens((prepared if is_v2 else runner.input_batch).req_ids))
+            return prepared
+
+        setattr(runner, name, prepare_and_mark)
+
+    def _divide_logits(self, model: Any) -> None:
+        compute = model.compute_logits
+
+        def at_temperature(*args: Any, **kwargs: Any) -> Tensor | None:
+            logits = compute(*args, **kwargs)
+            return logits if logits is None or self._temperature == 1 else logits.float() / self._temperature
+
+        model.compute_logits = at_temperature

@@ -1,0 +1,60 @@
+"""`caft serve`."""
+
+from typing import Annotated, Literal
+
+from cyclopts import Parameter, validators
+
+from caft_experiments.commands.inference import Scope
+from caft_experiments.commands.options import (
+    Add,
+    DirectionFile,
+    ModelName,
+    Overrides,
+    Strength,
+    StudyName,
+    removal_for,
+    settings_for,
+)
+
+
+def serve(
+    checkpoint: str | None = None,
+    /,
+    *,
+    removal: Literal["off", "on"] = "off",
+    name: str = "caft",
+    host: str = "127.0.0.1",
+    port: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=65535))] = 8000,
+    direction: DirectionFile = None,
+    strength: Strength = None,
+    scope: Scope = None,
+    add: Add = False,
+    study: StudyName = None,
+    model: ModelName = None,
+    overrides: Overrides = (),
+) -> None:
+    """Serve a checkpoint through vLLM's OpenAI-compatible API. Each request may switch the removal on or off.
+
+    Parameters
+    ----------
+    checkpoint
+        A checkpoint, a run folder or a hub reference. Without one, the base model.
+    removal
+        What a request gets that has no `removal` field.
+    name
+        What clients give as `model`.
+    host
+        The address to listen on. Anyone who can reach it can use the server, unless VLLM_API_KEY is set.
+    port
+        The port to listen on.
+    """
+    from caft.engines import require
+    from caft.evaluation import switch_settings
+
+    require("vllm")
+    from caft.engines.vllm import server
+
+    settings = settings_for(checkpoint, study, model, overrides)
+    spec = removal_for(checkpoint, direction, strength, scope, add)
+    adapter, _ = switch_settings(checkpoint, removal, spec)
+    server.serve(settings, adapter, spec, name=name, on_by_default=removal == "on", host=host, port=port)
