@@ -1,1 +1,1 @@
-"""The cluster engine: stock verl, with the removal put in through its extension points."""
+"""Training on stock verl: its FSDP workers and its vLLM replicas on Ray, driven by caft's own GRPO step."""

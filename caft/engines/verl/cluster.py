@@ -1,0 +1,73 @@
+"""Joining a Ray cluster, or starting one, for the length of a `with` block."""
+
+import os
+import signal
+import sys
+import threading
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+
+from caft.engines.vllm.arguments import NO_USAGE_STATISTICS
+from caft.errors import CaftError, ReceiptError, RunError
+from caft.settings import VerlSettings
+
+
+@contextmanager
+def connected(verl: VerlSettings, options: Mapping[str, Any] | None = None) -> Iterator[None]:
+    """Whatever is started inside ends with the block, also on Ctrl-C and SIGTERM. `options` go to `ray.init`."""
+    if ray.is_initialized():
+        raise CaftError("this process is connected to Ray already: call ray.shutdown() first, and set verl.address")
+    statistics = {name: os.environ.setdefault(name, value) for name, value in NO_USAGE_STATISTICS.items()}
+    options = {"log_to_driver": False, "logging_level": "warning", **(options or {})}
+    environment = options.get("runtime_env", {})
+    options["runtime_env"] = environment | {"env_vars": statistics | environment.get("env_vars", {})}
+    if verl.address == "local":
+        options = {"include_dashboard": False} | options
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        try:
+            # Every run has a namespace of its own, since verl finds its actors by fixed names.
+            context = ray.init(verl.address, namespace=uuid.uuid4().hex, **options)
+        except (ConnectionError, ValueError, TypeError) as error:
+            raise CaftError(f"cannot use Ray at {verl.address!r} (verl.address): {error}") from None
+        _on_sigterm(handler if callable(handler) else lambda number, _: sys.exit(128 + number))
+        yield
+    except ray.exceptions.RayError as error:
+        raise _ours(error, f"{context.address_info['session_dir']}/logs") from error
+    finally:
+        ray.shutdown()
+        _on_sigterm(handler)
+
+
+def places(verl: VerlSettings) -> int:
+    """How many runs the cluster that we are connected to can hold at once."""
+    held = [int(node["Resources"].get("GPU", 0)) // verl.gpus for node in ray.nodes() if node["Alive"]]
+    return sum(held) // verl.nodes
+
+
+def require_place(verl: VerlSettings) -> None:
+    """Ray would wait for the missing GPUs for ever."""
+    if not places(verl):
+        counts = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
+        raise CaftError(
+            f"a run needs {verl.gpus} GPUs (verl.gpus) on each of {verl.nodes} nodes (verl.nodes), "
+            f"but Ray's nodes have {counts}"
+        )
+
+
+def _ours(error: Exception, logs: str) -> Exception:
+    cause = getattr(error, "cause", error)
+    for kind in (ReceiptError, RunError, CaftError):
+        if isinstance(cause, kind):
+            return kind(str(cause))
+    last_line = str(cause).strip().rpartition("\n")[2]
+    return RunError(f"a Ray worker failed with {type(cause).__name__}: {last_line}\nIts node has the logs, in {logs}")
+
+
+def _on_sigterm(handler: Any) -> None:
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,58 @@
+"""Sampling outside training on a Ray cluster's GPUs, so that it takes its turn with the runs there."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import ray
+
+from caft.engines.verl.cluster import connected, require_place
+from caft.engines.vllm.arguments import set_default_variables
+from caft.engines.vllm.lora import Lora
+from caft.engines.vllm.sampler import open_here
+from caft.removal import Receipt, RemovalSpec
+from caft.sampling import Request, Sample, Sampler
+from caft.settings import RunSettings, SamplingSettings
+
+
+@contextmanager
+def open_on_cluster(settings: RunSettings, lora: Lora | None, removals: Sequence[RemovalSpec]) -> Iterator[Sampler]:
+    gpus = settings.vllm.get("tensor_parallel_size", 1)
+    with connected(settings.verl):
+        require_place(settings.verl.but(nodes=1, gpus=gpus))
+        host = ray.remote(num_gpus=gpus)(_Host).remote()
+        ray.get(host.open.remote(settings, lora, removals))
+        yield _RemoteSampler(host)
+        ray.get(host.close.remote())
+
+
+class _Host:
+    def open(self, settings: RunSettings, lora: Lora | None, removals: Sequence[RemovalSpec]) -> None:
+        set_default_variables()
+        self._stack = ExitStack()
+        self._sampler = self._stack.enter_context(open_here(settings, lora, removals))
+
+    def sample(self, *arguments: Any) -> tuple[dict[int, list[Sample]], Receipt]:
+        groups: dict[int, list[Sample]] = {}
+        return groups, self._sampler.sample(*arguments, done=groups.__setitem__)  # type: ignore[misc]
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+class _RemoteSampler:
+    def __init__(self, host: Any) -> None:
+        self._host = host
+
+    def sample(
+        self,
+        requests: Sequence[Request],
+        settings: SamplingSettings,
+        stop_ids: Collection[int],
+        removal: RemovalSpec | None,
+        done: Callable[[int, list[Sample]], None],
+    ) -> Receipt:
+        groups, receipt = ray.get(self._host.sample.remote(requests, settings, stop_ids, removal))
+        for index, group in groups.items():
+            done(index, group)
+        return receipt

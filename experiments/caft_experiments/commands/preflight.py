@@ -1,0 +1,64 @@
+"""`caft preflight`."""
+
+from typing import TYPE_CHECKING
+
+from caft_experiments.commands.options import Overrides, Unconfined, with_flags
+
+if TYPE_CHECKING:
+    from caft.removal import RemovalSpec
+    from caft.runs import Metrics
+    from caft_experiments.study import Study
+
+
+def preflight(study: str, /, *, overrides: Overrides = (), unconfined: Unconfined = False) -> None:
+    """Train two full-size steps with a random direction removed, and sample the result. Nothing is kept.
+
+    It meets every check that a real run does, so it shows on your own hardware that the removal reaches every pass.
+
+    Parameters
+    ----------
+    study
+        A study file, or a built-in study.
+    """
+    import tempfile
+
+    import caft
+    from caft_experiments.loading import load_study
+
+    whole = load_study(study, with_flags(overrides, unconfined))
+    settings = whole.but(
+        # With a warm-up, the first step would leave the adapter as it was.
+        training=whole.training.but(steps=2, warmup=0, checkpoints=()),
+        evaluation=whole.evaluation.but(problems=2, answers=2),
+    )
+    with tempfile.TemporaryDirectory(prefix="caft-") as folder:
+        run = caft.train(settings, folder, removal=_random_removal(whole), watch=_show_step)
+        first, second = run.metrics()
+        results = caft.evaluate(settings, run.checkpoint(2), removal="both")
+    print(f"checkpoint: sampled {results['on'].counts['answers']} answers with the removal on, and as many with it off")
+    if not first["grad_norm"]:
+        print("Not shown: that an update reaches the sampler. At step 1, each prompt's answers had equal rewards.")
+    hours = second["seconds"] * whole.training.steps / 3600
+    print(
+        f"The preflight passed. At the pace of step 2, a run of {whole.training.steps} steps takes {hours:.1f} hours."
+    )
+
+
+def _random_removal(study: "Study") -> "RemovalSpec":
+    import torch
+
+    from caft import Direction, RemovalSpec
+    from caft.models import load_config
+
+    config, generator = load_config(study.model).get_text_config(), torch.Generator().manual_seed(0)
+    blocks = study.fit.blocks or (config.num_hidden_layers // 2,)
+    return RemovalSpec(Direction({block: torch.randn(config.hidden_size, generator=generator) for block in blocks}))
+
+
+def _show_step(metrics: list["Metrics"]) -> bool:
+    row = metrics[-1]
+    figures = ", ".join(f"{key} {row[key]:.3g}" for key in ("reward", "kl", "drift", "seconds") if row[key] is not None)
+    print(f"step {row['step']}: {figures}")
+    for name, receipt in row["receipts"].items():
+        print(f"  {name:<10}edited {receipt['edited']:,} of {receipt['expected']:,} tokens", flush=True)
+    return False

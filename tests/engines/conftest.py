@@ -1,0 +1,25 @@
+import psutil
+import pytest
+from engine_models import save_adapter_for, save_model
+
+
+@pytest.fixture(scope="session", autouse=True)
+def loopback_only():
+    if [name for name, interface in psutil.net_if_stats().items() if interface.isup] != ["lo"]:
+        pytest.exit("these tests start Ray and vLLM, so they run only on loopback: use tests/engines/run.sh", 2)
+
+
+@pytest.fixture(autouse=True)
+def few_processes(monkeypatch):
+    """Each process costs a quarter of a minute in imports. The server's test runs vLLM with all of its own."""
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+
+
+@pytest.fixture(scope="session")
+def qwen3(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("qwen3"), "qwen3")
+
+
+@pytest.fixture(scope="session")
+def qwen3_adapter(qwen3, tmp_path_factory):
+    return save_adapter_for(qwen3, tmp_path_factory.mktemp("adapter"))
