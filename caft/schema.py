@@ -13,11 +13,13 @@ class Settings(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _name_the_nearest_key(cls, values: Any) -> Any:
+    def _check_keys(cls, values: Any) -> Any:
         for key in values if isinstance(values, dict) else ():
             if key not in cls.model_fields:
                 (nearest,) = difflib.get_close_matches(str(key), cls.model_fields, n=1, cutoff=0)
                 raise ValueError(f"unknown key {key!r}; the nearest is {nearest!r}")
+            if isinstance(values[key], bool) and cls.model_fields[key].annotation is not bool:  # or true would be 1
+                raise ValueError(f"{key} cannot be true or false")
         return values
 
     @classmethod

@@ -49,7 +49,8 @@ class Learner:
         )
         self._receipts: dict[str, Receipt] = {}
         if settings.gradient_checkpointing:
-            network.model.gradient_checkpointing_enable({"use_reentrant": False})
+            model = network.model  # newer versions of transformers have a new name for it
+            getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
             for block in network.blocks:
                 block.training = True  # this module alone: it then checkpoints, and every dropout in it stays off
 
