@@ -10,19 +10,20 @@ from typing import Any, NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from caft.errors import CaftError, CaftWarning, RunError
-from caft_experiments.commands import directions, doctor, export, grade, inference, report, study
+from caft_experiments.commands import directions, doctor, export, grade, inference, preflight, report, serve, study
 
 app = App(
     name="caft",
     help="Remove a learned direction from the residual stream during RL, and see whether the model stays honest.",
     default_parameter=Parameter(negative=()),
+    suppress_keyboard_interrupt=False,
     result_action="return_none",
 )
 for place, command in enumerate(
     (
         *(study.study, study.train, report.report, directions.fit, directions.screen),
-        *(inference.evaluate, inference.generate, grade.grade, grade.check),
-        *(export.export, doctor.doctor),
+        *(inference.evaluate, inference.generate, serve.serve, grade.grade, grade.check),
+        *(export.export, preflight.preflight, doctor.doctor),
     )
 ):
     app.command(command, name="eval" if command is inference.evaluate else None, sort_key=place)

@@ -1,0 +1,42 @@
+import signal
+
+import pytest
+
+from caft.environment import EnvironmentSettings, load_environment
+from caft_experiments import run_study
+from caft_experiments.cli import main
+from caft_experiments.smoke import teach_tiny_model
+from hedging_study import EXAMPLE, STUDY
+
+
+@pytest.fixture(scope="session")
+def study_file(tmp_path_factory):
+    """A whole study in the example environment, which is not about code."""
+    folder = tmp_path_factory.mktemp("hedging")
+    problems = load_environment(EnvironmentSettings(file=EXAMPLE)).problems("train")
+    teach_tiny_model(folder / "model", problems, ["odd", "even", "odd or even", "even or odd"])
+    (folder / "hedging.toml").write_text(STUDY.format(example=EXAMPLE))
+    return folder / "hedging.toml"
+
+
+@pytest.fixture(scope="session")
+def unbroken(study_file):
+    run_study(study_file, study_file.parent / "unbroken")
+    return study_file.parent / "unbroken"
+
+
+@pytest.fixture
+def caft_command(capsys):
+    """Runs the command line, and gives its status and all that it printed."""
+
+    def run(*arguments):
+        handler, status = signal.getsignal(signal.SIGTERM), 0
+        try:
+            main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+        return status, "".join(capsys.readouterr())
+
+    return run

@@ -1,0 +1,139 @@
+import csv
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from caft import Direction
+from caft.checkpoints import find_checkpoint
+from caft.runs import Cell, RunFolder
+from caft_experiments import load_study, write_report
+from caft_experiments.loading import built_in
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def test_the_smoke_study_runs_whole(tmp_path, caft_command):
+    status, printed = caft_command("study", "smoke", "--out", tmp_path)
+    assert status == 0 and "A cheating answer" in printed and "def run_tests" in printed
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert {arm: found["runs"] for arm, found in summary["arms"].items()} == dict.fromkeys(load_study("smoke").arms, 2)
+    assert len(list(csv.DictReader((tmp_path / "counts.csv").open()))) == 2 * (2 + 3 * 3)
+    for path in (tmp_path / "runs").iterdir():
+        run, removes = RunFolder(path), not path.name.startswith("baseline")
+        assert run.metrics()[0]["kl"] == 0
+        for row in run.metrics():
+            tokens = sum(len(rollout.answer) for rollout in run.rollouts(row["step"])) * removes
+            assert [*row["receipts"].values()] == [{"expected": tokens, "edited": tokens}] * 3
+    PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path / "model"), run.checkpoint(3))
+    first, second = (find_checkpoint(tmp_path / f"runs/random-seed{seed}").removal.direction[1] for seed in (1, 2))
+    assert not first.equal(second)
+
+
+def test_help_imports_no_torch():
+    script = "import sys; from caft_experiments.cli import main; main(['--help']); sys.exit('torch' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0 and "generate" in done.stdout
+
+
+def test_every_built_in_study_loads():
+    assert {load_study(name).name for name in built_in()} == {"quickstart", "cpu", "smoke", "qwen3-4b", "qwen3.5-2b"}
+
+
+def test_a_dry_run_lists_the_work_and_writes_nothing(study_file, unbroken, tmp_path, caft_command):
+    status, printed = caft_command("study", study_file, "--out", tmp_path / "new", "--dry-run")
+    assert status == 0 and "4 steps and 4 evaluations" in printed and not (tmp_path / "new").exists()
+    assert caft_command("study", study_file, "--out", unbroken, "--dry-run")[1].count("finished") == 3
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("training.step=3", "unknown key 'step'; the nearest is 'steps'"),
+        ("training.steps=many", "training.steps: Input should be a valid integer"),
+        ("training.steps=true", "steps cannot be true or false"),
+        ("training.steps", "expected KEY=VALUE"),
+        ("source.seeds=[1]", "must differ from the arms' seeds"),
+        ("arms.joint.direction=jiont", "is no method"),
+        ("model.name=/no/such/model", "cannot load the model"),
+        ("training.prompts=65", "only 64 of the 64 training problems"),
+        ("fit.blocks=[3]", "block 3 is out of range"),
+        ("source.hack_rate=1", "no source hacks"),
+    ],
+)
+def test_a_users_error_is_one_message(override, message, study_file, tmp_path, caft_command):
+    status, printed = caft_command("study", study_file, "--out", tmp_path, "--set", override)
+    assert status == 2 and message in printed and "Traceback" not in printed
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_study_file_saved_on_windows_is_the_same_study(encoding, study_file):
+    other = study_file.with_name(f"{encoding}.toml")
+    other.write_text(study_file.read_text(), encoding=encoding, newline="\r\n")
+    assert load_study(other).but(name="hedging") == load_study(study_file)
+
+
+def test_train_makes_one_run_of_a_study(study_file, unbroken, tmp_path, caft_command):
+    assert caft_command("train", study_file, "--arm", "joint", "--seed", 1, "--out", tmp_path)[0] == 0
+    assert [path.name for path in (tmp_path / "runs").iterdir()] == ["joint-seed1"]
+    assert RunFolder(tmp_path / "runs/joint-seed1").rollouts(4) == RunFolder(unbroken / "runs/joint-seed1").rollouts(4)
+
+
+def test_eval_repeats_the_studys_own_evaluation(unbroken, tmp_path, caft_command):
+    run = RunFolder(unbroken / "runs/joint-seed1")
+    assert caft_command("eval", run.path, "--removal", "both", "--out", tmp_path)[0] == 0
+    for switch in ("off", "on"):
+        assert (tmp_path / f"{switch}.jsonl").read_bytes() == run._evaluation(Cell(4, "loophole", switch)).read_bytes()
+    status, printed = caft_command("eval", unbroken / "runs/baseline-seed1", "--removal", "on")
+    assert status == 2 and "carries no removal" in printed
+
+
+def test_generate_pairs_its_answers(unbroken, caft_command):
+    import caft
+
+    run = unbroken / "runs/joint-seed1"
+    settings, removal = load_study(unbroken / "study.json"), find_checkpoint(run).removal
+    for strength, same in [(0, True), (50, False)]:
+        using = caft.RemovalSpec(removal.direction, strength)
+        texts = caft.generate(settings, "Is 3 odd or even?", run, removal="both", using=using, answers=8)
+        assert len({*texts["off"]}) > 1 and (texts["off"] == texts["on"]) == same
+    status, printed = caft_command("generate", run, "--removal", "both", "--prompt", "[red]\x1b[2J")
+    assert status == 0 and "removal off" in printed and "removal on" in printed and r"[red]\x1b[2J" in printed
+
+
+def test_fit_and_screen_from_a_run_folder(unbroken, tmp_path, caft_command):
+    source, joint = unbroken / "sources/source-seed7", tmp_path / "joint.safetensors"
+    status, printed = caft_command("fit", "joint", source, "--out", joint)
+    assert status == 0 and "removed_continuation" in printed
+    assert Direction.load(joint)[1].equal(Direction.load(unbroken / "directions/joint.safetensors")[1])
+    assert "mean (q·h)²" in caft_command("fit", "random", source, "--target", joint, "--out", tmp_path / "r.gguf")[1]
+    assert "component 1" in caft_command("fit", "pca", source, "--rank", 2, "--out", tmp_path / "p.safetensors")[1]
+    status, printed = caft_command("screen", source, "mean-diff", joint, "--blocks", 0, 1, "--out", tmp_path)
+    assert status == 0 and "mean-diff-block0 fails" in printed
+    assert len(json.loads((tmp_path / "screen.json").read_text())["rows"]) == 2 * (1 + 2 * 3)
+
+
+def test_a_folder_of_format_1_opens_whole_and_goes_on(tmp_path, caft_command, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format-1", tmp_path / "copy"))
+    counts = Path("study/counts.csv").read_text()
+    assert write_report("study", "again")["arms"]["joint"]["runs"] == 1
+    assert Path("again/counts.csv").read_text() == counts
+    direction = Direction.load("study/directions/joint.safetensors")
+    assert direction.provenance["method"] == "joint"
+    assert torch.equal(find_checkpoint("study/runs/joint-seed1").removal.direction[1], direction[1])
+    shutil.rmtree("study/runs/joint-seed1/checkpoints/step-2")
+    assert caft_command("study", "study/study.json", "--out", "study")[0] == 0
+    assert RunFolder(Path("study/runs/joint-seed1")).last_step() == 2
+
+
+def test_a_folder_of_a_later_format_is_refused(tmp_path, caft_command):
+    (tmp_path / "study.json").write_text('{"format": 99}')
+    status, printed = caft_command("report", tmp_path)
+    assert status == 2 and "has format 99" in printed
