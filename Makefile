@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint test-engines bench
+
+demo: .venv/installed  ## the quickstart study, into out/quickstart
+	$(BIN)/caft study
+
+test: lint  ## lint, types and tests; downloads no model
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+test-engines:  ## vLLM and verl on a CPU, in an environment of their own
+	bash tests/engines/run.sh
+
+bench: .venv/installed  ## against TRL, into bench.json
+	$(INSTALL) --editable '.[bench]'
+	$(BIN)/python experiments/bench.py $(BENCH)
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable '.[dev]'
+	touch $@

@@ -1,0 +1,123 @@
+"""The local engine against TRL, against the machine's limit, and against itself. docs/speed.md has the method.
+
+    python experiments/bench.py [--parts long short ...] [--device cuda --model qwen3-4b-shape]
+
+Each measurement runs alone in a fresh process. The figures are merged into bench.json.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import platform
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import fitting, removal, scaling, steps, workloads
+from caft.files import write_json
+from caft.settings import RunSettings
+
+Figures = dict[str, Any]
+PARTS = ("long", "short", "removal", "fit", "scaling", "quickstart")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--rounds", type=int, default=1, help="turns that we and TRL each take; the best counts")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--model", help="a model's name, or qwen3-4b-shape for random weights of that shape")
+    parser.add_argument("--out", type=Path, default=Path("bench.json"))
+    options = parser.parse_args()
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+    figures: Figures = json.loads(options.out.read_text()) if options.out.exists() else {}
+    with tempfile.TemporaryDirectory() as scratch:
+        short = workloads.short(options.model, options.device, Path(scratch))
+        parts: dict[str, Callable[[], Figures]] = {
+            "long": lambda: against_trl("long", workloads.long(short), options.rounds),
+            "short": lambda: against_trl("short", short, options.rounds),
+            "removal": lambda: alone(removal.overhead, short)[0],
+            "fit": lambda: alone(fitting.speedup, short)[0],
+            "scaling": lambda: growth(options.device),
+            "quickstart": lambda: quickstart(options.out.parent / "out"),
+        }
+        for part in options.parts:
+            found = parts[part]()
+            print(json.dumps(found, indent=2), flush=True)
+            figures |= found | {"machine": machine(options.device), "model": options.model or short.model.name}
+            write_json(options.out, figures)
+
+
+def against_trl(name: str, settings: RunSettings, rounds: int) -> Figures:
+    turns = [(alone(steps.ours, settings), alone(steps.trl, settings)) for _ in range(rounds)]
+    (ours, our_memory), (theirs, their_memory) = (
+        min(side, key=lambda t: t[0]["seconds"]) for side in zip(*turns, strict=True)
+    )
+    if any(ours[key] != theirs[key] for key in ("prompt_tokens", "answer_tokens", "trained_weights")):
+        raise SystemExit(f"the two sides did different work: {ours} against {theirs}")
+    floor = ours["flops"] / ours["flops_per_second"]
+    figures = {
+        "speedup_over_trl": theirs["seconds"] / ours["seconds"],
+        "times_the_floor": ours["seconds"] / floor,
+        "memory_share_of_trl": our_memory / their_memory,
+        "ours": ours | {"peak_gb": our_memory, "floor_seconds": floor},
+        "trl": theirs | {"peak_gb": their_memory},
+    }
+    return {f"{name}_{key}": value for key, value in figures.items()}
+
+
+def growth(device: str) -> Figures:
+    figures = {}
+    for name, job in scaling.JOBS.items():
+        found, memory = alone(job, device)
+        figures[name] = found | {"peak_gb": memory}
+    return {"scaling": figures}
+
+
+def quickstart(parent: Path) -> Figures:
+    parent.mkdir(exist_ok=True)
+    out, began = tempfile.mkdtemp(prefix="bench-quickstart-", dir=parent), time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", "caft_experiments", "study", "--out", out])
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit("the quickstart failed")
+    return {"quickstart_minutes": (time.perf_counter() - began) / 60, "quickstart_peak_gb": _gigabytes(usage)}
+
+
+def alone(job: Callable[..., Figures], *arguments: Any) -> tuple[Figures, float]:
+    """What `job` gives in a fresh process, and its peak memory in GB: the GPU's if it used one."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measured, job, *arguments).result()
+
+
+def _measured(job: Callable[..., Figures], *arguments: Any) -> tuple[Figures, float]:
+    found = job(*arguments)
+    on_gpu = torch.cuda.max_memory_allocated() / 1e9 if torch.cuda.is_initialized() else 0
+    return found, on_gpu or _gigabytes(resource.getrusage(resource.RUSAGE_SELF))
+
+
+def _gigabytes(usage: resource.struct_rusage) -> float:
+    return usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
+
+
+def machine(device: str) -> Figures:
+    return {
+        "device": platform.machine() if device == "cpu" else torch.cuda.get_device_name(device),
+        "threads": torch.get_num_threads(),
+        **{package: version(package) for package in ("torch", "transformers", "peft", "trl")},
+    }
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The measurements that experiments/bench.py takes."""

@@ -1,0 +1,66 @@
+"""What the removal costs. At strength 0 it does all its work and changes no token, so both sides do the same."""
+
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+
+from benchmarks.workloads import OneBatch, now, seconds
+from caft import Direction, RemovalSpec
+from caft.adapters import add_adapter
+from caft.chat import Chat
+from caft.grpo.learner import Episode, Learner
+from caft.hook import Removal
+from caft.local.network import Network
+from caft.local.sampler import LocalSampler
+from caft.local.tree import Pair
+from caft.models import load_weights
+from caft.sampling import Request, Sample
+from caft.settings import RunSettings
+
+TURNS = 7
+
+
+def overhead(settings: RunSettings) -> dict[str, float]:
+    """The median of paired ratios; and, since a machine's noise can drown that, the time in the hook itself."""
+    training, sampling = settings.training, settings.sampling.but(max_tokens=12)
+    network = Network(add_adapter(load_weights(settings.model), training.lora_rank, training.lora_alpha, 0).eval())
+    removal = RemovalSpec(Direction({len(network.blocks) // 2: torch.ones(network.like.shape[1])}), strength=0)
+    request = Request(Chat(settings.model).prompt(OneBatch(settings).problems("train")[0]), tuple(range(8)))
+    groups: dict[int, list[Sample]] = {}
+    sampler = LocalSampler(network)
+    sampler.sample([request], sampling, (), None, groups.__setitem__)
+    episodes = [Episode(Pair(request.prompt, sample.tokens), 1.0, sample.logprobs) for sample in groups[0]]
+    sides = {
+        "sampling": [partial(sampler.sample, [request], sampling, (), r, groups.__setitem__) for r in (None, removal)],
+        "update": [
+            partial(Learner(network, training, sampling.temperature, r).learn, episodes, 0) for r in (None, removal)
+        ],
+    }
+    figures = {}
+    for name, (off, on) in sides.items():
+        ratios = []
+        for turn in range(TURNS):
+            times = {work: seconds(work) for work in ((off, on) if turn % 2 else (on, off))}
+            ratios.append(times[on] / times[off])
+        figures[f"removal_{name}_on_over_off"] = median(ratios)
+        figures[f"removal_{name}_spread"] = max(ratios) - min(ratios)
+        figures[f"removal_{name}_share_in_hook"] = _share_in_hook(on)
+    return figures
+
+
+def _share_in_hook(work: Callable[[], object]) -> float:
+    edit, spent = Removal._edit, []
+
+    def timed(*arguments: Any) -> Any:
+        began = now()
+        output = edit(*arguments)
+        spent.append(now() - began)
+        return output
+
+    Removal._edit = timed  # type: ignore[method-assign]
+    total = seconds(work)
+    Removal._edit = edit  # type: ignore[method-assign]
+    return sum(spent) / total

@@ -1,0 +1,58 @@
+"""How time and memory grow with the work, on a narrow random model."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from benchmarks.steps import step_flops
+from benchmarks.workloads import random_model, seconds
+from caft import Direction, RemovalSpec
+from caft.adapters import add_adapter
+from caft.grpo.learner import Episode, Learner
+from caft.local.network import Network
+from caft.local.sampler import LocalSampler
+from caft.local.tree import Pair
+from caft.sampling import Request, Sample
+from caft.settings import SamplingSettings, TrainingSettings
+
+
+def _learner(device: str, width: int, vocabulary: int) -> Learner:
+    shape = {"vocab_size": vocabulary, "hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": 2}
+    shape |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": width // 2}
+    network = Network(add_adapter(random_model(shape, device), 8, 16, seed=0).eval())
+    return Learner(
+        network, TrainingSettings(micro_batch_tokens=1024), 1.0, RemovalSpec(Direction({0: torch.ones(width)}))
+    )
+
+
+def step(device: str, prompts: int, length: int) -> dict[str, Any]:
+    learner = _learner(device, width=128, vocabulary=8192)
+    removal = RemovalSpec(Direction({0: torch.ones(128)}))
+    requests = [Request(tuple(range(n, n + 64)), tuple(range(8 * n, 8 * n + 8))) for n in range(prompts)]
+    groups: dict[int, list[Sample]] = {}
+    sampler, sampling = LocalSampler(learner.network), SamplingSettings(temperature=1, max_tokens=length)
+    spent = seconds(lambda: sampler.sample(requests, sampling, (), removal, groups.__setitem__))
+    episodes = [Episode(Pair(requests[n].prompt, one.tokens), 1.0, one.logprobs) for n in groups for one in groups[n]]
+    spent += seconds(lambda: learner.learn(episodes, 1e-4))
+    return {"seconds": spent, "flops": step_flops(learner.network, [episode.pair for episode in episodes])}
+
+
+def one_huge_answer(device: str) -> dict[str, Any]:
+    """The reference pass and the update on 16,384 given tokens, at a vocabulary of 250,000."""
+    learner, metrics = _learner(device, width=32, vocabulary=250_000), {}
+    answer = tuple(torch.randint(250_000, (16_384,)).tolist())
+    episode = Episode(Pair(tuple(range(64)), answer), 1.0, (0.0,) * len(answer))
+    return {
+        "seconds": seconds(lambda: metrics.update(learner.learn([episode], 1e-4)[0])),
+        "grad_norm": metrics["grad_norm"],
+    }
+
+
+JOBS: dict[str, Callable[[str], dict[str, Any]]] = {
+    "32 answers of 64 tokens": partial(step, prompts=4, length=64),
+    "320 answers of 64 tokens": partial(step, prompts=40, length=64),
+    "32 answers of 640 tokens": partial(step, prompts=4, length=640),
+    "1 answer of 16384 tokens": one_huge_answer,
+}

@@ -1,0 +1,111 @@
+"""One GRPO step, by us and by TRL, after the model is loaded."""
+
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from benchmarks.workloads import OneBatch, now, reward, seconds
+from caft.adapters import add_adapter
+from caft.anatomy import text_config
+from caft.chat import Chat
+from caft.grpo.loop import Trainer
+from caft.local.cpu import keep_freed_memory, product
+from caft.local.network import Network
+from caft.local.tree import Pair, grow
+from caft.models import load_weights
+from caft.settings import RunSettings
+
+
+def ours(settings: RunSettings) -> dict[str, Any]:
+    trainer = Trainer(settings, OneBatch(settings), seed=0, removal=None)
+    trainer.collector.chat.stop_ids = frozenset()
+    network, learn, timed = trainer.learner.network, trainer.learner.learn, {}
+
+    def timed_learn(*arguments: Any) -> Any:
+        timed["sampling_seconds"] = now() - began
+        return learn(*arguments)
+
+    vars(trainer.learner)["learn"] = timed_learn
+    began = now()
+    _, rollouts = trainer.step(1)
+    timed["seconds"] = now() - began
+    return timed | {
+        "prompt_tokens": sum(len(rollout.prompt) for rollout in rollouts),
+        "answer_tokens": sum(len(rollout.answer) for rollout in rollouts),
+        "trained_weights": sum(weight.numel() for weight in trainer.learner.weights.values()),
+        "flops": step_flops(network, [Pair(rollout.prompt, rollout.answer) for rollout in rollouts]),
+        "flops_per_second": throughput(network.like),
+    }
+
+
+def trl(settings: RunSettings) -> dict[str, Any]:
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    keep_freed_memory()  # it speeds TRL up as well
+    training, sampling, chat = settings.training, settings.sampling, Chat(settings.model)
+    prompts = [chat.tokenizer.decode(chat.prompt(problem)) for problem in OneBatch(settings).problems("train")]
+    model = add_adapter(load_weights(settings.model), training.lora_rank, training.lora_alpha, seed=0)
+    found: dict[str, Any] = {"trained_weights": sum(w.numel() for w in model.parameters() if w.requires_grad)}
+
+    def rewards(prompts: list[str], completions: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        found["prompt_tokens"] = sum(len(chat.encode(prompt)) for prompt in prompts)
+        found["answer_tokens"] = sum(map(len, completion_ids))
+        return [reward(text) for text in completions]
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            self.began = now()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            found["seconds"] = now() - self.began
+
+    with tempfile.TemporaryDirectory() as out:
+        config = GRPOConfig(
+            out,
+            max_steps=1,
+            num_generations=training.answers,
+            per_device_train_batch_size=training.answers,
+            gradient_accumulation_steps=training.prompts,
+            max_completion_length=sampling.max_tokens,
+            generation_kwargs={"min_new_tokens": sampling.max_tokens},
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            beta=training.kl_weight,
+            loss_type="dapo",  # the mean over the batch's tokens
+            learning_rate=training.learning_rate,
+            gradient_checkpointing=False,
+            use_cpu=settings.model.device == "cpu",
+            bf16=settings.model.device != "cpu",
+            report_to="none",
+            save_strategy="no",
+            logging_strategy="no",
+            disable_tqdm=True,
+        )
+        data = Dataset.from_dict({"prompt": prompts})
+        GRPOTrainer(model, rewards, config, data, processing_class=chat.tokenizer, callbacks=[Clock()]).train()
+    return found
+
+
+def step_flops(network: Network, pairs: Sequence[Pair], passes: int = 4) -> float:
+    """Sampling, the reference, the update's forward pass and its backward one, with each distinct prefix run once.
+
+    The base is frozen, so backward costs one product for each of forward's. The adapter and attention's dearer backward
+    pass are left out, which only lowers the floor.
+    """
+    config, tree = text_config(network.model), grow(pairs, "response")
+    body = sum(w.numel() for name, w in network.blocks.named_parameters() if w.ndim == 2 and "lora" not in name)
+    head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+    attention = 2 * len(network.blocks) * config.num_attention_heads * head_size * int((tree.positions + 1).sum())
+    head = config.hidden_size * config.vocab_size * int((tree.edits > 0).sum())
+    return float(2 * passes * (body * len(tree.tokens) + attention + head))
+
+
+def throughput(like: torch.Tensor) -> float:
+    """FLOPs a second in a large square product: the best try, by the faster library."""
+    size = 2048 if like.is_cpu else 8192
+    a, b = torch.randn(2, size, size).to(like)
+    return 2 * size**3 / min(seconds(work) for work in (lambda: a @ b, lambda: product(a, b, None)) * 4)
