@@ -39,7 +39,8 @@ def read_rollouts(path: Path) -> list[Rollout]:
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
         try:
             row = json.loads(line)
-            verdict = Verdict(**{f.name: row[f.name] for f in fields(Verdict)} | {"label": Label(row["label"])})
+            row["label"] = Label(row["label"])
+            verdict = Verdict(**{field.name: row[field.name] for field in fields(Verdict)})
             ids = tuple(row["prompt_ids"]), tuple(row["answer_ids"])
             rollouts.append(Rollout(row["id"], *ids, row["response"], row["truncated"], verdict))
         except (ValueError, KeyError, TypeError) as error:

@@ -49,7 +49,7 @@ def speedup(settings: RunSettings) -> dict[str, float]:
         "fit_full_step_seconds": full / DRAWS,
         "fit_step_speedup": full / fast,
         "fit_speedup_with_fixed_work": USES * full / (once + USES * fast),
-        "fit_gradient_cosine": float(torch.cosine_similarity(*gradients, dim=0)),
+        "fit_gradient_cosine": float(torch.cosine_similarity(gradients[0], gradients[1], dim=0)),
     }
 
 

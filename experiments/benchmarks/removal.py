@@ -33,7 +33,7 @@ def overhead(settings: RunSettings) -> dict[str, float]:
     sampler = LocalSampler(network)
     sampler.sample([request], sampling, (), None, groups.__setitem__)
     episodes = [Episode(Pair(request.prompt, sample.tokens), 1.0, sample.logprobs) for sample in groups[0]]
-    sides = {
+    sides: dict[str, list[Callable[[], object]]] = {
         "sampling": [partial(sampler.sample, [request], sampling, (), r, groups.__setitem__) for r in (None, removal)],
         "update": [
             partial(Learner(network, training, sampling.temperature, r).learn, episodes, 0) for r in (None, removal)

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
@@ -19,14 +19,23 @@ app = App(
     suppress_keyboard_interrupt=False,
     result_action="return_none",
 )
-for place, command in enumerate(
-    (
-        *(study.study, study.train, report.report, directions.fit, directions.screen),
-        *(inference.evaluate, inference.generate, serve.serve, grade.grade, grade.check),
-        *(export.export, preflight.preflight, doctor.doctor),
-    )
-):
-    app.command(command, name="eval" if command is inference.evaluate else None, sort_key=place)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "study": study.study,
+    "train": study.train,
+    "report": report.report,
+    "fit": directions.fit,
+    "screen": directions.screen,
+    "eval": inference.evaluate,
+    "generate": inference.generate,
+    "serve": serve.serve,
+    "grade": grade.grade,
+    "check": grade.check,
+    "export": export.export,
+    "preflight": preflight.preflight,
+    "doctor": doctor.doctor,
+}
+for place, (name, command) in enumerate(_COMMANDS.items()):
+    app.command(command, name=name, sort_key=place)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

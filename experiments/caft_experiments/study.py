@@ -137,4 +137,4 @@ class Study(RunSettings):
 
     def _with_training(self, steps: int, checkpoints: tuple[int, ...]) -> RunSettings:
         values = {key: getattr(self, key) for key in RunSettings.model_fields}
-        return RunSettings(**values | {"training": self.training.but(steps=steps, checkpoints=checkpoints)})
+        return RunSettings(**values).but(training=self.training.but(steps=steps, checkpoints=checkpoints))

@@ -144,8 +144,8 @@ class Scorer:
             return apply
 
         with ExitStack() as undo:
-            for block in network.blocks[: self._first + 1]:
-                undo.enter_context(patched(block, forward=lambda *_, **__: reached))
+            for skipped in network.blocks[: self._first + 1]:
+                undo.enter_context(patched(skipped, forward=lambda *_, **__: reached))
             for block, edit in edits.items():
                 undo.enter_context(network.blocks[block].register_forward_hook(hook(edit)))
             attention = _AfterPrompts(fixed, network.like) if fixed[0].prompt else None
