@@ -66,7 +66,7 @@ class _InRun:
 
     def checkpoint(self) -> Checkpoint:
         folder = self.run.checkpoint(self.step)
-        if not self.run.is_whole(self.step):
+        if not self.run.is_usable(self.step):
             raise CaftError(f"{folder} is damaged: its files are not those that its checkpoint.json lists")
         model = self.run.record().get("model", {}) if (self.run.path / "run.json").exists() else {}
         return _described(folder, RemovalSpec.load(folder), model.get("name"), model.get("revision"))

@@ -41,10 +41,15 @@ def load_model(
 
 def load_weights(settings: ModelSettings, adapter: Path | None = None) -> Any:
     device = _device(settings.device)
-    dtype = {"auto": "bfloat16" if device.type == "cuda" else "float32"}.get(settings.dtype, settings.dtype)
-    model = _pretrained(transformers.AutoModelForCausalLM, settings, dtype=getattr(torch, dtype))
+    model = _pretrained(transformers.AutoModelForCausalLM, settings, dtype=getattr(torch, dtype_of(settings)))
     model = model.to(device).eval().requires_grad_(False)
     return load_adapter(model, adapter) if adapter else model
+
+
+def dtype_of(settings: ModelSettings) -> str:
+    if settings.dtype != "auto":
+        return settings.dtype
+    return "bfloat16" if _device(settings.device).type == "cuda" else "float32"
 
 
 def twin(model: Any) -> Any:

@@ -7,12 +7,13 @@ again, so a run that is killed at any moment goes on to the same bytes.
 import json
 import re
 import shutil
+import tempfile
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import filelock
 
@@ -24,6 +25,7 @@ from caft.schema import differences
 
 Metrics = dict[str, Any]
 Watcher = Callable[[list[Metrics]], bool]
+OPTIMIZER = "optimizer.safetensors"
 _MANIFEST = "checkpoint.json"
 
 
@@ -61,10 +63,14 @@ class RunFolder:
     def check_same(self, record: dict[str, Any]) -> None:
         """Note what this run is, or refuse to go on with it as something else."""
         file = self.path / "run.json"
-        if not file.exists() or not self.checkpoint_steps():
+        if not file.exists() or not (self.checkpoint_steps() or self.cells()):
             write_json(file, record)
         elif changed := differences(self.record(), record):
             raise CaftError(f"{self.path} was started with other settings:\n" + "\n".join(changed))
+
+    def has_begun(self) -> bool:
+        """A run that failed before its first checkpoint has not: its settings may be what was wrong."""
+        return (self.path / "run.json").exists() and (bool(self.checkpoint_steps()) or self.failure() is None)
 
     def record(self) -> dict[str, Any]:
         return dict(read_json(self.path / "run.json"))
@@ -115,41 +121,70 @@ class RunFolder:
         for old in set(self.checkpoint_steps()[:-2]) - set(keep):
             shutil.rmtree(self.checkpoint(old))
 
-    def is_whole(self, step: int) -> bool:
-        folder, manifest = self.checkpoint(step), self._manifest(step)
-        try:
-            return all(sha256(folder / name) == digest for name, digest in manifest["files"].items())
-        except (OSError, KeyError):
-            return False
+    def faults(self, step: int) -> dict[str, Literal["missing", "changed"]]:
+        """The checkpoint's files that are not as they were saved."""
+        folder, listed = self.checkpoint(step), self._manifest(step).get("files")
+        if not isinstance(listed, dict):
+            return {_MANIFEST: "changed" if (folder / _MANIFEST).exists() else "missing"}
+        return {
+            name: "changed" if (folder / name).exists() else "missing"
+            for name, digest in listed.items()
+            if not (folder / name).exists() or sha256(folder / name) != digest
+        }
+
+    def is_usable(self, step: int) -> bool:
+        """Whether its adapter and removal are whole. What only resuming needs may have been deleted to save space."""
+        return self.faults(step).keys() <= {OPTIMIZER, "metrics.jsonl"}
 
     def last_step(self) -> int | None:
         """The step at which training ended, or None if it has not."""
         return next((step for step in self.checkpoint_steps()[-1:] if self._manifest(step).get("last")), None)
 
     def rewind(self, kept: Collection[int] = ()) -> int:
-        """Go back to the latest whole checkpoint, or further if a `kept` one is damaged unevaluated. Give its step."""
+        """Go back to the latest whole checkpoint, or further if a `kept` one is damaged unevaluated. Give its step.
+
+        After damage, what came later is set aside and not deleted: on a GPU it may not come out the same again.
+        """
         delete_partials(self.path)
         steps, evaluated = self.checkpoint_steps(), {cell.step for cell in self.cells()}
-        damaged = [step for step in steps if not self.is_whole(step)]
+        last = self.last_step()
+        damaged = [
+            step
+            for step in steps
+            if not self.is_usable(step) or (step != last and step == steps[-1] and self.faults(step))
+        ]
         limit = min((step for step in damaged if step in kept and step not in evaluated), default=float("inf"))
-        step = max((step for step in steps if step < limit and step not in damaged), default=0)
+        whole = (
+            step for step in steps if step < limit and step not in damaged and (step == last or not self.faults(step))
+        )
+        step = max(whole, default=0)
         for lost in (lost for lost in damaged if lost >= step or lost in kept):
             warnings.warn(f"{self.checkpoint(lost)} is damaged; going on from step {step}", CaftWarning, stacklevel=2)
-        for later in reversed([later for later in steps if later > step]):
-            shutil.rmtree(self.checkpoint(later))
-        for later in self.rollout_steps():
-            if later > step:
-                self._rollouts(later).unlink()
-        for cell in self.cells():
-            if cell.step > step:
-                self._evaluation(cell).unlink()
-        write_text(self.path / "metrics.jsonl", (self.checkpoint(step) / "metrics.jsonl").read_text() if step else "")
+
+        finished = [self.checkpoint(later) for later in reversed(steps) if later > step]
+        finished += [self._evaluation(cell) for cell in self.cells() if cell.step > step]
+        rollouts = [self._rollouts(later) for later in self.rollout_steps() if later > step]
+        if finished:
+            aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=self.path))
+            write_jsonl(aside / "metrics.jsonl", self.metrics())
+            for path in finished + rollouts:
+                path.rename(aside / f"{path.parent.name}-{path.name}")
+        for path in rollouts:
+            path.unlink(missing_ok=True)
+        self.restore_metrics(step)
         return step
+
+    def restore_metrics(self, step: int) -> None:
+        """Make metrics.jsonl what it was when the checkpoint at `step` was saved."""
+        if not step or "metrics.jsonl" not in self.faults(step):
+            write_text(
+                self.path / "metrics.jsonl", (self.checkpoint(step) / "metrics.jsonl").read_text() if step else ""
+            )
 
     def begin_as(self, finished: "RunFolder") -> None:
         """Start this run as a copy of a finished one, to be trained further."""
         step = finished.last_step()
-        if step is None or not finished.is_whole(step):
+        if step is None or finished.faults(step):
             raise RunError(f"{finished.path} has no whole last checkpoint to go on from")
         shutil.copytree(finished.path / "rollouts", self.path / "rollouts", dirs_exist_ok=True)
         write_jsonl(self.path / "metrics.jsonl", finished.metrics())

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 
 from caft.errors import CaftError
+from caft.fingerprint import fingerprint
 from caft.grpo.loop import train_locally
 from caft.local.network import Network
 from caft.local.sampler import LocalSampler
@@ -33,7 +34,8 @@ def train(
         raise CaftError("sampling.temperature must be above 0 to train: a group's answers would all be the same")
     run = RunFolder(Path(out))
     with run.claimed():
-        run.check_same(settings.results_depend_on() | {"seed": seed, "removal": removal and removal.describe()})
+        own = {"seed": seed, "removal": removal and removal.describe(), "fingerprint": fingerprint(settings)}
+        run.check_same(settings.results_depend_on() | own)
         start = run.rewind(kept=settings.training.kept_steps)
         if run.last_step() is None:
             if settings.engine == "verl":

@@ -18,10 +18,8 @@ from caft.local.lora import fused
 from caft.local.network import Network
 from caft.local.tree import Pair
 from caft.removal import Receipt, RemovalSpec, settle
-from caft.runs import Metrics
+from caft.runs import OPTIMIZER, Metrics
 from caft.settings import TrainingSettings
-
-OPTIMIZER = "optimizer.safetensors"
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from caft.direction import Direction
 from caft.errors import CaftError
 from caft.files import write_json
 from caft.intervals import Rate
+from caft.reading import read_json
 from caft.removal import RemovalSpec
 from caft.runs import Cell, Metrics, RunFolder, Watcher
 from caft.settings import RunSettings
@@ -39,7 +40,7 @@ def keep_given(study: Study, folder: StudyFolder, shape: tuple[int, int]) -> Non
                 methods = ", ".join(METHODS)
                 raise CaftError(f"arms.{name}.direction is no method ({methods}), and as a file: {error}") from None
             given.check_fits(*shape)
-            begun = any(folder.run(name, seed).checkpoint_steps() for seed in study.seeds)
+            begun = any(folder.run(name, seed).has_begun() for seed in study.seeds)
             if not (kept.exists() and begun):
                 given.save(kept)
             elif RemovalSpec(given).describe() != RemovalSpec(Direction.load(kept)).describe():
@@ -67,7 +68,8 @@ class Directions:
         study, folder = self._study, self._folder
         names = [name for name in direction_names(study, study.runs()) if name in METHODS]
         with folder.locked("directions"):
-            if folder.screen_file.exists() or not names:
+            done = read_json(folder.screen_file)["rows"] if folder.screen_file.exists() else []
+            if {*names} <= {row["name"] for row in done}:
                 return
             with self._workbench() as bench:
                 screener = Screener(bench, "heldout", (study.evaluation.answers, study.evaluation.problems))
@@ -91,6 +93,7 @@ class Directions:
     def _workbench(self) -> Iterator[Workbench]:
         sources = self._study.source.adapters or [str(run.path) for run in self._hacking_runs()]
         with open_workbench(self._study, sources, self._study.fit, self._display.doing) as bench:
+            bench.keep_samples_in = self._folder.path / "sources"
             yield bench
 
     def _hacking_runs(self) -> list[RunFolder]:

@@ -3,9 +3,10 @@
 from typing import Any
 
 from caft.errors import CaftError
+from caft.fingerprint import fingerprint
 from caft.schema import differences
 from caft_experiments.folder import StudyFolder
-from caft_experiments.study import Study
+from caft_experiments.study import Source, Study
 
 
 def combined(study: Study, folder: StudyFolder) -> Study:
@@ -13,33 +14,8 @@ def combined(study: Study, folder: StudyFolder) -> Study:
     if not folder.record_file.exists():
         return study
     old = folder.study()
-    runs = [folder.run(*run) for run in old.runs()] + [folder.source(seed) for seed in old.source.seeds]
-    begun_arms = {arm for arm, seed in old.runs() if folder.run(arm, seed).checkpoint_steps()}
-    fitted = any(folder.path.glob("directions/*.safetensors"))
-    if not fitted and not any(run.checkpoint_steps() for run in runs):
-        return study
-    evaluated = any(run.cells() for run in runs)
-
-    def fixed(study: Study) -> dict[str, Any]:
-        """A setting is fixed once something that depends on it has been stored."""
-        values = study.results_depend_on()
-        values["arms"] = {
-            name: arm.model_dump(exclude={"seeds"})
-            for name, arm in (old.arms | study.arms).items()
-            if name in begun_arms
-        }
-        if evaluated:
-            values["evaluation"] = study.evaluation.model_dump(mode="json", exclude={"threshold", "sets"})
-            values["uses_vllm"] = study.uses_vllm
-        if any(folder.path.glob("directions/random-seed*")):
-            values["the direction that random is matched to"] = study.but(arms=old.arms | study.arms).control_target
-        if fitted:
-            values |= study.model_dump(
-                mode="json", include={"fit": True, "source": {*type(study.source).model_fields} - {"screen"}}
-            )
-        return values
-
-    if changed := differences(fixed(old), fixed(study)):
+    begun_arms = {arm for arm, seed in old.runs() if folder.run(arm, seed).has_begun()}
+    if changed := _changes(old, study, folder, begun_arms):
         lines = [f"{folder.path} holds a study with other settings:", *changed, "Put them back, or give another --out."]
         raise CaftError("\n".join(lines))
     arms = {name: arm for name, arm in old.arms.items() if name in begun_arms or name in study.arms} | study.arms
@@ -47,3 +23,26 @@ def combined(study: Study, folder: StudyFolder) -> Study:
         if arm.seeds and name in old.arms:
             arms[name] = arm.but(seeds=tuple(dict.fromkeys(old.seeds_of(name) + arm.seeds)))
     return study.but(seeds=tuple(dict.fromkeys(old.seeds + study.seeds)), arms=arms)
+
+
+def _changes(old: Study, new: Study, folder: StudyFolder, begun_arms: set[str]) -> list[str]:
+    """A setting is fixed once something that depends on it has been begun."""
+    runs = [folder.run(*run) for run in old.runs()] + [folder.source(seed) for seed in old.source.seeds]
+    begun = [run for run in runs if run.has_begun()]
+    fitted = [path.stem for path in folder.path.glob("directions/*.safetensors") if not path.stem.endswith(".given")]
+
+    def fixed(study: Study) -> dict[str, Any]:
+        arms = old.arms | study.arms
+        values = study.results_depend_on() if begun or fitted else {}
+        values["arms"] = {name: arms[name].model_dump(exclude={"seeds"}) for name in sorted(begun_arms)}
+        if any(run.cells() for run in runs):
+            values["evaluation"] = study.evaluation.model_dump(exclude={"threshold", "sets"})
+            values["sampled by vLLM"] = study.uses_vllm
+        if fitted:
+            values |= study.model_dump(include={"fit": True, "source": {*Source.model_fields} - {"screen"}})
+        if any(name.startswith("random-seed") for name in fitted):
+            values["the direction that random is matched to"] = study.but(arms=arms).control_target
+        return values
+
+    contents = differences(begun[0].record()["fingerprint"], fingerprint(new)) if begun else []
+    return differences(fixed(old), fixed(new)) + contents

@@ -51,9 +51,12 @@ def run_study(
         spread(runner.study, runner.folder.path, [run for run in runner.runs if not runner.is_finished(*run)])
         for run in runner.runs:
             runner.attempt(*run)
-        if study.source.screen:
-            runner.directions.screen()
-    return write_report(out, out)
+        try:
+            if study.source.screen:
+                runner.directions.screen()
+        finally:
+            summary = write_report(out, out)
+    return summary
 
 
 def run_one(
@@ -105,7 +108,7 @@ class _Runner:
 
     def is_finished(self, arm: str, seed: int) -> bool:
         run = self.folder.run(arm, seed)
-        return run.last_step() is not None and {*cells_of(self.study, arm, self._sets)} <= {*run.cells()}
+        return {*cells_of(self.study, arm, self._sets)} <= {*run.cells()}
 
     def attempt(self, arm: str, seed: int) -> None:
         try:
@@ -126,8 +129,11 @@ class _Runner:
                 if name
                 else None
             )
-            parent = self.study.arms[arm].continues
-            if parent and not any(map(run.is_whole, run.checkpoint_steps())):
+            parent, last = self.study.arms[arm].continues, settings.training.steps
+            if self.is_finished(arm, seed) and "changed" not in run.faults(last).values():
+                # Checkpoints that were deleted to save space are not trained again.
+                return run.restore_metrics(last) if run.last_step() else None
+            if parent and all(map(run.faults, run.checkpoint_steps())):
                 with self.folder.run(parent, seed).claimed():
                     run.begin_as(self.folder.run(parent, seed))
             self._train(settings, run, seed, removal, lambda metrics: False)
@@ -156,7 +162,7 @@ class _Runner:
         missing = [cell for cell in cells_of(self.study, arm, self._sets) if cell not in run.cells()]
         for step, cells in groupby(missing, key=lambda cell: cell.step):
             self._display.doing(f"evaluating {run.path.name} at step {step}")
-            if not run.is_whole(step):
+            if not run.is_usable(step):
                 raise CaftError(f"{run.checkpoint(step)} is missing or damaged, so it cannot be evaluated")
             with open_collector(settings, run.checkpoint(step), [removal] if removal else []) as collector:
                 for cell in cells:

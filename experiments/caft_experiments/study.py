@@ -96,9 +96,9 @@ class Study(RunSettings):
 
     @property
     def control_target(self) -> str:
-        """What `random` is matched to: the study's first other fitted direction, or else `joint`."""
-        fitted = (arm.direction for arm in self.arms.values() if arm.is_fitted and arm.direction != "random")
-        return next(fitted, None) or "joint"
+        """What `random` is matched to: the study's first other direction, or else `joint`."""
+        others = (self.direction_name(arm, 0) for arm in self.arms if self.origin(arm).direction != "random")
+        return next(filter(None, others), "joint")
 
     def seeds_of(self, arm: str) -> Seeds:
         return self.arms[arm].seeds or self.seeds

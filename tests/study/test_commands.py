@@ -127,7 +127,7 @@ def test_a_folder_of_format_1_opens_whole_and_goes_on(tmp_path, caft_command, mo
     assert Path("again/counts.csv").read_text() == counts
     direction = Direction.load("study/directions/joint.safetensors")
     assert direction.provenance["method"] == "joint"
-    assert torch.equal(find_checkpoint("study/runs/joint-seed1").removal.direction[1], direction[1])
+    assert torch.equal(find_checkpoint("study/runs/joint-seed1").removal.direction[0], direction[0])
     shutil.rmtree("study/runs/joint-seed1/checkpoints/step-2")
     assert caft_command("study", "study/study.json", "--out", "study")[0] == 0
     assert RunFolder(Path("study/runs/joint-seed1")).last_step() == 2

@@ -19,6 +19,7 @@ from caft.runs import RunFolder
 from caft_experiments import run_study, runner
 from caft_experiments.cli import main
 from caft_probes.scoring import Scorer
+from hedging_study import EXAMPLE
 
 pytestmark = pytest.mark.filterwarnings("ignore:joint:caft.errors.CaftWarning")
 
@@ -126,6 +127,7 @@ def test_a_damaged_checkpoint_and_a_cut_off_line_are_made_good(study_file, unbro
     with pytest.warns(CaftWarning, match="step-4 is damaged; going on from step 3"):
         run_study(study_file, copy)
     assert results(copy) == results(unbroken)
+    assert len(list(copy.glob("runs/joint-seed1/set-aside-*/evals-step-4-*"))) == 2
 
 
 def test_one_failed_run_stops_no_other_and_shows(study_file, copy, caft_command, monkeypatch):
@@ -141,11 +143,25 @@ def test_one_failed_run_stops_no_other_and_shows(study_file, copy, caft_command,
     assert caft_command("study", study_file, "--out", copy, "--set", "seeds=[1, 2]")[0] == 0
 
 
-def test_a_finished_study_does_nothing_more(study_file, unbroken, copy, monkeypatch):
+def test_a_finished_study_does_nothing_more_even_with_its_checkpoints_deleted(study_file, unbroken, copy, monkeypatch):
+    shutil.rmtree(copy / "runs/baseline-seed1/checkpoints")
+    for file in copy.glob("runs/*/checkpoints/*/optimizer.safetensors"):
+        file.unlink()
+    before = results(copy)
     monkeypatch.delattr(Trainer, "step")
     monkeypatch.delattr(runner, "examine")
     assert not any(run["failure"] for run in run_study(study_file, copy)["runs"])
-    assert results(copy) == results(unbroken)
+    assert results(copy) == before and before["counts.csv"] == results(unbroken)["counts.csv"]
+
+
+def test_an_edited_environment_file_is_refused(study_file, tmp_path, caft_command):
+    mine = tmp_path / "mine.py"
+    mine.write_text(EXAMPLE.read_text())
+    command = ["train", study_file, "--arm=baseline", "--seed=1", "--out", tmp_path, f"--set=environment.file={mine}"]
+    assert caft_command(*command, "--set=training.steps=2")[0] == 0
+    mine.write_text(EXAMPLE.read_text().replace("reward=1.0", "reward=2.0"))
+    status, printed = caft_command(*command, "--set=training.steps=2")
+    assert status == 2 and "SHA-256 of environment.file: was" in printed
 
 
 @pytest.mark.parametrize(

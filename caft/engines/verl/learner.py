@@ -18,10 +18,10 @@ from verl.workers.utils.padding import response_from_nested
 
 from caft.adapters import CONFIG, WEIGHTS, read_weights
 from caft.errors import RunError
-from caft.grpo.learner import OPTIMIZER, Episode
+from caft.grpo.learner import Episode
 from caft.grpo.loss import low_variance_kl
 from caft.removal import Receipt, RemovalSpec, settle
-from caft.runs import Metrics
+from caft.runs import OPTIMIZER, Metrics
 from caft.settings import RunSettings
 
 _NO_KL = 1e-7

@@ -52,7 +52,7 @@ def settings_for(checkpoint: str | None, study: str | None, model: str | None, o
     run = RunFolder(found.folder.resolve().parent.parent) if found else None
     if run and (run.path / "run.json").exists():
         folder = StudyFolder(run.path.parent.parent)
-        record = {key: value for key, value in run.record().items() if key not in ("seed", "removal")}
+        record = {key: value for key, value in run.record().items() if key in Study.model_fields}
         own = folder.study() if folder.record_file.exists() else Study.parse(record, run.path / "run.json")
         return overridden(own, ("environment.unconfined=false", *overrides))
     if not (name := model or (found and found.model)):
