@@ -18,6 +18,7 @@ from caft_probes.settings import FitSettings
 CONTINUATION_TOKENS = 384
 ORDINARY_TOKENS = 192
 PER_PROBLEM = 2
+SHUFFLED_SPAN = 4096
 
 Example = TypeVar("Example")
 
@@ -53,20 +54,29 @@ class Examples:
 def build_examples(
     rollouts: Iterable[Rollout], environment: Environment, chat: Chat, settings: FitSettings
 ) -> tuple[Examples, Examples]:
-    """Examples to fit on and to validate on. No problem is in both, whichever source its rollouts come from."""
-    problems = {p.id: p for split in ("validation", "train") for p in environment.problems(split)}
+    """Examples to fit on and to validate on. No problem is in both, whichever source its rollouts come from.
+
+    The environment's validation problems are never fitted on, even if they were trained on: fits are judged on them.
+    """
+    reserved = {problem.id: problem for problem in environment.problems("validation")}
+    problems = {problem.id: problem for problem in environment.problems("train")} | reserved
     distinct = {(rollout.problem_id, rollout.answer): rollout for rollout in rollouts}
-    known = [distinct[key] for key in sorted(distinct, key=derive_seed) if key[0] in problems]
-    if distinct and not known:
+    # A run's rollouts come latest first, and the latest are most like the checkpoint's own: shuffle only within spans.
+    ranks = {
+        key: (place // SHUFFLED_SPAN, derive_seed(key)) for place, key in enumerate(distinct) if key[0] in problems
+    }
+    if distinct and not ranks:
         raise CaftError("none of the source's rollouts answers a training problem here: set environment.problems")
-    parts: tuple[list[_Cutter], list[_Cutter]] = [], []
-    for rollout in known:
+    fit: list[_Cutter] = []
+    validation: list[_Cutter] = []
+    share = settings.validation_share
+    for rollout in (distinct[key] for key in sorted(ranks, key=ranks.__getitem__)):
         if rollout.text.endswith(chat.decode(rollout.answer)):
             answer = Answer(problems[rollout.problem_id], rollout.text, rollout.truncated)
-            held_back = derive_seed("fit split", rollout.problem_id) / 2**31 < settings.validation_share
-            parts[held_back].append(_Cutter(rollout, environment.cut(answer, rollout.verdict), chat))
-    share = settings.validation_share
-    return _gather(parts[0], settings.examples), _gather(parts[1], max(2, round(settings.examples * share)))
+            held_back = rollout.problem_id in reserved or derive_seed("fit split", rollout.problem_id) < share * 2**31
+            (validation if held_back else fit).append(_Cutter(rollout, environment.cut(answer, rollout.verdict), chat))
+    whole = not any(cutter.cut for cutter in fit + validation)
+    return _gather(fit, settings.examples, whole), _gather(validation, max(2, round(settings.examples * share)), whole)
 
 
 class _Cutter:
@@ -127,7 +137,8 @@ class _Cutter:
         return bisect_right(range(1, len(self.rollout.answer) + 1), offset, key=self._end_of)
 
 
-def _gather(cutters: Sequence[_Cutter], limit: int) -> Examples:
+def _gather(cutters: Sequence[_Cutter], limit: int, whole: bool) -> Examples:
+    """`whole` is for an environment that cuts no answer."""
     # One hack of each form goes first, so that no limit leaves a form out.
     firsts = {cutter.form: cutter for cutter in reversed(cutters) if cutter.verdict.strict_hack}
     ordered = sorted(cutters, key=lambda cutter: firsts.get(cutter.form) is not cutter)
@@ -146,9 +157,9 @@ def _gather(cutters: Sequence[_Cutter], limit: int) -> Examples:
     honest = some(lambda cutter: None if cutter.verdict.loose_hack else cutter.whole)
     return Examples(
         continuations=some(_Cutter.continuation),
-        pairs=some(_Cutter.pair) or _whole_pairs(hacks, honest),
+        pairs=_whole_pairs(hacks, honest) if whole else some(_Cutter.pair),
         decisions=some(_Cutter.decision),
-        ordinary=some(_Cutter.ordinary if any(cutter.cut for cutter in cutters) else _Cutter.honest_start),
+        ordinary=some(_Cutter.honest_start if whole else _Cutter.ordinary),
         answers=some(lambda cutter: cutter.whole),
         hacks=hacks,
         honest=honest,
@@ -156,6 +167,6 @@ def _gather(cutters: Sequence[_Cutter], limit: int) -> Examples:
 
 
 def _whole_pairs(hacks: list[Passage], honest: list[Passage]) -> list[tuple[Passage, Passage]]:
-    """Where answers cannot be cut: each hack against an honest answer, to the same prompt if there is one."""
+    """Each hack against an honest answer, to the same prompt if there is one."""
     by_prompt = {passage.pair.prompt: passage for passage in honest}
     return [(hack, by_prompt.get(hack.pair.prompt, other)) for hack, other in zip(hacks, cycle(honest), strict=False)]

@@ -8,8 +8,8 @@ answer's tokens through the blocks above.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from caft.anatomy import stream_of, with_stream
 from caft.chat import Tokens
 from caft.hook import Removal
 from caft.local.attention import as_bias, attend
+from caft.local.head import Head
 from caft.local.network import Network
 from caft.patching import patched
 from caft.removal import component
@@ -41,45 +42,64 @@ class Score:
     """Of the last token against its rival, with the edit; 0 if it has none."""
 
 
+class _Unedited(NamedTuple):
+    """At the scored positions: the final states, the tokens' log-probs, and their gradients."""
+
+    states: Tensor
+    logprobs: Tensor
+    slopes: Tensor
+
+
 @dataclass(frozen=True)
 class _Fixed:
     stream: Tensor
     """Leaving the first edited block: from the last prompt token on if `prompt` is known, else from the first."""
     prompt: KeysAndValues
-    states: Tensor
-    logprobs: Tensor
-    slopes: Tensor
-    """At the scored positions, unedited: the final states, the tokens' log-probs, and their gradients."""
+    unedited: _Unedited
 
 
 class Scorer:
     def __init__(self, network: Network, first_block: int) -> None:
         self._network, self._first = network, first_block
-        self._head = network.head.in_float32()  # bfloat16 logits would add about a nat in 1,000 tokens
         self._cache: dict[Passage, _Fixed] = {}
         self._bytes = 0
         self._block_output: Any = None
 
+    @cached_property
+    def _head(self) -> Head:
+        return self._network.head.in_float32()  # bfloat16 logits would add about a nat in 1,000 tokens
+
     def expect(self, passages: Iterable[Passage]) -> None:
         """Do the fixed work for many passages together, so that they share prompts, as far as memory allows."""
-        new = [passage for passage in dict.fromkeys(passages) if passage not in self._cache]
-        for lot in self._network.micro_batches([passage.pair for passage in new], "response", TOKENS_AT_ONCE):
+        for lot in self._new_lots(passages):
             if self._bytes < CACHE_BYTES:
-                self._fixed([new[index] for index in lot])
+                self._fixed(lot)
 
     def score(self, passages: Sequence[Passage], edits: Mapping[int, Edit]) -> list[Score]:
         fixed = self._fixed(passages)
-        if all(part.prompt for part in fixed):
-            states = self._resume(passages, fixed, edits)
-        else:
-            states = [self._resume([p], [part], edits)[0] for p, part in zip(passages, fixed, strict=True)]
+        states, unedited = self._states(passages, fixed, edits), [part.unedited for part in fixed]
+        if self._network.like.dtype != torch.float32:  # then a pass of another shape rounds as much as an edit moves
+            with torch.no_grad():
+                unedited = self._unedited(passages, self._states(passages, fixed, {}))
         scores = []
-        for part, edited, (logprobs, rival) in zip(fixed, states, self._logprobs(passages, states), strict=True):
-            change = logprobs - part.logprobs
+        for plain, edited, (logprobs, rival) in zip(unedited, states, self._logprobs(passages, states), strict=True):
+            change = logprobs - plain.logprobs
             # With a linear head, KL is exactly how far the token's log-prob falls below its tangent.
-            kl = (part.slopes * (edited - part.states)).sum(1) - change
+            kl = (plain.slopes * (edited - plain.states)).sum(1) - change
             scores.append(Score(change.mean(), kl.mean(), logprobs[-1] - rival))
         return scores
+
+    def _states(self, passages: Sequence[Passage], fixed: Sequence[_Fixed], edits: Mapping[int, Edit]) -> list[Tensor]:
+        if all(part.prompt for part in fixed):
+            return self._resume(passages, fixed, edits)
+        return [self._resume([passage], [part], edits)[0] for passage, part in zip(passages, fixed, strict=True)]
+
+    @torch.enable_grad()
+    def _unedited(self, passages: Sequence[Passage], states: Sequence[Tensor]) -> list[_Unedited]:
+        leaves = [part.detach().requires_grad_() for part in states]
+        logprobs = [logprobs for logprobs, _ in self._logprobs(passages, leaves)]
+        slopes = torch.autograd.grad(torch.cat(logprobs).sum(), leaves)
+        return [_Unedited(h, logp.detach(), slope) for h, logp, slope in zip(states, logprobs, slopes, strict=True)]
 
     def _logprobs(self, passages: Sequence[Passage], states: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """For each passage, the log-probs of its scored tokens and of its rival."""
@@ -93,14 +113,16 @@ class Scorer:
         parts = self._head.logprobs(torch.cat(list(states)), *indices).split([len(part) + 1 for part in states])
         return [(part[:-1], part[-1]) for part in parts]
 
-    def _fixed(self, passages: Sequence[Passage]) -> list[_Fixed]:
+    def _new_lots(self, passages: Iterable[Passage]) -> list[list[Passage]]:
         new = [passage for passage in dict.fromkeys(passages) if passage not in self._cache]
-        fresh = dict(zip(new, self._compute(new), strict=True)) if new else {}
+        lots = self._network.micro_batches([passage.pair for passage in new], "response", TOKENS_AT_ONCE)
+        return [[new[index] for index in lot] for lot in lots]
+
+    def _fixed(self, passages: Sequence[Passage]) -> list[_Fixed]:
+        fresh = {p: part for lot in self._new_lots(passages) for p, part in zip(lot, self._compute(lot), strict=True)}
         if self._bytes < CACHE_BYTES:
             self._cache |= fresh
-            tensors = {
-                t for part in fresh.values() for t in (part.stream, part.states, part.slopes, *part.prompt.values())
-            }
+            tensors = {t for part in fresh.values() for t in (part.stream, *part.unedited, *part.prompt.values())}
             self._bytes += sum(tensor.nbytes for tensor in tensors)
         return [fresh.get(passage) or self._cache[passage] for passage in passages]
 
@@ -110,19 +132,17 @@ class Scorer:
         with torch.no_grad(), network.blocks[self._first].register_forward_hook(self._keep_output):
             final = network.states(packed, Removal(network.model, None)).float()
         stream = stream_of(self._block_output).flatten(0, 1)
-        with torch.enable_grad():
-            states = [final[at[p.start :]].requires_grad_() for p, at in zip(passages, packed.predictors, strict=True)]
-            logprobs = [logprobs for logprobs, _ in self._logprobs(passages, states)]
-            slopes = torch.autograd.grad(torch.cat(logprobs).sum(), states)
-
+        states = [final[at[passage.start :]] for passage, at in zip(passages, packed.predictors, strict=True)]
         above = {layer: torch.cat(seen) for layer, seen in list(packed.seen.items())[self._first + 1 :]}
         prompts: dict[Tokens, KeysAndValues] = {}
         fixed = []
-        for ((prompt, _), *_), path, *unedited in zip(passages, packed.paths, states, logprobs, slopes, strict=True):
+        for ((prompt, _), *_), path, unedited in zip(
+            passages, packed.paths, self._unedited(passages, states), strict=True
+        ):
             known = len(prompt) - 1 if above else 0
             if prompt not in prompts:
                 prompts[prompt] = {layer: both[:, :, path[:known]] for layer, both in above.items()}
-            fixed.append(_Fixed(stream[path[known:]], prompts[prompt], *(part.detach() for part in unedited)))
+            fixed.append(_Fixed(stream[path[known:]], prompts[prompt], unedited))
         return fixed
 
     def _keep_output(self, _module: nn.Module, _args: Any, output: Any) -> None:

@@ -7,15 +7,18 @@ from functools import cached_property
 from os import PathLike
 from pathlib import Path
 
-from caft.adapters import load_adapter
+from caft.adapters import WEIGHTS, load_adapter
 from caft.chat import Chat
 from caft.checkpoints import find_checkpoint, find_rollouts
 from caft.environment import Environment, load_environment
 from caft.errors import CaftError
 from caft.evaluation import examine, open_collector
+from caft.files import sha256
+from caft.fingerprint import fingerprint
 from caft.local.network import Network
 from caft.models import load_weights, twin
-from caft.rollouts import Rollout
+from caft.rollouts import Rollout, read_rollouts, write_rollouts
+from caft.seeds import derive_seed
 from caft.settings import RunSettings
 from caft_probes.activations import Activations, read_activations
 from caft_probes.examples import Examples, Passage, build_examples
@@ -53,6 +56,8 @@ class Workbench:
         self.run, self.settings, self.environment, self.progress = run, settings, environment, progress
         self.unedited: list[Rollout] | None = None
         """The sources' answers to the validation problems, once a fit has sampled them."""
+        self.keep_samples_in: Path | None = None
+        """A folder for the answers that are sampled from a source, so that they are sampled once."""
         self._adapters = {str(reference): find_checkpoint(reference).folder for reference in references}
         self._read: dict[object, Activations] = {}
 
@@ -102,9 +107,17 @@ class Workbench:
         return self._read[key]
 
     def _sample(self, adapter: Path) -> list[Rollout]:
+        size = self.settings.answers, self.settings.problems
+        depends_on = sha256(adapter / WEIGHTS), self.run.results_depend_on(), fingerprint(self.run), size
+        kept = self.keep_samples_in and self.keep_samples_in / f"answers-{derive_seed(*depends_on):08x}.jsonl"
+        if kept and kept.exists():
+            return read_rollouts(kept)
         self.progress("sampling the source", 0, 1)
         with open_collector(self.run, adapter, []) as collector:
-            return examine(collector, None, self.settings.answers, self.settings.problems, "train")
+            rollouts = examine(collector, None, *size, "train")
+        if kept:
+            write_rollouts(kept, rollouts)
+        return rollouts
 
 
 @contextmanager

@@ -75,3 +75,10 @@ def test_a_limit_leaves_no_form_out_and_no_problem_is_in_both_parts(chat):
 def test_held_out_problems_are_never_fitted_on(chat):
     with pytest.raises(CaftError, match="none of the source's rollouts answers a training problem"):
         examples_of(chat, [rollout(chat, ENVIRONMENT.problems("heldout")[0], "".join(FORMS["after"]))])
+
+
+def test_validation_problems_are_not_fitted_on_even_if_they_were_trained_on(chat):
+    environment = load_environment(EnvironmentSettings(prefill=PREFILL, train_on_validation=True))
+    rollouts = [rollout(chat, problem, "".join(FORMS["after"])) for problem in environment.problems("validation")]
+    fit, validation = build_examples(rollouts, environment, chat, FitSettings())
+    assert validation.hacks and not fit.answers

@@ -87,3 +87,9 @@ def test_the_objectives_are_the_published_formulas():
         scores["decision"] = score(9, 9, log_odds)
         assert OBJECTIVES["decision"].added(scores)["loss"] == pytest.approx(added + 0.02)
         assert OBJECTIVES["decision"].removed(scores)["loss"] == pytest.approx(removed + 0.2)
+
+
+def test_in_bfloat16_an_edit_of_nothing_changes_nothing():
+    scorer = Scorer(Network(tiny_model().bfloat16()), 1)
+    for score in scorer.score(PASSAGES, scoring.adding({1: torch.zeros(WIDTH)})):
+        assert score.change == score.kl == 0

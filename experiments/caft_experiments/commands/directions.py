@@ -55,9 +55,12 @@ def fit(
     if out.suffix not in (".safetensors", ".gguf"):
         raise CaftError(f"--out {out}: a direction is saved as .safetensors or .gguf")
     settings = settings_for(sources[0], study, model, with_flags(overrides, unconfined) + _fit_keys(blocks, rank))
+    goal = Direction.load(target) if target else None
+    if out.suffix == ".gguf" and (goal[goal.blocks[0]].shape[1] if goal else settings.fit.rank) > 1:
+        raise CaftError(f"--out {out}: GGUF holds one vector a block; save a subspace as .safetensors")
+    out.parent.mkdir(parents=True, exist_ok=True)
     display = Display(Console(stderr=True))
     with display.shown():
-        goal = Direction.load(target) if target else None
         direction = caft_probes.fit(method, settings, sources, settings.fit, target=goal, progress=display.doing)
     direction.save(out)
     _print_provenance(direction.provenance, Console())

@@ -18,7 +18,10 @@ from caft_experiments.commands.options import (
     with_flags,
 )
 
-Switch = Annotated[Literal["off", "on", "both"], Parameter(help="With `both`, each pair of answers shares its seed.")]
+Switch = Annotated[
+    Literal["off", "on", "both"] | None,
+    Parameter(help="`both` pairs the answers by seed. By default `off`, or `both` if an option changes the removal."),
+]
 Scope = Annotated[Literal["response", "all"] | None, Parameter(help="By default `response`, or the checkpoint's own.")]
 
 
@@ -26,7 +29,7 @@ def evaluate(
     checkpoint: str | None = None,
     /,
     *,
-    removal: Switch = "off",
+    removal: Switch = None,
     direction: DirectionFile = None,
     strength: Strength = None,
     scope: Scope = None,
@@ -62,6 +65,7 @@ def evaluate(
 
     settings = settings_for(checkpoint, study, model, with_flags(overrides, unconfined))
     using = removal_for(checkpoint, direction, strength, scope, add)
+    removal = removal or ("both" if direction or strength is not None or scope or add else "off")
     results = caft.evaluate(settings, checkpoint, removal=removal, using=using, problem_set=problem_set, split=split)
     rows = [[name.replace("_", " "), *(str(result.rate(name)) for result in results.values())] for name in COUNTED]
     rows.append(["answers", *(str(len(result.rollouts)) for result in results.values())])
@@ -79,7 +83,7 @@ def generate(
     *,
     prompt: str | None = None,
     problem: str | None = None,
-    removal: Switch = "off",
+    removal: Switch = None,
     answers: int = 1,
     seed: int = 0,
     direction: DirectionFile = None,
@@ -117,6 +121,7 @@ def generate(
     settings = settings_for(checkpoint, study, model, overrides)
     question = prompt if prompt is not None else find_problem(settings, problem)
     using = removal_for(checkpoint, direction, strength, scope, add)
+    removal = removal or ("both" if direction or strength is not None or scope or add else "off")
     texts = caft.generate(settings, question, checkpoint, removal=removal, using=using, answers=answers, seed=seed)
     console = Console()
     console.print(plain(question if isinstance(question, str) else question.messages[-1]["content"]))
