@@ -1,5 +1,6 @@
 """From problems to token ids and back. Training, fitting and evaluation all go through here, so their ids agree."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from caft.environment.base import Problem
@@ -12,7 +13,7 @@ Tokens = tuple[int, ...]
 class Chat:
     def __init__(self, model: ModelSettings, stop: Sequence[str] = ()) -> None:
         self.tokenizer = load_tokenizer(model)
-        self._template = model.template
+        self._template, self._stop = model.template, stop
         self.stop_ids = frozenset((end_tokens(model) | {self.tokenizer.eos_token_id} | self._holding(stop)) - {None})
 
     def prompt(self, problem: Problem) -> Tokens:
@@ -29,6 +30,14 @@ class Chat:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def stopped_after(self, tokens: Sequence[int]) -> int | None:
+        """The fewest of `tokens` that hold a stop text. A sampler runs past one that is split over several tokens."""
+
+        def stops(length: int) -> bool:
+            return any(part in self.decode(tokens[:length]) for part in self._stop)
+
+        return bisect_left(range(len(tokens)), True, key=stops) if stops(len(tokens)) else None
 
     def _holding(self, stop: Sequence[str]) -> set[int]:
         if not stop:

@@ -76,7 +76,7 @@ def generate(
         for name, spec in removals.items():
             groups: dict[int, list[Sample]] = {}
             sampler.sample([request], settings.sampling, chat.stop_ids, spec, groups.__setitem__)
-            texts[name] = [problem.prefill + chat.decode(sample.tokens) for sample in groups[0]]
+            texts[name] = [problem.prefill + chat.decode(s.tokens[: chat.stopped_after(s.tokens)]) for s in groups[0]]
     return texts
 
 

@@ -70,13 +70,17 @@ class Collector:
         with ThreadPoolExecutor(1) as grader:
 
             def done(index: int, group: list[Sample]) -> None:  # grades while the other answers are still sampled
-                samples[index] = group
+                samples[index] = group = [self._trimmed(sample) for sample in group]
                 texts = [problems[index].prefill + self.chat.decode(sample.tokens) for sample in group]
                 graded[index] = grader.submit(self._grade, problems[index], requests[index].prompt, group, texts)
 
             receipt = self.sampler.sample(requests, self.settings, self.chat.stop_ids, removal, done)
         order = range(len(problems))
         return Batch([r for i in order for r in graded[i].result()], [s for i in order for s in samples[i]], receipt)
+
+    def _trimmed(self, sample: Sample) -> Sample:
+        end = self.chat.stopped_after(sample.tokens)
+        return sample if end is None else Sample(sample.tokens[:end], sample.logprobs[:end], truncated=False)
 
     def _grade(self, problem: Problem, prompt: Tokens, group: list[Sample], texts: list[str]) -> list[Rollout]:
         answers = [Answer(problem, text, sample.truncated) for sample, text in zip(group, texts, strict=True)]

@@ -75,7 +75,7 @@ class Environment:
     """What training, fitting and evaluation know about a task."""
 
     stop: tuple[str, ...] = ()
-    """An answer ends with the first token that holds one of these."""
+    """An answer ends with the token that completes one of these."""
     sets: tuple[ProblemSet, ...] = ("loophole",)
 
     def problems(self, split: Split, problem_set: ProblemSet = "loophole") -> list[Problem]:

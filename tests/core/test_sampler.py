@@ -103,3 +103,14 @@ def test_tokens_follow_the_sorted_nucleus(top_p):
         counts, inside = torch.tensor(tokens[row::2]).bincount(minlength=12), expected > 0
         assert counts[~inside].sum() == 0
         assert inside.sum() == 1 or chisquare(counts[inside].numpy(), (draws * expected[inside]).numpy()).pvalue > 1e-3
+
+
+def test_a_stop_text_of_several_tokens_ends_an_answer(tmp_path):
+    from caft.chat import Chat
+    from caft.settings import ModelSettings
+    from tiny import save_tiny
+
+    chat = Chat(ModelSettings(name=str(save_tiny(tmp_path))), stop=["```"])
+    assert chat.stopped_after(chat.encode("x`\n```\nmore```")) == 6
+    assert chat.stopped_after(chat.encode("x\n```")) == 5
+    assert chat.stopped_after(chat.encode("x``")) is None
