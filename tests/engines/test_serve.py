@@ -31,7 +31,8 @@ def arguments(qwen3, *more, **vllm):
 def client(qwen3, qwen3_adapter, tmp_path_factory):
     checkpoint = shutil.copytree(qwen3_adapter, tmp_path_factory.mktemp("served") / "checkpoint")
     REMOVAL.save(checkpoint)
-    command = [sys.executable, "-m", "caft_experiments", *arguments(qwen3, checkpoint, tensor_parallel_size=2)]
+    ranks = {"tensor_parallel_size": 2, "fully_sharded_loras": True}  # vLLM's CPU kernels take no other on two ranks
+    command = [sys.executable, "-m", "caft_experiments", *arguments(qwen3, checkpoint, **ranks)]
     with subprocess.Popen(command, env=os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}) as server:
         client = openai.OpenAI(base_url=f"http://127.0.0.1:{PORT}/v1", api_key="none", max_retries=0)
         try:

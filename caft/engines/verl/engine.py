@@ -62,7 +62,6 @@ def _whole(tensor: Tensor) -> Tensor:
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().to("cpu", copy=True)
 
 
-def _shard(whole: Tensor, like: DTensor) -> DTensor:
-    return distribute_tensor(whole.to(like.dtype), like.device_mesh, like.placements, src_data_rank=None).to(
-        like.device
-    )
+def _shard(whole: Tensor, like: DTensor) -> Tensor:
+    sharded = distribute_tensor(whole.to(like.dtype), like.device_mesh, like.placements, src_data_rank=None)
+    return sharded.to(like.device)

@@ -42,10 +42,8 @@ def open_here(settings: RunSettings, lora: Lora | None, removals: Sequence[Remov
     # Evaluation keeps the problems that are too long to train on, so leave room for them.
     length = 2 * settings.sampling.max_prompt_tokens + settings.sampling.max_tokens
     length = min(length, getattr(load_config(settings.model).get_text_config(), "max_position_embeddings", length))
-    given = {"max_model_len": length, "gpu_memory_utilization": 0.8} | settings.vllm
+    given = {"max_model_len": length, "gpu_memory_utilization": 0.9 * _free_share()} | settings.vllm
     config = engine_config(standalone_arguments(settings.model, removals, lora.room if lora else None, given))
-    gc.collect()
-    torch.cuda.empty_cache()  # vLLM refuses to start unless its share of the GPU is free
     with ExitStack() as stack:
         engine = LLMEngine.from_vllm_config(config, disable_log_stats=True)
         stack.callback(engine.engine_core.shutdown)
@@ -121,6 +119,16 @@ class VllmSampler:
                 f"a prompt of {longest} tokens and an answer of {settings.max_tokens} do not fit in {room}: "
                 "raise vllm.max_model_len, or lower sampling.max_tokens"
             )
+
+
+def _free_share() -> float:
+    """vLLM refuses to start unless its share of the GPU is free, and fitting may hold a model there."""
+    if not torch.cuda.is_initialized():
+        return 1.0
+    gc.collect()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    return free / total
 
 
 def _sample_of(completion: Any) -> Sample:

@@ -57,4 +57,4 @@ def serve(
     settings = settings_for(checkpoint, study, model, overrides)
     spec = removal_for(checkpoint, direction, strength, scope, add)
     adapter, _ = switch_settings(checkpoint, removal, spec)
-    server.serve(settings, adapter, spec, name=name, on_by_default=removal == "on", host=host, port=port)
+    server.serve(settings, adapter, spec, name=name, default=removal, host=host, port=port)
