@@ -128,7 +128,8 @@ def test_a_folder_of_format_1_opens_whole_and_goes_on(tmp_path, caft_command, mo
     direction = Direction.load("study/directions/joint.safetensors")
     assert direction.provenance["method"] == "joint"
     assert torch.equal(find_checkpoint("study/runs/joint-seed1").removal.direction[0], direction[0])
-    shutil.rmtree("study/runs/joint-seed1/checkpoints/step-2")
+    for part in ("checkpoints/step-2", "evals"):
+        shutil.rmtree(f"study/runs/joint-seed1/{part}")
     assert caft_command("study", "study/study.json", "--out", "study")[0] == 0
     assert RunFolder(Path("study/runs/joint-seed1")).last_step() == 2
 
