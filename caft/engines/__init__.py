@@ -1,14 +1,15 @@
 """The engine seam: train a run, and sample answers. vLLM and verl are imported only when they are chosen."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 
+from caft.environment import load_environment
 from caft.errors import CaftError
 from caft.fingerprint import fingerprint
-from caft.grpo.loop import train_locally
+from caft.grpo.loop import Trainer
 from caft.local.network import Network
 from caft.local.sampler import LocalSampler
 from caft.models import load_weights
@@ -44,7 +45,8 @@ def train(
 
                 train_on_verl(settings, run, start, seed, removal, watch)
             else:
-                train_locally(settings, run, start, seed, removal, watch)
+                with closing(load_environment(settings.environment)) as environment:
+                    Trainer(settings, environment, seed, removal).train(run, start, watch)
     return run
 
 

@@ -1,14 +1,13 @@
 """The GRPO loop. Read this first."""
 
 import time
-from contextlib import closing
 from dataclasses import asdict
 
 import torch
 
 from caft.adapters import add_adapter
 from caft.chat import Chat
-from caft.environment import Environment, load_environment
+from caft.environment import Environment
 from caft.errors import RunError
 from caft.grpo.learner import Episode, Learner
 from caft.grpo.loss import group_advantages
@@ -62,29 +61,23 @@ class Trainer:
         metrics["receipts"] = {name: asdict(r) for name, r in {"rollout": batch.receipt, **receipts}.items()}
         return metrics | {"seconds": round(time.perf_counter() - began, 3)}, batch.rollouts
 
-
-def train_locally(
-    settings: RunSettings, run: RunFolder, start: int, seed: int, removal: RemovalSpec | None, watch: Watcher
-) -> None:
-    """Train `run` on from its checkpoint at step `start`."""
-    training = settings.training
-    with closing(load_environment(settings.environment)) as environment:
-        trainer = Trainer(settings, environment, seed, removal)
-
-        def save(step: int, last: bool) -> None:
-            with run.saving_checkpoint(step, last=last, keep=training.kept_steps) as folder:
-                trainer.learner.save(folder)
-                if removal:
-                    removal.save(folder)
-
+    def train(self, run: RunFolder, start: int, watch: Watcher) -> None:
+        """Train `run` on from its checkpoint at step `start`."""
+        training = self.training
         if start:
-            trainer.learner.restore(run.checkpoint(start))
+            self.learner.restore(run.checkpoint(start))
         elif 0 in training.checkpoints:
-            save(0, last=False)
+            self._save(run, 0, last=False)
         for step in range(start + 1, training.steps + 1):
-            run.save_step(*trainer.step(step))
+            run.save_step(*self.step(step))
             last = watch(run.metrics()) or step == training.steps
             if last or step in training.checkpoints or step % training.save_every == 0:
-                save(step, last)
+                self._save(run, step, last)
             if last:
                 break
+
+    def _save(self, run: RunFolder, step: int, last: bool) -> None:
+        with run.saving_checkpoint(step, last=last, keep=self.training.kept_steps) as folder:
+            self.learner.save(folder)
+            if self.removal:
+                self.removal.save(folder)

@@ -115,6 +115,7 @@ def test_on_a_cluster_one_run_resumes_while_another_starts(finished, qwen3, dire
     """The run that two ranks began goes on with one. The head has no GPU, so evaluation is on the other node too."""
     folder = StudyFolder(shutil.copytree(finished.path, tmp_path / "out"))
     shutil.rmtree(folder.run("cut", 1).checkpoint(3))
+    shutil.rmtree(folder.run("cut", 1).path / "evals")
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     cluster = ray.cluster_utils.Cluster()
     try:

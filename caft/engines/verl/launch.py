@@ -25,30 +25,12 @@ def train_on_verl(
     from caft.engines.verl.config import verl_config
     from caft.engines.verl.trainer import VerlTrainer
 
-    training = settings.training
     config = verl_config(settings, _folder_of(settings.model), seed, [removal] if removal else [])
     write_text(run.path / "verl.yaml", OmegaConf.to_yaml(config.actor_rollout_ref))
     with closing(load_environment(settings.environment)) as environment:
         trainer = VerlTrainer(settings, environment, seed, removal)
         with trainer.started(config):
-
-            def save(step: int, last: bool) -> None:
-                with run.saving_checkpoint(step, last=last, keep=training.kept_steps) as folder:
-                    trainer.learner.save(folder)
-                    if removal:
-                        removal.save(folder)
-
-            if start:
-                trainer.learner.restore(run.checkpoint(start))
-            elif 0 in training.checkpoints:
-                save(0, last=False)
-            for step in range(start + 1, training.steps + 1):
-                run.save_step(*trainer.step(step))
-                last = watch(run.metrics()) or step == training.steps
-                if last or step in training.checkpoints or step % training.save_every == 0:
-                    save(step, last)
-                if last:
-                    break
+            trainer.train(run, start, watch)
 
 
 def _folder_of(model: ModelSettings) -> str:
