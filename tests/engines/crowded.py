@@ -5,6 +5,7 @@ It is also a program, for the ways of running that vLLM settles at import: `pyth
 
 import json
 import sys
+from itertools import cycle
 from pathlib import Path
 from random import Random
 
@@ -89,19 +90,22 @@ def _errors(reference, cases, outputs):
 
 
 def _sampled(sampler, reference, lengths, tokens):
-    """Through the `Sampler` seam, at the study's temperature and top-p, with answers that stop early."""
+    """Through the `Sampler` seam, at the study's temperature and top-p.
+
+    In every other round answers stop early. In the rest none does, so they outgrow the cache and some are preempted.
+    """
     settings = SamplingSettings(temperature=0.7, top_p=0.95, max_tokens=tokens)
     requests = [Request(prompt_of(length), (1, 2, 3, 4)) for length in lengths]
     errors, receipts, endings = [], [], set()
-    for removal in CHOICES:
+    for removal, stop_ids in zip(CHOICES, cycle([STOP_IDS, ()])):
         groups = {}
-        receipt = sampler.sample(requests, settings, STOP_IDS, removal, groups.__setitem__)
+        receipt = sampler.sample(requests, settings, stop_ids, removal, groups.__setitem__)
         answers = [(requests[index].prompt, sample) for index, group in groups.items() for sample in group]
         errors += [gaps(reference, prompt, s.tokens, s.logprobs, removal, 0.7) for prompt, s in answers]
         in_prompts = sum(len(prompt) - 1 for prompt, _ in answers) if removal and removal.scope == "all" else 0
         due = in_prompts + sum(len(sample.tokens) for _, sample in answers) if removal else 0
         receipts.append([due, receipt.expected, receipt.edited])
-        endings |= {(s.truncated, s.tokens[-1] in STOP_IDS, len(s.tokens) == tokens or None) for _, s in answers}
+        endings |= {(s.truncated, s.tokens[-1] in stop_ids, len(s.tokens) == tokens or None) for _, s in answers}
     return {"sampled": _summary(errors), "receipts": receipts, "endings": [list(ending) for ending in endings]}
 
 

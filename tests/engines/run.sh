@@ -54,4 +54,15 @@ if [ "$marks" != gpu ]; then
   export OMP_NUM_THREADS=1 VLLM_CPU_OMP_THREADS_BIND=nobind TORCHDYNAMO_DISABLE=1
 fi
 cd "$here"
-exec ./loopback.sh "$python" -m pytest -c "$root/pyproject.toml" -p no:cacheprovider -p no:asyncio -m "$marks" "$@"
+pytest=(./loopback.sh "$python" -m pytest -c "$root/pyproject.toml" -p no:cacheprovider -p no:asyncio -m "$marks")
+if [ $# -gt 0 ] || [ "$marks" = gpu ]; then exec "${pytest[@]}" "$@"; fi
+
+# Two halves of about equal length run side by side, each with a network and processes of its own.
+log=$(mktemp)
+trap 'rm -f "$log"' EXIT
+"${pytest[@]}" test_verl_study.py > "$log" 2>&1 &
+status=0
+"${pytest[@]}" --ignore test_verl_study.py || status=$?
+wait $! || status=$?
+cat "$log"
+exit $status

@@ -141,22 +141,26 @@ def test_on_a_cluster_one_run_resumes_while_another_starts(finished, qwen3, dire
     assert all(receipt["edited"] == 0 for receipt in folder.run("baseline", 1).metrics()[0]["receipts"].values())
 
 
-def check_preflight(tmp_path, values, capsys):
+def check_preflight(tmp_path, values, capfd):
     main(["preflight", study_file(tmp_path, values)])
-    said = capsys.readouterr().out
+    said = capfd.readouterr().out
     print(said)
     assert "The preflight passed" in said and "Not shown" not in said
     assert ", kl 0, " in said.split("step 2")[0] and said.count("reference edited") == 2
 
 
-def test_the_preflight_on_qwen3_5(tmp_path, capsys):
-    overrides = ["actor_rollout_ref.model.use_fused_kernels=True"]
+def test_the_preflight_on_qwen3_5(tmp_path, capfd):
+    """With no prefix cache: vLLM copies a cached recurrent state with a kernel that needs a GPU."""
+    overrides = [
+        "actor_rollout_ref.model.use_fused_kernels=True",
+        "actor_rollout_ref.rollout.enable_prefix_caching=False",
+    ]
     values = tiny_run(save_model(tmp_path / "model", "qwen3.5"), dtype="bfloat16", overrides=overrides)
     values["training"] |= {"prompts": 2, "gradient_checkpointing": False}
-    check_preflight(tmp_path, values, capsys)
+    check_preflight(tmp_path, values, capfd)
 
 
 @pytest.mark.gpu
-def test_the_preflight_with_cuda_graphs_and_sleep_in_bfloat16(qwen3, tmp_path, capsys, monkeypatch):
+def test_the_preflight_with_cuda_graphs_and_sleep_in_bfloat16(qwen3, tmp_path, capfd, monkeypatch):
     monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
-    check_preflight(tmp_path, tiny_run(qwen3, dtype="bfloat16"), capsys)
+    check_preflight(tmp_path, tiny_run(qwen3, dtype="bfloat16"), capfd)

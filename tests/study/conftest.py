@@ -1,5 +1,3 @@
-import signal
-
 import pytest
 
 from caft.environment import EnvironmentSettings, load_environment
@@ -30,13 +28,11 @@ def caft_command(capsys):
     """Runs the command line, and gives its status and all that it printed."""
 
     def run(*arguments):
-        handler, status = signal.getsignal(signal.SIGTERM), 0
+        status = 0
         try:
             main([str(argument) for argument in arguments])
         except SystemExit as stop:
             status = stop.code
-        finally:
-            signal.signal(signal.SIGTERM, handler)
         return status, "".join(capsys.readouterr())
 
     return run
