@@ -39,6 +39,7 @@ def start(study_file, out, trap=None):
     """`caft study` in a process of its own. `trap` is (owner, name, nth call, what happens then)."""
 
     def work():
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
         if trap:
             owner, name, nth, happen = trap
             real, calls = getattr(owner, name), []
