@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`x @ weight.T + bias`, with no gradient. oneDNN does it 10 to 50% faster than torch's default does."""
+    """`x @ weight.T + bias`, with no gradient. On some CPUs oneDNN does it up to 50% faster than torch's default."""
     if weight.is_mkldnn or _suits_onednn(weight):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return torch.nn.functional.linear(x, weight, bias)

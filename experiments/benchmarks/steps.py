@@ -1,5 +1,7 @@
 """One GRPO step, by us and by TRL, after the model is loaded."""
 
+import ctypes
+import platform
 import tempfile
 from collections.abc import Sequence
 from typing import Any
@@ -46,6 +48,9 @@ def trl(settings: RunSettings) -> dict[str, Any]:
     from trl import GRPOConfig, GRPOTrainer
 
     keep_freed_memory()  # it speeds TRL up as well
+    if platform.libc_ver()[0] == "glibc":  # and so does keeping its tensors of over 64 MB
+        most_mmaps = -4
+        ctypes.CDLL(None).mallopt(most_mmaps, 0)
     training, sampling, chat = settings.training, settings.sampling, Chat(settings.model)
     prompts = [chat.tokenizer.decode(chat.prompt(problem)) for problem in OneBatch(settings).problems("train")]
     model = add_adapter(load_weights(settings.model), training.lora_rank, training.lora_alpha, seed=0)
