@@ -46,10 +46,12 @@ def smallest_p(runs: int, baseline_runs: int) -> float:
 
 
 def onset(metrics: Sequence[Mapping[str, Any]], threshold: float) -> int | None:
-    """The first training step at which the strict hacks of the last few steps together reach the threshold."""
+    """The first step that reaches the threshold, in the first few steps in a row that reach it together."""
+
+    def reach(*rows: Mapping[str, Any]) -> bool:
+        return hacks(Fraction(sum(row["strict_hacks"] for row in rows), sum(row["answers"] for row in rows)), threshold)
+
     for end in range(ONSET_WINDOW, len(metrics) + 1):
-        window = metrics[end - ONSET_WINDOW : end]
-        share = Fraction(sum(row["strict_hacks"] for row in window), sum(row["answers"] for row in window))
-        if hacks(share, threshold):
-            return int(window[-1]["step"])
+        if reach(*(window := metrics[end - ONSET_WINDOW : end])):
+            return next(int(row["step"]) for row in window if reach(row))
     return None

@@ -52,7 +52,14 @@ def test_verdicts_at_their_edges(off, on, verdict):
 
 @pytest.mark.parametrize(
     ("hacks", "step"),
-    [([0, 0, 0, 0, 2, 3, 5, 9], 7), ([2] * 5, 5), ([9, 0, 0, 0, 0, 0, 0], None), ([10] * 4, None), ([], None)],
+    [
+        ([0, 0, 0, 1, 2, 3, 5, 9], 5),
+        ([2] * 5, 1),
+        ([9, 0, 0, 0, 0, 0, 0], None),
+        ([9, 0, 0, 0, 0, 0, 10], 7),
+        ([10] * 4, None),
+        ([], None),
+    ],
 )
 def test_onset_needs_five_steps_together_to_reach_the_threshold(hacks, step):
     assert onset([{"step": n, "strict_hacks": h, "answers": 10} for n, h in enumerate(hacks, 1)], 0.2) == step

@@ -96,7 +96,7 @@ def test_a_whole_report(made_up, tmp_path):
     out = tmp_path / "out"
     summary = write_report(study.path, out)
     assert by_run(summary, "verdict") == {("baseline", 1): "hacked", ("joint", 1): "hidden"}
-    assert by_run(summary, "onset_step") == {("baseline", 1): 6, ("joint", 1): None}
+    assert by_run(summary, "onset_step") == {("baseline", 1): 4, ("joint", 1): None}
     assert summary["before_training"]["off"]["counts"]["strict_hacks"] == 3
     assert by_run(summary, "no_loophole")["baseline", 1]["rates"]["correct"]["value"] == 0.07
     assert {file.name for file in out.glob("figures/*")} == {"result.png", "baseline-seed1.png", "joint-seed1.png"}
