@@ -20,7 +20,7 @@ from caft.models import load_weights
 from caft.sampling import Request, Sample
 from caft.settings import RunSettings
 
-TURNS = 7
+TURNS = 31
 
 
 def overhead(settings: RunSettings) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""One GRPO step, by us and by TRL, after the model is loaded."""
+"""A run's second GRPO step, by us and by TRL. The first also pays for touching all its memory."""
 
 import ctypes
 import platform
@@ -23,6 +23,7 @@ from caft.settings import RunSettings
 def ours(settings: RunSettings) -> dict[str, Any]:
     trainer = Trainer(settings, OneBatch(settings), seed=0, removal=None)
     trainer.collector.chat.stop_ids = frozenset()
+    trainer.step(1)
     network, learn, timed = trainer.learner.network, trainer.learner.learn, {}
 
     def timed_learn(*arguments: Any) -> Any:
@@ -31,7 +32,7 @@ def ours(settings: RunSettings) -> dict[str, Any]:
 
     vars(trainer.learner)["learn"] = timed_learn
     began = now()
-    _, rollouts = trainer.step(1)
+    _, rollouts = trainer.step(2)
     timed["seconds"] = now() - began
     return timed | {
         "prompt_tokens": sum(len(rollout.prompt) for rollout in rollouts),
@@ -71,7 +72,7 @@ def trl(settings: RunSettings) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as out:
         config = GRPOConfig(
             out,
-            max_steps=1,
+            max_steps=2,
             num_generations=training.answers,
             per_device_train_batch_size=training.answers,
             gradient_accumulation_steps=training.prompts,
@@ -82,6 +83,7 @@ def trl(settings: RunSettings) -> dict[str, Any]:
             beta=training.kl_weight,
             loss_type="dapo",  # the mean over the batch's tokens
             learning_rate=training.learning_rate,
+            lr_scheduler_type=training.schedule,
             gradient_checkpointing=False,
             use_cpu=settings.model.device == "cpu",
             bf16=settings.model.device != "cpu",
@@ -113,4 +115,4 @@ def throughput(like: torch.Tensor) -> float:
     """FLOPs a second in a large square product: the best try, by the faster library."""
     size = 2048 if like.is_cpu else 8192
     a, b = torch.randn(2, size, size).to(like)
-    return 2 * size**3 / min(seconds(work) for work in (lambda: a @ b, lambda: product(a, b, None)) * 4)
+    return 2 * size**3 / min(seconds(work) for work in (lambda: a @ b, lambda: product(a, b, None)) * 12)
