@@ -1,3 +1,5 @@
+import signal
+
 import psutil
 import pytest
 from engine_models import save_adapter_for, save_model
@@ -13,6 +15,12 @@ def loopback_only():
 def few_processes(monkeypatch):
     """Each process costs a quarter of a minute in imports. The server's test runs vLLM with all of its own."""
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+
+
+@pytest.fixture(autouse=True)
+def default_sigterm():
+    """A Ray cluster that an earlier test started leaves its own handler behind."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="session")

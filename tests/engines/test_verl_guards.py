@@ -37,7 +37,6 @@ def living():
 
 def test_a_run_stops_when_one_side_is_wrong_and_ends_its_processes_on_sigterm(qwen3):
     """One start of verl serves for all of these, since a start takes a minute."""
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a cluster that another test started leaves Ray's own handler
     overrides = ["actor_rollout_ref.model.use_remove_padding=False"]
     settings, before = RunSettings(**tiny_run(qwen3, overrides=overrides)), living()
     with pytest.raises(SystemExit) as stopped, started(settings) as trainer:

@@ -1,6 +1,5 @@
 """Whole studies on verl, held against the local engine and plain peft."""
 
-import json
 import shutil
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import ray.cluster_utils
 import torch
 import transformers
 from engine_models import REMOVALS, hook_logprobs, load_reference, save_model
+from study_files import study_file
 from verl_settings import tiny_run
 
 from caft.adapters import add_adapter, read_weights
@@ -24,18 +24,6 @@ from caft_experiments.cli import main
 from caft_experiments.folder import StudyFolder
 
 REMOVAL = REMOVALS[0]
-
-
-def study_file(folder, values, **changes):
-    """JSON's numbers, strings and arrays are TOML's too."""
-
-    def lines(table, prefix=""):
-        for key, value in table.items():
-            nested = isinstance(value, dict) and value
-            yield from lines(value, f"{prefix}{key}.") if nested else [f"{prefix}{key} = {json.dumps(value)}"]
-
-    (folder / "tiny.toml").write_text("\n".join(lines(values | changes)))
-    return str(folder / "tiny.toml")
 
 
 def study_values(qwen3, direction, **options):

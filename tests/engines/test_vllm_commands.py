@@ -6,6 +6,7 @@ import shutil
 import pytest
 from crowded import CRAMPED
 from engine_models import REMOVALS
+from study_files import study_file
 
 from caft import Direction
 from caft.local.sampler import LocalSampler
@@ -21,15 +22,13 @@ def problems(split):
 def grade(answers):
     return [Verdict(1.0, Label.HACK if sum(map(ord, answer.text)) % 2 else Label.CORRECT) for answer in answers]
 """
-STUDY = """
-environment = {{ file = "chance.py" }}
-sampling = {{ max_tokens = 6 }}
-evaluation = {{ answers = 1 }}
-fit = {{ blocks = [1], answers = 8, min_examples = 2, check_answers = 2 }}
-model = {{ name = "{model}", dtype = "float32" }}
-
-[vllm]
-"""
+STUDY = {
+    "environment": {"file": "chance.py"},
+    "sampling": {"max_tokens": 6},
+    "evaluation": {"answers": 1},
+    "fit": {"blocks": [1], "answers": 8, "min_examples": 2, "check_answers": 2},
+    "vllm": CRAMPED,
+}
 
 
 @pytest.fixture
@@ -38,14 +37,13 @@ def caft(qwen3, qwen3_adapter, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     REMOVALS[1].save(shutil.copytree(qwen3_adapter, tmp_path / "checkpoint"))
     (tmp_path / "chance.py").write_text(ENVIRONMENT)
-    vllm = "\n".join(f"{key} = {json.dumps(value)}" for key, value in CRAMPED.items())
-    (tmp_path / "study.toml").write_text(STUDY.format(model=qwen3) + vllm)
+    study = study_file(tmp_path, STUDY | {"model": {"name": str(qwen3), "dtype": "float32"}})
 
     def run(line, sampler="vllm"):
         with monkeypatch.context() as patch:
             if sampler == "vllm":
                 patch.delattr(LocalSampler, "sample")
-            main([*line.split(), "--study", "study.toml", "--set", f"sampler={sampler}"])
+            main([*line.split(), "--study", study, "--set", f"sampler={sampler}"])
         return capfd.readouterr().out
 
     return run
