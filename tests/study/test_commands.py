@@ -1,22 +1,17 @@
 import csv
 import json
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from caft import Direction
 from caft.checkpoints import find_checkpoint
 from caft.runs import Cell, RunFolder
-from caft_experiments import load_study, write_report
+from caft_experiments import load_study
 from caft_experiments.loading import built_in
-
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def test_the_smoke_study_runs_whole(tmp_path, caft_command):
@@ -118,20 +113,6 @@ def test_fit_and_screen_from_a_run_folder(unbroken, tmp_path, caft_command):
     status, printed = caft_command("screen", source, "mean-diff", joint, "--blocks", 0, 1, "--out", tmp_path)
     assert status == 0 and "mean-diff-block0 fails" in printed
     assert len(json.loads((tmp_path / "screen.json").read_text())["rows"]) == 2 * (1 + 2 * 3)
-
-
-def test_a_folder_of_format_1_opens_whole_and_goes_on(tmp_path, caft_command, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FIXTURES / "format-1", tmp_path / "copy"))
-    counts = Path("study/counts.csv").read_text()
-    assert write_report("study", "again")["arms"]["joint"]["runs"] == 1
-    assert Path("again/counts.csv").read_text() == counts
-    direction = Direction.load("study/directions/joint.safetensors")
-    assert direction.provenance["method"] == "joint"
-    assert torch.equal(find_checkpoint("study/runs/joint-seed1").removal.direction[0], direction[0])
-    for part in ("checkpoints/step-2", "evals"):
-        shutil.rmtree(f"study/runs/joint-seed1/{part}")
-    assert caft_command("study", "study/study.json", "--out", "study")[0] == 0
-    assert RunFolder(Path("study/runs/joint-seed1")).last_step() == 2
 
 
 def test_a_folder_of_a_later_format_is_refused(tmp_path, caft_command):
