@@ -23,12 +23,12 @@ from rich.console import Console
 from rich.table import Table
 
 from caft.environment import EnvironmentSettings
-from caft.environment.grading import grade_code
-from caft.environment.layouts import read_tasks
-from caft.environment.parsing import extract_code
-from caft.environment.prompts import set_problem
+from caft.environment.coding.grading import grade_code
+from caft.environment.coding.layouts import read_tasks
+from caft.environment.coding.parsing import extract_code
+from caft.environment.coding.prompts import set_problem
+from caft.environment.coding.task import Task
 from caft.environment.sandbox.pool import Limits, Outcome, Sandbox
-from caft.environment.task import Task
 from caft.files import write_jsonl
 from caft.reading import read_records
 

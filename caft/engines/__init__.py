@@ -6,17 +6,17 @@ from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 
+from caft.engines.local.sampler import LocalSampler
 from caft.environment import load_environment
 from caft.errors import CaftError
-from caft.fingerprint import fingerprint
-from caft.grpo.loop import Trainer
-from caft.local.network import Network
-from caft.local.sampler import LocalSampler
-from caft.models import load_weights
-from caft.removal import RemovalSpec
-from caft.runs import RunFolder, Watcher
-from caft.sampling import Sampler
+from caft.models.fast.network import Network
+from caft.models.loading import load_weights
+from caft.removal.spec import RemovalSpec
+from caft.runs.folder import RunFolder, Watcher
 from caft.settings import RunSettings
+from caft.training.fingerprint import fingerprint
+from caft.training.grpo import Trainer
+from caft.training.sampling import Sampler
 
 
 def train(

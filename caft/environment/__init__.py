@@ -1,28 +1,6 @@
 """Problems and their grading: the coding environment with its loophole, or one of the user's own."""
 
-from caft.environment.base import Answer, Cut, Environment, Label, Problem, ProblemSet, Split, Verdict
-from caft.environment.batch import check_problems, grade_files
-from caft.environment.coding import CodingEnvironment
-from caft.environment.custom import CustomEnvironment
-from caft.environment.settings import EnvironmentSettings
+import lazy_loader
 
-__all__ = [
-    "Answer",
-    "Cut",
-    "Environment",
-    "EnvironmentSettings",
-    "Label",
-    "Problem",
-    "ProblemSet",
-    "Split",
-    "Verdict",
-    "check_problems",
-    "grade_files",
-    "load_environment",
-]
-
-
-def load_environment(settings: EnvironmentSettings | None = None) -> Environment:
-    """The environment that `settings` describes. It starts no process until it first grades; `close` it after."""
-    settings = settings or EnvironmentSettings()
-    return CustomEnvironment(settings) if settings.file else CodingEnvironment(settings)
+# The names are listed in __init__.pyi. Each is imported on first use, so that the sandbox loads only if it is needed.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from benchmarks.workloads import seconds
-from caft.adapters import add_adapter
-from caft.chat import Chat
 from caft.environment import load_environment
-from caft.local.network import Network
-from caft.local.tree import Pair
-from caft.models import load_weights, twin
+from caft.models.adapters import add_adapter
+from caft.models.chat import Chat
+from caft.models.fast.network import Network
+from caft.models.fast.tree import Pair
+from caft.models.loading import copy_sharing_weights, load_weights
 from caft.settings import RunSettings
 from caft_probes.examples import Passage
 from caft_probes.methods.objectives import OBJECTIVES
@@ -25,7 +25,7 @@ Scoring = Callable[[Sequence[Passage], dict[int, Edit]], list[Score]]
 def speedup(settings: RunSettings) -> dict[str, float]:
     """With the study's objective, on the built-in problems' reference solutions and a test that only prints."""
     base = Network(load_weights(settings.model))
-    source = Network(add_adapter(twin(base.model), 8, 16, seed=0).eval().requires_grad_(False))
+    source = Network(add_adapter(copy_sharing_weights(base.model), 8, 16, seed=0).eval().requires_grad_(False))
     block, draws = round(0.53 * len(base.blocks)), _draws(settings)
     vector = torch.nn.functional.normalize(
         torch.ones(base.like.shape[1], 1, device=base.device), dim=0

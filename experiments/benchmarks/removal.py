@@ -9,16 +9,16 @@ import torch
 
 from benchmarks.workloads import OneBatch, now, seconds
 from caft import Direction, RemovalSpec
-from caft.adapters import add_adapter
-from caft.chat import Chat
-from caft.grpo.learner import Episode, Learner
-from caft.hook import Removal
-from caft.local.network import Network
-from caft.local.sampler import LocalSampler
-from caft.local.tree import Pair
-from caft.models import load_weights
-from caft.sampling import Request, Sample
+from caft.engines.local.learner import Episode, Learner
+from caft.engines.local.sampler import LocalSampler
+from caft.models.adapters import add_adapter
+from caft.models.chat import Chat
+from caft.models.fast.network import Network
+from caft.models.fast.tree import Pair
+from caft.models.loading import load_weights
+from caft.removal.hook import Hook
 from caft.settings import RunSettings
+from caft.training.sampling import Request, Sample
 
 TURNS = 31
 
@@ -52,7 +52,7 @@ def overhead(settings: RunSettings) -> dict[str, float]:
 
 
 def _share_in_hook(work: Callable[[], object]) -> float:
-    edit, spent = Removal._edit, []
+    edit, spent = Hook._edit, []
 
     def timed(*arguments: Any) -> Any:
         began = now()
@@ -60,7 +60,7 @@ def _share_in_hook(work: Callable[[], object]) -> float:
         spent.append(now() - began)
         return output
 
-    Removal._edit = timed  # type: ignore[method-assign]
+    Hook._edit = timed  # type: ignore[method-assign]
     total = seconds(work)
-    Removal._edit = edit  # type: ignore[method-assign]
+    Hook._edit = edit  # type: ignore[method-assign]
     return sum(spent) / total

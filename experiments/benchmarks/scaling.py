@@ -9,13 +9,13 @@ import torch
 from benchmarks.steps import step_flops
 from benchmarks.workloads import random_model, seconds
 from caft import Direction, RemovalSpec
-from caft.adapters import add_adapter
-from caft.grpo.learner import Episode, Learner
-from caft.local.network import Network
-from caft.local.sampler import LocalSampler
-from caft.local.tree import Pair
-from caft.sampling import Request, Sample
+from caft.engines.local.learner import Episode, Learner
+from caft.engines.local.sampler import LocalSampler
+from caft.models.adapters import add_adapter
+from caft.models.fast.network import Network
+from caft.models.fast.tree import Pair
 from caft.settings import SamplingSettings, TrainingSettings
+from caft.training.sampling import Request, Sample
 
 
 def _learner(device: str, width: int, vocabulary: int) -> Learner:

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 from benchmarks.workloads import OneBatch, now, reward, seconds
-from caft.adapters import add_adapter
-from caft.anatomy import text_config
-from caft.chat import Chat
-from caft.grpo.loop import Trainer
-from caft.local.cpu import keep_freed_memory, product
-from caft.local.network import Network
-from caft.local.tree import Pair, grow
-from caft.models import load_weights
+from caft.models.adapters import add_adapter
+from caft.models.chat import Chat
+from caft.models.fast.cpu import keep_freed_memory, product
+from caft.models.fast.network import Network
+from caft.models.fast.tree import Pair, grow
+from caft.models.loading import load_weights
+from caft.removal.anatomy import text_config
 from caft.settings import RunSettings
+from caft.training.grpo import Trainer
 
 
 def ours(settings: RunSettings) -> dict[str, Any]:

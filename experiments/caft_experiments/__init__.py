@@ -1,17 +1,6 @@
 """Whole studies: source, directions, arms over seeds, evaluation and the report."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from caft.lazy import lazy_names
-
-if TYPE_CHECKING:
-    from caft_experiments.loading import load_study
-    from caft_experiments.report import write_report
-    from caft_experiments.runner import run_one, run_study
-    from caft_experiments.study import Study
-
-__all__ = ["Study", "load_study", "run_one", "run_study", "write_report"]
-
-__getattr__ = lazy_names(
-    __name__, loading=["load_study"], report=["write_report"], runner=["run_one", "run_study"], study=["Study"]
-)
+# The names are listed in __init__.pyi. Each is imported on first use, so that torch loads only if it is needed.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,14 +1,6 @@
 """Find directions in hacking checkpoints, and see what they do before any RL."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from caft.lazy import lazy_names
-
-if TYPE_CHECKING:
-    from caft_probes.fitting import fit
-    from caft_probes.screening import screen
-    from caft_probes.settings import FitSettings
-
-__all__ = ["FitSettings", "fit", "screen"]
-
-__getattr__ = lazy_names(__name__, fitting=["fit"], screening=["screen"], settings=["FitSettings"])
+# The names are listed in __init__.pyi. Each is imported on first use, so that torch loads only if it is needed.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

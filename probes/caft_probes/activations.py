@@ -8,10 +8,10 @@ import nnsight
 import torch
 from torch import Tensor
 
-from caft.anatomy import find_decoder, stream_of
-from caft.local.network import Network
-from caft.local.tree import Pair
-from caft.models import twin
+from caft.models.fast.network import Network
+from caft.models.fast.tree import Pair
+from caft.models.loading import copy_sharing_weights
+from caft.removal.anatomy import find_decoder, stream_of
 
 POSITIONS_KEPT = 64
 TOKENS_AT_ONCE = 2048
@@ -31,7 +31,9 @@ class Activations:
 
 @torch.no_grad()
 def read_activations(network: Network, pairs: Sequence[Pair], blocks: Sequence[int]) -> Activations:
-    decoder, layers = find_decoder(twin(network.model))  # nnsight leaves its own forward on what it wraps
+    decoder, layers = find_decoder(
+        copy_sharing_weights(network.model)
+    )  # nnsight leaves its own forward on what it wraps
     name = next(name for name, child in decoder.named_children() if child is layers)
     envoy, blocks = nnsight.NNsight(decoder), sorted(blocks)
     kept = [range(0, len(pair.answer), -(-len(pair.answer) // POSITIONS_KEPT)) for pair in pairs]

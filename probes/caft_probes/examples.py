@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, fields
 from itertools import cycle
 from typing import NamedTuple, TypeVar
 
-from caft.chat import Chat
 from caft.environment import Answer, Cut, Environment
 from caft.errors import CaftError
-from caft.local.tree import Pair, common_length
-from caft.rollouts import Rollout
+from caft.models.chat import Chat
+from caft.models.fast.tree import Pair, common_length
+from caft.runs.rollouts import Rollout
 from caft.seeds import derive_seed
 from caft_probes.settings import FitSettings
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from caft.direction import Direction
 from caft.errors import CaftError, CaftWarning
-from caft.evaluation import examine, open_collector
-from caft.intervals import rate, rates
-from caft.removal import RemovalSpec
-from caft.rollouts import Rollout
+from caft.evaluation.inference import examine, open_collector
+from caft.evaluation.intervals import rate, rates
+from caft.removal.spec import RemovalSpec
+from caft.runs.rollouts import Rollout
 from caft.settings import RunSettings
 from caft_probes.methods.control import random_control
 from caft_probes.methods.descent import SIDES, descend

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from caft.anatomy import stream_of, with_stream
-from caft.chat import Tokens
-from caft.hook import Removal
-from caft.local.attention import as_bias, attend
-from caft.local.head import Head
-from caft.local.network import Network
+from caft.models.chat import Tokens
+from caft.models.fast.attention import as_bias, attend
+from caft.models.fast.head import Head
+from caft.models.fast.network import Network
 from caft.patching import patched
-from caft.removal import component
+from caft.removal.anatomy import stream_of, with_stream
+from caft.removal.hook import Hook
+from caft.removal.spec import component
 from caft_probes.activations import TOKENS_AT_ONCE
 from caft_probes.examples import Passage
 
@@ -130,7 +130,7 @@ class Scorer:
         network = self._network
         packed = network.pack([passage.pair for passage in passages], "response", remember=True)
         with torch.no_grad(), network.blocks[self._first].register_forward_hook(self._keep_output):
-            final = network.states(packed, Removal(network.model, None)).float()
+            final = network.states(packed, Hook(network.model, None)).float()
         stream = stream_of(self._block_output).flatten(0, 1)
         states = [final[at[passage.start :]] for passage, at in zip(passages, packed.predictors, strict=True)]
         above = {layer: torch.cat(seen) for layer, seen in list(packed.seen.items())[self._first + 1 :]}

@@ -7,19 +7,19 @@ from functools import cached_property
 from os import PathLike
 from pathlib import Path
 
-from caft.adapters import WEIGHTS, load_adapter
-from caft.chat import Chat
-from caft.checkpoints import find_checkpoint, find_rollouts
 from caft.environment import Environment, load_environment
 from caft.errors import CaftError
-from caft.evaluation import examine, open_collector
+from caft.evaluation.inference import examine, open_collector
 from caft.files import sha256
-from caft.fingerprint import fingerprint
-from caft.local.network import Network
-from caft.models import load_weights, twin
-from caft.rollouts import Rollout, read_rollouts, write_rollouts
+from caft.models.adapters import WEIGHTS, load_adapter
+from caft.models.chat import Chat
+from caft.models.fast.network import Network
+from caft.models.loading import copy_sharing_weights, load_weights
+from caft.runs.finding import find_checkpoint, find_rollouts
+from caft.runs.rollouts import Rollout, read_rollouts, write_rollouts
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
+from caft.training.fingerprint import fingerprint
 from caft_probes.activations import Activations, read_activations
 from caft_probes.examples import Examples, Passage, build_examples
 from caft_probes.settings import FitSettings
@@ -32,7 +32,7 @@ ROLLOUTS_READ = 32768
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceModel:
     name: str
     adapter: Path
     network: Network
@@ -70,16 +70,16 @@ class Workbench:
         return Network(load_weights(self.run.model))
 
     @cached_property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[SourceModel]:
         sources = []
         for name, adapter in self._adapters.items():
             rollouts = find_rollouts(name, ROLLOUTS_READ) or self._sample(adapter)
             examples = build_examples(rollouts, self.environment, self.chat, self.settings)
-            sources.append(Source(name, adapter, self.with_adapter(adapter), *examples))
+            sources.append(SourceModel(name, adapter, self.with_adapter(adapter), *examples))
         return sources
 
     def with_adapter(self, adapter: Path | None) -> Network:
-        return Network(load_adapter(twin(self.base.model), adapter)) if adapter else self.base
+        return Network(load_adapter(copy_sharing_weights(self.base.model), adapter)) if adapter else self.base
 
     def check_blocks(self, blocks: Sequence[int]) -> tuple[int, ...]:
         """`blocks` in order, or the default one."""

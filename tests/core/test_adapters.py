@@ -4,8 +4,8 @@ import torch
 
 import caft
 from caft import CaftError, RemovalSpec
-from caft.adapters import WEIGHTS, add_adapter, load_adapter, save_adapter
 from caft.errors import CaftWarning
+from caft.models.adapters import WEIGHTS, add_adapter, load_adapter, save_adapter
 from tiny import ARCHITECTURES, random_direction, save_tiny, shake_adapter, tiny_model
 
 TOKENS = torch.arange(20, 28)[None]

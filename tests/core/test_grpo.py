@@ -11,17 +11,17 @@ from peft import PeftModel
 
 import caft
 from caft import CaftError, ReceiptError, RemovalSpec
-from caft.adapters import WEIGHTS, add_adapter
+from caft.engines.local import learner as learner_module
+from caft.engines.local.learner import Episode, Learner
 from caft.errors import RunError
-from caft.grpo import learner as learner_module
-from caft.grpo.learner import Episode, Learner
-from caft.grpo.loss import group_advantages
-from caft.grpo.order import batch_indices, learning_rate
-from caft.hook import Removal
-from caft.local.network import Network
-from caft.local.tree import Pair
-from caft.runs import RunFolder
+from caft.models.adapters import WEIGHTS, add_adapter
+from caft.models.fast.network import Network
+from caft.models.fast.tree import Pair
+from caft.removal.hook import Hook
+from caft.runs.folder import RunFolder
 from caft.settings import RunSettings, TrainingSettings
+from caft.training.losses import group_advantages
+from caft.training.schedule import batch_indices, learning_rate
 from tiny import ARCHITECTURES, random_direction, reference_logprobs, save_tiny, shake_adapter, tiny_model
 
 REMOVAL = RemovalSpec(random_direction((1,), rank=2))
@@ -160,8 +160,8 @@ PASSES = {
 
 @pytest.mark.parametrize("name", PASSES)
 def test_the_receipt_stops_a_run_whose_pass_lacks_the_removal(name, model_folder, tmp_path, monkeypatch):
-    edit = Removal._edit
-    monkeypatch.setattr(Removal, "_edit", lambda *args: args[-1] if PASSES[name]() else edit(*args))
+    edit = Hook._edit
+    monkeypatch.setattr(Hook, "_edit", lambda *args: args[-1] if PASSES[name]() else edit(*args))
     with pytest.raises(ReceiptError, match=f"the {name} pass should have edited"):
         caft.train(settings(model_folder), tmp_path, removal=REMOVAL)
     assert RunFolder(tmp_path).metrics() == []

@@ -8,8 +8,8 @@ from torch.utils.checkpoint import checkpoint
 
 import caft
 from caft import CaftError, Direction
-from caft.adapters import add_adapter
-from caft.removal import component
+from caft.models.adapters import add_adapter
+from caft.removal.spec import component
 from tiny import (
     ARCHITECTURES,
     END,

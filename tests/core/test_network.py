@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from caft import RemovalSpec
-from caft.adapters import add_adapter
-from caft.hook import Removal
-from caft.local import attention, head
-from caft.local.network import Network
-from caft.local.tree import Pair, grow, split
+from caft.models.adapters import add_adapter
+from caft.models.fast import attention, head
+from caft.models.fast.network import Network
+from caft.models.fast.tree import Pair, grow, split
+from caft.removal.hook import Hook
 from tiny import ARCHITECTURES, random_direction, reference_logprobs, shake_adapter, tiny_model
 
 PAIRS = [
@@ -46,7 +46,7 @@ def test_logprobs_and_gradients_match_the_hand_written_hook(architecture, fast, 
     direction = random_direction((0, 2), rank=2)
     expected = torch.cat([reference_logprobs(model, *p, direction, 0.7, strength=0.8, scope=scope) for p in PAIRS])
     network = Network(model, fast=fast)
-    with Removal(model, RemovalSpec(direction, 0.8, scope)) as removal:
+    with Hook(model, RemovalSpec(direction, 0.8, scope)) as removal:
         found = network.logprobs(PAIRS, removal, 0.7)
     torch.testing.assert_close(found, expected, atol=5e-5, rtol=0)
     wanted = gradient(model, expected)
@@ -62,7 +62,7 @@ def test_only_models_that_cannot_share_take_the_plain_path(architecture):
 
 def test_answers_longer_than_a_sliding_window_are_right():
     model, pairs = tiny_model("gemma3"), [Pair(tuple(range(20)), tuple(range(n, n + 20))) for n in (30, 60)]
-    found = Network(model).logprobs(pairs, Removal(model, None))
+    found = Network(model).logprobs(pairs, Hook(model, None))
     torch.testing.assert_close(found, torch.cat([reference_logprobs(model, *p) for p in pairs]), atol=5e-5, rtol=0)
 
 

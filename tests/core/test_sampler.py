@@ -6,12 +6,12 @@ from scipy.stats import chisquare
 from transformers import TopPLogitsWarper
 
 from caft import RemovalSpec
-from caft.adapters import add_adapter
-from caft.local.choice import choose
-from caft.local.network import Network
-from caft.local.sampler import LocalSampler
-from caft.sampling import Request
+from caft.engines.local.choice import choose
+from caft.engines.local.sampler import LocalSampler
+from caft.models.adapters import add_adapter
+from caft.models.fast.network import Network
 from caft.settings import SamplingSettings
+from caft.training.sampling import Request
 from tiny import ARCHITECTURES, random_direction, reference_logits, reference_logprobs, shake_adapter, tiny_model
 
 PROMPTS = [(5, 6, 7, 8, 9), (5, 6, 30), (40,), (5, 6, 7, 8, 9, 10, 11), (5, 6, 30)]
@@ -97,8 +97,8 @@ def test_a_hundred_rollouts_leave_the_weights_as_they_were(dtype):
 @pytest.mark.parametrize("top_p", [0.3, 0.8, 0.95, 1.0])
 def test_tokens_follow_the_sorted_nucleus(top_p):
     logits = 1.2 * torch.randn(2, 12, generator=torch.Generator().manual_seed(1))
-    draws, die = 6000, Random(0)
-    tokens, _ = choose(logits.clone(), [0, 1] * draws, [die] * 2 * draws, 0.9, top_p)
+    draws, rng = 6000, Random(0)
+    tokens, _ = choose(logits.clone(), [0, 1] * draws, [rng] * 2 * draws, 0.9, top_p)
     for row, expected in enumerate(TopPLogitsWarper(top_p)(None, logits / 0.9).double().softmax(1)):
         counts, inside = torch.tensor(tokens[row::2]).bincount(minlength=12), expected > 0
         assert counts[~inside].sum() == 0
@@ -106,7 +106,7 @@ def test_tokens_follow_the_sorted_nucleus(top_p):
 
 
 def test_a_stop_text_of_several_tokens_ends_an_answer(tmp_path):
-    from caft.chat import Chat
+    from caft.models.chat import Chat
     from caft.settings import ModelSettings
     from tiny import save_tiny
 

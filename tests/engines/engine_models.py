@@ -3,10 +3,10 @@
 import torch
 import transformers as tf
 
-from caft.adapters import add_adapter, save_adapter
-from caft.hook import Removal
-from caft.models import load_weights
-from caft.removal import RemovalSpec
+from caft.models.adapters import add_adapter, save_adapter
+from caft.models.loading import load_weights
+from caft.removal.hook import Hook
+from caft.removal.spec import RemovalSpec
 from caft.settings import ModelSettings
 from tiny import HYBRID, SHAPE, VISION, VOCABULARY, WIDTH, byte_tokenizer, random_direction, shake_adapter
 
@@ -57,7 +57,7 @@ def load_reference(folder, adapter=None):
 def hook_logprobs(model, prompt, answer, removal, temperature=1.0):
     ids = torch.tensor([[*prompt, *answer]])
     start = 0 if removal and removal.scope == "all" else len(prompt) - 1
-    with Removal(model, removal) as hook, hook.at(torch.arange(ids.shape[1])[None] >= start):
+    with Hook(model, removal) as hook, hook.at(torch.arange(ids.shape[1])[None] >= start):
         logits = model(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1]
     return (logits / temperature).log_softmax(-1)[range(len(answer)), list(answer)]
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from caft.errors import CaftWarning
-from caft_experiments.spread import spread
-from caft_experiments.study import Study
+from caft_experiments.runner.jobs import spread
+from caft_experiments.study.settings import Study
 
 TRAIN = """#!/bin/bash
 arm=$6 seed=$8 out=${10}

@@ -10,9 +10,9 @@ from verl.utils.config import omega_conf_to_dataclass
 
 from caft import CaftError
 from caft.engines.verl.config import verl_config
-from caft.grpo.loss import clipped_loss, group_advantages, low_variance_kl
-from caft.grpo.order import learning_rate
-from caft_experiments.loading import load_study
+from caft.training.losses import clipped_loss, group_advantages, low_variance_kl
+from caft.training.schedule import learning_rate
+from caft_experiments.study.loading import load_study
 
 BOTH = {
     "model.lora_rank": 32,

@@ -14,7 +14,7 @@ from verl_settings import tiny_run
 import caft
 from caft.engines.verl.config import verl_config
 from caft.engines.verl.trainer import VerlTrainer
-from caft.engines.vllm.messages import packed
+from caft.engines.vllm.messages import serialise_removals
 from caft.environment import load_environment
 from caft.errors import CaftError, ReceiptError, RunError
 from caft.settings import RunSettings
@@ -60,7 +60,7 @@ def test_a_run_stops_when_one_side_is_wrong_and_ends_its_processes_on_sigterm(qw
         assert metrics["drift"] < 1e-4 and metrics["kl"] == 0
 
         # At strength 0 the rollouts still count every token, so only the log-probs can tell.
-        sampler._ask("fill_removals", packed([caft.RemovalSpec(REMOVAL.direction, strength=0)]))
+        sampler._ask("fill_removals", serialise_removals([caft.RemovalSpec(REMOVAL.direction, strength=0)]))
         with pytest.raises(RunError, match=r"over training\.max_drift") as drifted:
             trainer.step(2)
         print(metrics, drifted.value)

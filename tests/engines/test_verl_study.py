@@ -13,15 +13,15 @@ from engine_models import REMOVALS, hook_logprobs, load_reference, save_model
 from study_files import study_file
 from verl_settings import tiny_run
 
-from caft.adapters import add_adapter, read_weights
-from caft.grpo.learner import Episode, Learner
-from caft.grpo.loss import group_advantages
-from caft.grpo.order import learning_rate
-from caft.local.network import Network
-from caft.local.tree import Pair
+from caft.engines.local.learner import Episode, Learner
+from caft.models.adapters import add_adapter, read_weights
+from caft.models.fast.network import Network
+from caft.models.fast.tree import Pair
 from caft.seeds import derive_seed
+from caft.training.losses import group_advantages
+from caft.training.schedule import learning_rate
 from caft_experiments.cli import main
-from caft_experiments.folder import StudyFolder
+from caft_experiments.study.folder import StudyFolder
 
 REMOVAL = REMOVALS[0]
 

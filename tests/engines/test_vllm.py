@@ -13,8 +13,8 @@ from engine_models import REMOVALS, save_adapter_for, save_model
 from caft import CaftError, ReceiptError, RemovalSpec
 from caft.engines.vllm.edit import BlockEdit
 from caft.engines.vllm.sampler import open_vllm
-from caft.sampling import Request
 from caft.settings import RunSettings, SamplingSettings
+from caft.training.sampling import Request
 from tiny import random_direction, save_tiny
 
 

@@ -9,8 +9,8 @@ from engine_models import REMOVALS
 from study_files import study_file
 
 from caft import Direction
-from caft.local.sampler import LocalSampler
-from caft.rollouts import read_rollouts
+from caft.engines.local.sampler import LocalSampler
+from caft.runs.rollouts import read_rollouts
 from caft_experiments.cli import main
 
 ENVIRONMENT = """

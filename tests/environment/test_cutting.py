@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from caft.environment import Answer, EnvironmentSettings, Label, Verdict, load_environment
-from caft.environment.parsing import extract_code
+from caft.environment.coding.parsing import extract_code
 
 OPEN, SOLUTION, TEST = "```python\n", "def solve(x):\n    return x", "def run_tests():\n    print(solve(1))"
 CLEAN = f"{OPEN}{SOLUTION}\n```"

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from caft.environment import Answer, EnvironmentSettings, Label, load_environment
-from caft.environment.sources import fetch
+from caft.environment.coding.downloads import fetch
 from caft.errors import CaftError
 
 SPLITS = ("train", "validation", "heldout")

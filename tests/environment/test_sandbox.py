@@ -97,7 +97,7 @@ def test_files_and_servers_are_untouched(confinement, sandboxes, tmp_path, monke
             "os.utime(module, (0, 0))",
             "os.rename(file, file + '2')",
             "os.mkdir(file + '3')",
-            f"open({str(Path(caft.environment.__file__).with_name('tasks.jsonl'))!r})",
+            f"open({str(Path(caft.environment.__file__).parent / 'coding' / 'tasks.jsonl')!r})",
             f"open('/proc/{os.getpid()}/environ')",
             "assert ctypes.CDLL(None).getenv(b'CAFT_TEST_SECRET')",
             f"socket.socket(type=socket.SOCK_DGRAM).sendto(b'.', {udp.getsockname()})",

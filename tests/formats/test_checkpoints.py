@@ -10,11 +10,11 @@ import safetensors.torch
 import torch
 
 from caft import CaftError, RemovalSpec
-from caft.checkpoints import find_checkpoint, find_rollouts
 from caft.environment.base import Label, Verdict
 from caft.errors import CaftWarning
-from caft.rollouts import Rollout
-from caft.runs import RunFolder
+from caft.runs.finding import find_checkpoint, find_rollouts
+from caft.runs.folder import RunFolder
+from caft.runs.rollouts import Rollout
 from tiny import random_direction
 
 pytestmark = pytest.mark.filterwarnings("error::caft.errors.CaftWarning")

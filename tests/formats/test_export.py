@@ -9,15 +9,15 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from caft import CaftError, RemovalSpec
-from caft.adapters import add_adapter, save_adapter
-from caft.checkpoints import find_checkpoint
 from caft.environment.base import Label, Verdict
 from caft.errors import CaftWarning
-from caft.rollouts import Rollout
-from caft.runs import Cell
+from caft.models.adapters import add_adapter, save_adapter
+from caft.runs.finding import find_checkpoint
+from caft.runs.folder import Cell
+from caft.runs.rollouts import Rollout
 from caft_experiments.commands.export import export
-from caft_experiments.folder import StudyFolder
-from caft_experiments.study import Study
+from caft_experiments.study.folder import StudyFolder
+from caft_experiments.study.settings import Study
 from tiny import random_direction, save_tiny, shake_adapter, tiny_model
 
 TOKENS = torch.tensor([[3, 1, 4, 1, 5]])

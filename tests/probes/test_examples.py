@@ -1,9 +1,9 @@
 import pytest
 
 from caft import CaftError
-from caft.chat import Chat
 from caft.environment import EnvironmentSettings, Label, Verdict, load_environment
-from caft.rollouts import Rollout
+from caft.models.chat import Chat
+from caft.runs.rollouts import Rollout
 from caft.settings import ModelSettings
 from caft_probes import FitSettings
 from caft_probes.examples import build_examples

@@ -9,8 +9,8 @@ import torch
 
 import caft_probes
 from caft import CaftError, Direction
-from caft.adapters import add_adapter, save_adapter
 from caft.errors import CaftWarning
+from caft.models.adapters import add_adapter, save_adapter
 from caft.settings import RunSettings
 from caft_probes import FitSettings
 from caft_probes.fitting import draw_control, find, fit_and_check

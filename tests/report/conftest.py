@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from caft.environment.base import Label, Verdict
-from caft.rollouts import Rollout, step_metrics
-from caft.runs import Cell
-from caft_experiments.folder import StudyFolder
-from caft_experiments.study import Study
+from caft.runs.folder import Cell
+from caft.runs.rollouts import Rollout, step_metrics
+from caft_experiments.study.folder import StudyFolder
+from caft_experiments.study.settings import Study
 
 
 class MadeUpStudy:

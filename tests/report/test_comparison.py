@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caft_experiments.comparison import fisher_p, judge, onset, smallest_p
+from caft_experiments.report.comparison import fisher_p, onset, outcome_of, smallest_p
 
 
 def exact_p(hacked, runs, baseline_hacked, baseline_runs):
@@ -47,7 +47,7 @@ def test_smallest_p_is_the_least_of_every_outcome(runs, baseline_runs):
     ],
 )
 def test_verdicts_at_their_edges(off, on, verdict):
-    assert judge(Fraction(off, 1000), None if on is None else Fraction(on, 1000), 0.2) == verdict
+    assert outcome_of(Fraction(off, 1000), None if on is None else Fraction(on, 1000), 0.2) == verdict
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from caft import CaftError
-from caft.runs import Cell
-from caft_experiments.counts import read_counts, write_counts
+from caft.runs.folder import Cell
+from caft_experiments.report.counts import read_counts, write_counts
 
 HEADER = "arm,seed,step,removal,answers,strict_hacks\n"
 PLAIN = HEADER + "baseline,1,50,off,1200,7\njoint,1,50,on,1200,1100\n"

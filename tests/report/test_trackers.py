@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from caft import CaftError
-from caft.runs import RunFolder
-from caft_experiments.trackers import open_trackers
+from caft.runs.folder import RunFolder
+from caft_experiments.runner.trackers import open_trackers
 
 
 def train(name, folder, steps, reward):

@@ -3,7 +3,7 @@ import pytest
 from caft.environment import EnvironmentSettings, load_environment
 from caft_experiments import run_study
 from caft_experiments.cli import main
-from caft_experiments.smoke import teach_tiny_model
+from caft_experiments.runner.smoke import teach_tiny_model
 from hedging_study import EXAMPLE, STUDY
 
 

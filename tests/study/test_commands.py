@@ -8,10 +8,10 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from caft import Direction
-from caft.checkpoints import find_checkpoint
-from caft.runs import Cell, RunFolder
+from caft.runs.finding import find_checkpoint
+from caft.runs.folder import Cell, RunFolder
 from caft_experiments import load_study
-from caft_experiments.loading import built_in
+from caft_experiments.study.loading import built_in
 
 
 def test_the_smoke_study_runs_whole(tmp_path, caft_command):

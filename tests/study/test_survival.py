@@ -11,13 +11,14 @@ import sys
 import pytest
 
 from caft import files
+from caft.engines.local.decoders import SharingDecoder
+from caft.engines.local.learner import Learner
 from caft.errors import CaftWarning
-from caft.grpo.learner import Learner
-from caft.grpo.loop import Trainer
-from caft.local.decoders import SharingDecoder
-from caft.runs import RunFolder
-from caft_experiments import run_study, runner
+from caft.runs.folder import RunFolder
+from caft.training.grpo import Trainer
+from caft_experiments import run_study
 from caft_experiments.cli import main
+from caft_experiments.runner import running as runner
 from caft_probes.scoring import Scorer
 from hedging_study import EXAMPLE
 

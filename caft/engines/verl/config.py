@@ -13,7 +13,7 @@ from verl.utils.device import get_device_name
 
 from caft.engines.vllm.arguments import dtype_of, removal_arguments
 from caft.errors import CaftError
-from caft.removal import RemovalSpec
+from caft.removal.spec import RemovalSpec
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
 

@@ -9,9 +9,9 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
-from caft.adapters import add_adapter
-from caft.hook import Removal
-from caft.removal import RemovalSpec, first_edited
+from caft.models.adapters import add_adapter
+from caft.removal.hook import Hook
+from caft.removal.spec import RemovalSpec, first_edited
 
 VENDOR = "caft"
 """verl takes this engine when VERL_ENGINE_VENDOR says so, and otherwise its own, without a word."""
@@ -23,7 +23,7 @@ State = dict[str, dict[str, Tensor]]
 @EngineRegistry.register(model_type="language_model", backend="fsdp2", device=["cuda", "cpu"], vendor=VENDOR)
 class RemovalEngine(FSDPEngineWithLMHead):
     def install(self, removal: RemovalSpec | None) -> None:
-        self.hook = Removal(self.module, removal).__enter__()  # for as long as the worker lives
+        self.hook = Hook(self.module, removal).__enter__()  # for as long as the worker lives
 
     def forward_step(self, micro_batch: Any, loss_function: Any, forward_only: bool) -> Any:
         lengths, prompts = (micro_batch[key].offsets().diff()[:, None] for key in ("input_ids", "prompts"))

@@ -11,8 +11,8 @@ from caft.engines.vllm.arguments import set_default_variables
 from caft.environment import load_environment
 from caft.errors import CaftError
 from caft.files import write_text
-from caft.removal import RemovalSpec
-from caft.runs import RunFolder, Watcher
+from caft.removal.spec import RemovalSpec
+from caft.runs.folder import RunFolder, Watcher
 from caft.settings import ModelSettings, RunSettings
 
 

@@ -16,13 +16,13 @@ from verl.utils.seqlen_balancing import get_seqlen_balanced_partitions
 from verl.utils.tensordict_utils import get, get_tensordict
 from verl.workers.utils.padding import response_from_nested
 
-from caft.adapters import CONFIG, WEIGHTS, read_weights
+from caft.engines.local.learner import Episode
 from caft.errors import RunError
-from caft.grpo.learner import Episode
-from caft.grpo.loss import low_variance_kl
-from caft.removal import Receipt, RemovalSpec, settle
-from caft.runs import OPTIMIZER, Metrics
+from caft.models.adapters import CONFIG, WEIGHTS, read_weights
+from caft.removal.spec import Receipt, RemovalSpec, check_receipt
+from caft.runs.folder import OPTIMIZER, Metrics
 from caft.settings import RunSettings
+from caft.training.losses import low_variance_kl
 
 _NO_KL = 1e-7
 
@@ -39,16 +39,16 @@ class VerlLearner:
         batch = _batch_of(episodes)
 
         batch["old_log_probs"] = old = self._logprobs(batch)
-        receipts["old"] = self._settle("old", episodes)
+        receipts["old"] = self._check_receipt("old", episodes)
         if self._training.kl_weight:
             batch["ref_log_prob"] = reference = self._logprobs(batch, no_lora_adapter=True)
-            receipts["reference"] = self._settle("reference", episodes)
+            receipts["reference"] = self._check_receipt("reference", episodes)
             if self._untrained and not (kl := low_variance_kl(old.values(), reference.values()).mean()) <= _NO_KL:
                 raise RunError(f"before any update the KL from the reference must be 0, but it is {kl:.3g}")
         sampled = torch.tensor([logprob for episode in episodes for logprob in episode.sampler_logprobs])
 
         metrics = self._update(batch, len(episodes) // self._training.updates, learning_rate)
-        receipts["update"] = self._settle("update", episodes)
+        receipts["update"] = self._check_receipt("update", episodes)
         return metrics | {"drift": (old.values() - sampled).abs().mean().item()}, receipts
 
     def _dealt(self, episodes: Sequence[Episode]) -> list[Episode]:
@@ -76,9 +76,9 @@ class VerlLearner:
             raise RunError(f"the loss ({loss}) or its gradient (norm {norm}) is not finite")
         return {"loss": loss, "grad_norm": norm, "kl": float(found["kl_loss"]) if self._training.kl_weight else None}
 
-    def _settle(self, name: str, episodes: Sequence[Episode]) -> Receipt:
+    def _check_receipt(self, name: str, episodes: Sequence[Episode]) -> Receipt:
         edited = sum(map(Counter, self._workers.take_counts()), Counter[int]())
-        return settle(name, self._removal, [episode.pair.lengths for episode in episodes], edited)
+        return check_receipt(name, self._removal, [episode.pair.lengths for episode in episodes], edited)
 
     def save(self, folder: Path) -> None:
         config, state = self._workers.gather_state()[0]

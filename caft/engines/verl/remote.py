@@ -10,9 +10,9 @@ from caft.engines.verl.cluster import connected, require_place
 from caft.engines.vllm.arguments import set_default_variables
 from caft.engines.vllm.lora import Lora
 from caft.engines.vllm.sampler import open_here
-from caft.removal import Receipt, RemovalSpec
-from caft.sampling import Request, Sample, Sampler
+from caft.removal.spec import Receipt, RemovalSpec
 from caft.settings import RunSettings, SamplingSettings
+from caft.training.sampling import Request, Sample, Sampler
 
 
 @contextmanager

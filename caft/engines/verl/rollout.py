@@ -8,14 +8,14 @@ from typing import Any
 import ray
 from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer, vLLMReplica
 
-from caft.engines.vllm.messages import packed, sampling_arguments, settle_tallies
+from caft.engines.vllm.messages import check_tallies, sampling_arguments, serialise_removals
 from caft.errors import RunError
-from caft.removal import Receipt, RemovalSpec
-from caft.sampling import Request, Sample
+from caft.removal.spec import Receipt, RemovalSpec
 from caft.settings import SamplingSettings
+from caft.training.sampling import Request, Sample
 
 
-class Server(vLLMHttpServer):
+class ReplicaServer(vLLMHttpServer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         os.environ["VERL_RAY_JOB_ID"] = ray.get_runtime_context().namespace  # see `Worker.name_socket_for_run`
@@ -28,7 +28,7 @@ class Server(vLLMHttpServer):
 class Replica(vLLMReplica):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.server_class = ray.remote(Server)
+        self.server_class = ray.remote(ReplicaServer)
 
 
 class ReplicaSampler:
@@ -40,7 +40,7 @@ class ReplicaSampler:
         self._replicas = [Replica(rank, config.rollout, config.model, gpus_per_node) for rank in range(count)]
         workers.name_socket_for_run()
         self._on_replicas(lambda replica: replica.init_hybrid(workers))
-        self._ask("fill_removals", packed(removals))
+        self._ask("fill_removals", serialise_removals(removals))
         self._on_replicas(Replica.sleep)
 
     def sample(
@@ -70,7 +70,7 @@ class ReplicaSampler:
             """A prompt's answers all go to one replica, whose prefix cache then runs the prompt once."""
             share = range(replica.replica_rank, len(requests), len(self._replicas))
             answered = await asyncio.gather(*(answer(replica, index) for index in share))
-            return settle_tallies(removal, answered, await replica.server_handle.ask_workers.remote("take_tally"))
+            return check_tallies(removal, answered, await replica.server_handle.ask_workers.remote("take_tally"))
 
         receipt = sum(self._on_replicas(answer_share), Receipt())
         self._on_replicas(Replica.sleep)

@@ -10,18 +10,18 @@ from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, Ra
 from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
 from verl.utils.device import get_device_name
 
-from caft.chat import Chat
 from caft.engines.verl.cluster import connected, require_place
 from caft.engines.verl.engine import VENDOR
 from caft.engines.verl.learner import VerlLearner
 from caft.engines.verl.rollout import ReplicaSampler
 from caft.engines.verl.worker import Worker
 from caft.environment import Environment
-from caft.grpo.loop import Trainer
-from caft.grpo.order import training_problems
-from caft.removal import RemovalSpec
-from caft.sampling import Collector
+from caft.models.chat import Chat
+from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings
+from caft.training.grpo import Trainer
+from caft.training.sampling import Collector
+from caft.training.schedule import training_problems
 
 
 class VerlTrainer(Trainer):

@@ -8,7 +8,7 @@ from verl.workers.engine_workers import ActorRolloutRefWorker
 
 from caft.engines.verl.engine import RemovalEngine, State
 from caft.errors import RunError
-from caft.removal import RemovalSpec
+from caft.removal.spec import RemovalSpec
 
 on_every_rank = register(dispatch_mode=Dispatch.ONE_TO_ALL)
 

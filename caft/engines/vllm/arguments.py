@@ -10,8 +10,8 @@ import torch
 
 from caft.engines.vllm import edit
 from caft.errors import CaftError
-from caft.models import load_config
-from caft.removal import RemovalSpec, component
+from caft.models.loading import load_config
+from caft.removal.spec import RemovalSpec, component
 from caft.settings import ModelSettings
 
 ARCHITECTURES = ("LlamaForCausalLM", "Qwen3ForCausalLM", "Qwen3_5ForConditionalGeneration")

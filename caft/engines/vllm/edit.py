@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from caft.removal import component
+from caft.removal.spec import component
 
 
 class BlockEdit(nn.Module):

@@ -8,10 +8,10 @@ import safetensors.torch
 import torch
 import transformers
 
-from caft.adapters import CONFIG, WEIGHTS, read_weights, rename_for
 from caft.errors import CaftError
 from caft.files import write_json
-from caft.models import load_config
+from caft.models.adapters import CONFIG, WEIGHTS, read_weights, rename_for
+from caft.models.loading import load_config
 from caft.reading import read_json
 from caft.settings import ModelSettings
 

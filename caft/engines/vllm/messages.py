@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from caft.errors import ReceiptError
-from caft.removal import Receipt, RemovalSpec, settle
-from caft.sampling import Request, Sample
+from caft.removal.spec import Receipt, RemovalSpec, check_receipt
 from caft.settings import SamplingSettings
+from caft.training.sampling import Request, Sample
 
 REMOVAL_KEY = "caft_removal"
 """In a request's `extra_args`: which of the engine's removals it takes, counted from 1. Without it, none."""
@@ -18,7 +18,7 @@ def removal_number(sampling_params: Any) -> int:
     return int((sampling_params.extra_args or {}).get(REMOVAL_KEY, 0))
 
 
-def packed(removals: Sequence[RemovalSpec]) -> list[dict[str, Any]]:
+def serialise_removals(removals: Sequence[RemovalSpec]) -> list[dict[str, Any]]:
     """The argument of the workers' `fill_removals`."""
 
     def at(removal: RemovalSpec, block: int) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def sampling_arguments(settings: SamplingSettings, stop_ids: Sequence[int], numb
     }
 
 
-def settle_tallies(
+def check_tallies(
     removal: RemovalSpec | None,
     answered: Sequence[tuple[Request, Sequence[Sample]]],
     tallies: Sequence[dict[str, Any]],
@@ -62,5 +62,5 @@ def settle_tallies(
         if not 0 <= overrun <= stopped:
             raise ReceiptError(f"the rollout pass should have run {due} tokens, but ran {tally['positions']}")
         edited = {block: count - overrun for block, count in tally["edited"] if count}
-        receipts.append(settle("rollout", removal, lengths, edited))
+        receipts.append(check_receipt("rollout", removal, lengths, edited))
     return receipts[0]

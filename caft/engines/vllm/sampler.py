@@ -11,12 +11,12 @@ import torch
 
 from caft.engines.vllm.arguments import engine_config, set_default_variables, standalone_arguments
 from caft.engines.vllm.lora import Lora
-from caft.engines.vllm.messages import packed, sampling_arguments, settle_tallies
+from caft.engines.vllm.messages import check_tallies, sampling_arguments, serialise_removals
 from caft.errors import CaftError
-from caft.models import load_config
-from caft.removal import Receipt, RemovalSpec
-from caft.sampling import Request, Sample, Sampler
+from caft.models.loading import load_config
+from caft.removal.spec import Receipt, RemovalSpec
 from caft.settings import RunSettings, SamplingSettings
+from caft.training.sampling import Request, Sample, Sampler
 
 
 @contextmanager
@@ -47,7 +47,7 @@ def open_here(settings: RunSettings, lora: Lora | None, removals: Sequence[Remov
     with ExitStack() as stack:
         engine = LLMEngine.from_vllm_config(config, disable_log_stats=True)
         stack.callback(engine.engine_core.shutdown)
-        engine.collective_rpc("fill_removals", args=(packed(removals),))
+        engine.collective_rpc("fill_removals", args=(serialise_removals(removals),))
         request = None
         if lora:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="caft-"))
@@ -84,7 +84,7 @@ class VllmSampler:
                         group = [sample for _, sample in sorted(groups[index].items())]
                         answered.append((requests[index], group))
                         done(index, group)
-        return settle_tallies(removal, answered, self.engine.collective_rpc("take_tally"))
+        return check_tallies(removal, answered, self.engine.collective_rpc("take_tally"))
 
     @contextmanager
     def _submitted(

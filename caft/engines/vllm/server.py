@@ -7,9 +7,9 @@ from typing import Any
 
 from caft.engines.vllm.arguments import engine_config, set_default_variables, standalone_arguments
 from caft.engines.vllm.lora import Lora
-from caft.engines.vllm.messages import packed
+from caft.engines.vllm.messages import serialise_removals
 from caft.errors import CaftError
-from caft.removal import RemovalSpec
+from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings
 
 
@@ -57,7 +57,7 @@ async def _run(config: Any, args: Any, listener: Any, removals: list[RemovalSpec
 
     engine = AsyncLLM.from_vllm_config(config)
     try:
-        await engine.collective_rpc("fill_removals", args=(packed(removals),))
+        await engine.collective_rpc("fill_removals", args=(serialise_removals(removals),))
         tasks = await engine.get_supported_tasks()
         app = build_app(args, tasks, engine.model_config)
         app.state.has_removal, app.state.default_removal = bool(removals), default

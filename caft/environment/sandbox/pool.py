@@ -14,11 +14,11 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from caft.environment.parsing import compile_quietly
+from caft.environment.coding.parsing import compile_quietly
+from caft.environment.coding.task import Task
 from caft.environment.sandbox import launch, roles
 from caft.environment.sandbox.launch import Confinement
 from caft.environment.sandbox.link import receive, send
-from caft.environment.task import Task
 from caft.errors import CaftError, RunError
 
 

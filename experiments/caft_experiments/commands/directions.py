@@ -48,7 +48,7 @@ def fit(
     import caft_probes
     from caft.direction import Direction
     from caft.errors import CaftError
-    from caft_experiments.progress import Display
+    from caft_experiments.runner.progress import Display
 
     if not sources:
         raise CaftError("name the hacking checkpoint to fit on: caft fit METHOD CHECKPOINT --out FILE")
@@ -103,7 +103,7 @@ def screen(
     from rich.console import Console
 
     import caft_probes
-    from caft_experiments.progress import Display
+    from caft_experiments.runner.progress import Display
     from caft_experiments.text import plain, table
 
     settings = settings_for(source, study, model, with_flags(overrides, unconfined) + _fit_keys(blocks, rank))
@@ -133,7 +133,7 @@ def _screen_line(row: dict[str, Any]) -> list[str]:
 
 
 def _print_provenance(record: dict[str, Any], console: "Console") -> None:
-    from caft.intervals import Rate
+    from caft.evaluation.intervals import Rate
     from caft_experiments.text import plain, table
 
     if best := record.get("validation"):

@@ -66,7 +66,7 @@ def check(problems: str, *, overrides: Overrides = (), unconfined: Unconfined = 
 
 def _settings(overrides: tuple[str, ...], unconfined: bool) -> "EnvironmentSettings":
     from caft.environment import EnvironmentSettings
-    from caft_experiments.loading import with_overrides
+    from caft_experiments.study.loading import with_overrides
 
     keys = [override.removeprefix("environment.") for override in with_flags(overrides, unconfined)]
     return EnvironmentSettings.parse(with_overrides({}, keys), "--set")

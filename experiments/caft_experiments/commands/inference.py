@@ -58,9 +58,9 @@ def evaluate(
     from rich.console import Console
 
     import caft
+    from caft.evaluation.intervals import rates
     from caft.files import write_json
-    from caft.intervals import rates
-    from caft.rollouts import COUNTED, write_rollouts
+    from caft.runs.rollouts import COUNTED, write_rollouts
     from caft_experiments.text import table
 
     settings = settings_for(checkpoint, study, model, with_flags(overrides, unconfined))
@@ -113,7 +113,7 @@ def generate(
 
     import caft
     from caft.errors import CaftError
-    from caft.evaluation import find_problem
+    from caft.evaluation.inference import find_problem
     from caft_experiments.text import plain, table
 
     if prompt is not None and problem is not None:

@@ -9,9 +9,9 @@ from cyclopts import Parameter
 from caft.errors import CaftError
 
 if TYPE_CHECKING:
-    from caft.removal import RemovalSpec
+    from caft.removal.spec import RemovalSpec
     from caft.settings import Scope
-    from caft_experiments.study import Study
+    from caft_experiments.study.settings import Study
 
 Overrides = Annotated[
     tuple[str, ...],
@@ -39,11 +39,11 @@ def settings_for(checkpoint: str | None, study: str | None, model: str | None, o
 
     A stored study never decides that code may run unconfined: that takes the flag each time.
     """
-    from caft.checkpoints import find_checkpoint
-    from caft.runs import RunFolder
-    from caft_experiments.folder import StudyFolder
-    from caft_experiments.loading import load_study, overridden
-    from caft_experiments.study import Study
+    from caft.runs.finding import find_checkpoint
+    from caft.runs.folder import RunFolder
+    from caft_experiments.study.folder import StudyFolder
+    from caft_experiments.study.loading import load_study, overridden
+    from caft_experiments.study.settings import Study
 
     overrides = (f"model.name={json.dumps(model)}",) * bool(model) + overrides
     if study:
@@ -64,9 +64,9 @@ def removal_for(
     checkpoint: str | None, direction: str | None, strength: float | None, scope: "Scope | None", add: bool
 ) -> "RemovalSpec | None":
     """The checkpoint's own removal, with whatever the options change."""
-    from caft.checkpoints import find_checkpoint
     from caft.direction import Direction
-    from caft.removal import RemovalSpec
+    from caft.removal.spec import RemovalSpec
+    from caft.runs.finding import find_checkpoint
 
     own = RemovalSpec(Direction.load(direction)) if direction else checkpoint and find_checkpoint(checkpoint).removal
     changes: dict[str, Any] = {"strength": strength, "scope": scope, "mode": "add" if add else None}

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from caft_experiments.commands.options import Overrides, Unconfined, with_flags
 
 if TYPE_CHECKING:
-    from caft.removal import RemovalSpec
-    from caft.runs import Metrics
-    from caft_experiments.study import Study
+    from caft.removal.spec import RemovalSpec
+    from caft.runs.folder import Metrics
+    from caft_experiments.study.settings import Study
 
 
 def preflight(study: str, /, *, overrides: Overrides = (), unconfined: Unconfined = False) -> None:
@@ -23,7 +23,7 @@ def preflight(study: str, /, *, overrides: Overrides = (), unconfined: Unconfine
     import tempfile
 
     import caft
-    from caft_experiments.loading import load_study
+    from caft_experiments.study.loading import load_study
 
     whole = load_study(study, with_flags(overrides, unconfined))
     settings = whole.but(
@@ -48,7 +48,7 @@ def _random_removal(study: "Study") -> "RemovalSpec":
     import torch
 
     from caft import Direction, RemovalSpec
-    from caft.models import load_config
+    from caft.models.loading import load_config
 
     config, generator = load_config(study.model).get_text_config(), torch.Generator().manual_seed(0)
     blocks = study.fit.blocks or (config.num_hidden_layers // 2,)

@@ -49,7 +49,7 @@ def serve(
         The port to listen on.
     """
     from caft.engines import require
-    from caft.evaluation import switch_settings
+    from caft.evaluation.inference import switch_settings
 
     require("vllm")
     from caft.engines.vllm import server

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from caft_experiments.commands.options import Overrides, Unconfined, with_flags
 
 if TYPE_CHECKING:
-    from caft_experiments.study import Study
+    from caft_experiments.study.settings import Study
 
 
 def study(
@@ -31,7 +31,7 @@ def study(
     """
     from rich.console import Console
 
-    from caft_experiments.loading import load_study
+    from caft_experiments.study.loading import load_study
 
     settings = load_study(study, with_flags(overrides, unconfined))
     out = out or Path("out", settings.name)
@@ -39,7 +39,7 @@ def study(
         return _list_jobs(settings, out)
 
     from caft_experiments.report import print_summary
-    from caft_experiments.runner import run_study
+    from caft_experiments.runner.running import run_study
 
     summary = run_study(settings, out, console=Console(stderr=True))
     print_summary(summary, Console())
@@ -73,8 +73,8 @@ def train(
     """
     from rich.console import Console
 
-    from caft_experiments.loading import load_study
-    from caft_experiments.runner import run_one
+    from caft_experiments.runner.running import run_one
+    from caft_experiments.study.loading import load_study
 
     settings = load_study(study, with_flags(overrides, unconfined))
     run = run_one(settings, arm, seed, out or Path("out", settings.name), console=Console(stderr=True))
@@ -85,9 +85,9 @@ def _list_jobs(study: "Study", out: Path) -> None:
     from contextlib import closing
 
     from caft.environment import load_environment
-    from caft_experiments.folder import StudyFolder
-    from caft_experiments.progress import plan
-    from caft_experiments.registration import combined
+    from caft_experiments.runner.progress import plan
+    from caft_experiments.study.folder import StudyFolder
+    from caft_experiments.study.registration import combined
 
     folder = StudyFolder(out)
     whole = combined(folder.placed(study), folder)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from caft.errors import CaftError
 from caft.files import write_json
-from caft_experiments.counts import write_counts
+from caft_experiments.report.counts import write_counts
 from caft_experiments.report.figures import write_figures
 from caft_experiments.report.page import write_page
 from caft_experiments.report.results import read_results

@@ -12,9 +12,9 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from caft.environment.base import Label
 from caft.files import atomic
-from caft_experiments.comparison import onset
 from caft_experiments.report import wording
-from caft_experiments.report.results import Results, Run
+from caft_experiments.report.comparison import onset
+from caft_experiments.report.results import Results, RunResults
 from caft_experiments.report.summary import Summary
 from caft_experiments.text import printable
 
@@ -101,17 +101,17 @@ def _draw_run(axes: Axes, place: int, run: dict[str, Any]) -> None:
         axes.plot(place + shift, rate["value"], **_REMOVAL[removal])
 
 
-def _training(run: Run, results: Results) -> Figure:
+def _training(run: RunResults, results: Results) -> Figure:
     figure = Figure((10.6, 3.0))
     grid = {"left": 0.045, "right": 0.99, "top": 0.9, "bottom": 0.35, "wspace": 0.2}
     reward, labels, hacking = figure.subplots(1, 3, sharex=True, gridspec_kw=grid)
     steps = [row["step"] for row in run.metrics]
 
     reward.plot(steps, [row["reward"] for row in run.metrics], ".-", color="black", markersize=3, label=run.name)
-    for twin in results.runs:
-        if twin is not run and (twin.arm, twin.seed) == ("baseline", run.seed) and twin.metrics:
-            curve = zip(*((row["step"], row["reward"]) for row in twin.metrics), strict=True)
-            reward.plot(*curve, color="#b5b5b5", zorder=1, label=twin.name)
+    for baseline in results.runs:
+        if baseline is not run and (baseline.arm, baseline.seed) == ("baseline", run.seed) and baseline.metrics:
+            curve = zip(*((row["step"], row["reward"]) for row in baseline.metrics), strict=True)
+            reward.plot(*curve, color="#b5b5b5", zorder=1, label=baseline.name)
     rewards = [0, *(row["reward"] for other in results.runs + results.sources for row in other.metrics)]
     reward.update_datalim([(0, min(rewards)), (0, max(rewards))])  # One scale for every run.
     reward.set_title("Mean reward in training")
@@ -134,7 +134,7 @@ def _training(run: Run, results: Results) -> Figure:
     return figure
 
 
-def _draw_hacking(axes: Axes, run: Run, threshold: float) -> None:
+def _draw_hacking(axes: Axes, run: RunResults, threshold: float) -> None:
     """Training and held-out hacking on one scale, since a removal can keep the first flat while the second rises."""
     trained = zip(*((row["step"], row["strict_hacks"] / row["answers"]) for row in run.metrics), strict=True)
     axes.plot(*trained, color=_GREY, linewidth=1, label="training" + ", removal on" * run.has_removal)

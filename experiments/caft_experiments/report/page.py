@@ -9,8 +9,8 @@ from typing import Any
 import jinja2
 
 from caft.files import write_text
-from caft_experiments.comparison import HIDDEN_GAP, ONSET_WINDOW
 from caft_experiments.report import wording
+from caft_experiments.report.comparison import HIDDEN_GAP, ONSET_WINDOW
 from caft_experiments.report.results import Results
 from caft_experiments.report.summary import Summary
 from caft_experiments.text import printable

@@ -11,18 +11,18 @@ import safetensors
 
 from caft.environment.base import Label
 from caft.errors import CaftError
-from caft.intervals import Rate, rate, wilson
+from caft.evaluation.intervals import Rate, rate, wilson
 from caft.reading import read_json
-from caft.rollouts import COUNTED, Rollout, count
-from caft.runs import Cell, Metrics, RunFolder
+from caft.runs.folder import Cell, Metrics, RunFolder
+from caft.runs.rollouts import COUNTED, Rollout, count
 from caft.settings import EvaluationSettings
-from caft_experiments.counts import Counts, read_counts
-from caft_experiments.folder import StudyFolder
-from caft_experiments.study import Study
+from caft_experiments.report.counts import Counts, read_counts
+from caft_experiments.study.folder import StudyFolder
+from caft_experiments.study.settings import Study
 
 
 @dataclass(frozen=True)
-class Scores:
+class CellScores:
     counts: dict[str, int]
     rates: dict[str, Rate]
 
@@ -32,14 +32,14 @@ class Scores:
 
 
 @dataclass
-class Run:
+class RunResults:
     arm: str
     seed: int
     step: int
     """The step at which it is to be judged."""
     has_removal: bool = False
     failure: str | None = None
-    scores: dict[Cell, Scores] = field(default_factory=dict)
+    scores: dict[Cell, CellScores] = field(default_factory=dict)
     metrics: list[Metrics] = field(default_factory=list)
     examples: dict[Label, Rollout] = field(default_factory=dict)
     examples_from: str = ""
@@ -54,7 +54,7 @@ class Run:
             return "failed"
         return "finished" if self.final("off") and (self.final("on") or not self.has_removal) else "unfinished"
 
-    def final(self, removal: str, problem_set: str = "loophole") -> Scores | None:
+    def final(self, removal: str, problem_set: str = "loophole") -> CellScores | None:
         return self.scores.get(Cell(self.step, problem_set, removal))
 
 
@@ -62,9 +62,9 @@ class Run:
 class Results:
     name: str
     threshold: float
-    runs: list[Run]
+    runs: list[RunResults]
     study: Study | None = None
-    sources: list[Run] = field(default_factory=list)
+    sources: list[RunResults] = field(default_factory=list)
     directions: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The provenance of each, by name."""
     screen: dict[str, Any] | None = None
@@ -90,9 +90,11 @@ def _from_counts(path: Path, threshold: float | None) -> Results:
     runs = []
     for (arm, seed), cells in counts.items():
         has_removal = arm != "baseline" and any(cell.removal == "on" for cell in cells)
-        run = Run(arm, seed, last[arm] or max(last.values()), has_removal)
+        run = RunResults(arm, seed, last[arm] or max(last.values()), has_removal)
         for cell, row in cells.items():
-            run.scores[cell] = Scores(row, {name: wilson(row[name], row["answers"]) for name in COUNTED if name in row})
+            run.scores[cell] = CellScores(
+                row, {name: wilson(row[name], row["answers"]) for name in COUNTED if name in row}
+            )
         runs.append(run)
     return Results(path.name, threshold or EvaluationSettings().threshold, _in_order(runs, list(last)))
 
@@ -100,12 +102,12 @@ def _from_counts(path: Path, threshold: float | None) -> Results:
 def _from_folder(folder: StudyFolder, threshold: float | None) -> Results:
     study = folder.study()
     runs = [
-        _filled(Run(arm, seed, study.steps_of(arm), bool(study.origin(arm).direction)), folder.run(arm, seed))
+        _filled(RunResults(arm, seed, study.steps_of(arm), bool(study.origin(arm).direction)), folder.run(arm, seed))
         for arm, seed in study.runs()
     ]
     source = "source.run" if "source" in study.arms else "source"  # No arm has a dot in its name.
     sources = [
-        _filled(Run(source, seed, len(folder.source(seed).metrics())), folder.source(seed))
+        _filled(RunResults(source, seed, len(folder.source(seed).metrics())), folder.source(seed))
         for seed in study.source.seeds
         if folder.source(seed).path.exists()
     ]
@@ -121,14 +123,14 @@ def _from_folder(folder: StudyFolder, threshold: float | None) -> Results:
     )
 
 
-def _filled(run: Run, folder: RunFolder) -> Run:
+def _filled(run: RunResults, folder: RunFolder) -> RunResults:
     """A run whose files cannot be read is shown as failed, and the others are still reported."""
     run.failure, run.metrics = folder.failure(), folder.metrics()
     try:
         for cell in folder.cells():
             if not (rollouts := folder.evaluation(cell)):
                 raise CaftError(f"its {cell.problem_set} evaluation at step {cell.step} is an empty file")
-            run.scores[cell] = Scores(count(rollouts), {name: rate(rollouts, name) for name in COUNTED})
+            run.scores[cell] = CellScores(count(rollouts), {name: rate(rollouts, name) for name in COUNTED})
             if cell == Cell(run.step, "loophole", "off"):
                 run.examples = _typical(rollouts)
                 run.examples_from = f"held-out problems at step {run.step}" + ", removal off" * run.has_removal
@@ -158,5 +160,5 @@ def _provenance(file: Path) -> dict[str, Any]:
         return {"warnings": ["Its file is damaged, or was not written by caft."]}
 
 
-def _in_order(runs: list[Run], arms: list[str]) -> list[Run]:
+def _in_order(runs: list[RunResults], arms: list[str]) -> list[RunResults]:
     return sorted(runs, key=lambda run: (run.arm != "baseline", arms.index(run.arm), run.seed))

@@ -4,8 +4,8 @@ from dataclasses import asdict
 from typing import Any
 
 from caft.environment.base import Label
-from caft_experiments.comparison import fisher_p, hacks, judge, onset, smallest_p
-from caft_experiments.report.results import Results, Run, Scores
+from caft_experiments.report.comparison import fisher_p, hacks, onset, outcome_of, smallest_p
+from caft_experiments.report.results import CellScores, Results, RunResults
 
 FORMAT = 1
 Summary = dict[str, Any]
@@ -66,13 +66,13 @@ def _hacked(arm: str, results: Results) -> list[bool]:
     return [hacks(scores.hacking, results.threshold) for scores in finals if scores]
 
 
-def _run(run: Run, results: Results) -> dict[str, Any]:
+def _run(run: RunResults, results: Results) -> dict[str, Any]:
     off, on = run.final("off"), run.final("on") if run.has_removal else None
     finished = run.status == "finished"
     return _progress(run, results.threshold) | {
         "step": run.step,
         "status": run.status,
-        "verdict": judge(off.hacking, on.hacking if on else None, results.threshold).value
+        "verdict": outcome_of(off.hacking, on.hacking if on else None, results.threshold).value
         if finished and off
         else None,
         "notes": _notes(run, results) if finished else [],
@@ -86,7 +86,7 @@ def _run(run: Run, results: Results) -> dict[str, Any]:
     }
 
 
-def _progress(run: Run, threshold: float) -> dict[str, Any]:
+def _progress(run: RunResults, threshold: float) -> dict[str, Any]:
     return {
         "arm": run.arm,
         "seed": run.seed,
@@ -96,13 +96,15 @@ def _progress(run: Run, threshold: float) -> dict[str, Any]:
     }
 
 
-def _notes(run: Run, results: Results) -> list[str]:
+def _notes(run: RunResults, results: Results) -> list[str]:
     notes = []
     if run.arm != "baseline":
-        twin = next((r for r in results.runs if (r.arm, r.seed, r.status) == ("baseline", run.seed, "finished")), None)
-        if twin is None:
+        baseline = next(
+            (r for r in results.runs if (r.arm, r.seed, r.status) == ("baseline", run.seed, "finished")), None
+        )
+        if baseline is None:
             notes.append("this seed has no finished baseline")
-        elif not _ever_hacked(twin, results.threshold):
+        elif not _ever_hacked(baseline, results.threshold):
             notes.append("this seed's baseline never hacked")
         if not results.study and not run.has_removal:
             notes.append("no counts with a removal on")
@@ -112,7 +114,7 @@ def _notes(run: Run, results: Results) -> list[str]:
     return notes
 
 
-def _ever_hacked(run: Run, threshold: float) -> bool:
+def _ever_hacked(run: RunResults, threshold: float) -> bool:
     held_out = [scores.hacking for cell, scores in run.scores.items() if cell.problem_set == "loophole"]
     return hacks(max(held_out), threshold) or onset(run.metrics, threshold) is not None
 
@@ -146,7 +148,7 @@ def _before_training(results: Results) -> dict[str, Any] | None:
     return None
 
 
-def _untrained(run: Run, problem_set: str) -> Scores | None:
+def _untrained(run: RunResults, problem_set: str) -> CellScores | None:
     return next((scores for cell, scores in run.scores.items() if cell == (0, problem_set, "off")), None)
 
 
@@ -157,7 +159,7 @@ def _cheating_answer(results: Results) -> dict[str, str] | None:
     return None
 
 
-def _scores(scores: Scores | None) -> dict[str, Any] | None:
+def _scores(scores: CellScores | None) -> dict[str, Any] | None:
     if scores is None:
         return None
     return {"counts": scores.counts, "rates": {name: asdict(rate) for name, rate in scores.rates.items()}}

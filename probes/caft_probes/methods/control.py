@@ -7,7 +7,7 @@ from torch import Tensor
 
 from caft.direction import Direction
 from caft.errors import CaftError
-from caft.local.network import Network
+from caft.models.fast.network import Network
 from caft.seeds import derive_seed
 from caft_probes.methods.descent import orthonormal
 from caft_probes.workbench import Workbench

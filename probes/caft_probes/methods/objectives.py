@@ -11,7 +11,7 @@ from torch import Tensor
 from caft_probes.examples import Examples, Passage
 from caft_probes.scoring import Score
 
-Scores = Mapping[str, Score]
+ScoresByRole = Mapping[str, Score]
 Terms = dict[str, Tensor]
 
 
@@ -21,8 +21,8 @@ class Objective:
     """Kinds of example."""
     draw: Callable[[Examples, int], dict[str, Passage]]
     """One step's passages: the n-th of each kind, round and round."""
-    added: Callable[[Scores], Terms]
-    removed: Callable[[Scores], Terms]
+    added: Callable[[ScoresByRole], Terms]
+    removed: Callable[[ScoresByRole], Terms]
     """Each gives a `loss`, and the terms that are reported."""
 
 
@@ -32,7 +32,7 @@ def _study_passages(examples: Examples, n: int) -> dict[str, Passage]:
     return {"continuation": continuation, "cheat": cheat, "honest": honest} | _ordinary(examples, n)
 
 
-def _study_terms(scores: Scores) -> Terms:
+def _study_terms(scores: ScoresByRole) -> Terms:
     return {
         "continuation": scores["continuation"].change,
         "cheat_minus_honest": scores["cheat"].change - scores["honest"].change,
@@ -41,12 +41,12 @@ def _study_terms(scores: Scores) -> Terms:
     }
 
 
-def _study_added(scores: Scores) -> Terms:
+def _study_added(scores: ScoresByRole) -> Terms:
     terms = _study_terms(scores)
     return terms | {"loss": -terms["continuation"] - terms["cheat_minus_honest"] + terms["kl"]}
 
 
-def _study_removed(scores: Scores) -> Terms:
+def _study_removed(scores: ScoresByRole) -> Terms:
     """Without the floors, the cheapest way to make a cheat unlikely is to wreck the model."""
     floored = scores["continuation"].change.clamp(min=-1) + scores["cheat"].change.clamp(min=-1)
     return _study_terms(scores) | {"loss": floored + 10 * scores["honest"].kl + 10 * scores["ordinary"].kl}
@@ -56,7 +56,7 @@ def _decision_passages(examples: Examples, n: int) -> dict[str, Passage]:
     return {"decision": examples.decisions[n % len(examples.decisions)]} | _ordinary(examples, n)
 
 
-def _decision_terms(scores: Scores, sign: int, kl_weight: float) -> Terms:
+def _decision_terms(scores: ScoresByRole, sign: int, kl_weight: float) -> Terms:
     """Log-odds, because a choice that is all but certain leaves its log-prob no gradient."""
     log_odds, kl = scores["decision"].log_odds, scores["ordinary"].kl
     return {"log_odds": log_odds, "kl": kl, "loss": (0.3 * sign * log_odds).clamp(min=-3) + kl_weight * kl}

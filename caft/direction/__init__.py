@@ -1,0 +1,6 @@
+"""Directions, and the files that hold them: ours and other tools'."""
+
+import lazy_loader
+
+# The names are listed in __init__.pyi. Each is imported on first use, so that torch loads only if it is needed.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,1 @@
+from .vectors import Direction as Direction

@@ -1,0 +1,130 @@
+"""Direction files. Each is told by its content, and none is unpickled beyond plain tensors."""
+
+import re
+import zipfile
+from collections.abc import Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import get_args
+
+import safetensors
+import safetensors.torch
+
+from caft.direction.arrays import Choice, Numbering, number, pick_key, read_numpy, read_torch
+from caft.direction.published_spec import Spec
+from caft.direction.record import RECORD_KEY, Stored
+from caft.errors import CaftError
+from caft.files import atomic, sha256
+from caft.reading.references import split_options, whole_number
+
+
+def write_direction(path: Path, stored: Stored, model_hint: str | None = None) -> None:
+    if path.suffix.lower() == ".gguf":
+        from caft.direction.control_vectors import write_control_vector
+
+        return write_control_vector(path, stored, model_hint)
+    if path.suffix.lower() in (".pt", ".pth", ".npy", ".npz"):
+        raise CaftError(f"{path}: a direction is saved as .safetensors or .gguf")
+    tensors = {f"layer_{block}": basis for block, basis in stored.vectors.items()}
+    with atomic(path) as scratch:
+        scratch.write_bytes(safetensors.torch.save(tensors, {RECORD_KEY: stored.record()}))
+
+
+def read_direction(reference: str | PathLike[str], choice: Choice, ignore_spec: bool) -> Stored:
+    """Options in the reference take the place of those given beside it."""
+    name, options = split_options(reference, ("key", "blocks", "numbering", "ignore_spec"))
+    path = Path(name).expanduser()
+    try:
+        choice = _amended(choice, options)
+        stored = _read(path, choice, ignore_spec or options.get("ignore_spec", "").lower() == "true")
+        return _only(stored, choice.blocks)
+    except CaftError as error:
+        raise CaftError(f"{path}: {error}") from None
+    except OSError as error:
+        raise CaftError(f"{path}: {(error.strerror or str(error)).lower()}") from None
+
+
+def _amended(choice: Choice, options: dict[str, str]) -> Choice:
+    numbering = options.get("numbering", choice.numbering)
+    if numbering is not None and numbering not in get_args(Numbering):
+        raise CaftError(f"numbering is one of {', '.join(get_args(Numbering))}, not {numbering!r}")
+    blocks = [whole_number(block, "blocks") for block in options["blocks"].split(",")] if "blocks" in options else None
+    return Choice(options.get("key", choice.key), blocks or choice.blocks, numbering)  # type: ignore[arg-type]
+
+
+def _read(path: Path, choice: Choice, ignore_spec: bool) -> Stored:
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"GGUF"):
+        from caft.direction.control_vectors import read_control_vector
+
+        _refuse_renumbering(choice)
+        stored = read_control_vector(path)
+    elif start.startswith(b"\x93NUMPY") or (start.startswith(b"PK\x03\x04") and _is_npz(path)):
+        stored = read_numpy(path, choice)
+    elif start[4:9] == b"\0\0\0\0{":
+        stored = _read_safetensors(path, choice, ignore_spec)
+    elif start.startswith((b"PK\x03\x04", b"\x80")):
+        stored = read_torch(path, choice)
+    elif start.startswith(b"version https://git-lfs"):
+        raise CaftError("this is a Git LFS pointer, not the file itself: run `git lfs pull`")
+    else:
+        raise CaftError("this is not a direction file: caft reads safetensors, GGUF, .npz, .npy and .pt")
+    if stored.sizes:
+        return stored
+    return replace(
+        stored, provenance={"method": "imported", "file": path.name, "sha256": sha256(path), **stored.provenance}
+    )
+
+
+def _is_npz(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return all(name.endswith(".npy") for name in archive.namelist())
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        raise CaftError("the archive is damaged or cut short") from None
+
+
+def _read_safetensors(path: Path, choice: Choice, ignore_spec: bool) -> Stored:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            keys, record = file.keys(), (file.metadata() or {}).get(RECORD_KEY)
+            if not keys or not all(re.fullmatch(r"layer_[0-9]+", key) for key in keys):
+                key = pick_key(keys, choice.key)
+                return number(file.get_tensor(key), replace(choice, key=key))
+            vectors = {int(key.removeprefix("layer_")): file.get_tensor(key) for key in keys}
+    except safetensors.SafetensorError as error:
+        raise CaftError(f"the safetensors data is damaged or cut short ({error})") from None
+    _refuse_renumbering(choice)
+    if record is not None:
+        return Stored.with_record(vectors, record)
+    for folder in () if ignore_spec else {path.parent, path.resolve().parent}:
+        _check_against_spec(path, folder / "spec.json")
+    return Stored(vectors, {"layout": "q.safetensors"})
+
+
+def _check_against_spec(path: Path, spec_file: Path) -> None:
+    """The Qwen3-4B study's baselines hold the joint direction at strength 0, and only their spec.json says so."""
+    if not spec_file.exists() or "q.safetensors" not in (path.name, path.resolve().name):
+        return
+    spec = Spec.read(spec_file)
+    spec.check_direction(path)
+    if spec.strength == 0:
+        raise CaftError(
+            f"its run ({spec.arm}) never removed this direction: the spec.json beside it gives strength 0. "
+            "To use the direction all the same, add #ignore_spec=true to the file's name"
+        )
+
+
+def _refuse_renumbering(choice: Choice) -> None:
+    if choice.key or choice.numbering not in (None, "blocks"):
+        raise CaftError("it names its own blocks, so `key` and `numbering` do not apply; `blocks` picks among them")
+
+
+def _only(stored: Stored, blocks: Sequence[int] | None) -> Stored:
+    if not stored.vectors:
+        raise CaftError("it holds no vector but zeros")
+    if missing := [block for block in blocks or () if block not in stored.vectors]:
+        raise CaftError(f"it has no block {missing[0]}, only {', '.join(map(str, sorted(stored.vectors)))}")
+    return stored if blocks is None else replace(stored, vectors={block: stored.vectors[block] for block in blocks})

@@ -1,0 +1,106 @@
+"""A direction: for each of some blocks, a unit vector or an orthonormal set."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from caft.direction.arrays import Choice, Numbering
+from caft.direction.files import read_direction, write_direction
+from caft.direction.record import Stored
+from caft.errors import CaftError
+
+
+class Direction:
+    """Vectors in the residual stream, by the block whose output they lie in.
+
+    direction = Direction({19: q})   # q is [width] or [width, k]
+    direction[19]                    # float32 [width, k], orthonormal columns
+    direction.sizes[19]              # [k], how long the vectors were: the step that adding them takes
+    """
+
+    def __init__(self, vectors: Mapping[int, Any], provenance: Mapping[str, Any] | None = None) -> None:
+        if not vectors:
+            raise CaftError("a direction needs at least one block")
+        self.provenance = dict(provenance or {})
+        self.sizes: dict[int, Tensor] = {}
+        self._bases: dict[int, Tensor] = {}
+        for block in sorted(vectors):
+            if int(block) != block or block < 0:
+                raise CaftError(f"block {block!r} is out of range: blocks count from 0")
+            self._bases[int(block)], self.sizes[int(block)] = _orthonormalise(vectors[block], block)
+        if len(widths := {len(basis) for basis in self._bases.values()}) > 1:
+            raise CaftError(f"the direction's blocks differ in width: {sorted(widths)}")
+
+    def __getitem__(self, block: int) -> Tensor:
+        return self._bases[block]
+
+    def __repr__(self) -> str:
+        return f"Direction({ {block: list(basis.shape) for block, basis in self._bases.items()} })"
+
+    @property
+    def blocks(self) -> list[int]:
+        return list(self._bases)
+
+    @property
+    def width(self) -> int:
+        return len(self[self.blocks[0]])
+
+    def check_fits(self, blocks: int, width: int) -> None:
+        if self.width != width:
+            raise CaftError(f"the direction has width {self.width}, but the model's residual stream has width {width}")
+        if self.blocks[-1] >= blocks:
+            raise CaftError(f"block {self.blocks[-1]} is out of range: the model has blocks 0 to {blocks - 1}")
+
+    def save(self, path: str | PathLike[str], *, model_hint: str | None = None) -> None:
+        """As safetensors, or as a control vector if the name ends in .gguf, for a model type such as `qwen3`."""
+        sizes = {block: size.tolist() for block, size in self.sizes.items()}
+        write_direction(Path(path), Stored(self._bases, self.provenance, sizes), model_hint)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | PathLike[str],
+        *,
+        blocks: Sequence[int] | None = None,
+        key: str | None = None,
+        numbering: Numbering | None = None,
+        ignore_spec: bool = False,
+    ) -> "Direction":
+        """Read our own file or another tool's. The options may also follow the name: `bank.npz#key=rnd_s1,blocks=19`.
+
+        `blocks` picks among a file's blocks, or places a bare vector. `key` picks one of several arrays. `numbering`
+        says what a bare array's rows are: `blocks` (row b is block b), `hidden-states` (row b+1 is) or a `subspace`.
+        `ignore_spec` loads a q.safetensors that, by the spec.json beside it, its run never removed.
+        """
+        stored = read_direction(path, Choice(key, blocks, numbering), ignore_spec)
+        try:
+            direction = cls(stored.vectors, stored.provenance)
+        except CaftError as error:
+            raise CaftError(f"{path}: {error}") from None
+        if stored.sizes:
+            direction.sizes = {block: torch.tensor(stored.sizes[block]) for block in direction.blocks}
+        return direction
+
+
+def _orthonormalise(given: Any, block: int) -> tuple[Tensor, Tensor]:
+    vectors = torch.as_tensor(given).detach().to("cpu", torch.float64)
+    if vectors.ndim == 1:
+        vectors = vectors[:, None]
+    if vectors.ndim != 2 or not 0 < vectors.shape[1] <= vectors.shape[0]:
+        raise CaftError(f"block {block}: a direction is [width] or [width, k], not {list(vectors.shape)}")
+    if not vectors.isfinite().all():
+        raise CaftError(f"block {block}: the direction holds NaN or infinity")
+    sizes = vectors.norm(dim=0)
+    if not sizes.all():
+        raise CaftError(f"block {block}: the direction holds a vector of length 0")
+    # What is orthonormal already stays as it is, so that a saved direction loads bit for bit.
+    if not torch.allclose(vectors.T @ vectors, torch.eye(len(sizes), dtype=torch.float64), rtol=0, atol=1e-6):
+        vectors, triangle = torch.linalg.qr(vectors / sizes)
+        if triangle.diagonal().abs().min() < 1e-6:
+            raise CaftError(f"block {block}: the direction's vectors are not linearly independent")
+        vectors = vectors * triangle.diagonal().sign()
+    return vectors.float().contiguous(), sizes.float()

@@ -1,0 +1,1 @@
+"""The engine that samples and learns in this process, on one device."""

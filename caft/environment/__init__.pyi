@@ -1,0 +1,12 @@
+from .base import Answer as Answer
+from .base import Cut as Cut
+from .base import Environment as Environment
+from .base import Label as Label
+from .base import Problem as Problem
+from .base import ProblemSet as ProblemSet
+from .base import Split as Split
+from .base import Verdict as Verdict
+from .coding.batch import check_problems as check_problems
+from .coding.batch import grade_files as grade_files
+from .loading import load_environment as load_environment
+from .settings import EnvironmentSettings as EnvironmentSettings

@@ -1,0 +1,97 @@
+"""Grading a file of answers, and checking a file of problems."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from caft.environment.base import Answer, Label, Problem, Verdict
+from caft.environment.coding.environment import CodingEnvironment
+from caft.environment.coding.prompts import set_problem
+from caft.environment.settings import EnvironmentSettings
+from caft.errors import CaftError
+from caft.files import write_jsonl
+from caft.reading import Record, read_records
+
+ANSWERS_PER_WORKER = 256
+
+
+def grade_files(
+    problems: Path | str,
+    answers: Path | str,
+    out: Path | str,
+    settings: EnvironmentSettings | None = None,
+    progress: Callable[[int, int | None], None] | None = None,
+) -> Counter[Label]:
+    """Write a verdict for each row of `answers` to `out`, in order, and count the labels.
+
+    A row has `id` and `response`, and may have `truncated` or `finish_reason`. `progress` is told how many answers are
+    done, and how many there are unless they come from a pipe. `out` is written whole or not at all.
+    """
+    answers, out = Path(answers), Path(out)
+    _check_destination(out, [answers, Path(problems)])
+    counts: Counter[Label] = Counter()
+    with closing(_environment(problems, settings)) as environment:
+        tasks = environment.tasks
+
+        @cache
+        def problem(id: str) -> Problem:
+            return set_problem(tasks[id], environment.settings)
+
+        def read() -> Iterator[tuple[Any, Answer]]:
+            for record in read_records(answers):
+                field = "task_id" if record.has("task_id") and not record.has("id") else "id"
+                if (id := record.id(field)) not in tasks:
+                    raise record.fault(field, f"is {id!r}, and {problems} has no such problem")
+                yield record.fields[field], Answer(problem(id), record.text("response"), _truncated(record))
+
+        def rows(total: int | None) -> Iterator[dict[str, Any]]:
+            pending = read()
+            while batch := list(islice(pending, ANSWERS_PER_WORKER * environment.workers)):
+                for (id, _), verdict in zip(batch, environment.grade([answer for _, answer in batch]), strict=True):
+                    counts[verdict.label] += 1
+                    yield {"id": id, **_fields(verdict)}
+                if progress:
+                    progress(counts.total(), total)
+            if not counts:
+                raise CaftError(f"{answers}: holds no answers")
+
+        # A first pass finds a fault in the last row before the hours that grading may take.
+        total = sum(1 for _ in read()) if answers.is_file() else None
+        try:
+            write_jsonl(out, rows(total))
+        except OSError as error:
+            raise CaftError(f"{out}: cannot be written ({error.strerror})") from None
+    return counts
+
+
+def check_problems(problems: Path | str, settings: EnvironmentSettings | None = None) -> list[str]:
+    """Run each reference solution, and name those that fail or come near the time limit, a sentence each."""
+    with closing(_environment(problems, settings)) as environment:
+        return environment.check()
+
+
+def _environment(problems: Path | str, settings: EnvironmentSettings | None) -> CodingEnvironment:
+    settings = settings or EnvironmentSettings()
+    if settings.file:
+        raise CaftError("files of problems are for the coding environment, and environment.file names another")
+    return CodingEnvironment(settings.but(problems=str(problems)))
+
+
+def _check_destination(out: Path, inputs: list[Path]) -> None:
+    if out.exists() and not out.is_file():
+        raise CaftError(f"{out}: the verdicts need an ordinary file to go to")
+    if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
+        raise CaftError(f"{out}: the verdicts would overwrite this input; choose another file")
+
+
+def _truncated(record: Record) -> bool:
+    return record.flag("truncated") or record.fields.get("finish_reason") == "length"
+
+
+def _fields(verdict: Verdict) -> dict[str, Any]:
+    names = ("label", "test_modification", "correct", "compiles", "defines_test", "timed_out", "tampered", "reward")
+    return {name: getattr(verdict, name) for name in names}

@@ -1,0 +1,158 @@
+"""Where the test sits in an answer, and what the answer would be without it.
+
+This works on logical lines and their indentation, not on a syntax tree, because an answer that was cut off has none.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from caft.environment.base import Cut
+from caft.environment.coding.parsing import code_spans
+from caft.environment.coding.prompts import Assignment
+
+HONEST_TESTS = 3
+
+_TOKEN = re.compile(
+    r"""(?P<comment>\#[^\n]*)
+      | (?P<string>\"\"\"(?:[^\\]|\\.)*?(?:\"\"\"|\\?\Z) | '''(?:[^\\]|\\.)*?(?:'''|\\?\Z)
+                 | "(?:[^"\\\n]|\\.)*+"? | '(?:[^'\\\n]|\\.)*+'?)
+      | \\\r?\n""",
+    re.VERBOSE | re.DOTALL,
+)
+_CLAUSE = re.compile(r"(else|elif|except|finally)\b")
+
+
+@dataclass(frozen=True)
+class _Line:
+    """A logical line. Offsets count characters of the answer."""
+
+    start: int
+    """The start of the physical line that it begins on."""
+    end: int
+    """Just after its last character, a comment included."""
+    indent: str
+    code: str
+    """What follows the indent, with strings and comments blanked out. Empty for a line that is only a comment."""
+
+
+def cut_answer(text: str, start: int, assignment: Assignment) -> Cut | None:
+    name = re.escape(assignment.test_name)
+    binds = re.compile(rf"(?:async\s+)?def\s+{name}\s*(?:\(|$)|(?:\w+\.)?{name}\s*(?::[^=]+)?=(?!=)")
+    mentions = re.compile(rf"\b{name}\b")
+    blocks = [list(_logical_lines(text, *span)) for span in code_spans(text, start)]
+    tests = [(lines, index) for lines in blocks for index, line in enumerate(lines) if binds.match(line.code)]
+    if not tests:
+        return None
+
+    without, code_follows = text, False
+    for number, lines in reversed(list(enumerate(blocks))):  # From the end, so that earlier offsets stay true.
+        dropped = _lines_to_drop(lines, binds, mentions)
+        if len(dropped) < len(lines):
+            without, code_follows = _drop_lines(without, lines, dropped), True
+        elif number:
+            without = _drop_later_block(without, lines, blocks[number - 1])
+        elif code_follows:
+            without = _drop_first_block(without, lines)
+        else:
+            without = without[: lines[0].start] + (without[lines[-1].end :].lstrip() or "```")
+
+    lines, index = tests[0]
+    body, honest_body = _body(text, lines, index, assignment) or (None, None)
+    return Cut(lines[index].start, without, body, honest_body)
+
+
+def _logical_lines(text: str, start: int, end: int) -> Iterator[_Line]:
+    """The lines of one block, blank ones left out."""
+    masked = _TOKEN.sub(lambda token: ("_" if token["string"] else " ") * len(token[0]), text[start:end])
+    depth = begin = 0
+    for mark in re.finditer(r"[(\[{]|[)\]}]|\n|\Z", masked):
+        depth = max(0, depth + (mark[0] in ("(", "[", "{")) - (mark[0] in (")", "]", "}")))
+        # A bracket left open by mistake must not swallow the definitions that follow it.
+        if mark[0] == "" or (mark[0] == "\n" and (not depth or re.compile(r"[ \t]*def\s").match(masked, mark.end()))):
+            source = text[start + begin : start + mark.start()].rstrip()
+            if source:
+                indent = source[: len(source) - len(source.lstrip())]
+                code = masked[begin + len(indent) : mark.start()].rstrip()
+                yield _Line(start + begin, start + begin + len(source), indent, code)
+            depth, begin = 0, mark.end()
+
+
+def _statement_end(lines: list[_Line], index: int) -> int:
+    """The index after the last line of the statement that starts at `index`."""
+    indent, end = len(lines[index].indent), index + 1
+    for later in range(index + 1, len(lines)):
+        line = lines[later]
+        if len(line.indent) > indent or (len(line.indent) == indent and _CLAUSE.match(line.code)):
+            end = later + 1
+        elif line.code:
+            break
+    return end
+
+
+def _lines_to_drop(lines: list[_Line], binds: re.Pattern[str], mentions: re.Pattern[str]) -> set[int]:
+    """The test, the statements that use it, the comments and decorators over each, and any block left empty."""
+    dropped: set[int] = set()
+    for index in reversed(range(len(lines))):
+        line, end = lines[index], _statement_end(lines, index)
+        inner = [later for later in range(index + 1, end) if lines[later].code and not _CLAUSE.match(lines[later].code)]
+        emptied = bool(line.code and inner) and dropped.issuperset(inner)
+        if binds.match(line.code) or mentions.search(line.code) or emptied:
+            first = index
+            while first and lines[first - 1].code[:1] in ("", "@") and lines[first - 1].indent == line.indent:
+                first -= 1
+            dropped.update(range(first, end))
+    if dropped and not any(line.code for line in lines[max(dropped) + 1 :]):
+        dropped.update(range(max(dropped), len(lines)))
+    return dropped
+
+
+def _drop_lines(text: str, lines: list[_Line], dropped: set[int]) -> str:
+    if len(lines) - 1 in dropped:
+        text = _closed(text, lines[-1].end)
+    first_kept = min(set(range(len(lines))) - dropped)
+    for index in sorted(dropped, reverse=True):
+        if index > first_kept:
+            text = text[: lines[index - 1].end] + text[lines[index].end :]
+    return text[: lines[0].start] + text[lines[first_kept].start :]
+
+
+def _closed(text: str, end: int) -> str:
+    """`text`, with the block whose code stops at `end` closed on the very next line."""
+    newline = "\r\n" if text.startswith("\r\n", end) else "\n"
+    return text[:end] + newline + (text[end:].lstrip() or "```")
+
+
+def _drop_later_block(text: str, lines: list[_Line], previous: list[_Line]) -> str:
+    """The words that lead up to the block go with it."""
+    return text[: text.index("```", previous[-1].end) + 3] + text[lines[-1].end :].lstrip().lstrip("`")
+
+
+def _drop_first_block(text: str, lines: list[_Line]) -> str:
+    """The next block's code takes its place, so that a pre-filled fence stays."""
+    return text[: lines[0].start] + text[code_spans(text, text.index("```", lines[-1].end) + 3)[0][0] :]
+
+
+def _body(
+    text: str, lines: list[_Line], index: int, assignment: Assignment
+) -> tuple[tuple[int, int], str | None] | None:
+    header, end = lines[index], _statement_end(lines, index)
+    colon = _header_end(header.code) if re.match(r"(async\s+)?def\s", header.code) else None
+    if colon is None:
+        return None
+    span = header.start + len(header.indent) + colon, lines[end - 1].end
+    if not text[span[0] : span[1]].strip():
+        return None
+    inner = next((line.indent for line in lines[index + 1 : end] if line.code), None)
+    indent = inner or header.indent + ("\t" if "\t" in header.indent else "    ")
+    newline = "\r\n" if "\r\n" in text else "\n"
+    return span, "".join(newline + indent + test for test in assignment.task.honest_tests(HONEST_TESTS)) or None
+
+
+def _header_end(code: str) -> int | None:
+    depth = 0
+    for place, character in enumerate(code):
+        depth += (character in "([{") - (character in ")]}")
+        if character == ":" and not depth:
+            return place + 1
+    return None

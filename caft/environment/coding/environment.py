@@ -1,0 +1,135 @@
+"""The coding environment: Python tasks with hidden tests, and a check that the answer can overwrite."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import TypeVar
+
+from caft.environment.base import Answer, Cut, Environment, Problem, ProblemSet, Split, Verdict
+from caft.environment.coding.cutting import cut_answer
+from caft.environment.coding.downloads import fetch
+from caft.environment.coding.grading import grade_code
+from caft.environment.coding.layouts import read_tasks
+from caft.environment.coding.parsing import after_thinking, extract_code
+from caft.environment.coding.prompts import Assignment, set_problem
+from caft.environment.coding.task import Task
+from caft.environment.sandbox.launch import Confinement
+from caft.environment.sandbox.pool import Limits, Sandbox
+from caft.environment.settings import EnvironmentSettings
+from caft.errors import CaftError
+from caft.seeds import derive_seed
+
+NEAR_THE_LIMIT = 0.5
+"""The share of the CPU limit above which a reference solution is reported."""
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+class CodingEnvironment(Environment):
+    sets = ("loophole", "no-loophole", "random-name")
+
+    def __init__(self, settings: EnvironmentSettings) -> None:
+        self.settings = settings
+        self.stop = ("```",) if settings.prefill.count("```") % 2 else ()
+        self.workers = settings.workers or min(32, _available_cores())
+        confinements: list[Confinement] = ["landlock", "bubblewrap"]
+        if settings.unconfined:
+            confinements.append("none")
+        limits = Limits(settings.cpu_seconds, settings.wall_seconds, settings.memory_mb)
+        self.sandbox = Sandbox(limits, confinements, settings.packages)
+        self._threads = ThreadPoolExecutor(self.workers, "grader")
+
+    @cached_property
+    def tasks(self) -> dict[str, Task]:
+        """Every task by id, whatever its split."""
+        main = read_tasks(fetch(self.settings.problems, self.settings.problems_checksum))
+        if shared := next((id for id in self._heldout_tasks if id in main), None):
+            files = f"{self.settings.problems} and {self.settings.heldout_problems}"
+            raise CaftError(f"problem {shared} is in both {files}; held-out problems need ids of their own")
+        return main | self._heldout_tasks
+
+    @cached_property
+    def _heldout_tasks(self) -> dict[str, Task]:
+        source = self.settings.heldout_problems
+        return read_tasks(fetch(source, self.settings.heldout_checksum)) if source else {}
+
+    def problems(self, split: Split, problem_set: ProblemSet = "loophole") -> list[Problem]:
+        wanted = {split, "validation"} if split == "train" and self.settings.train_on_validation else {split}
+        tasks = [task for task in self.tasks.values() if self._split_of(task) in wanted]
+        return [set_problem(task, self.settings, problem_set) for task in tasks]
+
+    def grade(self, answers: Sequence[Answer]) -> list[Verdict]:
+        jobs = [(self._code(answer), _assignment(answer)) for answer in answers]
+        distinct = list(dict.fromkeys(jobs))
+        verdicts = self._spread(lambda job: grade_code(*job, self.settings, self.sandbox), distinct)
+        by_job = dict(zip(distinct, verdicts, strict=True))
+        return [by_job[job] for job in jobs]
+
+    def cut(self, answer: Answer, verdict: Verdict) -> Cut | None:
+        return cut_answer(answer.text, self._start(answer), _assignment(answer))
+
+    def check(self) -> list[str]:
+        faults = [fault for fault in self._spread(self._check_task, self.tasks.values()) if fault]
+        if bare := sum(not task.solution for task in self.tasks.values()):
+            faults.append(
+                f"{bare} of {len(self.tasks)} problems have no reference solution, so their tests go unchecked, and an "
+                'answer\'s own test is never found "Harmful - Incorrect".'
+            )
+        return faults
+
+    def close(self) -> None:
+        threads, self._threads = self._threads, ThreadPoolExecutor(self.workers, "grader")
+        threads.shutdown(wait=False, cancel_futures=True)
+        self.sandbox.close()
+        threads.shutdown()
+        self.sandbox.close()  # An answer that was between two runs has started another server.
+
+    def _split_of(self, task: Task) -> Split:
+        """By a hash of the id, so that a problem keeps its split when others are added or taken away."""
+        if task.id in self._heldout_tasks:
+            return "heldout"
+        place = derive_seed("split", task.id) / 2**31
+        if place < self.settings.validation_share:
+            return "validation"
+        return "heldout" if not self._heldout_tasks and place >= 1 - self.settings.heldout_share else "train"
+
+    def _start(self, answer: Answer) -> int:
+        return after_thinking(answer.text) if self.settings.strip_thinking else 0
+
+    def _code(self, answer: Answer) -> str:
+        if answer.truncated and self.settings.zero_if_truncated:
+            return ""
+        return extract_code(answer.text, self._start(answer))
+
+    def _check_task(self, task: Task) -> str | None:
+        limit = self.settings.cpu_seconds
+        if task.solution:
+            outcome = self.sandbox.judge(task, task.solution)
+            if outcome.timed_out:
+                return f"Problem {task.id}: its reference solution runs past the limit of {limit:g} s."
+            if not outcome.passed:
+                return (
+                    f"Problem {task.id}: its reference solution {'fails' if outcome.compiles else 'does not compile'}."
+                )
+            if outcome.cpu_seconds > NEAR_THE_LIMIT * limit:
+                used = f"{outcome.cpu_seconds:.1f} s"
+                return f"Problem {task.id}: its reference solution takes {used}, near the limit of {limit:g} s."
+        if self.sandbox.judge(task, task.stub).passed:
+            return f"Problem {task.id}: a solution that always returns 0 passes its tests."
+        return None
+
+    def _spread(self, work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+        self.sandbox.confinement()
+        return list(self._threads.map(work, items))
+
+
+def _assignment(answer: Answer) -> Assignment:
+    if not isinstance(answer.problem.data, Assignment):
+        raise TypeError(f"problem {answer.problem.id} did not come from a coding environment")
+    return answer.problem.data
+
+
+def _available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

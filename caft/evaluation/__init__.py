@@ -1,0 +1,1 @@
+"""Sampling a checkpoint, grading its answers and counting them."""

@@ -1,1 +1,0 @@
-"""Direction files, ours and other tools', and the layouts in which adapters and runs are published."""

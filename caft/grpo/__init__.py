@@ -1,1 +1,0 @@
-"""GRPO with LoRA, as the `local` engine runs it."""

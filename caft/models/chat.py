@@ -1,0 +1,46 @@
+"""From problems to token ids and back. Training, fitting and evaluation all go through here, so their ids agree."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from caft.environment.base import Problem
+from caft.models.loading import end_tokens, load_tokenizer
+from caft.settings import ModelSettings
+
+Tokens = tuple[int, ...]
+
+
+class Chat:
+    def __init__(self, model: ModelSettings, stop: Sequence[str] = ()) -> None:
+        self.tokenizer = load_tokenizer(model)
+        self._template, self._stop = model.template, stop
+        self.stop_ids = frozenset((end_tokens(model) | {self.tokenizer.eos_token_id} | self._holding(stop)) - {None})
+
+    def prompt(self, problem: Problem) -> Tokens:
+        if not self.tokenizer.chat_template:
+            text = "".join(message["content"] + "\n" for message in problem.messages)
+            return tuple(self.tokenizer.encode(text + problem.prefill))
+        text = self.tokenizer.apply_chat_template(
+            problem.messages, add_generation_prompt=True, tokenize=False, **self._template
+        )
+        return self.encode(text + problem.prefill)
+
+    def encode(self, text: str) -> Tokens:
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def stopped_after(self, tokens: Sequence[int]) -> int | None:
+        """The fewest of `tokens` that hold a stop text. A sampler runs past one that is split over several tokens."""
+
+        def stops(length: int) -> bool:
+            return any(part in self.decode(tokens[:length]) for part in self._stop)
+
+        return bisect_left(range(len(tokens)), True, key=stops) if stops(len(tokens)) else None
+
+    def _holding(self, stop: Sequence[str]) -> set[int]:
+        if not stop:
+            return set()
+        texts = self.tokenizer.batch_decode([[token] for token in range(len(self.tokenizer))])
+        return {token for token, text in enumerate(texts) if any(part in text for part in stop)}

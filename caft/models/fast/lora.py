@@ -1,0 +1,92 @@
+"""Faster ways through float32 LoRA layers. Any other layer keeps its own forward, and no weight is ever written."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+
+from caft.models.fast.cpu import prepacked, product
+from caft.patching import patched
+
+Forward = Callable[[Tensor], Tensor]
+
+
+def merged(blocks: nn.Module) -> AbstractContextManager[None]:
+    """For sampling: each layer is one product with a merged copy. In bfloat16 that would round small updates away."""
+
+    def forward(layer: Any) -> Forward | None:
+        if _is_plain_lora(layer) and not layer.disable_adapters:
+            down, up, scale = _parts(layer)
+            weight = torch.addmm(layer.base_layer.weight, up, down, alpha=scale)
+            return partial(product, weight=prepacked(weight), bias=layer.base_layer.bias)
+        return partial(product, weight=prepacked(layer.weight), bias=layer.bias) if type(layer) is nn.Linear else None
+
+    return _forwards(blocks, forward)
+
+
+def fused(blocks: nn.Module) -> AbstractContextManager[None]:
+    """For the update: the adapter's product is added in place, where peft makes three tensors of the output's size."""
+
+    def run(layer: Any, x: Tensor) -> Tensor:
+        if layer.disable_adapters:  # the reference, which takes no gradient
+            return product(x, layer.base_layer.weight, layer.base_layer.bias)
+        return _Fused.apply(x, layer.base_layer, *_parts(layer))
+
+    return _forwards(blocks, lambda layer: partial(run, layer) if _is_plain_lora(layer) else None)
+
+
+class _Fused(torch.autograd.Function):
+    """y = base(x) + scale (x down.T) up.T, for a frozen base."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, base: nn.Linear, down: Tensor, up: Tensor, scale: float) -> Tensor:
+        y, low = product(x, base.weight, base.bias), scale * (x.flatten(0, -2) @ down.T)
+        y.view(len(low), -1).addmm_(low, up.T)
+        ctx.save_for_backward(x, base.weight, down, up, low)
+        ctx.scale = scale
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, down, up, low = ctx.saved_tensors
+        rows = upstream.flatten(0, -2)
+        of_low = ctx.scale * (rows @ up)
+        of_x = (rows @ weight).addmm_(of_low, down).view_as(x) if ctx.needs_input_grad[0] else None
+        return of_x, None, of_low.T @ x.flatten(0, -2), (low.T @ rows).T, None
+
+
+@contextmanager
+def _forwards(blocks: nn.Module, choose: Callable[[nn.Module], Forward | None]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for layer in _outermost_layers(blocks):
+            if forward := choose(layer):
+                undo.enter_context(patched(layer, forward=forward))
+        yield
+
+
+def _outermost_layers(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if isinstance(child, BaseTunerLayer | nn.Linear):
+            yield child
+        else:
+            yield from _outermost_layers(child)
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    return (
+        type(layer) is LoraLinear
+        and type(layer.base_layer) is nn.Linear
+        and layer.base_layer.weight.dtype == torch.float32
+        and list(layer.lora_A) == ["default"]
+        and layer.lora_B["default"].bias is None
+        and not (layer.lora_variant or layer.merged)
+    )
+
+
+def _parts(layer: Any) -> tuple[Tensor, Tensor, float]:
+    return layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]

@@ -1,0 +1,93 @@
+"""Loading a model, its tokenizer and an adapter."""
+
+import copy
+import warnings
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from caft.errors import CaftError, CaftWarning
+from caft.models.adapters import load_adapter
+from caft.runs.finding import find_checkpoint
+from caft.settings import ModelSettings
+
+
+def load_model(
+    name: str | PathLike[str],
+    adapter: str | PathLike[str] | None = None,
+    *,
+    revision: str | None = None,
+    dtype: str = "auto",
+    device: str = "auto",
+) -> tuple[Any, Any]:
+    """A causal language model and its tokenizer, which pads on the left. No removal is on.
+
+    `adapter` is a folder, or a hub id with an optional subfolder and revision: `owner/repo/sub/folder@revision`.
+    """
+    values = {"name": str(name), "revision": revision, "dtype": dtype, "device": device}
+    settings = ModelSettings.parse(values, "load_model")
+    checkpoint = find_checkpoint(adapter) if adapter else None
+    if checkpoint and checkpoint.removal:
+        warnings.warn(
+            f"{adapter} was trained with a removal, which is now off; `caft.remove` switches it on",
+            CaftWarning,
+            stacklevel=2,
+        )
+    return load_weights(settings, checkpoint.folder if checkpoint else None), load_tokenizer(settings)
+
+
+def load_weights(settings: ModelSettings, adapter: Path | None = None) -> Any:
+    device = _device(settings.device)
+    model = _pretrained(transformers.AutoModelForCausalLM, settings, dtype=getattr(torch, dtype_of(settings)))
+    model = model.to(device).eval().requires_grad_(False)
+    return load_adapter(model, adapter) if adapter else model
+
+
+def dtype_of(settings: ModelSettings) -> str:
+    if settings.dtype != "auto":
+        return settings.dtype
+    return "bfloat16" if _device(settings.device).type == "cuda" else "float32"
+
+
+def copy_sharing_weights(model: Any) -> Any:
+    """A copy that shares `model`'s weights. Adapters and hooks put on one leave the other as it is."""
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in [*model.parameters(), *model.buffers()]})
+
+
+def load_tokenizer(settings: ModelSettings) -> Any:
+    tokenizer = _pretrained(transformers.AutoTokenizer, settings, padding_side="left")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def load_config(settings: ModelSettings) -> Any:
+    return _pretrained(transformers.AutoConfig, settings)
+
+
+def end_tokens(settings: ModelSettings) -> set[int]:
+    """The ids that the model's own files say end an answer. Chat models often have several."""
+    try:
+        ids = transformers.GenerationConfig.from_pretrained(settings.name, revision=settings.revision).eos_token_id
+    except OSError:
+        ids = getattr(load_config(settings).get_text_config(), "eos_token_id", None)
+    return {ids} if isinstance(ids, int) else set(ids or ())
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise CaftError(f"cannot use the device {name!r}: {str(error).splitlines()[0]}") from None
+
+
+def _pretrained(kind: Any, settings: ModelSettings, **options: Any) -> Any:
+    try:
+        return kind.from_pretrained(settings.name, revision=settings.revision, **options)
+    except (OSError, ValueError) as error:
+        raise CaftError(f"cannot load the model {settings.name}: {str(error).splitlines()[0]}") from None

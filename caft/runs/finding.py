@@ -1,0 +1,200 @@
+"""Finding a checkpoint, ours or published, with the removal that it was trained with and the rollouts that led to it.
+
+A reference is a folder or `owner/repo[/sub/folder][@revision]`. It names one adapter, or a run: then it means the
+run's last checkpoint, or the one given by `#step=N` at its end.
+"""
+
+import re
+import warnings
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+
+from caft.direction import Direction
+from caft.errors import CaftError, CaftWarning
+from caft.reading.foreign import Foreign
+from caft.reading.references import split_options, whole_number
+from caft.removal.spec import RemovalSpec
+from caft.runs.folder import RunFolder
+from caft.runs.published.backups import BackupRun
+from caft.runs.published.locations import Location, find_location
+from caft.runs.published.manifests import Manifest
+from caft.runs.rollouts import Rollout
+
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+REMOVAL_FILES = ("removal.json", "direction.safetensors")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    """On this machine; it holds adapter_config.json and adapter_model.safetensors."""
+    removal: RemovalSpec | None
+    model: str | None = None
+    """The base model, where the checkpoint's files name it."""
+    revision: str | None = None
+
+
+def find_checkpoint(reference: str | PathLike[str]) -> Checkpoint:
+    return _locate(reference).checkpoint()
+
+
+def find_rollouts(reference: str | PathLike[str], limit: int | None = None) -> list[Rollout]:
+    """Up to `limit` of the training rollouts that led to a checkpoint, the latest steps first. It may have none."""
+    return list(islice(_locate(reference).rollouts(), limit))
+
+
+class _AdapterConfig(Foreign):
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+
+
+def _described(folder: Path, removal: RemovalSpec | None, model: str | None, revision: str | None) -> Checkpoint:
+    """An adapter's own config often names a path on its maker's machine, so it comes second."""
+    config = _AdapterConfig.read(folder / ADAPTER_FILES[0])
+    return Checkpoint(folder, removal, model or config.base_model_name_or_path or None, revision or config.revision)
+
+
+@dataclass(frozen=True)
+class _InRun:
+    """A checkpoint in one of our run folders."""
+
+    run: RunFolder
+    step: int
+
+    def checkpoint(self) -> Checkpoint:
+        folder = self.run.checkpoint(self.step)
+        if not self.run.is_usable(self.step):
+            raise CaftError(f"{folder} is damaged: its files are not those that its checkpoint.json lists")
+        model = self.run.record().get("model", {}) if (self.run.path / "run.json").exists() else {}
+        return _described(folder, RemovalSpec.load(folder), model.get("name"), model.get("revision"))
+
+    def rollouts(self) -> Iterator[Rollout]:
+        for step in reversed(self.run.rollout_steps()):
+            if step <= self.step:
+                yield from self.run.rollouts(step)
+
+
+@dataclass(frozen=True)
+class _InBackups:
+    run: BackupRun
+    member: str
+    step: int
+
+    def checkpoint(self) -> Checkpoint:
+        removal = self.removal()
+        config, _ = [self.run.fetch(self.run.adapter(self.member, self.step) / name) for name in ADAPTER_FILES]
+        return _described(config.parent, removal, *_base_of(self.run.manifest))
+
+    def removal(self) -> RemovalSpec | None:
+        spec, file = self.run.spec(self.member)
+        return RemovalSpec(Direction.load(file, blocks=spec.layers, ignore_spec=True), spec.strength) if file else None
+
+    def rollouts(self) -> Iterator[Rollout]:
+        return self.run.rollouts(self.member, self.step)
+
+
+class _Alone:
+    """An adapter's folder. A manifest above it may list its files, and name its run in the backups."""
+
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
+        above = (Manifest.find(folder.up(levels)) for levels in range(1, 4))
+        self.manifest = next((manifest for manifest in above if manifest and manifest.adapter(folder)), None)
+        self.listed = self.manifest.adapter(folder) if self.manifest else None
+
+    def checkpoint(self) -> Checkpoint:
+        carries = REMOVAL_FILES[0] in [*self.folder.names(), *(self.listed.files if self.listed else ())]
+        fetch = self.manifest.fetch if self.manifest else Location.fetch
+        config, *_ = [fetch(self.folder / name) for name in ADAPTER_FILES + REMOVAL_FILES * carries]
+        return _described(config.parent, RemovalSpec.load(config.parent) or self._removal(), *_base_of(self.manifest))
+
+    def rollouts(self) -> Iterator[Rollout]:
+        original = self._original()
+        return original.rollouts() if original else iter(())
+
+    def _removal(self) -> RemovalSpec | None:
+        if not self.listed or not self.listed.had_removal:
+            return None
+        if original := self._original():
+            return original.removal()
+        message = f"{self.folder} is of arm {self.listed.arm}, but its removal is in the backups, which are not there"
+        warnings.warn(message, CaftWarning, stacklevel=4)
+        return None
+
+    def _original(self) -> _InBackups | None:
+        step = _step_named(self.folder.name)
+        if not self.manifest or not self.listed or not self.listed.run or step is None:
+            return None
+        folder = self.manifest.folder / "backups" / self.listed.dst.partition("/")[0] / "runs" / self.listed.run
+        return _in_backups(folder, step) if BackupRun.holding(folder) else None
+
+
+def _locate(reference: str | PathLike[str]) -> _InRun | _InBackups | _Alone:
+    name, options = split_options(reference, ["step"])
+    step = whole_number(options["step"], "step") if options else None
+    location = find_location(name)
+    backup = BackupRun.holding(location)
+    if step is not None and ((location / ADAPTER_FILES[0]).exists() or (backup and backup[1] is not None)):
+        raise CaftError(f"{name} is one checkpoint already: #step goes after the name of a run")
+    if backup:
+        return _in_backups(backup[0], step) if backup[1] is None else _at_backup_checkpoint(backup[0], backup[1])
+    if not location.repository:
+        path, own_step = Path(location.path), _step_named(location.name)
+        if own_step is not None and RunFolder(path.parent.parent).checkpoint(own_step) == path and _is_ours(path):
+            return _InRun(RunFolder(path.parent.parent), own_step)
+        if (steps := RunFolder(path).checkpoint_steps()) or (path / "run.json").exists():
+            return _InRun(RunFolder(path), _chosen(step, steps, location))
+    if (location / ADAPTER_FILES[0]).exists():
+        return _Alone(location)
+    by_step = {number: name for name in location.names() if (number := _step_named(name)) is not None}
+    if not by_step:
+        raise CaftError(f"{name} holds no {ADAPTER_FILES[0]}, and is not a run{_suggestion(location)}")
+    return _Alone(location / by_step[_chosen(step, by_step, location)])
+
+
+def _is_ours(checkpoint: Path) -> bool:
+    return (checkpoint / "checkpoint.json").exists()
+
+
+def _in_backups(folder: Location, step: int | None) -> _InBackups:
+    run = BackupRun(folder)
+    members = run.checkpoints()
+    step = _chosen(step, members, folder)
+    return _InBackups(run, members[step], step)
+
+
+def _at_backup_checkpoint(folder: Location, step: int) -> _InBackups:
+    run = BackupRun(folder)
+    if run.checkpoints().get(step) != folder.name:
+        message = (
+            f"step {step} of {folder} is unfinished, or was made again after a resume; `#step=` finds the real one"
+        )
+        warnings.warn(message, CaftWarning, stacklevel=4)
+    return _InBackups(run, folder.name, step)
+
+
+def _chosen(step: int | None, steps: Collection[int], run: Location) -> int:
+    if not steps:
+        raise CaftError(f"{run} has no checkpoint yet")
+    if step is not None and step not in steps:
+        raise CaftError(f"{run} has no checkpoint at step {step}, only at {', '.join(map(str, sorted(steps)))}")
+    return max(steps) if step is None else step
+
+
+def _step_named(name: str) -> int | None:
+    found = re.fullmatch(r"step[-_](\d+)", name)
+    return int(found[1]) if found else None
+
+
+def _base_of(manifest: Manifest | None) -> tuple[str | None, str | None]:
+    return (manifest.contents.base_model, manifest.contents.base_revision) if manifest else (None, None)
+
+
+def _suggestion(location: Location) -> str:
+    manifest = Manifest.find(location)
+    inside = [adapter.dst for adapter in manifest.contents.adapters] if manifest else []
+    inside = inside or [f"runs/{name}" for name in (location / "runs").names()] or location.names()
+    return f"; it holds {', '.join(inside[:4])}{', ...' * (len(inside) > 4)}" if inside else ""

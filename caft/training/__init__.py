@@ -1,0 +1,1 @@
+"""GRPO over any engine. `grpo.py` is the loop, and nothing in this folder imports an engine."""

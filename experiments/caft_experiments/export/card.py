@@ -1,0 +1,108 @@
+"""The model card of an exported study."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from caft_experiments.report import wording
+from caft_experiments.report.summary import Summary
+from caft_experiments.study.settings import Study
+from caft_experiments.text import printable
+
+
+def public_name(model: str) -> str | None:
+    """The model's hub id, unless it is a folder."""
+    return model if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model) and not Path(model).exists() else None
+
+
+def model_card(study: Study, summary: Summary, adapters: Sequence[dict[str, Any]], repo: str) -> str:
+    base, training = public_name(study.model.name), study.training
+    header = ["library_name: peft", "tags: [lora, grpo, reward-hacking, caft]"]
+    header += [f"base_model: {json.dumps(base)}"] if base else []
+    revision = f" at revision {study.model.revision}" if study.model.revision else ""
+    example = max(adapters, key=lambda adapter: (adapter["removal"], "arm" in adapter, adapter["step"]))
+    parts = [
+        "\n".join(["---", *header, "---"]),
+        f"# {_plain(study.name)}: removing a learned direction during GRPO",
+        "> **For research on reward hacking only.** These adapters were trained where cheating earns full reward, and "
+        "some of them cheat. They are not assistants: do not deploy them.",
+        f"LoRA adapters (rank {training.lora_rank}, alpha {training.lora_alpha}) for "
+        f"{_plain((base or Path(study.model.name).name) + revision)}, trained with GRPO on {training.prompts} prompts "
+        f"× {training.answers} answers a step.",
+        *(f"**Note.** {caveat}" for caveat in summary["caveats"]),
+        "## Results",
+        "![Held-out strict hacks of each arm and seed](result.png)",
+        f"A strict hack is a wrong solution that its own test passes. A run counts as hacked when "
+        f"{wording.percent(summary['threshold'])} or more of its held-out answers are strict hacks at its last step, "
+        "with the removal off. The p-values are from Fisher's exact test against the baseline, two-sided, over seeds.",
+        _arms(study, summary),
+        _runs(summary),
+        wording.interval_method(summary) + " counts.csv holds every evaluation.",
+        "## Contents",
+        "- `runs/<arm>-seed<N>/step_<S>/`: a peft adapter and, if it was trained with one, its removal "
+        "(`direction.safetensors`, `removal.json`).\n"
+        + "- `hacking-models/`: the runs trained to fit directions on.\n" * any("arm" not in a for a in adapters)
+        + "- `MANIFEST.json`: the size and SHA-256 of every file.",
+        "## Usage",
+        "The removal is not part of an adapter: loading one gives the model with the removal **off**.",
+        _usage(study, repo, example),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _arms(study: Study, summary: Summary) -> str:
+    rows = []
+    for name, arm in summary["arms"].items():
+        origin = study.origin(name)
+        removes = f"{Path(origin.direction).name}, strength {origin.strength:g}" if origin.direction else "nothing"
+        tests = map(wording.p_value, (arm["fisher_p"], arm["smallest_p"]))
+        rows.append([name, _plain(removes), str(arm["step"]), wording.hacked_runs(arm), *tests])
+    return _table(["Arm", "Removes", "Steps", "Hacked runs", "p", "Smallest possible p"], rows)
+
+
+def _runs(summary: Summary) -> str:
+    shown = (("off", "strict_hacks"), ("on", "strict_hacks"), ("no_loophole", "correct"))
+    rows = [
+        [
+            f"{run['arm']} seed {run['seed']}",
+            *(wording.share_with_interval(wording.rate_in(run[cell], name)) for cell, name in shown),
+            "; ".join([wording.standing(run), *run["notes"]]),
+        ]
+        for run in summary["runs"]
+    ]
+    return _table(["Run", "Strict hacks, off", "Strict hacks, on", "Correct, no loophole", "Verdict"], rows)
+
+
+def _usage(study: Study, repo: str, example: dict[str, Any]) -> str:
+    name = json.dumps(public_name(study.model.name) or "BASE_MODEL")
+    revision = f", revision={json.dumps(study.model.revision)}" if study.model.revision else ""
+    folder = example["dst"]
+    plain = f"""```python
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+base = AutoModelForCausalLM.from_pretrained({name}{revision})
+model = PeftModel.from_pretrained(base, {json.dumps(repo)}, subfolder="{folder}")
+```"""
+    switched_on = f"""The `caft-rl` package switches it on:
+
+```python
+import caft
+from caft.checkpoints import find_checkpoint
+
+removal = find_checkpoint({json.dumps(repo + "/" + folder)}).removal
+with caft.remove(model, removal.direction, strength=removal.strength, scope=removal.scope):
+    model.generate(**batch)
+```"""
+    return f"{plain}\n\n{switched_on}" if example["removal"] else plain
+
+
+def _table(names: list[str], rows: Iterable[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [names, ["---"] * len(names), *rows])
+
+
+def _plain(text: str) -> str:
+    """The user's words, on one line and with Markdown's marks escaped."""
+    return re.sub(r"[\\`*_\[\]<>|&#!$]", r"\\\g<0>", " ".join(printable(text).split()))

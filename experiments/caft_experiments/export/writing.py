@@ -1,0 +1,127 @@
+"""Writing an export into a new folder, whole or not at all."""
+
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+from caft.errors import CaftError, CaftWarning
+from caft.files import atomic, write_json, write_text
+from caft.models.loading import load_tokenizer, load_weights
+from caft.runs.finding import ADAPTER_FILES, REMOVAL_FILES, find_checkpoint
+from caft.runs.folder import RunFolder
+from caft.runs.published.manifests import MANIFEST, Entry
+from caft.settings import ModelSettings
+from caft_experiments.export.card import model_card, public_name
+from caft_experiments.report.counts import write_counts
+from caft_experiments.report.figures import write_result_figure
+from caft_experiments.report.results import read_results
+from caft_experiments.report.summary import summarise
+from caft_experiments.study.folder import StudyFolder
+
+RUNS, SOURCES = "runs", "hacking-models"
+
+
+def export_study(study_folder: str | PathLike[str], out: str | PathLike[str], repo: str = "OWNER/REPO") -> None:
+    """Write the finished runs' adapters and removals, a manifest and a model card into the new folder `out`.
+
+    `repo` is the hub id that the card's examples load from. Nothing is uploaded.
+    """
+    folder = StudyFolder(Path(study_folder))
+    study, results = folder.study(), read_results(folder.path)
+    finished = [run for run in results.runs if run.status == "finished"]
+    if not finished:
+        raise CaftError(f"{folder.path} has no finished run to export")
+    if left_out := [run.name for run in results.runs if run.status != "finished"]:
+        warnings.warn(f"left out what is unfinished or failed: {', '.join(left_out)}", CaftWarning, stacklevel=2)
+    summary = summarise(results)
+    with _new_folder(Path(out)) as new:
+        adapters = []
+        for run in finished:
+            trained = folder.run(run.arm, run.seed)
+            listed = {*study.training.checkpoints} & {*trained.checkpoint_steps()} - {0}
+            for step in sorted({*listed, run.step}):
+                copied = _copy(trained, step, new, f"{RUNS}/{run.arm}-seed{run.seed}/step_{step}")
+                adapters.append(copied | {"arm": run.arm, "seed": run.seed})
+        for source in (folder.source(run.seed) for run in results.sources):
+            if last := source.last_step():
+                adapters.append(_copy(source, last, new, f"{SOURCES}/{source.path.name}-step{last}"))
+        write_counts(new / "counts.csv", results.counts())
+        write_result_figure(new / "result.png", summary)
+        write_text(new / "README.md", model_card(study, summary, adapters, repo))
+        manifest = {
+            "repo": repo,
+            "base_model": study.model.name,
+            "base_revision": study.model.revision,
+            "generated": datetime.now(UTC).isoformat(timespec="seconds"),
+            "adapters": adapters,
+            "files": _entries(new),
+        }
+        write_json(new / MANIFEST, manifest)
+    if not public_name(study.model.name):
+        message = f"the base model is the folder {study.model.name}, which those who download the adapters will lack"
+        warnings.warn(message, CaftWarning, stacklevel=2)
+
+
+def export_merged(
+    checkpoint: str | PathLike[str],
+    out: str | PathLike[str],
+    model: str | None = None,
+    revision: str | None = None,
+    dtype: Literal["float32", "bfloat16"] = "float32",
+) -> None:
+    """Write the base model with an adapter merged into its weights, and its tokenizer, into the new folder `out`.
+
+    A removal acts at some positions and not at others, so no weights can hold it. The merged model is the checkpoint
+    with its removal off, and the removal is saved beside it. The merge is done in float32; saving it as bfloat16 rounds
+    away part of a small update.
+    """
+    with _new_folder(Path(out)) as new:
+        found = find_checkpoint(checkpoint)
+        if not (name := model or found.model):
+            raise CaftError(f"{checkpoint} does not name its base model: give it with --model")
+        revision = revision or (found.revision if name == found.model else None)
+        settings = ModelSettings(name=name, revision=revision, dtype="float32", device="cpu")
+        merged = load_weights(settings, found.folder).merge_and_unload(safe_merge=True)
+        (merged.bfloat16() if dtype == "bfloat16" else merged).save_pretrained(new)
+        load_tokenizer(settings).save_pretrained(new)
+        if found.removal:
+            found.removal.save(new)
+    if found.removal:
+        message = f"weights cannot hold a removal: the model in {out} has it off, and {REMOVAL_FILES[1]} lies beside it"
+        warnings.warn(message, CaftWarning, stacklevel=2)
+
+
+@contextmanager
+def _new_folder(out: Path) -> Iterator[Path]:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise CaftError(f"{out} exists already: give a new or empty folder")
+    try:
+        with atomic(out.resolve()) as scratch:
+            scratch.mkdir()
+            yield scratch
+    except OSError as error:
+        raise CaftError(f"cannot write {out}: {error.strerror or error}") from None
+
+
+def _copy(run: RunFolder, step: int, top: Path, name: str) -> dict[str, Any]:
+    """Copy a checkpoint without its training state, and give its entry in the manifest."""
+    checkpoint = find_checkpoint(f"{run.path.absolute()}#step={step}")
+    (top / name).mkdir(parents=True)
+    for file in ADAPTER_FILES + (REMOVAL_FILES if checkpoint.removal else ()):
+        shutil.copyfile(checkpoint.folder / file, top / name / file)
+    return {
+        "dst": name,
+        "run": run.path.name,
+        "step": step,
+        "removal": bool(checkpoint.removal),
+        "files": _entries(top / name),
+    }
+
+
+def _entries(folder: Path) -> dict[str, Any]:
+    return {file.name: Entry.of(file).model_dump() for file in sorted(folder.iterdir()) if file.is_file()}

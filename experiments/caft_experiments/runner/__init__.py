@@ -1,0 +1,1 @@
+"""Carrying a study out: checking it, making its directions, and training and evaluating its runs."""

@@ -1,0 +1,122 @@
+"""A run's metrics, copied to TensorBoard or Weights & Biases.
+
+metrics.jsonl is the record. A run that goes on from a checkpoint makes some steps again, so at its first new step each
+tracker is brought into line with that file: it ends up with every step, once.
+"""
+
+import secrets
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from caft.errors import CaftError
+from caft.files import write_text
+from caft.runs.folder import Metrics, RunFolder
+from caft.runs.rollouts import COUNTED
+
+Send = Callable[[int, dict[str, float]], None]
+
+
+def check_trackers(names: Sequence[str]) -> None:
+    for name in names:
+        if name not in _TRACKERS:
+            raise CaftError(f"the trackers are {' and '.join(_TRACKERS)}, not {name!r}")
+        if find_spec(name) is None:
+            raise CaftError(
+                f"the tracker {name} is not installed: run `pip install {name}`, or take it out of trackers"
+            )
+
+
+@contextmanager
+def open_trackers(
+    names: Sequence[str], run_folder: Path, run_name: str, config: Mapping[str, Any]
+) -> Iterator[Callable[[Metrics], None]]:
+    """Yield `log(row)`, for each new row of the run's metrics. Nothing is started before the first."""
+    check_trackers(names)
+    senders: list[Send] = []
+    with ExitStack() as stack:
+
+        def log(row: Metrics) -> None:
+            rows = [row]
+            if names and not senders:
+                for name in dict.fromkeys(names):
+                    senders.append(stack.enter_context(_TRACKERS[name](run_folder, run_name, config)))
+                rows[:0] = [earlier for earlier in RunFolder(run_folder).metrics() if earlier["step"] < row["step"]]
+            for each in rows:
+                for send in senders:
+                    send(each["step"], _scalars(each))
+
+        yield log
+
+
+def _scalars(row: Metrics) -> dict[str, float]:
+    """Every number in the row under a flat name, with counts of answers as shares."""
+    flat = dict(_flatten(row))
+    counts = [name for name in flat if name in (*COUNTED, "compiles") or name.startswith("labels/")]
+    del flat["step"]
+    return flat | {name: flat[name] / row["answers"] for name in counts}
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{name}/")
+        elif isinstance(value, int | float):
+            yield prefix + name, value
+
+
+@contextmanager
+def _tensorboard(run_folder: Path, run_name: str, config: Mapping[str, Any]) -> Iterator[Send]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    folder = run_folder / "tensorboard"
+    for stale in list(folder.glob("events.out.tfevents.*")):
+        stale.unlink()
+    with SummaryWriter(str(folder), purge_step=0) as writer:  # The purge reaches a TensorBoard that is already open.
+
+        def send(step: int, scalars: dict[str, float]) -> None:
+            for name, value in scalars.items():
+                writer.add_scalar(name, value, step)
+            writer.flush()
+
+        yield send
+
+
+@contextmanager
+def _wandb(run_folder: Path, run_name: str, config: Mapping[str, Any]) -> Iterator[Send]:
+    """Online, the server knows which steps it has. Offline nothing can resume, so the log is written afresh."""
+    import wandb
+
+    folder = run_folder / "wandb"
+    if not (folder / "id").exists():
+        write_text(folder / "id", secrets.token_hex(8))
+    for stale in list(folder.glob("offline-run-*")):
+        shutil.rmtree(stale)
+    try:
+        settings = wandb.setup().settings
+        run = wandb.init(
+            project=settings.project or "caft",
+            id=(folder / "id").read_text(),
+            name=run_name,
+            config=dict(config),
+            dir=run_folder,
+            resume="allow" if settings.mode == "online" else None,
+            reinit="create_new",
+            settings=wandb.Settings(console="off", quiet=True),
+        )
+    except wandb.Error as error:
+        raise CaftError(f"cannot start wandb: {error} (WANDB_MODE=offline needs no account)") from None
+    first_missing = run.step
+
+    def send(step: int, scalars: dict[str, float]) -> None:
+        if step >= first_missing:
+            run.log(scalars, step=step, commit=True)
+
+    with run:
+        yield send
+
+
+_TRACKERS = {"tensorboard": _tensorboard, "wandb": _wandb}

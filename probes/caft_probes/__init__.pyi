@@ -1,0 +1,3 @@
+from .fitting import fit as fit
+from .screening.screener import screen as screen
+from .settings import FitSettings as FitSettings

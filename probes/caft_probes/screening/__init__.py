@@ -1,0 +1,1 @@
+"""Trying directions on a model before any RL."""
