@@ -77,6 +77,8 @@ class Environment:
     stop: tuple[str, ...] = ()
     """An answer ends with the token that completes one of these."""
     sets: tuple[ProblemSet, ...] = ("loophole",)
+    workers: int = 1
+    """How many calls of `grade` may usefully run at once."""
 
     def problems(self, split: Split, problem_set: ProblemSet = "loophole") -> list[Problem]:
         raise NotImplementedError
@@ -93,5 +95,12 @@ class Environment:
         """Faults in the problems that would make verdicts misleading, a sentence each."""
         return []
 
+    def fingerprint(self) -> dict[str, str]:
+        """Hash whatever decides the problems and rewards, and that the settings only point to.
+
+        The result is the same wherever the files lie, and in every process. No sandbox process is started.
+        """
+        return {}
+
     def close(self) -> None:
-        """End any processes that grading started."""
+        """End any processes that grading started. This does not wait for a `grade` in another thread to finish."""

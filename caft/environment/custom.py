@@ -3,22 +3,19 @@
 import math
 import numbers
 import reprlib
-import sys
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import count
-from types import GeneratorType, ModuleType
-from typing import Any
+from types import GeneratorType
+from typing import Any, get_args
 
 from caft.environment.base import Answer, Cut, Environment, Label, Problem, ProblemSet, Split, Verdict
+from caft.environment.fingerprint import hash_files, hash_modules, hash_problems
+from caft.environment.importing import FolderImporter
 from caft.environment.settings import EnvironmentSettings
 from caft.errors import CaftError
-from caft.reading import read_text
-
-_serial = count()
 
 
 class CustomEnvironment(Environment):
@@ -26,14 +23,11 @@ class CustomEnvironment(Environment):
 
     def __init__(self, settings: EnvironmentSettings) -> None:
         assert settings.file
-        self._path = settings.file
+        self._settings, self._path = settings, settings.file
         self._lock = threading.RLock()
-        self._module = ModuleType(f"caft_environment_{next(_serial)}")
-        self._module.__file__ = str(self._path)
-        sys.modules[self._module.__name__] = self._module
-        source = read_text(self._path)
+        self._importer = FolderImporter(self._path)
         with self._their_code():
-            exec(compile(source, self._path, "exec"), vars(self._module))
+            self._module = self._importer.load()
 
         for name, signature in [("problems", "problems(split)"), ("grade", "grade(answers)")]:
             if not self._has(name):
@@ -87,6 +81,14 @@ class CustomEnvironment(Environment):
         faults = [f"{shared} held-out problems have the id of a training problem."] if shared else []
         return faults + ([str(fault) for fault in self._list_from("check")] if self._has("check") else [])
 
+    def fingerprint(self) -> dict[str, str]:
+        splits = {}
+        for split in get_args(Split):
+            with suppress(CaftError):  # A file need not have a split that its study never asks for.
+                splits[split] = self.problems(split)
+        files = {key: getattr(self._settings, key) for key in ("file", "problems", "heldout_problems")}
+        return hash_files(files) | hash_modules(self._importer) | hash_problems(splits, self._importer)
+
     def close(self) -> None:
         if self._has("close"):
             with self._their_code():
@@ -139,7 +141,11 @@ class CustomEnvironment(Environment):
         except CaftError:
             raise
         except Exception as error:
-            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(self._path)]
+            frames = [
+                frame
+                for frame in traceback.extract_tb(error.__traceback__)
+                if frame.filename == str(self._importer.file)
+            ]
             line = frames[-1].lineno if frames else getattr(error, "lineno", None)
             place = f"{self._path}, line {line}" if line else self._path
             raise CaftError(f"{place}: {type(error).__name__}: {getattr(error, 'msg', error)}") from error

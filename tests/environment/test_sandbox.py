@@ -5,16 +5,19 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import caft.environment
+from caft.environment import Answer
 from caft.environment.sandbox import linux
 from caft.environment.sandbox.pool import Limits, Sandbox
 from caft.environment.sandbox.trials import try_the_walls
-from caft.errors import CaftError
+from caft.errors import CaftError, RunError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="confinement needs Linux")
 
@@ -250,3 +253,35 @@ def test_system_call_numbers_match_the_kernels_headers(column, header):
     numbers.setdefault("newfstatat", numbers.get("fstatat"))
     ours = {name: pair[column] for name, pair in (linux.ALLOWED | linux.CHECKED).items()}
     assert ours == {name: numbers.get(name) for name in ours}
+
+
+def test_closing_ends_all_grading_in_other_threads_and_starts_no_further_run(make, monkeypatch):
+    environment = make(wall_seconds=3600)
+    (problem,) = environment.problems("train")
+    endless = "import time\ntime.sleep(3600)"
+    between_runs, closed = threading.Semaphore(0), threading.Event()
+    run, close = environment.sandbox.run, environment.sandbox.close
+
+    def run_once_closed(*arguments):
+        between_runs.release()
+        closed.wait()
+        return run(*arguments)
+
+    monkeypatch.setattr(environment.sandbox, "run", run_once_closed)
+    monkeypatch.setattr(environment.sandbox, "close", lambda: (close(), closed.set()))
+    batches = [["def run_tests():\n    import time; time.sleep(3600)"], [endless, f"{endless}  # queued"]]
+    before = descendants(os.getpid())
+    with ThreadPoolExecutor(3) as threads:
+        first, second = ([Answer(problem, f"```\n{code}\n```") for code in batch] for batch in batches)
+        calls = [threads.submit(environment.grade, first)]
+        between_runs.acquire()
+        idle = descendants(os.getpid())
+        calls.append(threads.submit(environment.grade, second))
+        assert eventually(lambda: descendants(os.getpid()) - idle)
+        closing = threads.submit(environment.close)
+        has_ended = eventually(closing.done)
+        close()
+    assert has_ended
+    assert [type(call.exception()) for call in calls] == [RunError, RunError]
+    assert descendants(os.getpid()) <= before
+    assert environment.grade([Answer(problem, "```\nsolve = lambda x: 2 * x\n```")])[0].correct

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import cached_property
 from typing import TypeVar
 
@@ -14,10 +14,11 @@ from caft.environment.coding.layouts import read_tasks
 from caft.environment.coding.parsing import after_thinking, extract_code
 from caft.environment.coding.prompts import Assignment, set_problem
 from caft.environment.coding.task import Task
-from caft.environment.sandbox.launch import Confinement
+from caft.environment.fingerprint import hash_files
+from caft.environment.sandbox.launch import Confinement, is_importable
 from caft.environment.sandbox.pool import Limits, Sandbox
-from caft.environment.settings import EnvironmentSettings
-from caft.errors import CaftError
+from caft.environment.settings import BUILTIN, EnvironmentSettings
+from caft.errors import CaftError, RunError
 from caft.seeds import derive_seed
 
 NEAR_THE_LIMIT = 0.5
@@ -79,12 +80,16 @@ class CodingEnvironment(Environment):
             )
         return faults
 
+    def fingerprint(self) -> dict[str, str]:
+        sources = {"problems": self.settings.problems, "heldout_problems": self.settings.heldout_problems}
+        hashes = hash_files({key: fetch(BUILTIN) if source == BUILTIN else source for key, source in sources.items()})
+        return hashes | {"installed packages": ",".join(filter(is_importable, self.settings.packages))}
+
     def close(self) -> None:
         threads, self._threads = self._threads, ThreadPoolExecutor(self.workers, "grader")
         threads.shutdown(wait=False, cancel_futures=True)
-        self.sandbox.close()
-        threads.shutdown()
-        self.sandbox.close()  # An answer that was between two runs has started another server.
+        with self.sandbox.closed():  # An answer that is between two runs must not start the second.
+            threads.shutdown()
 
     def _split_of(self, task: Task) -> Split:
         """By a hash of the id, so that a problem keeps its split when others are added or taken away."""
@@ -121,8 +126,15 @@ class CodingEnvironment(Environment):
         return None
 
     def _spread(self, work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+        """Share `work` among the threads. All callers use the same ones, so `workers` bounds them together."""
+        threads = self._threads
         self.sandbox.confinement()
-        return list(self._threads.map(work, items))
+        try:
+            return list(threads.map(work, items))
+        except (CancelledError, RuntimeError) as error:
+            if threads is self._threads:
+                raise
+            raise RunError("the environment was closed while it was grading") from error
 
 
 def _assignment(answer: Answer) -> Assignment:

@@ -67,6 +67,11 @@ def find_packages(names: Iterable[str]) -> list[Path]:
     return [path for path in found if path.exists()]
 
 
+def is_importable(package: str) -> bool:
+    """Whether a program in the sandbox can import `package`, once it is allowed to."""
+    return package in sys.stdlib_module_names or bool(find_packages([package]))
+
+
 def readable_paths(packages: list[Path]) -> list[str]:
     """The standard library, shared libraries and `packages`. Other packages stay shut: ours holds hidden tests."""
     paths = [entry for folder in standard_library() for entry in folder.iterdir() if entry.name not in _INSTALLED]

@@ -7,8 +7,8 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType
@@ -52,6 +52,7 @@ class Sandbox:
         self._limits, self._confinements, self._packages = limits, confinements, packages
         self._lock = threading.Lock()
         self._chosen: Confinement | None = None
+        self._closers = 0
         self._idle: list[_Server] = []
         self._servers: list[_Server] = []
         weakref.finalize(self, _stop_all, self._servers)
@@ -86,10 +87,24 @@ class Sandbox:
             self._idle.clear()
             _stop_all(self._servers)
 
+    @contextmanager
+    def closed(self) -> Iterator[None]:
+        """Close the sandbox, and keep it closed until the block ends: a run that starts meanwhile raises `RunError`."""
+        with self._lock:
+            self._closers += 1
+        try:
+            self.close()
+            yield
+        finally:
+            with self._lock:
+                self._closers -= 1
+
     def _run(self, jobs: Sequence[tuple[Any, ...]]) -> list[tuple[int, float, bool]]:
         confinement = self.confinement()
         try:
             with self._lock:
+                if self._closers:
+                    raise OSError("it was closed")
                 server = self._idle.pop() if self._idle else self._start(confinement)
             try:
                 endings = server.run(jobs)
@@ -139,6 +154,7 @@ class _Server:
         readable = launch.readable_paths(found)
         command = launch.server_command(confinement, readable)
         self._owner = os.getpid()
+        self._in_use = threading.Lock()
         self._scratch = tempfile.TemporaryDirectory() if confinement == "none" else None
         self._control, theirs = socket.socketpair()
         with theirs:
@@ -162,17 +178,17 @@ class _Server:
             raise OSError(reason) from None
 
     def run(self, jobs: Sequence[tuple[Any, ...]]) -> list[tuple[int, float, bool]]:
-        try:
-            with ExitStack() as stack:
+        with self._in_use, ExitStack() as stack:
+            try:
                 pairs = [[stack.enter_context(end) for end in socket.socketpair()] for _ in jobs]
                 socket.send_fds(self._control, [b"."], [theirs.fileno() for _, theirs in pairs])
                 for job, (ours, theirs) in zip(jobs, pairs, strict=True):
                     theirs.close()
                     with suppress(ConnectionError):  # The process has ended, and its status says why.
                         send(ours.fileno(), job)
-            return receive(self._control.fileno())
-        except (EOFError, ConnectionError):
-            raise OSError(self._last_words()) from None
+                return receive(self._control.fileno())
+            except (EOFError, ConnectionError):
+                raise OSError(self._last_words()) from None
 
     def _last_words(self) -> str:
         assert self._process.stderr
@@ -185,11 +201,12 @@ class _Server:
         with suppress(OSError):
             self._control.shutdown(socket.SHUT_RDWR)
         self._process.wait()
-        self._control.close()
-        assert self._process.stderr
-        self._process.stderr.close()
-        if self._scratch:
-            self._scratch.cleanup()
+        with self._in_use:  # A run in another thread now fails, and must be done with the descriptors first.
+            self._control.close()
+            assert self._process.stderr
+            self._process.stderr.close()
+            if self._scratch:
+                self._scratch.cleanup()
 
 
 @lru_cache(256)
