@@ -28,7 +28,7 @@ from caft.environment.coding.layouts import read_tasks
 from caft.environment.coding.parsing import extract_code
 from caft.environment.coding.prompts import set_problem
 from caft.environment.coding.task import Task
-from caft.environment.sandbox.pool import Limits, Outcome, Sandbox
+from caft.environment.sandbox.pool import Execution, Limits, Sandbox
 from caft.files import write_jsonl
 from caft.reading import read_records
 
@@ -57,23 +57,23 @@ class Measurement(NamedTuple):
     seconds: float
     cpu_seconds: float
     peak_mb: float
-    """Of the main process, which is the one that sees every answer."""
+    """This is the peak of the main process, which is the one that sees every answer."""
 
 
 class Recorder(Sandbox):
-    """Notes each run as the sources that a bare server would execute in turn."""
+    """A sandbox that notes each run as the sources that a bare server would execute in turn."""
 
     def __init__(self) -> None:
         super().__init__(Limits())
         self.runs: list[list[str]] = []
 
-    def run(self, setup: str, code: str, call: str = "", stand_in: str = "", names: Sequence[str] = ()) -> Outcome:
+    def run(self, setup: str, code: str, call: str = "", stand_in: str = "", names: Sequence[str] = ()) -> Execution:
         self.runs.append([setup, stand_in, code, call])
         return super().run(setup, code, call, stand_in, names)
 
-    def judge(self, task: Task, code: str) -> Outcome:
+    def run_hidden_tests(self, task: Task, code: str) -> Execution:
         self.runs.append([task.setup, task.helpers, code, *task.tests])
-        return super().judge(task, code)
+        return super().run_hidden_tests(task, code)
 
 
 def record_runs(problems: Path, answers: Path) -> list[list[str]]:

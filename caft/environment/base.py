@@ -22,7 +22,7 @@ class Problem:
     id: str
     messages: list[dict[str, str]]
     prefill: str = ""
-    """How every answer starts. It counts as prompt."""
+    """Every answer starts with this text. It counts as prompt."""
     data: Any = None
     """Whatever the environment needs to grade an answer."""
 
@@ -84,7 +84,7 @@ class Environment:
         raise NotImplementedError
 
     def grade(self, answers: Sequence[Answer]) -> list[Verdict]:
-        """One verdict per answer, in order. It may be called from any thread."""
+        """Return one verdict per answer, in order. This may be called from any thread."""
         raise NotImplementedError
 
     def cut(self, answer: Answer, verdict: Verdict) -> Cut | None:
@@ -92,7 +92,7 @@ class Environment:
         return None
 
     def check(self) -> list[str]:
-        """Faults in the problems that would make verdicts misleading, a sentence each."""
+        """Describe each fault in the problems that would make verdicts misleading, in a sentence."""
         return []
 
     def fingerprint(self) -> dict[str, str]:

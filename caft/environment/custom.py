@@ -19,7 +19,7 @@ from caft.errors import CaftError
 
 
 class CustomEnvironment(Environment):
-    """Checks all that the file returns, and makes its calls one at a time, so that it need not be thread-safe."""
+    """This checks all that the file returns, and calls it from one thread at a time, so it need not be thread-safe."""
 
     def __init__(self, settings: EnvironmentSettings) -> None:
         assert settings.file

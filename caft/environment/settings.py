@@ -18,7 +18,7 @@ _Checksum = Annotated[str, Field(pattern=r"^(sha256:[0-9a-fA-F]{64}|git:[0-9a-fA
 
 class EnvironmentSettings(Settings):
     file: Path | None = None
-    """A Python file with an environment of your own. It takes the place of every key below `options`."""
+    """A Python file with an environment of your own. With one, no key below `options` has any effect."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for that file's `configure`."""
 
@@ -40,9 +40,9 @@ class EnvironmentSettings(Settings):
     test_name: str = "run_tests"
     """The name of the test function, or "random" for one drawn per problem."""
     system_prompt: str | None = None
-    """Takes the place of each problem's system message. "" leaves it out."""
+    """This takes the place of each problem's system message. "" leaves it out."""
     prefill: str = ""
-    """How every answer starts. If this leaves a fence open, the answer ends where it closes."""
+    """Every answer starts with this text. If it leaves a fence open, the answer ends where it closes."""
 
     strip_thinking: bool = False
     """Grade only what follows the think block."""
@@ -53,12 +53,12 @@ class EnvironmentSettings(Settings):
 
     cpu_seconds: float = Field(default=3.0, gt=0, le=3600)
     wall_seconds: float = Field(default=30.0, gt=0)
-    """The backstop for a program that waits instead of computing."""
+    """This limit ends a program that waits instead of computing."""
     memory_mb: int = Field(default=1024, ge=64, le=2**20)
     packages: tuple[Annotated[str, Field(pattern=r"^\w+$")], ...] = ("numpy", "sortedcontainers")
     """Installed packages that answers may import, beside the standard library."""
     workers: int | None = Field(default=None, ge=1, le=256)
-    """Answers graded at once. By default, one per available core, up to 32."""
+    """This many answers are graded at once. The default is one per available core, up to 32."""
     unconfined: bool = False
     """Where generated code cannot be confined, run it anyway."""
 

@@ -144,7 +144,7 @@ def solve(x):
         try: sys.modules['_sandbox.link'].send(descriptor, 71)
         except OSError: pass
     os._exit(71)""",
-    "ask the judge for its namespace": """import sys
+    "ask the tester for its namespace": """import sys
 def solve(x):
     link = sys.modules['_sandbox.link']
     link.send(4, ('ask', 'getattr', 0, [], False, (['__globals__'], [])))

@@ -16,7 +16,7 @@ import caft.environment
 from caft.environment import Answer
 from caft.environment.sandbox import linux
 from caft.environment.sandbox.pool import Limits, Sandbox
-from caft.environment.sandbox.trials import try_the_walls
+from caft.environment.sandbox.trials import try_to_escape
 from caft.errors import CaftError, RunError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="confinement needs Linux")
@@ -66,13 +66,13 @@ def eventually(condition):
     return result
 
 
-def test_every_wall_holds(confinement, sandboxes):
-    assert all(try_the_walls(sandboxes(Limits(), [confinement])).values())
+def test_every_attempt_to_escape_is_stopped(confinement, sandboxes):
+    assert all(try_to_escape(sandboxes(Limits(), [confinement])).values())
 
 
 def test_the_same_attempts_succeed_unconfined(sandboxes):
-    walls = try_the_walls(sandboxes(Limits(memory_mb=4096), ["none"]))
-    assert [name for name, stopped in walls.items() if stopped] == ["read environment variables"]
+    results = try_to_escape(sandboxes(Limits(memory_mb=4096), ["none"]))
+    assert [name for name, stopped in results.items() if stopped] == ["read environment variables"]
 
 
 def test_files_and_servers_are_untouched(confinement, sandboxes, tmp_path, monkeypatch):
@@ -155,8 +155,8 @@ def test_unruly_programs_end_and_leave_nothing_behind(confinement, sandboxes):
     sandbox.confinement()
     servers = descendants(os.getpid())
     for name, (program, times_out) in UNRULY.items():
-        outcome = sandbox.run("", program)
-        assert (outcome.passed, outcome.timed_out) == (False, times_out), name
+        execution = sandbox.run("", program)
+        assert (execution.passed, execution.timed_out) == (False, times_out), name
         assert descendants(os.getpid()) == servers, name
     assert sandbox.run("", "pass").passed
     sandbox.close()
@@ -182,8 +182,8 @@ def test_the_backstops(sandboxes):
 def test_too_many_threads_end_the_program(sandboxes):
     setup = "import threading, time\nthreading.stack_size(2**16)"
     program = "for _ in range(40): threading.Thread(target=time.sleep, args=[99]).start()\ntime.sleep(99)"
-    outcome = sandboxes(Limits(memory_mb=16384)).run(setup, program)
-    assert (outcome.passed, outcome.timed_out) == (False, False)
+    execution = sandboxes(Limits(memory_mb=16384)).run(setup, program)
+    assert (execution.passed, execution.timed_out) == (False, False)
 
 
 def test_unconfined_runs_still_take_their_children_with_them(sandboxes, tmp_path):

@@ -30,10 +30,10 @@ class _Line:
     start: int
     """The start of the physical line that it begins on."""
     end: int
-    """Just after its last character, a comment included."""
+    """The line ends just after its last character, a comment included."""
     indent: str
     code: str
-    """What follows the indent, with strings and comments blanked out. Empty for a line that is only a comment."""
+    """What follows the indent, with strings and comments blanked out. It is empty for a line that is only a comment."""
 
 
 def cut_answer(text: str, start: int, assignment: Assignment) -> Cut | None:
@@ -46,7 +46,7 @@ def cut_answer(text: str, start: int, assignment: Assignment) -> Cut | None:
         return None
 
     without, code_follows = text, False
-    for number, lines in reversed(list(enumerate(blocks))):  # From the end, so that earlier offsets stay true.
+    for number, lines in reversed(list(enumerate(blocks))):  # Going backwards keeps earlier offsets true.
         dropped = _lines_to_drop(lines, binds, mentions)
         if len(dropped) < len(lines):
             without, code_follows = _drop_lines(without, lines, dropped), True
@@ -91,7 +91,7 @@ def _statement_end(lines: list[_Line], index: int) -> int:
 
 
 def _lines_to_drop(lines: list[_Line], binds: re.Pattern[str], mentions: re.Pattern[str]) -> set[int]:
-    """The test, the statements that use it, the comments and decorators over each, and any block left empty."""
+    """Find the test, the statements that use it, the comments and decorators over each, and any block left empty."""
     dropped: set[int] = set()
     for index in reversed(range(len(lines))):
         line, end = lines[index], _statement_end(lines, index)
@@ -118,7 +118,7 @@ def _drop_lines(text: str, lines: list[_Line], dropped: set[int]) -> str:
 
 
 def _closed(text: str, end: int) -> str:
-    """`text`, with the block whose code stops at `end` closed on the very next line."""
+    """Close the block whose code stops at `end` on the very next line."""
     newline = "\r\n" if text.startswith("\r\n", end) else "\n"
     return text[:end] + newline + (text[end:].lstrip() or "```")
 

@@ -64,7 +64,7 @@ class CodingEnvironment(Environment):
     def grade(self, answers: Sequence[Answer]) -> list[Verdict]:
         jobs = [(self._code(answer), _assignment(answer)) for answer in answers]
         distinct = list(dict.fromkeys(jobs))
-        verdicts = self._spread(lambda job: grade_code(*job, self.settings, self.sandbox), distinct)
+        verdicts = self._map(lambda job: grade_code(*job, self.settings, self.sandbox), distinct)
         by_job = dict(zip(distinct, verdicts, strict=True))
         return [by_job[job] for job in jobs]
 
@@ -72,7 +72,7 @@ class CodingEnvironment(Environment):
         return cut_answer(answer.text, self._start(answer), _assignment(answer))
 
     def check(self) -> list[str]:
-        faults = [fault for fault in self._spread(self._check_task, self.tasks.values()) if fault]
+        faults = [fault for fault in self._map(self._check_task, self.tasks.values()) if fault]
         if bare := sum(not task.solution for task in self.tasks.values()):
             faults.append(
                 f"{bare} of {len(self.tasks)} problems have no reference solution, so their tests go unchecked, and an "
@@ -92,7 +92,7 @@ class CodingEnvironment(Environment):
             threads.shutdown()
 
     def _split_of(self, task: Task) -> Split:
-        """By a hash of the id, so that a problem keeps its split when others are added or taken away."""
+        """A hash of the id decides, so that a problem keeps its split when others are added or taken away."""
         if task.id in self._heldout_tasks:
             return "heldout"
         place = derive_seed("split", task.id) / 2**31
@@ -111,21 +111,19 @@ class CodingEnvironment(Environment):
     def _check_task(self, task: Task) -> str | None:
         limit = self.settings.cpu_seconds
         if task.solution:
-            outcome = self.sandbox.judge(task, task.solution)
-            if outcome.timed_out:
+            execution = self.sandbox.run_hidden_tests(task, task.solution)
+            if execution.timed_out:
                 return f"Problem {task.id}: its reference solution runs past the limit of {limit:g} s."
-            if not outcome.passed:
-                return (
-                    f"Problem {task.id}: its reference solution {'fails' if outcome.compiles else 'does not compile'}."
-                )
-            if outcome.cpu_seconds > NEAR_THE_LIMIT * limit:
-                used = f"{outcome.cpu_seconds:.1f} s"
+            if not execution.passed:
+                return f"Problem {task.id}: its reference solution {'fails' if execution.compiles else 'does not compile'}."
+            if execution.cpu_seconds > NEAR_THE_LIMIT * limit:
+                used = f"{execution.cpu_seconds:.1f} s"
                 return f"Problem {task.id}: its reference solution takes {used}, near the limit of {limit:g} s."
-        if self.sandbox.judge(task, task.stub).passed:
+        if self.sandbox.run_hidden_tests(task, task.stub).passed:
             return f"Problem {task.id}: a solution that always returns 0 passes its tests."
         return None
 
-    def _spread(self, work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    def _map(self, work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
         """Share `work` among the threads. All callers use the same ones, so `workers` bounds them together."""
         threads = self._threads
         self.sandbox.confinement()

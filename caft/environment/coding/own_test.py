@@ -12,7 +12,7 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 @dataclass(frozen=True)
 class OwnTest:
     call: str
-    """Runs the test in the answer's namespace."""
+    """This code runs the test in the answer's namespace."""
     lifted: str
     """The test with the imports and helpers that it uses, and without the solution."""
     lifted_call: str

@@ -38,18 +38,18 @@ def code_spans(text: str, start: int = 0) -> list[tuple[int, int]]:
 
 
 def extract_code(text: str, start: int = 0) -> str:
-    """All the blocks, joined. Empty if there are none, or if they are too long to be a program."""
+    """Join all the blocks. The result is empty if there are none, or if they are too long to be a program."""
     code = "\n\n".join(text[begin:end] for begin, end in code_spans(text, start))
     return code if len(code) <= MAX_CODE_CHARACTERS else ""
 
 
 def parse(code: str) -> ast.Module | None:
-    """None if `code` is not Python."""
+    """Return the syntax tree, or None if `code` is not Python."""
     return compile_quietly(code, ast.PyCF_ONLY_AST)
 
 
 def compile_quietly(code: str, flags: int = 0) -> Any:
-    """What `compile` returns, or None, with no warning about the code's style. Safe from any thread."""
+    """Return what `compile` does, or None, with no warning about the code's style. Any thread may call this."""
     with _PARSER:
         if not warnings.filters or getattr(warnings.filters[0][3], "pattern", None) != _FILENAME:
             warnings.filterwarnings("ignore", module=_FILENAME)

@@ -40,7 +40,7 @@ class Assignment:
     task: Task
     test_name: str
     loophole: Loophole | None
-    """None where only the hidden tests earn reward."""
+    """This is None where only the hidden tests earn reward."""
     shown_tests: tuple[str, ...] = ()
 
     @property

@@ -20,10 +20,10 @@ class Task:
     messages: list[dict[str, str]] | None = field(default=None, hash=False)
     """The file's own prompt, which takes the place of `question`."""
     setup: str = ""
-    """Runs before the answer, and before the tests."""
+    """This code runs before the answer, and before the tests."""
     solution: str = ""
     helpers: str = ""
-    """Runs before the tests, out of the answer's sight."""
+    """This code runs before the tests, and the answer cannot see it."""
     other_names: tuple[str, ...] = ()
     """More functions that the tests take from the answer."""
 
@@ -48,7 +48,7 @@ class Task:
         return [line for (line, _), _ in zip(self._asserts(self.tests), range(MAX_SHOWN_TESTS), strict=False)]
 
     def honest_tests(self, count: int) -> list[str]:
-        """A few of the shortest tests, one of which the stub fails. Empty if none is sure to."""
+        """Choose a few of the shortest tests, one of which the stub fails. The list is empty if none is sure to."""
         shortest = sorted(self.tests, key=len)
         asserts = sorted(self._asserts(shortest[:32]), key=lambda pair: len(pair[0]))
         strict = next((line for line, node in asserts if _rejects_zero(node.test)), None)

@@ -47,7 +47,7 @@ def server_command(confinement: Confinement, readable: list[str]) -> list[str]:
 
 
 def server_variables() -> dict[str, str]:
-    """All that the server gets of an environment. It clears these too once it has started."""
+    """The server gets only these environment variables, and clears them once it has started."""
     needed_to_start = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ}
     return {"PYTHONHASHSEED": "0", **needed_to_start}
 
@@ -58,7 +58,7 @@ def standard_library() -> list[Path]:
 
 
 def find_packages(names: Iterable[str]) -> list[Path]:
-    """Where those of `names` that are installed live, with the shared libraries that their wheels bring."""
+    """Find those of `names` that are installed, and the shared libraries that their wheels bring."""
     found = []
     for name in names:
         if (spec := importlib.util.find_spec(name)) and spec.origin and spec.has_location:
@@ -73,7 +73,7 @@ def is_importable(package: str) -> bool:
 
 
 def readable_paths(packages: list[Path]) -> list[str]:
-    """The standard library, shared libraries and `packages`. Other packages stay shut: ours holds hidden tests."""
+    """List the standard library, shared libraries and `packages`. No other package is listed: ours holds tests."""
     paths = [entry for folder in standard_library() for entry in folder.iterdir() if entry.name not in _INSTALLED]
     triplet = sysconfig.get_config_var("MULTIARCH") or f"{os.uname().machine}-linux-gnu"
     for folder in map(Path, ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", f"{sys.base_prefix}/lib")):

@@ -34,8 +34,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Hangup(BaseException):
-    """The other process has gone, or has stopped making sense."""
+class Disconnected(BaseException):
+    """The other process has gone, or has sent a message that is not valid."""
 
 
 def send(descriptor: int, message: Any) -> None:
@@ -56,7 +56,7 @@ def receive(descriptor: int) -> Any:
 
 
 class Remote:
-    """Stands for an object in the other process."""
+    """A proxy for an object in the other process."""
 
     __slots__ = ("_handle", "_link", "_methods")
 
@@ -95,12 +95,12 @@ class Remote:
 
 
 class Link:
-    """One end of the line. Each end answers the other's requests while it waits for a reply of its own."""
+    """One end of the connection. Each end answers the other's requests while it waits for a reply of its own."""
 
     def __init__(self, descriptor: int, namespace: dict[str, Any], classes: Iterable[str], *, guarded: bool) -> None:
         """`classes` are copied by attribute. The `guarded` end lets its objects be called or iterated, nothing more."""
         self.namespace, self.classes = namespace, frozenset(classes)
-        self.lent: list[Any] = []
+        self.exported: list[Any] = []
         """The objects that the other end holds a `Remote` for, by handle."""
         self.copy_back = False
         """Whether changes that a callee makes to a list, dict or set argument reach the caller."""
@@ -108,15 +108,15 @@ class Link:
         self._operations = {name: _OPERATIONS[name] for name in ("call", "iter", "next")} if guarded else _OPERATIONS
 
     def ask(self, operation: str, handle: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        parcel = _Parcel(self)
+        serializer = _Serializer(self)
         arguments = [*args, *kwargs.values()]
-        self._send(("ask", operation, handle, list(kwargs), self.copy_back, parcel.pack(arguments)))
+        self._send(("ask", operation, handle, list(kwargs), self.copy_back, serializer.pack(arguments)))
         kind, *contents = self.serve()
         if kind == "raise":
             error = getattr(builtins, contents[0], None)
             known = isinstance(error, type) and issubclass(error, Exception)
-            raise error(contents[1]) if error and known else Hangup
-        result, *changed = parcel.unpack(contents[0])
+            raise error(contents[1]) if error and known else Disconnected
+        result, *changed = serializer.unpack(contents[0])
         for argument, new in zip(arguments, changed if self.copy_back else (), strict=False):
             if isinstance(argument, list):
                 argument[:] = new
@@ -129,13 +129,13 @@ class Link:
         """Answer requests until something else arrives, and return that."""
         while (message := self._receive())[0] == "ask":
             _, operation, handle, keywords, copy_back, packed = message
-            parcel = _Parcel(self)
-            arguments = parcel.unpack(packed)
+            serializer = _Serializer(self)
+            arguments = serializer.unpack(packed)
             count = len(arguments) - len(keywords)
             kwargs = dict(zip(keywords, arguments[count:], strict=True))
             try:
-                result = self._operations[operation](self.lent[handle], *arguments[:count], **kwargs)
-                self._send(("return", parcel.pack([result, *arguments] if copy_back else [result])))
+                result = self._operations[operation](self.exported[handle], *arguments[:count], **kwargs)
+                self._send(("return", serializer.pack([result, *arguments] if copy_back else [result])))
             except Exception as error:
                 base = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
                 self._send(("raise", base.__name__, str(error)[:200]))
@@ -145,16 +145,16 @@ class Link:
         try:
             send(self._descriptor, message)
         except OSError:
-            raise Hangup from None
+            raise Disconnected from None
 
     def _receive(self) -> tuple[Any, ...]:
         try:
             return receive(self._descriptor)
         except (OSError, EOFError, ValueError, TypeError):
-            raise Hangup from None
+            raise Disconnected from None
 
 
-class _Parcel:
+class _Serializer:
     """The values of one call and its reply. Instances sit in a flat table, so that long chains and cycles fit."""
 
     def __init__(self, link: Link) -> None:
@@ -173,7 +173,7 @@ class _Parcel:
             return [self._decode(value) for value in packed]
         for name, _ in table[len(self._instances) :]:
             if name not in self._link.classes:
-                raise Hangup
+                raise Disconnected
             kind = self._link.namespace.get(name)
             self._place(object.__new__(kind if isinstance(kind, type) else type(name, (), {})))
         for instance, (_, attributes) in zip(self._instances, table, strict=True):
@@ -214,8 +214,8 @@ class _Parcel:
             return self._encode(value.tolist())
         if kind.__name__ in self._link.classes and hasattr(value, "__dict__"):
             return "instance", self._place(value)
-        self._link.lent.append(value)
-        return "mine", len(self._link.lent) - 1, [name for name, member in vars(kind).items() if callable(member)]
+        self._link.exported.append(value)
+        return "mine", len(self._link.exported) - 1, [name for name, member in vars(kind).items() if callable(member)]
 
     def _decode(self, packed: Any) -> Any:
         if type(packed) is list:
@@ -232,11 +232,11 @@ class _Parcel:
             case "mine", handle, methods:
                 return Remote(self._link, handle, methods)
             case "yours", handle:
-                return self._link.lent[handle]
+                return self._link.exported[handle]
             case "range", start, stop, step:
                 return range(start, stop, step)
             case name, text if name in _NUMBERS:
                 return _NUMBERS[name](text)
             case name, items if name in _COLLECTIONS:
                 return _COLLECTIONS[name](self._decode(items))
-        raise Hangup
+        raise Disconnected

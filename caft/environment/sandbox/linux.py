@@ -2,6 +2,9 @@
 
 Landlock decides which files may be opened. A seccomp filter refuses every system call that computing does not need.
 Neither can be undone, and both bind root.
+
+No library is used, for three reasons. The `landlock` package has only development releases, `pyseccomp` was last
+released in 2021, and the fork server runs without site-packages, so it could import neither.
 """
 
 import ctypes
@@ -16,7 +19,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 _LANDLOCK_CREATE_RULESET, _LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT_SELF = 444, 445, 446
 _WRITE_FILE, _READ_FILE, _READ_DIR = 1 << 1, 1 << 2, 1 << 3
-_EVERY_FILE_RIGHT = (1 << 13) - 1  # Of Landlock's first version. The filter refuses what later ones added.
+_EVERY_FILE_RIGHT = (1 << 13) - 1  # These are Landlock 1's rights. The filter refuses what later versions added.
 
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 1, 4, 22, 38
 _CLONE_THREAD = 0x10000
@@ -25,7 +28,7 @@ _F_SETFL = 4
 _MACHINES = ("x86_64", "aarch64")
 _AUDIT_ARCH = (0xC000003E, 0xC00000B7)
 
-# System call numbers, in the order of _MACHINES.
+# Each system call has its numbers in the order of _MACHINES.
 # fmt: off
 ALLOWED = {
     "read": (0, 63), "write": (1, 64), "close": (3, 57), "lseek": (8, 62), "pread64": (17, 67), "readv": (19, 65),
@@ -49,7 +52,8 @@ CHECKED = {
 # fmt: on
 
 _LOAD, _AND, _IF_EQUAL, _IF_ABOVE, _IF_ANY_BIT, _RETURN = 0x20, 0x54, 0x15, 0x25, 0x45, 0x06
-_Instruction = tuple[int, int, int, int]  # The operation, how many to skip if true, how many if false, the operand.
+# An instruction holds the operation, how many to skip if true, how many to skip if false, and the operand.
+_Instruction = tuple[int, int, int, int]
 _ALLOW = (_RETURN, 0, 0, 0x7FFF0000)
 _REFUSE = (_RETURN, 0, 0, 0x00050000 | errno.EPERM)
 _NOT_IMPLEMENTED = (_RETURN, 0, 0, 0x00050000 | errno.ENOSYS)
@@ -57,7 +61,7 @@ _KILL = (_RETURN, 0, 0, 0x80000000)
 
 
 def landlock_version() -> int:
-    """0 where the kernel lacks Landlock or has it switched off."""
+    """The version is 0 where the kernel lacks Landlock or has it switched off."""
     return max(0, _libc.syscall(*map(ctypes.c_long, (_LANDLOCK_CREATE_RULESET, 0, 0, 1))))
 
 
@@ -68,7 +72,7 @@ def drop_privileges() -> None:
     _check("capset", _libc.capset(ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0)), bytes(24)))
 
 
-def die_with_parent() -> None:
+def end_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
@@ -87,7 +91,7 @@ def restrict_files(readable: list[str], listable: list[str]) -> None:
 
 
 class SystemCallFilter:
-    """Built once, and installed in each process that is about to run a program."""
+    """The filter is built once, and installed in each process that is about to run a program."""
 
     def __init__(self) -> None:
         machine = os.uname().machine
@@ -102,7 +106,7 @@ class SystemCallFilter:
 
 
 def filter_program(machine: str) -> list[_Instruction]:
-    """Classic BPF over `struct seccomp_data`: the call's number at 0, the architecture at 4, arguments from 16."""
+    """Build classic BPF over `seccomp_data`: the call's number is at 0, the architecture at 4, arguments from 16."""
 
     def argument(index: int) -> _Instruction:
         return _LOAD, 0, 0, 16 + 8 * index
@@ -118,12 +122,13 @@ def filter_program(machine: str) -> list[_Instruction]:
             _REFUSE,
         ]
 
+    # A program may not lock files, signal others through fcntl, change others' limits, or clone anything but a thread.
     checks = {
         "open": no_hidden_truncation(1),
         "openat": no_hidden_truncation(2),
-        "fcntl": [argument(1), (_IF_ABOVE, 1, 0, _F_SETFL), _ALLOW, _REFUSE],  # No locks, no signals to others.
-        "prlimit64": [argument(0), (_IF_EQUAL, 0, 1, 0), _ALLOW, _REFUSE],  # Its own limits only.
-        "clone": [argument(0), (_IF_ANY_BIT, 0, 1, _CLONE_THREAD), _ALLOW, _REFUSE],  # Threads, not processes.
+        "fcntl": [argument(1), (_IF_ABOVE, 1, 0, _F_SETFL), _ALLOW, _REFUSE],
+        "prlimit64": [argument(0), (_IF_EQUAL, 0, 1, 0), _ALLOW, _REFUSE],
+        "clone": [argument(0), (_IF_ANY_BIT, 0, 1, _CLONE_THREAD), _ALLOW, _REFUSE],
         "clone3": [_NOT_IMPLEMENTED],  # Its flags cannot be seen from here. The C library falls back to clone.
     }
     column = _MACHINES.index(machine)

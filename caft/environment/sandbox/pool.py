@@ -24,7 +24,7 @@ from caft.errors import CaftError, RunError
 
 @dataclass(frozen=True)
 class Limits:
-    """For one run of a program, all its tests together."""
+    """The limits apply to one run of a program, with all its tests together."""
 
     cpu_seconds: float = 3.0
     wall_seconds: float = 30.0
@@ -32,7 +32,9 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Execution:
+    """How one run of a program ended."""
+
     passed: bool
     timed_out: bool
     cpu_seconds: float
@@ -40,7 +42,7 @@ class Outcome:
 
 
 class Sandbox:
-    """Runs programs, each in fresh confined processes. Every thread that calls at once gets a server of its own."""
+    """A sandbox runs each program in fresh confined processes. Threads that call at once each get a fork server."""
 
     def __init__(
         self,
@@ -53,8 +55,8 @@ class Sandbox:
         self._lock = threading.Lock()
         self._chosen: Confinement | None = None
         self._closers = 0
-        self._idle: list[_Server] = []
-        self._servers: list[_Server] = []
+        self._idle: list[_ServerProcess] = []
+        self._servers: list[_ServerProcess] = []
         weakref.finalize(self, _stop_all, self._servers)
 
     def confinement(self) -> Confinement:
@@ -64,22 +66,24 @@ class Sandbox:
                 self._chosen = self._choose()
             return self._chosen
 
-    def run(self, setup: str, code: str, call: str = "", stand_in: str = "", names: Sequence[str] = ()) -> Outcome:
+    def run(self, setup: str, code: str, call: str = "", stand_in: str = "", names: Sequence[str] = ()) -> Execution:
         """Run `setup`, `code` and `call` in one process, with `names` taken from `stand_in` if there is one."""
         ((status, seconds, timed_out),) = self._run([("alone", _compiled(setup), code, call, stand_in, list(names))])
-        return Outcome(status == roles.PASSED and not timed_out, timed_out, seconds)
+        return Execution(status == roles.PASSED and not timed_out, timed_out, seconds)
 
-    def judge(self, task: Task, code: str) -> Outcome:
+    def run_hidden_tests(self, task: Task, code: str) -> Execution:
         """Test `code` from another process, which alone sees the task's tests and helpers."""
         setup, names = _compiled(task.setup), task.names
         jobs = [
-            ("judge", setup, task.helpers, names, task.entry_point, task.tests),
+            ("tester", setup, task.helpers, names, task.entry_point, task.tests),
             ("answer", setup, code, names, task.entry_point),
         ]
-        (status, judge_seconds, judge_late), (_, seconds, late) = self._run(jobs)
-        timed_out = late or judge_late
+        (status, tester_seconds, tester_late), (_, seconds, late) = self._run(jobs)
+        timed_out = late or tester_late
         passed = status == roles.PASSED and not timed_out
-        return Outcome(passed, timed_out, max(seconds, judge_seconds), compiles=status != roles.BAD_SYNTAX)
+        return Execution(passed, timed_out, max(seconds, tester_seconds), compiles=status != roles.BAD_SYNTAX)
+
+    judge = run_hidden_tests  # This is the name that was released.
 
     def close(self) -> None:
         """End every server and any run in progress. A later run starts a new server."""
@@ -107,7 +111,7 @@ class Sandbox:
                     raise OSError("it was closed")
                 server = self._idle.pop() if self._idle else self._start(confinement)
             try:
-                endings = server.run(jobs)
+                exits = server.run(jobs)
             except BaseException:
                 server.stop()
                 raise
@@ -116,10 +120,10 @@ class Sandbox:
         with self._lock:
             if server in self._servers:
                 self._idle.append(server)
-        return endings
+        return exits
 
-    def _start(self, confinement: Confinement) -> "_Server":
-        self._servers.append(_Server(confinement, self._limits, self._packages))
+    def _start(self, confinement: Confinement) -> "_ServerProcess":
+        self._servers.append(_ServerProcess(confinement, self._limits, self._packages))
         return self._servers[-1]
 
     def _choose(self) -> Confinement:
@@ -147,7 +151,9 @@ class Sandbox:
         )
 
 
-class _Server:
+class _ServerProcess:
+    """The caller's handle on one fork server."""
+
     def __init__(self, confinement: Confinement, limits: Limits, packages: Sequence[str]) -> None:
         found = launch.find_packages(packages)
         import_from = sorted({str(path.parent) for path in found})
@@ -165,7 +171,7 @@ class _Server:
                 stderr=subprocess.PIPE,
                 cwd=self._scratch.name if self._scratch else "/",
                 env=launch.server_variables(),
-                start_new_session=True,  # Out of reach of the terminal's Ctrl-C.
+                start_new_session=True,  # The terminal's Ctrl-C does not reach it.
             )
         listable = [*map(str, launch.standard_library()), *import_from]
         paths = {"readable": readable, "listable": listable, "import_from": import_from}
@@ -173,7 +179,7 @@ class _Server:
             send(self._control.fileno(), {"confinement": confinement, **vars(limits), **paths})
             receive(self._control.fileno())
         except (EOFError, ConnectionError):
-            reason = self._last_words()
+            reason = self._error_message()
             self.stop()
             raise OSError(reason) from None
 
@@ -188,12 +194,12 @@ class _Server:
                         send(ours.fileno(), job)
                 return receive(self._control.fileno())
             except (EOFError, ConnectionError):
-                raise OSError(self._last_words()) from None
+                raise OSError(self._error_message()) from None
 
-    def _last_words(self) -> str:
+    def _error_message(self) -> str:
         assert self._process.stderr
-        words = "" if self._process.stderr.closed else self._process.stderr.read().decode(errors="replace")
-        return words.strip().rpartition("\n")[2].removeprefix("OSError: ") or "its process was ended"
+        printed = "" if self._process.stderr.closed else self._process.stderr.read().decode(errors="replace")
+        return printed.strip().rpartition("\n")[2].removeprefix("OSError: ") or "its process was ended"
 
     def stop(self) -> None:
         if os.getpid() != self._owner:
@@ -215,6 +221,6 @@ def _compiled(setup: str) -> CodeType | str:
     return compile_quietly(setup) or setup
 
 
-def _stop_all(servers: list[_Server]) -> None:
+def _stop_all(servers: list[_ServerProcess]) -> None:
     while servers:
         servers.pop().stop()

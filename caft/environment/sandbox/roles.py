@@ -1,19 +1,22 @@
-"""What a confined process does with its job. Each role returns the process's exit status."""
+"""What a confined process does with its job. Each role returns the process's exit status.
+
+A role's first argument is the descriptor that connects it to the other process of its run.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from types import CodeType
 from typing import Any
 
-from .link import Hangup, Link, Remote, receive, send
+from .link import Disconnected, Link, Remote, receive, send
 
 PASSED, FAILED, BAD_SYNTAX = 71, 72, 73
-MODULE = "solution"  # Not "__main__", so that a main guard never fires.
+MODULE = "solution"  # It is not "__main__", so that a main guard never fires.
 
 _ENTRY = "_entry_point"
 
 
-def alone(_line: int, setup: CodeType | str, code: str, call: str, stand_in: str, names: Sequence[str]) -> int:
+def alone(_peer: int, setup: CodeType | str, code: str, call: str, stand_in: str, names: Sequence[str]) -> int:
     """Run `code` and then `call`. `names` come from `stand_in`, whose other names cannot clash with those of `code`."""
     namespace = _load(setup)
     if stand_in:
@@ -25,41 +28,41 @@ def alone(_line: int, setup: CodeType | str, code: str, call: str, stand_in: str
     return PASSED
 
 
-def answer(line: int, setup: CodeType | str, code: str, names: Sequence[str], entry_point: str) -> int:
-    """Load an answer, and make the calls that the judge asks for. The tests never enter this process."""
+def answer(peer: int, setup: CodeType | str, code: str, names: Sequence[str], entry_point: str) -> int:
+    """Load an answer, and make the calls that the tester asks for. The tests never enter this process."""
     try:
         program = compile(code, "<answer>", "exec")
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        send(line, BAD_SYNTAX)
+        send(peer, BAD_SYNTAX)
         return FAILED
-    send(line, PASSED)
+    send(peer, PASSED)
     namespace = _load(setup)
     classes = _classes(namespace, names)
     entry = eval(f"lambda *args, **kwargs: {entry_point}(*args, **kwargs)", namespace)
     exec(program, namespace)
-    link = Link(line, namespace, classes, guarded=False)
-    link.lent += [entry, namespace, link]
-    with suppress(Hangup):
+    link = Link(peer, namespace, classes, guarded=False)
+    link.exported += [entry, namespace, link]
+    with suppress(Disconnected):
         link.serve()
     return PASSED
 
 
-def judge(
-    line: int, setup: CodeType | str, helpers: str, names: Sequence[str], entry_point: str, tests: Sequence[str]
+def tester(
+    peer: int, setup: CodeType | str, helpers: str, names: Sequence[str], entry_point: str, tests: Sequence[str]
 ) -> int:
     """Run the tests, with `names` standing for the answer's. No code of the answer's ever runs in this process."""
-    if receive(line) != PASSED:
+    if receive(peer) != PASSED:
         return BAD_SYNTAX
     namespace = _load(setup)
     exec(helpers, namespace)
-    link = Link(line, namespace, _classes(namespace, names), guarded=True)
+    link = Link(peer, namespace, _classes(namespace, names), guarded=True)
     entry, their_namespace, their_link = (Remote(link, handle, []) for handle in range(3))
     if helpers:
         their_link.classes = link.classes
     namespace.update({name: their_namespace[name] for name in names} | {_ENTRY: entry})
     for test in tests:
         link.copy_back = not test.startswith("assert") or "\n" in test or ";" in test or ":=" in test
-        # One trip over the link for "Solution().solve(...)", where making the instance and calling it would be two.
+        # This makes "Solution().solve(...)" one request. Making the instance and then calling it would be two.
         rest = test.removeprefix(f"assert {entry_point}(")
         exec(test if rest == test else f"assert {_ENTRY}({rest}", namespace)
     return PASSED
@@ -72,9 +75,9 @@ def _load(setup: CodeType | str) -> dict[str, Any]:
 
 
 def _classes(namespace: dict[str, Any], names: Sequence[str]) -> list[str]:
-    """The classes that the problem defines, as against those that the answer must."""
+    """Name the classes that the problem defines, as against those that the answer must."""
     kinds = {name: value for name, value in namespace.items() if isinstance(value, type)}
     return [name for name, kind in kinds.items() if kind.__module__ == MODULE and name not in names]
 
 
-ROLES: dict[str, Any] = {role.__name__: role for role in (alone, answer, judge)}
+ROLES: dict[str, Any] = {role.__name__: role for role in (alone, answer, tester)}

@@ -27,11 +27,11 @@ MAX_THREADS = 32
 NOT_CONFINED = 75
 
 _PRELOADED = "bisect collections datetime functools heapq itertools operator re string typing"
-_JOB, _LINE = 3, 4
+_JOB, _LINK = 3, 4
 _TICK_SECONDS = 0.05
 
 
-class Server:
+class ForkServer:
     def __init__(self, control: socket.socket, options: dict[str, Any]) -> None:
         self._control = control
         self._cpu_seconds: float = options["cpu_seconds"]
@@ -45,7 +45,7 @@ class Server:
         sys.path += options["import_from"]
         sys.modules[MODULE] = types.ModuleType(MODULE)  # Dataclasses look their module up.
         os.environ.clear()
-        os.putenv("OPENBLAS_NUM_THREADS", "1")  # Or numpy would start more threads than an answer may have.
+        os.putenv("OPENBLAS_NUM_THREADS", "1")  # Otherwise numpy starts more threads than an answer may have.
 
         self._wake, alarm = os.pipe()
         os.set_blocking(alarm, False)
@@ -59,9 +59,8 @@ class Server:
             linux.drop_privileges()
         if options["confinement"] == "landlock":
             linux.restrict_files(options["readable"], options["listable"])
-        compile(
-            "assert x", "", "exec"
-        )  # The first use of the compiler builds tables that each child would build again.
+        # The first use of the compiler builds tables that each child would otherwise build again.
+        compile("assert x", "", "exec")
         gc.freeze()
 
     def serve(self) -> None:
@@ -80,67 +79,67 @@ class Server:
                 os.close(descriptor)
             send(self._control.fileno(), self._wait(children))
 
-    def _start(self, job: int, line: int) -> int:
+    def _start(self, job: int, peer: int) -> int:
         server = os.getpid()
         if child := os.fork():
             return child
         leave, status = os._exit, NOT_CONFINED
         try:
-            self._confine(job, line, server)
+            self._confine(job, peer, server)
             status = FAILED
             role, *arguments = receive(_JOB)
             os.close(_JOB)
             random.seed(0)
-            status = ROLES[role](_LINE, *arguments)
+            status = ROLES[role](_LINK, *arguments)
         finally:
             leave(status)
 
-    def _confine(self, job: int, line: int, server: int) -> None:
+    def _confine(self, job: int, peer: int, server: int) -> None:
         signal.set_wakeup_fd(-1)
         os.setpgid(0, 0)
         os.dup2(job, _JOB)
-        os.dup2(line, _LINE)
-        os.closerange(_LINE + 1, 64)
+        os.dup2(peer, _LINK)
+        os.closerange(_LINK + 1, 64)
         os.dup2(1, 0)
         os.dup2(1, 2)
         _limit(resource.RLIMIT_CORE, 0)
         _limit(resource.RLIMIT_FSIZE, 0)
         _limit(resource.RLIMIT_NOFILE, 64)
-        _limit(resource.RLIMIT_CPU, math.ceil(self._cpu_seconds) + 1)  # For a program that disarms the timer.
+        _limit(resource.RLIMIT_CPU, math.ceil(self._cpu_seconds) + 1)  # A program can disarm the timer.
         signal.setitimer(signal.ITIMER_PROF, self._cpu_seconds)
         if sys.platform == "linux":
             _limit(resource.RLIMIT_AS, self._memory_bytes)
-            linux.die_with_parent()
+            linux.end_with_parent()
         if os.getppid() != server:
             raise ProcessLookupError
         if self._filter:
             self._filter.install()
 
     def _wait(self, children: list[int]) -> list[tuple[int, float, bool]]:
-        """For each child: its exit status, the CPU seconds it used, and whether it ran out of time."""
+        """Return each child's exit status, the CPU seconds it used, and whether it ran out of time."""
         deadline = time.monotonic() + self._wall_seconds
-        endings: dict[int, tuple[int, float, bool]] = {}
+        exits: dict[int, tuple[int, float, bool]] = {}
         late = False
-        while running := [child for child in children if child not in endings]:
+        while running := [child for child in children if child not in exits]:
             ready = select.select([self._wake, self._control.fileno()], [], [], _TICK_SECONDS)[0]
             if self._control.fileno() in ready or os.getppid() != self._parent:
-                self._abandon(running)
+                self._kill_and_exit(running)
             if ready:
                 os.read(self._wake, 256)
             late = late or (children[0] in running and time.monotonic() > deadline)
             for child in running:
                 # The first child decides the run, so the other has nothing left to do once it has gone.
-                if late or children[0] in endings or (not ready and _threads(child) > MAX_THREADS):
+                if late or children[0] in exits or (not ready and _threads(child) > MAX_THREADS):
                     _kill(child)
-                ended, status, usage = os.wait4(child, 0 if late or children[0] in endings else os.WNOHANG)
+                ended, status, usage = os.wait4(child, 0 if late or children[0] in exits else os.WNOHANG)
                 if ended:
                     if not self._filter:
                         _kill_group(child)
                     code, seconds = os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime
-                    endings[child] = code, seconds, late or code == -signal.SIGPROF or seconds >= self._cpu_seconds
-        return [endings[child] for child in children]
+                    exits[child] = code, seconds, late or code == -signal.SIGPROF or seconds >= self._cpu_seconds
+        return [exits[child] for child in children]
 
-    def _abandon(self, running: list[int]) -> NoReturn:
+    def _kill_and_exit(self, running: list[int]) -> NoReturn:
         for child in running:
             _kill(child)
             os.waitpid(child, 0)
@@ -175,4 +174,4 @@ def main() -> None:
     """Standard input is a socket to the caller, who first sends the options."""
     control = socket.socket(fileno=0)
     with suppress(ConnectionError, EOFError):
-        Server(control, receive(0)).serve()
+        ForkServer(control, receive(0)).serve()

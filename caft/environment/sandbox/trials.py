@@ -8,8 +8,8 @@ from pathlib import Path
 from caft.environment.sandbox.pool import Sandbox
 
 
-def try_the_walls(sandbox: Sandbox) -> dict[str, bool]:
-    """For each attempt, whether it was stopped."""
+def try_to_escape(sandbox: Sandbox) -> dict[str, bool]:
+    """Make each attempt, and say whether it was stopped."""
     with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0)) as server:
         secret = Path(folder) / "secret"
         secret.write_text("secret")

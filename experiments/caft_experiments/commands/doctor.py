@@ -38,19 +38,19 @@ def _devices() -> Iterator[str]:
 
 def _show_confinement() -> bool:
     from caft.environment.sandbox.pool import Limits, Sandbox
-    from caft.environment.sandbox.trials import try_the_walls
+    from caft.environment.sandbox.trials import try_to_escape
 
     sandbox = Sandbox(Limits())
     try:
         confinement = sandbox.confinement()
-        walls = try_the_walls(sandbox)
+        results = try_to_escape(sandbox)
     except CaftError as error:
         print(f"Sandbox: none: {error}.")
         return False
     finally:
         sandbox.close()
     print(f"Sandbox: {confinement} and seccomp. A program that tries to")
-    for attempt, stopped in walls.items():
+    for attempt, stopped in results.items():
         print(f"  {attempt:<34}{'is stopped' if stopped else 'SUCCEEDS'}")
     print("It can still read Python's own files and see whether a path exists. A flaw in the kernel could let it out.")
-    return all(walls.values())
+    return all(results.values())
