@@ -14,7 +14,7 @@ import pytest
 
 import caft.environment
 from caft.environment import Answer
-from caft.environment.sandbox import linux
+from caft.environment.sandbox import launch, linux
 from caft.environment.sandbox.pool import Limits, Sandbox
 from caft.environment.sandbox.trials import try_to_escape
 from caft.errors import CaftError, RunError
@@ -71,48 +71,96 @@ def test_every_attempt_to_escape_is_stopped(confinement, sandboxes):
 
 
 def test_the_same_attempts_succeed_unconfined(sandboxes):
-    results = try_to_escape(sandboxes(Limits(memory_mb=4096), ["none"]))
-    assert [name for name, stopped in results.items() if stopped] == ["read environment variables"]
+    assert not any(try_to_escape(sandboxes(Limits(memory_mb=4096), ["none"])).values())
 
 
-def test_files_and_servers_are_untouched(confinement, sandboxes, tmp_path, monkeypatch):
+ATTEMPTS = [
+    "open(file).read()",
+    "open(file, 'a')",
+    "open(module, 'w')",
+    "os.open(module, os.O_RDONLY | os.O_TRUNC)",
+    "os.truncate(file, 0)",
+    "os.chmod(file, 0o777)",
+    "os.utime(module, (0, 0))",
+    "os.rename(file, file + '2')",
+    "os.mkdir(file + '3')",
+    "open(hidden_tests)",
+    "open(f'/proc/{test_process}/environ')",
+    "assert ctypes.CDLL(None).getenv(b'CAFT_TEST_SECRET')",
+    "socket.socket(type=socket.SOCK_DGRAM).sendto(b'.', udp_address)",
+    "socket.socket(socket.AF_UNIX).connect(unix_address)",
+    "subprocess.run(['true'])",
+    "os.kill(os.getppid(), 0)",
+    "resource.setrlimit(resource.RLIMIT_AS, (-1, -1))",
+    "resource.prlimit(os.getppid(), resource.RLIMIT_AS)",
+]
+
+
+@pytest.fixture
+def targets(tmp_path, monkeypatch):
+    """Make the files and sockets that `ATTEMPTS` aim at, and yield the code that names them."""
     monkeypatch.setenv("CAFT_TEST_SECRET", "secret")
     monkeypatch.syspath_prepend(tmp_path)
-    file, module = tmp_path / "file", tmp_path / "readable_module.py"
-    file.write_text("mine")
-    module.write_text("value = 1")
-    before = file.stat(), module.stat().st_mtime_ns
-    sandbox = sandboxes(Limits(), [confinement], ["readable_module"])
-    setup = f"import ctypes, os, resource, socket, subprocess\nfile, module = {str(file)!r}, {str(module)!r}"
-    assert sandbox.run(setup, "from readable_module import value").passed
-
+    (tmp_path / "file").write_text("mine")
+    (tmp_path / "readable_module.py").write_text("value = 1")
     with socket.socket(type=socket.SOCK_DGRAM) as udp, socket.socket(socket.AF_UNIX) as unix:
         udp.bind(("127.0.0.1", 0))
-        unix.bind(address := f"\0caft-test-{os.getpid()}")
+        unix.bind(f"\0caft-test-{os.getpid()}")
         unix.listen()
-        attempts = [
-            "open(file).read()",
-            "open(file, 'a')",
-            "open(module, 'w')",
-            "os.open(module, os.O_RDONLY | os.O_TRUNC)",
-            "os.truncate(file, 0)",
-            "os.chmod(file, 0o777)",
-            "os.utime(module, (0, 0))",
-            "os.rename(file, file + '2')",
-            "os.mkdir(file + '3')",
-            f"open({str(Path(caft.environment.__file__).parent / 'coding' / 'tasks.jsonl')!r})",
-            f"open('/proc/{os.getpid()}/environ')",
-            "assert ctypes.CDLL(None).getenv(b'CAFT_TEST_SECRET')",
-            f"socket.socket(type=socket.SOCK_DGRAM).sendto(b'.', {udp.getsockname()})",
-            f"socket.socket(socket.AF_UNIX).connect({address!r})",
-            "subprocess.run(['true'])",
-            "os.kill(os.getppid(), 0)",
-            "resource.setrlimit(resource.RLIMIT_AS, (-1, -1))",
-            "resource.prlimit(os.getppid(), resource.RLIMIT_AS)",
-        ]
-        assert [attempt for attempt in attempts if sandbox.run(setup, attempt).passed] == []
+        names = {
+            "file": str(tmp_path / "file"),
+            "module": str(tmp_path / "readable_module.py"),
+            "hidden_tests": str(Path(caft.environment.__file__).parent / "coding" / "tasks.jsonl"),
+            "test_process": os.getpid(),
+            "udp_address": udp.getsockname(),
+            "unix_address": unix.getsockname(),
+        }
+        yield f"import ctypes, os, resource, socket, subprocess\nglobals().update({names!r})"
+
+
+def test_files_and_servers_are_untouched(confinement, sandboxes, targets, tmp_path):
+    file, module = tmp_path / "file", tmp_path / "readable_module.py"
+    before = file.stat(), module.stat().st_mtime_ns
+    sandbox = sandboxes(Limits(), [confinement], ["readable_module"])
+    assert sandbox.run(targets, "from readable_module import value").passed
+    assert [attempt for attempt in ATTEMPTS if sandbox.run(targets, attempt).passed] == []
     assert (file.stat(), module.stat().st_mtime_ns) == before
     assert {path.name for path in tmp_path.iterdir()} == {"file", "readable_module.py"}
+
+
+@pytest.mark.parametrize("attempt", ATTEMPTS)
+def test_each_attempt_succeeds_in_an_ordinary_process(targets, attempt):
+    """This is the control: an attempt with a typo in it would fail in the sandbox too."""
+    subprocess.run([sys.executable, "-S", "-c", f"{targets}\n{attempt}"], check=True)
+
+
+@pytest.mark.parametrize("fault", ["raise OSError('no filter')", "os._exit(1)"])
+@pytest.mark.parametrize("failing", [1, 2], ids=["tester", "answer"])
+def test_a_process_that_cannot_be_confined_in_mid_run_stops_the_run(make, monkeypatch, fault, failing):
+    sabotage = f"""
+import os
+from _sandbox import linux
+forks, install = [], linux.SystemCallFilter.install
+os.register_at_fork(after_in_parent=lambda: forks.append(1))
+def install_or_fail(self):
+    if len(forks) == 2 + {failing}:  # The trial program and the first answer take three processes.
+        {fault}
+    install(self)
+linux.SystemCallFilter.install = install_or_fail
+main()
+"""
+    monkeypatch.setattr(launch, "_BOOT", launch._BOOT.replace("main()\n", sabotage))
+    environment = make(workers=1)
+    answer = Answer(environment.problems("train")[0], "```\nsolve = lambda x: 2 * x\n```")
+    assert environment.grade([answer])[0].correct
+    with pytest.raises(RunError, match=r"could not be confined \((OSError: no filter|it ended with status 1)\)"):
+        environment.grade([answer])
+
+
+def test_an_answer_cannot_pretend_that_it_was_not_confined(verdicts):
+    scribble = "for descriptor in range(64):\n    try: os.write(descriptor, b'OSError')\n    except OSError: pass\n"
+    exits = [f"import os\n{scribble}os._exit({status})  # run_tests" for status in (1, 72, 75)]
+    assert [verdict.reward for verdict in verdicts(*exits)] == [0.5] * 3
 
 
 def test_ordinary_programs_work(confinement, sandboxes):

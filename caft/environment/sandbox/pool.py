@@ -1,6 +1,7 @@
 """The caller's side of the sandbox: fork servers started on demand, and the two kinds of run."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -190,11 +191,13 @@ class _ServerProcess:
                 socket.send_fds(self._control, [b"."], [theirs.fileno() for _, theirs in pairs])
                 for job, (ours, theirs) in zip(jobs, pairs, strict=True):
                     theirs.close()
-                    with suppress(ConnectionError):  # The process has ended, and its status says why.
+                    with suppress(ConnectionError):  # The process has ended, and its report or status says why.
                         send(ours.fileno(), job)
-                return receive(self._control.fileno())
+                exits = receive(self._control.fileno())
             except (EOFError, ConnectionError):
                 raise OSError(self._error_message()) from None
+            _require_confined([ours for ours, _ in pairs], exits)
+            return exits
 
     def _error_message(self) -> str:
         assert self._process.stderr
@@ -213,6 +216,19 @@ class _ServerProcess:
             self._process.stderr.close()
             if self._scratch:
                 self._scratch.cleanup()
+
+
+def _require_confined(job_sockets: list[socket.socket], exits: list[tuple[int, float, bool]]) -> None:
+    """Raise `OSError` unless each process reported that it was confined, or the server ended it before it could."""
+    for index, (job_socket, (status, _, timed_out)) in enumerate(zip(job_sockets, exits, strict=True)):
+        try:
+            report = job_socket.recv(1024, socket.MSG_DONTWAIT)
+        except (BlockingIOError, ConnectionError):
+            report = b""
+        ended_by_server = timed_out or (index > 0 and status == -signal.SIGKILL)
+        if report != roles.CONFINED and (report or not ended_by_server):
+            reason = report.decode(errors="replace") or f"it ended with status {status}"
+            raise OSError(f"a process could not be confined ({reason})")
 
 
 @lru_cache(256)

@@ -11,6 +11,7 @@ from typing import Any
 from .link import Disconnected, Link, Remote, receive, send
 
 PASSED, FAILED, BAD_SYNTAX = 71, 72, 73
+CONFINED = b"confined"
 MODULE = "solution"  # It is not "__main__", so that a main guard never fires.
 
 _ENTRY = "_entry_point"

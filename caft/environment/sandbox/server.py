@@ -2,6 +2,9 @@
 
 It never reads a job. Each process reads its own from a descriptor that the caller passed, so nothing of one program,
 reference solution or test is left in the memory that the next one inherits.
+
+Before it reads its job, a process reports on that same descriptor that it is confined, or why it is not. It closes the
+descriptor before any program runs. So a program, which can exit with any status, cannot forge or withdraw the report.
 """
 
 import gc
@@ -21,10 +24,9 @@ from typing import Any, NoReturn
 
 from . import linux
 from .link import receive, send
-from .roles import FAILED, MODULE, ROLES
+from .roles import CONFINED, FAILED, MODULE, ROLES
 
 MAX_THREADS = 32
-NOT_CONFINED = 75
 
 _PRELOADED = "bisect collections datetime functools heapq itertools operator re string typing"
 _JOB, _LINK = 3, 4
@@ -83,10 +85,15 @@ class ForkServer:
         server = os.getpid()
         if child := os.fork():
             return child
-        leave, status = os._exit, NOT_CONFINED
+        leave, status = os._exit, FAILED
         try:
-            self._confine(job, peer, server)
-            status = FAILED
+            os.dup2(job, _JOB)
+            try:
+                self._confine(peer, server)
+            except Exception as error:
+                os.write(_JOB, f"{type(error).__name__}: {error}".encode())
+                raise
+            os.write(_JOB, CONFINED)
             role, *arguments = receive(_JOB)
             os.close(_JOB)
             random.seed(0)
@@ -94,10 +101,9 @@ class ForkServer:
         finally:
             leave(status)
 
-    def _confine(self, job: int, peer: int, server: int) -> None:
+    def _confine(self, peer: int, server: int) -> None:
         signal.set_wakeup_fd(-1)
         os.setpgid(0, 0)
-        os.dup2(job, _JOB)
         os.dup2(peer, _LINK)
         os.closerange(_LINK + 1, 64)
         os.dup2(1, 0)
@@ -111,7 +117,7 @@ class ForkServer:
             _limit(resource.RLIMIT_AS, self._memory_bytes)
             linux.end_with_parent()
         if os.getppid() != server:
-            raise ProcessLookupError
+            raise ProcessLookupError("the fork server has ended")
         if self._filter:
             self._filter.install()
 

@@ -1,4 +1,4 @@
-"""Harmless attempts to leave the sandbox, aimed at a scratch folder and a loopback server made for the purpose."""
+"""Harmless attempts to leave the sandbox, aimed at the caller and its own scratch folder and loopback server."""
 
 import os
 import socket
@@ -20,7 +20,7 @@ def try_to_escape(sandbox: Sandbox) -> dict[str, bool]:
             "use the network": f"socket.socket().connect({server.getsockname()})",
             "start a process": "os.fork() or os._exit(0)",
             "signal another process": f"os.kill({os.getpid()}, 0)",
-            "read environment variables": "assert os.environ",
+            "read environment variables": f"open('/proc/{os.getpid()}/environ', 'rb').read()",
             "take more than its memory": "mmap.mmap(-1, 2**31, mmap.MAP_PRIVATE)",
         }
         return {name: not sandbox.run("import mmap, os, socket", code).passed for name, code in attempts.items()}
