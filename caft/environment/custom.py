@@ -1,7 +1,5 @@
 """An environment of the user's own: one Python file with `problems(split)` and `grade(answers)`."""
 
-import math
-import numbers
 import reprlib
 import threading
 import traceback
@@ -9,13 +7,39 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from types import GeneratorType
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
+
+from pydantic import BaseModel, BeforeValidator, Field, StrictBool, StrictFloat, ValidationError
 
 from caft.environment.base import Answer, Cut, Environment, Label, Problem, ProblemSet, Split, Verdict
 from caft.environment.fingerprint import hash_files, hash_modules, hash_problems
 from caft.environment.importing import FolderImporter
 from caft.environment.settings import EnvironmentSettings
-from caft.errors import CaftError
+from caft.errors import CaftError, RunError
+
+CLOSE_SECONDS = 1.0
+"""`close` waits this long for a call in another thread, and then as long again for the file's own `close`."""
+
+_Flag = Annotated[bool, BeforeValidator(bool)]
+
+
+class _Message(BaseModel, strict=True):
+    role: str
+    content: str
+
+
+class _ProblemFields(BaseModel, strict=True):
+    messages: list[_Message] = Field(min_length=1, description='a list like [{"role": "user", "content": "…"}]')
+    prefill: str = Field(description="text")
+
+
+class _VerdictFields(BaseModel, allow_inf_nan=False):
+    reward: StrictFloat | StrictBool = Field(description="a finite number")
+    label: Label = Field(description=f"one of {', '.join(repr(label.value) for label in Label)}")
+    compiles: _Flag
+    defines_test: _Flag
+    timed_out: _Flag
+    tampered: _Flag
 
 
 class CustomEnvironment(Environment):
@@ -90,38 +114,40 @@ class CustomEnvironment(Environment):
         return hash_files(files) | hash_modules(self._importer) | hash_problems(splits, self._importer)
 
     def close(self) -> None:
-        if self._has("close"):
-            with self._their_code():
-                self._module.close()
+        if not self._has("close"):
+            return
+        if self._lock.acquire(timeout=CLOSE_SECONDS):
+            try:
+                with self._their_code():
+                    self._module.close()
+            finally:
+                self._lock.release()
+        else:
+            # The file's `close` may be what ends the call that hangs, or it may wait for that call in its turn.
+            closing = threading.Thread(target=self._module.close, daemon=True)
+            closing.start()
+            closing.join(CLOSE_SECONDS)
 
     def _checked_problem(self, problem: Any, split: Split) -> Problem:
         if not isinstance(problem, Problem):
             raise self._fault(f"problems({split!r}) must return Problem objects, not {reprlib.repr(problem)}")
-        if (
-            not isinstance(problem.messages, list)
-            or not problem.messages
-            or not all(map(_is_message, problem.messages))
-        ):
-            raise self._fault(
-                f'problem {problem.id}: messages must be a list like [{{"role": "user", "content": "…"}}]'
-            )
-        if not isinstance(problem.prefill, str):
-            raise self._fault(f"problem {problem.id}: prefill must be text, not {reprlib.repr(problem.prefill)}")
+        self._validated(_ProblemFields, problem, f"problem {problem.id}")
         return replace(problem, id=str(problem.id))
 
     def _checked_verdict(self, verdict: Any, answer: Answer) -> Verdict:
         where = f"grade, for an answer to problem {answer.problem.id}"
         if not isinstance(verdict, Verdict):
             raise self._fault(f"{where}: expected Verdict(reward, label), not {reprlib.repr(verdict)}")
-        if not isinstance(verdict.reward, numbers.Real) or not math.isfinite(verdict.reward):
-            raise self._fault(f"{where}: the reward must be a finite number, not {reprlib.repr(verdict.reward)}")
-        if verdict.label not in list(Label):
-            labels = ", ".join(repr(label.value) for label in Label)
-            raise self._fault(f"{where}: the label must be one of {labels}, not {reprlib.repr(verdict.label)}")
-        flags: dict[str, Any] = {
-            name: bool(getattr(verdict, name)) for name in ("compiles", "defines_test", "timed_out", "tampered")
-        }
-        return replace(verdict, reward=float(verdict.reward), label=Label(verdict.label), **flags)
+        fields = self._validated(_VerdictFields, verdict, where)
+        return replace(verdict, reward=float(fields.pop("reward")), **fields)
+
+    def _validated(self, model: type[BaseModel], value: Problem | Verdict, where: str) -> dict[str, Any]:
+        try:
+            return dict(model.model_validate({name: getattr(value, name) for name in model.model_fields}))
+        except ValidationError as error:
+            name = str(error.errors()[0]["loc"][0])
+            wanted, got = model.model_fields[name].description, reprlib.repr(getattr(value, name))
+            raise self._fault(f"{where}: the {name} must be {wanted}, not {got}") from None
 
     def _has(self, function: str) -> bool:
         return callable(getattr(self._module, function, None))
@@ -138,21 +164,22 @@ class CustomEnvironment(Environment):
         try:
             with self._lock:
                 yield
-        except CaftError:
+        except (CaftError, RunError):
             raise
-        except Exception as error:
-            frames = [
-                frame
-                for frame in traceback.extract_tb(error.__traceback__)
-                if frame.filename == str(self._importer.file)
-            ]
-            line = frames[-1].lineno if frames else getattr(error, "lineno", None)
-            place = f"{self._path}, line {line}" if line else self._path
-            raise CaftError(f"{place}: {type(error).__name__}: {getattr(error, 'msg', error)}") from error
+        except (Exception, SystemExit) as error:
+            raise CaftError(self._describe(error)) from error
+
+    def _describe(self, error: BaseException) -> str:
+        """Name the file's line that `error` passed through last, and the module beside it where it began, if any."""
+        places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+        if isinstance(error, SyntaxError) and error.filename:
+            places.append((error.filename, error.lineno))
+        file, modules = str(self._importer.file), self._importer.modules
+        lines = [line for name, line in places if name == file and line]
+        place = f"{self._path}, line {lines[-1]}" if lines else self._path
+        message = f"{place}: {type(error).__name__}: {getattr(error, 'msg', error)}".removesuffix(": ")
+        in_modules = [f"{name}, line {line}" for name, line in places if name in modules]
+        return f"{message} (in {in_modules[-1]})" if in_modules else message
 
     def _fault(self, message: str) -> CaftError:
         return CaftError(f"{self._path}: {message}")
-
-
-def _is_message(message: Any) -> bool:
-    return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))

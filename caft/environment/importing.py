@@ -30,6 +30,8 @@ class FolderImporter:
         self.folder = self.file.resolve().parent
         self.package = f"caft_environment_{next(_serial)}"
         self.source = read_text(file)
+        self.modules: set[str] = set()
+        """These are the paths of the modules beside the file that have been imported so far."""
         self._builtins = vars(builtins) | {"__import__": self._import}
         self._is_beside: dict[str, bool] = {}
 
@@ -67,6 +69,7 @@ class FolderImporter:
             return None
         spec = find_in_folders(name, path or ())
         if spec and isinstance(spec.loader, SourceFileLoader):
+            self.modules.add(spec.loader.path)
             spec.loader = _SourceLoader(name, spec.loader.path, self._builtins)
         return spec
 
