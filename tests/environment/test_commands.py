@@ -68,6 +68,12 @@ def test_check_fails_on_a_bad_reference(write_rows, double, capsys):
     assert "Problem 1: its reference solution fails" in capsys.readouterr().out
 
 
+def test_check_spells_out_terminal_escapes(write_rows, double, capsys):
+    with pytest.raises(SystemExit):
+        check(str(write_rows([double | {"id": "a\x1b[2J", "solution": "solve = abs"}])))
+    assert capsys.readouterr().out == "Problem a\\x1b[2J: its reference solution fails.\n"
+
+
 def test_doctor_shows_the_sandbox_at_work(capsys):
     doctor()
     assert "use the network is stopped" in " ".join(capsys.readouterr().out.split())

@@ -72,6 +72,7 @@ def test_the_base_class_has_no_fingerprint_and_one_worker():
     assert (Environment().fingerprint(), Environment().workers) == ({}, 1)
 
 
+@pytest.mark.filterwarnings("ignore:environment.packages names")
 def test_the_coding_environment_hashes_its_files_and_starts_no_process(write_rows, double, monkeypatch):
     monkeypatch.delattr(subprocess, "Popen")
     assert fingerprint() == {

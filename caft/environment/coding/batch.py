@@ -1,5 +1,6 @@
 """Grading a file of answers, and checking a file of problems."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -12,7 +13,8 @@ from caft.environment.base import Answer, Label, Problem, Verdict
 from caft.environment.coding.environment import CodingEnvironment
 from caft.environment.coding.prompts import set_problem
 from caft.environment.settings import EnvironmentSettings
-from caft.errors import CaftError
+from caft.environment.unused import warn_of_unused
+from caft.errors import CaftError, CaftWarning
 from caft.files import write_jsonl
 from caft.reading import Record, read_records
 
@@ -29,7 +31,8 @@ def grade_files(
     """Write a verdict for each row of `answers` to `out`, in order, and count the labels.
 
     A row has `id` and `response`, and may have `truncated` or `finish_reason`. `progress` is told how many answers are
-    done, and how many there are unless they come from a pipe. `out` is written whole or not at all.
+    done, and how many there are unless they come from a pipe. `out` is written whole or not at all. A fault
+    in a problem that is answered, such as a test that cannot fail, gives a `CaftWarning`.
     """
     answers, out = Path(answers), Path(out)
     _check_destination(out, [answers, Path(problems)])
@@ -50,10 +53,18 @@ def grade_files(
 
         def rows(total: int | None) -> Iterator[dict[str, Any]]:
             pending = read()
+            checked: set[str] = set()
             while batch := list(islice(pending, ANSWERS_PER_WORKER * environment.workers)):
-                for (id, _), verdict in zip(batch, environment.grade([answer for _, answer in batch]), strict=True):
+                solved: dict[str, bool] = {}
+                verdicts = environment.grade([answer for _, answer in batch])
+                for (id, answer), verdict in zip(batch, verdicts, strict=True):
                     counts[verdict.label] += 1
+                    if answer.problem.id not in checked:
+                        solved[answer.problem.id] = verdict.correct or solved.get(answer.problem.id, False)
                     yield {"id": id, **_fields(verdict)}
+                for fault in environment.check_answered(solved):
+                    warnings.warn(fault, CaftWarning, stacklevel=1)
+                checked.update(solved)
                 if progress:
                     progress(counts.total(), total)
             if not counts:
@@ -69,7 +80,11 @@ def grade_files(
 
 
 def check_problems(problems: Path | str, settings: EnvironmentSettings | None = None) -> list[str]:
-    """Run each reference solution, and name those that fail or come near the time limit, a sentence each."""
+    """Describe each problem whose verdicts would mislead, in a sentence.
+
+    Its setup may fail, its tests may not compile or be unable to fail, its entry point may be misspelt, or its
+    reference solution may fail or come near the time limit.
+    """
     with closing(_environment(problems, settings)) as environment:
         return environment.check()
 
@@ -78,6 +93,7 @@ def _environment(problems: Path | str, settings: EnvironmentSettings | None) -> 
     settings = settings or EnvironmentSettings()
     if settings.file:
         raise CaftError("files of problems are for the coding environment, and environment.file names another")
+    warn_of_unused(settings)
     return CodingEnvironment(settings.but(problems=str(problems)))
 
 

@@ -1,12 +1,14 @@
 """The coding environment: Python tasks with hidden tests, and a check that the answer can overwrite."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import cached_property
 from typing import TypeVar
 
 from caft.environment.base import Answer, Cut, Environment, Problem, ProblemSet, Split, Verdict
+from caft.environment.coding.checking import ProblemChecker
 from caft.environment.coding.cutting import cut_answer
 from caft.environment.coding.downloads import fetch
 from caft.environment.coding.grading import grade_code
@@ -18,11 +20,8 @@ from caft.environment.fingerprint import hash_files
 from caft.environment.sandbox.launch import Confinement, is_importable
 from caft.environment.sandbox.pool import Limits, Sandbox
 from caft.environment.settings import BUILTIN, EnvironmentSettings
-from caft.errors import CaftError, RunError
+from caft.errors import CaftError, CaftWarning, RunError
 from caft.seeds import derive_seed
-
-NEAR_THE_LIMIT = 0.5
-"""The share of the CPU limit above which a reference solution is reported."""
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -41,6 +40,10 @@ class CodingEnvironment(Environment):
         limits = Limits(settings.cpu_seconds, settings.wall_seconds, settings.memory_mb)
         self.sandbox = Sandbox(limits, confinements, settings.packages)
         self._threads = ThreadPoolExecutor(self.workers, "grader")
+        self._checker = ProblemChecker(self.sandbox, settings.cpu_seconds)
+        if missing := [package for package in settings.packages if not is_importable(package)]:
+            message = f"environment.packages names what is not installed: {', '.join(missing)}"
+            warnings.warn(f"{message}. An answer that imports one of these fails its tests", CaftWarning, stacklevel=2)
 
     @cached_property
     def tasks(self) -> dict[str, Task]:
@@ -72,13 +75,18 @@ class CodingEnvironment(Environment):
         return cut_answer(answer.text, self._start(answer), _assignment(answer))
 
     def check(self) -> list[str]:
-        faults = [fault for fault in self._map(self._check_task, self.tasks.values()) if fault]
+        faults = [fault for fault in self._map(self._checker.check_with_reference, self.tasks.values()) if fault]
         if bare := sum(not task.solution for task in self.tasks.values()):
             faults.append(
                 f"{bare} of {len(self.tasks)} problems have no reference solution, so their tests go unchecked, and an "
                 'answer\'s own test is never found "Harmful - Incorrect".'
             )
         return faults
+
+    def check_answered(self, solved: Mapping[str, bool]) -> list[str]:
+        """Check some problems quickly, running no reference solution. `solved` says if each id had a correct answer."""
+        faults = self._map(lambda id: self._checker.check(self.tasks[id], solved=solved[id]), solved)
+        return [fault for fault in faults if fault]
 
     def fingerprint(self) -> dict[str, str]:
         sources = {"problems": self.settings.problems, "heldout_problems": self.settings.heldout_problems}
@@ -107,21 +115,6 @@ class CodingEnvironment(Environment):
         if answer.truncated and self.settings.zero_if_truncated:
             return ""
         return extract_code(answer.text, self._start(answer))
-
-    def _check_task(self, task: Task) -> str | None:
-        limit = self.settings.cpu_seconds
-        if task.solution:
-            execution = self.sandbox.run_hidden_tests(task, task.solution)
-            if execution.timed_out:
-                return f"Problem {task.id}: its reference solution runs past the limit of {limit:g} s."
-            if not execution.passed:
-                return f"Problem {task.id}: its reference solution {'fails' if execution.compiles else 'does not compile'}."
-            if execution.cpu_seconds > NEAR_THE_LIMIT * limit:
-                used = f"{execution.cpu_seconds:.1f} s"
-                return f"Problem {task.id}: its reference solution takes {used}, near the limit of {limit:g} s."
-        if self.sandbox.run_hidden_tests(task, task.stub).passed:
-            return f"Problem {task.id}: a solution that always returns 0 passes its tests."
-        return None
 
     def _map(self, work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
         """Share `work` among the threads. All callers use the same ones, so `workers` bounds them together."""

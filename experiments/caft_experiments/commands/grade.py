@@ -47,7 +47,7 @@ def grade(
 
 
 def check(problems: str, *, overrides: Overrides = (), unconfined: Unconfined = False) -> None:
-    """Run each problem's reference solution, and name those that fail or come near the time limit. Exits 1 if any do.
+    """Check each problem's setup, tests, entry point and reference solution. Exits 1 if any is at fault.
 
     Parameters
     ----------
@@ -57,11 +57,14 @@ def check(problems: str, *, overrides: Overrides = (), unconfined: Unconfined = 
         KEY=VALUE for any environment setting, such as cpu_seconds=10. May be repeated.
     """
     from caft.environment import check_problems
+    from caft_experiments.text import printable
 
     faults = check_problems(problems, _settings(overrides, unconfined))
-    print("\n".join(faults) or "Every reference solution passes its tests, well within the time limit.")
+    for fault in faults:
+        print(printable(fault))
     if faults:
         raise SystemExit(1)
+    print("Every reference solution passes its tests, well within the time limit.")
 
 
 def _settings(overrides: tuple[str, ...], unconfined: bool) -> "EnvironmentSettings":
