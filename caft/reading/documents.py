@@ -1,93 +1,46 @@
-"""JSON and TOML, with limits on nesting and no silent choice between repeated keys."""
+"""JSON and TOML files. A key that is repeated with another value is refused, so that neither value is lost unseen."""
 
 import json
-import re
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from caft.errors import CaftError
 from caft.reading.text import read_text
 
-MAX_DEPTH = 100
-
-_SPACE = re.compile(r"\s*")
-_TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
-
 
 def read_toml(path: Path | str) -> dict[str, Any]:
-    text = read_text(path)
+    text = read_text(path) + "\n"  # Without a line ending, tomllib gives no number to a fault in the last line.
     try:
-        table = tomllib.loads(text)
-        _check_depth(table)
+        return tomllib.loads(text)
     except RecursionError:
-        raise CaftError(f"{path}: {_TOO_DEEP}") from None
+        raise CaftError(f"{path}: nested too deeply") from None
     except ValueError as error:
-        place = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)$", str(error))
-        if not place:
-            raise CaftError(f"{path}: not valid TOML: {error}") from None
-        lines = text.rstrip("\n").split("\n")
-        number = min(int(place[1] or len(lines)), len(lines))
-        reason = str(error)[: place.start()]
-        raise CaftError(f"{path}, line {number}: not valid TOML ({reason}): {lines[number - 1].strip()[:80]}") from None
-    return table
+        raise CaftError(f"{path}: not valid TOML: {error}") from None
 
 
 def read_json(path: Path | str) -> Any:
-    """A bare NaN, which is how pandas writes a missing value, reads as None."""
-    cursor = JsonCursor(read_text(path), path)
-    value = cursor.value()
-    cursor.finish()
-    return value
+    """Return the value in a JSON file. A bare NaN, which is how pandas writes a missing value, reads as None."""
+    text = read_text(path).rstrip()
+    with json_faults(path, where=str(path)):
+        return DECODER.decode(text)
 
 
-class JsonCursor:
-    """Steps through JSON text, and knows which line it is on."""
-
-    def __init__(self, text: str, path: Path | str, line: int = 1) -> None:
-        self._text, self._path, self._at = text, path, 0
-        self.line = line
-        self._advance(0)
-
-    @property
-    def done(self) -> bool:
-        return self._at == len(self._text)
-
-    def take(self, mark: str) -> bool:
-        """Step over `mark` if it comes next."""
-        found = self._text.startswith(mark, self._at)
-        if found:
-            self._advance(self._at + len(mark))
-        return found
-
-    def value(self) -> Any:
-        try:
-            value, end = _DECODER.raw_decode(self._text, self._at)
-            _check_depth(value)
-        except json.JSONDecodeError as error:
-            self.line += self._text.count("\n", self._at, min(error.pos, len(self._text.rstrip())))
-            reason = error.msg.removesuffix(" at").removesuffix(" starting")
-            raise self.fault(f"not valid JSON ({reason} at column {error.colno})") from None
-        except RecursionError:
-            raise self.fault(_TOO_DEEP) from None
-        except ValueError as error:
-            raise self.fault(str(error).partition(";")[0]) from None
-        self._advance(end)
-        return value
-
-    def finish(self) -> None:
-        if not self.done:
-            raise self.fault("not valid JSON (more text follows the value)")
-
-    def fault(self, message: str) -> CaftError:
-        return CaftError(f"{self._path}, line {self.line}: {message}")
-
-    def _advance(self, to: int) -> None:
-        space = _SPACE.match(self._text, to)
-        assert space
-        if space.end() < len(self._text):
-            self.line += self._text.count("\n", self._at, space.end())
-        self._at = space.end()
+@contextmanager
+def json_faults(path: Path | str, where: str, first_line: int = 1) -> Iterator[None]:
+    """Word the faults of text that starts at `first_line`. Those that the decoder cannot place are put at `where`."""
+    try:
+        yield
+    except json.JSONDecodeError as error:
+        line, reason = first_line + error.lineno - 1, error.msg.removesuffix(" at")
+        raise CaftError(f"{path}, line {line}: not valid JSON ({reason} at column {error.colno})") from None
+    except RecursionError:
+        raise CaftError(f"{where}: nested too deeply") from None
+    except ValueError as error:
+        reason = str(error).removesuffix("; use sys.set_int_max_str_digits() to increase the limit")
+        raise CaftError(f"{where}: {reason}") from None
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -98,16 +51,6 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _check_depth(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        containers = [item.values() if isinstance(item, dict) else item for item in level if type(item) in (dict, list)]
-        if not containers:
-            return
-        level = [item for container in containers for item in container]
-    raise RecursionError
-
-
-_DECODER = json.JSONDecoder(
+DECODER = json.JSONDecoder(
     object_pairs_hook=_without_conflicts, parse_constant=lambda name: None if name == "NaN" else float(name)
 )

@@ -1,4 +1,4 @@
-"""The base of others' JSON files: the fields that we use are checked, and the rest are let be."""
+"""A base class for other tools' JSON files. The fields that caft uses are checked, and the rest are ignored."""
 
 from pathlib import Path
 from typing import Annotated, Any, Self

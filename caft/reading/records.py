@@ -2,16 +2,23 @@
 
 import difflib
 import io
+import json
+import re
 import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 from caft.errors import CaftError
-from caft.reading.documents import JsonCursor
-from caft.reading.text import MAX_TEXT_CHARACTERS, decode_lines, join_lines, open_binary
+from caft.reading.documents import DECODER, json_faults
+from caft.reading.text import MAX_CHARACTERS, decode_lines, join_lines, open_binary
+
+_NOT_SPACE = re.compile(r"\S")
+_BEFORE_FIRST_ITEM = re.compile(r"\s*\[\s*")
+_BEFORE_NEXT_ITEM = re.compile(r"\s*,\s*")
+_AFTER_LAST_ITEM = re.compile(r"\s*\]")
 
 
 @dataclass(frozen=True)
@@ -20,7 +27,7 @@ class Record:
 
     fields: dict[str, Any]
     where: str
-    """Such as "answers.jsonl, line 3"."""
+    """The row's place, such as "answers.jsonl, line 3"."""
 
     def has(self, field: str) -> bool:
         return self.fields.get(field) is not None
@@ -47,7 +54,7 @@ class Record:
         return bool(value)
 
     def id(self, field: str) -> str:
-        """7, 7.0 and "7" are one id."""
+        """Return an id as text, so that 7, 7.0 and "7" are the same."""
         value = self._get(field, None)
         if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
             value = int(value)
@@ -63,14 +70,14 @@ class Record:
         if field in self.fields:
             raise self.fault(field, "is null")
         nearest = difflib.get_close_matches(field, self.fields, n=1, cutoff=0)
-        raise self.fault(field, "is missing" + "".join(f"; the nearest is {name!r}" for name in nearest))
+        raise self.fault(field, f"is missing; the nearest is {nearest[0]!r}" if nearest else "is missing")
 
     def _wrong_type(self, field: str, wanted: str) -> CaftError:
         return self.fault(field, f"must be {wanted}, not {reprlib.repr(self.fields[field])}")
 
 
 def read_records(path: Path | str) -> Iterator[Record]:
-    """The rows of a file, in order. JSON Lines and Parquet are streamed; a JSON array is read whole."""
+    """Yield the rows of a file, in order. JSON Lines and Parquet are streamed; a JSON array is read whole."""
     with open_binary(path) as file:
         is_parquet = file.peek(4).startswith(b"PAR1")
         for place, row in _parquet_rows(file, path) if is_parquet else _json_rows(decode_lines(file, path), path):
@@ -82,32 +89,38 @@ def read_records(path: Path | str) -> Iterator[Record]:
 def _json_rows(lines: Iterator[str], path: Path | str) -> Iterator[tuple[str, Any]]:
     first = True
     for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        if first and (line.lstrip().startswith("[") or line.strip() == "{"):
-            yield from _spread_rows(JsonCursor(join_lines(chain([line], lines), path), path, number))
+        if first and line.lstrip().startswith("["):
+            yield from _array_items(join_lines(chain([line], lines), path).rstrip(), path, number)
             return
-        first = False
-        yield from _unbracketed_rows(JsonCursor(line, path, number))
+        if first and line.strip() == "{":  # These are indented objects one after another, as `jq` writes them.
+            yield from _values(join_lines(chain([line], lines), path).rstrip(), path, number)
+            return
+        first = first and not line.strip()
+        yield from _values(line.rstrip(), path, number)
 
 
-def _spread_rows(cursor: JsonCursor) -> Iterator[tuple[str, Any]]:
-    """Rows that need not keep to a line each: an array, or indented objects one after another."""
-    if not cursor.take("["):
-        yield from _unbracketed_rows(cursor)
-        return
-    count = 0
-    while not cursor.take("]"):
-        if count and not cursor.take(","):
-            raise cursor.fault("not valid JSON (expected ',' or ']')")
-        count += 1
-        yield f"line {cursor.line}, item {count}", cursor.value()
-    cursor.finish()
+def _values(text: str, path: Path | str, first_line: int) -> Iterator[tuple[str, Any]]:
+    line, start, end = first_line, 0, 0
+    while found := _NOT_SPACE.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
+        with json_faults(path, f"{path}, line {line}", first_line):
+            value, end = DECODER.raw_decode(text, start)
+        yield f"line {line}", value
 
 
-def _unbracketed_rows(cursor: JsonCursor) -> Iterator[tuple[str, Any]]:
-    while not cursor.done:
-        yield f"line {cursor.line}", cursor.value()
+def _array_items(text: str, path: Path | str, first_line: int) -> Iterator[tuple[str, Any]]:
+    """Decode one item at a time, since the decoder does not say where in an array a key was repeated."""
+    end = text.index("[") + 1
+    for number in count(1):
+        if _AFTER_LAST_ITEM.fullmatch(text, end):
+            return
+        with json_faults(path, f"{path}, item {number}", first_line):
+            gap = _BEFORE_FIRST_ITEM.match(text) if number == 1 else _BEFORE_NEXT_ITEM.match(text, end)
+            if not gap:
+                raise json.JSONDecodeError("Expecting ',' or a ']' that ends the file", text, end)
+            value, end = DECODER.raw_decode(text, gap.end())
+        yield f"item {number}", value
 
 
 def _parquet_rows(file: io.BufferedReader, path: Path | str) -> Iterator[tuple[str, Any]]:
@@ -116,7 +129,7 @@ def _parquet_rows(file: io.BufferedReader, path: Path | str) -> Iterator[tuple[s
 
     seekable = isinstance(file.raw, io.FileIO) and file.seekable()
     try:
-        table = pyarrow.parquet.ParquetFile(file if seekable else io.BytesIO(file.read(MAX_TEXT_CHARACTERS)))
+        table = pyarrow.parquet.ParquetFile(file if seekable else io.BytesIO(file.read(MAX_CHARACTERS)))
         batches = table.iter_batches(batch_size=64, use_threads=False)
         for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
             yield f"row {number}", {key: None if value != value else value for key, value in row.items()}

@@ -9,7 +9,7 @@ from caft.errors import CaftError
 
 
 def split_options(reference: str | PathLike[str], known: Collection[str]) -> tuple[str, dict[str, str]]:
-    """The name, and the options after its `#`. A file that really has such a name has none."""
+    """Return the name and the options after its `#`. If a file has the whole text as its name, there are none."""
     text = fspath(reference)
     name, mark, tail = text.rpartition("#")
     if not mark or "=" not in tail or "/" in tail or Path(text).exists():

@@ -1,10 +1,8 @@
-"""Bytes to lines: gzip, byte-order marks, UTF-16 and UTF-32, and any line ending."""
+"""Text files in UTF-8, UTF-16 or UTF-32, gzipped or not, with any line ending."""
 
-import codecs
 import gzip
 import io
 import json
-import re
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,15 +10,12 @@ from pathlib import Path
 
 from caft.errors import CaftError
 
-MAX_LINE_CHARACTERS = 32 * 2**20
-MAX_TEXT_CHARACTERS = 256 * 2**20
-
-_BYTE_ORDER_MARK = "\ufeff"
-_UNDECODABLE = re.compile("[\ud800-\udfff]")
+MAX_CHARACTERS = 256 * 2**20
+"""The most text that is held at once, whether it is one line or a file that is read whole."""
 
 
 def read_text(path: Path | str) -> str:
-    """The whole of a text file, with every line ending as "\\n"."""
+    """Return the whole of a text file, with every line ending as "\\n"."""
     with open_binary(path) as file:
         return join_lines(decode_lines(file, path), path)
 
@@ -42,29 +37,25 @@ def open_binary(path: Path | str) -> Iterator[io.BufferedReader]:
 
 
 def decode_lines(file: io.BufferedReader, path: Path | str) -> Iterator[str]:
-    """Lines end at LF, CRLF or CR only: U+2028 and its like are ordinary characters."""
-    encoding = json.detect_encoding(file.peek(4)[:4])
-    codecs.register_error(__name__, _mark_undecodable)
-    with io.TextIOWrapper(file, encoding=encoding, errors=__name__) as text:
-        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
-            if len(line) > MAX_LINE_CHARACTERS:
-                raise CaftError(f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
-            if "\0" in line or (not line.isascii() and _UNDECODABLE.search(line)):
-                name = encoding.upper().removesuffix("-SIG")
-                raise CaftError(f"{path}, line {number}: this is not {name} text; save the file as UTF-8")
-            yield line.removeprefix(_BYTE_ORDER_MARK)  # Files joined with `cat` have one part-way through.
+    """Yield the lines, in the encoding that `json.loads` would take. They end at LF, CRLF or CR, and not at U+2028."""
+    number = 1
+    try:
+        with io.TextIOWrapper(file, encoding=json.detect_encoding(file.peek(4)[:4])) as text:
+            while line := text.readline(MAX_CHARACTERS + 1):
+                if len(line) > MAX_CHARACTERS:
+                    raise CaftError(f"{path}, line {number}: longer than the limit of {MAX_CHARACTERS:,} characters")
+                yield line.removeprefix("\ufeff")  # Files joined with `cat` have a byte-order mark part-way through.
+                number += 1
+    except UnicodeDecodeError as error:
+        read_ahead = error.object[: error.start].decode(error.encoding)
+        number += io.StringIO(read_ahead, newline=None).read().count("\n")
+        raise CaftError(f"{path}, line {number}: this is not {error.encoding.upper()} text; save it as UTF-8") from None
 
 
 def join_lines(lines: Iterable[str], path: Path | str) -> str:
     text = io.StringIO()
     for line in lines:
         text.write(line)
-        if text.tell() > MAX_TEXT_CHARACTERS:
-            raise CaftError(f"{path}: larger than the limit of {MAX_TEXT_CHARACTERS:,} characters")
+        if text.tell() > MAX_CHARACTERS:
+            raise CaftError(f"{path}: larger than the limit of {MAX_CHARACTERS:,} characters")
     return text.getvalue()
-
-
-def _mark_undecodable(error: UnicodeError) -> tuple[str, int]:
-    """Leave a mark and go on, since the decoder reads ahead and does not know the line."""
-    assert isinstance(error, UnicodeDecodeError)
-    return "\udc80", error.end
