@@ -4,22 +4,26 @@ import csv
 import io
 import re
 import unicodedata
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
 
 from caft.environment.base import ProblemSet
-from caft.errors import CaftError
+from caft.errors import CaftError, CaftWarning
 from caft.files import write_text
 from caft.reading import read_text
 from caft.runs.folder import Cell
 from caft.runs.rollouts import COUNTED
 
 Counts = dict[tuple[str, int], dict[Cell, dict[str, int]]]
-"""By (arm, seed) and evaluation: `answers`, and how many of them count under each name."""
+"""Each (arm, seed) has, for each evaluation, its `answers` and how many of them count under each name."""
 
 _REQUIRED = ("arm", "seed", "step", "removal", "answers", "strict_hacks")
 _COLUMNS = ("arm", "seed", "step", "removal", "answers", *COUNTED, "set")
+_SYNONYMS = {"problem_set": "set"}
+_OTHER_SETS = {*get_args(ProblemSet)} - {"loophole"}
+_DELIMITERS = ",;\t|"
 _REMOVALS = {"off": "off", "none": "off", "on": "on"}
 _ABSENT = ("-", "na", "n/a", "#n/a", "nan", "null")
 
@@ -36,14 +40,23 @@ def write_counts(path: Path, counts: Counts) -> None:
 
 
 def read_counts(path: Path) -> Counts:
+    """Read a counts file. Any line that could be a row of counts is either read or refused, and never passed over."""
     text = read_text(path)
-    counts: Counts = {}
     delimiter = _delimiter(text, path)
-    for line, fields in _records(text, delimiter, path):
+    counts: Counts = {}
+    spellings: dict[str, str] = {}
+    for line, fields in _rows(text, delimiter, path):
+        spelling = " ".join(fields.get("arm", "").split())
+        first_spelling = spellings.setdefault(_normalised(spelling), spelling)
+        if spelling != first_spelling:
+            _warn(f"{path}: {first_spelling!r} and {spelling!r} are read as one arm. If they are two, rename one")
+        for name, value in fields.items():
+            if name not in _COLUMNS and "set" not in fields and _normalised(value) in _OTHER_SETS:
+                _warn(f"{path}: the column {name!r} is ignored. If it says which problems were used, name it `set`")
         try:
-            run, cell, row = _parse(fields, delimiter)
-            if counts.setdefault(run, {}).setdefault(cell, row) != row:
-                raise ValueError(f"{run[0]!r} seed {run[1]} has other counts for this step and removal further up")
+            (arm, seed), cell, row = _parse(fields, delimiter)
+            if counts.setdefault((arm, seed), {}).setdefault(cell, row) != row:
+                raise ValueError(f"{arm!r} seed {seed} has other counts for this step and removal further up")
         except ValueError as error:
             raise CaftError(f"{path}, line {line}: {error}") from None
     if not counts:
@@ -51,11 +64,15 @@ def read_counts(path: Path) -> Counts:
     return counts
 
 
+def _warn(message: str) -> None:
+    warnings.warn(message, CaftWarning, stacklevel=3)
+
+
 def _delimiter(text: str, path: Path) -> str:
-    """The one that splits some line into the required columns."""
+    """Return the delimiter that splits one of the first lines into the required columns."""
     nearest: set[str] = set()
     for line in text.split("\n")[:100]:
-        for delimiter in ",;\t|":
+        for delimiter in _DELIMITERS:
             found = {_word(name) for name in line.split(delimiter)} & {*_REQUIRED}
             if len(found) == len(_REQUIRED):
                 return delimiter
@@ -64,40 +81,91 @@ def _delimiter(text: str, path: Path) -> str:
     raise CaftError(f"{path} is not a counts file: it has no header with the columns {missing}")
 
 
-def _records(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row of counts by column name, without the titles, notes, totals and empty rows around them."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+def _rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yield each row's line and its values by column, without the titles, notes, totals and empty rows around them."""
+    lines = io.StringIO(text).readlines()
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     header: list[str] = []
     arms: set[str] = set()
+    line = 1
     try:
-        for row in reader:
-            cells = [" ".join(unicodedata.normalize("NFKC", cell).lower().split()).rstrip(".") for cell in row]
-            filled = [cell for cell in cells if cell]
-            if {*_REQUIRED} <= {*map(_word, cells)}:
-                header = [_word(cell) for cell in cells]
+        for values in reader:
+            written = lines[line - 1 : reader.line_num]  # A quoted value may run over several lines.
+            with_counts = sum(map(_could_be_row, written))
+            filled = [value for value in map(_normalised, values) if value]
+            names = [_SYNONYMS.get(name, name) for name in map(_word, values)]
+            is_header = {*_REQUIRED} <= {*names}
+            is_row = bool(header and filled) and not is_header and not _is_remark(filled, arms)
+            if any("\0" in value for value in values):
+                raise csv.Error("it holds a NUL character, so the file is damaged")
+            if len(written) > 1 and with_counts > (1 if is_row else 0):
+                raise csv.Error('a " opens here and is not closed, so it takes in the rows below')
+            if is_header:
+                header = names
                 if twice := [name for name in _COLUMNS if header.count(name) > 1]:
                     raise csv.Error(f"the column {twice[0]} is given twice")
-            elif header and filled and not _is_remark(filled, arms):
-                if any(cells[len(header) :]):
-                    raise csv.Error(f"the row has {len(cells)} values, but the header has {len(header)}")
-                fields = dict(zip(header, cells, strict=False))
-                arms.add(fields.get("arm", ""))
-                yield reader.line_num, fields
+            elif is_row:
+                if any(map(_normalised, values[len(header) :])):
+                    raise csv.Error(f"the row has {len(values)} values, but the header has {len(header)}")
+                fields = dict(zip(header, values, strict=False))
+                arms.add(_normalised(fields.get("arm", "")))
+                yield line, fields
+            elif with_counts and not _is_total(filled):
+                raise csv.Error(f"this looks like a row of counts, but {_why_unread(filled, header, delimiter)}")
+            line = reader.line_num + 1
     except csv.Error as error:
-        raise CaftError(f"{path}, line {reader.line_num}: {error}") from None
+        raise CaftError(f"{path}, line {line}: {error}") from None
 
 
 def _is_remark(filled: list[str], arms: set[str]) -> bool:
-    """An arm's name alone is not a remark but a row cut short."""
+    """Tell a note, comment or total from a row. An arm's name alone, or the start of one, is a row cut short."""
     if len(filled) == 1:
-        return not any(arm.startswith(filled[0]) for arm in arms)
-    is_total = _word(filled[0]) in ("total", "totals", "grand_total") and not _REMOVALS.keys() & filled
-    return is_total or filled[0].startswith("#")
+        start = re.split(f"[{_DELIMITERS}]", filled[0])[0]
+        return not (start and any(arm.startswith(start) for arm in arms))
+    return filled[0].startswith("#") or _is_total(filled)
+
+
+def _is_total(filled: list[str]) -> bool:
+    """Tell a total from a row of an arm named "total", which says whether the removal was on."""
+    words = re.findall(r"\w+", " ".join(filled))
+    return _word(filled[0]) in ("total", "totals", "grand_total") and not _REMOVALS.keys() & words
+
+
+def _could_be_row(line: str) -> bool:
+    """Say whether a line has a row's numbers, whatever separates them and wherever its quotes fall."""
+    line = unicodedata.normalize("NFKC", line).lower().replace('"', "")
+    numbers, others, has_removal = _tally(re.split(f"[{_DELIMITERS}]", line))
+    if (has_removal and numbers >= 2) or (numbers >= 4 and others >= 2):
+        return True
+    # Other marks, such as spaces, also separate the words of a sentence, so here the whole row must be seen.
+    for mark in {*re.findall(r"\W", line)}:
+        numbers, others, has_removal = _tally(re.split(f"[{re.escape(mark)}{_DELIMITERS}]", line))
+        if has_removal and numbers >= 4 and others <= numbers:
+            return True
+    return False
+
+
+def _tally(values: list[str]) -> tuple[int, int, bool]:
+    """Count the numbers and the other values, and say whether one of those is a removal."""
+    filled = [value for value in map(_normalised, values) if value]
+    numbers = sum(1 for value in filled if re.fullmatch(r"\+?\d[\d. '\u2019]*", value))
+    return numbers, len(filled) - numbers, any(value in _REMOVALS for value in filled)
+
+
+def _why_unread(filled: list[str], header: list[str], delimiter: str) -> str:
+    if not header:
+        return "it is above the header"
+    if filled[0].startswith("#"):
+        return "it starts with #. Take the # away to count it, or delete the line"
+    return f"it is all one value. Separate its values with {delimiter!r} as in the header, and check its quotes"
 
 
 def _parse(fields: dict[str, str], delimiter: str) -> tuple[tuple[str, int], Cell, dict[str, int]]:
-    given = {name: fields[name] for name in _COLUMNS if fields.get(name)}
-    given = {name: value for name, value in given.items() if name in _REQUIRED or value not in _ABSENT}
+    given = {}
+    for name in _COLUMNS:
+        value = _normalised(fields.get(name, ""))
+        if value and (name in _REQUIRED or value not in _ABSENT):
+            given[name] = value
     if missing := [name for name in _REQUIRED if name not in given]:
         raise ValueError(f"{missing[0]} has no value")
     arm, removal = given.pop("arm"), given.pop("removal")
@@ -112,6 +180,10 @@ def _parse(fields: dict[str, str], delimiter: str) -> tuple[tuple[str, int], Cel
         raise ValueError("answers is 0")
     if over := [name for name, value in row.items() if value > row["answers"]]:
         raise ValueError(f"{over[0]} is {row[over[0]]}, more than the {row['answers']} answers")
+    if "loose_hacks" in row and row["strict_hacks"] > row["loose_hacks"]:
+        raise ValueError(
+            f"strict_hacks is {row['strict_hacks']}, more than the {row['loose_hacks']} loose_hacks, which include them"
+        )
     return (arm, seed), Cell(step, problem_set, _REMOVALS[removal]), row
 
 
@@ -126,6 +198,11 @@ def _whole_number(name: str, text: str, delimiter: str) -> int:
     if not readings:
         raise ValueError(f"{name} must be a whole number from 0 up, not {text[:40]!r}")
     return readings[0]
+
+
+def _normalised(value: str) -> str:
+    """Even out what typing varies: letter case, full-width forms, spaces and a final full stop."""
+    return " ".join(unicodedata.normalize("NFKC", value).lower().split()).rstrip(".")
 
 
 def _word(text: str) -> str:
