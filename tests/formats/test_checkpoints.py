@@ -2,7 +2,13 @@
 
 import hashlib
 import json
+import os
+import re
 import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub
 import pytest
@@ -231,26 +237,121 @@ def test_hub_ids_in_both_published_layouts(repository, tmp_path, monkeypatch):
             find_checkpoint(reference)
 
 
-def test_only_what_is_needed_is_downloaded(repository, monkeypatch):
-    asked = []
+class HubHandler(BaseHTTPRequestHandler):
+    """Serves the server's `folder` as revision v2 of owner/study, unless its `failures` give another status."""
 
-    def model_info(name, revision):
-        return huggingface_hub.ModelInfo(id=name, siblings=[{"rfilename": f} for f in listing(repository, repository)])
+    def do_GET(self):
+        file = re.fullmatch(r"/owner/study/resolve/v2/(.+)", self.path)
+        if self.path == "/api/models/owner/study/revision/v2":
+            files = [{"rfilename": name} for name in listing(self.server.folder, self.server.folder)]
+            self.reply("listing", json.dumps({"id": "owner/study", "siblings": files}).encode())
+        elif file:
+            if self.command == "GET":
+                self.server.downloaded.add(file[1])
+            self.reply("files", (self.server.folder / file[1]).read_bytes())
+        else:
+            self.send_error(404)
 
-    def download(name, file, revision):
-        asked.append(file)
-        assert (name, revision) == ("owner/study", "v2")
-        return repository / file
+    do_HEAD = do_GET
 
-    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert find_checkpoint("owner/study/wave2/joint-seed2@v2").removal.direction[19].equal(Q)
-    assert {file for file in asked if not file.endswith("MANIFEST.json")} == {
+    def reply(self, kind, content):
+        status = self.server.failures.get(kind, 200)
+        if status == "hang up":
+            return
+        self.send_response(status)
+        self.send_header("X-Repo-Commit", "c" * 40)
+        self.send_header("ETag", hashlib.sha256(content).hexdigest())
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content)
+
+
+CLIENT = """
+import json, sys, warnings
+from caft.errors import CaftError, CaftWarning
+from caft.runs.finding import find_checkpoint, find_rollouts
+
+for line in sys.stdin:
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            answer = {"value": eval(line)}
+        except CaftError as error:
+            answer = {"error": str(error)}
+    warned = [str(warning.message) for warning in caught if warning.category is CaftWarning]
+    print(json.dumps(answer | {"warnings": warned}), flush=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def hub_and_client(tmp_path_factory):
+    """The hub's client reads HF_ENDPOINT when it is imported, so it runs in a process of its own."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        server.cache = tmp_path_factory.mktemp("cache")
+        environment = {
+            name: value for name, value in os.environ.items() if not name.startswith(("HF_", "TRANSFORMERS_"))
+        }
+        environment |= {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path_factory.mktemp("home")),
+            "HF_HUB_CACHE": str(server.cache),
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "no_proxy": "127.0.0.1",
+        }
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, "-c", CLIENT], env=environment, **pipes) as server.client:
+            yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def hub(hub_and_client, repository):
+    hub_and_client.folder, hub_and_client.failures, hub_and_client.downloaded = repository, {}, set()
+    shutil.rmtree(hub_and_client.cache)
+    hub_and_client.cache.mkdir()
+    return hub_and_client
+
+
+def ask(hub, expression):
+    print(expression, file=hub.client.stdin, flush=True)
+    return json.loads(hub.client.stdout.readline())
+
+
+WEIGHTS = "(find_checkpoint('owner/study/hacking-models/step60@v2').folder / 'adapter_model.safetensors').read_text()"
+
+
+def test_only_what_is_needed_is_downloaded(hub):
+    direction = ask(hub, "find_checkpoint('owner/study/wave2/joint-seed2@v2').removal.direction[19].tolist()")
+    assert direction == {"value": Q.tolist(), "warnings": []}
+    assert {file for file in hub.downloaded if not file.endswith("MANIFEST.json")} == {
         "wave2/joint-seed2/step_6/adapter_config.json",
         "wave2/joint-seed2/step_6/adapter_model.safetensors",
         f"{RUNS}/{JOINT}-resume2b-resume4/spec.json",
         f"{RUNS}/{JOINT}-resume2b-resume4/q.safetensors",
     }
-    asked.clear()
-    assert len(find_rollouts(f"owner/study/{RUNS}/{JOINT}@v2", limit=5)) == 5
-    assert {file.rpartition("/")[2] for file in asked} == {"MANIFEST.json", "config.json", "6.jsonl", "step_006.jsonl"}
+    hub.downloaded.clear()
+    assert ask(hub, f"len(find_rollouts('owner/study/{RUNS}/{JOINT}@v2', limit=5))")["value"] == 5
+    assert {file.rpartition("/")[2] for file in hub.downloaded} == {"config.json", "6.jsonl", "step_006.jsonl"}
+    assert "no such folder" in ask(hub, "find_checkpoint('owner/study/wave3@v2')")["error"]
+
+
+@pytest.mark.parametrize("status", [401, 403, 404])
+@pytest.mark.parametrize("refused", ["listing", "files"])
+def test_the_cache_does_not_answer_for_a_hub_that_refuses(hub, refused, status):
+    assert ask(hub, WEIGHTS) == {"value": "hacking-models/step60", "warnings": []}
+    hub.failures[refused] = status
+    assert re.match(rf".*owner/study.*: .*{status}", ask(hub, WEIGHTS).get("error", ""))
+
+
+@pytest.mark.parametrize("failure", [503, "hang up"])
+def test_the_cache_stands_in_for_a_hub_that_is_down(hub, failure):
+    hub.failures["listing"] = failure
+    assert "cannot be had from the hub" in ask(hub, WEIGHTS)["error"]
+    hub.failures.clear()
+    ask(hub, WEIGHTS)
+    hub.failures["listing"] = failure
+    answer = ask(hub, WEIGHTS)
+    assert answer["value"] == "hacking-models/step60"
+    assert answer["warnings"][0].startswith("using what the cache holds of owner/study")

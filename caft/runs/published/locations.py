@@ -5,9 +5,9 @@ import re
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath, PurePosixPath
-from typing import Any
 
 import huggingface_hub as hub
+from huggingface_hub.errors import HfHubHTTPError
 
 from caft.errors import CaftError, CaftWarning
 
@@ -18,8 +18,17 @@ _HUB_ID = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*)(?:/([^@]*))?(?:@(.+))?")
 class _Repository:
     name: str
     revision: str | None
-    tree: dict[str, Any]
-    """Names, nested as the folders are."""
+    paths: frozenset[PurePath]
+    """It holds these files and folders."""
+
+    def download(self, file: str) -> Path:
+        # A gated repository lists its files to anyone, and the client answers a refused download from its cache.
+        try:
+            hub.get_hf_file_metadata(hub.hf_hub_url(self.name, file, revision=self.revision))
+        except Exception as error:
+            if _is_refusal(error):
+                raise
+        return Path(hub.hf_hub_download(self.name, file, revision=self.revision))
 
 
 @dataclass(frozen=True)
@@ -38,38 +47,32 @@ class Location:
         return self.path.name
 
     def up(self, levels: int = 1) -> "Location":
-        """The folder so many levels above, or the top one."""
+        """Return the folder so many levels above, or the top one."""
         return self if levels == 0 else replace(self, path=self.path.parent).up(levels - 1)
 
     def exists(self) -> bool:
-        return self._subtree() is not None if self.repository else os.path.exists(self.path)  # noqa: PTH110
+        return self.path in self.repository.paths if self.repository else os.path.exists(self.path)  # noqa: PTH110
 
     def names(self) -> list[str]:
-        """Of what this folder holds."""
+        """List the names of the files and folders in this folder."""
         if self.repository:
-            return sorted(self._subtree() or ())
+            return sorted(path.name for path in self.repository.paths if path.name and path.parent == self.path)
         return sorted(entry.name for entry in Path(self.path).glob("*"))
 
     def fetch(self) -> Path:
-        """This file, on this machine."""
+        """Return this file's path on this machine, after downloading it if need be."""
         if not self.exists():
             raise CaftError(f"{self} is missing")
         if not self.repository:
             return Path(self.path)
         try:
-            return Path(hub.hf_hub_download(self.repository.name, str(self.path), revision=self.repository.revision))
-        except OSError as error:
-            raise CaftError(f"cannot download {self}: {_gist(error)}") from None
-
-    def _subtree(self) -> dict[str, Any] | None:
-        tree = self.repository.tree if self.repository else None
-        for part in self.path.parts:
-            tree = tree.get(part) if tree else None
-        return tree
+            return self.repository.download(str(self.path))
+        except Exception as error:  # A broken connection raises an error of whichever HTTP library the client uses.
+            raise CaftError(f"cannot download {self}: {_reason(error)}") from None
 
 
 def find_location(name: str) -> Location:
-    """A path, or else `owner/repo[/sub/folder][@revision]`. What starts with a folder that is here is a path."""
+    """Find a path, or `owner/repo[/sub/folder][@revision]`. A name whose first part exists here is a path."""
     path, on_hub = Path(name).expanduser(), _HUB_ID.fullmatch(name)
     if on_hub and not Path(name.partition("/")[0]).exists():
         location = _open_repository(on_hub[1], on_hub[3]) / (on_hub[2] or "").strip("/")
@@ -81,32 +84,38 @@ def find_location(name: str) -> Location:
 
 
 def _open_repository(name: str, revision: str | None) -> Location:
+    """List a repository's files. The cache stands in for a hub that cannot be reached, but not for one that refuses."""
     try:
         files = hub.model_info(name, revision=revision).siblings or []
     except Exception as error:  # The hub's client has changed its HTTP library, and so its errors, between releases.
-        return _open_cached(name, revision, _gist(error))
-    tree: dict[str, Any] = {}
-    for file in files:
-        folder = tree
-        for part in file.rfilename.split("/"):
-            folder = folder.setdefault(part, {})
-    return Location(PurePosixPath(), _Repository(name, revision, tree))
+        snapshot = None if _is_refusal(error) else _cached_snapshot(name, revision)
+        if snapshot is None:
+            at = f"@{revision}" if revision else ""
+            raise CaftError(
+                f"{name}{at} is not a folder here, and cannot be had from the hub: {_reason(error)}"
+            ) from None
+        if not hub.is_offline_mode():
+            message = f"using what the cache holds of {name}, since the hub failed: {_reason(error)}"
+            warnings.warn(message, CaftWarning, stacklevel=2)
+        return Location(snapshot)
+    paths = {PurePosixPath(file.rfilename) for file in files}
+    folders = {folder for path in paths for folder in path.parents}
+    return Location(PurePosixPath(), _Repository(name, revision, frozenset({PurePosixPath(), *folders, *paths})))
 
 
-def _open_cached(name: str, revision: str | None, reason: str) -> Location:
+def _cached_snapshot(name: str, revision: str | None) -> Path | None:
     try:
-        snapshot = hub.snapshot_download(name, revision=revision, local_files_only=True, ignore_patterns="*")
+        return Path(hub.snapshot_download(name, revision=revision, local_files_only=True, ignore_patterns="*"))
     except (OSError, ValueError):
-        at = f"@{revision}" if revision else ""
-        raise CaftError(f"{name}{at} is not a folder here, and cannot be had from the hub: {reason}") from None
-    if not hub.is_offline_mode():
-        warnings.warn(
-            f"using what the cache holds of {name}, since the hub failed: {reason}", CaftWarning, stacklevel=2
-        )
-    return Location(Path(snapshot))
+        return None
 
 
-def _gist(error: Exception) -> str:
+def _is_refusal(error: Exception) -> bool:
+    """Say whether the hub answered that the thing is private, gated or gone."""
+    return isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404, 410)
+
+
+def _reason(error: Exception) -> str:
     if hub.is_offline_mode():
         return "it is not in the cache, and HF_HUB_OFFLINE is set"
     return " ".join([line for line in str(error).splitlines() if line][:2]) or type(error).__name__
