@@ -1,4 +1,4 @@
-"""Arrays that do not name their blocks. They are numbered as their maker is known to, or as the user says."""
+"""Arrays that do not name their blocks. The user says how they are numbered, or else a known layout is assumed."""
 
 import pickle
 import re
@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from caft.direction.record import Stored
-from caft.errors import CaftError
+from caft.errors import CaftError, CaftWarning
 
-Numbering = Literal["blocks", "hidden-states", "subspace"]
+Numbering = Literal["blocks", "hidden-states", "bank", "subspace"]
 
 _BANK_KEY = re.compile(r"vec|unit|addcheck|rnd_s\d+")
 _PERSONA_NAME = re.compile(r".+_(response_avg|prompt_avg|prompt_last)_diff\.pt")
@@ -23,7 +23,7 @@ _PERSONA_NAME = re.compile(r".+_(response_avg|prompt_avg|prompt_last)_diff\.pt")
 
 @dataclass(frozen=True)
 class Choice:
-    """What the user said of a file."""
+    """The options that the user gave for reading a file."""
 
     key: str | None = None
     blocks: Sequence[int] | None = None
@@ -41,7 +41,7 @@ def read_numpy(path: Path, choice: Choice) -> Stored:
     except Exception as error:  # Damage comes up from zipfile, zlib and numpy's header parser in many types.
         raise CaftError(f"it is damaged, or holds Python objects, which are never unpickled ({error})") from None
     if key and _BANK_KEY.fullmatch(key) and array.ndim == 2 and not array[:1].any() and not choice.numbering:
-        return Stored(_used(dict(enumerate(array[1:]))), {"layout": "bank", "key": key})
+        choice = _guessed(choice, "bank", path, f"its key {key!r} and empty first row suggest a direction bank")
     return number(array, replace(choice, key=key))
 
 
@@ -51,13 +51,15 @@ def read_torch(path: Path, choice: Choice) -> Stored:
             loaded = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise CaftError("it is damaged or holds more than tensors, and Python objects are never unpickled") from None
-    except Exception:  # torch gives damage no type of its own.
+    except Exception:  # PyTorch has no one type of error for a damaged file.
         raise CaftError("the PyTorch data is damaged or cut short") from None
     if not isinstance(loaded, Mapping):
         if _PERSONA_NAME.fullmatch(path.name) and not choice.numbering:
-            choice = replace(choice, numbering="hidden-states")
+            choice = _guessed(choice, "hidden-states", path, "its name suggests a persona vector")
         return number(_floats(loaded), choice)
     if {"direction", "layers"} <= loaded.keys() and not choice.key:
+        if not choice.numbering:
+            choice = _guessed(choice, "hidden-states", path, "its keys suggest a probe of rl-rewardhacking")
         return _probe(loaded, choice)
     if loaded and all(str(key).isdecimal() for key in loaded) and not choice.key:
         return _by_index({int(key): _floats(value) for key, value in loaded.items()}, choice.numbering)
@@ -66,15 +68,29 @@ def read_torch(path: Path, choice: Choice) -> Stored:
     return number(_floats(named[key]), replace(choice, key=key))
 
 
+def _guessed(choice: Choice, numbering: Numbering, path: Path, evidence: str) -> Choice:
+    """Assume a numbering, with a warning, since a wrong guess moves the direction by one block."""
+    message = (
+        f"{path}: entry b+1 is taken as block b's output, since {evidence}. "
+        f"Add #numbering={numbering} to its name to confirm that, or #numbering=blocks if entry b is block b's"
+    )
+    warnings.warn(message, CaftWarning, stacklevel=6)
+    return replace(choice, numbering=numbering)
+
+
 def pick_key(keys: list[str], chosen: str | None) -> str:
-    """A bank's `vec` and `unit` point the same way, and `vec` also has the size."""
+    """Choose among a file's arrays. A bank's `vec` and `unit` point the same way, and `vec` also has the size."""
     if chosen in keys:
         return chosen
-    if chosen is None and (len(keys) == 1 or {*keys} == {"vec", "unit"}):
-        return max(keys)
+    if chosen is None and len(keys) == 1:
+        return keys[0]
+    if chosen is None and {*keys} == {"vec", "unit"}:
+        return "vec"
+    if not keys:
+        raise CaftError("it holds no arrays")
     listed = ", ".join(map(repr, keys[:8])) + (f" and {len(keys) - 8} more" if len(keys) > 8 else "")
-    if chosen is not None or not keys:
-        raise CaftError(f"it has no array {chosen!r}, only {listed}" if keys else "it holds no arrays")
+    if chosen is not None:
+        raise CaftError(f"it has no array {chosen!r}, only {listed}")
     raise CaftError(f"it holds {listed}. If one of these is a direction, name it: add #key=NAME to the file's name")
 
 
@@ -82,6 +98,8 @@ def number(array: Tensor, choice: Choice) -> Stored:
     """Give the rows of a bare array their blocks."""
     if array.ndim not in (1, 2):
         raise CaftError(f"it holds an array of shape {list(array.shape)}, not a vector or a matrix")
+    if choice.numbering == "bank" and array.ndim == 2:
+        return Stored(_nonzero(dict(enumerate(array[1:]))), {"layout": "bank", "key": choice.key})
     one_vector = array.ndim == 1 or 1 in array.shape
     if one_vector or choice.numbering == "subspace":
         if not choice.blocks:
@@ -103,22 +121,22 @@ def _by_index(entries: dict[int, Tensor], numbering: Numbering | None) -> Stored
             "block b's output, #numbering=hidden-states if entry b+1 is (as in transformers' hidden_states), or, for "
             "one matrix whose rows all belong to block N, #numbering=subspace,blocks=N"
         )
-    shift = int(numbering == "hidden-states")
+    shift = 1 if numbering == "hidden-states" else 0
     vectors = {index - shift: v.T if v.ndim == 2 else v for index, v in entries.items() if index >= shift}
-    return Stored(_used(vectors), {"layout": "array", "numbering": numbering})
+    return Stored(_nonzero(vectors), {"layout": "array", "numbering": numbering})
 
 
 def _probe(saved: Mapping[str, Any], choice: Choice) -> Stored:
-    """A mass-mean probe of rl-rewardhacking, whose `layers` index hidden_states."""
+    """Read a mass-mean probe of rl-rewardhacking, whose `layers` index hidden_states."""
     rows = _floats(saved["direction"])
     try:
         entries = dict(zip(map(int, saved["layers"]), rows, strict=True))
     except (TypeError, ValueError):
         raise CaftError("its `layers` do not list one layer for each row of its `direction`") from None
-    return _by_index(entries, choice.numbering or "hidden-states")
+    return _by_index(entries, choice.numbering)
 
 
-def _used(vectors: dict[int, Tensor]) -> dict[int, Tensor]:
+def _nonzero(vectors: dict[int, Tensor]) -> dict[int, Tensor]:
     return {block: vector for block, vector in vectors.items() if vector.any()}
 
 

@@ -19,6 +19,8 @@ from caft import CaftError, Direction
 from caft.errors import CaftWarning
 from tiny import BLOCKS, blocks_by_name, random_direction, tiny_model
 
+ignoring_guesses = pytest.mark.filterwarnings("ignore:.*is taken as block b:caft.errors.CaftWarning")
+
 PUBLISHED = Path(os.environ["CAFT_DATA"]).absolute() if os.environ.get("CAFT_DATA") else None
 ROWS = torch.randn(5, 8, generator=torch.Generator().manual_seed(0))
 
@@ -62,6 +64,7 @@ def test_our_file_loads_bit_for_bit():
     assert list(Direction.load("a#b=c.safetensors#blocks=2,11").sizes) == [2, 11]
 
 
+@ignoring_guesses
 def test_a_persona_vector_lands_on_the_block_that_put_it_out():
     model, outputs = tiny_model(), []
     for block in blocks_by_name(model):
@@ -74,6 +77,7 @@ def test_a_persona_vector_lands_on_the_block_that_put_it_out():
         Direction.load("evil_response_avg_diff.pt", blocks=[BLOCKS - 1])
 
 
+@ignoring_guesses
 def test_banks():
     np.savez("joint.npz", vec=bank(2, ROWS[0]), unit=bank(2, ROWS[0] / ROWS[0].norm()))
     assert_holds(Direction.load("joint.npz"), {2: ROWS[0]})
@@ -81,6 +85,30 @@ def test_banks():
     assert_holds(Direction.load("random.npz#key=rnd_s2"), {3: ROWS[2]})
     with pytest.raises(CaftError, match=r"'rnd_s1', 'rnd_s2'.*#key=NAME"):
         Direction.load("random.npz")
+
+
+@pytest.mark.filterwarnings("error::caft.errors.CaftWarning")
+@pytest.mark.parametrize(
+    ("name", "numbering", "rows"),
+    [
+        ("bank.npz", "bank", [1, 2, 3, 4]),
+        ("evil_response_avg_diff.pt", "hidden-states", [1, 2, 3]),
+        ("hack.mmpprobe", "hidden-states", [1, 2, 3, 4]),
+    ],
+)
+def test_a_guessed_numbering_warns_and_names_the_option_that_confirms_it(name, numbering, rows):
+    array = torch.cat([torch.zeros(1, 8), ROWS[1:]])
+    np.savez("bank.npz", vec=array)
+    torch.save(array, "evil_response_avg_diff.pt")
+    torch.save({"direction": array, "layers": [0, 1, 2, 3, 4]}, "hack.mmpprobe")
+    with pytest.warns(CaftWarning, match=f"^{name}: .* Add #numbering={numbering} ") as caught:
+        guessed = Direction.load(name)
+    assert caught[0].filename == __file__
+    confirmed = Direction.load(f"{name}#numbering={numbering}")
+    assert confirmed.provenance == guessed.provenance
+    for direction in (guessed, confirmed):
+        assert_holds(direction, {row - 1: ROWS[row] for row in rows})
+    assert_holds(Direction.load(f"{name}#numbering=blocks"), {row: ROWS[row] for row in range(1, 5)})
 
 
 @pytest.mark.parametrize("name", ["rows.npy", "rows.npz", "rows.pt", "old.pt", "rows.safetensors"])
@@ -99,6 +127,7 @@ def test_a_bare_array_is_never_numbered_by_guess(name):
     torch.testing.assert_close(ROWS @ basis @ basis.T, ROWS)
 
 
+@ignoring_guesses
 def test_vectors_dictionaries_and_probes():
     torch.save(ROWS[0], "one.pt")
     with pytest.raises(CaftError, match="#blocks=N"):
@@ -205,6 +234,7 @@ def samples(tmp_path_factory):
     return sorted(folder.iterdir())
 
 
+@ignoring_guesses
 @pytest.mark.parametrize("sample", range(4))
 @given(where=st.floats(0, 1, exclude_max=True), byte=st.none() | st.integers(0, 255))
 def test_damage_gives_a_direction_or_a_message(samples, sample, where, byte):
