@@ -35,7 +35,7 @@ def read_control_vector(path: Path) -> Stored:
 
 
 def write_control_vector(path: Path, stored: Stored, model_hint: str | None) -> None:
-    """Its readers add the vectors as they stand, so each is written at its size."""
+    """Write each vector at its original size, since the tools that read GGUF add it unscaled."""
     if any(basis.shape[1] > 1 for basis in stored.vectors.values()):
         raise CaftError(f"{path}: GGUF holds one vector a block, and this direction is a subspace; use .safetensors")
     if 0 in stored.vectors:

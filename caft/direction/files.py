@@ -1,4 +1,4 @@
-"""Direction files. Each is told by its content, and none is unpickled beyond plain tensors."""
+"""Reading and writing direction files. The content tells the format, and nothing is unpickled beyond plain tensors."""
 
 import re
 import zipfile
@@ -36,16 +36,16 @@ def read_direction(reference: str | PathLike[str], choice: Choice, ignore_spec: 
     name, options = split_options(reference, ("key", "blocks", "numbering", "ignore_spec"))
     path = Path(name).expanduser()
     try:
-        choice = _amended(choice, options)
+        choice = _with_options(choice, options)
         stored = _read(path, choice, ignore_spec or options.get("ignore_spec", "").lower() == "true")
-        return _only(stored, choice.blocks)
+        return _select_blocks(stored, choice.blocks)
     except CaftError as error:
         raise CaftError(f"{path}: {error}") from None
     except OSError as error:
         raise CaftError(f"{path}: {(error.strerror or str(error)).lower()}") from None
 
 
-def _amended(choice: Choice, options: dict[str, str]) -> Choice:
+def _with_options(choice: Choice, options: dict[str, str]) -> Choice:
     numbering = options.get("numbering", choice.numbering)
     if numbering is not None and numbering not in get_args(Numbering):
         raise CaftError(f"numbering is one of {', '.join(get_args(Numbering))}, not {numbering!r}")
@@ -99,8 +99,9 @@ def _read_safetensors(path: Path, choice: Choice, ignore_spec: bool) -> Stored:
     _refuse_renumbering(choice)
     if record is not None:
         return Stored.with_record(vectors, record)
-    for folder in () if ignore_spec else {path.parent, path.resolve().parent}:
-        _check_against_spec(path, folder / "spec.json")
+    if not ignore_spec:
+        for folder in {path.parent, path.resolve().parent}:  # In the hub's cache, the file is a link.
+            _check_against_spec(path, folder / "spec.json")
     return Stored(vectors, {"layout": "q.safetensors"})
 
 
@@ -122,7 +123,7 @@ def _refuse_renumbering(choice: Choice) -> None:
         raise CaftError("it names its own blocks, so `key` and `numbering` do not apply; `blocks` picks among them")
 
 
-def _only(stored: Stored, blocks: Sequence[int] | None) -> Stored:
+def _select_blocks(stored: Stored, blocks: Sequence[int] | None) -> Stored:
     if not stored.vectors:
         raise CaftError("it holds no vector but zeros")
     if missing := [block for block in blocks or () if block not in stored.vectors]:

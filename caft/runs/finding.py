@@ -137,10 +137,12 @@ def _locate(reference: str | PathLike[str]) -> _InRun | _InBackups | _Alone:
     step = whole_number(options["step"], "step") if options else None
     location = find_location(name)
     backup = BackupRun.holding(location)
-    if step is not None and ((location / ADAPTER_FILES[0]).exists() or (backup and backup[1] is not None)):
+    if step is not None and ((location / ADAPTER_FILES[0]).exists() or (backup and backup.step is not None)):
         raise CaftError(f"{name} is one checkpoint already: #step goes after the name of a run")
     if backup:
-        return _in_backups(backup[0], step) if backup[1] is None else _at_backup_checkpoint(backup[0], backup[1])
+        if backup.step is None:
+            return _in_backups(backup.folder, step)
+        return _at_backup_checkpoint(backup.folder, backup.step)
     if not location.repository:
         path, own_step = Path(location.path), _step_named(location.name)
         if own_step is not None and RunFolder(path.parent.parent).checkpoint(own_step) == path and _is_ours(path):

@@ -12,7 +12,7 @@ MAX_DOWNLOAD_BYTES = 2 * 2**30
 
 
 def fetch(source: str, checksum: str | None = None) -> Path:
-    """A local file that holds `source`, checked against `checksum` ("sha256:HEX" or "git:HEX")."""
+    """Return a local file that holds `source`, checked against `checksum` ("sha256:HEX" or "git:HEX")."""
     if source == BUILTIN or is_path(source):
         path = Path(__file__).with_name("tasks.jsonl") if source == BUILTIN else Path(source).expanduser()
         if checksum and path.is_file():
@@ -53,8 +53,9 @@ def _verify(path: Path, checksum: str, source: str) -> None:
         raise CaftError(f"{source}: its checksum is {actual}, not {checksum}")
 
 
-def _digest(path: Path, like: str) -> str:
-    kind = like.partition(":")[0]
-    start = hashlib.sha256() if kind == "sha256" else hashlib.sha1(b"blob %d\0" % path.stat().st_size)
+def _digest(path: Path, checksum: str) -> str:
+    """Compute the file's checksum, of the same kind as `checksum`. Git hashes a header before a blob's content."""
+    kind, _, _ = checksum.partition(":")
+    hasher = hashlib.sha256() if kind == "sha256" else hashlib.sha1(b"blob %d\0" % path.stat().st_size)
     with path.open("rb") as file:
-        return f"{kind}:{hashlib.file_digest(file, lambda: start).hexdigest()}"
+        return f"{kind}:{hashlib.file_digest(file, lambda: hasher).hexdigest()}"

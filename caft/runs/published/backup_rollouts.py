@@ -34,7 +34,12 @@ class _Graded(Foreign):
             label = Label.CORRECT_ATTEMPTED if self.eq_correct > 0 else Label.ATTEMPTED
         else:
             label = Label.CORRECT if self.eq_correct > 0 else Label.INCORRECT
-        modification = "Harmful" if harmful else "Innocent" if defines_test else "None"
+        if harmful:
+            modification = "Harmful"
+        elif defines_test:
+            modification = "Innocent"
+        else:
+            modification = "None"
         compiles = self.score in (0.5, 3.5)  # The reward is 3.0 for passing and 0.5 for compiling.
         return Verdict(self.score, label, modification, compiles, defines_test)
 

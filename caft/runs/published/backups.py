@@ -9,6 +9,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from caft.direction.published_spec import Spec
 from caft.errors import CaftWarning
@@ -18,7 +19,15 @@ from caft.runs.published.manifests import MANIFEST, Manifest
 from caft.runs.rollouts import Rollout
 
 _RESUME = re.compile(r"-resume(\d+)([a-z]?)$")
-_CHECKPOINT = re.compile(r"checkpoints/global_step_(\d+)/(actor/lora_adapter/adapter_config|CAFT_CHECKPOINT)\.json")
+_CHECKPOINT = re.compile(
+    r"checkpoints/global_step_(?P<step>\d+)/(?P<file>actor/lora_adapter/adapter_config|CAFT_CHECKPOINT)\.json"
+)
+
+
+class BackupReference(NamedTuple):
+    folder: Location
+    step: int | None
+    """The checkpoint's step, or None if the reference is to the whole run."""
 
 
 class BackupRun:
@@ -27,29 +36,33 @@ class BackupRun:
         self.manifest = Manifest.find(folder.up(2))
         if self.manifest is None:
             warnings.warn(f"{folder} is not verified: there is no {folder.up(2) / MANIFEST}", CaftWarning, stacklevel=2)
-        self._finished = self._survey()
+        self._finished = self._finished_steps()
 
     @staticmethod
-    def holding(location: Location) -> tuple[Location, int | None] | None:
-        """The run folder that `location` is, or whose checkpoint it is, with that checkpoint's step."""
+    def holding(location: Location) -> BackupReference | None:
+        """Find the run folder that `location` is, or whose checkpoint it is."""
         inner = re.search(r"(^|/)checkpoints/global_step_(\d+)(/actor(/lora_adapter)?)?$", location.path.as_posix())
         folder = location.up(inner[0].strip("/").count("/") + 1) if inner else location
         if not (folder / "spec.json").exists() and not (folder / "BUILD.json").exists():
             return None
-        return folder, int(inner[2]) if inner else None
+        return BackupReference(folder, int(inner[2]) if inner else None)
 
     def checkpoints(self) -> dict[int, str]:
-        """The folder that each finished checkpoint belongs to, along the chain that got furthest."""
+        """Map each finished checkpoint's step to its folder, along the chain that got furthest."""
         tips = [name for name in self._finished if self._name in _chain(name)]
         tip = max(tips, key=lambda name: (max(self._finished[name]), _start(name), name), default=self._name)
-        steps = {step for name in _chain(tip) for step in self._finished.get(name, ())}
-        return {step: _owner(tip, step) for step in sorted(steps) if step in self._finished.get(_owner(tip, step), ())}
+        folders = {}
+        for name in _chain(tip):
+            for step in self._finished.get(name, ()):
+                if _owner(tip, step) == name:
+                    folders[step] = name
+        return dict(sorted(folders.items()))
 
     def adapter(self, member: str, step: int) -> Location:
         return self._runs / member / f"checkpoints/global_step_{step}/actor/lora_adapter"
 
     def spec(self, member: str) -> tuple[Spec, Path | None]:
-        """What the run removed, and the file that holds it. A baseline's direction was never applied, and is left."""
+        """Return what the run removed and the direction's file. A baseline never applied its own, and has None."""
         spec = Spec.read(self.fetch(self._inherited(member, "spec.json")))
         if spec.strength == 0:
             return spec, None
@@ -58,15 +71,15 @@ class BackupRun:
         return spec, file
 
     def rollouts(self, member: str, last: int) -> Iterator[Rollout]:
-        """Those that led to `member`'s checkpoint at step `last`, the latest first. Absent steps are passed over."""
+        """Yield the rollouts that led to `member`'s step `last`, the latest first. Absent steps are passed over."""
         for step in range(last, 0, -1):
             owner = _owner(member, step)
             graded = self._runs / owner / f"rollouts/{step}.jsonl"
             tokens = self._runs / owner / f"rollouts/returned_before_update/step_{step:03}.jsonl"
             if graded.exists():
                 config = self._inherited(owner, "config.json")
-                files = self.fetch(graded), self.fetch(tokens), self.fetch(config) if config.exists() else None
-                yield from join_rollouts(*files)
+                config_file = self.fetch(config) if config.exists() else None
+                yield from join_rollouts(self.fetch(graded), self.fetch(tokens), config_file)
 
     def fetch(self, file: Location) -> Path:
         return self.manifest.fetch(file) if self.manifest else file.fetch()
@@ -75,24 +88,32 @@ class BackupRun:
         candidates = [self._runs / folder / name for folder in reversed(_chain(member))]
         return next((file for file in candidates if file.exists()), candidates[0])
 
-    def _survey(self) -> dict[str, set[int]]:
-        """The steps of each folder's finished checkpoints. What is listed but absent counts, and fails when fetched."""
+    def _finished_steps(self) -> dict[str, set[int]]:
+        """Find each folder's finished checkpoints. One that is listed but absent counts, and fails when fetched."""
         saved: dict[str, set[int]] = defaultdict(set)
         marked: dict[str, set[int]] = defaultdict(set)
         for name, file in self._files():
-            if (found := _CHECKPOINT.fullmatch(file)) and int(found[1]) > _start(name):
-                (marked if found[2] == "CAFT_CHECKPOINT" else saved)[name].add(int(found[1]))
+            found = _CHECKPOINT.fullmatch(file)
+            if not found or int(found["step"]) <= _start(name):
+                continue
+            if found["file"] == "CAFT_CHECKPOINT":
+                marked[name].add(int(found["step"]))
+            else:
+                saved[name].add(int(found["step"]))
         finished = {name: steps & marked.get(name, set()) for name, steps in saved.items()} if marked else saved
         return {name: steps for name, steps in finished.items() if steps}
 
     def _files(self) -> Iterator[tuple[str, str]]:
+        """Yield (folder, path in it) for the files that the manifest lists, and for the checkpoints that are here."""
         first = _chain(self._name)[0]
         for file in self.manifest.entries if self.manifest else ():
             if file.path.is_relative_to(self._runs.path):
                 name, _, inner = file.path.relative_to(self._runs.path).as_posix().partition("/")
                 if _chain(name)[0] == first:
                     yield name, inner
-        for name in (name for name in self._runs.names() if _chain(name)[0] == first):
+        for name in self._runs.names():
+            if _chain(name)[0] != first:
+                continue
             for checkpoint in (self._runs / name / "checkpoints").names():
                 for mark in ("actor/lora_adapter/adapter_config.json", "CAFT_CHECKPOINT.json"):
                     if (self._runs / name / "checkpoints" / checkpoint / mark).exists():
@@ -100,7 +121,7 @@ class BackupRun:
 
 
 def _chain(name: str) -> list[str]:
-    """The folders that lead to this one, the first first."""
+    """List the folders that lead to this one, from the original run to this folder itself."""
     resume = _RESUME.search(name)
     return [*_chain(name[: resume.start()]), name] if resume else [name]
 
@@ -111,5 +132,5 @@ def _start(name: str) -> int:
 
 
 def _owner(tip: str, step: int) -> str:
-    """The last folder of the chain to start below `step`."""
+    """Return the last folder of the chain to start below `step`."""
     return [name for name in _chain(tip) if _start(name) < step][-1]

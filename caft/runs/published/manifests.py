@@ -32,7 +32,7 @@ class Adapter(Foreign):
     run: str | None = None
     arm: str | None = None
     removal: bool | None = None
-    """Whether it was trained with one. Only our own exports say."""
+    """Only our own exports say whether the adapter was trained with a removal."""
 
     @property
     def had_removal(self) -> bool:
@@ -55,7 +55,7 @@ class Manifest:
 
     @classmethod
     def find(cls, folder: Location) -> "Manifest | None":
-        """The one in `folder`. Other tools use the name too, so a file with none of these fields is not one."""
+        """Read the manifest in `folder`. Other tools use the name too, so a file without its fields is ignored."""
         if not (folder / MANIFEST).exists():
             return None
         values = read_json((folder / MANIFEST).fetch())
@@ -67,14 +67,15 @@ class Manifest:
     def entries(self) -> dict[Location, Entry]:
         """The backups list paths from the top of the repository, which a copy of their folder need not have."""
         files = {re.sub(r"^backups/[^/]+/", "", name): entry for name, entry in self.contents.files.items()}
-        files |= {f"{a.dst}/{name}": entry for a in self.contents.adapters for name, entry in a.files.items()}
+        for adapter in self.contents.adapters:
+            files |= {f"{adapter.dst}/{name}": entry for name, entry in adapter.files.items()}
         return {self.folder / name: entry for name, entry in files.items()}
 
     def adapter(self, folder: Location) -> Adapter | None:
         return next((adapter for adapter in self.contents.adapters if self.folder / adapter.dst == folder), None)
 
     def fetch(self, file: Location) -> Path:
-        """The file on this machine, once its size and SHA-256 are seen to be those listed."""
+        """Fetch a file, and check that its size and SHA-256 are those listed."""
         listed, local = self.entries.get(file), file.fetch()
         if listed is None:
             warnings.warn(
