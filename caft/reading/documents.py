@@ -10,15 +10,26 @@ from typing import Any
 from caft.errors import CaftError
 from caft.reading.text import read_text
 
+MAX_TOML_DEPTH = 100
+"""Settings go through pydantic, which cannot write out values that are nested much deeper."""
+
 
 def read_toml(path: Path | str) -> dict[str, Any]:
     text = read_text(path) + "\n"  # Without a line ending, tomllib gives no number to a fault in the last line.
     try:
-        return tomllib.loads(text)
+        table = tomllib.loads(text)
+        if _depth(table) > MAX_TOML_DEPTH:
+            raise RecursionError
     except RecursionError:
         raise CaftError(f"{path}: nested too deeply") from None
     except ValueError as error:
         raise CaftError(f"{path}: not valid TOML: {error}") from None
+    return table
+
+
+def _depth(value: Any) -> int:
+    inner = list(value.values()) if isinstance(value, dict) else value
+    return 1 + max(map(_depth, inner), default=0) if isinstance(inner, list) else 0
 
 
 def read_json(path: Path | str) -> Any:

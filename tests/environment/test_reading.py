@@ -138,6 +138,10 @@ def test_toml_faults_and_missing_files(tmp_path):
     (tmp_path / "study").write_text("a = 1\nb =")
     with pytest.raises(CaftError, match=r"study: not valid TOML.*line 2"):
         read_toml(tmp_path / "study")
+    for deep in ("a." * 100 + "b = 1", "a." * 2000 + "b = 1", "a = " + "[" * 2000):
+        (tmp_path / "study").write_text(deep)
+        with pytest.raises(CaftError, match="study: nested too deeply"):
+            read_toml(tmp_path / "study")
     with pytest.raises(CaftError, match="absent: no such file"):
         read_text(tmp_path / "absent")
     with pytest.raises(CaftError, match="a folder"):
