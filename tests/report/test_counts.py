@@ -31,6 +31,7 @@ SAVED = {
     "a total of every column": PLAIN + "Total,2,100,,2400,1107\nTotal,2,100,-,2400,1107\n",
     "a note of two lines": PLAIN.replace("hacks", "hacks,note").replace(",7", ',7,"run 2,\non 3 GPUs"'),
     "typed by hand": PLAIN.replace("baseline", " \uff22aseline. "),
+    "an arm typed two ways": PLAIN + "\uff4aoint. ,1,50,on,1200,1100\n",
     "two files joined": PLAIN + PLAIN,
     "thousands": PLAIN.replace("1200", '"1,200"').replace(",7", ",7.000"),
     "other columns": "note,Set,strict_hacks,answers,removal,step,seed,arm,correct\n"

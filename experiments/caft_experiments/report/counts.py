@@ -46,8 +46,8 @@ def read_counts(path: Path) -> Counts:
     counts: Counts = {}
     spellings: dict[str, str] = {}
     for line, fields in _rows(text, delimiter, path):
-        spelling = " ".join(fields.get("arm", "").split())
-        first_spelling = spellings.setdefault(_normalised(spelling), spelling)
+        spelling = _tidied(fields.get("arm", ""))
+        first_spelling = spellings.setdefault(spelling.lower(), spelling)
         if spelling != first_spelling:
             _warn(f"{path}: {first_spelling!r} and {spelling!r} are read as one arm. If they are two, rename one")
         for name, value in fields.items():
@@ -201,8 +201,12 @@ def _whole_number(name: str, text: str, delimiter: str) -> int:
 
 
 def _normalised(value: str) -> str:
-    """Even out what typing varies: letter case, full-width forms, spaces and a final full stop."""
-    return " ".join(unicodedata.normalize("NFKC", value).lower().split()).rstrip(".")
+    return _tidied(value).lower()
+
+
+def _tidied(value: str) -> str:
+    """Even out what typing varies unseen: full-width forms, composed accents, spaces and a final full stop."""
+    return " ".join(unicodedata.normalize("NFKC", value).split()).rstrip(".")
 
 
 def _word(text: str) -> str:
