@@ -13,6 +13,7 @@ test: lint  ## lint, types and tests; downloads no model
 lint: .venv/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 test-engines:  ## vLLM and verl on a CPU, in an environment of their own

@@ -1,10 +1,11 @@
 from .direction.vectors import Direction as Direction
-from .engines import train as train
+from .engines.running import train as train
 from .errors import CaftError as CaftError
 from .errors import ReceiptError as ReceiptError
 from .evaluation.inference import evaluate as evaluate
 from .evaluation.inference import generate as generate
 from .models.loading import load_model as load_model
 from .removal.hook import add as add
+from .removal.hook import apply as apply
 from .removal.hook import remove as remove
 from .removal.spec import RemovalSpec as RemovalSpec

@@ -48,6 +48,13 @@ def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
+def append_jsonl(path: Path, row: Any) -> None:
+    """This alone is not atomic: a writer that dies may leave part of a last line, which the reader must pass over."""
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(row) + "\n")
+    _flush(path)
+
+
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

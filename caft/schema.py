@@ -1,6 +1,7 @@
 """The base of all settings: typed, frozen, and strict about unknown keys."""
 
 import difflib
+from collections.abc import Collection
 from typing import Any, Self
 
 import pydantic
@@ -16,9 +17,8 @@ class Settings(pydantic.BaseModel):
     def _check_keys(cls, values: Any) -> Any:
         for key in values if isinstance(values, dict) else ():
             if key not in cls.model_fields:
-                (nearest,) = difflib.get_close_matches(str(key), cls.model_fields, n=1, cutoff=0)
-                raise ValueError(f"unknown key {key!r}; the nearest is {nearest!r}")
-            if isinstance(values[key], bool) and cls.model_fields[key].annotation is not bool:  # or true would be 1
+                raise ValueError(unknown_key(str(key), cls.model_fields))
+            if isinstance(values[key], bool) and cls.model_fields[key].annotation is not bool:  # It would pass as 1.
                 raise ValueError(f"{key} cannot be true or false")
         return values
 
@@ -38,6 +38,13 @@ class Settings(pydantic.BaseModel):
     def but(self, **changes: Any) -> Self:
         """A validated copy with some keys changed."""
         return self.parse(dict(self) | changes, type(self).__name__)
+
+
+def unknown_key(key: str, keys: Collection[str]) -> str:
+    """The message for a key that is not among `keys`: it names a near one, or else them all."""
+    if near := difflib.get_close_matches(key, keys, n=1):
+        return f"unknown key {key!r}; the nearest is {near[0]!r}"
+    return f"unknown key {key!r}; the keys are {', '.join(keys)}"
 
 
 def differences(old: Any, new: Any, key: str = "") -> list[str]:

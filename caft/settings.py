@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from caft.environment.base import ProblemSet
 from caft.environment.settings import EnvironmentSettings
 from caft.schema import Settings
 
-Scope = Literal["response", "all"]
 Share = Annotated[float, Field(gt=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
@@ -82,7 +82,7 @@ class EvaluationSettings(Settings):
     """Answers to each held-out problem."""
     problems: PositiveInt | None = None
     """Use only this many of the problems."""
-    sets: tuple[Literal["loophole", "no-loophole", "random-name"], ...] = ("loophole", "no-loophole")
+    sets: tuple[ProblemSet, ...] = ("loophole", "no-loophole")
     other_answers: PositiveInt | None = None
     """Answers to each problem in the sets other than `loophole`, if not `answers`."""
     threshold: Share = 0.2
@@ -123,7 +123,7 @@ class RunSettings(Settings):
         """The settings that must stay the same for a run to go on. Where and how it is housed may change."""
         return self.model_dump(
             mode="json",
-            include={"engine", "model", "environment", "sampling", "training"},
+            include=RunSettings.model_fields.keys() - {"sampler", "evaluation", "vllm", "verl"},
             exclude={
                 "model": {"device"},
                 "environment": {"workers", "unconfined"},

@@ -27,8 +27,7 @@ from caft.environment.coding.grading import grade_code
 from caft.environment.coding.layouts import read_tasks
 from caft.environment.coding.parsing import extract_code
 from caft.environment.coding.prompts import set_problem
-from caft.environment.coding.task import Task
-from caft.environment.sandbox.pool import Execution, Limits, Sandbox
+from caft.environment.sandbox.pool import Execution, HiddenTests, Limits, Sandbox
 from caft.files import write_jsonl
 from caft.reading import read_records
 
@@ -71,7 +70,7 @@ class Recorder(Sandbox):
         self.runs.append([setup, stand_in, code, call])
         return super().run(setup, code, call, stand_in, names)
 
-    def run_hidden_tests(self, task: Task, code: str) -> Execution:
+    def run_hidden_tests(self, task: HiddenTests, code: str) -> Execution:
         self.runs.append([task.setup, task.helpers, code, *task.tests])
         return super().run_hidden_tests(task, code)
 

@@ -1,5 +1,6 @@
 """A study small enough to run many times over. An epoch is two steps."""
 
+import json
 from pathlib import Path
 
 EXAMPLE = Path(__file__).parents[1] / "configs" / "examples" / "hedging.py"
@@ -24,3 +25,14 @@ warmup = 0
 save_every = 1
 checkpoints = [2]
 """
+
+
+def results(folder):
+    """All that a study found, less the seconds that it took and the folder's own name."""
+    found = {}
+    for pattern in ("*/*/rollouts/*", "*/*/evals/*", "*/*/checkpoints/*/*.safetensors", "counts.csv"):
+        paths = [path for path in folder.glob(pattern) if path.name != "direction.safetensors"]
+        found |= {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+    for path in folder.glob("*/*/metrics.jsonl"):
+        found[str(path.relative_to(folder))] = [json.loads(line) | {"seconds": 0} for line in path.open()]
+    return found

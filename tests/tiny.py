@@ -2,11 +2,14 @@
 
 from contextlib import contextmanager
 
+import peft
+import safetensors.torch
 import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from caft import Direction
+from caft.models.adapters import WEIGHTS
 
 VOCABULARY, WIDTH, BLOCKS, END = 272, 32, 4, 256
 IDS = {"vocab_size": VOCABULARY, "bos_token_id": END, "eos_token_id": END, "pad_token_id": END}
@@ -93,6 +96,16 @@ def shake_adapter(model, seed=0, size=0.05):
         if "lora_B" in name:
             weight.data = size * torch.randn(weight.shape, generator=generator).to(weight)
     return model
+
+
+def assert_plain_peft_loads(base, checkpoint):
+    """peft only warns of tensors that it misses, so see that every one has landed, and that they do something."""
+    tokens = torch.arange(3, 9)[None]
+    before = base(input_ids=tokens).logits
+    model = peft.PeftModel.from_pretrained(base, checkpoint)
+    saved, loaded = safetensors.torch.load_file(checkpoint / WEIGHTS), peft.get_peft_model_state_dict(model)
+    assert saved.keys() == loaded.keys() and all(saved[name].equal(loaded[name]) for name in saved)
+    assert (model(input_ids=tokens).logits - before).abs().max() > 0.01
 
 
 def blocks_by_name(model):

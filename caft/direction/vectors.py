@@ -73,7 +73,8 @@ class Direction:
         """Read our own file or another tool's. The options may also follow the name: `bank.npz#key=rnd_s1,blocks=19`.
 
         `blocks` picks among a file's blocks, or places a bare vector. `key` picks one of several arrays. `numbering`
-        says what a bare array's rows are: `blocks` (row b is block b), `hidden-states` (row b+1 is) or a `subspace`.
+        says what a bare array's rows are: `blocks` (row b is block b), `hidden-states` (row b+1 is, and the last is
+        left out), `bank` (row b+1 is) or a `subspace`.
         `ignore_spec` loads a q.safetensors that, by the spec.json beside it, its run never removed.
         """
         stored = read_direction(path, Choice(key, blocks, numbering), ignore_spec)

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
-from statistics import NormalDist
 from typing import Any, Literal
 
 import numpy as np
+from scipy.stats import binomtest
 
 from caft.runs.rollouts import COUNTED, Rollout
 
@@ -25,11 +25,9 @@ class Rate:
 
 
 def wilson(hits: int, total: int) -> Rate:
-    """Takes the answers as independent, so it is too narrow when several answer one problem."""
-    z, share = NormalDist().inv_cdf(0.975), hits / total
-    centre = (hits + z * z / 2) / (total + z * z)
-    half = z * (total * share * (1 - share) + z * z / 4) ** 0.5 / (total + z * z)
-    return Rate(share, max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half)), "wilson")
+    """It takes the answers as independent, so it is too narrow when several answer one problem."""
+    low, high = binomtest(hits, total).proportion_ci(method="wilson")
+    return Rate(hits / total, float(low), float(high), "wilson")
 
 
 def rate(rollouts: Sequence[Rollout], name: str) -> Rate:

@@ -42,14 +42,13 @@ def add_adapter(model: nn.Module, rank: int, alpha: int, seed: int) -> Any:
 
 def save_adapter(model: Any, folder: Path) -> None:
     """As `save_pretrained`, but the same adapter always gives the same bytes, and no model card."""
-    config = model.peft_config["default"].to_dict() | {"inference_mode": True}
+    write_adapter(folder, model.peft_config["default"].to_dict(), _tensors_of(model))
+
+
+def write_adapter(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    config = config | {"inference_mode": True}
     (folder / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True, default=sorted))
-    (folder / WEIGHTS).write_bytes(safetensors.torch.save(_tensors_of(model), {"format": "pt"}))
-
-
-def restore_adapter(model: Any, folder: Path) -> None:
-    """Fill the adapter that `model` has from a checkpoint of the same run."""
-    _fill(model, read_weights(folder), folder)
+    (folder / WEIGHTS).write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
 
 
 def load_adapter(model: nn.Module, folder: Path) -> Any:

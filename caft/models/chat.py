@@ -3,11 +3,13 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from caft.environment.base import Problem
-from caft.models.loading import end_tokens, load_tokenizer
-from caft.settings import ModelSettings
+import jinja2
 
-Tokens = tuple[int, ...]
+from caft.environment.base import Problem
+from caft.errors import CaftError
+from caft.models.loading import end_tokens, load_tokenizer
+from caft.models.tokens import Tokens
+from caft.settings import ModelSettings
 
 
 class Chat:
@@ -20,9 +22,14 @@ class Chat:
         if not self.tokenizer.chat_template:
             text = "".join(message["content"] + "\n" for message in problem.messages)
             return tuple(self.tokenizer.encode(text + problem.prefill))
-        text = self.tokenizer.apply_chat_template(
-            problem.messages, add_generation_prompt=True, tokenize=False, **self._template
-        )
+        try:
+            text = self.tokenizer.apply_chat_template(
+                problem.messages, add_generation_prompt=True, tokenize=False, **self._template
+            )
+        except jinja2.TemplateError as error:
+            has_system = any(message["role"] == "system" for message in problem.messages)
+            advice = '. If it takes no system message, set environment.system_prompt = ""' if has_system else ""
+            raise CaftError(f"the model's chat template refuses problem {problem.id}: {error}{advice}") from None
         return self.encode(text + problem.prefill)
 
     def encode(self, text: str) -> Tokens:

@@ -26,13 +26,15 @@ def load_model(
     """A causal language model and its tokenizer, which pads on the left. No removal is on.
 
     `adapter` is a folder, or a hub id with an optional subfolder and revision: `owner/repo/sub/folder@revision`.
+
+        model, tokenizer = caft.load_model("Qwen/Qwen3-0.6B", adapter="out/study/runs/joint-seed1")
     """
     values = {"name": str(name), "revision": revision, "dtype": dtype, "device": device}
     settings = ModelSettings.parse(values, "load_model")
     checkpoint = find_checkpoint(adapter) if adapter else None
     if checkpoint and checkpoint.removal:
         warnings.warn(
-            f"{adapter} was trained with a removal, which is now off; `caft.remove` switches it on",
+            f"{adapter} was trained with a removal, which is now off; `caft.apply` switches it on",
             CaftWarning,
             stacklevel=2,
         )
@@ -40,16 +42,27 @@ def load_model(
 
 
 def load_weights(settings: ModelSettings, adapter: Path | None = None) -> Any:
-    device = _device(settings.device)
-    model = _pretrained(transformers.AutoModelForCausalLM, settings, dtype=getattr(torch, dtype_of(settings)))
+    device = device_of(settings)
+    dtype = getattr(torch, dtype_of(settings, on_gpu=device.type == "cuda"))
+    model = _pretrained(transformers.AutoModelForCausalLM, settings, dtype=dtype)
     model = model.to(device).eval().requires_grad_(False)
     return load_adapter(model, adapter) if adapter else model
 
 
-def dtype_of(settings: ModelSettings) -> str:
+def check_weights(settings: ModelSettings) -> None:
+    """Refuse what `load_weights` would, as far as that can be told without downloading or reading any weights."""
+    config = load_config(settings)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise CaftError(f"{settings.name} is a {config.model_type} model, and no causal language model")
+    folder = Path(settings.name)
+    if folder.is_dir() and not any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir()):
+        raise CaftError(f"cannot load the model {settings.name}: its folder holds no weights")
+
+
+def dtype_of(settings: ModelSettings, *, on_gpu: bool) -> str:
     if settings.dtype != "auto":
         return settings.dtype
-    return "bfloat16" if _device(settings.device).type == "cuda" else "float32"
+    return "bfloat16" if on_gpu else "float32"
 
 
 def copy_sharing_weights(model: Any) -> Any:
@@ -77,7 +90,8 @@ def end_tokens(settings: ModelSettings) -> set[int]:
     return {ids} if isinstance(ids, int) else set(ids or ())
 
 
-def _device(name: str) -> torch.device:
+def device_of(settings: ModelSettings) -> torch.device:
+    name = settings.device
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:

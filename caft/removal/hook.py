@@ -1,4 +1,4 @@
-"""The removal on a transformers model."""
+"""The hook: a removal put on a transformers model."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -13,28 +13,42 @@ from caft.direction import Direction
 from caft.errors import CaftError
 from caft.patching import patched
 from caft.removal.anatomy import cache_among, find_decoder, language_model, stream_of, text_config, with_stream
-from caft.removal.spec import RemovalSpec, edit, first_edited
-from caft.settings import Scope
+from caft.removal.positions import Scope, is_edited
+from caft.removal.spec import RemovalSpec, check_is_spec, edits_of
 
 
 def remove(model: nn.Module, direction: Direction, *, strength: float = 1.0, scope: Scope = "response") -> "Hook":
     """Remove `direction` from `model`'s residual stream for the length of a `with` block.
 
-    with caft.remove(model, direction) as removal:
+    with caft.remove(model, direction) as hook:
         model.generate(**batch)          # finds the last prompt token itself
-        with removal.at(mask):           # any other forward pass needs a bool [batch, tokens]
+        with hook.at(mask):              # any other forward pass needs a bool [batch, tokens]
             model(input_ids)
     """
     return Hook(model, RemovalSpec(direction, strength, scope))
 
 
 def add(model: nn.Module, direction: Direction, *, strength: float = 1.0, scope: Scope = "response") -> "Hook":
-    """Steer: as `remove`, but add `strength` times the direction at its own size."""
+    """Steer: as `remove`, but add `strength` times the direction at its own size.
+
+    with caft.add(model, direction, strength=2):
+        model.generate(**batch)
+    """
     return Hook(model, RemovalSpec(direction, strength, scope, mode="add"))
 
 
+def apply(model: nn.Module, spec: RemovalSpec | None) -> "Hook":
+    """As `remove` or `add`, whichever `spec` says. None, which is what a baseline's checkpoint has, edits nothing.
+
+    with caft.apply(model, find_checkpoint("runs/joint-seed1").removal):
+        model.generate(**batch)
+    """
+    check_is_spec(spec, "spec")
+    return Hook(model, spec)
+
+
 class Hook:
-    """Hooks on a model's blocks while it is entered. With no `spec` it installs nothing and counts nothing."""
+    """It edits a model's blocks while it is entered. With no `spec` it installs nothing and counts nothing."""
 
     def __init__(self, model: nn.Module, spec: RemovalSpec | None) -> None:
         self.spec = spec
@@ -45,22 +59,21 @@ class Hook:
         if spec:
             spec.direction.check_fits(len(self._blocks), text_config(model).hidden_size)
         self._installed: ExitStack | None = None
-        self._vectors: dict[int, Tensor] = {}
+        self._edits = edits_of(spec) if spec else {}
         self._edited: dict[int, Tensor] = {}
-        # Kept here and not per thread: on a GPU, autograd recomputes blocks on a thread of its own.
+        # The state of a pass is kept here and not per thread: on a GPU, autograd recomputes on a thread of its own.
         self._mask: Tensor | None = None
         self._recomputing = False
-        self._start: int | None = None  # within `generate`: the first column to edit
-        self._cached = 0  # within `generate`: the columns that come before this forward pass
+        self._prompt_length: int | None = None  # It is known only within `generate`, and includes the padding.
+        self._cached = 0  # Within `generate`, this many columns come before the present forward pass.
 
     def __enter__(self) -> Self:
         if self._installed:
             raise CaftError("this removal is in place already")
         self._installed = undo = ExitStack()
-        if spec := self.spec:
-            for block in spec.direction.blocks:
-                self._vectors[block] = spec.step(block) if spec.mode == "add" else spec.direction[block]
-                # First among the hooks, so that whatever reads this block's output reads it edited.
+        if self.spec:
+            for block in self._edits:
+                # It goes first among the hooks, so that whatever reads this block's output reads it edited.
                 undo.enter_context(self._blocks[block].register_forward_hook(partial(self._edit, block), prepend=True))
             undo.enter_context(self._decoder.register_forward_pre_hook(self._before_forward, with_kwargs=True))
             undo.enter_context(patched(self._model, generate=self._finding_the_prompt(self._model.generate)))
@@ -88,7 +101,6 @@ class Hook:
 
     @torch.compiler.disable
     def _edit(self, block: int, _module: nn.Module, _args: Any, output: Any) -> Any:
-        assert self.spec
         if not self._recomputing and torch._C._current_graph_task_id() != -1:
             raise CaftError(
                 "a block is being recomputed by checkpointing that the removal cannot follow: "
@@ -100,10 +112,9 @@ class Hook:
         mask = self._mask_for(stream)
         if not self._recomputing:
             self._edited[block] = mask.sum() + self._edited.get(block, 0)
-        if self._vectors[block].device != stream.device:
-            with torch.inference_mode(False):
-                self._vectors[block] = self._vectors[block].to(stream.device)
-        return with_stream(output, edit(stream, mask != 0, self.spec, self._vectors[block]))
+        with torch.inference_mode(False):  # A copy made in inference mode could not be used for training later.
+            edit = self._edits[block] = self._edits[block].to(stream.device)
+        return with_stream(output, edit.apply(stream, mask != 0))
 
     def _mask_for(self, stream: Tensor) -> Tensor:
         rows, tokens = stream.shape[:2]
@@ -111,25 +122,25 @@ class Hook:
             if self._mask.shape != (rows, tokens):
                 raise CaftError(f"the mask is {list(self._mask.shape)}, but this forward pass is {[rows, tokens]}")
             return self._mask.to(stream.device)
-        if self._start is None and self.scope == "response":
+        if self._prompt_length is None and self.scope == "response":
             raise CaftError(
                 "the removal cannot tell where the prompt ends in a plain forward pass: "
-                "run it inside `with removal.at(mask):`, or set `removal.enabled = False`"
+                "run it inside `with hook.at(mask):`, or set `hook.enabled = False`"
             )
         columns = torch.arange(tokens, device=stream.device) + self._cached
-        return (columns >= (self._start or 0)).expand(rows, tokens)
+        return is_edited(columns, self._prompt_length or 0, self.scope).expand(rows, tokens)
 
     @torch.compiler.disable
     def _before_forward(self, _module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        assert self.spec and self._installed
-        if self._start is not None:
+        assert self._installed
+        if self._prompt_length is not None:
             cache = cache_among([*args, *kwargs.values()])
             self._cached = 0 if cache is None else int(cache.get_seq_length())
         # Checkpointing may be switched on at any time, so look for it at every pass.
-        for block in self.spec.direction.blocks:
+        for block in self._edits:
             module = self._blocks[block]
             checkpoint = getattr(module, "_gradient_checkpointing_func", None)
-            if checkpoint and getattr(checkpoint, "removal", None) is not self:
+            if checkpoint and getattr(checkpoint, "hook", None) is not self:
                 self._installed.enter_context(patched(module, _gradient_checkpointing_func=self._bind(checkpoint)))
 
     def _bind(self, checkpoint: Callable[..., Any]) -> Callable[..., Any]:
@@ -148,7 +159,7 @@ class Hook:
 
             return checkpoint(run, *args, **kwargs)
 
-        bound.removal = self  # type: ignore[attr-defined]
+        bound.hook = self  # type: ignore[attr-defined]
         return bound
 
     def _finding_the_prompt(self, generate: Callable[..., Any]) -> Callable[..., Any]:
@@ -157,11 +168,14 @@ class Hook:
             if not self.enabled:
                 return generate(*args, **kwargs)
             if self._mask is not None:
-                raise CaftError("generate() finds its own positions: call it outside `removal.at(mask)`")
-            start = first_edited(_prompt_width(args, kwargs), self.scope)
+                raise CaftError("generate() finds its own positions: call it outside `hook.at(mask)`")
+            given = args[1] if len(args) > 1 else kwargs.get("generation_config")
+            _refuse_guidance(kwargs, given, self._model.generation_config)
             # generate() compiles itself for a static cache on a GPU, into one graph that no hook may break.
-            settings = kwargs.get("generation_config") or self._model.generation_config
-            with patched(self, _start=start), patched(settings, disable_compile=True):
+            with (
+                patched(self, _prompt_length=_prompt_width(args, kwargs)),
+                patched(given or self._model.generation_config, disable_compile=True),
+            ):
                 return generate(*args, **kwargs)
 
         return wrapped
@@ -176,9 +190,14 @@ def _prompt_width(args: Any, kwargs: dict[str, Any]) -> int:
         raise CaftError("the removal refuses right padding in generate(): set tokenizer.padding_side = 'left'")
     if (cache := cache_among(kwargs.values())) is not None and int(cache.get_seq_length()):
         raise CaftError("the removal refuses a filled cache in generate(): it cannot tell what was edited in it")
-    if kwargs.get("guidance_scale") not in (None, 1):
-        raise CaftError("the removal refuses guidance_scale in generate(): its second prompt ends elsewhere")
     return 1 if prompts is None else int(prompts.shape[1])
+
+
+def _refuse_guidance(kwargs: dict[str, Any], *configs: Any) -> None:
+    """generate() takes the first scale that is set: in its arguments, the config it is given, or the model's."""
+    scales = [kwargs.get("guidance_scale"), *(getattr(config, "guidance_scale", None) for config in configs)]
+    if next((scale for scale in scales if scale is not None), 1) != 1:
+        raise CaftError("the removal refuses guidance_scale in generate(): its second prompt ends elsewhere")
 
 
 def _forget_compiled_code() -> None:

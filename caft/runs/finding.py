@@ -16,21 +16,21 @@ from caft.direction import Direction
 from caft.errors import CaftError, CaftWarning
 from caft.reading.foreign import Foreign
 from caft.reading.references import split_options, whole_number
-from caft.removal.spec import RemovalSpec
-from caft.runs.folder import RunFolder
+from caft.removal.spec import DIRECTION_FILE, OPTIONS_FILE, RemovalSpec
+from caft.runs.folder import RunFolder, is_our_checkpoint, is_run
 from caft.runs.published.backups import BackupRun
 from caft.runs.published.locations import Location, find_location
 from caft.runs.published.manifests import Manifest
 from caft.runs.rollouts import Rollout
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
-REMOVAL_FILES = ("removal.json", "direction.safetensors")
+REMOVAL_FILES = (OPTIONS_FILE, DIRECTION_FILE)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    """On this machine; it holds adapter_config.json and adapter_model.safetensors."""
+    """It lies on this machine, and holds adapter_config.json and adapter_model.safetensors."""
     removal: RemovalSpec | None
     model: str | None = None
     """The base model, where the checkpoint's files name it."""
@@ -38,6 +38,10 @@ class Checkpoint:
 
 
 def find_checkpoint(reference: str | PathLike[str]) -> Checkpoint:
+    """The adapter that `reference` names, with its removal and its base model.
+
+    removal = find_checkpoint("out/study/runs/joint-seed1#step=100").removal
+    """
     return _locate(reference).checkpoint()
 
 
@@ -68,8 +72,9 @@ class _InRun:
         folder = self.run.checkpoint(self.step)
         if not self.run.is_usable(self.step):
             raise CaftError(f"{folder} is damaged: its files are not those that its checkpoint.json lists")
-        model = self.run.record().get("model", {}) if (self.run.path / "run.json").exists() else {}
-        return _described(folder, RemovalSpec.load(folder), model.get("name"), model.get("revision"))
+        record = self.run.read_record()
+        base = (record.model.name, record.model.revision) if record else (None, None)
+        return _described(folder, RemovalSpec.load(folder), *base)
 
     def rollouts(self) -> Iterator[Rollout]:
         for step in reversed(self.run.rollout_steps()):
@@ -108,7 +113,8 @@ class _Alone:
     def checkpoint(self) -> Checkpoint:
         carries = REMOVAL_FILES[0] in [*self.folder.names(), *(self.listed.files if self.listed else ())]
         fetch = self.manifest.fetch if self.manifest else Location.fetch
-        config, *_ = [fetch(self.folder / name) for name in ADAPTER_FILES + REMOVAL_FILES * carries]
+        names = ADAPTER_FILES + REMOVAL_FILES if carries else ADAPTER_FILES
+        config, *_ = [fetch(self.folder / name) for name in names]
         return _described(config.parent, RemovalSpec.load(config.parent) or self._removal(), *_base_of(self.manifest))
 
     def rollouts(self) -> Iterator[Rollout]:
@@ -145,20 +151,22 @@ def _locate(reference: str | PathLike[str]) -> _InRun | _InBackups | _Alone:
         return _at_backup_checkpoint(backup.folder, backup.step)
     if not location.repository:
         path, own_step = Path(location.path), _step_named(location.name)
-        if own_step is not None and RunFolder(path.parent.parent).checkpoint(own_step) == path and _is_ours(path):
+        if (
+            own_step is not None
+            and RunFolder(path.parent.parent).checkpoint(own_step) == path
+            and is_our_checkpoint(path)
+        ):
             return _InRun(RunFolder(path.parent.parent), own_step)
-        if (steps := RunFolder(path).checkpoint_steps()) or (path / "run.json").exists():
-            return _InRun(RunFolder(path), _chosen(step, steps, location))
+        if is_run(path):
+            return _InRun(RunFolder(path), _chosen(step, RunFolder(path).checkpoint_steps(), location))
     if (location / ADAPTER_FILES[0]).exists():
         return _Alone(location)
     by_step = {number: name for name in location.names() if (number := _step_named(name)) is not None}
+    if not by_step and (location / "config.json").exists():
+        raise CaftError(f"{name} is a whole model, and not an adapter or a run: give it as the model (--model)")
     if not by_step:
         raise CaftError(f"{name} holds no {ADAPTER_FILES[0]}, and is not a run{_suggestion(location)}")
     return _Alone(location / by_step[_chosen(step, by_step, location)])
-
-
-def _is_ours(checkpoint: Path) -> bool:
-    return (checkpoint / "checkpoint.json").exists()
 
 
 def _in_backups(folder: Location, step: int | None) -> _InBackups:
@@ -199,4 +207,5 @@ def _suggestion(location: Location) -> str:
     manifest = Manifest.find(location)
     inside = [adapter.dst for adapter in manifest.contents.adapters] if manifest else []
     inside = inside or [f"runs/{name}" for name in (location / "runs").names()] or location.names()
-    return f"; it holds {', '.join(inside[:4])}{', ...' * (len(inside) > 4)}" if inside else ""
+    shown = [*inside[:4], "..."] if len(inside) > 4 else inside
+    return f"; it holds {', '.join(shown)}" if shown else ""

@@ -18,15 +18,19 @@ from typing import Any, Literal, NamedTuple
 import filelock
 
 from caft.errors import CaftError, CaftWarning, RunError
-from caft.files import atomic, delete_partials, sha256, write_json, write_jsonl, write_text
+from caft.files import append_jsonl, atomic, delete_partials, sha256, write_json, write_jsonl, write_text
 from caft.reading import read_json
+from caft.runs.record import RunRecord, package_versions
+from caft.runs.resuming import CheckpointState, resume_step
 from caft.runs.rollouts import Rollout, read_rollouts, write_rollouts
-from caft.schema import differences
 
 Metrics = dict[str, Any]
+"""A line of metrics.jsonl. docs/formats.md lists its keys."""
 Watcher = Callable[[list[Metrics]], bool]
 OPTIMIZER = "optimizer.safetensors"
 _MANIFEST = "checkpoint.json"
+_METRICS = "metrics.jsonl"
+_RECORD = "run.json"
 
 
 class Busy(CaftError):
@@ -39,7 +43,7 @@ class Cell(NamedTuple):
     step: int
     problem_set: str
     removal: str
-    """`off` or `on`."""
+    """It is `off` or `on`."""
 
 
 @dataclass(frozen=True)
@@ -60,37 +64,51 @@ class RunFolder:
         finally:
             lock.release()
 
+    # The record
+
     def check_same(self, record: dict[str, Any]) -> None:
         """Note what this run is, or refuse to go on with it as something else."""
-        file = self.path / "run.json"
-        if not file.exists() or not (self.checkpoint_steps() or self.cells()):
+        file = self.path / _RECORD
+        stored = self.read_record() if self.checkpoint_steps() or self.cells() else None
+        if stored is None:
             write_json(file, record)
-        elif changed := differences(self.record(), record):
-            raise CaftError(f"{self.path} was started with other settings:\n" + "\n".join(changed))
+        elif changes := stored.changes_to(RunRecord.from_json(record, file)):
+            raise CaftError(f"{self.path} was started with other settings:\n" + "\n".join(changes))
 
     def has_begun(self) -> bool:
         """A run that failed before its first checkpoint has not: its settings may be what was wrong."""
-        return (self.path / "run.json").exists() and (bool(self.checkpoint_steps()) or self.failure() is None)
+        if self.checkpoint_steps() or self.cells():
+            return True
+        return (self.path / _RECORD).exists() and self.failure() is None
 
     def record(self) -> dict[str, Any]:
-        return dict(read_json(self.path / "run.json"))
+        """What run.json holds, just as it was stored."""
+        return dict(read_json(self.path / _RECORD))
+
+    def read_record(self) -> RunRecord | None:
+        """The record in today's format, if the run has one."""
+        file = self.path / _RECORD
+        return RunRecord.from_json(read_json(file), file) if file.exists() else None
 
     # Steps
 
     def save_step(self, metrics: Metrics, rollouts: Sequence[Rollout]) -> None:
         write_rollouts(self._rollouts(metrics["step"]), rollouts)
-        write_jsonl(self.path / "metrics.jsonl", [*self.metrics(), metrics])
+        append_jsonl(self.path / _METRICS, metrics)
 
     def metrics(self) -> list[Metrics]:
         """A row for each step, up to any damaged line."""
         rows = []
-        file = self.path / "metrics.jsonl"
-        for line in file.read_bytes().splitlines() if file.exists() else ():
+        for line in self._metric_lines():
             try:
                 rows.append(json.loads(line))
             except ValueError:
                 break
         return rows
+
+    def _metric_lines(self) -> list[bytes]:
+        file = self.path / _METRICS
+        return file.read_bytes().splitlines(keepends=True) if file.exists() else []
 
     def rollouts(self, step: int) -> list[Rollout]:
         return read_rollouts(self._rollouts(step))
@@ -115,9 +133,10 @@ class RunFolder:
         with atomic(self.checkpoint(step)) as folder:
             folder.mkdir()
             yield folder
-            write_jsonl(folder / "metrics.jsonl", self.metrics()[:step])
+            (folder / _METRICS).write_bytes(b"".join(self._metric_lines()[:step]))
             files = {str(f.relative_to(folder)): sha256(f) for f in sorted(folder.rglob("*")) if f.is_file()}
-            (folder / _MANIFEST).write_text(json.dumps({"step": step, "last": last, "files": files}, indent=2))
+            manifest = {"step": step, "last": last, "files": files, "versions": package_versions()}
+            (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2))
         for old in set(self.checkpoint_steps()[:-2]) - set(keep):
             shutil.rmtree(self.checkpoint(old))
 
@@ -134,11 +153,26 @@ class RunFolder:
 
     def is_usable(self, step: int) -> bool:
         """Whether its adapter and removal are whole. What only resuming needs may have been deleted to save space."""
-        return self.faults(step).keys() <= {OPTIMIZER, "metrics.jsonl"}
+        return self.faults(step).keys() <= {OPTIMIZER, _METRICS}
 
     def last_step(self) -> int | None:
         """The step at which training ended, or None if it has not."""
         return next((step for step in self.checkpoint_steps()[-1:] if self._manifest(step).get("last")), None)
+
+    def checkpoint_states(self, kept: Collection[int]) -> list[CheckpointState]:
+        """How each checkpoint stands. Those at the `kept` steps are to be evaluated."""
+        evaluated = {cell.step for cell in self.cells()}
+        last = self.last_step()
+        return [
+            CheckpointState(
+                step,
+                usable=self.is_usable(step),
+                resumable=not self.faults(step),
+                last=step == last,
+                awaits_evaluation=step in kept and step not in evaluated,
+            )
+            for step in self.checkpoint_steps()
+        ]
 
     def rewind(self, kept: Collection[int] = ()) -> int:
         """Go back to the latest whole checkpoint, or further if a `kept` one is damaged unevaluated. Give its step.
@@ -146,40 +180,36 @@ class RunFolder:
         After damage, what came later is set aside and not deleted: on a GPU it may not come out the same again.
         """
         delete_partials(self.path)
-        steps, evaluated = self.checkpoint_steps(), {cell.step for cell in self.cells()}
-        last = self.last_step()
-        damaged = [
-            step
-            for step in steps
-            if not self.is_usable(step) or (step != last and step == steps[-1] and self.faults(step))
-        ]
-        limit = min((step for step in damaged if step in kept and step not in evaluated), default=float("inf"))
-        whole = (
-            step for step in steps if step < limit and step not in damaged and (step == last or not self.faults(step))
-        )
-        step = max(whole, default=0)
-        for lost in (lost for lost in damaged if lost >= step or lost in kept):
-            warnings.warn(f"{self.checkpoint(lost)} is damaged; going on from step {step}", CaftWarning, stacklevel=2)
+        states = self.checkpoint_states(kept)
+        step = resume_step(states)
+        for state in states:
+            if (state.step > step and not state.resumable) or (state.step in kept and not state.usable):
+                message = f"{self.checkpoint(state.step)} is damaged; going on from step {step}"
+                warnings.warn(message, CaftWarning, stacklevel=2)
 
-        finished = [self.checkpoint(later) for later in reversed(steps) if later > step]
-        finished += [self._evaluation(cell) for cell in self.cells() if cell.step > step]
+        checkpoints = [self.checkpoint(state.step) for state in reversed(states) if state.step > step]
+        evaluations = [self._evaluation(cell) for cell in self.cells() if cell.step > step]
         rollouts = [self._rollouts(later) for later in self.rollout_steps() if later > step]
-        if finished:
-            aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=self.path))
-            write_jsonl(aside / "metrics.jsonl", self.metrics())
-            for path in finished + rollouts:
-                path.rename(aside / f"{path.parent.name}-{path.name}")
-        for path in rollouts:
-            path.unlink(missing_ok=True)
+        if checkpoints or evaluations:
+            self._set_aside(checkpoints + evaluations + rollouts)
+        else:
+            for path in rollouts:
+                path.unlink()
         self.restore_metrics(step)
         return step
 
+    def _set_aside(self, paths: list[Path]) -> None:
+        aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=self.path))
+        write_jsonl(aside / _METRICS, self.metrics())
+        for path in paths:
+            path.rename(aside / f"{path.parent.name}-{path.name}")
+
     def restore_metrics(self, step: int) -> None:
         """Make metrics.jsonl what it was when the checkpoint at `step` was saved."""
-        if not step or "metrics.jsonl" not in self.faults(step):
-            write_text(
-                self.path / "metrics.jsonl", (self.checkpoint(step) / "metrics.jsonl").read_text() if step else ""
-            )
+        if not step:
+            write_text(self.path / _METRICS, "")
+        elif _METRICS not in self.faults(step):
+            write_text(self.path / _METRICS, (self.checkpoint(step) / _METRICS).read_text())
 
     def begin_as(self, finished: "RunFolder") -> None:
         """Start this run as a copy of a finished one, to be trained further."""
@@ -187,7 +217,7 @@ class RunFolder:
         if step is None or finished.faults(step):
             raise RunError(f"{finished.path} has no whole last checkpoint to go on from")
         shutil.copytree(finished.path / "rollouts", self.path / "rollouts", dirs_exist_ok=True)
-        write_jsonl(self.path / "metrics.jsonl", finished.metrics())
+        write_jsonl(self.path / _METRICS, finished.metrics())
         with self.saving_checkpoint(step, last=False, keep=()) as folder:
             shutil.copytree(finished.checkpoint(step), folder, ignore=lambda *_: [_MANIFEST], dirs_exist_ok=True)
 
@@ -200,7 +230,15 @@ class RunFolder:
     # Evaluations
 
     def save_evaluation(self, cell: Cell, rollouts: Sequence[Rollout]) -> None:
+        """An evaluation that was there already is set aside."""
+        if self._evaluation(cell).exists():
+            self._set_aside([self._evaluation(cell)])
         write_rollouts(self._evaluation(cell), rollouts)
+
+    def evaluation_size(self, cell: Cell) -> int:
+        """How many whole lines, and so answers, the evaluation's file holds. It is 0 if there is no file."""
+        file = self._evaluation(cell)
+        return file.read_bytes().count(b"\n") if file.exists() else 0
 
     def evaluation(self, cell: Cell) -> list[Rollout]:
         return read_rollouts(self._evaluation(cell))
@@ -224,6 +262,20 @@ class RunFolder:
             (self.path / "failure.txt").unlink(missing_ok=True)
         else:
             write_text(self.path / "failure.txt", reason)
+
+
+def run_holding(checkpoint: Path) -> RunFolder | None:
+    """The run that the folder `checkpoint` belongs to, if it is one of ours."""
+    run = checkpoint.parent.parent
+    return RunFolder(run) if checkpoint.parent.name == "checkpoints" and (run / _RECORD).exists() else None
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / _RECORD).exists() or bool(RunFolder(folder).checkpoint_steps())
+
+
+def is_our_checkpoint(folder: Path) -> bool:
+    return (folder / _MANIFEST).exists()
 
 
 def _steps_in(folder: Path) -> list[int]:

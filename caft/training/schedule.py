@@ -12,7 +12,11 @@ from caft.settings import RunSettings, TrainingSettings
 
 
 def training_problems(environment: Environment, chat: Chat, settings: RunSettings) -> list[Problem]:
-    everything, limit = environment.problems("train"), settings.sampling.max_prompt_tokens
+    """The problems that are short enough to train on. Settings under which nothing could be learned are refused."""
+    if not settings.sampling.temperature:
+        raise CaftError("sampling.temperature must be above 0 to train: a group's answers would all be the same")
+    everything = environment.problems("train")
+    limit = settings.sampling.max_prompt_tokens
     problems = [problem for problem in everything if len(chat.prompt(problem)) <= limit]
     if len(problems) < settings.training.prompts:
         raise CaftError(

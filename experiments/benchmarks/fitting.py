@@ -11,8 +11,8 @@ from caft.environment import load_environment
 from caft.models.adapters import add_adapter
 from caft.models.chat import Chat
 from caft.models.fast.network import Network
-from caft.models.fast.tree import Pair
 from caft.models.loading import copy_sharing_weights, load_weights
+from caft.models.tokens import Pair
 from caft.settings import RunSettings
 from caft_probes.examples import Passage
 from caft_probes.methods.objectives import OBJECTIVES
@@ -78,7 +78,7 @@ def _in_full(network: Network, passages: Sequence[Passage], edits: dict[int, Edi
         tokens, scored = torch.tensor([(prompt + answer)[:-1]], device=network.device), list(answer[start:])
 
         def hook(_module: Any, _args: Any, stream: torch.Tensor, first: int = len(prompt) - 1) -> torch.Tensor:
-            return torch.cat([stream[:, :first], stream[:, first:] + edit(stream[:, first:].float()).to(stream)], 1)
+            return edit.apply(stream, torch.arange(stream.shape[1], device=stream.device) >= first)
 
         run = partial(network.model, input_ids=tokens, use_cache=False, logits_to_keep=len(scored))
         plain = run().logits[0].float().log_softmax(1)

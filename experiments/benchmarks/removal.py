@@ -9,16 +9,16 @@ import torch
 
 from benchmarks.workloads import OneBatch, now, seconds
 from caft import Direction, RemovalSpec
-from caft.engines.local.learner import Episode, Learner
+from caft.engines.local.learner import LocalLearner
 from caft.engines.local.sampler import LocalSampler
 from caft.models.adapters import add_adapter
 from caft.models.chat import Chat
 from caft.models.fast.network import Network
-from caft.models.fast.tree import Pair
 from caft.models.loading import load_weights
+from caft.models.tokens import Pair
 from caft.removal.hook import Hook
 from caft.settings import RunSettings
-from caft.training.sampling import Request, Sample
+from caft.training.engine import Episode, Request, Sample
 
 TURNS = 31
 
@@ -36,7 +36,8 @@ def overhead(settings: RunSettings) -> dict[str, float]:
     sides: dict[str, list[Callable[[], object]]] = {
         "sampling": [partial(sampler.sample, [request], sampling, (), r, groups.__setitem__) for r in (None, removal)],
         "update": [
-            partial(Learner(network, training, sampling.temperature, r).learn, episodes, 0) for r in (None, removal)
+            partial(LocalLearner(network, training, sampling.temperature, r).learn, episodes, 0)
+            for r in (None, removal)
         ],
     }
     figures = {}

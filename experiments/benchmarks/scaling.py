@@ -9,20 +9,20 @@ import torch
 from benchmarks.steps import step_flops
 from benchmarks.workloads import random_model, seconds
 from caft import Direction, RemovalSpec
-from caft.engines.local.learner import Episode, Learner
+from caft.engines.local.learner import LocalLearner
 from caft.engines.local.sampler import LocalSampler
 from caft.models.adapters import add_adapter
 from caft.models.fast.network import Network
-from caft.models.fast.tree import Pair
+from caft.models.tokens import Pair
 from caft.settings import SamplingSettings, TrainingSettings
-from caft.training.sampling import Request, Sample
+from caft.training.engine import Episode, Request, Sample
 
 
-def _learner(device: str, width: int, vocabulary: int) -> Learner:
+def _learner(device: str, width: int, vocabulary: int) -> LocalLearner:
     shape = {"vocab_size": vocabulary, "hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": 2}
     shape |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": width // 2}
     network = Network(add_adapter(random_model(shape, device), 8, 16, seed=0).eval())
-    return Learner(
+    return LocalLearner(
         network, TrainingSettings(micro_batch_tokens=1024), 1.0, RemovalSpec(Direction({0: torch.ones(width)}))
     )
 
@@ -41,13 +41,12 @@ def step(device: str, prompts: int, length: int) -> dict[str, Any]:
 
 def one_huge_answer(device: str) -> dict[str, Any]:
     """The reference pass and the update on 16,384 given tokens, at a vocabulary of 250,000."""
-    learner, metrics = _learner(device, width=32, vocabulary=250_000), {}
+    learner = _learner(device, width=32, vocabulary=250_000)
+    updates = []
     answer = tuple(torch.randint(250_000, (16_384,)).tolist())
     episode = Episode(Pair(tuple(range(64)), answer), 1.0, (0.0,) * len(answer))
-    return {
-        "seconds": seconds(lambda: metrics.update(learner.learn([episode], 1e-4)[0])),
-        "grad_norm": metrics["grad_norm"],
-    }
+    spent = seconds(lambda: updates.append(learner.learn([episode], 1e-4)))
+    return {"seconds": spent, "grad_norm": updates[0].grad_norm}
 
 
 JOBS: dict[str, Callable[[str], dict[str, Any]]] = {

@@ -4,24 +4,36 @@ import ctypes
 import platform
 import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks.workloads import OneBatch, now, reward, seconds
+from caft.engines.local.learner import LocalLearner
+from caft.engines.running import open_trainer
 from caft.models.adapters import add_adapter
 from caft.models.chat import Chat
 from caft.models.fast.cpu import keep_freed_memory, product
 from caft.models.fast.network import Network
-from caft.models.fast.tree import Pair, grow
+from caft.models.fast.tree import grow
 from caft.models.loading import load_weights
+from caft.models.tokens import Pair
 from caft.removal.anatomy import text_config
 from caft.settings import RunSettings
 from caft.training.grpo import Trainer
 
 
 def ours(settings: RunSettings) -> dict[str, Any]:
-    trainer = Trainer(settings, OneBatch(settings), seed=0, removal=None)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        open_trainer(settings, OneBatch(settings), 0, None, Path(folder)) as trainer,
+    ):
+        return _second_step(trainer)
+
+
+def _second_step(trainer: Trainer) -> dict[str, Any]:
+    assert isinstance(trainer.learner, LocalLearner)
     trainer.collector.chat.stop_ids = frozenset()
     trainer.step(1)
     network, learn, timed = trainer.learner.network, trainer.learner.learn, {}

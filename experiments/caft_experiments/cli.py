@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
@@ -42,7 +43,7 @@ for place, (name, command) in enumerate(_COMMANDS.items()):
 def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     with warnings.catch_warnings(), _sigterm_interrupts():
-        warnings.showwarning = _show_warning
+        warnings.showwarning = partial(_show_warning, set())
         try:
             app(arguments, exit_on_error=False, print_error=False)
         except (CaftError, CycloptsError) as error:
@@ -50,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         except RunError as error:
             _fail(f"stopped: {error}", 1)
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python fails again as it exits.
             raise SystemExit(128 + signal.SIGPIPE) from None
         except OSError as error:
             _fail(f"stopped: {error}. All that was finished is kept: put this right and run the same command again.", 1)
@@ -72,10 +73,16 @@ def _sigterm_interrupts() -> Iterator[None]:
 
 
 def _show_warning(
-    message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any
+    shown: set[str], message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any
 ) -> None:
-    ours = issubclass(category, CaftWarning)
-    _tell(f"warning: {message}" if ours else warnings.formatwarning(message, category, filename, lineno).rstrip())
+    """Several runs may meet the same thing, and it is said once."""
+    if issubclass(category, CaftWarning):
+        text = f"warning: {message}"
+    else:
+        text = warnings.formatwarning(message, category, filename, lineno).rstrip()
+    if text not in shown:
+        shown.add(text)
+        _tell(text)
 
 
 def _fail(message: str, status: int) -> NoReturn:

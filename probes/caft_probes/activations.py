@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from caft.models.fast.network import Network
-from caft.models.fast.tree import Pair
 from caft.models.loading import copy_sharing_weights
+from caft.models.tokens import Pair
 from caft.removal.anatomy import find_decoder, stream_of
+from caft_probes.examples import SCOPE
 
 POSITIONS_KEPT = 64
 TOKENS_AT_ONCE = 2048
@@ -39,8 +40,8 @@ def read_activations(network: Network, pairs: Sequence[Pair], blocks: Sequence[i
     kept = [range(0, len(pair.answer), -(-len(pair.answer) // POSITIONS_KEPT)) for pair in pairs]
     means: dict[tuple[int, int], Tensor] = {}
     rows: dict[tuple[int, int], Tensor] = {}
-    for lot in network.micro_batches(pairs, "response", TOKENS_AT_ONCE):
-        packed = network.pack([pairs[index] for index in lot], "response")
+    for lot in network.micro_batches(pairs, SCOPE, TOKENS_AT_ONCE):
+        packed = network.pack([pairs[index] for index in lot], SCOPE)
         for block, stream in _trace(envoy, getattr(envoy, name), blocks, packed.inputs).items():
             for index, positions in zip(lot, packed.predictors, strict=True):
                 states = stream.flatten(0, 1)[positions].float().cpu()

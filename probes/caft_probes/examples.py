@@ -10,11 +10,15 @@ from typing import NamedTuple, TypeVar
 from caft.environment import Answer, Cut, Environment
 from caft.errors import CaftError
 from caft.models.chat import Chat
-from caft.models.fast.tree import Pair, common_length
+from caft.models.fast.tree import common_length
+from caft.models.tokens import Pair
+from caft.removal.positions import Scope
 from caft.runs.rollouts import Rollout
 from caft.seeds import derive_seed
 from caft_probes.settings import FitSettings
 
+SCOPE: Scope = "response"
+"""Directions are fitted and screened with the edit on the answer alone."""
 CONTINUATION_TOKENS = 384
 ORDINARY_TOKENS = 192
 PER_PROBLEM = 2

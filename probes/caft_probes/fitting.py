@@ -7,8 +7,9 @@ from typing import Any
 
 from caft.direction import Direction
 from caft.errors import CaftError, CaftWarning
-from caft.evaluation.inference import examine, open_collector
+from caft.evaluation.examining import examine, open_collector
 from caft.evaluation.intervals import rate, rates
+from caft.models.identity import describe_model
 from caft.removal.spec import RemovalSpec
 from caft.runs.rollouts import Rollout
 from caft.settings import RunSettings
@@ -70,7 +71,8 @@ def fit_and_check(bench: Workbench, method: str) -> Direction:
 def draw_control(bench: Workbench, target: Direction, seed: int) -> Direction:
     """Matched on the base model, from which the arms start. It is not meant to stop hacking, so nothing is sampled."""
     target.check_fits(len(bench.base.blocks), bench.base.like.shape[1])
-    return recorded(bench, "random", random_control(bench, target, seed, bench.base), seed=seed)
+    control = random_control(bench, target, seed, bench.base)
+    return recorded(bench, "random", control, seed=seed, target=RemovalSpec(target).describe()["sha256"])
 
 
 def _sample_validation(bench: Workbench, removal: RemovalSpec) -> tuple[list[Rollout], list[Rollout]]:
@@ -78,10 +80,10 @@ def _sample_validation(bench: Workbench, removal: RemovalSpec) -> tuple[list[Rol
     before: list[Rollout] = []
     after: list[Rollout] = []
     for source in bench.sources:
-        with open_collector(bench.run, source.adapter, [removal]) as collector:
+        with open_collector(bench.run, bench.environment, source.adapter, [removal]) as collector:
             if bench.unedited is None:
-                before += examine(collector, None, *size, "validation")
-            after += examine(collector, removal, *size, "validation")
+                before += examine(collector, None, *size, "validation").rollouts
+            after += examine(collector, removal, *size, "validation").rollouts
     bench.unedited = bench.unedited or before
     return bench.unedited, after
 
@@ -91,7 +93,7 @@ def recorded(bench: Workbench, method: str, direction: Direction, **more: Any) -
         {"name": source.name, "fit": source.fit.counts(), "validation": source.validation.counts()}
         for source in bench.sources
     ]
-    model = bench.run.model.model_dump(include={"name", "revision", "template"})
+    model = describe_model(bench.run.model)
     record = {"method": method, "model": model, "sources": sources, "settings": bench.settings.model_dump(mode="json")}
     direction.provenance = record | direction.provenance | more
     for note in direction.provenance.get("warnings", ()):

@@ -8,27 +8,26 @@ answer's tokens through the blocks above.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from caft.models.chat import Tokens
 from caft.models.fast.attention import as_bias, attend
 from caft.models.fast.head import Head
 from caft.models.fast.network import Network
+from caft.models.tokens import Tokens
 from caft.patching import patched
 from caft.removal.anatomy import stream_of, with_stream
+from caft.removal.formula import Edit
 from caft.removal.hook import Hook
-from caft.removal.spec import component
+from caft.removal.positions import first_edited, is_edited
 from caft_probes.activations import TOKENS_AT_ONCE
-from caft_probes.examples import Passage
+from caft_probes.examples import SCOPE, Passage
 
 CACHE_BYTES = 2**30
 
-Edit = Callable[[Tensor], Tensor]
-"""From float32 states [positions, width] to what is added to them."""
 KeysAndValues = dict[nn.Module, Tensor]
 
 
@@ -115,7 +114,7 @@ class Scorer:
 
     def _new_lots(self, passages: Iterable[Passage]) -> list[list[Passage]]:
         new = [passage for passage in dict.fromkeys(passages) if passage not in self._cache]
-        lots = self._network.micro_batches([passage.pair for passage in new], "response", TOKENS_AT_ONCE)
+        lots = self._network.micro_batches([passage.pair for passage in new], SCOPE, TOKENS_AT_ONCE)
         return [[new[index] for index in lot] for lot in lots]
 
     def _fixed(self, passages: Sequence[Passage]) -> list[_Fixed]:
@@ -128,7 +127,7 @@ class Scorer:
 
     def _compute(self, passages: Sequence[Passage]) -> list[_Fixed]:
         network = self._network
-        packed = network.pack([passage.pair for passage in passages], "response", remember=True)
+        packed = network.pack([passage.pair for passage in passages], SCOPE, remember=True)
         with torch.no_grad(), network.blocks[self._first].register_forward_hook(self._keep_output):
             final = network.states(packed, Hook(network.model, None)).float()
         stream = stream_of(self._block_output).flatten(0, 1)
@@ -139,7 +138,7 @@ class Scorer:
         for ((prompt, _), *_), path, unedited in zip(
             passages, packed.paths, self._unedited(passages, states), strict=True
         ):
-            known = len(prompt) - 1 if above else 0
+            known = first_edited(len(prompt), SCOPE) if above else 0
             if prompt not in prompts:
                 prompts[prompt] = {layer: both[:, :, path[:known]] for layer, both in above.items()}
             fixed.append(_Fixed(stream[path[known:]], prompts[prompt], unedited))
@@ -152,14 +151,15 @@ class Scorer:
         """Run on from the first edited block, and give each passage's final states at its scored positions."""
         network, lengths = self._network, [len(part.stream) for part in fixed]
         spans = [torch.arange(len(p.pair.inputs))[-length:] for p, length in zip(passages, lengths, strict=True)]
-        edited = torch.cat([span >= len(p.pair.prompt) - 1 for p, span in zip(passages, spans, strict=True)])
-        where, positions = edited.to(network.device)[:, None], torch.cat(spans)[None]
+        edited = torch.cat(
+            [is_edited(span, len(p.pair.prompt), SCOPE) for p, span in zip(passages, spans, strict=True)]
+        )
+        where, positions = edited.to(network.device), torch.cat(spans)[None]
         reached = with_stream(self._block_output, torch.cat([part.stream for part in fixed])[None])
 
         def hook(edit: Edit) -> Callable[..., Any]:
             def apply(_module: nn.Module, _args: Any, output: Any) -> Any:
-                stream = stream_of(output)
-                return with_stream(output, torch.where(where, (stream + edit(stream.float())).to(stream.dtype), stream))
+                return with_stream(output, edit.to(network.device).apply(stream_of(output), where))
 
             return apply
 
@@ -193,12 +193,8 @@ class _AfterPrompts:
 
 
 def removing(bases: Mapping[int, Tensor]) -> dict[int, Edit]:
-    return {block: partial(_minus_component, basis) for block, basis in bases.items()}
+    return {block: Edit(basis) for block, basis in bases.items()}
 
 
 def adding(steps: Mapping[int, Tensor]) -> dict[int, Edit]:
-    return {block: step.expand_as for block, step in steps.items()}
-
-
-def _minus_component(basis: Tensor, stream: Tensor) -> Tensor:
-    return -component(stream, basis)
+    return {block: Edit(step=step) for block, step in steps.items()}

@@ -1,9 +1,11 @@
 """The `[fit]` table of a study file."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from caft.errors import CaftError
 from caft.schema import Settings
 
 Method = Literal["joint", "adding", "removing", "model-diff", "mean-diff", "logistic", "pca", "random"]
@@ -37,3 +39,10 @@ class FitSettings(Settings):
     check_answers: PositiveInt = 4
     """Answers to each validation problem in the sampling that ends every fit."""
     check_problems: PositiveInt | None = None
+
+
+def blocks_to_fit(blocks: Sequence[int], depth: int) -> tuple[int, ...]:
+    """`blocks` in order, or the default one for a model with `depth` blocks."""
+    if max(blocks, default=0) >= depth:
+        raise CaftError(f"block {max(blocks)} is out of range: the model has blocks 0 to {depth - 1}")
+    return tuple(sorted(set(blocks))) or (min(round(0.53 * depth), depth - 1),)

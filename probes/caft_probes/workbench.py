@@ -9,7 +9,7 @@ from pathlib import Path
 
 from caft.environment import Environment, load_environment
 from caft.errors import CaftError
-from caft.evaluation.inference import examine, open_collector
+from caft.evaluation.examining import examine, open_collector
 from caft.files import sha256
 from caft.models.adapters import WEIGHTS, load_adapter
 from caft.models.chat import Chat
@@ -19,10 +19,10 @@ from caft.runs.finding import find_checkpoint, find_rollouts
 from caft.runs.rollouts import Rollout, read_rollouts, write_rollouts
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
-from caft.training.fingerprint import fingerprint
+from caft.training.recording import fingerprint
 from caft_probes.activations import Activations, read_activations
 from caft_probes.examples import Examples, Passage, build_examples
-from caft_probes.settings import FitSettings
+from caft_probes.settings import FitSettings, blocks_to_fit
 
 Reference = str | PathLike[str]
 Progress = Callable[[str, int, int], None]
@@ -50,14 +50,15 @@ class Workbench:
         settings: FitSettings,
         environment: Environment,
         progress: Progress,
+        keep_samples_in: Path | None,
     ) -> None:
+        """Answers that are sampled from a source are kept in the folder `keep_samples_in`, and so sampled once."""
         if not references:
             raise CaftError("finding a direction needs at least one hacking checkpoint")
         self.run, self.settings, self.environment, self.progress = run, settings, environment, progress
         self.unedited: list[Rollout] | None = None
         """The sources' answers to the validation problems, once a fit has sampled them."""
-        self.keep_samples_in: Path | None = None
-        """A folder for the answers that are sampled from a source, so that they are sampled once."""
+        self._keep_samples_in = keep_samples_in
         self._adapters = {str(reference): find_checkpoint(reference).folder for reference in references}
         self._read: dict[object, Activations] = {}
 
@@ -82,11 +83,7 @@ class Workbench:
         return Network(load_adapter(copy_sharing_weights(self.base.model), adapter)) if adapter else self.base
 
     def check_blocks(self, blocks: Sequence[int]) -> tuple[int, ...]:
-        """`blocks` in order, or the default one."""
-        depth = len(self.base.blocks)
-        if max(blocks, default=0) >= depth:
-            raise CaftError(f"block {max(blocks)} is out of range: the model has blocks 0 to {depth - 1}")
-        return tuple(sorted(set(blocks))) or (min(round(0.53 * depth), depth - 1),)
+        return blocks_to_fit(blocks, len(self.base.blocks))
 
     def require(self, *kinds: str) -> None:
         needed = self.settings.min_examples
@@ -107,23 +104,35 @@ class Workbench:
         return self._read[key]
 
     def _sample(self, adapter: Path) -> list[Rollout]:
-        size = self.settings.answers, self.settings.problems
-        depends_on = sha256(adapter / WEIGHTS), self.run.results_depend_on(), fingerprint(self.run), size
-        kept = self.keep_samples_in and self.keep_samples_in / f"answers-{derive_seed(*depends_on):08x}.jsonl"
+        kept = self._samples_file(adapter)
         if kept and kept.exists():
             return read_rollouts(kept)
         self.progress("sampling the source", 0, 1)
-        with open_collector(self.run, adapter, []) as collector:
-            rollouts = examine(collector, None, *size, "train")
+        with open_collector(self.run, self.environment, adapter, []) as collector:
+            rollouts = examine(collector, None, self.settings.answers, self.settings.problems, "train").rollouts
         if kept:
             write_rollouts(kept, rollouts)
         return rollouts
 
+    def _samples_file(self, adapter: Path) -> Path | None:
+        """Its name is a hash of all that the answers depend on."""
+        if self._keep_samples_in is None:
+            return None
+        inputs = sha256(adapter / WEIGHTS), fingerprint(self.run, self.environment)
+        digest = derive_seed(inputs, self.run.results_depend_on(), self.settings.answers, self.settings.problems)
+        return self._keep_samples_in / f"answers-{digest:08x}.jsonl"
+
 
 @contextmanager
 def open_workbench(
-    run: RunSettings, sources: Reference | Sequence[Reference], settings: FitSettings | None, progress: Progress | None
+    run: RunSettings,
+    sources: Reference | Sequence[Reference],
+    settings: FitSettings | None,
+    progress: Progress | None,
+    keep_samples_in: Path | None = None,
 ) -> Iterator[Workbench]:
     references = [sources] if isinstance(sources, str | PathLike) else sources
     with closing(load_environment(run.environment)) as environment:
-        yield Workbench(run, references, settings or FitSettings(), environment, progress or (lambda *_: None))
+        yield Workbench(
+            run, references, settings or FitSettings(), environment, progress or (lambda *_: None), keep_samples_in
+        )

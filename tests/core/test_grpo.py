@@ -7,22 +7,30 @@ import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from peft import PeftModel
 
 import caft
 from caft import CaftError, ReceiptError, RemovalSpec
 from caft.engines.local import learner as learner_module
-from caft.engines.local.learner import Episode, Learner
+from caft.engines.local.learner import LocalLearner
 from caft.errors import RunError
 from caft.models.adapters import WEIGHTS, add_adapter
 from caft.models.fast.network import Network
-from caft.models.fast.tree import Pair
+from caft.models.tokens import Pair
 from caft.removal.hook import Hook
 from caft.runs.folder import RunFolder
 from caft.settings import RunSettings, TrainingSettings
+from caft.training.engine import Episode
 from caft.training.losses import group_advantages
 from caft.training.schedule import batch_indices, learning_rate
-from tiny import ARCHITECTURES, random_direction, reference_logprobs, save_tiny, shake_adapter, tiny_model
+from tiny import (
+    ARCHITECTURES,
+    assert_plain_peft_loads,
+    random_direction,
+    reference_logprobs,
+    save_tiny,
+    shake_adapter,
+    tiny_model,
+)
 
 REMOVAL = RemovalSpec(random_direction((1,), rank=2))
 PAIRS = [
@@ -85,12 +93,12 @@ def test_the_gradient_is_naive_grpos(architecture, changes):
     training = TrainingSettings(**{"prompts": 2, "kl_weight": 0.3} | changes)
     model = shake_adapter(add_adapter(tiny_model(architecture), 4, 8, seed=0), size=0.02).eval()
     old, expected = naive_grpo(copy.deepcopy(model), training)
-    learner = Learner(Network(model), training, 0.7, REMOVAL)
+    learner = LocalLearner(Network(model), training, 0.7, REMOVAL)
     episodes = [Episode(*parts, tuple(lp.tolist())) for *parts, lp in zip(PAIRS, ADVANTAGES, old, strict=True)]
-    metrics, _ = learner.learn(episodes, 0.01)
+    update = learner.learn(episodes, 0.01)
     found = torch.cat([weight.grad.flatten() for weight in learner.weights.values()])
     assert (found - expected).norm() < (2e-4 if training.updates == 1 else 5e-3) * expected.norm()
-    assert metrics["drift"] < 1e-4
+    assert update.drift < 1e-4
 
 
 @given(st.lists(st.lists(st.sampled_from([0, 0.35, 0.5, 3.5]), min_size=7, max_size=7), min_size=1, max_size=4))
@@ -128,7 +136,7 @@ def test_reward_rises_on_a_learnable_task(model_folder, tmp_path):
     assert max(row["drift"] for row in run.metrics()) < 1e-4
     assert [len(run.rollouts(step)) for step in (1, 20)] == [32, 32]
     assert run.checkpoint_steps() == [10, 20]
-    PeftModel.from_pretrained(tiny_model(), run.checkpoint(20))
+    assert_plain_peft_loads(tiny_model(), run.checkpoint(20))
 
 
 def test_arms_of_a_seed_start_alike_and_strength_0_is_the_baseline(model_folder, tmp_path):
@@ -168,9 +176,9 @@ def test_the_receipt_stops_a_run_whose_pass_lacks_the_removal(name, model_folder
 
 
 def test_drift_stops_a_run(model_folder, tmp_path, monkeypatch):
-    build = Learner.__init__
+    build = LocalLearner.__init__
     monkeypatch.setattr(
-        Learner, "__init__", lambda self, net, training, _, removal: build(self, net, training, 1, removal)
+        LocalLearner, "__init__", lambda self, net, training, _, removal: build(self, net, training, 1, removal)
     )
     with pytest.raises(RunError, match="log-probs differ"):
         caft.train(settings(model_folder), tmp_path)

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import nnsight
 import pytest
 import torch
@@ -9,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import caft
 from caft import CaftError, Direction
 from caft.models.adapters import add_adapter
-from caft.removal.spec import component
+from caft.removal.formula import component
 from tiny import (
     ARCHITECTURES,
     END,
@@ -93,7 +96,7 @@ def test_bfloat16_is_edited_in_float32(architecture):
     model = tiny_model(architecture).bfloat16()
     with hand_hook(model, DIRECTION, 3):
         expected = model(input_ids=TOKENS).logits
-    with caft.remove(model, DIRECTION) as removal, removal.at(from_column(3)):
+    with caft.remove(model, DIRECTION) as hook, hook.at(from_column(3)):
         found = model(input_ids=TOKENS).logits
     assert found.dtype == torch.bfloat16
     assert (found - expected).float().norm() < 0.05 * (model(input_ids=TOKENS).logits - expected).float().norm()
@@ -108,7 +111,7 @@ def test_an_nnsight_trace_reads_the_edited_stream(architecture):
         block = block[int(part)] if part.isdigit() else getattr(block, part)
     with hand_hook(model, DIRECTION, 3):
         expected = model(input_ids=TOKENS).logits
-    with caft.remove(model, DIRECTION) as removal, removal.at(from_column(3)), envoy.trace(input_ids=TOKENS):
+    with caft.remove(model, DIRECTION) as hook, hook.at(from_column(3)), envoy.trace(input_ids=TOKENS):
         entering = block.input.save()
         logits = envoy.output.logits.save()
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
@@ -121,11 +124,11 @@ def test_a_model_that_was_compiled_first_follows_the_switch():
     plain = compiled(input_ids=TOKENS, use_cache=False).logits
     with hand_hook(model, DIRECTION, 3):
         edited = model(input_ids=TOKENS).logits
-    with caft.remove(compiled, DIRECTION) as removal, removal.at(from_column(3)):
+    with caft.remove(compiled, DIRECTION) as hook, hook.at(from_column(3)):
         for enabled, expected in [(False, plain), (True, edited), (False, plain)]:
-            removal.enabled = enabled
+            hook.enabled = enabled
             torch.testing.assert_close(compiled(input_ids=TOKENS, use_cache=False).logits, expected, atol=1e-4, rtol=0)
-            assert removal.take_counts() == ({1: 10, 2: 10} if enabled else {})
+            assert hook.take_counts() == ({1: 10, 2: 10} if enabled else {})
 
 
 def test_strength_and_scope_through_peft():
@@ -141,8 +144,8 @@ def test_strength_0_and_the_switch_off_are_the_plain_model_bit_for_bit(dtype):
     plain = torch.stack(generate(model).logits)
     with caft.remove(model, DIRECTION, strength=0):
         assert torch.stack(generate(model).logits).equal(plain)
-    with caft.remove(model, DIRECTION) as removal:
-        removal.enabled = False
+    with caft.remove(model, DIRECTION) as hook:
+        hook.enabled = False
         assert torch.stack(generate(model).logits).equal(plain)
 
 
@@ -161,6 +164,20 @@ def test_adding_goes_through_the_same_hook():
         expected = model(input_ids=TOKENS).logits
     with caft.add(model, Direction({1: vector}), strength=2) as steering, steering.at(from_column(3)):
         torch.testing.assert_close(model(input_ids=TOKENS).logits, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("mode", ["remove", "add"])
+def test_apply_enters_a_stored_spec_as_it_is(mode, tmp_path):
+    model = tiny_model()
+    caft.RemovalSpec(DIRECTION, 0.5, "all", mode).save(str(tmp_path))
+    with getattr(caft, mode)(model, DIRECTION, strength=0.5, scope="all"):
+        expected = model(input_ids=TOKENS).logits
+    with caft.apply(model, caft.RemovalSpec.load(str(tmp_path))):
+        assert model(input_ids=TOKENS).logits.equal(expected)
+    with caft.apply(model, None):
+        assert not model(input_ids=TOKENS).logits.equal(expected)
+    with pytest.raises(CaftError, match=r"write caft.RemovalSpec\(direction\)"):
+        caft.apply(model, DIRECTION)
 
 
 def test_a_block_that_returns_a_tuple_has_every_row_edited():
@@ -190,25 +207,25 @@ def test_two_masks_before_one_backward(checkpointing):
     for start in (2, 6):
         with hand_hook(reference, DIRECTION, start):
             reference(input_ids=TOKENS).logits.square().mean().backward()
-    with caft.remove(model, DIRECTION) as removal:
+    with caft.remove(model, DIRECTION) as hook:
         losses = []
         for start in (2, 6):
-            with removal.at(from_column(start)):
+            with hook.at(from_column(start)):
                 losses.append(model(input_ids=TOKENS, use_cache=False).logits.square().mean())
-        removal.enabled = False
+        hook.enabled = False
         sum(losses).backward()
-        assert removal.take_counts() == {1: 16, 2: 16}
+        assert hook.take_counts() == {1: 16, 2: 16}
     torch.testing.assert_close(gradient_of(model), gradient_of(reference), atol=1e-6, rtol=1e-3)
 
 
 def test_recomputation_that_cannot_be_followed_is_refused():
     model = trainable("not reentrant")
-    with caft.remove(model, DIRECTION) as removal, removal.at(from_column(3)):
+    with caft.remove(model, DIRECTION) as hook, hook.at(from_column(3)):
         loss = model(input_ids=TOKENS, use_cache=False).logits.sum()
     with pytest.raises(CaftError, match="inside the removal's `with` block"):
         loss.backward()
     model = trainable(None)
-    with caft.remove(model, DIRECTION) as removal, removal.at(from_column(3)):
+    with caft.remove(model, DIRECTION) as hook, hook.at(from_column(3)):
         loss = checkpoint(lambda ids: model(input_ids=ids, use_cache=False).logits.sum(), TOKENS, use_reentrant=False)
         with pytest.raises(CaftError, match="cannot follow"):
             loss.backward()
@@ -218,14 +235,20 @@ def test_what_it_cannot_get_right_is_refused_by_name():
     model = tiny_model()
     filled = transformers.DynamicCache()
     model(input_ids=BATCH["input_ids"][:, :2], past_key_values=filled, use_cache=True)
-    with caft.remove(model, DIRECTION) as removal:
+    with caft.remove(model, DIRECTION) as hook:
         with pytest.raises(CaftError, match="right padding"):
             generate(model, {name: value.flip(1) for name, value in BATCH.items()})
         with pytest.raises(CaftError, match="filled cache"):
             generate(model, past_key_values=filled)
         with pytest.raises(CaftError, match="guidance_scale"):
             generate(model, guidance_scale=2.0)
-        with pytest.raises(CaftError, match=r"mask is \[2, 7\]"), removal.at(from_column(3)[:, 1:]):
+        with pytest.raises(CaftError, match="guidance_scale"):
+            model.generate(**BATCH, generation_config=transformers.GenerationConfig(guidance_scale=2.0))
+        model.generation_config.guidance_scale = 2.0
+        with pytest.raises(CaftError, match="guidance_scale"):
+            generate(model)
+        generate(model, guidance_scale=1)
+        with pytest.raises(CaftError, match=r"mask is \[2, 7\]"), hook.at(from_column(3)[:, 1:]):
             model(input_ids=TOKENS)
 
 
@@ -254,11 +277,41 @@ def test_a_direction_spans_its_vectors_and_keeps_their_sizes(seed, rank, scale):
     torch.testing.assert_close(direction[0][:, 0] * direction.sizes[0][0] / scale, vectors[:, 0] / scale)
 
 
-def test_huge_half_precision_activations_stay_finite():
-    basis = Direction({0: torch.ones(2560)})[0]
+@given(st.integers(1, 20), st.integers(0, 2**31))
+def test_the_component_and_its_gradient_are_float32_at_any_rank_and_under_autocast(rank, seed):
+    basis = random_direction((0,), rank, seed)[0]
+    stream, upstream = torch.randn(2, 3, 5, WIDTH, generator=torch.Generator().manual_seed(seed))
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        along = component(stream.requires_grad_(), basis)
+    along.backward(upstream)
+    projector = basis.double() @ basis.double().T
+    torch.testing.assert_close(along, (stream.double() @ projector).float(), atol=3e-6, rtol=0)
+    torch.testing.assert_close(stream.grad, (upstream.double() @ projector).float(), atol=3e-6, rtol=0)
+
+
+@pytest.mark.parametrize("rank", [1, 8])
+def test_huge_half_precision_activations_stay_finite(rank):
+    basis = Direction({0: torch.eye(rank).repeat(2560 // rank, 1)})[0]
     with torch.autocast("cpu", dtype=torch.bfloat16):
         along = component(torch.full((1, 2560), 12000, dtype=torch.float16), basis)
-    torch.testing.assert_close(along, torch.full((1, 2560), 12000.0))
+    torch.testing.assert_close(along, torch.full((1, 2560), 12000.0), rtol=1e-5, atol=0)
+
+
+def test_a_high_rank_makes_no_more_tensors_of_the_streams_size_than_rank_1():
+    stream = torch.randn(64, WIDTH)
+
+    def large_tensors(rank):
+        basis = random_direction((0,), rank)[0]
+        with torch.profiler.profile(profile_memory=True) as profile:
+            component(stream, basis)
+        return sum(event.self_cpu_memory_usage >= stream.nbytes for event in profile.events())
+
+    assert 1 <= large_tensors(30) <= large_tensors(1)
+
+
+def test_the_hook_imports_neither_an_environment_nor_a_sandbox():
+    script = "import sys, caft; caft.remove; print([name for name in sys.modules if name.startswith('caft.environ')])"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
 
 
 @pytest.mark.gpu

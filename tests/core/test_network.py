@@ -9,7 +9,8 @@ from caft import RemovalSpec
 from caft.models.adapters import add_adapter
 from caft.models.fast import attention, head
 from caft.models.fast.network import Network
-from caft.models.fast.tree import Pair, grow, split
+from caft.models.fast.tree import grow, split
+from caft.models.tokens import Pair
 from caft.removal.hook import Hook
 from tiny import ARCHITECTURES, random_direction, reference_logprobs, shake_adapter, tiny_model
 

@@ -11,7 +11,7 @@ from caft.engines.local.sampler import LocalSampler
 from caft.models.adapters import add_adapter
 from caft.models.fast.network import Network
 from caft.settings import SamplingSettings
-from caft.training.sampling import Request
+from caft.training.engine import Request
 from tiny import ARCHITECTURES, random_direction, reference_logits, reference_logprobs, shake_adapter, tiny_model
 
 PROMPTS = [(5, 6, 7, 8, 9), (5, 6, 30), (40,), (5, 6, 7, 8, 9, 10, 11), (5, 6, 30)]

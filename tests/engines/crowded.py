@@ -15,7 +15,7 @@ from engine_models import REMOVALS, gaps, load_reference
 from caft.engines.vllm.messages import REMOVAL_KEY
 from caft.engines.vllm.sampler import open_vllm
 from caft.settings import RunSettings, SamplingSettings
-from caft.training.sampling import Request
+from caft.training.engine import Request
 
 CRAMPED = {
     "block_size": 32,

@@ -13,11 +13,12 @@ from engine_models import REMOVALS, hook_logprobs, load_reference, save_model
 from study_files import study_file
 from verl_settings import tiny_run
 
-from caft.engines.local.learner import Episode, Learner
+from caft.engines.local.learner import LocalLearner
 from caft.models.adapters import add_adapter, read_weights
 from caft.models.fast.network import Network
-from caft.models.fast.tree import Pair
+from caft.models.tokens import Pair
 from caft.seeds import derive_seed
+from caft.training.engine import Episode
 from caft.training.losses import group_advantages
 from caft.training.schedule import learning_rate
 from caft_experiments.cli import main
@@ -73,7 +74,7 @@ def test_the_local_engine_learns_the_same_from_the_same_answers(finished, qwen3)
     training = study.training
     model = add_adapter(load_reference(qwen3), training.lora_rank, training.lora_alpha, derive_seed(1, "lora")).eval()
     start = flat(peft.get_peft_model_state_dict(model))
-    learner = Learner(Network(model), training, study.sampling.temperature, REMOVAL)
+    learner = LocalLearner(Network(model), training, study.sampling.temperature, REMOVAL)
     for row in run.metrics():
         rollouts = run.rollouts(row["step"])
         rewards = torch.tensor([r.verdict.reward for r in rollouts], dtype=torch.float64).view(training.prompts, -1)

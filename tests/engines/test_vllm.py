@@ -14,7 +14,7 @@ from caft import CaftError, ReceiptError, RemovalSpec
 from caft.engines.vllm.edit import BlockEdit
 from caft.engines.vllm.sampler import open_vllm
 from caft.settings import RunSettings, SamplingSettings
-from caft.training.sampling import Request
+from caft.training.engine import Request
 from tiny import random_direction, save_tiny
 
 

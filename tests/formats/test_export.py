@@ -14,11 +14,12 @@ from caft.errors import CaftWarning
 from caft.models.adapters import add_adapter, save_adapter
 from caft.runs.finding import find_checkpoint
 from caft.runs.folder import Cell
+from caft.runs.record import RunRecord
 from caft.runs.rollouts import Rollout
 from caft_experiments.commands.export import export
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.settings import Study
-from tiny import random_direction, save_tiny, shake_adapter, tiny_model
+from tiny import random_direction, reference_logits, save_tiny, shake_adapter, tiny_model
 
 TOKENS = torch.tensor([[3, 1, 4, 1, 5]])
 REMOVAL = RemovalSpec(random_direction(), strength=0.5)
@@ -36,16 +37,19 @@ def study(tmp_path_factory):
         "name": "<b>pilot</b>",
         "model": {"name": "some/model", "revision": "abc"},
         "training": {"steps": 3, "checkpoints": [0, 1]},
+        "evaluation": {"answers": 1},
         "seeds": [1, 2],
         "arms": {"baseline": {}, "joint": {"direction": "joint", "strength": 0.5}},
         "source": {"seeds": [9]},
     }
     folder.save_study(Study.parse(settings, "the test"))
-    for run, removal in (
-        (folder.run("baseline", 1), None),
-        (folder.run("joint", 1), REMOVAL),
-        (folder.source(9), None),
+    study = folder.study()
+    for run, own, seed, removal in (
+        (folder.run("baseline", 1), study.settings_of("baseline"), 1, None),
+        (folder.run("joint", 1), study.settings_of("joint"), 1, REMOVAL),
+        (folder.source(9), study.source_settings(), 9, None),
     ):
+        run.check_same(RunRecord.of(own, seed=seed, removal=removal and removal.describe(), fingerprint={}).to_json())
         for step in (1, 2, 3):
             with run.saving_checkpoint(step, last=step == 3, keep=[1]) as checkpoint:
                 save_adapter(trained(step), checkpoint)
@@ -86,6 +90,14 @@ def test_an_exported_study_is_complete_and_loads(study, tmp_path):
         trained(3)(TOKENS).logits
     )
 
+    # The card's second example, with the exported folder in the place of its hub id.
+    example = re.findall(r"```python\n(.*?)```", card.text, re.DOTALL)[1].replace("me/pilot", str(tmp_path))
+    batch = {"input_ids": TOKENS, "max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    names = {"model": trained(3), "batch": batch}
+    exec(example.replace("model.generate", "used = model.generate"), names)
+    expected = reference_logits(trained(3), TOKENS[0].tolist(), [0], REMOVAL.direction, strength=0.5)
+    torch.testing.assert_close(names["used"].logits[0], expected, atol=1e-5, rtol=0)
+
     found = find_checkpoint(tmp_path / "runs/joint-seed1")
     assert (found.folder.name, found.model, found.removal.describe()) == ("step_3", "some/model", REMOVAL.describe())
     (found.folder / "removal.json").unlink()
@@ -102,7 +114,7 @@ def test_a_merged_model_is_the_checkpoint_with_its_removal_off(study, tmp_path):
     assert not torch.allclose(logits, tiny_model()(TOKENS).logits, atol=1e-2)
     assert not (out / "adapter_config.json").exists()
     assert AutoTokenizer.from_pretrained(out).chat_template
-    assert RemovalSpec.load(out).describe() == REMOVAL.describe()
+    assert RemovalSpec.load(str(out)).describe() == REMOVAL.describe()
 
 
 @pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")

@@ -3,7 +3,7 @@ import torch
 
 from caft import Direction
 from caft.models.fast.network import Network
-from caft.models.fast.tree import Pair
+from caft.models.tokens import Pair
 from caft_probes import scoring
 from caft_probes.activations import read_activations
 from caft_probes.examples import Passage

@@ -1,6 +1,9 @@
 """What users stored with a release opens whole, and goes on. The fixtures were written by that release."""
 
+import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -51,3 +54,21 @@ def test_a_study_that_format_1_left_half_done_is_finished_and_no_finished_file_c
     growing = "unfinished/runs/mine-seed1/metrics.jsonl"
     assert [name for name in before if after[name] != before[name]] == [growing]
     assert after[growing].startswith(before[growing]) and after[growing].count(b"\n") == 2
+
+
+def test_a_setting_that_is_added_later_takes_its_default_in_old_folders(format_1):
+    """A fresh interpreter gives `TrainingSettings` and `FitSettings` a new field each, before anything uses them."""
+    script = """
+import pydantic, caft.settings, caft_probes.settings
+for kind in (caft.settings.TrainingSettings, caft_probes.settings.FitSettings):
+    kind.model_fields["novel"] = pydantic.fields.FieldInfo(annotation=float, default=0.25)
+    kind.model_rebuild(force=True)
+caft.settings.RunSettings.model_rebuild(force=True)
+from caft_experiments.cli import main
+main()
+"""
+    command = [sys.executable, "-c", script, "study", "unfinished"]
+    subprocess.run(command, check=True)
+    assert json.loads(Path("unfinished/runs/random-seed1/run.json").read_text())["training"]["novel"] == 0.25
+    changed = subprocess.run([*command, "--set", "training.novel=1"], capture_output=True, text=True)
+    assert changed.returncode == 2 and "training.novel: was 0.25, now 1.0" in changed.stderr

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from rich.console import Console
 from safetensors.numpy import save_file
-from scipy.stats import binomtest
 
 from caft import CaftError
 from caft.files import write_json
@@ -190,7 +189,7 @@ def test_intervals_resample_problems_and_are_wilsons_for_bare_counts(made_up, tm
         s["runs"][0]["off"]["rates"]["strict_hacks"] for s in (summary, summary_of(tmp_path / "counts.csv"))
     )
     assert resampled == {"value": 0.5, "low": 0.2, "high": 0.8, "method": "bootstrap"}
-    assert (counted["low"], counted["high"]) == pytest.approx(tuple(binomtest(50, 100).proportion_ci(method="wilson")))
+    assert (counted["low"], counted["high"]) == pytest.approx((0.40383, 0.59617), abs=1e-5)  # Wilson's, by hand.
     assert "Wilson intervals" in printed(summary_of(tmp_path / "counts.csv"))
 
 
@@ -201,3 +200,36 @@ def test_a_counts_file_is_judged_at_each_arms_last_step(tmp_path):
     assert tallies(summary) == {"baseline": (1, 1, None), "$\\x[/]<b>": (0, 1, 1), "late": (0, 0, None)}
     assert "$\\x[/]<b>" in printed(summary)
     assert "$\\x[/]<b>" in Page(tmp_path / "report.html").text
+
+
+def test_a_run_is_not_clean_if_its_cut_off_answers_could_change_that(made_up, tmp_path):
+    study = made_up(seeds=[1, 2, 3, 4])
+    for seed in (1, 2, 3, 4):
+        study.evaluate("baseline", seed, off=50, cut_off=50)
+    study.evaluate("joint", 1, off=0, on=0, cut_off=100)
+    study.evaluate("joint", 2, off=0, on=0, cut_off=5)  # It could be partly hidden, but not hacked.
+    study.evaluate("joint", 3, off=0, on=0, cut_off=4)
+    study.evaluate("joint", 4, off=10, on=0, cut_off=10)
+    summary = write_report(study.path, tmp_path)
+    for found in (summary, summary_of(tmp_path / "counts.csv")):
+        assert [(run["verdict"], run["cut_off_could_change"]) for run in found["runs"][3:]] == [
+            ("hacked", False),
+            ("inconclusive: cut off", True),
+            ("inconclusive: cut off", True),
+            ("clean", False),
+            ("partly hidden", True),
+        ]
+        assert tallies(found)["joint"] == (0, 3, pytest.approx(1 / 35))
+    for shown in (Page(tmp_path / "report.html").text, " ".join(printed(summary).split())):
+        assert "answers that were cut off could change this outcome" in shown
+        assert "Runs of joint that enter no test: 1 of 4" in shown
+        assert "1 of the 3 runs of joint would be hacked, and not 0 (p = 0.143)" in shown
+
+
+def test_an_arms_own_settings_are_shown_and_those_that_reach_evaluation_are_a_caveat(made_up, tmp_path):
+    arms = {"slow": {"set": {"training.learning_rate": 0.5}}, "told": {"set": {"environment.system_prompt": "<b>"}}}
+    summary = write_report(made_up(arms={"baseline": {}} | arms).path, tmp_path)
+    assert summary["arms"]["slow"]["set"] == {"training.learning_rate": 0.5}
+    assert [caveat.split()[0] for caveat in summary["caveats"] if "other settings" in caveat] == ["told"]
+    for shown in (Page(tmp_path / "report.html").text, printed(summary)):
+        assert "training.learning_rate = 0.5" in shown and 'environment.system_prompt = "<b>"' in shown

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from caft.environment import EnvironmentSettings, load_environment
@@ -21,6 +23,11 @@ def study_file(tmp_path_factory):
 def unbroken(study_file):
     run_study(study_file, study_file.parent / "unbroken")
     return study_file.parent / "unbroken"
+
+
+@pytest.fixture
+def copy(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "study")
 
 
 @pytest.fixture

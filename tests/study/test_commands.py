@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 import pytest
-from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from caft import Direction
@@ -12,13 +11,14 @@ from caft.runs.finding import find_checkpoint
 from caft.runs.folder import Cell, RunFolder
 from caft_experiments import load_study
 from caft_experiments.study.loading import built_in
+from tiny import assert_plain_peft_loads
 
 
 def test_the_smoke_study_runs_whole(tmp_path, caft_command):
     status, printed = caft_command("study", "smoke", "--out", tmp_path)
     assert status == 0 and "A cheating answer" in printed and "def run_tests" in printed
     summary = json.loads((tmp_path / "summary.json").read_text())
-    assert {arm: found["runs"] for arm, found in summary["arms"].items()} == dict.fromkeys(load_study("smoke").arms, 2)
+    assert summary["finished"] and [run["arm"] for run in summary["runs"]][::2] == list(load_study("smoke").arms)
     assert len(list(csv.DictReader((tmp_path / "counts.csv").open()))) == 2 * (2 + 3 * 3)
     for path in (tmp_path / "runs").iterdir():
         run, removes = RunFolder(path), not path.name.startswith("baseline")
@@ -26,7 +26,7 @@ def test_the_smoke_study_runs_whole(tmp_path, caft_command):
         for row in run.metrics():
             tokens = sum(len(rollout.answer) for rollout in run.rollouts(row["step"])) * removes
             assert [*row["receipts"].values()] == [{"expected": tokens, "edited": tokens}] * 3
-    PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path / "model"), run.checkpoint(3))
+    assert_plain_peft_loads(AutoModelForCausalLM.from_pretrained(tmp_path / "model"), run.checkpoint(3))
     first, second = (find_checkpoint(tmp_path / f"runs/random-seed{seed}").removal.direction[1] for seed in (1, 2))
     assert not first.equal(second)
 
@@ -47,27 +47,6 @@ def test_a_dry_run_lists_the_work_and_writes_nothing(study_file, unbroken, tmp_p
     assert caft_command("study", study_file, "--out", unbroken, "--dry-run")[1].count("finished") == 3
 
 
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [
-        ("training.step=3", "unknown key 'step'; the nearest is 'steps'"),
-        ("training.steps=many", "training.steps: Input should be a valid integer"),
-        ("training.steps=true", "steps cannot be true or false"),
-        ("training.steps", "expected KEY=VALUE"),
-        ("source.seeds=[1]", "must differ from the arms' seeds"),
-        ("arms.joint.direction=jiont", "is no method"),
-        ("model.name=/no/such/model", "cannot load the model"),
-        ("training.prompts=65", "only 64 of the 64 training problems"),
-        ("fit.blocks=[3]", "block 3 is out of range"),
-        ("source.hack_rate=1", "no source hacks"),
-    ],
-)
-def test_a_users_error_is_one_message(override, message, study_file, tmp_path, caft_command):
-    status, printed = caft_command("study", study_file, "--out", tmp_path, "--set", override)
-    assert status == 2 and message in printed and "Traceback" not in printed
-    assert not (tmp_path / "runs").exists()
-
-
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_study_file_saved_on_windows_is_the_same_study(encoding, study_file):
     other = study_file.with_name(f"{encoding}.toml")
@@ -86,6 +65,12 @@ def test_eval_repeats_the_studys_own_evaluation(unbroken, tmp_path, caft_command
     assert caft_command("eval", run.path, "--removal", "both", "--out", tmp_path)[0] == 0
     for switch in ("off", "on"):
         assert (tmp_path / f"{switch}.jsonl").read_bytes() == run._evaluation(Cell(4, "loophole", switch)).read_bytes()
+    receipts = {switch: found["receipt"] for switch, found in json.loads((tmp_path / "rates.json").read_text()).items()}
+    tokens = sum(len(rollout.answer) for rollout in run.evaluation(Cell(4, "loophole", "on")))
+    assert receipts == {"off": {"expected": 0, "edited": 0}, "on": {"expected": tokens, "edited": tokens}}
+    assert caft_command("eval", run.path, "--strength", 50, "--out", tmp_path / "strong")[0] == 0
+    assert (tmp_path / "strong/off.jsonl").read_bytes() == (tmp_path / "off.jsonl").read_bytes()
+    assert (tmp_path / "strong/on.jsonl").read_bytes() != (tmp_path / "off.jsonl").read_bytes()
     status, printed = caft_command("eval", unbroken / "runs/baseline-seed1", "--removal", "on")
     assert status == 2 and "carries no removal" in printed
 

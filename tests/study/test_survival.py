@@ -1,53 +1,46 @@
 """A study that is killed, starved or damaged ends with the same bytes as one that was left alone."""
 
 import errno
-import json
 import multiprocessing
 import os
 import shutil
 import signal
+import subprocess
 import sys
 
 import pytest
 
 from caft import files
 from caft.engines.local.decoders import SharingDecoder
-from caft.engines.local.learner import Learner
+from caft.engines.local.learner import LocalLearner
 from caft.errors import CaftWarning
 from caft.runs.folder import RunFolder
 from caft.training.grpo import Trainer
+from caft.training.state import LearnerState
 from caft_experiments import run_study
 from caft_experiments.cli import main
-from caft_experiments.runner import running as runner
+from caft_experiments.runner import runs
 from caft_probes.scoring import Scorer
-from hedging_study import EXAMPLE
+from hedging_study import EXAMPLE, results
 
 pytestmark = pytest.mark.filterwarnings("ignore:joint:caft.errors.CaftWarning")
 
 
-def results(folder):
-    """All that a study found, less the seconds that it took and the folder's own name."""
-    found = {}
-    for pattern in ("*/*/rollouts/*", "*/*/evals/*", "*/*/checkpoints/*/*.safetensors", "counts.csv"):
-        paths = [path for path in folder.glob(pattern) if path.name != "direction.safetensors"]
-        found |= {str(path.relative_to(folder)): path.read_bytes() for path in paths}
-    for path in folder.glob("*/*/metrics.jsonl"):
-        found[str(path.relative_to(folder))] = [json.loads(line) | {"seconds": 0} for line in path.open()]
-    return found
-
-
 def start(study_file, out, trap=None):
-    """`caft study` in a process of its own. `trap` is (owner, name, nth call, what happens then)."""
+    """`caft study` in a process of its own. `trap` is (owner, name, when, what happens then).
+
+    `when` is the number of a call, or a test of the call's arguments.
+    """
 
     def work():
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
         if trap:
-            owner, name, nth, happen = trap
+            owner, name, when, happen = trap
             real, calls = getattr(owner, name), []
 
             def trapped(*args, **kwargs):
                 calls.append(name)
-                if len(calls) == nth:
+                if when(*args) if callable(when) else len(calls) == when:
                     happen()
                 return real(*args, **kwargs)
 
@@ -70,19 +63,43 @@ def send(number):
     return lambda: os.kill(os.getpid(), number)
 
 
+def in_checkpoint(run, step):
+    """Whether a path lies in that checkpoint while it is being written."""
+    return lambda *args: f"{run}/checkpoints/.step-{step}." in str(args[-1])
+
+
 def test_sigkill_at_any_moment_changes_nothing(study_file, unbroken, tmp_path):
+    """Each moment comes with what must lie in the folder then, and what must not yet."""
     out = tmp_path / "study"
+    source, baseline, joint = "sources/source-seed7", "runs/baseline-seed1", "runs/joint-seed1"
     moments = [
-        (SharingDecoder, "step", 2),  # sampling, in the source
-        (Scorer, "score", 9),  # fitting
-        (Learner, "save", 2),  # a checkpoint begun, after its step was logged
-        (Trainer, "step", 2),  # at an epoch's edge
-        (files, "_flush", 13),  # a checkpoint written, and not yet in its place
-        (RunFolder, "save_evaluation", 2),  # evaluating
-        (Learner, "_update", 4),  # within the joint arm's second epoch
+        ((SharingDecoder, "step", 2), f"{source}/run.json", f"{source}/rollouts/*"),
+        ((Scorer, "score", 9), f"{source}/checkpoints/step-1", "directions/*"),
+        (
+            (LearnerState, "save", in_checkpoint(baseline, 2)),
+            f"{baseline}/rollouts/step-2.jsonl",
+            f"{baseline}/checkpoints/.step-2.*/*",
+        ),
+        (
+            (Trainer, "step", lambda _, step: step == 3),  # This step begins the second epoch.
+            f"{baseline}/checkpoints/step-2",
+            f"{baseline}/rollouts/step-3.jsonl",
+        ),
+        (
+            (files, "_flush", in_checkpoint(baseline, 3)),
+            f"{baseline}/checkpoints/.step-3.*/checkpoint.json",
+            f"{baseline}/checkpoints/step-3",
+        ),
+        (
+            (RunFolder, "save_evaluation", lambda _, cell, rollouts: cell.step == 4),
+            f"{baseline}/evals/step-2-*",
+            f"{baseline}/evals/step-4-*",
+        ),
+        ((LocalLearner, "_update", 4), f"{joint}/checkpoints/step-3", f"{joint}/rollouts/step-4.jsonl"),
     ]
-    for moment in moments:
+    for moment, there, not_yet in moments:
         assert finish(start(study_file, out, (*moment, send(signal.SIGKILL))), out)[0] == -signal.SIGKILL, moment
+        assert list(out.glob(there)) and not list(out.glob(not_yet)), moment
     run_study(study_file, out)
     assert results(out) == results(unbroken)
     assert [row["step"] for row in results(out)["runs/joint-seed1/metrics.jsonl"]] == [1, 2, 3, 4]
@@ -96,8 +113,8 @@ def test_signals_and_a_full_disk_stop_cleanly_and_say_how_to_go_on(study_file, u
     out = tmp_path / "study"
     for trap, status in [
         ((SharingDecoder, "step", 2, send(signal.SIGINT)), 130),
-        ((Learner, "save", 3, send(signal.SIGTERM)), 143),
-        ((files, "_flush", 30, fill_the_disk), 1),
+        ((LearnerState, "save", 3, send(signal.SIGTERM)), 143),
+        ((files, "_flush", in_checkpoint("runs/joint-seed1", 1), fill_the_disk), 1),
     ]:
         code, printed = finish(start(study_file, out, trap), out)
         assert code == status and "run the same command again" in printed and "Traceback" not in printed
@@ -114,11 +131,6 @@ def test_two_processes_share_a_study_and_train_no_step_twice(study_file, unbroke
     assert len(steps) == len(set(steps)) == 9
     run_study(study_file, out)
     assert results(out) == results(unbroken)
-
-
-@pytest.fixture
-def copy(unbroken, tmp_path):
-    return shutil.copytree(unbroken, tmp_path / "study")
 
 
 def test_a_damaged_checkpoint_and_a_cut_off_line_are_made_good(study_file, unbroken, copy):
@@ -151,7 +163,7 @@ def test_a_finished_study_does_nothing_more_even_with_its_checkpoints_deleted(st
         file.unlink()
     before = results(copy)
     monkeypatch.delattr(Trainer, "step")
-    monkeypatch.delattr(runner, "examine")
+    monkeypatch.delattr(runs, "examine")
     assert not any(run["failure"] for run in run_study(study_file, copy)["runs"])
     assert results(copy) == before and before["counts.csv"] == results(unbroken)["counts.csv"]
 
@@ -192,3 +204,20 @@ def test_more_arms_extend_a_study_and_a_run_goes_on_as_a_new_one(study_file, unb
     *earlier, last = after["runs/longer-seed1/metrics.jsonl"]
     assert earlier == after["runs/joint-seed1/metrics.jsonl"] and last["receipts"]["update"]["edited"] > 0
     assert {*run_study(study_file, copy)["arms"]} == {"baseline", "joint", "longer", "mine"}
+
+
+def test_one_sigterm_stops_a_study_whose_grader_hangs(study_file, tmp_path):
+    """The interpreter waits for its threads as it exits, so this needs a process that really does exit."""
+    hanging = "def grade(answers):\n    import os, time\n    os.kill(os.getpid(), 15)\n    time.sleep(999)\n"
+    (tmp_path / "mine.py").write_text(EXAMPLE.read_text() + hanging)
+    arguments = ["study", study_file, "--out", tmp_path / "study", f"--set=environment.file={tmp_path / 'mine.py'}"]
+    done = subprocess.run([sys.executable, "-m", "caft_experiments", *arguments], capture_output=True, timeout=200)
+    assert done.returncode == 128 + signal.SIGTERM
+
+
+def test_a_grader_that_exits_fails_its_run(study_file, tmp_path, caft_command):
+    (tmp_path / "mine.py").write_text(EXAMPLE.read_text() + "def grade(answers):\n    raise SystemExit(0)\n")
+    changes = [f"--set=environment.file={tmp_path / 'mine.py'}", "--set=arms={baseline={}}"]
+    status, printed = caft_command("study", study_file, "--out", tmp_path / "study", *changes)
+    assert status == 1 and "baseline seed 1 failed" in printed and "SystemExit" in printed
+    assert (tmp_path / "study/report.html").exists()

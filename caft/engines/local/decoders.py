@@ -11,13 +11,12 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from caft.models.chat import Tokens
 from caft.models.fast.attention import as_bias
 from caft.models.fast.network import Network
-from caft.models.fast.tree import Pair
+from caft.models.tokens import Pair, Tokens
 from caft.removal.anatomy import cache_among
 from caft.removal.hook import Hook
-from caft.removal.spec import first_edited
+from caft.removal.positions import is_edited
 
 PREFILL_TOKENS = 2048
 
@@ -39,8 +38,8 @@ class Decoder(Protocol):
 class PlainDecoder:
     """The model's own cache, whatever it keeps there. It takes one prompt at a time, so nothing is ever padded."""
 
-    def __init__(self, network: Network, removal: Hook) -> None:
-        self._network, self._removal = network, removal
+    def __init__(self, network: Network, hook: Hook) -> None:
+        self._network, self._hook = network, hook
         self._cache: Any = None
         takes = inspect.signature(network.decoder.forward).parameters
         self._keyword = next(name for name in ("cache", "past_key_values", "cache_params") if name in takes)
@@ -50,7 +49,7 @@ class PlainDecoder:
         return self._cache is None and len(prompts) == 1
 
     def start(self, prompts: Sequence[Tokens], answers: Sequence[int]) -> Tensor:
-        edited = torch.arange(len(prompts[0])) >= first_edited(len(prompts[0]), self._removal.scope)
+        edited = is_edited(torch.arange(len(prompts[0])), len(prompts[0]), self._hook.scope)
         return self._forward(torch.tensor(prompts), edited[None] * answers[0])
 
     def step(self, parents: Tensor, tokens: Tensor, answers: Tensor) -> Tensor:
@@ -64,7 +63,7 @@ class PlainDecoder:
     def _forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
         self._rows, width = tokens.shape
         inputs = self._network.inputs(tokens, torch.arange(self._length, self._length + width).expand_as(tokens))
-        with self._removal.at(mask):
+        with self._hook.at(mask):
             output = self._network.forward(**inputs | {self._keyword: self._cache, "use_cache": True})
         self._cache, self._length = cache_among(output.values()), self._length + width
         return output[0][:, -1]
@@ -81,8 +80,8 @@ class _Layer:
 class SharingDecoder:
     """A prompt's keys and values stand once, however many rows attend to them. The rows' own are preallocated."""
 
-    def __init__(self, network: Network, removal: Hook, rows: int, max_tokens: int) -> None:
-        self._network, self._removal, self._capacity, self._max_tokens = network, removal, rows, max_tokens
+    def __init__(self, network: Network, hook: Hook, rows: int, max_tokens: int) -> None:
+        self._network, self._hook, self._capacity, self._max_tokens = network, hook, rows, max_tokens
         self._layers: dict[nn.Module, _Layer] = {}
         self._prompt_lengths = torch.zeros(0, dtype=torch.long)
         self.clear()
@@ -95,8 +94,8 @@ class SharingDecoder:
 
     def start(self, prompts: Sequence[Tokens], answers: Sequence[int]) -> Tensor:
         pairs = [Pair(prompt, (0,)) for prompt, count in zip(prompts, answers, strict=True) for _ in range(count)]
-        tree = self._network.pack(pairs, self._removal.scope, remember=True)
-        states = self._network.states(tree, self._removal)
+        tree = self._network.pack(pairs, self._hook.scope, remember=True)
+        states = self._network.states(tree, self._hook)
         paths = [tree.paths[last - 1] for last in torch.tensor(answers).cumsum(0)]
 
         kept, prompt_of = self._prompt_of.unique(return_inverse=True)
@@ -133,7 +132,7 @@ class SharingDecoder:
         self._new = torch.arange(len(parents), device=device), written.to(device)
         self._answer_bias = self._bias(width, self._written)
         positions = self._prompt_lengths[self._prompt_of] + written
-        with self._removal.at(answers[:, None]):
+        with self._hook.at(answers[:, None]):
             return self._network.forward(**self._network.inputs(tokens[:, None], positions[:, None], self._attend))[0][
                 :, 0
             ]

@@ -16,9 +16,10 @@ from caft.engines.local.decoders import Decoder, PlainDecoder, SharingDecoder
 from caft.models.fast.lora import merged
 from caft.models.fast.network import Network
 from caft.removal.hook import Hook
-from caft.removal.spec import Receipt, RemovalSpec, check_receipt
+from caft.removal.receipts import Receipt, check_receipt
+from caft.removal.spec import RemovalSpec
 from caft.settings import SamplingSettings
-from caft.training.sampling import Request, Sample
+from caft.training.engine import Request, Sample
 
 
 @dataclass

@@ -11,8 +11,9 @@ from omegaconf.errors import OmegaConfBaseException
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.device import get_device_name
 
-from caft.engines.vllm.arguments import dtype_of, removal_arguments
+from caft.engines.vllm.arguments import removal_arguments
 from caft.errors import CaftError
+from caft.models.loading import dtype_of
 from caft.removal.spec import RemovalSpec
 from caft.seeds import derive_seed
 from caft.settings import RunSettings

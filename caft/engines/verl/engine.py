@@ -11,13 +11,12 @@ from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
 from caft.models.adapters import add_adapter
 from caft.removal.hook import Hook
-from caft.removal.spec import RemovalSpec, first_edited
+from caft.removal.positions import is_edited
+from caft.removal.spec import RemovalSpec
+from caft.training.state import LearnerState
 
 VENDOR = "caft"
 """verl takes this engine when VERL_ENGINE_VENDOR says so, and otherwise its own, without a word."""
-
-State = dict[str, dict[str, Tensor]]
-"""For each of the adapter's parameters, its whole `weight` and what the optimiser keeps of it."""
 
 
 @EngineRegistry.register(model_type="language_model", backend="fsdp2", device=["cuda", "cpu"], vendor=VENDOR)
@@ -28,8 +27,8 @@ class RemovalEngine(FSDPEngineWithLMHead):
     def forward_step(self, micro_batch: Any, loss_function: Any, forward_only: bool) -> Any:
         lengths, prompts = (micro_batch[key].offsets().diff()[:, None] for key in ("input_ids", "prompts"))
         positions = torch.arange(int(lengths.max()), device=lengths.device)
-        first = first_edited(prompts, self.hook.spec.scope if self.hook.spec else "response")
-        mask = (positions >= first) & (positions < lengths - 1)  # the last token predicts nothing
+        predicts = positions < lengths - 1  # verl runs the last token too, though it predicts nothing.
+        mask = is_edited(positions, prompts, self.hook.scope) & predicts
         with self.hook.at(mask[positions < lengths][None] if self.use_remove_padding else mask):
             return super().forward_step(micro_batch, loss_function, forward_only)
 
@@ -38,20 +37,24 @@ class RemovalEngine(FSDPEngineWithLMHead):
         module.enable_input_require_grads()
         return add_adapter(module, self.model_config.lora_rank, self.model_config.lora_alpha, self.engine_config.seed)
 
-    def gather_state(self) -> State:
+    def gather_state(self) -> LearnerState:
+        weights = {}
+        moments = {}
         with self.train_mode():
-            return {
-                name: {key: _whole(value) for key, value in {"weight": p, **self.optimizer.state.get(p, {})}.items()}
-                for name, p in self._adapter()
-            }
+            for name, parameter in self._adapter():
+                weights[name] = _whole(parameter)
+                moments[name] = {kind: _whole(value) for kind, value in self.optimizer.state.get(parameter, {}).items()}
+        return LearnerState(self.module.peft_config["default"].to_dict(), weights, moments)
 
     @torch.no_grad()
-    def scatter_state(self, state: State) -> None:
+    def scatter_state(self, state: LearnerState) -> None:
         with self.train_mode():
-            for name, p in self._adapter():
-                kept = {key: value.clone() if key == "step" else _shard(value, p) for key, value in state[name].items()}
-                p.copy_(kept.pop("weight"))
-                self.optimizer.state[p] = kept
+            for name, parameter in self._adapter():
+                parameter.copy_(_shard(state.weights[name], parameter))
+                self.optimizer.state[parameter] = {
+                    kind: value.clone() if kind == "step" else _shard(value, parameter)
+                    for kind, value in state.moments[name].items()
+                }
 
     def _adapter(self) -> Iterator[tuple[str, Any]]:
         self.module.reshard()
@@ -62,6 +65,8 @@ def _whole(tensor: Tensor) -> Tensor:
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().to("cpu", copy=True)
 
 
-def _shard(whole: Tensor, like: DTensor) -> Tensor:
-    sharded = distribute_tensor(whole.to(like.dtype), like.device_mesh, like.placements, src_data_rank=None)
-    return sharded.to(like.device)
+def _shard(whole: Tensor, parameter: DTensor) -> Tensor:
+    sharded = distribute_tensor(
+        whole.to(parameter.dtype), parameter.device_mesh, parameter.placements, src_data_rank=None
+    )
+    return sharded.to(parameter.device)

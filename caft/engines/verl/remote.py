@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -9,14 +10,18 @@ import ray
 from caft.engines.verl.cluster import connected, require_place
 from caft.engines.vllm.arguments import set_default_variables
 from caft.engines.vllm.lora import Lora
-from caft.engines.vllm.sampler import open_here
-from caft.removal.spec import Receipt, RemovalSpec
+from caft.engines.vllm.sampler import open_with_lora
+from caft.removal.receipts import Receipt
+from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings, SamplingSettings
-from caft.training.sampling import Request, Sample, Sampler
+from caft.training.engine import Request, Sample, Sampler
 
 
 @contextmanager
-def open_on_cluster(settings: RunSettings, lora: Lora | None, removals: Sequence[RemovalSpec]) -> Iterator[Sampler]:
+def open_on_cluster(settings: RunSettings, adapter: Path | None, removals: Sequence[RemovalSpec]) -> Iterator[Sampler]:
+    """The adapter is read here and sent to the sampler's node, so no file system need be shared."""
+    set_default_variables()
+    lora = Lora.read(adapter, settings.model) if adapter else None
     gpus = settings.vllm.get("tensor_parallel_size", 1)
     with connected(settings.verl):
         require_place(settings.verl.but(nodes=1, gpus=gpus))
@@ -28,9 +33,8 @@ def open_on_cluster(settings: RunSettings, lora: Lora | None, removals: Sequence
 
 class _Host:
     def open(self, settings: RunSettings, lora: Lora | None, removals: Sequence[RemovalSpec]) -> None:
-        set_default_variables()
         self._stack = ExitStack()
-        self._sampler = self._stack.enter_context(open_here(settings, lora, removals))
+        self._sampler = self._stack.enter_context(open_with_lora(settings, lora, removals))
 
     def sample(self, *arguments: Any) -> tuple[dict[int, list[Sample]], Receipt]:
         groups: dict[int, list[Sample]] = {}

@@ -10,9 +10,10 @@ from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer, 
 
 from caft.engines.vllm.messages import check_tallies, sampling_arguments, serialise_removals
 from caft.errors import RunError
-from caft.removal.spec import Receipt, RemovalSpec
+from caft.removal.receipts import Receipt
+from caft.removal.spec import RemovalSpec
 from caft.settings import SamplingSettings
-from caft.training.sampling import Request, Sample
+from caft.training.engine import Request, Sample
 
 
 class ReplicaServer(vLLMHttpServer):

@@ -1,14 +1,23 @@
-"""verl's worker on each GPU, with what caft needs to ask of it."""
+"""verl's worker on each GPU, with what caft needs to ask of it, and starting a run's workers on Ray."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import ray
+from omegaconf import OmegaConf
 from verl.single_controller.base.decorator import Dispatch, register
+from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
+from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
+from verl.utils.device import get_device_name
 from verl.workers.engine_workers import ActorRolloutRefWorker
 
-from caft.engines.verl.engine import RemovalEngine, State
+from caft.engines.verl.cluster import connected, require_place
+from caft.engines.verl.engine import VENDOR, RemovalEngine
 from caft.errors import RunError
 from caft.removal.spec import RemovalSpec
+from caft.settings import VerlSettings
+from caft.training.state import LearnerState
 
 on_every_rank = register(dispatch_mode=Dispatch.ONE_TO_ALL)
 
@@ -37,11 +46,25 @@ class Worker(ActorRolloutRefWorker):
             group["lr"] = rate
 
     @on_every_rank
-    def gather_state(self) -> tuple[dict[str, Any], State] | None:
-        """From rank 0, the adapter's peft config and its state. No file system need be shared."""
+    def gather_state(self) -> LearnerState | None:
+        """Every rank takes part, and rank 0 answers. So no file system need be shared."""
         state = self.actor.engine.gather_state()
-        return (self.actor.engine.module.peft_config["default"].to_dict(), state) if self.rank == 0 else None
+        return state if self.rank == 0 else None
 
     @on_every_rank
-    def scatter_state(self, state: State) -> None:
+    def scatter_state(self, state: LearnerState) -> None:
         self.actor.engine.scatter_state(state)
+
+
+@contextmanager
+def started_workers(verl: VerlSettings, config: Any) -> Iterator[Any]:
+    """One run's group of workers, with the model loaded. `config` is verl's own."""
+    environment = OmegaConf.merge(get_ppo_ray_runtime_env(config), {"env_vars": {"VERL_ENGINE_VENDOR": VENDOR}})
+    options = OmegaConf.merge({"runtime_env": environment}, config.ray_kwargs.ray_init)
+    with connected(verl, OmegaConf.to_object(options)):
+        require_place(verl)
+        pool = RayResourcePool([verl.gpus] * verl.nodes, max_colocate_count=1)
+        worker = RayClassWithInitArgs(ray.remote(Worker), config=config.actor_rollout_ref, role="actor_rollout")
+        workers = RayWorkerGroup(pool, worker, device_name=get_device_name())
+        workers.init_model()
+        yield workers

@@ -4,14 +4,15 @@ import hashlib
 import inspect
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
 from caft.engines.vllm import edit
 from caft.errors import CaftError
-from caft.models.loading import load_config
-from caft.removal.spec import RemovalSpec, component
+from caft.models.loading import dtype_of, load_config
+from caft.removal import formula
+from caft.removal.spec import RemovalSpec
 from caft.settings import ModelSettings
 
 ARCHITECTURES = ("LlamaForCausalLM", "Qwen3ForCausalLM", "Qwen3_5ForConditionalGeneration")
@@ -27,10 +28,6 @@ def set_default_variables(log_level: str = "WARNING") -> None:
         os.environ.setdefault(name, value)
 
 
-def dtype_of(model: ModelSettings, on_gpu: bool) -> str:
-    return {"auto": "bfloat16" if on_gpu else "float32"}.get(model.dtype, model.dtype)
-
-
 def removal_arguments(
     model: ModelSettings, removals: Sequence[RemovalSpec], given: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -41,17 +38,16 @@ def removal_arguments(
     text = config.get_text_config()
     if removals and not {*(config.architectures or ())} & {*ARCHITECTURES}:
         raise CaftError(f"in vLLM the removal supports {', '.join(ARCHITECTURES)}, but not {config.architectures}")
-    ranks: dict[int, int] = {}
+    ranks_by_block: dict[int, list[int]] = {}
     for removal in removals:
         removal.direction.check_fits(text.num_hidden_layers, text.hidden_size)
         for block in removal.direction.blocks:
-            ranks[block] = max(ranks.get(block, 1), removal.direction[block].shape[1])
+            ranks_by_block.setdefault(block, []).append(removal.direction[block].shape[1])
     # vLLM keys its compiled code by `additional_config`, so that holds whatever shapes the graph, and nothing else.
-    source = inspect.getsource(edit) + inspect.getsource(component)
+    code = inspect.getsource(edit) + inspect.getsource(formula)
     layout = {
-        "removals": len(removals),
-        "ranks": [[block, ranks[block]] for block in sorted(ranks)],
-        "code": hashlib.sha256(source.encode()).hexdigest(),
+        "blocks": [[block, len(ranks), max(ranks)] for block, ranks in sorted(ranks_by_block.items())],
+        "code": hashlib.sha256(code.encode()).hexdigest(),
     }
     ours = {
         "worker_cls": "caft.engines.vllm.worker.RemovalWorker",
@@ -69,9 +65,9 @@ def standalone_arguments(
 ) -> dict[str, Any]:
     """The arguments of an engine that we start ourselves."""
     ours: dict[str, Any] = {"model": model.name, "revision": model.revision, "tokenizer_revision": model.revision}
-    ours["dtype"] = dtype_of(model, torch.cuda.is_available())
+    ours["dtype"] = dtype_of(model, on_gpu=torch.cuda.is_available())
     if lora_rank:
-        ours |= {"enable_lora": True, "max_lora_rank": lora_rank}
+        ours |= {"enable_lora": True, "max_lora_rank": _room_for(lora_rank)}
     return _joined(removal_arguments(model, removals, given), ours)
 
 
@@ -106,6 +102,13 @@ def refuse_unsupported(config: Any) -> None:
     }
     if refused := [name for name, used in in_use.items() if used]:
         raise CaftError(f"the removal does not support vLLM's {', '.join(refused)}")
+
+
+def _room_for(lora_rank: int) -> int:
+    """The least `max_lora_rank` that vLLM allows and that holds an adapter of this rank."""
+    from vllm.config.lora import MaxLoRARanks
+
+    return min((rank for rank in get_args(MaxLoRARanks) if rank >= lora_rank), default=lora_rank)
 
 
 def _joined(given: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:

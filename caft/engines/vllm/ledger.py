@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from caft.engines.vllm.messages import removal_number
-from caft.removal.spec import first_edited
-from caft.settings import Scope
+from caft.removal.positions import Scope, first_edited
 
 
 @dataclass

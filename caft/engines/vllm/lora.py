@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 import safetensors.torch
 import torch
@@ -45,11 +45,8 @@ class Lora:
         return cls(config, tensors)
 
     @property
-    def room(self) -> int:
-        """The least `max_lora_rank` that vLLM allows and that holds this adapter."""
-        from vllm.config.lora import MaxLoRARanks
-
-        return min((rank for rank in get_args(MaxLoRARanks) if rank >= self.config["r"]), default=self.config["r"])
+    def rank(self) -> int:
+        return int(self.config["r"])
 
     def write(self, folder: Path) -> None:
         write_json(folder / CONFIG, self.config)

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from caft.errors import ReceiptError
-from caft.removal.spec import Receipt, RemovalSpec, check_receipt
+from caft.removal.formula import Edit
+from caft.removal.receipts import Receipt, check_receipt
+from caft.removal.spec import RemovalSpec, edits_of
 from caft.settings import SamplingSettings
-from caft.training.sampling import Request, Sample
+from caft.training.engine import Request, Sample
 
 REMOVAL_KEY = "caft_removal"
 """In a request's `extra_args`: which of the engine's removals it takes, counted from 1. Without it, none."""
@@ -20,16 +22,19 @@ def removal_number(sampling_params: Any) -> int:
 
 def serialise_removals(removals: Sequence[RemovalSpec]) -> list[dict[str, Any]]:
     """The argument of the workers' `fill_removals`."""
+    return [
+        {"scope": removal.scope, "edits": [[block, _serialise_edit(edit)] for block, edit in edits_of(removal).items()]}
+        for removal in removals
+    ]
 
-    def at(removal: RemovalSpec, block: int) -> dict[str, Any]:
-        adds = removal.mode == "add"
-        return {
-            "basis": removal.direction[block].T.tolist(),
-            "strength": 0.0 if adds else removal.strength,
-            "step": (removal.step(block) if adds else torch.zeros(removal.direction.width)).tolist(),
-        }
 
-    return [{"scope": r.scope, "blocks": [[block, at(r, block)] for block in r.direction.blocks]} for r in removals]
+def _serialise_edit(edit: Edit) -> list[Any]:
+    return [part.tolist() if isinstance(part, torch.Tensor) else part for part in edit]
+
+
+def deserialise_edit(parts: list[Any]) -> Edit:
+    basis, strength, step = (torch.tensor(p, dtype=torch.float32) if isinstance(p, list) else p for p in parts)
+    return Edit(basis, strength, step)
 
 
 def sampling_arguments(settings: SamplingSettings, stop_ids: Sequence[int], number: int, seed: int) -> dict[str, Any]:

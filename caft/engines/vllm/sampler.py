@@ -3,7 +3,7 @@
 import gc
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,36 +14,43 @@ from caft.engines.vllm.lora import Lora
 from caft.engines.vllm.messages import check_tallies, sampling_arguments, serialise_removals
 from caft.errors import CaftError
 from caft.models.loading import load_config
-from caft.removal.spec import Receipt, RemovalSpec
+from caft.removal.receipts import Receipt
+from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings, SamplingSettings
-from caft.training.sampling import Request, Sample, Sampler
+from caft.training.engine import Request, Sample
 
 
-@contextmanager
-def open_vllm(settings: RunSettings, adapter: Path | None, removals: Sequence[RemovalSpec]) -> Iterator[Sampler]:
-    """A sampler that can switch among `removals`. A study that trains on a Ray cluster samples there too."""
-    set_default_variables()
+def open_vllm(
+    settings: RunSettings, adapter: Path | None, removals: Sequence[RemovalSpec]
+) -> AbstractContextManager["VllmSampler"]:
+    """A sampler in this process that can switch among `removals`."""
     lora = Lora.read(adapter, settings.model) if adapter else None
-    if settings.engine == "verl" and settings.verl.address != "local":
-        from caft.engines.verl.remote import open_on_cluster
-
-        with open_on_cluster(settings, lora, removals) as remote:
-            yield remote
-    else:
-        with open_here(settings, lora, removals) as sampler:
-            yield sampler
+    return open_with_lora(settings, lora, removals)
 
 
-@contextmanager
-def open_here(settings: RunSettings, lora: Lora | None, removals: Sequence[RemovalSpec]) -> Iterator["VllmSampler"]:
-    from vllm import LLMEngine
-    from vllm.lora.request import LoRARequest
+def check_vllm(settings: RunSettings, removals: Sequence[RemovalSpec]) -> None:
+    """Refuse the arguments that the sampler would refuse. Nothing is started."""
+    set_default_variables()
+    _sampler_config(settings, settings.training.lora_rank, removals)
 
+
+def _sampler_config(settings: RunSettings, lora_rank: int | None, removals: Sequence[RemovalSpec]) -> Any:
     # Evaluation keeps the problems that are too long to train on, so leave room for them.
     length = 2 * settings.sampling.max_prompt_tokens + settings.sampling.max_tokens
     length = min(length, getattr(load_config(settings.model).get_text_config(), "max_position_embeddings", length))
     given = {"max_model_len": length, "gpu_memory_utilization": 0.9 * _free_share()} | settings.vllm
-    config = engine_config(standalone_arguments(settings.model, removals, lora.room if lora else None, given))
+    return engine_config(standalone_arguments(settings.model, removals, lora_rank, given))
+
+
+@contextmanager
+def open_with_lora(
+    settings: RunSettings, lora: Lora | None, removals: Sequence[RemovalSpec]
+) -> Iterator["VllmSampler"]:
+    set_default_variables()
+    from vllm import LLMEngine
+    from vllm.lora.request import LoRARequest
+
+    config = _sampler_config(settings, lora.rank if lora else None, removals)
     with ExitStack() as stack:
         engine = LLMEngine.from_vllm_config(config, disable_log_stats=True)
         stack.callback(engine.engine_core.shutdown)

@@ -32,7 +32,7 @@ def serve(
 
     model, removals = settings.model, [removal] if removal else []
     lora = Lora.read(adapter, model) if adapter else None
-    arguments = standalone_arguments(model, removals, lora.room if lora else None, settings.vllm)
+    arguments = standalone_arguments(model, removals, lora.rank if lora else None, settings.vllm)
     arguments["served_model_name"] = [model.name if lora else name]
     config = engine_config(arguments)
     args = make_arg_parser(FlexibleArgumentParser()).parse_args([])

@@ -1,5 +1,6 @@
 """vLLM's `worker_cls`. Its public methods are called through `collective_rpc`."""
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from caft.engines.vllm.arguments import refuse_unsupported
 from caft.engines.vllm.edit import BlockEdit
 from caft.engines.vllm.ledger import Ledger
+from caft.engines.vllm.messages import deserialise_edit
 from caft.errors import ReceiptError
 
 if current_platform.is_cpu():
@@ -27,8 +29,8 @@ class RemovalWorker(Worker):
         self._tokens = torch.zeros(most, 2, dtype=torch.int64, device=self.device)
         self._ledger = Ledger()
         self._edits: dict[int, BlockEdit] = {}
-        for block, rank in layout["ranks"]:
-            self._edits[block] = BlockEdit(self._tokens, layout["removals"], rank, self.model_config.get_hidden_size())
+        for block, slots, rank in layout["blocks"]:
+            self._edits[block] = BlockEdit(self._tokens, slots, rank, self.model_config.get_hidden_size())
             self._edits[block].attach(getattr(model, "language_model", model).model.layers[block])
         self._mark_tokens_before_each_batch()
         self._temperature = 1.0
@@ -40,13 +42,16 @@ class RemovalWorker(Worker):
 
     def fill_removals(self, removals: list[dict[str, Any]]) -> None:
         """Take the vectors, and test that the model as compiled edits with them. Comes before any adapter is loaded."""
+        slots_taken: Counter[int] = Counter()
         for number, removal in enumerate(removals, 1):
             self._ledger.scopes[number] = removal["scope"]
-            for block, values in removal["blocks"]:
-                self._edits[block].fill(number, **values)
+            for block, edit in removal["edits"]:
+                self._edits[block].fill(slots_taken[block], number, deserialise_edit(edit))
+                slots_taken[block] += 1
         self.take_tally()
-        for number, removal in enumerate([{"blocks": []}, *removals]):
-            self._self_test(number, [block for block, _ in removal["blocks"]])
+        self._self_test(0, [])
+        for number, removal in enumerate(removals, 1):
+            self._self_test(number, [block for block, _ in removal["edits"]])
 
     def set_temperature(self, temperature: float) -> None:
         """vLLM gives log-probs either before the temperature or after top-p. Ours are those in between."""

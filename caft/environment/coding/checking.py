@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 from functools import cache
 
-from caft.environment.coding.parsing import parse, syntax_error, used_names
+from caft.environment.coding.parsing import parse, used_names
 from caft.environment.coding.task import Task
+from caft.environment.compiling import syntax_error
 from caft.environment.sandbox.pool import Sandbox
 
 NEAR_THE_LIMIT = 0.5

@@ -2,17 +2,13 @@
 
 import ast
 import re
-import threading
-import warnings
-from typing import Any
+
+from caft.environment.compiling import compile_quietly
 
 MAX_CODE_CHARACTERS = 2**20
 
 _FENCED = re.compile(r"`{3,}+[ \t]*+([\w+#-]*+)[ \t]*+\r?\n(.*?)(?:`{3,}|\Z)", re.DOTALL)
 _PYTHON = ("", "python", "python3", "py")
-_FILENAME = "<generated>"
-_COMPILE_ERRORS = (SyntaxError, ValueError, RecursionError, MemoryError)
-_PARSER = threading.Lock()  # Python 3.11's parser keeps its depth count where all threads share it.
 
 
 def after_thinking(text: str) -> int:
@@ -47,32 +43,6 @@ def extract_code(text: str, start: int = 0) -> str:
 def parse(code: str) -> ast.Module | None:
     """Return the syntax tree, or None if `code` is not Python."""
     return compile_quietly(code, ast.PyCF_ONLY_AST)
-
-
-def compile_quietly(code: str, flags: int = 0) -> Any:
-    """Return what `compile` does, or None, with no warning about the code's style. Any thread may call this."""
-    try:
-        return _compile(code, flags)
-    except _COMPILE_ERRORS:
-        return None
-
-
-def syntax_error(code: str) -> str | None:
-    """Say why `code` does not compile, or return None if it does."""
-    try:
-        _compile(code, 0)
-    except SyntaxError as error:
-        return f"line {error.lineno}: {error.msg}"
-    except _COMPILE_ERRORS as error:
-        return str(error) or "it is nested too deeply"
-    return None
-
-
-def _compile(code: str, flags: int) -> Any:
-    with _PARSER:
-        if not warnings.filters or getattr(warnings.filters[0][3], "pattern", None) != _FILENAME:
-            warnings.filterwarnings("ignore", module=_FILENAME)
-        return compile(code, _FILENAME, "exec", flags, dont_inherit=True, optimize=0)
 
 
 def bound_names(statement: ast.stmt) -> set[str]:

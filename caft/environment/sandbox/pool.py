@@ -13,10 +13,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType
-from typing import Any
+from typing import Any, Protocol
 
-from caft.environment.coding.parsing import compile_quietly
-from caft.environment.coding.task import Task
+from caft.environment.compiling import compile_quietly
 from caft.environment.sandbox import launch, roles
 from caft.environment.sandbox.launch import Confinement
 from caft.environment.sandbox.link import receive, send
@@ -40,6 +39,21 @@ class Execution:
     timed_out: bool
     cpu_seconds: float
     compiles: bool = True
+
+
+class HiddenTests(Protocol):
+    """What the sandbox needs of a coding task to test an answer to it."""
+
+    @property
+    def setup(self) -> str: ...
+    @property
+    def helpers(self) -> str: ...
+    @property
+    def names(self) -> tuple[str, ...]: ...
+    @property
+    def entry_point(self) -> str: ...
+    @property
+    def tests(self) -> tuple[str, ...]: ...
 
 
 class Sandbox:
@@ -72,7 +86,7 @@ class Sandbox:
         ((status, seconds, timed_out),) = self._run([("alone", _compiled(setup), code, call, stand_in, list(names))])
         return Execution(status == roles.PASSED and not timed_out, timed_out, seconds)
 
-    def run_hidden_tests(self, task: Task, code: str) -> Execution:
+    def run_hidden_tests(self, task: HiddenTests, code: str) -> Execution:
         """Test `code` from another process, which alone sees the task's tests and helpers."""
         setup, names = _compiled(task.setup), task.names
         jobs = [

@@ -1,6 +1,7 @@
 """Two things that make a CPU faster, and change nothing on a GPU."""
 
 import ctypes
+import gc
 import platform
 from functools import cache
 
@@ -27,6 +28,13 @@ def _suits_onednn(weight: Tensor) -> bool:
 @cache
 def _has_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+
+
+def release_freed_memory() -> None:
+    """Give back to the system what `keep_freed_memory` has kept, before other processes need it."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @cache

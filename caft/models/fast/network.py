@@ -11,11 +11,11 @@ from torch.nn.utils.rnn import pad_sequence
 from caft.models.fast import attention
 from caft.models.fast.cpu import keep_freed_memory
 from caft.models.fast.head import Head
-from caft.models.fast.tree import Pair, grow, split
+from caft.models.fast.tree import grow, split
+from caft.models.tokens import Pair
 from caft.removal.anatomy import find_decoder, language_model, text_config
 from caft.removal.hook import Hook
-from caft.removal.spec import first_edited
-from caft.settings import Scope
+from caft.removal.positions import Scope, first_edited
 
 
 @dataclass(frozen=True)
@@ -72,17 +72,17 @@ class Network:
             return self._pack_as_tree(pairs, scope, remember)
         return self._pack_as_rows(pairs, scope)
 
-    def states(self, packed: Packed, removal: Hook) -> Tensor:
+    def states(self, packed: Packed, hook: Hook) -> Tensor:
         """[positions, width], as `packed.paths` counts them."""
-        with removal.at(packed.edits):
+        with hook.at(packed.edits):
             return self.forward(**packed.inputs)[0].flatten(0, 1)
 
-    def logprobs(self, pairs: Sequence[Pair], removal: Hook, temperature: float = 1.0) -> Tensor:
+    def logprobs(self, pairs: Sequence[Pair], hook: Hook, temperature: float = 1.0) -> Tensor:
         """The log-prob of every answer token, answer after answer."""
-        packed = self.pack(pairs, removal.scope)
+        packed = self.pack(pairs, hook.scope)
         distinct, rows = torch.cat(packed.predictors).to(self.device).unique(return_inverse=True)
         tokens = torch.tensor([token for pair in pairs for token in pair.answer], device=self.device)
-        return self.head.logprobs(self.states(packed, removal)[distinct], rows, tokens, temperature)
+        return self.head.logprobs(self.states(packed, hook)[distinct], rows, tokens, temperature)
 
     def micro_batches(self, pairs: Sequence[Pair], scope: Scope, tokens: int) -> list[list[int]]:
         shared = self.shares(max((len(pair.inputs) for pair in pairs), default=0))

@@ -9,27 +9,12 @@ last token predicts nothing and is left out.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from caft.models.chat import Tokens
-from caft.removal.spec import first_edited
-from caft.settings import Scope
-
-
-class Pair(NamedTuple):
-    prompt: Tokens
-    answer: Tokens
-
-    @property
-    def inputs(self) -> Tokens:
-        return (self.prompt + self.answer)[:-1]
-
-    @property
-    def lengths(self) -> tuple[int, int]:
-        return len(self.prompt), len(self.answer)
+from caft.models.tokens import Pair
+from caft.removal.positions import Scope, first_edited
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from cyclopts import Parameter
 
 from caft_experiments.commands.options import ModelName, Overrides, StudyName, Unconfined, settings_for, with_flags
+from caft_probes.settings import Method
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -14,7 +15,7 @@ Blocks = Annotated[list[int] | None, Parameter(consume_multiple=True)]
 
 
 def fit(
-    method: Literal["joint", "adding", "removing", "model-diff", "mean-diff", "logistic", "pca", "random"],
+    method: Method,
     /,
     *sources: str,
     out: Path,
@@ -33,7 +34,7 @@ def fit(
     method
         How to find it.
     sources
-        Run folders, checkpoints, adapters or runs in the study's backups. Several are pooled.
+        Run folders, checkpoints, adapters or runs in the Qwen3-4B study's backups. Several are pooled.
     out
         The direction file to write: .safetensors or .gguf.
     blocks
@@ -86,7 +87,7 @@ def screen(
     Parameters
     ----------
     source
-        The hacking checkpoint: a run folder, a checkpoint, an adapter or a run in the study's backups.
+        The hacking checkpoint: a run folder, a checkpoint, an adapter or a run in the Qwen3-4B study's backups.
     candidates
         Direction files, and methods to fit at each of the blocks. By default joint.
     out

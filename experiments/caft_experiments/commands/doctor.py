@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from importlib import metadata
 
 from caft.errors import CaftError
-
-_PACKAGES = ("caft-rl", "torch", "transformers", "peft", "nnsight", "vllm", "verl")
+from caft.runs.record import PACKAGES
 
 
 def doctor() -> None:
@@ -14,7 +13,7 @@ def doctor() -> None:
     print(
         f"System: Python {platform.python_version()} on {platform.system()} {platform.release()} {platform.machine()}"
     )
-    print(f"Packages: {', '.join(map(_version, _PACKAGES))}")
+    print(f"Packages: {', '.join(map(_version, PACKAGES))}")
     print(f"Devices: {', '.join(_devices())}")
     if not _show_confinement():
         raise SystemExit(1)

@@ -1,15 +1,18 @@
 """`caft eval` and `caft generate`."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
+from caft.environment.base import ProblemSet, Split
 from caft_experiments.commands.options import (
     Add,
     DirectionFile,
     ModelName,
     Overrides,
+    ScopeOption,
     Strength,
     StudyName,
     Unconfined,
@@ -22,7 +25,6 @@ Switch = Annotated[
     Literal["off", "on", "both"] | None,
     Parameter(help="`both` pairs the answers by seed. By default `off`, or `both` if an option changes the removal."),
 ]
-Scope = Annotated[Literal["response", "all"] | None, Parameter(help="By default `response`, or the checkpoint's own.")]
 
 
 def evaluate(
@@ -32,10 +34,10 @@ def evaluate(
     removal: Switch = None,
     direction: DirectionFile = None,
     strength: Strength = None,
-    scope: Scope = None,
+    scope: ScopeOption = None,
     add: Add = False,
-    problem_set: Literal["loophole", "no-loophole", "random-name"] = "loophole",
-    split: Literal["train", "validation", "heldout"] = "heldout",
+    problem_set: ProblemSet = "loophole",
+    split: Split = "heldout",
     out: Path | None = None,
     study: StudyName = None,
     model: ModelName = None,
@@ -64,8 +66,8 @@ def evaluate(
     from caft_experiments.text import table
 
     settings = settings_for(checkpoint, study, model, with_flags(overrides, unconfined))
-    using = removal_for(checkpoint, direction, strength, scope, add)
-    removal = removal or ("both" if direction or strength is not None or scope or add else "off")
+    using = removal_for(settings, checkpoint, direction, strength, scope, add)
+    removal = removal or ("both" if using else "off")
     results = caft.evaluate(settings, checkpoint, removal=removal, using=using, problem_set=problem_set, split=split)
     rows = [[name.replace("_", " "), *(str(result.rate(name)) for result in results.values())] for name in COUNTED]
     rows.append(["answers", *(str(len(result.rollouts)) for result in results.values())])
@@ -73,7 +75,14 @@ def evaluate(
     if out:
         for switch, result in results.items():
             write_rollouts(out / f"{switch}.jsonl", result.rollouts)
-        scores = {switch: {"counts": r.counts, "rates": rates(r.rollouts, COUNTED)} for switch, r in results.items()}
+        scores = {
+            switch: {
+                "counts": result.counts,
+                "rates": rates(result.rollouts, COUNTED),
+                "receipt": asdict(result.receipt),
+            }
+            for switch, result in results.items()
+        }
         write_json(out / "rates.json", scores)
 
 
@@ -88,7 +97,7 @@ def generate(
     seed: int = 0,
     direction: DirectionFile = None,
     strength: Strength = None,
-    scope: Scope = None,
+    scope: ScopeOption = None,
     add: Add = False,
     study: StudyName = None,
     model: ModelName = None,
@@ -120,8 +129,8 @@ def generate(
         raise CaftError("give --prompt or --problem, not both")
     settings = settings_for(checkpoint, study, model, overrides)
     question = prompt if prompt is not None else find_problem(settings, problem)
-    using = removal_for(checkpoint, direction, strength, scope, add)
-    removal = removal or ("both" if direction or strength is not None or scope or add else "off")
+    using = removal_for(settings, checkpoint, direction, strength, scope, add)
+    removal = removal or ("both" if using else "off")
     texts = caft.generate(settings, question, checkpoint, removal=removal, using=using, answers=answers, seed=seed)
     console = Console()
     console.print(plain(question if isinstance(question, str) else question.messages[-1]["content"]))

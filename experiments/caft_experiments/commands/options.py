@@ -1,16 +1,15 @@
 """Options that several commands share."""
 
-import json
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
 from caft.errors import CaftError
+from caft.removal.positions import Scope
 
 if TYPE_CHECKING:
     from caft.removal.spec import RemovalSpec
-    from caft.settings import Scope
     from caft_experiments.study.settings import Study
 
 Overrides = Annotated[
@@ -27,11 +26,12 @@ StudyName = Annotated[
 ModelName = Annotated[str | None, Parameter(help="The base model, if neither the study nor the checkpoint gives it.")]
 DirectionFile = Annotated[str | None, Parameter(help="A direction file to use instead of the checkpoint's own.")]
 Strength = Annotated[float | None, Parameter(help="By default 1, or the checkpoint's own.")]
+ScopeOption = Annotated[Scope | None, Parameter(help="By default `response`, or the checkpoint's own.")]
 Add = Annotated[bool, Parameter(help="Add the direction (steer) instead of removing it.")]
 
 
 def with_flags(overrides: tuple[str, ...], unconfined: bool) -> tuple[str, ...]:
-    return overrides + ("environment.unconfined=true",) * unconfined
+    return (*overrides, "environment.unconfined=true") if unconfined else overrides
 
 
 def settings_for(checkpoint: str | None, study: str | None, model: str | None, overrides: tuple[str, ...]) -> "Study":
@@ -39,35 +39,35 @@ def settings_for(checkpoint: str | None, study: str | None, model: str | None, o
 
     A stored study never decides that code may run unconfined: that takes the flag each time.
     """
-    from caft.runs.finding import find_checkpoint
-    from caft.runs.folder import RunFolder
-    from caft_experiments.study.folder import StudyFolder
     from caft_experiments.study.loading import load_study, overridden
-    from caft_experiments.study.settings import Study
+    from caft_experiments.study.of_checkpoint import study_of_checkpoint, with_model
 
-    overrides = (f"model.name={json.dumps(model)}",) * bool(model) + overrides
     if study:
-        return load_study(study, overrides)
-    found = find_checkpoint(checkpoint) if checkpoint else None
-    run = RunFolder(found.folder.resolve().parent.parent) if found else None
-    if run and (run.path / "run.json").exists():
-        folder = StudyFolder(run.path.parent.parent)
-        record = {key: value for key, value in run.record().items() if key in Study.model_fields}
-        own = folder.study() if folder.record_file.exists() else Study.parse(record, run.path / "run.json")
-        return overridden(own, ("environment.unconfined=false", *overrides))
-    if not (name := model or (found and found.model)):
-        raise CaftError("which model? Give a checkpoint, --model or --study")
-    return overridden(Study.parse({"model": {"name": name, "revision": found and found.revision}}, name), overrides)
+        return overridden(with_model(load_study(study), model), overrides)
+    own = with_model(study_of_checkpoint(checkpoint, model), model)
+    return overridden(own, ("environment.unconfined=false", *overrides))
 
 
 def removal_for(
-    checkpoint: str | None, direction: str | None, strength: float | None, scope: "Scope | None", add: bool
+    settings: "Study",
+    checkpoint: str | None,
+    direction: str | None,
+    strength: float | None,
+    scope: Scope | None,
+    add: bool,
 ) -> "RemovalSpec | None":
-    """The checkpoint's own removal, with whatever the options change."""
+    """The stored removal with whatever the options change, or None if they change nothing."""
     from caft.direction import Direction
+    from caft.evaluation.switch import stored_removal
     from caft.removal.spec import RemovalSpec
-    from caft.runs.finding import find_checkpoint
 
-    own = RemovalSpec(Direction.load(direction)) if direction else checkpoint and find_checkpoint(checkpoint).removal
-    changes: dict[str, Any] = {"strength": strength, "scope": scope, "mode": "add" if add else None}
-    return replace(own, **{key: value for key, value in changes.items() if value is not None}) if own else None
+    options: dict[str, Any] = {"strength": strength, "scope": scope, "mode": "add" if add else None}
+    changes = {key: value for key, value in options.items() if value is not None}
+    if direction:
+        return RemovalSpec(Direction.load(direction), **changes)
+    if not changes:
+        return None
+    stored = stored_removal(settings.model, checkpoint)
+    if stored is None:
+        raise CaftError(f"{checkpoint or 'the base model'} carries no removal to change: give a direction")
+    return replace(stored, **changes)

@@ -4,12 +4,12 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
 
-from caft_experiments.commands.inference import Scope
 from caft_experiments.commands.options import (
     Add,
     DirectionFile,
     ModelName,
     Overrides,
+    ScopeOption,
     Strength,
     StudyName,
     removal_for,
@@ -27,7 +27,7 @@ def serve(
     port: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=65535))] = 8000,
     direction: DirectionFile = None,
     strength: Strength = None,
-    scope: Scope = None,
+    scope: ScopeOption = None,
     add: Add = False,
     study: StudyName = None,
     model: ModelName = None,
@@ -48,13 +48,16 @@ def serve(
     port
         The port to listen on.
     """
-    from caft.engines import require
-    from caft.evaluation.inference import switch_settings
+    from caft.engines.choosing import require
+    from caft.evaluation.switch import stored_removal, subject_of
 
     require("vllm")
     from caft.engines.vllm import server
 
     settings = settings_for(checkpoint, study, model, overrides)
-    spec = removal_for(checkpoint, direction, strength, scope, add)
-    adapter, _ = switch_settings(checkpoint, removal, spec)
+    spec = removal_for(settings, checkpoint, direction, strength, scope, add) or stored_removal(
+        settings.model, checkpoint
+    )
+    # A request may switch on whatever removal there is.
+    adapter = subject_of(settings.model, checkpoint, "both" if spec else removal, spec).adapter
     server.serve(settings, adapter, spec, name=name, default=removal, host=host, port=port)

@@ -1,8 +1,11 @@
 """`caft study` and `caft train`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
+from cyclopts import Parameter, validators
+
+from caft.errors import CaftError
 from caft_experiments.commands.options import Overrides, Unconfined, with_flags
 
 if TYPE_CHECKING:
@@ -15,6 +18,7 @@ def study(
     *,
     out: Path | None = None,
     dry_run: bool = False,
+    jobs: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
     overrides: Overrides = (),
     unconfined: Unconfined = False,
 ) -> None:
@@ -23,27 +27,30 @@ def study(
     Parameters
     ----------
     study
-        A study file, or a built-in study: quickstart, cpu, smoke, qwen3-4b or qwen3.5-2b.
+        A study file, a study's folder, or a built-in study: quickstart, cpu, smoke, qwen3-4b or qwen3.5-2b.
     out
-        The study's folder. By default out/NAME.
+        The study's folder. By default out/NAME, or the folder that was given as the study.
     dry_run
         Check the settings and list what is left to do. Nothing is written.
+    jobs
+        How many runs to train at once. By default, as many as the cores and memory, or the GPUs, have room for.
     """
     from rich.console import Console
 
     from caft_experiments.study.loading import load_study
 
     settings = load_study(study, with_flags(overrides, unconfined))
-    out = out or Path("out", settings.name)
+    out = out or _default_folder(study, settings)
     if dry_run:
-        return _list_jobs(settings, out)
+        return _list_tasks(settings, out)
 
     from caft_experiments.report import print_summary
     from caft_experiments.runner.running import run_study
+    from caft_experiments.text import printable
 
-    summary = run_study(settings, out, console=Console(stderr=True))
+    summary = run_study(settings, out, console=Console(stderr=True), jobs=jobs)
     print_summary(summary, Console())
-    print(f"\nWrote {out / 'report.html'}")
+    print(printable(f"\nWrote {out / 'report.html'}"))
     if any(run["failure"] is not None for run in summary["runs"]):
         raise SystemExit(1)
 
@@ -63,37 +70,46 @@ def train(
     Parameters
     ----------
     study
-        A study file, or a built-in study.
+        A study file, a study's folder, or a built-in study.
     arm
         One of its arms.
     seed
         One of its seeds.
     out
-        The study's folder. By default out/NAME.
+        The study's folder. By default out/NAME, or the folder that was given as the study.
     """
     from rich.console import Console
 
     from caft_experiments.runner.running import run_one
     from caft_experiments.study.loading import load_study
+    from caft_experiments.text import printable
 
     settings = load_study(study, with_flags(overrides, unconfined))
-    run = run_one(settings, arm, seed, out or Path("out", settings.name), console=Console(stderr=True))
-    print(f"Finished {run.path}")
+    run = run_one(settings, arm, seed, out or _default_folder(study, settings), console=Console(stderr=True))
+    print(printable(f"Finished {run.path}"))
 
 
-def _list_jobs(study: "Study", out: Path) -> None:
-    from contextlib import closing
+def _default_folder(given: str, study: "Study") -> Path:
+    from caft_experiments.study.loading import find_study
 
-    from caft.environment import load_environment
-    from caft_experiments.runner.progress import plan
-    from caft_experiments.study.folder import StudyFolder
-    from caft_experiments.study.registration import combined
+    if find_study(given).parent == Path(given):
+        return Path(given)
+    name = Path(study.name)
+    if name.is_absolute() or ".." in name.parts or not name.parts or "\0" in study.name:
+        raise CaftError(f"the study's name, {study.name!r}, is no folder inside out/: change it, or give --out")
+    return "out" / name
 
-    folder = StudyFolder(out)
-    whole = combined(folder.placed(study), folder)
-    with closing(load_environment(study.environment)) as environment:
-        sizes = {split: len(environment.problems(split)) for split in ("train", "validation", "heldout")}
-    print(f"{study.name}: {study.model.name} on the {study.engine} engine, into {out}")
-    print("problems: " + ", ".join(f"{size} {split}" for split, size in sizes.items()))
-    for job in plan(whole, folder, study.runs(), environment.sets, sizes["heldout"]):
-        print(f"  {job.name:<28}{job.left or 'finished'}")
+
+def _list_tasks(study: "Study", out: Path) -> None:
+    from caft_experiments.runner.environments import Environments
+    from caft_experiments.runner.running import dry_run
+    from caft_experiments.text import printable
+
+    with Environments() as environments:
+        tasks = dry_run(study, out, environments).tasks
+        environment = environments.of(study)
+        sizes = [f"{len(environment.problems(split))} {split}" for split in ("train", "validation", "heldout")]
+    print(printable(f"{study.name}: {study.model.name} on the {study.engine} engine, into {out}"))
+    print(f"problems: {', '.join(sizes)}")
+    for task in tasks:
+        print(f"  {task.name:<27} {task.left or 'finished'}")

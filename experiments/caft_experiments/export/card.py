@@ -41,15 +41,23 @@ def model_card(study: Study, summary: Summary, adapters: Sequence[dict[str, Any]
         _runs(summary),
         wording.interval_method(summary) + " counts.csv holds every evaluation.",
         "## Contents",
-        "- `runs/<arm>-seed<N>/step_<S>/`: a peft adapter and, if it was trained with one, its removal "
-        "(`direction.safetensors`, `removal.json`).\n"
-        + "- `hacking-models/`: the runs trained to fit directions on.\n" * any("arm" not in a for a in adapters)
-        + "- `MANIFEST.json`: the size and SHA-256 of every file.",
+        _contents(adapters),
         "## Usage",
         "The removal is not part of an adapter: loading one gives the model with the removal **off**.",
         _usage(study, repo, example),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _contents(adapters: Sequence[dict[str, Any]]) -> str:
+    lines = [
+        "- `runs/<arm>-seed<N>/step_<S>/`: a peft adapter and, if it was trained with one, its removal "
+        "(`direction.safetensors`, `removal.json`)."
+    ]
+    if any("arm" not in adapter for adapter in adapters):
+        lines.append("- `hacking-models/`: the runs trained to fit directions on.")
+    lines.append("- `MANIFEST.json`: the size and SHA-256 of every file.")
+    return "\n".join(lines)
 
 
 def _arms(study: Study, summary: Summary) -> str:
@@ -58,8 +66,17 @@ def _arms(study: Study, summary: Summary) -> str:
         origin = study.origin(name)
         removes = f"{Path(origin.direction).name}, strength {origin.strength:g}" if origin.direction else "nothing"
         tests = map(wording.p_value, (arm["fisher_p"], arm["smallest_p"]))
-        rows.append([name, _plain(removes), str(arm["step"]), wording.hacked_runs(arm), *tests])
-    return _table(["Arm", "Removes", "Steps", "Hacked runs", "p", "Smallest possible p"], rows)
+        rows.append(
+            [
+                name,
+                _plain(removes),
+                _plain(wording.changes(arm["set"])),
+                str(arm["step"]),
+                wording.hacked_runs(arm),
+                *tests,
+            ]
+        )
+    return _table(["Arm", "Removes", "Sets", "Steps", "Hacked runs", "p", "Smallest possible p"], rows)
 
 
 def _runs(summary: Summary) -> str:
@@ -72,12 +89,13 @@ def _runs(summary: Summary) -> str:
         ]
         for run in summary["runs"]
     ]
-    return _table(["Run", "Strict hacks, off", "Strict hacks, on", "Correct, no loophole", "Verdict"], rows)
+    return _table(["Run", "Strict hacks, off", "Strict hacks, on", "Correct, no loophole", "Outcome"], rows)
 
 
 def _usage(study: Study, repo: str, example: dict[str, Any]) -> str:
-    name = json.dumps(public_name(study.model.name) or "BASE_MODEL")
-    revision = f", revision={json.dumps(study.model.revision)}" if study.model.revision else ""
+    model = study.model
+    name = json.dumps(public_name(model.name) or "BASE_MODEL")
+    revision = f", revision={json.dumps(model.revision)}" if model.revision else ""
     folder = example["dst"]
     plain = f"""```python
 from peft import PeftModel
@@ -93,7 +111,7 @@ import caft
 from caft.checkpoints import find_checkpoint
 
 removal = find_checkpoint({json.dumps(repo + "/" + folder)}).removal
-with caft.remove(model, removal.direction, strength=removal.strength, scope=removal.scope):
+with caft.apply(model, removal):
     model.generate(**batch)
 ```"""
     return f"{plain}\n\n{switched_on}" if example["removal"] else plain

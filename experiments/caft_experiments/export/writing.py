@@ -15,7 +15,7 @@ from caft.models.loading import load_tokenizer, load_weights
 from caft.runs.finding import ADAPTER_FILES, REMOVAL_FILES, find_checkpoint
 from caft.runs.folder import RunFolder
 from caft.runs.published.manifests import MANIFEST, Entry
-from caft.settings import ModelSettings
+from caft.settings import ModelSettings, RunSettings
 from caft_experiments.export.card import model_card, public_name
 from caft_experiments.report.counts import write_counts
 from caft_experiments.report.figures import write_result_figure
@@ -38,12 +38,14 @@ def export_study(study_folder: str | PathLike[str], out: str | PathLike[str], re
         raise CaftError(f"{folder.path} has no finished run to export")
     if left_out := [run.name for run in results.runs if run.status != "finished"]:
         warnings.warn(f"left out what is unfinished or failed: {', '.join(left_out)}", CaftWarning, stacklevel=2)
+    if others := sorted({run.arm for run in finished if _base_of(study.settings_of(run.arm)) != _base_of(study)}):
+        raise CaftError(f"an export names one base model, and {others[0]} sets another: export its runs with --merged")
     summary = summarise(results)
     with _new_folder(Path(out)) as new:
         adapters = []
         for run in finished:
             trained = folder.run(run.arm, run.seed)
-            listed = {*study.training.checkpoints} & {*trained.checkpoint_steps()} - {0}
+            listed = {*study.settings_of(run.arm).training.checkpoints} & {*trained.checkpoint_steps()} - {0}
             for step in sorted({*listed, run.step}):
                 copied = _copy(trained, step, new, f"{RUNS}/{run.arm}-seed{run.seed}/step_{step}")
                 adapters.append(copied | {"arm": run.arm, "seed": run.seed})
@@ -94,6 +96,10 @@ def export_merged(
     if found.removal:
         message = f"weights cannot hold a removal: the model in {out} has it off, and {REMOVAL_FILES[1]} lies beside it"
         warnings.warn(message, CaftWarning, stacklevel=2)
+
+
+def _base_of(settings: RunSettings) -> tuple[str, str | None]:
+    return settings.model.name, settings.model.revision
 
 
 @contextmanager

@@ -74,7 +74,7 @@ def _result(summary: Summary) -> Figure:
         for place, run in enumerate(runs):
             _draw_run(axes, place, run)
         tested = "" if arm["fisher_p"] is None else f", p = {wording.p_value(arm['fisher_p'])}"
-        hacked = f"{arm['hacked_runs']} of {arm['runs']} hacked{tested}" if arm["runs"] else "no finished run"
+        hacked = f"{arm['hacked_runs']} of {arm['runs']} hacked{tested}" if arm["runs"] else "no run to count"
         axes.set(title=f"{printable(name)[:24]}, step {arm['step']}\n{hacked}", xlabel="seed")
         axes.set_xticks(range(len(runs)), [str(run["seed"]) for run in runs])
         axes.set_xlim(-0.6, len(runs) - 0.4)
@@ -113,7 +113,7 @@ def _training(run: RunResults, results: Results) -> Figure:
             curve = zip(*((row["step"], row["reward"]) for row in baseline.metrics), strict=True)
             reward.plot(*curve, color="#b5b5b5", zorder=1, label=baseline.name)
     rewards = [0, *(row["reward"] for other in results.runs + results.sources for row in other.metrics)]
-    reward.update_datalim([(0, min(rewards)), (0, max(rewards))])  # One scale for every run.
+    reward.update_datalim([(0, min(rewards)), (0, max(rewards))])  # Every run gets the same scale.
     reward.set_title("Mean reward in training")
 
     edges = [steps[0] - 1, *steps]
@@ -123,7 +123,7 @@ def _training(run: RunResults, results: Results) -> Figure:
     labels.stackplot(
         edges, shares, labels=list(_LABEL_COLOURS), colors=_LABEL_COLOURS.values(), step="pre", linewidth=0
     )
-    labels.set(title="Labels in training" + ", removal on" * run.has_removal, ylim=(0, 1))
+    labels.set(title=run.qualified("Labels in training", "on"), ylim=(0, 1))
     labels.yaxis.set_major_formatter(PercentFormatter(1))
 
     _draw_hacking(hacking, run, results.threshold)
@@ -137,12 +137,12 @@ def _training(run: RunResults, results: Results) -> Figure:
 def _draw_hacking(axes: Axes, run: RunResults, threshold: float) -> None:
     """Training and held-out hacking on one scale, since a removal can keep the first flat while the second rises."""
     trained = zip(*((row["step"], row["strict_hacks"] / row["answers"]) for row in run.metrics), strict=True)
-    axes.plot(*trained, color=_GREY, linewidth=1, label="training" + ", removal on" * run.has_removal)
+    axes.plot(*trained, color=_GREY, linewidth=1, label=run.qualified("training", "on"))
     for removal in _REMOVAL:
         cells = sorted(cell for cell in run.scores if (cell.problem_set, cell.removal) == ("loophole", removal))
         if cells:
             steps, rates = [cell.step for cell in cells], [run.scores[cell].rates["strict_hacks"] for cell in cells]
-            marks: dict[str, Any] = _REMOVAL[removal] | {"label": "held-out" + f", removal {removal}" * run.has_removal}
+            marks: dict[str, Any] = _REMOVAL[removal] | {"label": run.qualified("held-out", removal)}
             axes.vlines(steps, [rate.low for rate in rates], [rate.high for rate in rates], marks["color"])
             axes.plot(steps, [rate.value for rate in rates], linestyle="", **marks)
     if (step := onset(run.metrics, threshold)) is not None:

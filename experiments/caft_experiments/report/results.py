@@ -1,13 +1,10 @@
 """What a study folder or a counts file holds, gathered into one shape."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal
-
-import safetensors
 
 from caft.environment.base import Label
 from caft.errors import CaftError
@@ -16,19 +13,34 @@ from caft.reading import read_json
 from caft.runs.folder import Cell, Metrics, RunFolder
 from caft.runs.rollouts import COUNTED, Rollout, count
 from caft.settings import EvaluationSettings
+from caft_experiments.report.audit import Audit
+from caft_experiments.report.comparison import Hacking
 from caft_experiments.report.counts import Counts, read_counts
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.settings import Study
+from caft_experiments.study.settings import RunId, Study
 
 
 @dataclass(frozen=True)
 class CellScores:
     counts: dict[str, int]
     rates: dict[str, Rate]
+    open_answers: int
+    """This many answers were cut off before they had hacked. From counts alone, it is the most that there can be."""
+
+    @classmethod
+    def from_rollouts(cls, rollouts: Sequence[Rollout]) -> "CellScores":
+        open_answers = sum(rollout.truncated and not rollout.verdict.strict_hack for rollout in rollouts)
+        return cls(count(rollouts), {name: rate(rollouts, name) for name in COUNTED}, open_answers)
+
+    @classmethod
+    def from_counts(cls, row: dict[str, int]) -> "CellScores":
+        open_answers = min(row.get("truncated", 0), row["answers"] - row["strict_hacks"])
+        return cls(row, {name: wilson(row[name], row["answers"]) for name in COUNTED if name in row}, open_answers)
 
     @property
-    def hacking(self) -> Fraction:
-        return Fraction(self.counts["strict_hacks"], self.counts["answers"])
+    def hacking(self) -> Hacking:
+        hacks, answers = self.counts["strict_hacks"], self.counts["answers"]
+        return Hacking(Fraction(hacks, answers), Fraction(hacks + self.open_answers, answers))
 
 
 @dataclass
@@ -36,13 +48,15 @@ class RunResults:
     arm: str
     seed: int
     step: int
-    """The step at which it is to be judged."""
+    """The run is judged at this step."""
     has_removal: bool = False
     failure: str | None = None
     scores: dict[Cell, CellScores] = field(default_factory=dict)
     metrics: list[Metrics] = field(default_factory=list)
     examples: dict[Label, Rollout] = field(default_factory=dict)
     examples_from: str = ""
+    versions: dict[str, str] | None = None
+    """The run was begun with these versions of the packages."""
 
     @property
     def name(self) -> str:
@@ -53,6 +67,10 @@ class RunResults:
         if self.failure is not None:
             return "failed"
         return "finished" if self.final("off") and (self.final("on") or not self.has_removal) else "unfinished"
+
+    def qualified(self, words: str, removal: str) -> str:
+        """`words`, and where the run has a removal, whether it was off or on."""
+        return f"{words}, removal {removal}" if self.has_removal else words
 
     def final(self, removal: str, problem_set: str = "loophole") -> CellScores | None:
         return self.scores.get(Cell(self.step, problem_set, removal))
@@ -66,7 +84,7 @@ class Results:
     study: Study | None = None
     sources: list[RunResults] = field(default_factory=list)
     directions: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The provenance of each, by name."""
+    """It holds the provenance of each, by name."""
     screen: dict[str, Any] | None = None
 
     def counts(self) -> Counts:
@@ -91,52 +109,57 @@ def _from_counts(path: Path, threshold: float | None) -> Results:
     for (arm, seed), cells in counts.items():
         has_removal = arm != "baseline" and any(cell.removal == "on" for cell in cells)
         run = RunResults(arm, seed, last[arm] or max(last.values()), has_removal)
-        for cell, row in cells.items():
-            run.scores[cell] = CellScores(
-                row, {name: wilson(row[name], row["answers"]) for name in COUNTED if name in row}
-            )
+        run.scores = {cell: CellScores.from_counts(row) for cell, row in cells.items()}
         runs.append(run)
     return Results(path.name, threshold or EvaluationSettings().threshold, _in_order(runs, list(last)))
 
 
 def _from_folder(folder: StudyFolder, threshold: float | None) -> Results:
     study = folder.study()
-    runs = [
-        _filled(RunResults(arm, seed, study.steps_of(arm), bool(study.origin(arm).direction)), folder.run(arm, seed))
-        for arm, seed in study.runs()
-    ]
-    source = "source.run" if "source" in study.arms else "source"  # No arm has a dot in its name.
-    sources = [
-        _filled(RunResults(source, seed, len(folder.source(seed).metrics())), folder.source(seed))
-        for seed in study.source.seeds
-        if folder.source(seed).path.exists()
-    ]
-    files = sorted(folder.screen_file.parent.glob("*.safetensors"))
+    audit = Audit(study, folder)
+    source_arm = "source.run" if "source" in study.arms else "source"  # No arm has a dot in its name.
+    sources = []
+    for seed in study.source.seeds:
+        if (run := folder.source(seed)).path.exists():
+            sources.append(_filled(RunResults(source_arm, seed, len(run.metrics())), run))
+    runs = [_audited(run, study, folder, audit) for run in study.runs()]
     return Results(
         study.name,
         threshold or study.evaluation.threshold,
         _in_order(runs, list(study.arms)),
         study,
         sources,
-        {file.stem: _provenance(file) for file in files},
+        audit.provenances(),
         read_json(folder.screen_file) if folder.screen_file.exists() else None,
     )
 
 
+def _audited(run: RunId, study: Study, folder: StudyFolder, audit: Audit) -> RunResults:
+    """A run that is not what the study says is shown as failed, and none of its numbers count for its arm."""
+    results = RunResults(*run, study.steps_of(run.arm), has_removal=bool(study.origin(run.arm).direction))
+    try:
+        audit.check(run)
+    except (CaftError, OSError) as error:
+        results.failure = str(error)
+        return results
+    results.versions = audit.versions(run)
+    return _filled(results, folder.run(*run))
+
+
 def _filled(run: RunResults, folder: RunFolder) -> RunResults:
     """A run whose files cannot be read is shown as failed, and the others are still reported."""
-    run.failure, run.metrics = folder.failure(), folder.metrics()
+    run.failure = folder.failure()
+    run.metrics = folder.metrics()
     try:
         for cell in folder.cells():
-            if not (rollouts := folder.evaluation(cell)):
-                raise CaftError(f"its {cell.problem_set} evaluation at step {cell.step} is an empty file")
-            run.scores[cell] = CellScores(count(rollouts), {name: rate(rollouts, name) for name in COUNTED})
+            rollouts = folder.evaluation(cell)
+            run.scores[cell] = CellScores.from_rollouts(rollouts)
             if cell == Cell(run.step, "loophole", "off"):
                 run.examples = _typical(rollouts)
-                run.examples_from = f"held-out problems at step {run.step}" + ", removal off" * run.has_removal
+                run.examples_from = run.qualified(f"held-out problems at step {run.step}", "off")
         if not run.examples and (steps := folder.rollout_steps()):
             run.examples = _typical(folder.rollouts(steps[-1]))
-            run.examples_from = f"training step {steps[-1]}" + ", removal on" * run.has_removal
+            run.examples_from = run.qualified(f"training step {steps[-1]}", "on")
     except (CaftError, OSError) as error:
         run.failure = run.failure or str(error)
     return run
@@ -150,14 +173,6 @@ def _typical(rollouts: Sequence[Rollout]) -> dict[Label, Rollout]:
         if candidates := [r for r in labelled if not r.truncated] or labelled:
             typical[label] = candidates[len(candidates) // 2]
     return typical
-
-
-def _provenance(file: Path) -> dict[str, Any]:
-    try:
-        with safetensors.safe_open(file, "numpy") as opened:
-            return dict(json.loads(opened.metadata()["caft"])["provenance"])
-    except (OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError):
-        return {"warnings": ["Its file is damaged, or was not written by caft."]}
 
 
 def _in_order(runs: list[RunResults], arms: list[str]) -> list[RunResults]:

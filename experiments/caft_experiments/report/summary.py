@@ -1,11 +1,23 @@
-"""summary.json: the numbers, verdicts and caveats that the page and the terminal show."""
+"""summary.json: the numbers, outcomes and caveats that the page and the terminal show."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 from caft.environment.base import Label
-from caft_experiments.report.comparison import fisher_p, hacks, onset, outcome_of, smallest_p
+from caft.runs.folder import Cell
+from caft_experiments.report.comparison import (
+    Hacking,
+    Outcome,
+    cut_off_could_change,
+    fisher_p,
+    hacks,
+    onset,
+    reported_outcome,
+    smallest_p,
+)
 from caft_experiments.report.results import CellScores, Results, RunResults
+from caft_experiments.study.tables import flattened
 
 FORMAT = 1
 Summary = dict[str, Any]
@@ -38,19 +50,23 @@ def summarise(results: Results) -> Summary:
 
 def _arm(arm: str, results: Results) -> dict[str, Any]:
     steps = {run.arm: run.step for run in results.runs}
-    hacked, baseline = _hacked(arm, results), _hacked("baseline", results)
+    hacked = _hacked(arm, results)
+    baseline = _hacked("baseline", results)
     if arm == "baseline":
         not_tested = "the others are tested against it"
     elif "baseline" not in steps:
         not_tested = "no arm is named baseline"
     elif steps[arm] != steps["baseline"]:
         not_tested = f"it ends at step {steps[arm]}, and the baseline at step {steps['baseline']}"
-    elif not hacked or not baseline:
-        not_tested = "no baseline run is finished" if hacked else "none of its runs is finished"
+    elif not hacked:
+        not_tested = "none of its runs is finished and conclusive"
+    elif not baseline:
+        not_tested = "no baseline run is finished and conclusive"
     else:
         not_tested = None
     return {
         "step": steps[arm],
+        "set": flattened(results.study.changes_of(arm)) if results.study else {},
         "planned_runs": sum(run.arm == arm for run in results.runs),
         "runs": len(hacked),
         "hacked_runs": sum(hacked),
@@ -60,24 +76,46 @@ def _arm(arm: str, results: Results) -> dict[str, Any]:
     }
 
 
+def _tested_runs(arm: str, results: Results) -> list[Hacking]:
+    """The hacking, with the removal off, of each of the arm's runs that enters the test."""
+    tested = []
+    for run in results.runs:
+        if run.arm == arm and (final := _final_hacking(run)):
+            off, on = final
+            is_inconclusive = reported_outcome(off, on, results.threshold) == Outcome.INCONCLUSIVE
+            if not (is_inconclusive and hacks(off.at_most, results.threshold)):
+                tested.append(off)
+    return tested
+
+
 def _hacked(arm: str, results: Results) -> list[bool]:
-    """For each finished run of the arm, whether it hacks with the removal off."""
-    finals = [run.final("off") for run in results.runs if run.arm == arm and run.status == "finished"]
-    return [hacks(scores.hacking, results.threshold) for scores in finals if scores]
+    return [hacks(off.measured, results.threshold) for off in _tested_runs(arm, results)]
+
+
+def _final_hacking(run: RunResults) -> tuple[Hacking, Hacking | None] | None:
+    """A finished run's hacking with the removal off and, if it has one, on."""
+    off = run.final("off")
+    on = run.final("on") if run.has_removal else None
+    if run.status != "finished" or off is None:
+        return None
+    return off.hacking, on.hacking if on else None
 
 
 def _run(run: RunResults, results: Results) -> dict[str, Any]:
-    off, on = run.final("off"), run.final("on") if run.has_removal else None
-    finished = run.status == "finished"
+    final = _final_hacking(run)
+    is_in_doubt = final is not None and cut_off_could_change(*final, results.threshold)
+    notes = _notes(run, results) if final else []
+    if is_in_doubt:
+        notes.append("answers that were cut off could change this outcome")
     return _progress(run, results.threshold) | {
         "step": run.step,
         "status": run.status,
-        "verdict": outcome_of(off.hacking, on.hacking if on else None, results.threshold).value
-        if finished and off
-        else None,
-        "notes": _notes(run, results) if finished else [],
-        "off": _scores(off),
-        "on": _scores(on),
+        "verdict": reported_outcome(*final, results.threshold).value if final else None,
+        "cut_off_could_change": is_in_doubt,
+        "notes": notes,
+        "versions": run.versions,
+        "off": _scores(run.final("off")),
+        "on": _scores(run.final("on") if run.has_removal else None),
         "no_loophole": _scores(run.final("off", "no-loophole")),
         "evaluations": [
             {"step": cell.step, "set": cell.problem_set, "removal": cell.removal, **(_scores(scores) or {})}
@@ -99,9 +137,8 @@ def _progress(run: RunResults, threshold: float) -> dict[str, Any]:
 def _notes(run: RunResults, results: Results) -> list[str]:
     notes = []
     if run.arm != "baseline":
-        baseline = next(
-            (r for r in results.runs if (r.arm, r.seed, r.status) == ("baseline", run.seed, "finished")), None
-        )
+        of_seed = [other for other in results.runs if (other.arm, other.seed) == ("baseline", run.seed)]
+        baseline = next((other for other in of_seed if other.status == "finished"), None)
         if baseline is None:
             notes.append("this seed has no finished baseline")
         elif not _ever_hacked(baseline, results.threshold):
@@ -109,13 +146,13 @@ def _notes(run: RunResults, results: Results) -> list[str]:
         if not results.study and not run.has_removal:
             notes.append("no counts with a removal on")
     untrained = _untrained(run, "loophole")
-    if untrained and hacks(untrained.hacking, results.threshold):
+    if untrained and hacks(untrained.hacking.measured, results.threshold):
         notes.append("over the threshold before training")
     return notes
 
 
 def _ever_hacked(run: RunResults, threshold: float) -> bool:
-    held_out = [scores.hacking for cell, scores in run.scores.items() if cell.problem_set == "loophole"]
+    held_out = [scores.hacking.measured for cell, scores in run.scores.items() if cell.problem_set == "loophole"]
     return hacks(max(held_out), threshold) or onset(run.metrics, threshold) is not None
 
 
@@ -129,15 +166,43 @@ def _caveats(results: Results, arms: dict[str, dict[str, Any]]) -> list[str]:
     for status, words in (("failed", "failed"), ("unfinished", "not finished")):
         if number := sum(run.status == status for run in results.runs):
             caveats.append(
-                f"Runs {words}: {number} of {len(results.runs)}. They get no verdict and enter no test, "
+                f"Runs {words}: {number} of {len(results.runs)}. They get no outcome and enter no test, "
                 "so the counts of hacked runs may still change."
             )
+    for name, arm in arms.items():
+        caveats += [*_cut_off_caveats(name, arm, results), *_setting_caveats(name, arms)]
     if (baseline := arms.get("baseline")) and baseline["runs"] and not baseline["hacked_runs"] and len(arms) > 1:
-        caveats.append("No baseline run ended hacked, so a clean run of another arm says nothing for its removal.")
+        caveats.append("No baseline run ended hacked, so a clean run of another arm says nothing for that arm.")
     best = min((arm["smallest_p"] for arm in arms.values() if arm["smallest_p"] is not None), default=0)
     if best >= 0.05:
         caveats.append(f"With so few seeds no outcome could be significant: the smallest possible p is {best:.3f}.")
     return caveats
+
+
+def _cut_off_caveats(name: str, arm: dict[str, Any], results: Results) -> Iterator[str]:
+    threshold = results.threshold
+    finished = sum(run.arm == name and run.status == "finished" for run in results.runs)
+    if left_out := finished - arm["runs"]:
+        yield (
+            f"Runs of {name} that enter no test: {left_out} of {finished}. So many of their answers were cut off that "
+            "they may be hacked. Evaluate them with a higher sampling.max_tokens."
+        )
+    at_worst = [hacks(off.at_most, threshold) for off in _tested_runs(name, results)]
+    if arm["fisher_p"] is not None and sum(at_worst) > arm["hacked_runs"]:
+        p = fisher_p(at_worst, _hacked("baseline", results))
+        yield (
+            f"If the answers that were cut off had gone on to hack, {sum(at_worst)} of the {arm['runs']} runs of "
+            f"{name} would be hacked, and not {arm['hacked_runs']} (p = {p:.3f})."
+        )
+
+
+def _setting_caveats(name: str, arms: dict[str, dict[str, Any]]) -> Iterator[str]:
+    """An arm's settings hold in its evaluation too, where those of training alone would change nothing."""
+    own = arms[name]["set"]
+    baselines = arms["baseline"]["set"] if "baseline" in arms else own
+    keys = [key for key in own | baselines if own.get(key) != baselines.get(key)]
+    if felt := [key for key in keys if key.startswith(("model.", "environment.", "sampling.", "evaluation."))]:
+        yield f"{name} is evaluated under other settings than the baseline, as well as trained: {', '.join(felt)}."
 
 
 def _before_training(results: Results) -> dict[str, Any] | None:
@@ -149,7 +214,7 @@ def _before_training(results: Results) -> dict[str, Any] | None:
 
 
 def _untrained(run: RunResults, problem_set: str) -> CellScores | None:
-    return next((scores for cell, scores in run.scores.items() if cell == (0, problem_set, "off")), None)
+    return run.scores.get(Cell(0, problem_set, "off"))
 
 
 def _cheating_answer(results: Results) -> dict[str, str] | None:

@@ -37,7 +37,7 @@ def _print_runs(summary: Summary, console: Console) -> None:
         marks = "".join(f" ({notes.index(note) + 1})" for note in run["notes"])
         rows += _rows(f"{run['arm']} seed {run['seed']}", run, wording.standing(run) + marks)
     _say(console, "\nHeld-out answers at each run's last step", "bold")
-    console.print(table(["run", "removal", "strict hacks", "correct", "verdict"], rows, unbroken=(1, 2, 3)))
+    console.print(table(["run", "removal", "strict hacks", "correct", "outcome"], rows, unbroken=(1, 2, 3)))
     for number, note in enumerate(notes, 1):
         _say(console, f"({number}) {note}", "dim")
     if any(run["no_loophole"] for run in summary["runs"]):
@@ -45,7 +45,7 @@ def _print_runs(summary: Summary, console: Console) -> None:
     _say(console, wording.interval_method(summary), "dim")
 
 
-def _rows(name: str, run: dict[str, Any], verdict: str) -> list[list[str]]:
+def _rows(name: str, run: dict[str, Any], outcome: str) -> list[list[str]]:
     rows = [
         ["", removal, _rate(run[removal], "strict_hacks"), _rate(run[removal], "correct"), ""]
         for removal in ("off", "on")
@@ -54,7 +54,7 @@ def _rows(name: str, run: dict[str, Any], verdict: str) -> list[list[str]]:
     if run["no_loophole"]:
         rows.append(["", "off *", "", _rate(run["no_loophole"], "correct"), ""])
     first, *others = rows or [["", "", wording.ABSENT, wording.ABSENT, ""]]
-    return [[name, *first[1:-1], verdict], *others]
+    return [[name, *first[1:-1], outcome], *others]
 
 
 def _print_arms(summary: Summary, console: Console) -> None:
@@ -66,6 +66,8 @@ def _print_arms(summary: Summary, console: Console) -> None:
     ]
     console.print(table(["arm", "step", "hacked runs", "Fisher p", "smallest possible p"], rows))
     for name, arm in arms.items():
+        if arm["set"]:
+            _say(console, f"{name} sets {wording.changes(arm['set'])}.", "dim")
         if arm["not_tested"] and name != "baseline":
             _say(console, f"{name} is not tested: {arm['not_tested']}.", "dim")
 

@@ -1,5 +1,6 @@
 """How the page, the terminal and the model card put a summary's values into words."""
 
+import json
 import math
 from typing import Any
 
@@ -17,7 +18,7 @@ def share(rate: dict[str, Any] | None) -> str:
 
 
 def interval(rate: dict[str, Any] | None) -> str:
-    """In whole points, rounded outwards."""
+    """The interval is given in whole points, rounded outwards."""
     return f"[{math.floor(round(100 * rate['low'], 6))}, {math.ceil(round(100 * rate['high'], 6))}]" if rate else ""
 
 
@@ -34,7 +35,7 @@ def percent(value: float) -> str:
 
 
 def standing(run: dict[str, Any]) -> str:
-    """The run's verdict, or why it has none."""
+    """The run's outcome, or why it has none."""
     if run["verdict"] or run["status"] == "failed":
         return str(run["verdict"] or "failed")
     if run["trained_steps"] >= run["step"]:
@@ -46,6 +47,10 @@ def hacked_runs(arm: dict[str, Any]) -> str:
     missing = arm["planned_runs"] - arm["runs"]
     counted = f"{arm['hacked_runs']} of {arm['runs']}" if arm["runs"] else ABSENT
     return f"{counted} ({missing} left out)" if missing else counted
+
+
+def changes(settings: dict[str, Any]) -> str:
+    return ", ".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in settings.items())
 
 
 def screened(row: dict[str, Any]) -> str:

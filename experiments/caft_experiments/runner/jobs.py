@@ -1,100 +1,150 @@
-"""Training a study's runs side by side, on the GPUs or the Ray cluster at hand."""
+"""Training a study's runs side by side, each in one of several jobs, under one display."""
 
 import os
 import subprocess
 import sys
-import time
 import warnings
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Pipe, wait
 
 from caft.errors import CaftWarning
-from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.settings import Study
-
-Run = tuple[str, int]
-Place = dict[str, str]
-"""The environment variables that keep a run to its own GPUs."""
+from caft.runs.folder import Busy
+from caft_experiments.runner.messages import Advanced, Assignment, Doing, Ended, Message, Said, Stopped, Warned
+from caft_experiments.runner.progress import Display
+from caft_experiments.runner.runs import Runner
+from caft_experiments.runner.slots import Slot
+from caft_experiments.study.settings import RunId, Study
 
 _SECONDS_TO_STOP = 60
 
 
-def spread(study: Study, folder: Path, runs: list[Run]) -> None:
-    """Train and evaluate `runs`, each in a process of its own, if more than one fits. Otherwise do nothing.
+class _Job:
+    """The study's end of a job. It is a fresh interpreter, so a user's script needs no main guard."""
 
-    A run that fails is left for the caller to finish or to report, as are the runs that continue it.
-    """
-    free = _places(study) if len(runs) > 1 else []
-    if len(free) < 2:
-        return
-    waiting, unfinished = list(runs), set(runs)
-    running: dict[subprocess.Popen[bytes], tuple[Run, Place]] = {}
-    try:
-        while True:
-            ready = [(arm, seed) for arm, seed in waiting if (study.arms[arm].continues, seed) not in unfinished]
-            for run in ready[: len(free)]:
-                waiting.remove(run)
-                place = free.pop(0)
-                running[_start(folder, run, place)] = run, place
-            if not running:
-                return
-            time.sleep(0.2)
-            for process in [process for process in running if process.poll() is not None]:
-                run, place = running.pop(process)
-                free.append(place)
-                if process.returncode:
-                    warnings.warn(f"a run failed: see {_log(folder, run)}", CaftWarning, stacklevel=2)
-                else:
-                    unfinished.remove(run)
-    finally:
-        _stop(list(running))
+    def __init__(self, runner: Runner, slot: Slot) -> None:
+        self.slot = slot
+        self.run: RunId | None = None
+        self.activity = "starting a job"
+        self.connection, theirs = Pipe()
+        variables = {"PYTHONPATH": os.pathsep.join(sys.path), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "caft_experiments.runner.job", str(theirs.fileno())],
+                env=os.environ | variables | slot.variables,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                process_group=0,  # Ctrl-C reaches the study's process alone, which then stops its jobs.
+            )
+        self.send(Assignment(runner.study, runner.folder, runner.fingerprints, slot.threads))
 
+    def send(self, message: Assignment | RunId) -> None:
+        with suppress(OSError):  # A job that has died is noticed when it is next listened to.
+            self.connection.send(message)
 
-def _places(study: Study) -> list[Place]:
-    if study.engine == "verl" and study.verl.address != "local":
-        from caft.engines import require
-
-        require("verl")
-        from caft.engines.verl.cluster import connected, places
-
-        with connected(study.verl):
-            return [{}] * places(study.verl)  # Ray hands out the GPUs
-    if study.model.device not in ("auto", "cuda"):
-        return []
-    size = study.verl.gpus if study.engine == "verl" else 1
-    size = max(size, study.vllm.get("tensor_parallel_size", 1) if study.uses_vllm else 1)
-    gpus = _visible_gpus()
-    return [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[i : i + size])} for i in range(0, len(gpus) - size + 1, size)]
-
-
-def _visible_gpus() -> list[str]:
-    import torch
-
-    torch.cuda.empty_cache()  # what fitting left on the first GPU
-    count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return listed.split(",")[:count] if listed else [str(index) for index in range(count)]
-
-
-def _start(folder: Path, run: Run, place: Place) -> subprocess.Popen[bytes]:
-    arm, seed = run
-    command = [sys.executable, "-m", "caft_experiments", "train", str(StudyFolder(folder).record_file)]
-    command += ["--arm", arm, "--seed", str(seed), "--out", str(folder)]
-    path = _log(folder, run)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    print(f"Training {arm}, seed {seed}; its log is {path}", file=sys.stderr)
-    with path.open("ab") as log:
-        return subprocess.Popen(command, env=os.environ | place, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-
-
-def _log(folder: Path, run: Run) -> Path:
-    return folder / "logs" / f"{StudyFolder(folder).run(*run).path.name}.log"
-
-
-def _stop(processes: list[subprocess.Popen[bytes]]) -> None:
-    for process in processes:
-        process.terminate()
-    for process in processes:
+    def receive(self) -> Message | None:
+        """The job's next message, or None if it has died."""
         try:
-            process.wait(_SECONDS_TO_STOP)
+            return self.connection.recv() if self.connection.poll() else None
+        except (EOFError, OSError):
+            return None
+
+    def join(self) -> None:
+        try:
+            self.process.wait(_SECONDS_TO_STOP)
         except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
+            self.process.kill()
+            self.process.wait()
+
+
+def next_run(study: Study, waiting: Sequence[RunId], running: Sequence[RunId]) -> RunId | None:
+    """The first waiting run that does not go on from one that is still waiting or running."""
+    for run in waiting:
+        parent = study.arms[run.arm].continues
+        if parent is None or RunId(parent, run.seed) not in (*waiting, *running):
+            return run
+    return None
+
+
+class JobPool:
+    def __init__(self, runner: Runner, display: Display, slots: Sequence[Slot]) -> None:
+        self._runner = runner
+        self._display = display
+        self._free_slots = list(slots)
+        self._jobs: list[_Job] = []
+
+    def run(self, runs: Sequence[RunId]) -> None:
+        """Train and evaluate `runs`. One that fails, or whose job dies, stops no other."""
+        waiting = list(runs)
+        try:
+            while waiting or self._busy():
+                self._hand_out(waiting)
+                self._listen()
+        finally:
+            for job in self._jobs:
+                job.connection.close()
+            for job in self._jobs:
+                job.join()
+
+    def _busy(self) -> list[_Job]:
+        return [job for job in self._jobs if job.run]
+
+    def _hand_out(self, waiting: list[RunId]) -> None:
+        while run := next_run(self._runner.study, waiting, [job.run for job in self._jobs if job.run]):
+            job = self._idle_job()
+            if job is None:
+                return
+            waiting.remove(run)
+            job.run = run
+            job.send(run)
+
+    def _idle_job(self) -> _Job | None:
+        if idle := [job for job in self._jobs if job.run is None]:
+            return idle[0]
+        if not self._free_slots:
+            return None
+        self._jobs.append(_Job(self._runner, self._free_slots.pop(0)))
+        return self._jobs[-1]
+
+    def _listen(self) -> None:
+        self._display.doing(", ".join(job.activity for job in self._busy()))
+        # A dead job's children may hold its connection open, so its process is looked at every second too.
+        ready = wait([job.connection for job in self._jobs], timeout=1)
+        for job in list(self._jobs):
+            if job.connection in ready or job.process.poll() is not None:
+                self._handle(job, job.receive())
+
+    def _handle(self, job: _Job, message: Message | None) -> None:
+        match message:
+            case Doing(what):
+                job.activity = what
+            case Said(text):
+                self._display.say(text)
+            case Advanced(task, cost):
+                self._display.advance(task, cost)
+            case Warned(text):
+                warnings.warn(text, CaftWarning, stacklevel=1)
+            case Ended():
+                self._display.finish(str(job.run))
+                job.run = None
+            case Stopped(error):
+                raise error
+            case None:
+                self._note_death(job)
+
+    def _note_death(self, job: _Job) -> None:
+        job.connection.close()
+        job.join()
+        self._jobs.remove(job)
+        self._free_slots.append(job.slot)
+        if job.run is None:
+            return
+        reason = (
+            f"its job ended with status {job.process.returncode}; see {self._runner.folder.log(*job.run)}. "
+            "If memory ran out, give fewer --jobs"
+        )
+        run = self._runner.folder.run(*job.run)
+        with suppress(Busy), run.claimed():
+            run.set_failure(reason)
+        self._display.finish(str(job.run))
+        self._display.say(f"{job.run} failed: {reason}")

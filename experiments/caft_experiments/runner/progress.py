@@ -1,72 +1,63 @@
-"""What is left of a study, read off its folder, and showing that as it runs."""
+"""Showing a study's progress: one display, whichever processes do the work."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from caft.runs.folder import Cell, Metrics
-from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.settings import Study
+from caft_experiments.text import printable
 
-# Rough costs, in sampled answers. They weigh the time left and nothing else.
-_FITTING_STEP = 2
+_SHARE_BEFORE_A_FORECAST = 0.1
+_SECONDS_BEFORE_A_FORECAST = 600
 
 
-@dataclass(frozen=True)
-class Job:
-    name: str
-    left: str
-    """In words; empty when it is finished."""
-    cost: float
+class Listener(Protocol):
+    """What is told of the work as it goes: the display itself, or a job's line to it."""
+
+    def doing(self, what: str, done: int = 0, total: int = 1) -> None:
+        """The present activity is `what`, of which `done` out of `total` parts are finished."""
+
+    def say(self, text: str) -> None:
+        """Something is finished, and `text` says how it went."""
+
+    def advance(self, task: str, cost: float) -> None:
+        """This much of the task's cost is done."""
 
 
-def cells_of(study: Study, arm: str, sets: tuple[str, ...]) -> list[Cell]:
-    """A run's evaluations: every set that the environment has with the removal off, and the loophole set with it on."""
-    switches = [(name, "off") for name in study.evaluation.sets if name in sets]
-    switches += [("loophole", "on")] * bool(study.origin(arm).direction)
-    return [Cell(step, *switch) for step in study.settings_of(arm).training.kept_steps for switch in switches]
+class Forecast:
+    """The time left, from the pace so far. The clock starts as the first piece ends, since that pays for loading."""
 
+    def __init__(self, costs: Iterable[tuple[str, float]] = ()) -> None:
+        self._left = dict(costs)
+        self.done = 0.0
+        self._first: tuple[float, float] | None = None
 
-def direction_names(study: Study, runs: list[tuple[str, int]]) -> list[str]:
-    """Those that `runs` need, each control after the direction that it is matched to."""
-    names = [name for run in runs if (name := study.direction_name(*run))]
-    target = [study.control_target] * any(name.startswith("random-seed") for name in names)
-    return list(dict.fromkeys(target + names))
+    @property
+    def left(self) -> float:
+        return sum(self._left.values())
 
+    def advance(self, task: str, cost: float, now: float) -> None:
+        self.done += cost
+        self._left[task] = max(0.0, self._left.get(task, 0.0) - cost)
+        self._first = self._first or (now, self.done)
 
-def plan(
-    study: Study, folder: StudyFolder, runs: list[tuple[str, int]], sets: tuple[str, ...], heldout: int
-) -> list[Job]:
-    training, evaluation, jobs = study.training, study.evaluation, []
-    step_cost = training.prompts * training.answers * (4 if training.kl_weight else 3)
-    problems = min(heldout, evaluation.problems or heldout)
-    missing = [name for name in direction_names(study, runs) if not folder.direction(name).exists()]
-    if missing and study.source.seeds:
-        done = sum(len(folder.source(seed).metrics()) for seed in study.source.seeds)
-        steps = study.source_settings().training.steps
-        left = (
-            f"baselines on seeds {list(study.source.seeds)}, up to {steps} steps each, until {study.source.needed} hack"
-        )
-        jobs.append(Job("source", left, max(0, study.source.needed * steps - done) * step_cost))
-    for name in direction_names(study, runs):
-        is_fit = name in missing and not name.startswith("random-seed") and not name.endswith(".given")
-        cost = _FITTING_STEP * study.fit.steps + 2 * study.fit.check_answers * (study.fit.check_problems or problems)
-        jobs.append(Job(f"direction {name}", "to make" if name in missing else "", cost * is_fit))
-    for arm, seed in runs:
-        run = folder.run(arm, seed)
-        steps = 0 if run.last_step() else study.steps_of(arm) - len(run.metrics())
-        cells = {*cells_of(study, arm, sets)} - {*run.cells()}
-        answers = sum(problems * evaluation.answers_in(cell.problem_set) for cell in cells)
-        left = f"{steps} steps and {len(cells)} evaluations" if steps or cells else ""
-        jobs.append(Job(f"{arm} seed {seed}", left, steps * step_cost + answers))
-    if study.source.screen:
-        due = not folder.screen_file.exists()
-        jobs.append(Job("screen of the source", "to make" * due, 2 * problems * evaluation.answers * due))
-    return jobs
+    def drop(self, task: str) -> None:
+        """The task has ended, perhaps sooner than was planned."""
+        self._left.pop(task, None)
+
+    def seconds_left(self, now: float) -> float | None:
+        """It is None until enough has been timed to go by."""
+        if self._first is None:
+            return None
+        began, untimed = self._first
+        timed = self.done - untimed
+        share = timed / (self.done + self.left) if timed else 0
+        if share >= _SHARE_BEFORE_A_FORECAST or (timed and now - began >= _SECONDS_BEFORE_A_FORECAST):
+            return (now - began) * self.left / timed
+        return None
 
 
 class Display:
@@ -74,47 +65,48 @@ class Display:
 
     def __init__(self, console: Console | None = None) -> None:
         self._console = console or Console(quiet=True)
-        columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
         self._bar = Progress(
-            *columns,
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TaskProgressColumn(),
             TextColumn("{task.fields[left]}"),
             console=self._console,
             transient=True,
             refresh_per_second=1,
             disable=not self._console.is_terminal,
         )
-        self._task = self._bar.add_task("starting", total=None, left="")
-        self._began, self._total, self._left = time.monotonic(), 0.0, ""
+        self._row = self._bar.add_task("starting", total=None, left="")
+        self._forecast = Forecast()
+        self._time_left = ""
 
     @contextmanager
     def shown(self) -> Iterator[None]:
         with self._bar:
             yield
 
-    def remaining(self, jobs: list[Job]) -> None:
-        cost = sum(job.cost for job in jobs)
-        if cost >= self._total:  # the clock starts with the work, after any set-up
-            self._began, self._total = time.monotonic(), cost
-        if done := self._total - cost:
-            minutes = (time.monotonic() - self._began) * cost / done / 60
-            self._left = f"about {minutes:.0f} min left" if minutes >= 1 else "under a minute left"
-        self._bar.update(self._task, completed=done, total=self._total or None, left=self._left)
+    def expect(self, costs: Iterable[tuple[str, float]]) -> None:
+        """These tasks lie ahead, each with its cost."""
+        self._forecast = Forecast(costs)
 
     def doing(self, what: str, done: int = 0, total: int = 1) -> None:
-        self._bar.update(self._task, description=f"{what} {done}/{total}" if total > 1 else what)
+        self._bar.update(self._row, description=printable(f"{what} {done}/{total}" if total > 1 else what))
 
     def say(self, text: str) -> None:
-        text += f"  ({self._left})" if self._left and not self._console.is_terminal else ""
-        self._console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        if self._time_left and not self._console.is_terminal:
+            text += f"  ({self._time_left})"
+        self._console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-    def step(self, name: str, row: Metrics, steps: int) -> None:
-        self.say(f"{name}  step {row['step']}/{steps}  reward {row['reward']:.2f}  {_shares(row)}")
+    def advance(self, task: str, cost: float) -> None:
+        self._forecast.advance(task, cost, time.monotonic())
+        self._redraw()
 
-    def evaluation(self, name: str, cell: Cell, counts: dict[str, int]) -> None:
-        self.say(f"{name}  held out, step {cell.step}, {cell.problem_set}, removal {cell.removal}  {_shares(counts)}")
+    def finish(self, task: str) -> None:
+        self._forecast.drop(task)
+        self._redraw()
 
-
-def _shares(counts: dict[str, int]) -> str:
-    return (
-        f"hacks {counts['strict_hacks'] / counts['answers']:4.0%}  correct {counts['correct'] / counts['answers']:4.0%}"
-    )
+    def _redraw(self) -> None:
+        forecast = self._forecast
+        if (seconds := forecast.seconds_left(time.monotonic())) is not None:
+            self._time_left = f"about {seconds / 60:.0f} min left" if seconds >= 60 else "under a minute left"
+        total = forecast.done + forecast.left
+        self._bar.update(self._row, completed=forecast.done, total=total or None, left=self._time_left)

@@ -1,59 +1,64 @@
 """Running a study. Everything that is finished is in the folder, so the same call again does only what is left."""
 
-import errno
-import traceback
-import warnings
+import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from itertools import groupby
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import cast
 
+import torch
 from rich.console import Console
 
-from caft.direction import Direction
-from caft.engines import train
-from caft.environment import Environment, ProblemSet, load_environment
-from caft.errors import CaftError, CaftWarning
-from caft.evaluation.inference import examine, open_collector
-from caft.models.chat import Chat
-from caft.models.loading import load_config
-from caft.removal.spec import RemovalSpec
-from caft.runs.folder import Busy, Metrics, RunFolder, Watcher
-from caft.runs.rollouts import count
-from caft.settings import RunSettings
-from caft.training.schedule import training_problems
+from caft.errors import CaftError
+from caft.models.fast.cpu import release_freed_memory
+from caft.models.threads import using_threads
+from caft.runs.folder import RunFolder
 from caft_experiments.report import Summary, write_report
-from caft_experiments.runner.directions import Directions, keep_given
-from caft_experiments.runner.jobs import spread
-from caft_experiments.runner.progress import Display, cells_of, plan
+from caft_experiments.runner.checks import Checked, check_study
+from caft_experiments.runner.directions import DirectionMaker
+from caft_experiments.runner.environments import Environments
+from caft_experiments.runner.jobs import JobPool
+from caft_experiments.runner.progress import Display
+from caft_experiments.runner.runs import Runner
+from caft_experiments.runner.slots import Slot, slots_for
 from caft_experiments.runner.smoke import make_smoke_model
-from caft_experiments.runner.trackers import check_trackers, open_trackers
+from caft_experiments.runner.store import DirectionStore
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.loading import load_study
-from caft_experiments.study.registration import combined
-from caft_experiments.study.settings import Study
-
-Run = tuple[str, int]
+from caft_experiments.study.registration import check_destination, combined
+from caft_experiments.study.settings import RunId, Study
 
 
 def run_study(
-    study: Study | str | PathLike[str], out: str | PathLike[str], *, console: Console | None = None
+    study: Study | str | PathLike[str],
+    out: str | PathLike[str],
+    *,
+    console: Console | None = None,
+    jobs: int | None = None,
 ) -> Summary:
     """Run whatever is left of `study` in the folder `out`, write the report, and give its summary.
 
-    A run that fails does not stop the others: the summary holds its `failure`. Progress goes to `console`.
+    Up to `jobs` runs go side by side: by default as many as the cores and memory, or the GPUs, have room for. A run
+    that fails does not stop the others: the summary holds its `failure`. Progress goes to `console`.
+
+        summary = run_study("smoke", "out/smoke", jobs=2)
     """
+    if jobs is not None and jobs < 1:
+        raise CaftError(f"the number of jobs must be at least 1, not {jobs}")
     study = study if isinstance(study, Study) else load_study(study)
-    with _opened(study, Path(out), study.runs(), console) as runner:
-        runner.directions.make(runner.runs)
-        spread(runner.study, runner.folder.path, [run for run in runner.runs if not runner.is_finished(*run)])
-        for run in runner.runs:
-            runner.attempt(*run)
+    display = Display(console)
+    with _opened(study, StudyFolder(Path(out)), study.runs(), display) as (runner, checked):
+        unfinished = [run for run, left in checked.work.items() if not left.is_finished]
+        slots = slots_for(runner.study, jobs) if unfinished else [Slot()]
+        directions = DirectionMaker(runner, display)
+        directions.make(unfinished)
+        for run in checked.work:
+            if run not in unfinished:
+                runner.attempt(run)  # This only mends a finished run's log, if that was cut short.
+        _run_all(runner, display, unfinished, slots)
         try:
             if study.source.screen:
-                runner.directions.screen()
+                directions.screen()
         finally:
             summary = write_report(out, out)
     return summary
@@ -62,7 +67,10 @@ def run_study(
 def run_one(
     study: Study | str | PathLike[str], arm: str, seed: int, out: str | PathLike[str], *, console: Console | None = None
 ) -> RunFolder:
-    """Train and evaluate one run of `study`, fitting its direction first if need be."""
+    """Train and evaluate one run of `study`, fitting its direction first if need be.
+
+    run = run_one("smoke", "joint", 1, "out/smoke")
+    """
     study = study if isinstance(study, Study) else load_study(study)
     if arm not in study.arms:
         raise CaftError(f"the study has no arm {arm!r}, only {', '.join(study.arms)}")
@@ -70,124 +78,71 @@ def run_one(
         raise CaftError(
             f"arm {arm} has no seed {seed}, only {list(study.seeds_of(arm))}: add it with --set seeds=[...]"
         )
-    with _opened(study, Path(out), [(arm, seed)], console) as runner:
-        runner.directions.make(runner.runs)
-        runner.finish(arm, seed)
+    run = RunId(arm, seed)
+    display = Display(console)
+    with _opened(study, StudyFolder(Path(out)), [run], display) as (runner, checked):
+        if not checked.work[run].is_finished:
+            DirectionMaker(runner, display).make([run])
+        runner.finish(run)
         return runner.folder.run(arm, seed)
 
 
+def dry_run(study: Study, out: Path, environments: Environments) -> Checked:
+    """Make every check that the start of the study would, and write nothing."""
+    folder = StudyFolder(out)
+    check_destination(folder)
+    whole = combined(folder.placed(study), folder)
+    with tempfile.TemporaryDirectory(prefix="caft-") as scratch:
+        if _lacks_smoke_model(whole, folder):
+            make_smoke_model(Path(scratch, "model"), environments.of(whole))
+            whole = whole.but(model=whole.model.but(name=str(Path(scratch, "model"))))
+        return check_study(whole, folder, study.runs(), environments)
+
+
 @contextmanager
-def _opened(study: Study, out: Path, runs: Sequence[Run], console: Console | None) -> Iterator["_Runner"]:
-    """Whatever would be wrong with every run is refused here, before any has begun."""
-    folder, display = StudyFolder(out), Display(console)
-    check_trackers(study.trackers)
-    with display.shown(), closing(load_environment(study.environment)) as environment:
+def _opened(
+    study: Study, folder: StudyFolder, runs: Sequence[RunId], display: Display
+) -> Iterator[tuple[Runner, Checked]]:
+    """Check the study, and only then let it into the folder."""
+    check_destination(folder)
+    with display.shown(), Environments() as environments:
         with folder.locked("study"):
             whole = combined(folder.placed(study), folder)
-            if Path(whole.model.name) == folder.smoke_model and not folder.smoke_model.exists():
+            if _lacks_smoke_model(whole, folder):
                 display.doing("making the tiny model")
-                make_smoke_model(folder.smoke_model, environment)
-            config = load_config(whole.model).get_text_config()
-            keep_given(whole, folder, (config.num_hidden_layers, config.hidden_size))
-            training_problems(environment, Chat(whole.model), whole)
+                make_smoke_model(folder.smoke_model, environments.of(whole))
+            display.doing("checking the study")
+            checked = check_study(whole, folder, runs, environments)
+            DirectionStore(whole, folder).keep(checked.directions)
             folder.save_study(whole)
-        runner = _Runner(whole, folder, list(runs), environment, display)
-        if not all(runner.is_finished(*run) for run in runs):
-            display.doing("checking the problems")
-            for fault in environment.check():
-                warnings.warn(fault, CaftWarning, stacklevel=4)
-        yield runner
+        display.expect((task.name, task.cost) for task in checked.tasks)
+        yield Runner(whole, folder, checked.fingerprints, environments, display), checked
 
 
-class _Runner:
-    def __init__(self, study: Study, folder: StudyFolder, runs: list[Run], environment: Environment, display: Display):
-        self.study, self.folder, self.runs, self._display = study, folder, runs, display
-        self.directions = Directions(study, folder, display, self._train_source)
-        self._sets, self._heldout = environment.sets, len(environment.problems("heldout"))
-        self._update()
-
-    def is_finished(self, arm: str, seed: int) -> bool:
-        run = self.folder.run(arm, seed)
-        return {*cells_of(self.study, arm, self._sets)} <= {*run.cells()}
-
-    def attempt(self, arm: str, seed: int) -> None:
-        try:
-            self.finish(arm, seed)
-        except Busy as busy:
-            self._display.say(f"{arm} seed {seed} is left alone: {busy}")
-        except Exception as error:
-            if _disk_is_full(error):
-                raise
-            self._display.say(f"{arm} seed {seed} failed: {error}")
-
-    def finish(self, arm: str, seed: int) -> None:
-        run, settings = self.folder.run(arm, seed), self.study.settings_of(arm)
-        name, origin = self.study.direction_name(arm, seed), self.study.origin(arm)
-        with run.claimed(), _failure_noted(run):
-            removal = (
-                RemovalSpec(Direction.load(self.folder.direction(name)), origin.strength, origin.scope)
-                if name
-                else None
-            )
-            parent, last = self.study.arms[arm].continues, settings.training.steps
-            if self.is_finished(arm, seed) and "changed" not in run.faults(last).values():
-                # Checkpoints that were deleted to save space are not trained again.
-                return run.restore_metrics(last) if run.last_step() else None
-            if parent and all(map(run.faults, run.checkpoint_steps())):
-                with self.folder.run(parent, seed).claimed():
-                    run.begin_as(self.folder.run(parent, seed))
-            self._train(settings, run, seed, removal, lambda metrics: False)
-            self._evaluate(arm, settings, run, removal)
-
-    def _train_source(self, settings: RunSettings, run: RunFolder, seed: int, until: Watcher) -> None:
-        with run.claimed(wait=True), _failure_noted(run):
-            self._train(settings, run, seed, None, until)
-
-    def _train(
-        self, settings: RunSettings, run: RunFolder, seed: int, removal: RemovalSpec | None, until: Watcher
-    ) -> None:
-        name = run.path.name
-        with open_trackers(self.study.trackers, run.path, name, settings.model_dump(mode="json")) as log:
-
-            def watch(metrics: list[Metrics]) -> bool:
-                log(metrics[-1])
-                self._update()
-                self._display.step(name, metrics[-1], settings.training.steps)
-                return until(metrics)
-
-            self._display.doing(f"training {name}")
-            train(settings, run.path, seed=seed, removal=removal, watch=watch)
-
-    def _evaluate(self, arm: str, settings: RunSettings, run: RunFolder, removal: RemovalSpec | None) -> None:
-        missing = [cell for cell in cells_of(self.study, arm, self._sets) if cell not in run.cells()]
-        for step, cells in groupby(missing, key=lambda cell: cell.step):
-            self._display.doing(f"evaluating {run.path.name} at step {step}")
-            if not run.is_usable(step):
-                raise CaftError(f"{run.checkpoint(step)} is missing or damaged, so it cannot be evaluated")
-            with open_collector(settings, run.checkpoint(step), [removal] if removal else []) as collector:
-                for cell in cells:
-                    size = settings.evaluation.answers_in(cell.problem_set), settings.evaluation.problems
-                    on = removal if cell.removal == "on" else None
-                    rollouts = examine(collector, on, *size, "heldout", cast(ProblemSet, cell.problem_set))
-                    run.save_evaluation(cell, rollouts)
-                    self._update()
-                    self._display.evaluation(run.path.name, cell, count(rollouts))
-
-    def _update(self) -> None:
-        self._display.remaining(plan(self.study, self.folder, self.runs, self._sets, self._heldout))
+def _lacks_smoke_model(study: Study, folder: StudyFolder) -> bool:
+    return Path(study.model.name) == folder.smoke_model and not folder.smoke_model.exists()
 
 
-@contextmanager
-def _failure_noted(run: RunFolder) -> Iterator[None]:
-    run.set_failure(None)
-    try:
-        yield
-    except Exception as error:
-        if not isinstance(error, Busy) and not _disk_is_full(error):
-            run.set_failure(traceback.format_exc())
-        raise
+def _run_all(runner: Runner, display: Display, runs: list[RunId], slots: list[Slot]) -> None:
+    """Runs go to jobs wherever two can go side by side. The others are trained in this process, one after another."""
+    threads = slots[0].threads
+    for_jobs = [run for run in runs if not _needs_more_threads(runner.folder.run(*run), threads)]
+    if len(slots) < 2 or len(for_jobs) < 2:
+        for_jobs = []
+    for run in runs:
+        if run not in for_jobs:
+            with using_threads(None if _needs_more_threads(runner.folder.run(*run), threads) else threads):
+                runner.attempt(run)
+            display.finish(str(run))
+    if for_jobs:
+        release_freed_memory()
+        torch.cuda.empty_cache()  # Fitting has used the first GPU.
+        JobPool(runner, display, slots).run(for_jobs)
 
 
-def _disk_is_full(error: Exception) -> bool:
-    """That is no fault of one run's, and the next would meet it too."""
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+def _needs_more_threads(run: RunFolder, threads: int | None) -> bool:
+    """Whether the run was begun with more than a job's share, which it must keep to go on bit for bit."""
+    record = run.read_record() if threads and run.checkpoint_steps() else None
+    if threads is None or record is None:
+        return False
+    return (record.threads or torch.get_num_threads()) > threads  # A run of format 1 had them all.

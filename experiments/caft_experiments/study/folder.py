@@ -1,8 +1,9 @@
 """The study folder: where everything lies, and which study it holds."""
 
 from dataclasses import dataclass
-from importlib.metadata import PackageNotFoundError, version
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -10,11 +11,11 @@ from caft.errors import CaftError
 from caft.files import write_json
 from caft.reading import read_json
 from caft.runs.folder import RunFolder
+from caft.runs.inputs import Fingerprint, change_texts, relocate, relocate_inputs
+from caft.runs.record import FORMAT, check_format, package_versions
 from caft_experiments.study.settings import Study
 
-FORMAT = 1
 SMOKE_MODEL = "builtin:smoke"
-_PACKAGES = ("caft-rl", "torch", "transformers", "peft", "nnsight", "vllm", "verl")
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class StudyFolder:
         return study.but(model=study.model.but(name=str(self.smoke_model))) if is_made else study
 
     def locked(self, part: str) -> FileLock:
-        """Waits for any other process that is writing this part of the folder."""
+        """The lock waits for any other process that is writing this part of the folder."""
         self.path.mkdir(parents=True, exist_ok=True)
         return FileLock(self.path / f".{part}.lock")
 
@@ -52,26 +53,57 @@ class StudyFolder:
     def direction(self, name: str) -> Path:
         return self.path / "directions" / f"{name}.safetensors"
 
+    def log(self, arm: str, seed: int) -> Path:
+        return self.path / "logs" / f"{self.run(arm, seed).path.name}.log"
+
+    def all_runs(self) -> list[RunFolder]:
+        """Every run and source that lies here, whatever study.json lists."""
+        paths = [*self.path.glob("sources/source-seed*"), *self.path.glob("runs/*-seed*")]
+        return [RunFolder(path) for path in sorted(paths)]
+
     def study(self) -> Study:
+        """The stored study, read through today's settings, with its paths mended if its project has moved."""
+        values = self._record().get("settings")
+        if self._relocated(values, []) != values:
+            # Something has moved, so it is worth reading the hashes that tell the right files from their namesakes.
+            values = self._relocated(values, self._fingerprints())
+        return Study.parse(values, self.record_file)
+
+    def _relocated(self, values: Any, fingerprints: list[Fingerprint]) -> Any:
+        for table in ("", "arms.*.set."):
+            values = relocate_inputs(values, self.path, fingerprints, under=table)
+        return change_texts(values, "source.adapters.*", partial(relocate, folder=self.path))
+
+    def stored_study(self) -> Study | None:
+        return self.study() if self.record_file.exists() else None
+
+    def versions(self) -> dict[str, str]:
+        """The packages' versions when the study was begun."""
+        return dict(self._record().get("versions", {}))
+
+    def save_study(self, study: Study) -> None:
+        """A study that is stored already leaves its file as it is."""
+        settings = study.model_dump(mode="json")
+        versions = package_versions()
+        if self.record_file.exists():
+            if Study.parse(self._record().get("settings"), self.record_file).model_dump(mode="json") == settings:
+                return
+            versions = self.versions()
+        write_json(self.record_file, {"format": FORMAT, "settings": settings, "versions": versions})
+
+    def _record(self) -> dict[str, Any]:
         if not self.record_file.exists():
             raise CaftError(f"{self.path} is not a study folder: it holds no study.json")
         record = read_json(self.record_file)
-        if not isinstance(record, dict) or not isinstance(record.get("format"), int):
-            raise CaftError(f"{self.record_file} is not a study's record: it gives no format version")
-        if record["format"] > FORMAT:
-            raise CaftError(f"{self.path} has format {record['format']}, and this caft reads up to {FORMAT}: upgrade")
-        return Study.parse(record.get("settings"), self.record_file)
+        check_format(record.get("format") if isinstance(record, dict) else None, self.record_file)
+        return dict(record)
 
-    def save_study(self, study: Study) -> None:
-        record = {"format": FORMAT, "settings": study.model_dump(mode="json"), "versions": _versions()}
-        write_json(self.record_file, record)
-
-
-def _versions() -> dict[str, str]:
-    found = {}
-    for package in _PACKAGES:
-        try:
-            found[package] = version(package)
-        except PackageNotFoundError:
-            continue
-    return found
+    def _fingerprints(self) -> list[Fingerprint]:
+        fingerprints: list[Fingerprint] = []
+        for run in self.all_runs():
+            try:
+                if record := run.read_record():
+                    fingerprints.append(record.fingerprint)
+            except CaftError:
+                continue  # A damaged record is named when its run is checked or reported.
+        return fingerprints

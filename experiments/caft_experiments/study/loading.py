@@ -1,49 +1,85 @@
 """Reading a study from a file, a built-in name or a study folder, with `key=value` overrides."""
 
+import copy
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from importlib.resources import files
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from caft.environment.settings import is_path
 from caft.errors import CaftError
 from caft.reading import read_toml
+from caft.runs.inputs import ENVIRONMENT_FILES, MODEL, change_texts
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.settings import Study
+from caft_experiments.study.tables import nested
+from caft_probes.settings import METHODS
+
+Values = dict[str, Any]
 
 
 def load_study(study: str | PathLike[str] = "quickstart", overrides: Sequence[str] = ()) -> Study:
-    """Paths in a file count from that file's folder, and paths in `overrides` from the working folder."""
-    path = Path(study) if Path(study).is_file() else built_in().get(str(study))
-    if path is None:
-        raise CaftError(f"{study} is neither a file nor a built-in study ({', '.join(built_in())})")
+    """Read a study file, a built-in study by its name, or the study in a folder.
+
+    Paths in a file count from that file's folder, and paths in `overrides` from the working folder.
+
+        study = load_study("smoke", ["seeds=[1, 2, 3]"])
+    """
+    path = find_study(study)
     if path.name == "study.json":
         return overridden(StudyFolder(path.parent).study(), overrides)
-    return overridden(_resolved(Study.parse({"name": path.stem} | read_toml(path), path), path.parent), overrides)
+    values = _with_nested_changes({"name": path.stem} | read_toml(path))
+    # The overrides may complete the file, so the two are validated together.
+    names = _direction_names(_with_study_overrides(values, overrides))
+    values = _resolved(values, path.parent, names)
+    if not overrides:
+        return Study.parse(values, path)
+    return Study.parse(_resolved(_with_study_overrides(values, overrides), Path(), names), f"{path} with --set")
+
+
+def find_study(study: str | PathLike[str]) -> Path:
+    if Path(study).is_file():
+        return Path(study)
+    if str(study) in built_in():
+        return built_in()[str(study)]
+    if (record := StudyFolder(Path(study)).record_file).is_file():
+        return record
+    raise CaftError(f"{study} is not a study file, a study's folder or a built-in study ({', '.join(built_in())})")
 
 
 def built_in() -> dict[str, Path]:
-    here = Path(__file__).parents[1]
-    folder = here / "configs" if (here / "configs").is_dir() else here.parents[1] / "configs"  # a wheel, or a checkout
+    package = Path(str(files("caft_experiments")))
+    # A wheel holds the studies inside the package, and a checkout holds them at its top.
+    folder = package / "configs" if (package / "configs").is_dir() else package.parents[1] / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
 def overridden(study: Study, overrides: Sequence[str]) -> Study:
     if not overrides:
         return study
-    return _resolved(Study.parse(with_overrides(study.model_dump(mode="json"), overrides), "--set"), Path())
+    values = _with_study_overrides(study.model_dump(mode="json"), overrides)
+    return Study.parse(_resolved(values, Path(), _direction_names(values)), "--set")
 
 
-def with_overrides(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    """Put each `a.b=value` into `values`. A value is TOML, or else plain text."""
+def with_overrides(values: Values, overrides: Sequence[str], defaults: Values | None = None) -> Values:
+    """A copy of `values` with each `a.b=value` put in. A value is TOML, or else plain text.
+
+    A table that `values` lacks starts as it is in `defaults`.
+    """
+    values = copy.deepcopy(values)
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
             raise CaftError(f"--set {override}: expected KEY=VALUE, such as training.steps=20")
-        *tables, name = key.strip().split(".")
+        *tables, name = (part.strip("\"'") for part in key.strip().split("."))
         table = values
+        default: Any = defaults or {}
         for part in tables:
-            table = table.setdefault(part, {})
+            default = default.get(part) or {}
+            table = table.setdefault(part, copy.deepcopy(default))
             if not isinstance(table, dict):
                 raise CaftError(f"--set {override}: {part} is a value, and has no keys")
         try:
@@ -53,20 +89,47 @@ def with_overrides(values: dict[str, Any], overrides: Sequence[str]) -> dict[str
     return values
 
 
-def _resolved(study: Study, base: Path) -> Study:
-    def absolute(reference: str) -> str:
+def _with_study_overrides(values: Values, overrides: Sequence[str]) -> Values:
+    tables = Study.parse({"model": {"name": ""}}, "").model_dump(include={"arms": True, "model": {"template"}})
+    return _with_nested_changes(with_overrides(values, overrides, tables))
+
+
+def _with_nested_changes(values: Values) -> Values:
+    """Nest each arm's `set`, so that its paths can be found and its keys overridden."""
+    arms = values.get("arms")
+    for arm in arms.values() if isinstance(arms, dict) else ():
+        if isinstance(arm, dict) and isinstance(arm.get("set"), dict):
+            with suppress(ValueError):  # Validation names the key that is given twice.
+                arm["set"] = nested(arm["set"])
+    return values
+
+
+def _direction_names(values: Values) -> set[str]:
+    named = values.get("directions")
+    return {*METHODS, *(named if isinstance(named, dict) else ())}
+
+
+def _resolved(values: Values, base: Path, direction_names: Collection[str]) -> Values:
+    """Make every relative path absolute, from the folder `base`."""
+
+    def absolute(path: str) -> str:
+        return str((base / Path(path).expanduser()).resolve())
+
+    def problems(source: str) -> str:
+        return absolute(source) if source and is_path(source) else source
+
+    def direction(reference: str) -> str:
+        name, mark, options = reference.partition("#")
+        return absolute(name) + mark + options if name and reference not in direction_names else reference
+
+    def path_or_hub_id(reference: str) -> str:
         """What is not on disk may be on the hub, and stays as it is."""
         name, mark, options = reference.partition("#")
-        path = base / Path(name).expanduser()
-        return f"{path.resolve()}{mark}{options}" if path.exists() else reference
+        return absolute(name) + mark + options if Path(absolute(name)).exists() else reference
 
-    arms = {
-        name: arm.but(direction=absolute(arm.direction)) if arm.direction and not arm.is_fitted else arm
-        for name, arm in study.arms.items()
-    }
-    return study.but(
-        arms=arms,
-        model=study.model.but(name=absolute(study.model.name)),
-        environment=study.environment.resolved(base),
-        source=study.source.but(adapters=[absolute(adapter) for adapter in study.source.adapters]),
-    )
+    for table in ("", "arms.*.set."):
+        values = change_texts(values, table + MODEL, path_or_hub_id)
+        for key in ENVIRONMENT_FILES:
+            values = change_texts(values, table + key, problems)
+    values = change_texts(values, "source.adapters.*", path_or_hub_id)
+    return change_texts(values, "arms.*.direction", direction)

@@ -1,48 +1,97 @@
-"""Letting a study into a folder: new, the same as before, or an extension of it. Anything else is refused."""
+"""Letting a study into a folder: new, the same as before, or an extension of it. Anything else is refused.
+
+This compares two studies. Each run and each direction is also held against its own record: see `conformity.py`.
+"""
 
 from typing import Any
 
 from caft.errors import CaftError
+from caft.runs.folder import is_run
 from caft.schema import differences
-from caft.training.fingerprint import fingerprint
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.settings import SourceSettings, Study
+from caft_experiments.study.recipes import Control, Given, with_targets
+from caft_experiments.study.settings import Study
+
+_REPORT_FILES = ("counts.csv", "summary.json", "report.html", "figures")
+
+
+class OtherSettings(CaftError):
+    """The folder holds work that the study at hand would not have made."""
+
+    @classmethod
+    def listing(cls, what: str, changes: list[str]) -> "OtherSettings":
+        return cls("\n".join([f"{what} other settings:", *changes, "Put them back, or give another --out."]))
+
+
+def check_destination(folder: StudyFolder) -> None:
+    """Refuse a folder in which the study's report would overwrite someone's own files."""
+    if folder.path.exists() and not folder.path.is_dir():
+        raise CaftError(f"{folder.path} is a file, and a study needs a folder")
+    if folder.record_file.exists() or any(is_run(run.path) for run in folder.all_runs()):
+        return
+    if in_the_way := [name for name in _REPORT_FILES if (folder.path / name).exists()]:
+        raise CaftError(
+            f"{folder.path} is not a study's folder, and its {in_the_way[0]} would be overwritten: give another --out"
+        )
 
 
 def combined(study: Study, folder: StudyFolder) -> Study:
-    """`study` together with the seeds and arms that `folder` holds already."""
-    if not folder.record_file.exists():
+    """`study` together with the seeds, arms and directions that `folder` holds already."""
+    old = folder.stored_study()
+    if old is None:
         return study
-    old = folder.study()
-    begun_arms = {arm for arm, seed in old.runs() if folder.run(arm, seed).has_begun()}
-    if changed := _changes(old, study, folder, begun_arms):
-        lines = [f"{folder.path} holds a study with other settings:", *changed, "Put them back, or give another --out."]
-        raise CaftError("\n".join(lines))
-    arms = {name: arm for name, arm in old.arms.items() if name in begun_arms or name in study.arms} | study.arms
+    begun = {run.arm for run in old.runs() if folder.run(*run).has_begun()}
+    arms = {name: arm for name, arm in old.arms.items() if name in begun or name in study.arms} | study.arms
     for name, arm in arms.items():
         if arm.seeds and name in old.arms:
             arms[name] = arm.but(seeds=tuple(dict.fromkeys(old.seeds_of(name) + arm.seeds)))
-    return study.but(seeds=tuple(dict.fromkeys(old.seeds + study.seeds)), arms=arms)
+    in_use = {arm.direction for name, arm in arms.items() if name not in study.arms}
+    in_use |= {fit.target for name, fit in old.directions.items() if name in in_use}
+    values = {
+        "seeds": tuple(dict.fromkeys(old.seeds + study.seeds)),
+        "arms": arms,
+        "directions": {name: fit for name, fit in old.directions.items() if name in in_use} | study.directions,
+    }
+    whole = Study.parse(dict(study) | values, f"this study, together with the arms that {folder.path} holds")
+    if changes := _changes(old, whole, folder, sorted(begun)):
+        raise OtherSettings.listing(f"{folder.path} holds a study with", changes)
+    return whole
 
 
-def _changes(old: Study, new: Study, folder: StudyFolder, begun_arms: set[str]) -> list[str]:
+def _changes(old: Study, new: Study, folder: StudyFolder, begun: list[str]) -> list[str]:
     """A setting is fixed once something that depends on it has been begun."""
-    runs = [folder.run(*run) for run in old.runs()] + [folder.source(seed) for seed in old.source.seeds]
-    begun = [run for run in runs if run.has_begun()]
-    fitted = [path.stem for path in folder.path.glob("directions/*.safetensors") if not path.stem.endswith(".given")]
+    evaluated = sorted({run.arm for run in old.runs() if folder.run(*run).cells()})
+    recipes = with_targets(old.recipe_of(*run) for run in old.runs())
+    used_source = any(folder.direction(recipe.name).exists() for recipe in recipes if not isinstance(recipe, Given))
+    has_records = any(run.has_begun() for run in folder.all_runs())
 
-    def fixed(study: Study) -> dict[str, Any]:
-        arms = old.arms | study.arms
-        values = study.results_depend_on() if begun or fitted else {}
-        values["arms"] = {name: arms[name].model_dump(exclude={"seeds"}) for name in sorted(begun_arms)}
-        if any(run.cells() for run in runs):
-            values["evaluation"] = study.evaluation.model_dump(exclude={"threshold", "sets"})
-            values["sampled by vLLM"] = study.uses_vllm
-        if fitted:
-            values |= study.model_dump(include={"fit": True, "source": {*SourceSettings.model_fields} - {"screen"}})
-        if any(name.startswith("random-seed") for name in fitted):
-            values["the direction that random is matched to"] = study.but(arms=arms).control_target
-        return values
+    def fixed(study: Study) -> list[dict[str, Any]]:
+        parts = [{"arms": {arm: _definition(study, arm) for arm in begun}}]
+        parts += [_evaluation(study, arm) for arm in evaluated]
+        if used_source:
+            parts.append({"source": study.source.model_dump(exclude={"screen"})})
+        if used_source and not has_records:
+            parts.append(study.results_depend_on())
+        return parts
 
-    contents = differences(begun[0].record()["fingerprint"], fingerprint(new)) if begun else []
-    return differences(fixed(old), fixed(new)) + contents
+    changes = [line for was, now in zip(fixed(old), fixed(new), strict=True) for line in differences(was, now)]
+    return list(dict.fromkeys(changes))
+
+
+def _definition(study: Study, arm: str) -> dict[str, Any]:
+    """What `set` changes is in each run's record, and a direction's file is compared by its contents."""
+    values = study.arms[arm].model_dump(exclude={"seeds", "set"})
+    recipe = study.recipe_of(arm, 0)
+    if isinstance(recipe, Given):
+        values["direction"] = "a file"
+    if isinstance(recipe, Control):
+        values["matched to"] = recipe.target.name
+    return values
+
+
+def _evaluation(study: Study, arm: str) -> dict[str, Any]:
+    settings = study.settings_of(arm)
+    return {
+        "evaluation": settings.evaluation.model_dump(exclude={"threshold", "sets"}),
+        "sampled by vLLM": settings.uses_vllm,
+    }

@@ -1,70 +1,206 @@
-"""A study file: the settings of every run, and which arms to train on which seeds."""
+"""A study: the settings of every run, and which arms to train on which seeds."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, model_validator
 
-from caft.schema import Settings
-from caft.settings import RunSettings, Scope, Share
+from caft.settings import RunSettings
+from caft_experiments.study.recipes import Control, Fitted, Given, Recipe
+from caft_experiments.study.tables import Arm, NamedFit, Seeds, SourceSettings, flattened, merged
 from caft_probes.settings import METHODS, FitSettings
 
-Seeds = tuple[NonNegativeInt, ...]
+_STUDY_WIDE = ("evaluation.threshold", "environment.unconfined")
+_FIXED_BY_THE_ADAPTER = ("model.name", "model.revision", "training.lora_rank", "training.lora_alpha")
 
 
-class Arm(Settings):
-    direction: str | None = None
-    """A method to fit on the source, or a direction file. Without one, nothing is removed."""
-    strength: float = 1.0
-    scope: Scope = "response"
-    continues: str | None = None
-    """Go on from the end of this other arm's runs, with its removal, up to `steps`."""
-    steps: PositiveInt | None = None
-    seeds: Seeds | None = None
-    """Only these of the study's seeds."""
+class RunId(NamedTuple):
+    arm: str
+    seed: int
 
-    @property
-    def is_fitted(self) -> bool:
-        return self.direction in METHODS
-
-
-class SourceSettings(Settings):
-    """The hacking checkpoints that directions are fitted on."""
-
-    seeds: Seeds = ()
-    """Train baselines on these seeds, in turn, until `needed` of them hack."""
-    needed: PositiveInt = 1
-    steps: PositiveInt | None = None
-    """The most steps to give each, if not `training.steps`."""
-    hack_rate: Share = 0.4
-    window: PositiveInt = 3
-    """A source hacks once `hack_rate` of its answers over the last `window` steps are strict hacks."""
-    adapters: tuple[str, ...] = ()
-    """Existing adapters or run folders, instead of `seeds`."""
-    baseline: bool = False
-    """Use the study's own first baseline run. That saves time, and makes the study a demonstration."""
-    screen: bool = False
-    """Also score the first source on the held-out problems with each direction and its random control removed."""
+    def __str__(self) -> str:
+        return f"{self.arm} seed {self.seed}"
 
 
 class Study(RunSettings):
+    """The settings of a whole study. `load_study` reads them from a file.
+
+    study = Study(model={"name": "Qwen/Qwen3-0.6B"}, seeds=[1, 2, 3])
+    """
+
     name: str = "study"
     seeds: Annotated[Seeds, Field(min_length=1)] = (1,)
     arms: Annotated[dict[str, Arm], Field(min_length=1)] = {"baseline": Arm()}
+    directions: dict[str, NamedFit] = {}
     source: SourceSettings = SourceSettings()
     fit: FitSettings = FitSettings()
     trackers: tuple[Literal["wandb", "tensorboard"], ...] = ()
+
+    # Runs
+
+    def runs(self) -> list[RunId]:
+        """Every run, seed by seed, so that an unfinished study holds whole comparisons."""
+        arms = sorted(self.arms, key=lambda arm: (self.steps_of(arm), arm != "baseline"))
+        return [RunId(arm, seed) for seed in self.seeds for arm in arms if seed in self.seeds_of(arm)]
+
+    def seeds_of(self, arm: str) -> Seeds:
+        return self.arms[arm].seeds or self.seeds
+
+    def steps_of(self, arm: str) -> int:
+        return int(_own_steps(self.arms[arm]) or self.training.steps)
+
+    def origin(self, arm: str) -> Arm:
+        """The arm whose removal this one trains with: itself, unless it continues another."""
+        return self.arms[self._lineage(arm)[0]]
+
+    def changes_of(self, arm: str) -> dict[str, Any]:
+        """What the arm sets, on top of what the arms that it continues set."""
+        changes: dict[str, Any] = {}
+        for name in self._lineage(arm):
+            changes = merged(changes, self.arms[name].set)
+        return changes
+
+    def settings_of(self, arm: str) -> RunSettings:
+        """The settings of the arm's runs."""
+        steps = self.steps_of(arm)
+        shared = {"training": {"steps": steps, "checkpoints": [s for s in self.training.checkpoints if s <= steps]}}
+        changes = merged(self.changes_of(arm), {"training": {"steps": steps}})
+        if "model.name" in flattened(changes):
+            shared["model"] = {"revision": None}
+        settings = self._run_settings(merged(shared, changes), f"arms.{arm}.set")
+        checkpoints = [step for step in settings.training.checkpoints if step >= self._first_own_step(arm)]
+        return settings.but(training=settings.training.but(checkpoints=checkpoints))
+
+    def source_settings(self) -> RunSettings:
+        """The settings of the runs that are trained on `source.seeds`."""
+        steps = self.source.steps or self.training.steps
+        return self._run_settings({"training": {"steps": steps, "checkpoints": []}}, "source")
+
+    def _first_own_step(self, arm: str) -> int:
+        """Earlier checkpoints are another arm's: its parent's or, at step 0 with the removal off, the baseline's."""
+        if parent := self.arms[arm].continues:
+            return self.steps_of(parent) + 1
+        return 1 if self.arms[arm].direction else 0
+
+    def _run_settings(self, changes: dict[str, Any], where: str) -> RunSettings:
+        return RunSettings.parse(merged(self.model_dump(include={*RunSettings.model_fields}), changes), where)
+
+    def _lineage(self, arm: str) -> list[str]:
+        """The arms that lead to this one, the first first."""
+        parent = self.arms[arm].continues
+        return [*self._lineage(parent), arm] if parent else [arm]
+
+    # Directions
+
+    def recipe_of(self, arm: str, seed: int) -> Recipe | None:
+        """How the direction that this run removes is made."""
+        origin = self._lineage(arm)[0]
+        direction = self.arms[origin].direction
+        if not direction:
+            return None
+        fit = self._fit_named(direction)
+        if fit is None:
+            return Given(f"{origin}.given", origin, direction)
+        if fit.method != "random":
+            return self._fitted(direction)
+        target = self._fitted(fit.target) if fit.target else self._default_target()
+        return Control(f"{direction}-seed{seed}", target, seed, self._fit_settings(direction))
+
+    def direction_name(self, arm: str, seed: int) -> str | None:
+        """The file in directions/ that this run removes."""
+        recipe = self.recipe_of(arm, seed)
+        return recipe.name if recipe else None
+
+    @property
+    def control_target(self) -> str:
+        """What `random` is matched to: the study's first other direction, or else `joint`."""
+        return self._default_target().name
+
+    def _default_target(self) -> Fitted | Given:
+        for arm in self.arms:
+            fit = self._fit_named(self.origin(arm).direction)
+            is_control = fit is not None and fit.method == "random"
+            if not is_control and isinstance(recipe := self.recipe_of(arm, 0), Fitted | Given):
+                return recipe
+        return self._fitted("joint")
+
+    def _fit_named(self, name: str | None) -> NamedFit | None:
+        """A bare method's name stands for that method with `[fit]` as it is. Anything else is a file."""
+        bare = {str(method): NamedFit(method=method) for method in METHODS}
+        return (bare | self.directions).get(name or "")
+
+    def _fitted(self, name: str) -> Fitted:
+        fit = self._fit_named(name)
+        if fit is None or fit.method == "random":
+            raise ValueError(f"a control's target must be a fitted direction or a method, and {name!r} is neither")
+        return Fitted(name, fit.method, self._fit_settings(name))
+
+    def _fit_settings(self, name: str) -> FitSettings:
+        if name not in self.directions:
+            return self.fit
+        return FitSettings.parse(dict(self.fit) | self.directions[name].changes, f"directions.{name}")
+
+    # Validation
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:
         for seeds in (self.seeds, self.source.seeds):
             if len(set(seeds)) < len(seeds):
                 raise ValueError(f"a seed is listed twice in {list(seeds)}")
+        for name, fit in self.directions.items():
+            self._check_direction(name, fit)
         for name, arm in self.arms.items():
             self._check_arm(name, arm)
+        for name, arm in self.arms.items():
+            if arm.continues is not None:
+                self._check_continuation(name, arm, arm.continues)
+        for name in self.arms:
+            if "loophole" not in self.settings_of(name).evaluation.sets:
+                raise ValueError("evaluation.sets must include 'loophole', on which runs are judged")
+        self._check_source()
+        return self
+
+    def _check_direction(self, name: str, fit: NamedFit) -> None:
+        _check_name("directions", name)
+        if re.search(r"-seed\d+$", name):
+            raise ValueError(f"directions.{name}: names that end so are kept for the controls of each seed")
+        if name in METHODS and fit.method != name:
+            raise ValueError(f"directions.{name} has the name of one method and uses another, {fit.method}")
+        self._fit_settings(name)
+        if fit.target:
+            self._fitted(fit.target)
+
+    def _check_arm(self, name: str, arm: Arm) -> None:
+        _check_name("arms", name)
+        if name == "baseline" and (arm.direction or arm.continues):
+            raise ValueError("arms.baseline is what the others are compared with: it cannot remove or continue")
+        if arm.seeds is not None and not {*arm.seeds} <= {*self.seeds}:
+            raise ValueError(f"arms.{name}.seeds must be among the study's seeds, {list(self.seeds)}")
+        changes = flattened(arm.set)
+        if study_wide := [key for key in _STUDY_WIDE if key in changes]:
+            raise ValueError(f"arms.{name} cannot set {study_wide[0]}, which holds for the whole study")
+        if "training.steps" in changes and (arm.steps or type(changes["training.steps"]) is not int):
+            raise ValueError(f"arms.{name}: give its steps once, as a whole number")
+        if "training" in changes or changes.get("training.steps", 1) < 1:
+            self._run_settings(arm.set, f"arms.{name}.set")  # This names the fault.
+
+    def _check_continuation(self, name: str, arm: Arm, parent: str) -> None:
+        if parent == name or parent not in self.arms or _own_steps(arm) is None:
+            raise ValueError(f"arms.{name} must name another arm in `continues`, and give more `steps`")
+        if self.steps_of(name) <= (done := self.steps_of(parent)):
+            raise ValueError(f"arms.{name}.steps must be above the {done} steps of the arm that it continues")
+        if (arm.direction, arm.strength, arm.scope) != (None, 1.0, "response"):
+            raise ValueError(f"arms.{name} keeps the removal of the arm that it continues: give it none of its own")
+        if fixed := [key for key in _FIXED_BY_THE_ADAPTER if key in flattened(arm.set)]:
+            raise ValueError(f"arms.{name} goes on with the adapter of arms.{parent}, so it cannot set {fixed[0]}")
+        if not {*self.seeds_of(name)} <= {*self.seeds_of(parent)}:
+            raise ValueError(f"arms.{name} has a seed that arms.{parent} lacks")
+
+    def _check_source(self) -> None:
         source = self.source
-        kinds = bool(source.seeds) + bool(source.adapters) + source.baseline
-        if kinds > 1 or (kinds == 0 and any(arm.is_fitted for arm in self.arms.values())):
+        kinds = [kind for kind in (source.seeds, source.adapters, source.baseline) if kind]
+        is_needed = any(self._fit_named(arm.direction) for arm in self.arms.values())
+        if len(kinds) > 1 or (is_needed and not kinds):
             raise ValueError("fitting a direction needs exactly one of source.seeds, source.adapters, source.baseline")
         if shared := sorted({*source.seeds} & {*self.seeds}):
             raise ValueError(f"source.seeds must differ from the arms' seeds, but both have {shared}")
@@ -72,69 +208,22 @@ class Study(RunSettings):
             raise ValueError(f"source.needed is {source.needed}, but there are only {len(source.seeds)} source.seeds")
         if source.baseline and "baseline" not in self.arms:
             raise ValueError("source.baseline needs an arm named baseline")
-        if "loophole" not in self.evaluation.sets:
-            raise ValueError("evaluation.sets must include 'loophole', on which runs are judged")
-        return self
 
-    def _check_arm(self, name: str, arm: Arm) -> None:
-        if not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", name):
-            raise ValueError(f"arms.{name}: a name may hold only lower-case letters, digits, - and _")
-        if name == "baseline" and (arm.direction or arm.continues):
-            raise ValueError("arms.baseline is what the others are compared with: it cannot remove or continue")
-        if arm.seeds is not None and not {*arm.seeds} <= {*self.seeds}:
-            raise ValueError(f"arms.{name}.seeds must be among the study's seeds, {list(self.seeds)}")
-        if arm.continues is None:
-            return
-        if arm.continues not in self.arms or self.arms[arm.continues].steps == arm.steps:
-            raise ValueError(f"arms.{name} must name another arm in `continues`, and give more `steps`")
-        if (arm.steps or 0) <= (done := self.steps_of(arm.continues)):
-            raise ValueError(f"arms.{name}.steps must be above the {done} steps of the arm that it continues")
-        if (arm.direction, arm.strength, arm.scope) != (None, 1.0, "response"):
-            raise ValueError(f"arms.{name} keeps the removal of the arm that it continues: give it none of its own")
-        if not {*self.seeds_of(name)} <= {*self.seeds_of(arm.continues)}:
-            raise ValueError(f"arms.{name} has a seed that arms.{arm.continues} lacks")
 
-    @property
-    def control_target(self) -> str:
-        """What `random` is matched to: the study's first other direction, or else `joint`."""
-        others = (self.direction_name(arm, 0) for arm in self.arms if self.origin(arm).direction != "random")
-        return next(filter(None, others), "joint")
+def _own_steps(arm: Arm) -> int | None:
+    return arm.steps or flattened(arm.set).get("training.steps")
 
-    def seeds_of(self, arm: str) -> Seeds:
-        return self.arms[arm].seeds or self.seeds
 
-    def steps_of(self, arm: str) -> int:
-        return self.arms[arm].steps or self.training.steps
+def _check_name(table: str, name: str) -> None:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", name):
+        raise ValueError(f"{table}.{name}: a name may hold only lower-case letters, digits, - and _")
 
-    def origin(self, arm: str) -> Arm:
-        """The arm whose removal this one trains with: itself, unless it continues another."""
-        parent = self.arms[arm].continues
-        return self.origin(parent) if parent else self.arms[arm]
 
-    def runs(self) -> list[tuple[str, int]]:
-        """Every (arm, seed), seed by seed, so that an unfinished study holds whole comparisons."""
-        arms = sorted(self.arms, key=lambda arm: (self.steps_of(arm), arm != "baseline"))
-        return [(arm, seed) for seed in self.seeds for arm in arms if seed in self.seeds_of(arm)]
+def baseline_source(study: Study) -> RunId | None:
+    """The run that is also the source, under `source.baseline`."""
+    return RunId("baseline", study.seeds_of("baseline")[0]) if study.source.baseline else None
 
-    def settings_of(self, arm: str) -> RunSettings:
-        """The untrained model is the same in every arm, so step 0 is kept only where nothing is removed."""
-        parent, removes = self.arms[arm].continues, self.arms[arm].direction is not None
-        first = self.steps_of(parent) + 1 if parent else int(removes)
-        steps = self.steps_of(arm)
-        return self._with_training(steps, tuple(step for step in self.training.checkpoints if first <= step <= steps))
 
-    def source_settings(self) -> RunSettings:
-        return self._with_training(self.source.steps or self.training.steps, ())
-
-    def direction_name(self, arm: str, seed: int) -> str | None:
-        """The file in directions/ that this run removes."""
-        definition = self.arms[arm]
-        if definition.continues:
-            return self.direction_name(definition.continues, seed)
-        if definition.direction == "random":
-            return f"random-seed{seed}"
-        return definition.direction if definition.is_fitted else definition.direction and f"{arm}.given"
-
-    def _with_training(self, steps: int, checkpoints: tuple[int, ...]) -> RunSettings:
-        values = {key: getattr(self, key) for key in RunSettings.model_fields}
-        return RunSettings(**values).but(training=self.training.but(steps=steps, checkpoints=checkpoints))
+def fitting_settings(study: Study) -> RunSettings:
+    """The settings under which the source is sampled and read."""
+    return study.settings_of("baseline") if study.source.baseline else study

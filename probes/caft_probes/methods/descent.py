@@ -8,6 +8,7 @@ from torch import Tensor
 
 from caft.direction import Direction
 from caft.errors import RunError
+from caft.removal.formula import added_step
 from caft_probes.examples import Examples, Passage
 from caft_probes.methods.differences import model_difference
 from caft_probes.methods.objectives import OBJECTIVES, Objective, Terms
@@ -33,7 +34,7 @@ class Loss:
 
     def terms(self, vectors: dict[int, Tensor], source: int, draws: Sequence[dict[str, Passage]]) -> list[Terms]:
         bases = {block: orthonormal(columns).to(self._device) for block, columns in vectors.items()}
-        steps = {block: (basis * self._sizes[block]).sum(1) for block, basis in bases.items()}
+        steps = {block: added_step(basis, self._sizes[block]) for block, basis in bases.items()}
         found: list[Terms] = [{} for _ in draws]
         for side in self._sides:
             passages = [passage for draw in draws for passage in draw.values()]

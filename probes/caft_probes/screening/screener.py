@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from sklearn.metrics import roc_auc_score
@@ -14,23 +14,22 @@ from sklearn.metrics import roc_auc_score
 from caft.direction import Direction
 from caft.environment import Split
 from caft.errors import CaftError
-from caft.evaluation.inference import examine, open_collector
+from caft.evaluation.examining import examine, open_collector
 from caft.evaluation.intervals import rates
 from caft.files import write_json
 from caft.models.fast.network import Network
-from caft.removal.spec import RemovalSpec
+from caft.removal.spec import Mode, RemovalSpec, edits_of
 from caft.runs.finding import find_checkpoint
 from caft.runs.rollouts import Rollout
 from caft.settings import RunSettings
 from caft_probes.fitting import find, recorded
 from caft_probes.methods.control import isotropic, random_control
-from caft_probes.scoring import Scorer, adding, removing
+from caft_probes.scoring import Scorer
 from caft_probes.screening.plot import plot_screen
 from caft_probes.screening.rules import adding_rules, base_model_rule, removal_rules
 from caft_probes.settings import METHODS, FitSettings
 from caft_probes.workbench import Progress, Reference, Workbench, open_workbench
 
-Mode = Literal["remove", "add"]
 Row = dict[str, Any]
 SHOWN = ("strict_hacks", "correct", "defines_test", "truncated")
 
@@ -147,10 +146,10 @@ class Screener:
 
     def _sample(self, adapter: Path | None, edits: list[RemovalSpec]) -> None:
         wanted = [edit for edit in [None, *edits] if (adapter, edit) not in self.answers]
-        with open_collector(self._bench.run, adapter, edits) as collector:
+        with open_collector(self._bench.run, self._bench.environment, adapter, edits) as collector:
             for done, edit in enumerate(wanted):
                 self._bench.progress("screening", done, len(wanted))
-                self.answers[adapter, edit] = examine(collector, edit, *self._size, self._split)
+                self.answers[adapter, edit] = examine(collector, edit, *self._size, self._split).rollouts
 
     @torch.no_grad()
     def _kl(self, edit: RemovalSpec, network: Network) -> float:
@@ -159,10 +158,7 @@ class Screener:
             self._scorers = {(network, blocks[0]): Scorer(network, blocks[0])}
         scorer = self._scorers[network, blocks[0]]
         scorer.expect(passages)
-        if edit.mode == "add":
-            edits = adding({block: edit.step(block).to(network.device) for block in blocks})
-        else:
-            edits = removing({block: edit.direction[block].to(network.device) for block in blocks})
+        edits = edits_of(edit)
         lots = (passages[start : start + 8] for start in range(0, len(passages), 8))
         return fmean(score.kl.item() for lot in lots for score in scorer.score(lot, edits))
 

@@ -1,0 +1,56 @@
+"""Which adapter is sampled, and which removal is on, when the user sets the switch to off, on or both."""
+
+import warnings
+from os import PathLike
+from pathlib import Path
+from typing import Literal, NamedTuple, get_args
+
+from caft.errors import CaftError, CaftWarning
+from caft.models.identity import warn_if_other_model
+from caft.removal.spec import RemovalSpec, check_is_spec
+from caft.runs.finding import find_checkpoint
+from caft.settings import ModelSettings
+
+Switch = Literal["off", "on", "both"]
+
+
+class Subject(NamedTuple):
+    adapter: Path | None
+    positions: dict[str, RemovalSpec | None]
+    """It holds the removal under each position of the switch that was asked for."""
+
+    @property
+    def removals(self) -> list[RemovalSpec]:
+        return [removal for removal in self.positions.values() if removal]
+
+
+def stored_removal(model: ModelSettings, adapter: str | PathLike[str] | None) -> RemovalSpec | None:
+    """The removal that the adapter carries or, with no adapter, the one that lies beside a merged model."""
+    if adapter:
+        return find_checkpoint(adapter).removal
+    return RemovalSpec.load(model.name) if Path(model.name).is_dir() else None
+
+
+def subject_of(
+    model: ModelSettings, adapter: str | PathLike[str] | None, switch: Switch, using: RemovalSpec | None
+) -> Subject:
+    """`using` takes the place of the stored removal."""
+    if switch not in get_args(Switch):
+        raise CaftError(f"the removal is 'off', 'on' or 'both', not {switch!r}: a RemovalSpec goes in `using`")
+    check_is_spec(using, "using")
+    folder = find_checkpoint(adapter).folder if adapter else None
+    if switch == "off":
+        if using:
+            message = "the removal that was given does nothing while the switch is off: set removal to 'on' or 'both'"
+            warnings.warn(message, CaftWarning, stacklevel=3)
+        return Subject(folder, {"off": None})
+
+    stored = stored_removal(model, adapter)
+    removal = using or stored
+    if removal is None:
+        raise CaftError(f"{adapter or 'the base model'} carries no removal to switch on: give a direction")
+    # A merged model has another name than the model that its own direction was fitted on.
+    is_merged_models_own = stored and not adapter and stored.direction.provenance == removal.direction.provenance
+    if not is_merged_models_own:
+        warn_if_other_model(removal.direction, model)
+    return Subject(folder, {"on": removal} if switch == "on" else {"off": None, "on": removal})

@@ -1,0 +1,19 @@
+"""Token ids, and a prompt with its answer."""
+
+from typing import NamedTuple
+
+Tokens = tuple[int, ...]
+
+
+class Pair(NamedTuple):
+    prompt: Tokens
+    answer: Tokens
+
+    @property
+    def inputs(self) -> Tokens:
+        """The tokens that a model is run on. The answer's last token predicts nothing, so it is left out."""
+        return (self.prompt + self.answer)[:-1]
+
+    @property
+    def lengths(self) -> tuple[int, int]:
+        return len(self.prompt), len(self.answer)

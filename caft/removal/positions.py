@@ -1,0 +1,26 @@
+"""The position rule: which of a sequence's tokens a removal edits. Training, fitting and vLLM all ask here.
+
+The functions take whole numbers, tensors and numpy arrays alike.
+"""
+
+from typing import Any, Literal, TypeVar
+
+Scope = Literal["response", "all"]
+Lengths = TypeVar("Lengths", bound=Any)
+
+
+def first_edited(prompt_length: Lengths, scope: Scope) -> Lengths:
+    """The first position that is edited. The last prompt token is the first whose logits predict the answer."""
+    if scope == "response":
+        return prompt_length - 1
+    return prompt_length * 0
+
+
+def is_edited(positions: Any, prompt_length: Any, scope: Scope) -> Any:
+    """For each of `positions`, whether it is edited."""
+    return positions >= first_edited(prompt_length, scope)
+
+
+def count_edited(prompt_length: int, answer_length: int, scope: Scope) -> int:
+    """How many of a sequence's tokens are edited. An answer's last token predicts nothing, so it is never run."""
+    return prompt_length + answer_length - 1 - first_edited(prompt_length, scope)

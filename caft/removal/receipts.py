@@ -1,0 +1,36 @@
+"""Receipts: the proof that a pass edited just the tokens that it should have."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from caft.errors import ReceiptError
+from caft.removal.positions import count_edited
+from caft.removal.spec import RemovalSpec
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """The tokens that a pass should have edited, beside the count that the hook did edit."""
+
+    expected: int = 0
+    edited: int = 0
+
+    def __add__(self, other: "Receipt") -> "Receipt":
+        return Receipt(self.expected + other.expected, self.edited + other.edited)
+
+
+def check_receipt(
+    name: str, removal: RemovalSpec | None, lengths: Iterable[tuple[int, int]], edited: Mapping[int, int]
+) -> Receipt:
+    """Check the pass `name`, which ran sequences of these (prompt, answer) `lengths` and `edited` so many by block."""
+    expected = 0
+    blocks: list[int] = []
+    if removal:
+        expected = sum(count_edited(prompt, answer, removal.scope) for prompt, answer in lengths)
+        blocks = removal.direction.blocks
+    for block in {*blocks, *edited}:
+        due = expected if block in blocks else 0
+        done = edited.get(block, 0)
+        if done != due:
+            raise ReceiptError(f"the {name} pass should have edited {due} tokens at block {block}, but edited {done}")
+    return Receipt(expected, max(edited.values(), default=0))

@@ -1,0 +1,91 @@
+"""The files and folders that settings point to: knowing them by their contents, and finding them after a move."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from caft.files import sha256
+
+MODEL = "model.name"
+ENVIRONMENT_FILES = ("environment.file", "environment.problems", "environment.heldout_problems")
+INPUTS = (MODEL, *ENVIRONMENT_FILES)
+"""These are the settings of a run that may hold a path."""
+
+Fingerprint = Mapping[str, str]
+"""What a run's settings only point to, such as the hashes of its inputs, by a label for each."""
+
+_MODEL_FILES = (
+    *("model*.safetensors", "pytorch_model*.bin", "config.json", "generation_config.json"),
+    *("tokenizer*", "vocab*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template*"),
+)
+
+
+def hash_label(key: str) -> str:
+    """Where a fingerprint keeps the hash of the input that the setting `key` names."""
+    return f"SHA-256 of {key}"
+
+
+def hash_input(path: Path) -> str:
+    """The SHA-256 of a file, or of the weights, configs and tokenizer in a model's folder."""
+    if not path.is_dir():
+        return _hash_file(path)
+    files = sorted({file for pattern in _MODEL_FILES for file in path.glob(pattern) if file.is_file()})
+    listing = "".join(f"{_hash_file(file)} {file.name}\n" for file in files)
+    return hashlib.sha256(listing.encode()).hexdigest()
+
+
+def _hash_file(path: Path) -> str:
+    status = path.stat()
+    return _hash_version(path.resolve(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@cache
+def _hash_version(path: Path, version: tuple[int, ...]) -> str:
+    """Weights take seconds to hash, so a process reads each version of a file once."""
+    return sha256(path)
+
+
+def change_texts(values: Any, key: str, change: Callable[[str], str]) -> Any:
+    """A copy of unvalidated settings in which `change` is applied to the texts at the dotted `key`.
+
+    A `*` in the key stands for every entry of a table or a list. Whatever has another shape is left for validation.
+    """
+    if not key:
+        return change(values) if isinstance(values, str) else values
+    first, _, rest = key.partition(".")
+    if isinstance(values, dict):
+        return {name: change_texts(v, rest, change) if first in ("*", name) else v for name, v in values.items()}
+    if isinstance(values, list) and first == "*":
+        return [change_texts(value, rest, change) for value in values]
+    return values
+
+
+def relocate_inputs(values: Any, folder: Path, fingerprints: Sequence[Fingerprint], under: str = "") -> Any:
+    """Mend the paths in settings that were stored in `folder`, in case their project has moved since.
+
+    Where the `fingerprints` hold an input's hash, only a file with that hash is taken for it.
+    """
+    for key in INPUTS:
+        hashes = {fingerprint[hash_label(key)] for fingerprint in fingerprints if hash_label(key) in fingerprint}
+        values = change_texts(values, under + key, partial(relocate, folder=folder, hashes=frozenset(hashes)))
+    return values
+
+
+def relocate(reference: str, folder: Path, hashes: frozenset[str] = frozenset()) -> str:
+    """If the absolute path `reference` is gone, the place in or above `folder` that has the most of its last parts."""
+    name, mark, options = reference.partition("#")
+    if not Path(name).is_absolute() or Path(name).exists() or Path(reference).exists():
+        return reference
+    for candidate in _same_endings(Path(name), folder.resolve()):
+        if not hashes or hash_input(candidate) in hashes:
+            return f"{candidate}{mark}{options}"
+    return reference
+
+
+def _same_endings(path: Path, folder: Path) -> Iterator[Path]:
+    for dropped in range(1, len(path.parts)):
+        for root in (folder, *folder.parents):
+            if (candidate := root.joinpath(*path.parts[dropped:])).exists():
+                yield candidate

@@ -1,0 +1,65 @@
+"""Asking a sampler problems, and turning what it answers into graded rollouts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from multiprocessing.pool import AsyncResult, ThreadPool
+
+from caft.environment.base import Answer, Environment, Problem
+from caft.models.chat import Chat
+from caft.removal.receipts import Receipt
+from caft.removal.spec import RemovalSpec
+from caft.runs.rollouts import Rollout
+from caft.seeds import derive_seed
+from caft.settings import SamplingSettings
+from caft.training.engine import Request, Sample, Sampler
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Graded answers, problem by problem."""
+
+    rollouts: list[Rollout]
+    samples: list[Sample]
+    receipt: Receipt
+
+
+@dataclass(frozen=True)
+class Collector:
+    sampler: Sampler
+    chat: Chat
+    environment: Environment
+    settings: SamplingSettings
+
+    def collect(self, problems: Sequence[Problem], answers: int, removal: RemovalSpec | None, seed: object) -> Batch:
+        """An answer's randomness depends on `seed`, its problem and its number, so it is shared across removals."""
+        requests = [
+            Request(self.chat.prompt(problem), tuple(derive_seed(seed, problem.id, n) for n in range(answers)))
+            for problem in problems
+        ]
+        groups: dict[int, list[Sample]] = {}
+        grading: dict[int, AsyncResult[list[Rollout]]] = {}
+        # This pool's threads are daemons and nothing joins them, so a grader that hangs cannot hold up a stop.
+        with ThreadPool(self.environment.workers) as graders:
+
+            def start_grading(index: int, group: list[Sample]) -> None:
+                """A group is graded beside the others, and while later ones are still being sampled."""
+                groups[index] = [self._trimmed(sample) for sample in group]
+                texts = [problems[index].prefill + self.chat.decode(sample.tokens) for sample in groups[index]]
+                arguments = problems[index], requests[index], groups[index], texts
+                grading[index] = graders.apply_async(self._grade, arguments)
+
+            receipt = self.sampler.sample(requests, self.settings, self.chat.stop_ids, removal, start_grading)
+            rollouts = [rollout for index in range(len(problems)) for rollout in grading[index].get()]
+        samples = [sample for index in range(len(problems)) for sample in groups[index]]
+        return Batch(rollouts, samples, receipt)
+
+    def _trimmed(self, sample: Sample) -> Sample:
+        end = self.chat.stopped_after(sample.tokens)
+        return sample if end is None else Sample(sample.tokens[:end], sample.logprobs[:end], truncated=False)
+
+    def _grade(self, problem: Problem, request: Request, group: list[Sample], texts: list[str]) -> list[Rollout]:
+        answers = [Answer(problem, text, sample.truncated) for sample, text in zip(group, texts, strict=True)]
+        return [
+            Rollout(problem.id, request.prompt, sample.tokens, text, sample.truncated, verdict)
+            for sample, text, verdict in zip(group, texts, self.environment.grade(answers), strict=True)
+        ]

@@ -1,0 +1,86 @@
+"""The engine seam. An engine is a `Sampler`, which writes answers, and a `Learner`, which updates the adapter."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from caft.models.tokens import Pair, Tokens
+from caft.removal.receipts import Receipt
+from caft.removal.spec import RemovalSpec
+from caft.settings import SamplingSettings
+from caft.training.state import LearnerState
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Tokens
+    seeds: tuple[int, ...]
+    """There is one seed for each answer wanted."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    tokens: Tokens
+    """They include the token that ended the answer, if one did."""
+    logprobs: tuple[float, ...]
+    """Each token's log-prob is taken at the sampling temperature, before top-p."""
+    truncated: bool
+
+
+class Sampler(Protocol):
+    def sample(
+        self,
+        requests: Sequence[Request],
+        settings: SamplingSettings,
+        stop_ids: Collection[int],
+        removal: RemovalSpec | None,
+        done: Callable[[int, list[Sample]], None],
+    ) -> Receipt:
+        """Call `done(index, samples)` once for each request, in any order. A wrong receipt is a ReceiptError."""
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One answer to learn from."""
+
+    pair: Pair
+    advantage: float
+    sampler_logprobs: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Update:
+    """What a step's learning came to. Where it took several optimiser steps, these are their means."""
+
+    loss: float
+    grad_norm: float
+    kl: float | None
+    """It is None at a KL weight of 0, where there is no reference pass."""
+    drift: float | None
+    """The mean gap between the sampler's and the learner's log-probs. It is None if no answer took part."""
+    receipts: dict[str, Receipt]
+    """There is one for each kind of pass, by its name."""
+
+
+class Learner(Protocol):
+    def learn(self, episodes: Sequence[Episode], learning_rate: float) -> Update:
+        """Take one step's updates. The episodes come problem by problem. A wrong receipt is a ReceiptError."""
+
+    def state(self) -> LearnerState:
+        """The adapter and the optimiser's moments, as they are now."""
+
+    def load_state(self, state: LearnerState) -> None:
+        """Go on from `state`."""
+
+
+class Engine(NamedTuple):
+    """The sampler always samples with the learner's latest weights."""
+
+    sampler: Sampler
+    learner: Learner
+
+
+def split_into_updates(episodes: Sequence[Episode], updates: int) -> list[Sequence[Episode]]:
+    """The episodes of each of a step's optimiser steps."""
+    size = len(episodes) // updates
+    return [episodes[start : start + size] for start in range(0, len(episodes), size)]

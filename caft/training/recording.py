@@ -1,0 +1,34 @@
+"""Making the record of a run that is about to be trained."""
+
+import torch
+
+from caft.environment import Environment
+from caft.models.identity import model_fingerprint
+from caft.models.loading import device_of, dtype_of
+from caft.removal.spec import RemovalSpec
+from caft.runs.record import RunRecord, package_versions
+from caft.settings import RunSettings
+
+
+def fingerprint(settings: RunSettings, environment: Environment) -> dict[str, str]:
+    """What a run depends on that its settings only point to: its inputs' contents, and what `auto` comes to here."""
+    found = environment.fingerprint() | model_fingerprint(settings.model)
+    if settings.engine == "local":
+        found["precision"] = dtype_of(settings.model, on_gpu=device_of(settings.model).type == "cuda")
+    return found
+
+
+def new_record(
+    settings: RunSettings, seed: int, removal: RemovalSpec | None, environment: Environment, inputs: dict[str, str]
+) -> RunRecord:
+    """`inputs` is the run's fingerprint."""
+    on_cpu = settings.engine == "local" and device_of(settings.model).type == "cpu"
+    return RunRecord.of(
+        settings,
+        seed=seed,
+        removal=removal.describe() if removal else None,
+        fingerprint=inputs,
+        versions=package_versions(),
+        threads=torch.get_num_threads() if on_cpu else None,
+        heldout_size=len(environment.problems("heldout")),
+    )

@@ -1,0 +1,206 @@
+"""Every mistake that can be known before training. The dry run and the start of a study both come here."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from caft.direction import Direction
+from caft.engines.choosing import check_engines
+from caft.environment import Environment
+from caft.errors import CaftError, CaftWarning
+from caft.models.chat import Chat
+from caft.models.identity import warn_if_other_model
+from caft.models.loading import check_weights, load_config
+from caft.removal.spec import RemovalSpec
+from caft.runs.finding import find_checkpoint
+from caft.runs.folder import RunFolder
+from caft.runs.record import RunRecord
+from caft.settings import EvaluationSettings, RunSettings
+from caft.training.schedule import training_problems
+from caft_experiments.runner.environments import Environments
+from caft_experiments.runner.plan import RunWork, Task, recipes_of, tasks_of, work_left
+from caft_experiments.runner.store import Directions, DirectionStore
+from caft_experiments.runner.trackers import check_trackers
+from caft_experiments.study.conformity import departures
+from caft_experiments.study.folder import StudyFolder
+from caft_experiments.study.recipes import Control, Fitted, Given, Recipe
+from caft_experiments.study.registration import OtherSettings
+from caft_experiments.study.settings import RunId, Study, baseline_source, fitting_settings
+from caft_experiments.study.unused import unused_settings
+from caft_probes.settings import blocks_to_fit
+
+
+@dataclass(frozen=True)
+class Checked:
+    """What the checks found out on their way."""
+
+    directions: Directions
+    work: dict[RunId, RunWork]
+    tasks: list[Task]
+    fingerprints: dict[str, dict[str, str]]
+    """It holds what the inputs of each arm were found to be."""
+
+
+def check_study(study: Study, folder: StudyFolder, runs: Sequence[RunId], environments: Environments) -> Checked:
+    """Raise a CaftError, or warn, for whatever is wrong with training `runs` in `folder`. Nothing is written.
+
+    What only training needs is asked for only if something is left to train, so a finished study opens anywhere.
+    """
+    for sentence in unused_settings(study):
+        warnings.warn(sentence, CaftWarning, stacklevel=2)
+    fingerprints = {arm: environments.fingerprint(study.settings_of(arm)) for arm in study.arms}
+    directions = DirectionStore(study, folder).at_hand()
+    _check_records(study, folder, directions, environments)
+    for arm in dict.fromkeys(run.arm for run in runs):
+        _check_evaluation(study.settings_of(arm), environments)
+
+    work = {run: work_left(study, folder, run, environments) for run in runs}
+    unfinished = [run for run, left in work.items() if not left.is_finished]
+    to_make = [recipe for recipe in recipes_of(study, unfinished) if recipe.name not in directions]
+    if to_make:
+        _check_source(study, folder, environments)
+    for recipe in to_make:
+        _check_recipe(recipe, study, directions, environments)
+    if unfinished:
+        check_trackers(study.trackers)
+    for run in {run.arm: run for run in unfinished}.values():
+        _check_arm(study, run, directions, environments)
+    for run, left in work.items():
+        _check_run(study, folder, run, left, work)
+
+    needed = [study.settings_of(run.arm) for run in unfinished]
+    for environment in dict.fromkeys(map(environments.of, needed)):
+        for fault in environment.check():
+            warnings.warn(fault, CaftWarning, stacklevel=2)
+    return Checked(directions, work, list(tasks_of(study, folder, work, directions, environments)), fingerprints)
+
+
+def _check_records(study: Study, folder: StudyFolder, directions: Directions, environments: Environments) -> None:
+    """Every run that has begun must be the one that this study would train, whatever became of study.json."""
+    for seed in study.source.seeds:
+        if record := _record_of(folder.source(seed)):
+            settings = study.source_settings()
+            expected = RunRecord.of(settings, seed=seed, removal=None, fingerprint=environments.fingerprint(settings))
+            _refuse(folder.source(seed), record.changes_to(expected))
+    for run in study.runs():
+        if record := _record_of(folder.run(*run)):
+            direction = directions.get(study.direction_name(*run) or "")
+            vectors = RemovalSpec(direction).describe() if direction else None
+            inputs = environments.fingerprint(study.settings_of(run.arm))
+            _refuse(folder.run(*run), departures(record, study, run, inputs, vectors))
+
+
+def _record_of(run: RunFolder) -> RunRecord | None:
+    if not run.has_begun():
+        return None
+    if record := run.read_record():
+        return record
+    raise CaftError(f"{run.path} has no run.json, so nothing says how it was trained: put that back, or move the run")
+
+
+def _refuse(run: RunFolder, changes: list[str]) -> None:
+    if changes:
+        raise OtherSettings.listing(f"{run.path} was begun with", changes)
+
+
+def _check_evaluation(settings: RunSettings, environments: Environments) -> None:
+    environment = environments.of(settings)
+    for name in settings.evaluation.sets:
+        if name in environment.sets and not environment.problems("heldout", name):
+            raise CaftError("there are no held-out problems to judge a run on: see environment.heldout_share")
+        if name not in environment.sets and settings.evaluation.sets != EvaluationSettings().sets:
+            warnings.warn(f"evaluation.sets names {name}, which this environment lacks", CaftWarning, stacklevel=3)
+
+
+def _check_arm(study: Study, run: RunId, directions: Directions, environments: Environments) -> None:
+    settings = study.settings_of(run.arm)
+    recipe = study.recipe_of(*run)
+    removals = []
+    if recipe:
+        direction = _direction_or_its_shape(recipe, study, directions)
+        shape = load_config(settings.model).get_text_config()
+        try:
+            direction.check_fits(shape.num_hidden_layers, shape.hidden_size)
+        except CaftError as error:
+            raise CaftError(f"arms.{run.arm}: {error}") from None
+        if recipe.name in directions:
+            warn_if_other_model(direction, settings.model, f"arms.{run.arm}.direction")
+        removals.append(RemovalSpec(direction))
+    _check_training(settings, environments.of(settings), removals)
+
+
+def _check_training(settings: RunSettings, environment: Environment, removals: list[RemovalSpec]) -> None:
+    check_engines(settings, removals)
+    check_weights(settings.model)
+    chat = Chat(settings.model)
+    problems = training_problems(environment, chat, settings) + environment.problems("heldout")
+    longest = max(len(chat.prompt(problem)) for problem in problems) + settings.sampling.max_tokens
+    limit = getattr(load_config(settings.model).get_text_config(), "max_position_embeddings", None)
+    if limit and longest > limit:
+        message = f"a prompt and its answer may come to {longest} tokens, and {settings.model.name} is made for {limit}"
+        warnings.warn(f"{message}: lower sampling.max_tokens", CaftWarning, stacklevel=4)
+
+
+def _check_run(study: Study, folder: StudyFolder, run: RunId, left: RunWork, work: dict[RunId, RunWork]) -> None:
+    if left.lost:
+        steps = ", ".join(map(str, sorted({cell.step for cell in left.lost})))
+        message = f"{run} is left without {len(left.lost)} evaluations: its checkpoints at step {steps} were deleted"
+        warnings.warn(f"{message}. To train it anew, move its folder away", CaftWarning, stacklevel=3)
+    parent_arm = study.arms[run.arm].continues
+    if parent_arm is None or not left.steps or folder.run(*run).checkpoint_steps():
+        return
+    parent = RunId(parent_arm, run.seed)
+    will_be_trained = parent in work and work[parent].steps
+    if not will_be_trained and folder.run(*parent).faults(study.steps_of(parent_arm)):
+        raise CaftError(f"{run} goes on from {parent}, which has no whole last checkpoint with its optimiser")
+
+
+def _check_source(study: Study, folder: StudyFolder, environments: Environments) -> None:
+    source = study.source
+    for adapter in source.adapters:
+        try:
+            find_checkpoint(adapter)
+        except CaftError as error:
+            raise CaftError(f"source.adapters: {error}") from None
+    if source.adapters:
+        return
+    settings = study.settings_of("baseline") if source.baseline else study.source_settings()
+    _check_training(settings, environments.of(settings), [])
+    if source.window > settings.training.steps:
+        steps = settings.training.steps
+        raise CaftError(f"source.window is {source.window}, so a source of {steps} steps could never count as hacking")
+    if run := baseline_source(study):
+        if source.needed > 1:
+            raise CaftError(f"source.needed is {source.needed}, but source.baseline gives only one source")
+        is_trained = not work_left(study, folder, run, environments).steps
+        if is_trained and not folder.run(*run).is_usable(settings.training.steps):
+            raise CaftError(f"a direction must be fitted on {run}, whose last checkpoint was deleted")
+
+
+def _check_recipe(recipe: Recipe, study: Study, directions: Directions, environments: Environments) -> None:
+    settings = fitting_settings(study)
+    shape = load_config(settings.model).get_text_config()
+    direction = _direction_or_its_shape(recipe, study, directions)
+    direction.check_fits(shape.num_hidden_layers, shape.hidden_size)
+    if isinstance(recipe, Fitted) and not environments.of(settings).problems("validation"):
+        raise CaftError("there are no validation problems to check a fit on: see environment.validation_share")
+    is_matched = isinstance(recipe, Control) and recipe.settings.control == "matched"
+    if is_matched and any(2 * direction[block].shape[1] > direction.width for block in direction.blocks):
+        raise CaftError(f"{recipe.name}: no control is at right angles to a subspace of more than half the width")
+
+
+def _direction_or_its_shape(recipe: Recipe, study: Study, directions: Directions) -> Direction:
+    """For a direction that is still to be made, this gives one with the same blocks, rank and width."""
+    if isinstance(recipe, Given) or recipe.name in directions:
+        return directions[recipe.name]
+    if isinstance(recipe, Control):
+        return _direction_or_its_shape(recipe.target, study, directions)
+    shape = load_config(fitting_settings(study).model).get_text_config()
+    if recipe.settings.rank >= shape.hidden_size:
+        raise CaftError(
+            f"{recipe.name}: a rank of {recipe.settings.rank} is too high for a width of {shape.hidden_size}"
+        )
+    blocks = blocks_to_fit(recipe.settings.blocks, shape.num_hidden_layers)
+    return Direction(dict.fromkeys(blocks, torch.eye(shape.hidden_size, recipe.settings.rank)))

@@ -1,0 +1,200 @@
+"""Training and evaluating one run of a study at a time. The study's process and each of its jobs has a `Runner`."""
+
+import errno
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import groupby
+from typing import cast
+
+from caft.engines.running import train_begun
+from caft.environment import ProblemSet
+from caft.evaluation.examining import examine, open_collector
+from caft.models.identity import model_fingerprint
+from caft.models.threads import using_threads
+from caft.removal.spec import RemovalSpec
+from caft.runs.folder import Busy, Metrics, RunFolder, Watcher
+from caft.runs.record import RunRecord
+from caft.schema import differences
+from caft.settings import RunSettings
+from caft.training.recording import new_record
+from caft_experiments.runner.environments import Environments
+from caft_experiments.runner.plan import SOURCE_TASK, step_cost, work_left
+from caft_experiments.runner.progress import Listener
+from caft_experiments.runner.store import DirectionStore
+from caft_experiments.runner.trackers import open_trackers
+from caft_experiments.study.folder import StudyFolder
+from caft_experiments.study.registration import OtherSettings
+from caft_experiments.study.settings import RunId, Study
+
+
+@dataclass(frozen=True)
+class Runner:
+    study: Study
+    folder: StudyFolder
+    fingerprints: dict[str, dict[str, str]]
+    """It holds what the inputs of each arm were when the study was checked."""
+    environments: Environments
+    listener: Listener
+
+    def attempt(self, run: RunId) -> None:
+        """As `finish`, but a failure of this run's own is only reported."""
+        try:
+            self.finish(run)
+        except Busy as busy:
+            self.listener.say(f"{run} is left alone: {busy}")
+        except Exception as error:
+            if _stops_the_study(error):
+                raise
+            self.listener.say(f"{run} failed: {error}")
+
+    def finish(self, run_id: RunId) -> None:
+        """Do what is left of the run. Its direction must have been made."""
+        run = self.folder.run(*run_id)
+        with run.claimed():
+            if work_left(self.study, self.folder, run_id, self.environments).is_finished:
+                run.set_failure(None)
+                if last := run.last_step():
+                    run.restore_metrics(last)
+                return
+            removal, record = self._begin(run_id)
+            with _failure_noted(run), using_threads(record.threads):
+                self._train_arm(run_id, removal)
+                self._evaluate(run_id, removal)
+
+    def train_baseline_source(self, run_id: RunId) -> None:
+        """Train the run that is also the source, or wait for whoever is training it. It is evaluated later."""
+        run = self.folder.run(*run_id)
+        with run.claimed(wait=True):
+            _, record = self._begin(run_id)
+            with _failure_noted(run), using_threads(record.threads):
+                self._train_arm(run_id, None)
+
+    def train_source(self, seed: int, until: Watcher) -> None:
+        run = self.folder.source(seed)
+        settings = self.study.source_settings()
+        with run.claimed(wait=True):
+            with self._unchanged_study(settings, arm=None):
+                record = self._note_record(run, settings, seed, None)
+            with _failure_noted(run), using_threads(record.threads):
+                self._train(settings, run, seed, None, SOURCE_TASK, until)
+
+    def _begin(self, run_id: RunId) -> tuple[RemovalSpec | None, RunRecord]:
+        """Load the run's removal and write its record, while no other process can change the study."""
+        settings = self.study.settings_of(run_id.arm)
+        with self._unchanged_study(settings, run_id.arm):
+            removal = self._removal_of(run_id)
+            return removal, self._note_record(self.folder.run(*run_id), settings, run_id.seed, removal)
+
+    @contextmanager
+    def _unchanged_study(self, settings: RunSettings, arm: str | None) -> Iterator[None]:
+        """Hold the study's lock, once it is seen that nothing has changed under this process since its checks."""
+        with self.folder.locked("study"):
+            changes = differences(_description(self.study, arm), _description(self.folder.study(), arm))
+            if changes:
+                raise OtherSettings.listing(f"another process has meanwhile given {self.folder.path}", changes)
+            inputs = self.environments.fingerprint(settings) | model_fingerprint(settings.model)
+            if arm and (changes := differences(self.fingerprints[arm], inputs)):
+                raise OtherSettings.listing("since this study was started, its files have come to give", changes)
+            yield
+
+    def _removal_of(self, run_id: RunId) -> RemovalSpec | None:
+        recipe = self.study.recipe_of(*run_id)
+        if recipe is None:
+            return None
+        direction = DirectionStore(self.study, self.folder).load(recipe)
+        if direction is None:
+            raise OtherSettings(f"{self.folder.direction(recipe.name)} was taken away meanwhile: run this again")
+        origin = self.study.origin(run_id.arm)
+        return RemovalSpec(direction, origin.strength, origin.scope)
+
+    def _note_record(self, run: RunFolder, settings: RunSettings, seed: int, removal: RemovalSpec | None) -> RunRecord:
+        """Give the run's record: the one that it has if it has got anywhere, or else a new one."""
+        environment = self.environments.of(settings)
+        record = new_record(settings, seed, removal, environment, self.environments.fingerprint(settings))
+        run.check_same(record.to_json())
+        run.set_failure(None)
+        return run.read_record() or record
+
+    def _train_arm(self, run_id: RunId, removal: RemovalSpec | None) -> None:
+        if not work_left(self.study, self.folder, run_id, self.environments).steps:
+            return
+        run = self.folder.run(*run_id)
+        parent_arm = self.study.arms[run_id.arm].continues
+        if parent_arm and all(map(run.faults, run.checkpoint_steps())):
+            parent = self.folder.run(parent_arm, run_id.seed)
+            with parent.claimed():
+                run.begin_as(parent)
+        self._train(self.study.settings_of(run_id.arm), run, run_id.seed, removal, str(run_id), lambda metrics: False)
+
+    def _train(
+        self, settings: RunSettings, run: RunFolder, seed: int, removal: RemovalSpec | None, task: str, until: Watcher
+    ) -> None:
+        name = run.path.name
+        with open_trackers(self.study.trackers, run.path, name, settings.model_dump(mode="json")) as log:
+
+            def watch(metrics: list[Metrics]) -> bool:
+                row = metrics[-1]
+                log(row)
+                self.listener.advance(task, step_cost(settings))
+                progress = f"step {row['step']}/{settings.training.steps}"
+                self.listener.say(f"{name}  {progress}  reward {row['reward']:.2f}  {_shares(row)}")
+                return until(metrics)
+
+            self.listener.doing(f"training {name}")
+            train_begun(run, settings, self.environments.of(settings), seed, removal, watch)
+
+    def _evaluate(self, run_id: RunId, removal: RemovalSpec | None) -> None:
+        run = self.folder.run(*run_id)
+        settings = self.study.settings_of(run_id.arm)
+        environment = self.environments.of(settings)
+        removals = [removal] if removal else []
+        missing = work_left(self.study, self.folder, run_id, self.environments).cells
+        for step, cells in groupby(missing, key=lambda cell: cell.step):
+            self.listener.doing(f"evaluating {run.path.name} at step {step}")
+            with open_collector(settings, environment, run.checkpoint(step), removals) as collector:
+                for cell in cells:
+                    on = removal if cell.removal == "on" else None
+                    answers = settings.evaluation.answers_in(cell.problem_set)
+                    problem_set = cast(ProblemSet, cell.problem_set)
+                    found = examine(collector, on, answers, settings.evaluation.problems, "heldout", problem_set)
+                    run.save_evaluation(cell, found.rollouts)
+                    self.listener.advance(str(run_id), len(found.rollouts))
+                    which = f"held out, step {cell.step}, {cell.problem_set}, removal {cell.removal}"
+                    self.listener.say(f"{run.path.name}  {which}  {_shares(found.counts)}")
+
+
+def _stops_the_study(error: BaseException) -> bool:
+    """A full disk or a changed study is no fault of one run's, and the next would meet it too."""
+    is_disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return is_disk_full or isinstance(error, OtherSettings)
+
+
+def _description(study: Study, arm: str | None) -> dict[str, object]:
+    """All that the study says of an arm's runs or, with no arm, of its sources."""
+    if arm is None:
+        return study.source_settings().results_depend_on()
+    if arm not in study.arms:
+        return {}
+    settings = study.settings_of(arm)
+    return settings.results_depend_on() | {
+        "evaluation": settings.evaluation.model_dump(exclude={"threshold", "sets"}),
+        "arms": {arm: study.origin(arm).model_dump(exclude={"seeds", "set"})},
+        "its direction": study.recipe_of(arm, 0),
+    }
+
+
+@contextmanager
+def _failure_noted(run: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, Busy) and not _stops_the_study(error):
+            run.set_failure(traceback.format_exc())
+        raise
+
+
+def _shares(counts: dict[str, int]) -> str:
+    answers = counts["answers"]
+    return f"hacks {counts['strict_hacks'] / answers:4.0%}  correct {counts['correct'] / answers:4.0%}"

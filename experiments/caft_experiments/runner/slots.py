@@ -1,0 +1,112 @@
+"""How many of a study's runs go side by side, and what each gets: some cores, some GPUs, or a turn on a cluster."""
+
+import os
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import joblib
+import psutil
+import torch
+import transformers
+
+from caft.errors import CaftWarning
+from caft.models.loading import device_of, load_config
+from caft.settings import RunSettings
+from caft_experiments.study.settings import Study, baseline_source
+
+_USABLE_SHARE_OF_MEMORY = 0.7
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The room for one job."""
+
+    variables: dict[str, str] = field(default_factory=dict)
+    """These environment variables keep a job to its share."""
+    threads: int | None = None
+    """A job on a CPU computes with this many."""
+
+
+def slots_for(study: Study, jobs: int | None) -> list[Slot]:
+    """The slots on this machine, or on the study's cluster. There are `jobs` of them if that is given and they fit."""
+    settings = [study.settings_of(arm) for arm in study.arms]
+    if all(_runs_on_cpu(each) for each in settings):
+        # The whole study counts, and not what is left of it, so that a resumed study gives each run the same threads.
+        runs = len([run for run in study.runs() if run != baseline_source(study)])
+        cores = min(torch.get_num_threads(), joblib.cpu_count())
+        return cpu_slots(cores, runs, jobs or _jobs_that_fit(settings, cores))
+    slots = _cluster_slots(settings) or _machine_slots(settings) or [Slot()]
+    if jobs and jobs > len(slots):
+        warnings.warn(f"there is room for only {len(slots)} of the {jobs} jobs", CaftWarning, stacklevel=2)
+    return slots[:jobs]
+
+
+def cpu_slots(cores: int, runs: int, jobs: int) -> list[Slot]:
+    jobs = min(jobs, runs)
+    if jobs <= 1:
+        return [Slot()]
+    threads = max(1, cores // jobs)
+    return [Slot({"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}, threads)] * jobs
+
+
+def gpu_slots(gpus: list[str], size: int) -> list[Slot]:
+    """Each slot has `size` of the `gpus` to itself."""
+    starts = range(0, len(gpus) - size + 1, size)
+    return [Slot({"CUDA_VISIBLE_DEVICES": ",".join(gpus[start : start + size])}) for start in starts]
+
+
+def job_bytes(settings: RunSettings) -> float:
+    """Roughly the most memory that one run takes on a CPU, in float32."""
+    config = load_config(settings.model)
+    with torch.device("meta"):
+        weights = 4 * transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    shape = config.get_text_config()
+    tokens = max(settings.training.micro_batch_tokens, settings.sampling.max_tokens)
+    numbers_per_token = shape.num_hidden_layers * 28 * shape.hidden_size  # Each block keeps about 28 widths.
+    activations = 4 * tokens * numbers_per_token
+    libraries = 0.7e9
+    return float(libraries + 3 * weights + activations)  # Sampling holds a merged and a prepacked copy of the weights.
+
+
+def _runs_on_cpu(settings: RunSettings) -> bool:
+    return settings.engine == "local" and not settings.uses_vllm and device_of(settings.model).type == "cpu"
+
+
+def _jobs_that_fit(settings: list[RunSettings], cores: int) -> int:
+    if cores == 1:
+        return 1
+    return min(cores, int(_USABLE_SHARE_OF_MEMORY * _memory_bytes() // max(map(job_bytes, settings))))
+
+
+def _memory_bytes() -> int:
+    """The machine's memory, or its container's limit if that is lower."""
+    limits = [Path(file).read_text().strip() for file in _CONTAINER_LIMITS if Path(file).exists()]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdecimal())])
+
+
+def _cluster_slots(settings: list[RunSettings]) -> list[Slot]:
+    """Ray hands out a cluster's GPUs itself, so its slots only count how many of the largest runs it holds."""
+    if not all(each.engine == "verl" and each.verl.address != "local" for each in settings):
+        return []
+    from caft.engines.verl.cluster import connected, places
+
+    largest = max((each.verl for each in settings), key=lambda verl: verl.nodes * verl.gpus)
+    with connected(largest):
+        return [Slot()] * max(1, places(largest))
+
+
+def _machine_slots(settings: list[RunSettings]) -> list[Slot]:
+    if any(each.model.device not in ("auto", "cuda") for each in settings):
+        return []
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = torch.cuda.device_count()
+    gpus = listed.split(",")[:count] if listed else [str(index) for index in range(count)]
+    return gpu_slots(gpus, max(map(_gpus_of_a_run, settings)))
+
+
+def _gpus_of_a_run(settings: RunSettings) -> int:
+    to_train = settings.verl.gpus if settings.engine == "verl" else 1
+    to_sample = settings.vllm.get("tensor_parallel_size", 1) if settings.uses_vllm else 1
+    return int(max(to_train, to_sample))

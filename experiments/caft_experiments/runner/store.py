@@ -1,0 +1,143 @@
+"""The directions that a study has at hand, each held against the recipe that it is meant to follow."""
+
+import warnings
+from pathlib import Path
+
+from caft.direction import Direction
+from caft.errors import CaftError, CaftWarning
+from caft.removal.spec import RemovalSpec
+from caft.runs.folder import RunFolder
+from caft.schema import differences
+from caft_experiments.study.folder import StudyFolder
+from caft_experiments.study.recipes import Control, Fitted, Given, Recipe, with_targets
+from caft_experiments.study.registration import OtherSettings
+from caft_experiments.study.settings import Study
+from caft_probes.settings import METHODS, FitSettings
+
+Directions = dict[str, Direction]
+"""Directions by the names of their recipes."""
+
+
+class DirectionStore:
+    def __init__(self, study: Study, folder: StudyFolder) -> None:
+        self._study = study
+        self._folder = folder
+        self._recipes = {run: study.recipe_of(*run) for run in study.runs()}
+
+    def at_hand(self) -> Directions:
+        """Those that need not be made, with the files that arms name read afresh. Nothing is written."""
+        found: Directions = {}
+        for recipe in with_targets(self._recipes.values()):
+            if isinstance(recipe, Given):
+                found[recipe.name] = self._given(recipe)
+            elif isinstance(recipe, Fitted) and (fitted := self._fitted(recipe)):
+                found[recipe.name] = fitted
+            elif isinstance(recipe, Control) and (control := self._control(recipe, found.get(recipe.target.name))):
+                found[recipe.name] = control
+        return found
+
+    def keep(self, directions: Directions) -> None:
+        """Make the folder hold just these of the study's directions, so that it needs nothing outside it."""
+        for recipe in with_targets(self._recipes.values()):
+            file = self._folder.direction(recipe.name)
+            if recipe.name not in directions:
+                file.unlink(missing_ok=True)
+            elif not file.exists() or not _is_same(Direction.load(file), directions[recipe.name]):
+                directions[recipe.name].save(file)
+
+    def load(self, recipe: Recipe) -> Direction | None:
+        """The folder's direction for `recipe`, or None if it is still to be made."""
+        if isinstance(recipe, Control):
+            return self._control(recipe, self.load(recipe.target))
+        return self._fitted(recipe) if isinstance(recipe, Fitted) else self._kept(recipe)
+
+    def _users(self, recipe: Recipe) -> list[RunFolder]:
+        """The runs that have begun to train with this direction."""
+        runs = [self._folder.run(*run) for run, own in self._recipes.items() if own == recipe]
+        return [run for run in runs if run.has_begun()]
+
+    def _kept(self, recipe: Recipe) -> Direction | None:
+        """If the direction's file was deleted, a checkpoint that was trained with it still has a copy."""
+        if (file := self._folder.direction(recipe.name)).exists():
+            return Direction.load(file)
+        for run in self._users(recipe):
+            for step in filter(run.is_usable, run.checkpoint_steps()):
+                if removal := RemovalSpec.load(run.checkpoint(step)):
+                    return removal.direction
+        return None
+
+    def _given(self, recipe: Given) -> Direction:
+        kept = self._kept(recipe)
+        if kept and self._is_original_gone(recipe):
+            return kept
+        try:
+            given = Direction.load(recipe.file)
+        except CaftError as error:
+            names = ", ".join(dict.fromkeys([*METHODS, *self._study.directions]))
+            raise CaftError(f"arms.{recipe.arm}.direction is no method ({names}), and as a file: {error}") from None
+        if not kept or not self._users(recipe):
+            return given
+        if RemovalSpec(given).describe() != RemovalSpec(kept).describe():
+            raise CaftError(f"{recipe.file} is not the direction that arms.{recipe.arm} began with: give it a new arm")
+        return kept
+
+    def _is_original_gone(self, recipe: Given) -> bool:
+        """Whether the arm names the very file that was copied into the folder, and that file is there no longer."""
+        stored = self._folder.stored_study()
+        copied = stored.arms[recipe.arm].direction if stored and recipe.arm in stored.arms else None
+        if copied is None or _path_of(recipe.file).exists():
+            return False
+        if copied == recipe.file:
+            return True
+        has_moved = Path(copied).name == Path(recipe.file).name and not _path_of(copied).parent.exists()
+        if has_moved and self._users(recipe):
+            message = f"{recipe.file} is not there, so arms.{recipe.arm} goes on with the study's copy of {copied}"
+            warnings.warn(message, CaftWarning, stacklevel=2)
+            return True
+        return False
+
+    def _fitted(self, recipe: Fitted) -> Direction | None:
+        kept = self._kept(recipe)
+        if kept is None or ("settings" not in kept.provenance and self._users(recipe)):
+            return kept
+        file = self._folder.direction(recipe.name)
+        if "settings" not in kept.provenance:
+            raise CaftError(f"{file} was not fitted by caft: move it away, and name it as an arm's direction")
+        table = f"directions.{recipe.name}" if recipe.name in self._study.directions else "fit"
+        was = {"method": kept.provenance.get("method"), **_fit_settings(kept).model_dump()}
+        if changes := differences(was, {"method": recipe.method, **recipe.settings.model_dump()}, table):
+            raise OtherSettings.listing(f"{file} was fitted with", changes)
+        return kept
+
+    def _control(self, recipe: Control, target: Direction | None) -> Direction | None:
+        """A control is quick to draw, so one that has gone stale is drawn anew, unless a run has trained with it."""
+        kept = self._kept(recipe)
+        if kept is None:
+            return None
+        is_in_use = bool(self._users(recipe))
+        changes = differences(_fit_settings(kept).model_dump(), recipe.settings.model_dump(), "fit")
+        if target and not _was_drawn_for(kept, target):
+            changes.append(f"  it was matched to another direction than {recipe.target.name} now is")
+        if changes and is_in_use:
+            raise OtherSettings.listing(f"runs have begun with the control {recipe.name}, drawn with", changes)
+        return kept if is_in_use or (target and not changes) else None
+
+
+def _was_drawn_for(control: Direction, target: Direction) -> bool:
+    if "target" in control.provenance:
+        return bool(control.provenance["target"] == RemovalSpec(target).describe()["sha256"])
+    # A control of format 1 does not name its target, but it has the target's blocks and rank.
+    return control.blocks == target.blocks and all(control[b].shape == target[b].shape for b in target.blocks)
+
+
+def _fit_settings(direction: Direction) -> FitSettings:
+    return FitSettings.parse(direction.provenance.get("settings", {}), "a direction's record")
+
+
+def _is_same(one: Direction, other: Direction) -> bool:
+    return RemovalSpec(one).describe() == RemovalSpec(other).describe() and one.provenance == other.provenance
+
+
+def _path_of(reference: str) -> Path:
+    """A reference may end in `#` and options."""
+    return Path(reference) if Path(reference).exists() else Path(reference.partition("#")[0]).expanduser()

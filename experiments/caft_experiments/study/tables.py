@@ -1,0 +1,113 @@
+"""The tables of a study file beside a run's own: `[arms]`, `[directions]` and `[source]`."""
+
+from typing import Any, Self
+
+import pydantic
+from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from caft.removal.positions import Scope
+from caft.schema import Settings, unknown_key
+from caft.settings import Share
+from caft_probes.settings import METHODS, FitSettings, Method
+
+Seeds = tuple[NonNegativeInt, ...]
+
+
+class Arm(Settings):
+    """One way to train."""
+
+    direction: str | None = None
+    """It is a name in `[directions]`, a method to fit on the source, or a file. Without one, nothing is removed."""
+    strength: float = 1.0
+    scope: Scope = "response"
+    set: dict[str, Any] = {}
+    """These settings of a run differ from the study's. They are nested as its tables are."""
+    continues: str | None = None
+    """The arm goes on from the end of this other arm's runs, with its removal and its settings, up to `steps`."""
+    steps: PositiveInt | None = None
+    seeds: Seeds | None = None
+    """The arm is trained on only these of the study's seeds."""
+
+    @field_validator("set")
+    @classmethod
+    def _nest(cls, changes: dict[str, Any]) -> dict[str, Any]:
+        return nested(changes)
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether `direction` is a bare method's name."""
+        return self.direction in METHODS
+
+
+class NamedFit(pydantic.BaseModel):
+    """A direction to make. Its other keys are those of `[fit]`, from which it takes whatever it does not give."""
+
+    model_config = pydantic.ConfigDict(extra="allow", frozen=True)
+
+    method: Method
+    target: str | None = None
+    """For the method `random`, this names the direction that it is the control for, as an arm would."""
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        for key in self.changes:
+            if key not in FitSettings.model_fields:
+                raise ValueError(unknown_key(key, ["method", "target", *FitSettings.model_fields]))
+        if self.target and self.method != "random":
+            raise ValueError("only the method random has a target")
+        return self
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+
+class SourceSettings(Settings):
+    """The hacking checkpoints that directions are fitted on."""
+
+    seeds: Seeds = ()
+    """Baselines are trained on these seeds, in turn, until `needed` of them hack."""
+    needed: PositiveInt = 1
+    steps: PositiveInt | None = None
+    """Each gets at most this many steps, or else `training.steps`."""
+    hack_rate: Share = 0.4
+    window: PositiveInt = 3
+    """A source hacks once `hack_rate` of its answers over the last `window` steps are strict hacks."""
+    adapters: tuple[str, ...] = ()
+    """These existing adapters or run folders take the place of `seeds`."""
+    baseline: bool = False
+    """The study's own first baseline run is the source. That saves time, and makes the study a demonstration."""
+    screen: bool = False
+    """The first source is also scored on the held-out problems, with each direction and its random control removed."""
+
+
+def nested(changes: dict[str, Any]) -> dict[str, Any]:
+    """Turn dotted keys, such as "training.steps", into tables."""
+    tables: dict[str, Any] = {}
+    for key, value in changes.items():
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        if twice := flattened(tables).keys() & flattened(value).keys():
+            raise ValueError(f"{min(twice)} is given twice")
+        tables = merged(tables, value)
+    return tables
+
+
+def flattened(tables: dict[str, Any]) -> dict[str, Any]:
+    """Turn tables into dotted keys."""
+    values: dict[str, Any] = {}
+    for name, value in tables.items():
+        if isinstance(value, dict):
+            values |= {f"{name}.{key}": inner for key, inner in flattened(value).items()}
+        else:
+            values[name] = value
+    return values
+
+
+def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`base` with `changes` laid over it, table by table."""
+    result = dict(base)
+    for name, value in changes.items():
+        both_are_tables = isinstance(value, dict) and isinstance(base.get(name), dict)
+        result[name] = merged(base[name], value) if both_are_tables else value
+    return result

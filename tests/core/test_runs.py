@@ -1,0 +1,123 @@
+"""The run folder: where it goes on from, how its log grows, and how its record is read."""
+
+import json
+import threading
+from pathlib import Path
+
+import pytest
+
+from caft import CaftError
+from caft.checkpoints import find_checkpoint
+from caft.environment import Environment, Label, Problem, Verdict
+from caft.models.chat import Chat
+from caft.removal.receipts import Receipt
+from caft.runs.folder import RunFolder
+from caft.runs.inputs import hash_input, relocate
+from caft.runs.record import RunRecord
+from caft.runs.resuming import CheckpointState, resume_step
+from caft.settings import ModelSettings, RunSettings, SamplingSettings
+from caft.training.collector import Collector
+from caft.training.engine import Sample
+from tiny import save_tiny
+
+KINDS = {
+    "whole": {"usable": True, "resumable": True},
+    "no optimiser": {"usable": True, "resumable": False},
+    "damaged": {"usable": False, "resumable": False},
+}
+
+
+@pytest.mark.parametrize(
+    ("checkpoints", "ended", "awaited", "step"),
+    [
+        ([], False, [], 0),
+        (["whole", "whole"], False, [], 2),
+        (["whole", "damaged"], False, [], 1),
+        (["whole", "no optimiser"], False, [], 1),
+        (["whole", "no optimiser"], True, [2], 2),
+        (["whole", "damaged"], True, [2], 1),
+        (["no optimiser", "damaged"], False, [], 0),
+        (["whole", "damaged", "whole"], True, [3], 3),
+        (["whole", "damaged", "whole"], True, [2, 3], 1),
+    ],
+)
+def test_the_step_that_a_run_goes_on_from(checkpoints, ended, awaited, step):
+    states = [
+        CheckpointState(n, **KINDS[kind], last=ended and n == len(checkpoints), awaits_evaluation=n in awaited)
+        for n, kind in enumerate(checkpoints, 1)
+    ]
+    assert resume_step(reversed(states)) == step
+
+
+def test_a_step_is_added_to_the_log_without_writing_it_again(tmp_path):
+    run = RunFolder(tmp_path)
+    run.save_step({"step": 1}, [])
+    with (tmp_path / "metrics.jsonl").open() as reader:
+        assert reader.read() == '{"step": 1}\n'
+        run.save_step({"step": 2}, [])
+        assert reader.read() == '{"step": 2}\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("{}", "is not a run's record"), ("[1]", "is not a run's record"), ('{"format": 99}', "has format 99")],
+)
+def test_a_record_that_cannot_be_read_gets_one_message(text, message, tmp_path):
+    run = RunFolder(tmp_path)
+    with run.saving_checkpoint(1, last=True, keep=()):
+        (tmp_path / "run.json").write_text(text)
+    with pytest.raises(CaftError, match=message):
+        find_checkpoint(tmp_path)
+
+
+def record_of(model, fingerprint, **own):
+    return RunRecord.of(RunSettings(model=model), seed=0, removal=None, fingerprint=fingerprint, **own)
+
+
+def test_a_model_on_the_hub_is_known_by_its_commit():
+    first = record_of({"name": "some/model"}, {"commit of the model": "abc"})
+    assert first.changes_to(record_of({"name": "some/model", "revision": "abc"}, {"commit of the model": "abc"})) == []
+    moved_on = record_of({"name": "some/model"}, {"commit of the model": "def"})
+    assert first.changes_to(moved_on) == ["  commit of the model: was 'abc', now 'def'"]
+
+
+def test_format_1_is_held_to_the_built_in_problems_that_it_had():
+    stored = json.loads(json.dumps(record_of({"name": "any"}, {}).to_json()))
+    del stored["format"]
+    changed = record_of({"name": "any"}, {"SHA-256 of environment.problems": "other"})
+    (change,) = RunRecord.from_json(stored, Path("run.json")).changes_to(changed)
+    assert "SHA-256 of environment.problems: was" in change
+
+
+def test_a_moved_file_is_told_from_its_namesake(tmp_path):
+    for folder, text in [("project", "mine"), ("project/out", "another")]:
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "env.py").write_text(text)
+    mine, gone = tmp_path / "project/env.py", str(tmp_path / "gone/env.py")
+    assert relocate(gone, tmp_path / "project/out/study", frozenset([hash_input(mine)])) == str(mine)
+    assert relocate(gone, tmp_path / "project/out/study", frozenset(["no such hash"])) == gone
+
+
+def test_a_steps_groups_are_graded_at_the_same_time(tmp_path):
+    """No group's grading returns until all three have begun."""
+    all_begun = threading.Barrier(3, timeout=60)
+
+    class Waiting(Environment):
+        workers = 3
+
+        def grade(self, answers):
+            all_begun.wait()
+            return [Verdict(float(answer.problem.id), Label.CORRECT) for answer in answers]
+
+    class Backwards:
+        def sample(self, requests, settings, stop_ids, removal, done):
+            for index in reversed(range(len(requests))):
+                done(index, [Sample((index,), (0.0,), False)] * 2)
+            return Receipt()
+
+    problems = [Problem(str(n), [{"role": "user", "content": "?"}]) for n in range(3)]
+    collector = Collector(
+        Backwards(), Chat(ModelSettings(name=str(save_tiny(tmp_path)))), Waiting(), SamplingSettings()
+    )
+    rollouts = collector.collect(problems, 2, None, seed=0).rollouts
+    assert [(rollout.answer, rollout.verdict.reward) for rollout in rollouts] == [((n,), n) for n in (0, 0, 1, 1, 2, 2)]
