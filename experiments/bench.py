@@ -11,10 +11,7 @@ import multiprocessing
 import os
 import platform
 import resource
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
@@ -23,18 +20,20 @@ from typing import Any
 
 import torch
 
-from benchmarks import fitting, removal, scaling, steps, workloads
+from benchmarks import fitting, removal, scaling, steps, studies, workloads
 from caft.files import write_json
 from caft.settings import RunSettings
 
 Figures = dict[str, Any]
-PARTS = ("long", "short", "removal", "fit", "scaling", "quickstart")
+PARTS = ("long", "short", "removal", "fit", "scaling", "rank", "jobs", "quickstart")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--rounds", type=int, default=1, help="turns that we and TRL each take; the best counts")
+    parser.add_argument(
+        "--rounds", type=int, default=1, help="turns that each side of a comparison takes; the best counts"
+    )
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--model", help="a model's name, or qwen3-4b-shape for random weights of that shape")
     parser.add_argument("--out", type=Path, default=Path("bench.json"))
@@ -50,7 +49,9 @@ def main() -> None:
             "removal": lambda: alone(removal.overhead, short)[0],
             "fit": lambda: alone(fitting.speedup, short)[0],
             "scaling": lambda: growth(options.device),
-            "quickstart": lambda: quickstart(options.out.parent / "out"),
+            "rank": lambda: rank(options.device),
+            "jobs": lambda: studies.jobs(options.rounds),
+            "quickstart": lambda: studies.quickstart(options.out.parent / "out"),
         }
         for part in options.parts:
             found = parts[part]()
@@ -85,14 +86,14 @@ def growth(device: str) -> Figures:
     return {"scaling": figures}
 
 
-def quickstart(parent: Path) -> Figures:
-    parent.mkdir(exist_ok=True)
-    out, began = tempfile.mkdtemp(prefix="bench-quickstart-", dir=parent), time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "caft_experiments", "study", "--out", out])
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit("the quickstart failed")
-    return {"quickstart_minutes": (time.perf_counter() - began) / 60, "quickstart_peak_gb": _gigabytes(usage)}
+def rank(device: str) -> Figures:
+    """What a removal of rank 100 costs beyond one of rank 1."""
+    (low, low_memory), (high, high_memory) = (alone(scaling.wide_update, device, rank) for rank in (1, 100))
+    return {
+        "rank_1": low | {"peak_gb": low_memory},
+        "rank_100": high | {"peak_gb": high_memory},
+        "rank_100_extra_mb": 1000 * (high_memory - low_memory),
+    }
 
 
 def alone(job: Callable[..., Figures], *arguments: Any) -> tuple[Figures, float]:
@@ -104,11 +105,7 @@ def alone(job: Callable[..., Figures], *arguments: Any) -> tuple[Figures, float]
 def _measured(job: Callable[..., Figures], *arguments: Any) -> tuple[Figures, float]:
     found = job(*arguments)
     on_gpu = torch.cuda.max_memory_allocated() / 1e9 if torch.cuda.is_initialized() else 0
-    return found, on_gpu or _gigabytes(resource.getrusage(resource.RUSAGE_SELF))
-
-
-def _gigabytes(usage: resource.struct_rusage) -> float:
-    return usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
+    return found, on_gpu or studies.gigabytes(resource.getrusage(resource.RUSAGE_SELF))
 
 
 def machine(device: str) -> Figures:

@@ -49,6 +49,18 @@ def one_huge_answer(device: str) -> dict[str, Any]:
     return {"seconds": spent, "grad_norm": updates[0].grad_norm}
 
 
+def wide_update(device: str, rank: int) -> dict[str, Any]:
+    """An update on 1,024 tokens at Qwen3-4B's width. The blocks are otherwise tiny, so the removal's cost shows."""
+    width = 2560
+    shape = {"vocab_size": 256, "hidden_size": width, "intermediate_size": 64, "num_hidden_layers": 2}
+    shape |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+    network = Network(add_adapter(random_model(shape, device), 8, 16, seed=0).eval())
+    removal = RemovalSpec(Direction({0: torch.randn(width, rank)}))
+    learner = LocalLearner(network, TrainingSettings(), 1.0, removal)
+    episode = Episode(Pair((0,), tuple(torch.randint(256, (1024,)).tolist())), 1.0, (0.0,) * 1024)
+    return {"seconds": min(seconds(lambda: learner.learn([episode], 1e-4)) for _ in range(3))}
+
+
 JOBS: dict[str, Callable[[str], dict[str, Any]]] = {
     "32 answers of 64 tokens": partial(step, prompts=4, length=64),
     "320 answers of 64 tokens": partial(step, prompts=40, length=64),
