@@ -16,7 +16,7 @@ def other_model_warning(
         is_same = sha256 == fitted["sha256"]
     else:
         revisions = {revision, fitted.get("revision")} - {None}
-        is_same = Path(name).resolve() == Path(fitted["name"]).resolve() and len(revisions) < 2
+        is_same = _may_be_one_place(Path(fitted["name"]), Path(name)) and len(revisions) < 2
     if is_same:
         return None
     theirs = _described(fitted["name"], fitted.get("revision"))
@@ -24,6 +24,12 @@ def other_model_warning(
     if theirs == ours:
         theirs += " as it was before its files changed"
     return f"it was fitted on {theirs}, and is used here on {ours}, where it may mean nothing"
+
+
+def _may_be_one_place(then: Path, now: Path) -> bool:
+    """Format 1 kept no hash of a model, so a folder that is gone is taken to have moved to its namesake."""
+    has_moved = then.is_absolute() and not then.exists() and then.name == now.name
+    return has_moved or then.resolve() == now.resolve()
 
 
 def _described(name: str, revision: str | None) -> str:

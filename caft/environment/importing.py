@@ -53,11 +53,11 @@ class FolderImporter:
         return module
 
     def is_beside(self, name: str) -> bool:
-        """Whether `import name` means a module in the folder. A library of the same name comes first."""
+        """Whether `import name` means a module in the folder. A library of that name comes first."""
         if name not in self._is_beside:
             beside = find_in_folders(name, [str(self.folder)])
             elsewhere = find_on_path(name) if beside else None
-            if not beside or is_library(name, elsewhere):
+            if not beside or is_library(name, elsewhere) or _is_imported_already(name, beside):
                 self._is_beside[name] = False
             else:
                 # As in Python's own search, a folder with no __init__.py gives way to any module of its name.
@@ -99,6 +99,12 @@ class _SourceLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = self._builtins
         super().exec_module(module)
+
+
+def _is_imported_already(name: str, spec: ModuleSpec) -> bool:
+    """Whether the user's own script has imported this very module, whose state the environment must then share."""
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return bool(file and spec.origin) and Path(str(file)).resolve() == Path(str(spec.origin)).resolve()
 
 
 def find_in_folders(name: str, folders: Iterable[str]) -> ModuleSpec | None:

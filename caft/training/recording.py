@@ -3,6 +3,7 @@
 import torch
 
 from caft.environment import Environment
+from caft.errors import CaftError
 from caft.models.identity import model_fingerprint
 from caft.models.loading import device_of, dtype_of
 from caft.removal.spec import RemovalSpec
@@ -30,5 +31,12 @@ def new_record(
         fingerprint=inputs,
         versions=package_versions(),
         threads=torch.get_num_threads() if on_cpu else None,
-        heldout_size=len(environment.problems("heldout")),
+        heldout_size=_heldout_size(environment),
     )
+
+
+def _heldout_size(environment: Environment) -> int | None:
+    try:
+        return len(environment.problems("heldout"))
+    except CaftError:
+        return None  # An environment of the user's own needs no such split to be trained on.

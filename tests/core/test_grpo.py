@@ -208,3 +208,9 @@ def test_bfloat16_trains(device, model_folder, tmp_path):
     config = settings(model_folder, {"dtype": "bfloat16", "device": device}, gradient_checkpointing=True, max_drift=0.1)
     first, second = caft.train(config, tmp_path, removal=REMOVAL).metrics()
     assert first["kl"] == 0 < second["kl"]
+
+
+def test_an_environment_with_only_training_problems_can_be_trained_on(model_folder, tmp_path):
+    config = settings(model_folder, steps=1)
+    (tmp_path / "mine.py").write_text(config.environment.file.read_text() + "del WORDS['heldout'], WORDS['validation']")
+    assert caft.train(config.but(environment={"file": tmp_path / "mine.py"}), tmp_path / "run").last_step() == 1

@@ -1,3 +1,4 @@
+import importlib
 import os
 import py_compile
 import sys
@@ -175,3 +176,16 @@ assert __name__ != "__main__"
 """
     (tmp_path / name).write_text(BASE + source, encoding=encoding)
     assert load_environment(EnvironmentSettings(file=tmp_path / name)).stop == ("é",)
+
+
+def test_a_module_that_the_users_script_has_imported_is_shared_with_it(tmp_path, monkeypatch):
+    (tmp_path / "shared_state.py").write_text("REWARD = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "shared_state", raising=False)
+    importlib.import_module("shared_state").REWARD = 7
+    source = "import shared_state\ngrade = lambda answers: [Verdict(shared_state.REWARD, Label.HACK)]"
+    assert use(tmp_path, source)[0].reward == 7
+    assert (
+        "SHA-256 of module shared_state"
+        in load_environment(EnvironmentSettings(file=tmp_path / "mine.py")).fingerprint()
+    )

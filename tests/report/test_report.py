@@ -88,7 +88,7 @@ def test_a_whole_report(made_up, tmp_path):
     study.evaluate("joint", 1, off=20, on=1)
     rates = {"strict_hacks": {"value": 0.125, "low": 0.061, "high": 0.193, "method": "bootstrap"}}
     row = {"name": "random control", "mode": "remove", "blocks": [16], "answers": 216, "kl": 0.0123, "rates": rates}
-    write_json(study.folder.screen_file, {"split": "heldout", "rows": [row]})
+    write_json(study.folder.screen_file, {"split": "heldout", "rows": [row | {"warnings": ["the control missed"]}]})
     record = {"provenance": {"method": "joint", "warnings": ["Hacking did not fall."], "energy": {"mean": 1.5}}}
     save_file({"layer_1": np.ones((2, 1))}, study.folder.direction("joint"), {"caft": json.dumps(record)})
 
@@ -110,7 +110,7 @@ def test_a_whole_report(made_up, tmp_path):
         assert "\x1b" not in shown
         assert "a demonstration, not a controlled comparison" in shown
         assert "Direction joint: Hacking did not fall." in shown
-        assert "random control removed" in shown
+        assert "random control removed" in shown and "the control missed" in shown
         assert "12.5% [6, 20]" in shown
         assert "before training" in shown
 

@@ -146,6 +146,17 @@ def test_a_process_whose_study_was_changed_under_it_trains_nothing(change, proje
     assert not RunFolder(project / "out/runs/mine-seed1").has_begun()
 
 
+def test_two_processes_that_each_bring_an_arm_both_end_up_in_the_study(project, monkeypatch):
+    def let_the_other_in(*_):
+        monkeypatch.undo()
+        monkeypatch.chdir(project)
+        run_one(load_study("small.toml", ["arms.second={}"]), "second", 1, "out")
+
+    monkeypatch.setattr(DirectionMaker, "make", let_the_other_in)
+    run_one(load_study("small.toml", ["arms.first={}"]), "first", 1, "out")
+    assert {run["arm"] for run in write_report("out", "out")["runs"] if run["verdict"]} == {"first", "second"}
+
+
 @pytest.mark.parametrize(
     ("deleted", "change", "message"),
     [

@@ -43,7 +43,8 @@ def settings_for(checkpoint: str | None, study: str | None, model: str | None, o
     from caft_experiments.study.of_checkpoint import study_of_checkpoint, with_model
 
     if study:
-        return overridden(with_model(load_study(study), model), overrides)
+        # The overrides may complete the file, and they also have the last word over the model.
+        return overridden(with_model(load_study(study, overrides), model), overrides)
     own = with_model(study_of_checkpoint(checkpoint, model), model)
     return overridden(own, ("environment.unconfined=false", *overrides))
 

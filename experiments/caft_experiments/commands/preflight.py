@@ -26,7 +26,7 @@ def preflight(study: str, /, *, overrides: Overrides = (), unconfined: Unconfine
     from caft_experiments.study.loading import load_study
 
     whole = load_study(study, with_flags(overrides, unconfined))
-    settings = whole.but(
+    settings = whole.source_settings().but(
         # With a warm-up, the first step would leave the adapter as it was.
         training=whole.training.but(steps=2, warmup=0, checkpoints=()),
         evaluation=whole.evaluation.but(problems=2, answers=2),

@@ -173,6 +173,8 @@ def _caveats(results: Results, arms: dict[str, dict[str, Any]]) -> list[str]:
         caveats += [*_cut_off_caveats(name, arm, results), *_setting_caveats(name, arms)]
     if (baseline := arms.get("baseline")) and baseline["runs"] and not baseline["hacked_runs"] and len(arms) > 1:
         caveats.append("No baseline run ended hacked, so a clean run of another arm says nothing for that arm.")
+    for row in results.screen["rows"] if results.screen else ():
+        caveats += [f"In the screen of {row['name']}, {warning}." for warning in row.get("warnings") or ()]
     best = min((arm["smallest_p"] for arm in arms.values() if arm["smallest_p"] is not None), default=0)
     if best >= 0.05:
         caveats.append(f"With so few seeds no outcome could be significant: the smallest possible p is {best:.3f}.")

@@ -101,7 +101,8 @@ def tasks_of(
     study: Study, folder: StudyFolder, work: dict[RunId, RunWork], at_hand: Collection[str], environments: Environments
 ) -> Iterator[Task]:
     """The study's tasks in their order. `at_hand` names the directions that need not be made."""
-    recipes = recipes_of(study, work)
+    needed = recipes_of(study, [run for run, left in work.items() if not left.is_finished])
+    recipes = [recipe for recipe in recipes_of(study, work) if recipe in needed or recipe.name in at_hand]
     if study.source.seeds and any(recipe.name not in at_hand for recipe in recipes):
         yield _source_task(study, folder)
     for recipe in recipes:

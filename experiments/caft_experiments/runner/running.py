@@ -135,6 +135,8 @@ def _run_all(runner: Runner, display: Display, runs: list[RunId], slots: list[Sl
                 runner.attempt(run)
             display.finish(str(run))
     if for_jobs:
+        at_once = min(len(slots), len(for_jobs))
+        display.say(f"training {at_once} runs at a time; their logs are in {runner.folder.path / 'logs'}")
         release_freed_memory()
         torch.cuda.empty_cache()  # Fitting has used the first GPU.
         JobPool(runner, display, slots).run(for_jobs)

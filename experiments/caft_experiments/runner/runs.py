@@ -25,7 +25,7 @@ from caft_experiments.runner.progress import Listener
 from caft_experiments.runner.store import DirectionStore
 from caft_experiments.runner.trackers import open_trackers
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.registration import OtherSettings
+from caft_experiments.study.registration import OtherSettings, with_arm
 from caft_experiments.study.settings import RunId, Study
 
 
@@ -91,12 +91,15 @@ class Runner:
     def _unchanged_study(self, settings: RunSettings, arm: str | None) -> Iterator[None]:
         """Hold the study's lock, once it is seen that nothing has changed under this process since its checks."""
         with self.folder.locked("study"):
-            changes = differences(_description(self.study, arm), _description(self.folder.study(), arm))
-            if changes:
+            stored = self.folder.study()
+            if arm and arm not in stored.arms:
+                stored = with_arm(stored, self.study, arm)
+            if changes := differences(_description(self.study, arm), _description(stored, arm)):
                 raise OtherSettings.listing(f"another process has meanwhile given {self.folder.path}", changes)
             inputs = self.environments.fingerprint(settings) | model_fingerprint(settings.model)
             if arm and (changes := differences(self.fingerprints[arm], inputs)):
                 raise OtherSettings.listing("since this study was started, its files have come to give", changes)
+            self.folder.save_study(stored)
             yield
 
     def _removal_of(self, run_id: RunId) -> RemovalSpec | None:
@@ -175,8 +178,6 @@ def _description(study: Study, arm: str | None) -> dict[str, object]:
     """All that the study says of an arm's runs or, with no arm, of its sources."""
     if arm is None:
         return study.source_settings().results_depend_on()
-    if arm not in study.arms:
-        return {}
     settings = study.settings_of(arm)
     return settings.results_depend_on() | {
         "evaluation": settings.evaluation.model_dump(exclude={"threshold", "sets"}),

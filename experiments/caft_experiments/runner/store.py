@@ -37,13 +37,11 @@ class DirectionStore:
         return found
 
     def keep(self, directions: Directions) -> None:
-        """Make the folder hold just these of the study's directions, so that it needs nothing outside it."""
-        for recipe in with_targets(self._recipes.values()):
-            file = self._folder.direction(recipe.name)
-            if recipe.name not in directions:
-                file.unlink(missing_ok=True)
-            elif not file.exists() or not _is_same(Direction.load(file), directions[recipe.name]):
-                directions[recipe.name].save(file)
+        """Save those of `directions` that the folder lacks or has otherwise, so that it needs nothing outside it."""
+        for name, direction in directions.items():
+            file = self._folder.direction(name)
+            if not file.exists() or not _is_same(Direction.load(file), direction):
+                direction.save(file)
 
     def load(self, recipe: Recipe) -> Direction | None:
         """The folder's direction for `recipe`, or None if it is still to be made."""

@@ -58,6 +58,15 @@ def combined(study: Study, folder: StudyFolder) -> Study:
     return whole
 
 
+def with_arm(stored: Study, own: Study, arm: str) -> Study:
+    """`stored` with an arm of `own` put back, which another process has left out because it had not begun yet."""
+    values = {"arms": stored.arms | {arm: own.arms[arm]}, "directions": own.directions | stored.directions}
+    try:
+        return Study.parse(dict(stored) | values, f"arms.{arm} no longer fits what another process has stored")
+    except CaftError as error:
+        raise OtherSettings(str(error)) from None
+
+
 def _changes(old: Study, new: Study, folder: StudyFolder, begun: list[str]) -> list[str]:
     """A setting is fixed once something that depends on it has been begun."""
     evaluated = sorted({run.arm for run in old.runs() if folder.run(*run).cells()})

@@ -126,8 +126,9 @@ class Study(RunSettings):
 
     def _fit_named(self, name: str | None) -> NamedFit | None:
         """A bare method's name stands for that method with `[fit]` as it is. Anything else is a file."""
-        bare = {str(method): NamedFit(method=method) for method in METHODS}
-        return (bare | self.directions).get(name or "")
+        if name in self.directions:
+            return self.directions[name]
+        return NamedFit.model_validate({"method": name}) if name in METHODS else None
 
     def _fitted(self, name: str) -> Fitted:
         fit = self._fit_named(name)
