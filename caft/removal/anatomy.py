@@ -8,7 +8,7 @@ from caft.errors import CaftError
 
 
 def language_model(model: nn.Module) -> Any:
-    """The transformers model that generates text, inside any peft or torch.compile wrapper."""
+    """Find the transformers model that generates text, inside any peft or torch.compile wrapper."""
     for module in model.modules():
         if any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__):
             return module
@@ -20,12 +20,13 @@ def text_config(model: nn.Module) -> Any:
 
 
 def find_decoder(model: nn.Module) -> tuple[Any, nn.ModuleList]:
-    """The module that turns token ids into final hidden states, and its blocks."""
+    """Find the module that turns token ids into final hidden states, and its blocks."""
     embeddings = language_model(model).get_input_embeddings()
+    depth = text_config(model).num_hidden_layers
     for module in model.modules():
         if any(child is embeddings for child in module.children()):
             for child in module.children():
-                if isinstance(child, nn.ModuleList) and len(child) == text_config(model).num_hidden_layers:
+                if isinstance(child, nn.ModuleList) and len(child) == depth:
                     return module, child
     raise CaftError(f"cannot find the decoder blocks of {type(language_model(model)).__name__}")
 
@@ -36,9 +37,10 @@ def stream_of(output: Any) -> Tensor:
 
 
 def with_stream(output: Any, stream: Tensor) -> Any:
+    """Give a block's `output` with `stream` in place of its own."""
     return stream if isinstance(output, Tensor) else (stream, *output[1:])
 
 
 def cache_among(values: Any) -> Any:
-    """The cache among a forward pass's arguments or outputs, whatever this transformers calls it."""
+    """Find the cache among a forward pass's arguments or outputs, whatever this transformers calls it."""
     return next((value for value in values if hasattr(value, "get_seq_length")), None)

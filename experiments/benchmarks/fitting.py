@@ -27,9 +27,7 @@ def speedup(settings: RunSettings) -> dict[str, float]:
     base = Network(load_weights(settings.model))
     source = Network(add_adapter(copy_sharing_weights(base.model), 8, 16, seed=0).eval().requires_grad_(False))
     block, draws = round(0.53 * len(base.blocks)), _draws(settings)
-    vector = torch.nn.functional.normalize(
-        torch.ones(base.like.shape[1], 1, device=base.device), dim=0
-    ).requires_grad_()
+    vector = torch.nn.functional.normalize(torch.ones(base.width, 1, device=base.device), dim=0).requires_grad_()
 
     def gradient(on_base: Scoring, on_source: Scoring) -> torch.Tensor:
         vector.grad, objective = None, OBJECTIVES["study"]

@@ -27,7 +27,7 @@ def overhead(settings: RunSettings) -> dict[str, float]:
     """The median of paired ratios; and, since a machine's noise can drown that, the time in the hook itself."""
     training, sampling = settings.training, settings.sampling.but(max_tokens=12)
     network = Network(add_adapter(load_weights(settings.model), training.lora_rank, training.lora_alpha, 0).eval())
-    removal = RemovalSpec(Direction({len(network.blocks) // 2: torch.ones(network.like.shape[1])}), strength=0)
+    removal = RemovalSpec(Direction({len(network.blocks) // 2: torch.ones(network.width)}), strength=0)
     request = Request(Chat(settings.model).prompt(OneBatch(settings).problems("train")[0]), tuple(range(8)))
     groups: dict[int, list[Sample]] = {}
     sampler = LocalSampler(network)

@@ -16,7 +16,7 @@ from caft.models.adapters import add_adapter
 from caft.models.chat import Chat
 from caft.models.fast.cpu import keep_freed_memory, product
 from caft.models.fast.network import Network
-from caft.models.fast.tree import grow
+from caft.models.fast.tree import build_tree
 from caft.models.loading import load_weights
 from caft.models.tokens import Pair
 from caft.removal.anatomy import text_config
@@ -51,7 +51,7 @@ def _second_step(trainer: Trainer) -> dict[str, Any]:
         "answer_tokens": sum(len(rollout.answer) for rollout in rollouts),
         "trained_weights": sum(weight.numel() for weight in trainer.learner.weights.values()),
         "flops": step_flops(network, [Pair(rollout.prompt, rollout.answer) for rollout in rollouts]),
-        "flops_per_second": throughput(network.like),
+        "flops_per_second": throughput(network.dtype, network.device),
     }
 
 
@@ -115,7 +115,7 @@ def step_flops(network: Network, pairs: Sequence[Pair], passes: int = 4) -> floa
     The base is frozen, so backward costs one product for each of forward's. The adapter and attention's dearer backward
     pass are left out, which only lowers the floor.
     """
-    config, tree = text_config(network.model), grow(pairs, "response")
+    config, tree = text_config(network.model), build_tree(pairs, "response")
     body = sum(w.numel() for name, w in network.blocks.named_parameters() if w.ndim == 2 and "lora" not in name)
     head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
     attention = 2 * len(network.blocks) * config.num_attention_heads * head_size * int((tree.positions + 1).sum())
@@ -123,8 +123,8 @@ def step_flops(network: Network, pairs: Sequence[Pair], passes: int = 4) -> floa
     return float(2 * passes * (body * len(tree.tokens) + attention + head))
 
 
-def throughput(like: torch.Tensor) -> float:
+def throughput(dtype: torch.dtype, device: torch.device) -> float:
     """FLOPs a second in a large square product: the best try, by the faster library."""
-    size = 2048 if like.is_cpu else 8192
-    a, b = torch.randn(2, size, size).to(like)
+    size = 2048 if device.type == "cpu" else 8192
+    a, b = torch.randn(2, size, size).to(device, dtype)
     return 2 * size**3 / min(seconds(work) for work in (lambda: a @ b, lambda: product(a, b, None)) * 12)

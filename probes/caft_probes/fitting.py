@@ -70,7 +70,7 @@ def fit_and_check(bench: Workbench, method: str) -> Direction:
 
 def draw_control(bench: Workbench, target: Direction, seed: int) -> Direction:
     """Matched on the base model, from which the arms start. It is not meant to stop hacking, so nothing is sampled."""
-    target.check_fits(len(bench.base.blocks), bench.base.like.shape[1])
+    target.check_fits(len(bench.base.blocks), bench.base.width)
     control = random_control(bench, target, seed, bench.base)
     return recorded(bench, "random", control, seed=seed, target=RemovalSpec(target).describe()["sha256"])
 

@@ -77,7 +77,7 @@ class Scorer:
     def score(self, passages: Sequence[Passage], edits: Mapping[int, Edit]) -> list[Score]:
         fixed = self._fixed(passages)
         states, unedited = self._states(passages, fixed, edits), [part.unedited for part in fixed]
-        if self._network.like.dtype != torch.float32:  # then a pass of another shape rounds as much as an edit moves
+        if self._network.dtype != torch.float32:  # then a pass of another shape rounds as much as an edit moves
             with torch.no_grad():
                 unedited = self._unedited(passages, self._states(passages, fixed, {}))
         scores = []
@@ -132,7 +132,7 @@ class Scorer:
             final = network.states(packed, Hook(network.model, None)).float()
         stream = stream_of(self._block_output).flatten(0, 1)
         states = [final[at[passage.start :]] for passage, at in zip(passages, packed.predictors, strict=True)]
-        above = {layer: torch.cat(seen) for layer, seen in list(packed.seen.items())[self._first + 1 :]}
+        above = {layer: torch.cat(seen) for layer, seen in list(packed.keys_and_values.items())[self._first + 1 :]}
         prompts: dict[Tokens, KeysAndValues] = {}
         fixed = []
         for ((prompt, _), *_), path, unedited in zip(
@@ -168,7 +168,7 @@ class Scorer:
                 undo.enter_context(patched(skipped, forward=lambda *_, **__: reached))
             for block, edit in edits.items():
                 undo.enter_context(network.blocks[block].register_forward_hook(hook(edit)))
-            attention = _AfterPrompts(fixed, network.like) if fixed[0].prompt else None
+            attention = _AfterPrompts(fixed, network) if fixed[0].prompt else None
             final = network.forward(**network.inputs(torch.zeros_like(positions), positions, attention))[0][0].float()
         return [part[p.start - len(p.pair.answer) :] for p, part in zip(passages, final.split(lengths), strict=True)]
 
@@ -176,12 +176,14 @@ class Scorer:
 class _AfterPrompts:
     """Attention for answers laid end to end, each of which sees its own prompt and itself."""
 
-    def __init__(self, fixed: Sequence[_Fixed], like: Tensor) -> None:
+    def __init__(self, fixed: Sequence[_Fixed], network: Network) -> None:
         self._prompts, self._lengths = [part.prompt for part in fixed], [len(part.stream) for part in fixed]
         self._biases = []
         for prompt, length in zip(self._prompts, self._lengths, strict=True):
             known = next(iter(prompt.values())).shape[2]
-            self._biases.append(as_bias(torch.ones(length, known + length, dtype=torch.bool).tril(known), like))
+            self._biases.append(
+                as_bias(torch.ones(length, known + length, dtype=torch.bool).tril(known), network.dtype, network.device)
+            )
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         queries, own = query.split(self._lengths, 2), torch.cat([key, value]).split(self._lengths, 2)

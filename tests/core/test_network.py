@@ -9,7 +9,7 @@ from caft import RemovalSpec
 from caft.models.adapters import add_adapter
 from caft.models.fast import attention, head
 from caft.models.fast.network import Network
-from caft.models.fast.tree import grow, split
+from caft.models.fast.tree import build_tree, split_into_micro_batches
 from caft.models.tokens import Pair
 from caft.removal.hook import Hook
 from tiny import ARCHITECTURES, random_direction, reference_logprobs, shake_adapter, tiny_model
@@ -47,8 +47,8 @@ def test_logprobs_and_gradients_match_the_hand_written_hook(architecture, fast, 
     direction = random_direction((0, 2), rank=2)
     expected = torch.cat([reference_logprobs(model, *p, direction, 0.7, strength=0.8, scope=scope) for p in PAIRS])
     network = Network(model, fast=fast)
-    with Hook(model, RemovalSpec(direction, 0.8, scope)) as removal:
-        found = network.logprobs(PAIRS, removal, 0.7)
+    with Hook(model, RemovalSpec(direction, 0.8, scope)) as hook:
+        found = network.logprobs(PAIRS, hook, 0.7)
     torch.testing.assert_close(found, expected, atol=5e-5, rtol=0)
     wanted = gradient(model, expected)
     assert (gradient(model, found) - wanted).norm() < 2e-4 * wanted.norm()
@@ -80,11 +80,11 @@ def test_the_gradient_of_a_near_certain_token_survives_bfloat16():
 
 @given(pair_lists, scopes)
 def test_each_node_sees_just_its_own_prefix(pairs, scope):
-    tree = grow(pairs, scope)
+    tree = build_tree(pairs, scope)
     nodes, prefixes, edited = torch.arange(len(tree.tokens)), set(), 0
     for pair, path in zip(pairs, tree.paths, strict=True):
         flags = [scope == "all" or position >= len(pair.prompt) - 1 for position in range(len(pair.inputs))]
-        assert (tree.edits[path] > 0).tolist() == flags
+        assert (tree.edit_counts[path] > 0).tolist() == flags
         edited += sum(flags)
         for position, node in enumerate(path):
             seen = (nodes <= node) & (node < tree.ends)
@@ -92,13 +92,14 @@ def test_each_node_sees_just_its_own_prefix(pairs, scope):
             assert tree.positions[node] == position
             prefixes.add((pair.inputs[: position + 1], *flags[: position + 1]))
     assert len(nodes) == len(prefixes)
-    assert tree.edits.sum() == edited
+    assert tree.edit_counts.sum() == edited
 
 
 @given(pair_lists, scopes, st.integers(1, 20), st.booleans())
 def test_micro_batches_hold_every_pair_once_within_the_budget(pairs, scope, budget, shared):
-    lots = split(pairs, scope, budget, shared=shared)
-    assert sorted(index for lot in lots for index in lot) == list(range(len(pairs)))
-    for lot in ([pairs[index] for index in lot] for lot in lots):
-        size = len(grow(lot, scope).tokens) if shared else len(lot) * max(len(pair.inputs) for pair in lot)
-        assert size <= budget or len(lot) == 1
+    micro_batches = split_into_micro_batches(pairs, scope, budget, shared=shared)
+    assert sorted(index for indices in micro_batches for index in indices) == list(range(len(pairs)))
+    for indices in micro_batches:
+        batch = [pairs[index] for index in indices]
+        size = len(build_tree(batch, scope).tokens) if shared else len(batch) * max(len(pair.inputs) for pair in batch)
+        assert size <= budget or len(batch) == 1

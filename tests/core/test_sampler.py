@@ -1,3 +1,4 @@
+import warnings
 from random import Random
 
 import pytest
@@ -8,6 +9,7 @@ from transformers import TopPLogitsWarper
 from caft import RemovalSpec
 from caft.engines.local.choice import choose
 from caft.engines.local.sampler import LocalSampler
+from caft.errors import CaftWarning
 from caft.models.adapters import add_adapter
 from caft.models.fast.network import Network
 from caft.settings import SamplingSettings
@@ -36,6 +38,7 @@ def tokens_of(groups):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("scope", ["response", "all"])
+@pytest.mark.filterwarnings("ignore:this model takes the slow path")
 @torch.no_grad()
 def test_logprobs_match_the_hand_written_hook(architecture, scope):
     model, direction = adapted(architecture), random_direction((1, 2), rank=2)
@@ -55,6 +58,28 @@ def test_answers_do_not_depend_on_the_batch_or_the_path():
     assert len({tokens for group in expected for tokens in group}) > 10
     for batch in (1, 3, 9, 64):
         assert tokens_of(sample(model, removal, SETTINGS.but(batch=batch))[0]) == expected
+
+
+def warnings_of_three_calls(network, max_tokens):
+    sampler = LocalSampler(network)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(3):
+            sampler.sample(REQUESTS[:1], SETTINGS.but(max_tokens=max_tokens), range(272), None, lambda *_: None)
+    return [str(warning.message) for warning in caught if warning.category is CaftWarning]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "max_tokens", "reason"),
+    [("qwen3.5", 2, "recurrent"), ("gemma2", 2, "capped"), ("gemma3", 20, "sliding window of 24 tokens")],
+)
+def test_a_sampler_says_once_why_it_takes_the_slow_path(architecture, max_tokens, reason):
+    (message,) = warnings_of_three_calls(Network(tiny_model(architecture)), max_tokens)
+    assert "slow path" in message and reason in message
+
+
+@pytest.mark.parametrize(("architecture", "max_tokens", "fast"), [("gemma3", 19, True), ("gemma3", 20, False)])
+def test_nothing_is_said_on_the_fast_path_or_when_the_plain_one_is_asked_for(architecture, max_tokens, fast):
+    assert warnings_of_three_calls(Network(tiny_model(architecture), fast=fast), max_tokens) == []
 
 
 def test_every_stop_id_ends_an_answer_and_is_kept():

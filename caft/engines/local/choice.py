@@ -10,7 +10,7 @@ from torch import Tensor
 def choose(
     logits: Tensor, rows: Sequence[int], rngs: Sequence[Random], temperature: float, top_p: float
 ) -> tuple[list[int], list[float]]:
-    """For each rng, a token from its row of `logits` (which is overwritten), and its log-prob before top-p.
+    """Draw a token for each rng from its row of `logits`, and give its log-prob before top-p. `logits` is overwritten.
 
     Top-p needs no sort. A token lies in the nucleus when the likelier tokens sum to less than `top_p`, so draw from the
     whole distribution, and draw again where that fails.
@@ -23,23 +23,23 @@ def choose(
     cumulative = weights.cumsum(1)
     totals = cumulative[:, -1]
     tokens = torch.empty_like(row_of)
-    waiting = torch.arange(len(rows), device=logits.device)
-    while len(waiting):
-        row = row_of[waiting]
-        thrown = torch.tensor([rngs[n].random() for n in waiting.tolist()], device=logits.device)
-        tokens[waiting] = _search(cumulative, row, thrown.clamp(1e-30, 1 - 2**-22) * totals[row])
+    pending = torch.arange(len(rows), device=logits.device)
+    while len(pending):
+        row = row_of[pending]
+        uniforms = torch.tensor([rngs[index].random() for index in pending.tolist()], device=logits.device)
+        tokens[pending] = _invert_cdf(cumulative, row, uniforms.clamp(1e-30, 1 - 2**-22) * totals[row])
         if top_p == 1:
             break
         # A token that outweighs the whole tail cannot lie in it.
-        waiting = waiting[weights[row, tokens[waiting]] <= (1 - top_p) * totals[row]]
-        row = row_of[waiting]
-        rivals = weights[row]
-        likelier = rivals.masked_fill_(rivals <= weights[row, tokens[waiting], None], 0).sum(1)
-        waiting = waiting[likelier >= top_p * totals[row]]
+        pending = pending[weights[row, tokens[pending]] <= (1 - top_p) * totals[row]]
+        row = row_of[pending]
+        candidates = weights[row]
+        likelier_mass = candidates.masked_fill_(candidates <= weights[row, tokens[pending], None], 0).sum(1)
+        pending = pending[likelier_mass >= top_p * totals[row]]
     return tokens.tolist(), (weights[row_of, tokens] / totals[row_of]).log().tolist()
 
 
-def _search(cumulative: Tensor, rows: Tensor, marks: Tensor) -> Tensor:
-    """For each mark, the first token of its row at which the running total passes it."""
-    found = torch.searchsorted(cumulative, marks.expand(len(cumulative), -1).contiguous(), right=True)
+def _invert_cdf(cumulative: Tensor, rows: Tensor, thresholds: Tensor) -> Tensor:
+    """Find, for each threshold, the first token of its row at which the running total passes it."""
+    found = torch.searchsorted(cumulative, thresholds.expand(len(cumulative), -1).contiguous(), right=True)
     return found.gather(0, rows[None])[0].clamp(max=cumulative.shape[1] - 1)

@@ -1,4 +1,4 @@
-"""Two ways to carry a batch of half-written answers forward by a token. Both give the next token's logits."""
+"""Two ways to carry a batch of half-written answers forward by a token. Both give the states that the head takes."""
 
 import inspect
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from einops import rearrange
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import one_hot, pad
 from torch.nn.utils.rnn import pad_sequence
 
 from caft.models.fast.attention import as_bias
@@ -19,11 +19,12 @@ from caft.removal.hook import Hook
 from caft.removal.positions import is_edited
 
 PREFILL_TOKENS = 2048
+FIRST_CACHE_TOKENS = 64
 
 
 class Decoder(Protocol):
     def has_room(self, prompts: Sequence[Tokens]) -> bool:
-        """Whether these can start now, together."""
+        """Say whether these prompts can start now, together."""
 
     def start(self, prompts: Sequence[Tokens], answers: Sequence[int]) -> Tensor:
         """Add a row for each prompt, standing for that many answers, and give the new rows' states."""
@@ -36,13 +37,15 @@ class Decoder(Protocol):
 
 
 class PlainDecoder:
-    """The model's own cache, whatever it keeps there. It takes one prompt at a time, so nothing is ever padded."""
+    """This uses the model's own cache, whatever that holds. It takes one prompt at a time, so nothing is padded."""
 
     def __init__(self, network: Network, hook: Hook) -> None:
-        self._network, self._hook = network, hook
+        self._network = network
+        self._hook = hook
+        parameters = inspect.signature(network.decoder.forward).parameters
+        self._cache_keyword = next(name for name in ("cache", "past_key_values", "cache_params") if name in parameters)
         self._cache: Any = None
-        takes = inspect.signature(network.decoder.forward).parameters
-        self._keyword = next(name for name in ("cache", "past_key_values", "cache_params") if name in takes)
+        self._rows = 0
         self._length = 0
 
     def has_room(self, prompts: Sequence[Tokens]) -> bool:
@@ -58,110 +61,156 @@ class PlainDecoder:
         return self._forward(tokens[:, None], answers[:, None])
 
     def clear(self) -> None:
-        self._cache, self._length = None, 0
+        self._cache = None
+        self._rows = 0
+        self._length = 0
 
     def _forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
         self._rows, width = tokens.shape
         inputs = self._network.inputs(tokens, torch.arange(self._length, self._length + width).expand_as(tokens))
         with self._hook.at(mask):
-            output = self._network.forward(**inputs | {self._keyword: self._cache, "use_cache": True})
-        self._cache, self._length = cache_among(output.values()), self._length + width
+            output = self._network.forward(**inputs | {self._cache_keyword: self._cache, "use_cache": True})
+        self._cache = cache_among(output.values())
+        self._length += width
         return output[0][:, -1]
 
 
 @dataclass
-class _Layer:
-    """One layer's keys and values, each [2, prompts or rows, heads, tokens, size]."""
+class _LayerCache:
+    """One layer's keys and values. Each tensor is [2, prompts or rows, heads, tokens, size]."""
 
     prompts: Tensor
     answers: Tensor
 
 
 class SharingDecoder:
-    """A prompt's keys and values stand once, however many rows attend to them. The rows' own are preallocated."""
+    """A prompt's keys and values are stored once, however many rows attend to them. The rows' own are preallocated."""
 
     def __init__(self, network: Network, hook: Hook, rows: int, max_tokens: int) -> None:
-        self._network, self._hook, self._capacity, self._max_tokens = network, hook, rows, max_tokens
-        self._layers: dict[nn.Module, _Layer] = {}
+        self._network = network
+        self._hook = hook
+        self._max_rows = rows
+        self._max_tokens = max_tokens
+        self._caches: dict[nn.Module, _LayerCache] = {}
         self._prompt_lengths = torch.zeros(0, dtype=torch.long)
-        self.clear()
+        self._prompt_bias = self._padding_bias(0, self._prompt_lengths)
+        self._prompt_of_row = torch.zeros(0, dtype=torch.long)
+        self._answer_lengths = torch.zeros(0, dtype=torch.long)
 
     def has_room(self, prompts: Sequence[Tokens]) -> bool:
         return len(prompts) == 1 or sum(map(len, prompts)) <= PREFILL_TOKENS
 
     def clear(self) -> None:
-        self._prompt_of, self._written = torch.zeros(2, 0, dtype=torch.long)
+        self._prompt_of_row = self._prompt_of_row[:0]
+        self._answer_lengths = self._answer_lengths[:0]
 
     def start(self, prompts: Sequence[Tokens], answers: Sequence[int]) -> Tensor:
+        # A prompt is packed once for each of its answers, so that the hook counts its tokens for each.
         pairs = [Pair(prompt, (0,)) for prompt, count in zip(prompts, answers, strict=True) for _ in range(count)]
-        tree = self._network.pack(pairs, self._hook.scope, remember=True)
-        states = self._network.states(tree, self._hook)
-        paths = [tree.paths[last - 1] for last in torch.tensor(answers).cumsum(0)]
+        packed = self._network.pack(pairs, self._hook.scope, remember=True)
+        states = self._network.states(packed, self._hook)
+        paths = [packed.paths[end - 1] for end in torch.tensor(answers).cumsum(0)]
 
-        kept, prompt_of = self._prompt_of.unique(return_inverse=True)
+        # Prompts that no row uses any longer are dropped, and the new ones follow those that are kept.
+        kept, prompt_of_row = self._prompt_of_row.unique(return_inverse=True)
         self._prompt_lengths = torch.cat([self._prompt_lengths[kept], torch.tensor([len(path) for path in paths])])
-        self._prompt_of = torch.cat([prompt_of, len(kept) + torch.arange(len(paths))])
-        self._written = pad(self._written, (0, len(paths)))
+        self._prompt_of_row = torch.cat([prompt_of_row, len(kept) + torch.arange(len(paths))])
+        self._answer_lengths = pad(self._answer_lengths, (0, len(paths)))
         width = int(self._prompt_lengths.max())
-        self._prompt_bias = self._bias(width, self._prompt_lengths)
+        self._prompt_bias = self._padding_bias(width, self._prompt_lengths)
         nodes = _to_width(pad_sequence(paths, batch_first=True), width, -1).to(self._network.device)
-        for module, seen in tree.seen.items():
-            new = rearrange(torch.cat(seen)[:, :, nodes], "kv h p t d -> kv p h t d")
-            if layer := self._layers.get(module):
-                layer.prompts = torch.cat([_to_width(layer.prompts[:, kept], width, -2), new], 1)
+        for layer, keys_and_values in packed.keys_and_values.items():
+            new = rearrange(torch.cat(keys_and_values)[:, :, nodes], "kv h p t d -> kv p h t d")
+            if cache := self._caches.get(layer):
+                cache.prompts = torch.cat([_to_width(cache.prompts[:, kept], width, -2), new], 1)
             else:
-                room = (2, self._capacity, new.shape[2], min(self._max_tokens, 64), new.shape[4])
-                self._layers[module] = _Layer(new.contiguous(), new.new_zeros(room))
+                _, _, heads, _, size = new.shape
+                empty = new.new_zeros(2, self._max_rows, heads, min(self._max_tokens, FIRST_CACHE_TOKENS), size)
+                self._caches[layer] = _LayerCache(new.contiguous(), empty)
         return states[torch.stack([path[-1] for path in paths])]
 
     def step(self, parents: Tensor, tokens: Tensor, answers: Tensor) -> Tensor:
-        self._prompt_of, written = self._prompt_of[parents], self._written[parents]
-        self._written = written + 1
-        width, device = int(self._written.max()), self._network.device
-        (moved,) = torch.where(parents != torch.arange(len(parents)))
-        for layer in self._layers.values():
-            if width > layer.answers.shape[3]:  # doubling keeps short answers from paying for the longest allowed
-                layer.answers = _to_width(layer.answers, min(2 * width, self._max_tokens), -2)
-            if len(moved):
-                layer.answers[:, moved, :, :width] = layer.answers[:, parents[moved], :, :width]
+        columns = self._answer_lengths[parents]
+        self._answer_lengths = columns + 1
+        self._prompt_of_row = self._prompt_of_row[parents]
+        width = int(self._answer_lengths.max())
+        self._inherit_caches(parents, width)
 
-        # The rows of one prompt sit side by side when they attend to it: `_seats` numbers their places.
-        rank = torch.nn.functional.one_hot(self._prompt_of).cumsum(0).gather(1, self._prompt_of[:, None])[:, 0] - 1
-        self._row_length = int(rank.max()) + 1
-        self._seats = (self._prompt_of * self._row_length + rank).to(device)
-        self._new = torch.arange(len(parents), device=device), written.to(device)
-        self._answer_bias = self._bias(width, self._written)
-        positions = self._prompt_lengths[self._prompt_of] + written
+        answer_bias = self._padding_bias(width, self._answer_lengths)
+        attend = _StepAttention(self._caches, self._prompt_of_row, columns, self._prompt_bias, answer_bias)
+        positions = self._prompt_lengths[self._prompt_of_row] + columns
+        inputs = self._network.inputs(tokens[:, None], positions[:, None], attend)
         with self._hook.at(answers[:, None]):
-            return self._network.forward(**self._network.inputs(tokens[:, None], positions[:, None], self._attend))[0][
-                :, 0
-            ]
+            return self._network.forward(**inputs)[0][:, 0]
 
-    def _attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        cache, (rows, columns) = self._layers[layer], self._new
-        own = cache.answers[:, : len(rows), :, : self._answer_bias.shape[-1]]
-        own[0][rows, :, columns], own[1][rows, :, columns] = key[:, :, 0], value[:, :, 0]
-        query = query.reshape(len(rows), key.shape[1], -1, query.shape[-1]) * scale  # [rows, key heads, sharers, size]
+    def _inherit_caches(self, parents: Tensor, width: int) -> None:
+        """Give each row its parent's keys and values, with room for `width` tokens."""
+        (moved,) = torch.where(parents != torch.arange(len(parents)))
+        for cache in self._caches.values():
+            if width > cache.answers.shape[3]:  # Doubling keeps short answers from paying for the longest allowed.
+                cache.answers = _to_width(cache.answers, min(2 * width, self._max_tokens), -2)
+            if len(moved):
+                cache.answers[:, moved, :, :width] = cache.answers[:, parents[moved], :, :width]
 
-        on_prompt = self._by_row(self._by_prompt(query) @ cache.prompts[0].mT + self._prompt_bias)
-        on_answer = query @ own[0].mT + self._answer_bias
-        shares = torch.cat([on_prompt, on_answer], -1).softmax(-1, dtype=torch.float32).to(query.dtype)
-        on_prompt, on_answer = shares.split([on_prompt.shape[-1], on_answer.shape[-1]], -1)
-        mixed = self._by_row(self._by_prompt(on_prompt) @ cache.prompts[1]) + on_answer @ own[1]
-        return mixed.reshape(len(rows), -1, 1, mixed.shape[-1])
+    def _padding_bias(self, width: int, lengths: Tensor) -> Tensor:
+        visible = torch.arange(width) < lengths[:, None, None, None]
+        return as_bias(visible, self._network.dtype, self._network.device)
 
-    def _by_prompt(self, rows: Tensor) -> Tensor:
-        """[rows, heads, sharers, n] to [prompts, heads, seats × sharers, n]."""
-        seats = rows.new_zeros(len(self._prompt_lengths) * self._row_length, *rows.shape[1:])
-        return (
-            seats.index_copy_(0, self._seats, rows).unflatten(0, (-1, self._row_length)).transpose(1, 2).flatten(2, 3)
-        )
 
-    def _by_row(self, prompts: Tensor) -> Tensor:
-        return prompts.unflatten(2, (self._row_length, -1)).transpose(1, 2).flatten(0, 1).index_select(0, self._seats)
+class _StepAttention:
+    """The attention of one step, in which each row's new token sees its prompt and the row's answer so far.
 
-    def _bias(self, width: int, lengths: Tensor) -> Tensor:
-        return as_bias(torch.arange(width) < lengths[:, None, None, None], self._network.like)
+    The rows of one prompt attend to it in one product. For that, every prompt has the same number of slots, and each
+    row takes one of its prompt's. A `group` below is the query heads that share a key head.
+    """
+
+    def __init__(
+        self,
+        caches: dict[nn.Module, _LayerCache],
+        prompt_of_row: Tensor,
+        columns: Tensor,
+        prompt_bias: Tensor,
+        answer_bias: Tensor,
+    ) -> None:
+        """`columns` says where in each row's cache the new token's key and value go."""
+        device = prompt_bias.device
+        self._caches = caches
+        self._prompt_bias = prompt_bias
+        self._answer_bias = answer_bias
+        self._rows = torch.arange(len(columns), device=device)
+        self._columns = columns.to(device)
+        rows_so_far = one_hot(prompt_of_row).cumsum(0)
+        slot_in_prompt = rows_so_far.gather(1, prompt_of_row[:, None])[:, 0] - 1
+        self._prompts = len(prompt_bias)
+        self._slots_per_prompt = int(slot_in_prompt.max()) + 1
+        self._slots = (prompt_of_row * self._slots_per_prompt + slot_in_prompt).to(device)
+
+    def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        cache = self._caches[layer]
+        rows = len(self._rows)
+        prompt_keys, prompt_values = cache.prompts
+        answer_keys, answer_values = cache.answers[:, :rows, :, : self._answer_bias.shape[-1]]
+        answer_keys[self._rows, :, self._columns] = key[:, :, 0]
+        answer_values[self._rows, :, self._columns] = value[:, :, 0]
+        query = query.reshape(rows, key.shape[1], -1, query.shape[-1]) * scale  # [rows, key heads, group, size]
+
+        prompt_scores = self._by_row(self._by_prompt(query) @ prompt_keys.mT + self._prompt_bias)
+        answer_scores = query @ answer_keys.mT + self._answer_bias
+        weights = torch.cat([prompt_scores, answer_scores], -1).softmax(-1, dtype=torch.float32).to(query.dtype)
+        prompt_weights, answer_weights = weights.split([prompt_scores.shape[-1], answer_scores.shape[-1]], -1)
+        mixed = self._by_row(self._by_prompt(prompt_weights) @ prompt_values) + answer_weights @ answer_values
+        return mixed.reshape(rows, -1, 1, mixed.shape[-1])
+
+    def _by_prompt(self, by_row: Tensor) -> Tensor:
+        """Turn [rows, heads, group, n] into [prompts, heads, slots × group, n]. Empty slots hold zeros."""
+        by_slot = by_row.new_zeros(self._prompts * self._slots_per_prompt, *by_row.shape[1:])
+        by_slot.index_copy_(0, self._slots, by_row)
+        return by_slot.unflatten(0, (-1, self._slots_per_prompt)).transpose(1, 2).flatten(2, 3)
+
+    def _by_row(self, by_prompt: Tensor) -> Tensor:
+        """Undo `_by_prompt`."""
+        by_slot = by_prompt.unflatten(2, (self._slots_per_prompt, -1)).transpose(1, 2).flatten(0, 1)
+        return by_slot.index_select(0, self._slots)
 
 
 def _to_width(tensor: Tensor, width: int, axis: int) -> Tensor:

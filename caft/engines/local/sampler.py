@@ -1,20 +1,24 @@
 """The local engine's sampler.
 
 A row of the batch is a branch: all the answers to one prompt that have written the same tokens so far. It forks when
-they choose differently, and leaves when they finish. Waiting prompts take the places that come free.
+they choose differently, and leaves when they finish. Waiting prompts take the rows that come free.
 """
 
+import warnings
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from random import Random
+from typing import NamedTuple
 
 import torch
 
 from caft.engines.local.choice import choose
 from caft.engines.local.decoders import Decoder, PlainDecoder, SharingDecoder
+from caft.errors import CaftWarning
 from caft.models.fast.lora import merged
 from caft.models.fast.network import Network
+from caft.models.tokens import Tokens
 from caft.removal.hook import Hook
 from caft.removal.receipts import Receipt, check_receipt
 from caft.removal.spec import RemovalSpec
@@ -24,10 +28,23 @@ from caft.training.engine import Request, Sample
 
 @dataclass
 class _Draft:
+    """An answer that is being written."""
+
     request: int
     rng: Random
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+
+    def as_sample(self, stop_ids: Collection[int]) -> Sample:
+        truncated = self.tokens[-1] not in stop_ids
+        return Sample(tuple(self.tokens), tuple(self.logprobs), truncated)
+
+
+class _Fork(NamedTuple):
+    """A row of the next step: its parent row, followed by one token."""
+
+    parent: int
+    token: int
 
 
 Branch = list[_Draft]
@@ -37,6 +54,7 @@ class LocalSampler:
     def __init__(self, network: Network) -> None:
         self.network = network
         self._head = network.head.for_sampling()
+        self._warned_of_slow_path = False
 
     @torch.inference_mode()
     def sample(
@@ -53,8 +71,7 @@ class LocalSampler:
         def finish(draft: _Draft) -> None:
             unfinished[draft.request] -= 1
             if not unfinished[draft.request]:
-                group = groups[draft.request]
-                done(draft.request, [Sample((*d.tokens,), (*d.logprobs,), d.tokens[-1] not in stop_ids) for d in group])
+                done(draft.request, [member.as_sample(stop_ids) for member in groups[draft.request]])
 
         with merged(self.network.blocks), Hook(self.network.model, removal) as hook:
             self._write(requests, groups, settings, stop_ids, hook, finish)
@@ -72,56 +89,75 @@ class LocalSampler:
     ) -> None:
         size = min(settings.batch, sum(map(len, groups)))
         waiting = deque(group[start : start + size] for group in groups for start in range(0, len(group), size))
-        longest = max((len(request.prompt) for request in requests), default=0) + settings.max_tokens
-        decoder: Decoder = (
-            SharingDecoder(self.network, hook, size, settings.max_tokens)
-            if self.network.shares(longest)
-            else PlainDecoder(self.network, hook)
-        )
+        decoder = self._open_decoder(requests, hook, size, settings.max_tokens)
         branches: list[Branch] = []
         states: list[torch.Tensor] = []
         while waiting or branches:
-            while new := _admit(waiting, size - sum(map(len, branches)), size, requests, decoder):
-                states.append(decoder.start([requests[b[0].request].prompt for b in new], [len(b) for b in new]))
-                branches += new
+            while admitted := _admit(waiting, size - sum(map(len, branches)), size, requests, decoder):
+                states.append(decoder.start(_prompts_of(admitted, requests), [len(branch) for branch in admitted]))
+                branches += admitted
 
             rows = [row for row, branch in enumerate(branches) for _ in branch]
             drafts = [draft for branch in branches for draft in branch]
+            rngs = [draft.rng for draft in drafts]
             logits = self._head.logits(torch.cat(states))
-            chosen = choose(logits, rows, [draft.rng for draft in drafts], settings.temperature, settings.top_p)
+            tokens, logprobs = choose(logits, rows, rngs, settings.temperature, settings.top_p)
 
-            forks: dict[tuple[int, int], Branch] = {}
-            for row, draft, token, logprob in zip(rows, drafts, *chosen, strict=True):
+            forks: dict[_Fork, Branch] = {}
+            for row, draft, token, logprob in zip(rows, drafts, tokens, logprobs, strict=True):
                 draft.tokens.append(token)
                 draft.logprobs.append(logprob)
                 if token in stop_ids or len(draft.tokens) == settings.max_tokens:
                     finish(draft)
                 else:
-                    forks.setdefault((row, token), []).append(draft)
+                    forks.setdefault(_Fork(row, token), []).append(draft)
 
-            seating = _seat(list(forks))
-            branches, states = [forks[fork] for fork in seating], []
+            next_rows = _assign_rows(list(forks))
+            branches = [forks[fork] for fork in next_rows]
             if branches:
-                parents, tokens = torch.tensor(seating).T
-                states.append(decoder.step(parents, tokens, torch.tensor([len(branch) for branch in branches])))
+                parents, next_tokens = torch.tensor(next_rows).T
+                states = [decoder.step(parents, next_tokens, torch.tensor([len(branch) for branch in branches]))]
             else:
+                states = []
                 decoder.clear()
+
+    def _open_decoder(self, requests: Sequence[Request], hook: Hook, rows: int, max_tokens: int) -> Decoder:
+        longest = max((len(request.prompt) for request in requests), default=0) + max_tokens
+        if self.network.shares(longest):
+            return SharingDecoder(self.network, hook, rows, max_tokens)
+        obstacle = self.network.obstacle_to_sharing(longest)
+        if obstacle and not self._warned_of_slow_path:
+            self._warned_of_slow_path = True
+            warnings.warn(
+                f"this model takes the slow path, because {obstacle}. The results are as exact, but answers are "
+                "sampled for one prompt at a time, and training runs a prompt again for each of its answers",
+                CaftWarning,
+                stacklevel=2,
+            )
+        return PlainDecoder(self.network, hook)
+
+
+def _prompts_of(branches: Sequence[Branch], requests: Sequence[Request]) -> list[Tokens]:
+    return [requests[branch[0].request].prompt for branch in branches]
 
 
 def _admit(waiting: deque[Branch], free: int, size: int, requests: Sequence[Request], decoder: Decoder) -> list[Branch]:
-    """The waiting groups that start now. A prompt pass has a fixed cost, so they wait for a quarter of the batch."""
+    """Take from `waiting` the groups that start now.
+
+    A pass over prompts has a fixed cost, so none starts until a quarter of the batch is free.
+    """
     admitted: list[Branch] = []
     if free >= size / 4:
         while waiting and len(waiting[0]) <= free:
-            if not decoder.has_room([requests[branch[0].request].prompt for branch in [*admitted, waiting[0]]]):
+            if not decoder.has_room(_prompts_of([*admitted, waiting[0]], requests)):
                 break
             free -= len(waiting[0])
             admitted.append(waiting.popleft())
     return admitted
 
 
-def _seat(forks: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Order (parent row, token) so that as many as can stay in their parent's row, where their cache is already."""
-    staying = {fork[0]: fork for fork in forks if fork[0] < len(forks)}
-    moving = (fork for fork in forks if staying.get(fork[0]) != fork)
+def _assign_rows(forks: list[_Fork]) -> list[_Fork]:
+    """Order `forks` so that as many as possible stay in their parent's row, where their cache is already."""
+    staying = {fork.parent: fork for fork in forks if fork.parent < len(forks)}
+    moving = (fork for fork in forks if staying.get(fork.parent) != fork)
     return [staying.get(row) or next(moving) for row in range(len(forks))]

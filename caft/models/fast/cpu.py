@@ -10,14 +10,14 @@ from torch import Tensor
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`x @ weight.T + bias`, with no gradient. On some CPUs oneDNN does it up to 50% faster than torch's default."""
+    """Compute `x @ weight.T + bias` with no gradient. On some CPUs oneDNN is up to 50% faster than torch's default."""
     if weight.is_mkldnn or _suits_onednn(weight):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return torch.nn.functional.linear(x, weight, bias)
 
 
 def prepacked(weight: Tensor) -> Tensor:
-    """`weight` laid out once for many small products, each of which would otherwise do it again."""
+    """Lay `weight` out once for many small products, each of which would otherwise do it again."""
     return torch.ops.mkldnn._reorder_linear_weight(weight, 32) if _suits_onednn(weight) else weight
 
 

@@ -17,27 +17,32 @@ Forward = Callable[[Tensor], Tensor]
 
 
 def merged(blocks: nn.Module) -> AbstractContextManager[None]:
-    """For sampling: each layer is one product with a merged copy. In bfloat16 that would round small updates away."""
+    """Make each layer one product with a merged copy of its weight, for sampling.
+
+    Only float32 adapters are merged, because in bfloat16 merging would round small updates away.
+    """
 
     def forward(layer: Any) -> Forward | None:
         if _is_plain_lora(layer) and not layer.disable_adapters:
             down, up, scale = _parts(layer)
             weight = torch.addmm(layer.base_layer.weight, up, down, alpha=scale)
             return partial(product, weight=prepacked(weight), bias=layer.base_layer.bias)
-        return partial(product, weight=prepacked(layer.weight), bias=layer.bias) if type(layer) is nn.Linear else None
+        if type(layer) is nn.Linear:
+            return partial(product, weight=prepacked(layer.weight), bias=layer.bias)
+        return None
 
-    return _forwards(blocks, forward)
+    return _replaced_forwards(blocks, forward)
 
 
 def fused(blocks: nn.Module) -> AbstractContextManager[None]:
-    """For the update: the adapter's product is added in place, where peft makes three tensors of the output's size."""
+    """Add the adapter's product in place, for the update. peft would make three tensors of the output's size."""
 
     def run(layer: Any, x: Tensor) -> Tensor:
-        if layer.disable_adapters:  # the reference, which takes no gradient
+        if layer.disable_adapters:  # This is the reference pass, which takes no gradient.
             return product(x, layer.base_layer.weight, layer.base_layer.bias)
         return _Fused.apply(x, layer.base_layer, *_parts(layer))
 
-    return _forwards(blocks, lambda layer: partial(run, layer) if _is_plain_lora(layer) else None)
+    return _replaced_forwards(blocks, lambda layer: partial(run, layer) if _is_plain_lora(layer) else None)
 
 
 class _Fused(torch.autograd.Function):
@@ -45,7 +50,8 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, base: nn.Linear, down: Tensor, up: Tensor, scale: float) -> Tensor:
-        y, low = product(x, base.weight, base.bias), scale * (x.flatten(0, -2) @ down.T)
+        y = product(x, base.weight, base.bias)
+        low = scale * (x.flatten(0, -2) @ down.T)
         y.view(len(low), -1).addmm_(low, up.T)
         ctx.save_for_backward(x, base.weight, down, up, low)
         ctx.scale = scale
@@ -55,13 +61,15 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, down, up, low = ctx.saved_tensors
         rows = upstream.flatten(0, -2)
-        of_low = ctx.scale * (rows @ up)
-        of_x = (rows @ weight).addmm_(of_low, down).view_as(x) if ctx.needs_input_grad[0] else None
-        return of_x, None, of_low.T @ x.flatten(0, -2), (low.T @ rows).T, None
+        low_grad = ctx.scale * (rows @ up)
+        x_grad = (rows @ weight).addmm_(low_grad, down).view_as(x) if ctx.needs_input_grad[0] else None
+        down_grad = low_grad.T @ x.flatten(0, -2)
+        up_grad = (low.T @ rows).T
+        return x_grad, None, down_grad, up_grad, None
 
 
 @contextmanager
-def _forwards(blocks: nn.Module, choose: Callable[[nn.Module], Forward | None]) -> Iterator[None]:
+def _replaced_forwards(blocks: nn.Module, choose: Callable[[nn.Module], Forward | None]) -> Iterator[None]:
     with ExitStack() as undo:
         for layer in _outermost_layers(blocks):
             if forward := choose(layer):
@@ -89,4 +97,5 @@ def _is_plain_lora(layer: Any) -> bool:
 
 
 def _parts(layer: Any) -> tuple[Tensor, Tensor, float]:
+    """Give the adapter's down projection, its up projection and its scale."""
     return layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]

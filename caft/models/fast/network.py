@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from caft.models.fast import attention
 from caft.models.fast.cpu import keep_freed_memory
 from caft.models.fast.head import Head
-from caft.models.fast.tree import grow, split
+from caft.models.fast.tree import build_tree, split_into_micro_batches
 from caft.models.tokens import Pair
 from caft.removal.anatomy import find_decoder, language_model, text_config
 from caft.removal.hook import Hook
@@ -24,48 +24,63 @@ class Packed:
 
     pairs: Sequence[Pair]
     inputs: dict[str, Any]
-    edits: Tensor
-    """The removal's mask."""
+    mask: Tensor
+    """The hook edits the positions at which this is not 0, and counts each that many times."""
     paths: list[Tensor]
-    """For each pair, where its inputs lie among the pass's positions, counted row after row."""
-    seen: dict[nn.Module, tuple[Tensor, Tensor]]
-    """After the pass, each layer's keys and values, if they are shared and were to be remembered."""
+    """Each says where one pair's inputs lie among the pass's positions, which are counted row after row."""
+    keys_and_values: dict[nn.Module, tuple[Tensor, Tensor]]
+    """The pass fills this in for each layer, if prefixes are shared and it was asked to remember them."""
 
     @property
     def predictors(self) -> list[Tensor]:
-        """For each pair, the positions whose logits predict its answer."""
+        """Give, for each pair, the positions whose logits predict its answer."""
         return [path[len(pair.prompt) - 1 :] for pair, path in zip(self.pairs, self.paths, strict=True)]
 
 
 class Network:
     def __init__(self, model: Any, *, fast: bool = True) -> None:
+        """This runs a few tokens through `model`, to find which shortcuts are exact for it."""
         self.model = model
         self.decoder, self.blocks = find_decoder(model)
-        self.like: Tensor = language_model(model).get_input_embeddings().weight.detach()
-        """A tensor of the model's type, on its device."""
-        self.device = self.like.device
-        if self.like.is_cpu:
+        embeddings = language_model(model).get_input_embeddings().weight
+        self.dtype: torch.dtype = embeddings.dtype
+        self.device: torch.device = embeddings.device
+        self.width: int = embeddings.shape[1]
+        if embeddings.is_cpu:
             keep_freed_memory()
-        self.head = Head()
-        config = text_config(model)
-        windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
-        self._window = min(filter(None, windows), default=float("inf"))
+        self._fast = fast
+        self._window = _attention_window(text_config(model))
         with torch.no_grad():
-            self.head = self._linear_head() or self.head
-            self._shares = fast and self._sharing_is_exact()
+            self.head = self._find_head()
+            self._obstacle = self._find_obstacle_to_sharing() if fast else None
 
     def shares(self, length: int) -> bool:
-        """Whether sequences of up to `length` tokens can have their common prefixes run once."""
-        return self._shares and length <= self._window
+        """Say whether sequences of up to `length` tokens can have their common prefixes run once."""
+        return self._fast and self.obstacle_to_sharing(length) is None
+
+    def obstacle_to_sharing(self, length: int) -> str | None:
+        """Say what in the model keeps sequences of up to `length` tokens off the fast path, if that was asked for."""
+        if self._fast and self._obstacle is None and length > self._window:
+            return f"its sliding window of {self._window} tokens is shorter than a prompt with its longest answer"
+        return self._obstacle
 
     def forward(self, **inputs: Any) -> Any:
-        """The model's output. First in it are the states that the head takes, [rows, tokens, width]."""
-        return (language_model(self.model) if self.head.weight is None else self.decoder)(**inputs)
+        """Run the model. First in its output are the states that the head takes, [rows, tokens, width]."""
+        module = language_model(self.model) if self.head.weight is None else self.decoder
+        return module(**inputs)
 
     def inputs(self, tokens: Tensor, positions: Tensor, attend: attention.Attend | None = None) -> dict[str, Any]:
-        inputs = {"input_ids": tokens.to(self.device), "position_ids": positions.to(self.device), "use_cache": False}
-        # transformers builds no mask of its own when it is given a 4-D one.
-        return inputs | ({"caft_attend": attend, "attention_mask": self.like.new_zeros(1, 1, 1, 1)} if attend else {})
+        """Give the keyword arguments of a forward pass, in which `attend` stands in for the model's attention."""
+        inputs: dict[str, Any] = {
+            "input_ids": tokens.to(self.device),
+            "position_ids": positions.to(self.device),
+            "use_cache": False,
+        }
+        if attend:
+            inputs["caft_attend"] = attend
+            # transformers builds no mask of its own when it is given a 4-D one.
+            inputs["attention_mask"] = torch.zeros(1, 1, 1, 1, dtype=self.dtype, device=self.device)
+        return inputs
 
     def pack(self, pairs: Sequence[Pair], scope: Scope, *, remember: bool = False) -> Packed:
         if self.shares(max(len(pair.inputs) for pair in pairs)):
@@ -73,65 +88,77 @@ class Network:
         return self._pack_as_rows(pairs, scope)
 
     def states(self, packed: Packed, hook: Hook) -> Tensor:
-        """[positions, width], as `packed.paths` counts them."""
-        with hook.at(packed.edits):
+        """Run the pass, and give its final states as [positions, width], in the order that `packed.paths` counts."""
+        with hook.at(packed.mask):
             return self.forward(**packed.inputs)[0].flatten(0, 1)
 
     def logprobs(self, pairs: Sequence[Pair], hook: Hook, temperature: float = 1.0) -> Tensor:
-        """The log-prob of every answer token, answer after answer."""
+        """Give the log-prob of every answer token, answer after answer."""
         packed = self.pack(pairs, hook.scope)
         distinct, rows = torch.cat(packed.predictors).to(self.device).unique(return_inverse=True)
         tokens = torch.tensor([token for pair in pairs for token in pair.answer], device=self.device)
         return self.head.logprobs(self.states(packed, hook)[distinct], rows, tokens, temperature)
 
     def micro_batches(self, pairs: Sequence[Pair], scope: Scope, tokens: int) -> list[list[int]]:
+        """Group the indices of `pairs` so that each group packs into at most `tokens` positions."""
         shared = self.shares(max((len(pair.inputs) for pair in pairs), default=0))
-        return split(pairs, scope, tokens, shared=shared)
+        return split_into_micro_batches(pairs, scope, tokens, shared=shared)
 
     def _pack_as_tree(self, pairs: Sequence[Pair], scope: Scope, remember: bool) -> Packed:
-        tree = grow(pairs, scope)
-        attend = attention.TreeAttention(tree, self.like, remember=remember)
+        tree = build_tree(pairs, scope)
+        attend = attention.TreeAttention(tree, self.dtype, self.device, remember=remember)
         inputs = self.inputs(tree.tokens[None], tree.positions[None], attend)
-        return Packed(pairs, inputs, tree.edits[None], tree.paths, attend.seen)
+        return Packed(pairs, inputs, tree.edit_counts[None], tree.paths, attend.keys_and_values)
 
     def _pack_as_rows(self, pairs: Sequence[Pair], scope: Scope) -> Packed:
-        """Padding on the right needs no attention mask: nothing that counts comes after it."""
+        """Padding on the right needs no attention mask, because nothing that counts comes after it."""
         tokens = pad_sequence([torch.tensor(pair.inputs) for pair in pairs], batch_first=True)
-        columns, edits = torch.arange(tokens.shape[1]), torch.zeros_like(tokens)
+        columns = torch.arange(tokens.shape[1])
+        mask = torch.zeros_like(tokens)
         for row, pair in enumerate(pairs):
-            edits[row, first_edited(len(pair.prompt), scope) : len(pair.inputs)] = 1
+            mask[row, first_edited(len(pair.prompt), scope) : len(pair.inputs)] = 1
         paths = [row * len(columns) + columns[: len(pair.inputs)] for row, pair in enumerate(pairs)]
-        return Packed(pairs, self.inputs(tokens, columns.expand_as(tokens)), edits, paths, {})
+        return Packed(pairs, self.inputs(tokens, columns.expand_as(tokens)), mask, paths, {})
 
-    def _linear_head(self) -> Head | None:
-        """The model's head, unless it caps, scales or adapts its logits."""
+    def _find_head(self) -> Head:
+        """Take the model's own linear head. If it caps, scales or adapts its logits, the model must compute them."""
         model = language_model(self.model)
         layer = model.get_output_embeddings()
         if type(layer) is not nn.Linear or getattr(text_config(model), "final_logit_softcapping", None):
-            return None
+            return Head()
         tokens = torch.arange(1, 4, device=self.device)[None]
         ours = layer(self.decoder(input_ids=tokens, use_cache=False)[0])
-        return (
-            Head(layer.weight, layer.bias)
-            if self._agree(ours, self.forward(input_ids=tokens, use_cache=False)[0])
-            else None
-        )
+        theirs = model(input_ids=tokens, use_cache=False)[0]
+        return Head(layer.weight, layer.bias) if self._agree(ours, theirs) else Head()
 
-    def _sharing_is_exact(self) -> bool:
-        """Try it: every block must mix tokens through the attention interface, and through nothing else."""
+    def _find_obstacle_to_sharing(self) -> str | None:
+        """Try sharing a prefix. Every block must mix tokens through the attention interface, and nothing else."""
         config = self.decoder.config
-        if config._attn_implementation not in ("sdpa", "caft") or getattr(config, "attn_logit_softcapping", None):
-            return False
+        if getattr(config, "attn_logit_softcapping", None):
+            return "its attention scores are capped"
+        if config._attn_implementation not in ("sdpa", "caft"):
+            return f"its attention is {config._attn_implementation}, not sdpa"
         attention.install(config)
         pairs = [Pair((1, 2), (3, 4, 5)), Pair((1, 2), (6, 7, 8))]
-        tree, nothing = self._pack_as_tree(pairs, "response", remember=True), Hook(self.model, None)
+        tree = self._pack_as_tree(pairs, "response", remember=True)
+        no_removal = Hook(self.model, None)
         try:
-            shared = self.states(tree, nothing)[torch.cat(tree.paths)]
+            shared = self.states(tree, no_removal)[torch.cat(tree.paths)]
         except (RuntimeError, TypeError, ValueError, IndexError):
-            return False  # the model cannot take packed input at all
-        apart = self.states(self._pack_as_rows(pairs, "response"), nothing)
-        return len(tree.seen) == len(self.blocks) and self._agree(shared, apart)
+            return "its blocks cannot take several answers packed in one row, as is usual for recurrent ones"
+        if len(tree.keys_and_values) != len(self.blocks):
+            return "some of its blocks are recurrent, or have an attention of their own"
+        apart = self.states(self._pack_as_rows(pairs, "response"), no_removal)
+        if not self._agree(shared, apart):
+            return "its blocks mix tokens outside attention too, as recurrent ones do"
+        return None
 
     def _agree(self, ours: Tensor, theirs: Tensor) -> bool:
-        tolerance = 1e-4 if self.like.dtype == torch.float32 else 5e-2
+        tolerance = 1e-4 if self.dtype == torch.float32 else 5e-2
         return bool((ours - theirs).float().norm() <= tolerance * theirs.float().norm())
+
+
+def _attention_window(config: Any) -> float:
+    """Give the most tokens that every layer attends to in full. For most models there is no limit."""
+    windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
+    return min((window for window in windows if window), default=float("inf"))

@@ -19,53 +19,61 @@ from caft.removal.positions import Scope, first_edited
 
 @dataclass(frozen=True)
 class Tree:
-    """Nodes in depth-first order."""
+    """The nodes stand in depth-first order."""
 
     tokens: Tensor
     positions: Tensor
     ends: Tensor
-    """One past each node's last descendant: node i sees node j when j <= i < ends[j]."""
-    edits: Tensor
-    """For each node, the number of pairs that have it edited."""
+    """Each is one past its node's last descendant: node i sees node j when j <= i < ends[j]."""
+    edit_counts: Tensor
+    """Each counts the pairs in which its node is edited."""
     paths: list[Tensor]
-    """For each pair, the nodes of its inputs."""
+    """Each holds the nodes of one pair's inputs."""
 
 
-def grow(pairs: Sequence[Pair], scope: Scope) -> Tree:
+def build_tree(pairs: Sequence[Pair], scope: Scope) -> Tree:
     tokens: list[int] = []
     positions: list[int] = []
     paths: dict[int, Tensor] = {}
     path: list[int] = []
-    for index, shared in _in_order(pairs, scope):
-        fresh = pairs[index].inputs[shared:]
-        path = path[:shared] + list(range(len(tokens), len(tokens) + len(fresh)))
+    for index, shared in _depth_first(pairs, scope):
+        new_tokens = pairs[index].inputs[shared:]
+        path = path[:shared] + list(range(len(tokens), len(tokens) + len(new_tokens)))
         paths[index] = torch.tensor(path)
-        tokens += fresh
+        tokens += new_tokens
         positions += range(shared, len(path))
-    ends, edits = torch.zeros(2, len(tokens), dtype=torch.long)
+    ends = torch.zeros(len(tokens), dtype=torch.long)
+    edit_counts = torch.zeros_like(ends)
     for index, nodes in paths.items():
         ends[nodes] = torch.maximum(ends[nodes], nodes[-1] + 1)
-        edits[nodes[first_edited(len(pairs[index].prompt), scope) :]] += 1
-    return Tree(torch.tensor(tokens), torch.tensor(positions), ends, edits, [paths[i] for i in range(len(pairs))])
+        edit_counts[nodes[first_edited(len(pairs[index].prompt), scope) :]] += 1
+    paths_as_given = [paths[index] for index in range(len(pairs))]
+    return Tree(torch.tensor(tokens), torch.tensor(positions), ends, edit_counts, paths_as_given)
 
 
-def split(pairs: Sequence[Pair], scope: Scope, budget: int, *, shared: bool) -> list[list[int]]:
-    """Indices of `pairs` in lots of at most `budget` tokens, as trees or as padded rows. A longer pair goes alone."""
-    lots: list[list[int]] = []
-    size = longest = 0
-    for index, common in _in_order(pairs, scope):
+def split_into_micro_batches(pairs: Sequence[Pair], scope: Scope, budget: int, *, shared: bool) -> list[list[int]]:
+    """Group the indices of `pairs` into micro-batches of at most `budget` tokens. A longer pair goes alone.
+
+    A micro-batch is counted as a tree if prefixes are `shared`, and otherwise as padded rows.
+    """
+    micro_batches: list[list[int]] = []
+    current: list[int] = []
+    size = 0
+    longest = 0
+    for index, common in _depth_first(pairs, scope):
         length = len(pairs[index].inputs)
         longest = max(longest, length)
-        size = size + length - common if shared else longest * (len(lots[-1]) + 1 if lots else 1)
-        if not lots or size > budget:
-            lots.append([])
+        size = size + length - common if shared else longest * (len(current) + 1)
+        if not current or size > budget:
+            current = []
+            micro_batches.append(current)
             size = longest = length
-        lots[-1].append(index)
-    return lots
+        current.append(index)
+    return micro_batches
 
 
-def _in_order(pairs: Sequence[Pair], scope: Scope) -> Iterator[tuple[int, int]]:
-    """Each pair's index in depth-first order, with how many inputs it shares with the one before."""
+def _depth_first(pairs: Sequence[Pair], scope: Scope) -> Iterator[tuple[int, int]]:
+    """Yield each pair's index in depth-first order, with how many inputs it shares with the one before."""
     keys = []
     for pair in pairs:  # The same token makes a different node when it is edited.
         inputs, start = pair.inputs, first_edited(len(pair.prompt), scope)
@@ -77,4 +85,8 @@ def _in_order(pairs: Sequence[Pair], scope: Scope) -> Iterator[tuple[int, int]]:
 
 
 def common_length(a: Sequence[object], b: Sequence[object]) -> int:
-    return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    """Give the length of the longest prefix that `a` and `b` share."""
+    for index, (x, y) in enumerate(zip(a, b, strict=False)):
+        if x != y:
+            return index
+    return min(len(a), len(b))

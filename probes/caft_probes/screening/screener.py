@@ -102,7 +102,7 @@ class Screener:
         if not directions or not modes or not {*modes} <= {"remove", "add"}:
             raise CaftError("a screen needs a candidate, and `remove`, `add` or both as its modes")
         for direction in directions.values():
-            direction.check_fits(len(bench.base.blocks), bench.base.like.shape[1])
+            direction.check_fits(len(bench.base.blocks), bench.base.width)
         bench.require("ordinary")
         seed = bench.settings.seed
         if "remove" in modes:
