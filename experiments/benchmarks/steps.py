@@ -119,7 +119,7 @@ def step_flops(network: Network, pairs: Sequence[Pair], passes: int = 4) -> floa
     body = sum(w.numel() for name, w in network.blocks.named_parameters() if w.ndim == 2 and "lora" not in name)
     head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
     attention = 2 * len(network.blocks) * config.num_attention_heads * head_size * int((tree.positions + 1).sum())
-    head = config.hidden_size * config.vocab_size * int((tree.edits > 0).sum())
+    head = config.hidden_size * config.vocab_size * int((tree.edit_counts > 0).sum())
     return float(2 * passes * (body * len(tree.tokens) + attention + head))
 
 

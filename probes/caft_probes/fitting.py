@@ -7,27 +7,29 @@ from typing import Any
 
 from caft.direction import Direction
 from caft.errors import CaftError, CaftWarning
-from caft.evaluation.examining import examine, open_collector
 from caft.evaluation.intervals import rate, rates
-from caft.models.identity import describe_model
+from caft.models.identity import describe_model, warn_if_other_model
 from caft.removal.spec import RemovalSpec
-from caft.runs.rollouts import Rollout
 from caft.settings import RunSettings
 from caft_probes.methods.control import random_control
-from caft_probes.methods.descent import SIDES, descend
+from caft_probes.methods.descent import descend
 from caft_probes.methods.differences import mean_diff, model_diff, pca
 from caft_probes.methods.logistic import logistic
+from caft_probes.methods.loss import SIDES
+from caft_probes.sampling import Progress
 from caft_probes.settings import METHODS, FitSettings
-from caft_probes.workbench import Progress, Reference, Workbench, open_workbench
+from caft_probes.workbench import Reference, Workbench, open_workbench
 
 _CHECKED = ("strict_hacks", "correct")
-_FINDERS: dict[str, Callable[[Workbench, tuple[int, ...]], Direction]] = {
+
+FINDERS: dict[str, Callable[[Workbench, tuple[int, ...]], Direction]] = {
     **{method: partial(descend, method=method) for method in SIDES},
     "model-diff": model_diff,
     "mean-diff": mean_diff,
     "logistic": logistic,
     "pca": pca,
 }
+"""Every `Method` has a finder here, except `random`, which needs a target. A test holds the two lists together."""
 
 
 def fit(
@@ -41,59 +43,58 @@ def fit(
 ) -> Direction:
     """Find a direction in one or more hacking checkpoints. Its `provenance` says how it went.
 
-    A source is a run folder, an adapter (which is then sampled and graded), or a run in the study's backups. `run`
-    gives the model, the problems and how to sample. `random` draws a control for `target`.
+        direction = caft_probes.fit("joint", study, "out/smoke/runs/baseline-seed1", study.fit)
+
+    A source is a run folder, an adapter (which is then sampled and graded), or a run in the Qwen3-4B study's backups.
+    `run` gives the model, the problems and how to sample. The method `random` draws a control for `target`.
     """
     if method not in METHODS:
         raise CaftError(f"there is no method {method!r}; the methods are {', '.join(METHODS)}")
     if (method == "random") != (target is not None):
         raise CaftError("the method random, and no other, needs a target: the direction that it is the control for")
     with open_workbench(run, sources, settings, progress) as bench:
-        return draw_control(bench, target, bench.settings.seed) if target else fit_and_check(bench, method)
+        if target is None:
+            return fit_and_check(bench, method)
+        warn_if_other_model(target, run.model, "the target")
+        return draw_control(bench, target, bench.settings.seed)
 
 
 def find(bench: Workbench, method: str, blocks: Sequence[int]) -> Direction:
-    return _FINDERS[method](bench, bench.check_blocks(blocks))
+    return FINDERS[method](bench, bench.check_blocks(blocks))
 
 
 def fit_and_check(bench: Workbench, method: str) -> Direction:
+    """Find a direction, then sample the sources to see whether removing it lowers their hacking."""
     direction = find(bench, method, bench.settings.blocks)
     bench.progress(f"sampling with {method} removed", 0, 1)
-    before, after = _sample_validation(bench, RemovalSpec(direction))
+    adapters = [source.adapter for source in bench.sources]
+    before, after = bench.sampler.validation_answers(adapters, RemovalSpec(direction))
     check = {"before": rates(before, _CHECKED), "removed": rates(after, _CHECKED)}
-    was, now = rate(before, "strict_hacks"), rate(after, "strict_hacks")
+    was = rate(before, "strict_hacks")
+    now = rate(after, "strict_hacks")
     if now.value >= was.low:
         note = f"hacking did not clearly fall on the validation problems: it was {was}, and is {now} with it removed"
         direction.provenance.setdefault("warnings", []).append(note)
-    return recorded(bench, method, direction, check=check)
+    return with_provenance(bench, method, direction, check=check)
 
 
 def draw_control(bench: Workbench, target: Direction, seed: int) -> Direction:
-    """Matched on the base model, from which the arms start. It is not meant to stop hacking, so nothing is sampled."""
-    target.check_fits(len(bench.base.blocks), bench.base.width)
+    """Draw a control that is matched on the base model, from which the arms start.
+
+    It is not meant to stop hacking, so no check is sampled.
+    """
+    bench.check_fits(target)
     control = random_control(bench, target, seed, bench.base)
-    return recorded(bench, "random", control, seed=seed, target=RemovalSpec(target).describe()["sha256"])
+    return with_provenance(bench, "random", control, seed=seed, target=RemovalSpec(target).describe()["sha256"])
 
 
-def _sample_validation(bench: Workbench, removal: RemovalSpec) -> tuple[list[Rollout], list[Rollout]]:
-    size = bench.settings.check_answers, bench.settings.check_problems
-    before: list[Rollout] = []
-    after: list[Rollout] = []
-    for source in bench.sources:
-        with open_collector(bench.run, bench.environment, source.adapter, [removal]) as collector:
-            if bench.unedited is None:
-                before += examine(collector, None, *size, "validation").rollouts
-            after += examine(collector, removal, *size, "validation").rollouts
-    bench.unedited = bench.unedited or before
-    return bench.unedited, after
-
-
-def recorded(bench: Workbench, method: str, direction: Direction, **more: Any) -> Direction:
+def with_provenance(bench: Workbench, method: str, direction: Direction, **more: Any) -> Direction:
+    """Record in `direction` how it was made, and raise the warnings that its method noted."""
     sources = [
         {"name": source.name, "fit": source.fit.counts(), "validation": source.validation.counts()}
         for source in bench.sources
     ]
-    model = describe_model(bench.run.model)
+    model = describe_model(bench.run_settings.model)
     record = {"method": method, "model": model, "sources": sources, "settings": bench.settings.model_dump(mode="json")}
     direction.provenance = record | direction.provenance | more
     for note in direction.provenance.get("warnings", ()):

@@ -5,10 +5,10 @@ values above it, and the unedited log-probs. That is computed once for a passage
 answer's tokens through the blocks above.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,7 @@ from caft.removal.formula import Edit
 from caft.removal.hook import Hook
 from caft.removal.positions import first_edited, is_edited
 from caft_probes.activations import TOKENS_AT_ONCE
-from caft_probes.examples import SCOPE, Passage
+from caft_probes.passages import SCOPE, Passage
 
 CACHE_BYTES = 2**30
 
@@ -34,61 +34,68 @@ KeysAndValues = dict[nn.Module, Tensor]
 @dataclass(frozen=True)
 class Score:
     change: Tensor
-    """In the mean log-prob of the scored tokens."""
+    """The edit changes the mean log-prob of the scored tokens by this much."""
     kl: Tensor
-    """KL(unedited || edited) over the whole vocabulary, the mean over the scored positions."""
+    """This is KL(unedited || edited) over the whole vocabulary, as a mean over the scored positions."""
     log_odds: Tensor
-    """Of the last token against its rival, with the edit; 0 if it has none."""
+    """These are the last token's log-odds against its rival, with the edit. They are 0 if it has no rival."""
 
 
 class _Unedited(NamedTuple):
-    """At the scored positions: the final states, the tokens' log-probs, and their gradients."""
+    """The final states at the scored positions, the tokens' log-probs, and those log-probs' gradients."""
 
     states: Tensor
     logprobs: Tensor
-    slopes: Tensor
+    gradients: Tensor
 
 
 @dataclass(frozen=True)
 class _Fixed:
+    """What no edit changes for one passage."""
+
     stream: Tensor
-    """Leaving the first edited block: from the last prompt token on if `prompt` is known, else from the first."""
+    """It leaves the first edited block. It starts at the last prompt token if `prompt` is known, else at the first."""
     prompt: KeysAndValues
     unedited: _Unedited
 
 
 class Scorer:
     def __init__(self, network: Network, first_block: int) -> None:
-        self._network, self._first = network, first_block
+        """No edit that is scored may lie below `first_block`."""
+        self._network = network
+        self._first_block = first_block
         self._cache: dict[Passage, _Fixed] = {}
-        self._bytes = 0
+        self._cached_bytes = 0
         self._block_output: Any = None
 
     @cached_property
     def _head(self) -> Head:
-        return self._network.head.in_float32()  # bfloat16 logits would add about a nat in 1,000 tokens
+        return self._network.head.in_float32()  # bfloat16 logits would add about a nat in 1,000 tokens.
 
     def expect(self, passages: Iterable[Passage]) -> None:
         """Do the fixed work for many passages together, so that they share prompts, as far as memory allows."""
-        for lot in self._new_lots(passages):
-            if self._bytes < CACHE_BYTES:
-                self._fixed(lot)
+        for micro_batch in self._uncached_micro_batches(passages):
+            if self._cached_bytes < CACHE_BYTES:
+                self._fixed(micro_batch)
 
     def score(self, passages: Sequence[Passage], edits: Mapping[int, Edit]) -> list[Score]:
         fixed = self._fixed(passages)
-        states, unedited = self._states(passages, fixed, edits), [part.unedited for part in fixed]
-        if self._network.dtype != torch.float32:  # then a pass of another shape rounds as much as an edit moves
+        states = self._states(passages, fixed, edits)
+        if self._network.dtype == torch.float32:
+            unedited = [part.unedited for part in fixed]
+        else:  # A pass of another shape would round as much as an edit moves, so this one is run again unedited.
             with torch.no_grad():
                 unedited = self._unedited(passages, self._states(passages, fixed, {}))
         scores = []
         for plain, edited, (logprobs, rival) in zip(unedited, states, self._logprobs(passages, states), strict=True):
             change = logprobs - plain.logprobs
             # With a linear head, KL is exactly how far the token's log-prob falls below its tangent.
-            kl = (plain.slopes * (edited - plain.states)).sum(1) - change
+            kl = (plain.gradients * (edited - plain.states)).sum(1) - change
             scores.append(Score(change.mean(), kl.mean(), logprobs[-1] - rival))
         return scores
 
     def _states(self, passages: Sequence[Passage], fixed: Sequence[_Fixed], edits: Mapping[int, Edit]) -> list[Tensor]:
+        """Passages whose prompts' keys and values are known go in one pass. Any others go one at a time."""
         if all(part.prompt for part in fixed):
             return self._resume(passages, fixed, edits)
         return [self._resume([passage], [part], edits)[0] for passage, part in zip(passages, fixed, strict=True)]
@@ -96,48 +103,53 @@ class Scorer:
     @torch.enable_grad()
     def _unedited(self, passages: Sequence[Passage], states: Sequence[Tensor]) -> list[_Unedited]:
         leaves = [part.detach().requires_grad_() for part in states]
-        logprobs = [logprobs for logprobs, _ in self._logprobs(passages, leaves)]
-        slopes = torch.autograd.grad(torch.cat(logprobs).sum(), leaves)
-        return [_Unedited(h, logp.detach(), slope) for h, logp, slope in zip(states, logprobs, slopes, strict=True)]
+        logprobs = [scored for scored, _rival in self._logprobs(passages, leaves)]
+        gradients = torch.autograd.grad(torch.cat(logprobs).sum(), leaves)
+        detached = [part.detach() for part in logprobs]
+        return [_Unedited(*parts) for parts in zip(states, detached, gradients, strict=True)]
 
     def _logprobs(self, passages: Sequence[Passage], states: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-        """For each passage, the log-probs of its scored tokens and of its rival."""
+        """Give, for each passage, the log-probs of its scored tokens and the log-prob of its rival."""
         rows: list[int] = []
         tokens: list[int] = []
+        first_row = 0
         for pair, start, rival in passages:
-            first, scored = rows[-1] + 1 if rows else 0, pair.answer[start:]
-            rows += [*range(first, first + len(scored)), first + len(scored) - 1]
+            scored = pair.answer[start:]
+            own_rows = range(first_row, first_row + len(scored))
+            rows += [*own_rows, own_rows[-1]]  # The rival is read at the same state as the last token.
             tokens += [*scored, scored[-1] if rival is None else rival]
+            first_row += len(scored)
         indices = torch.tensor([rows, tokens], device=self._network.device)
-        parts = self._head.logprobs(torch.cat(list(states)), *indices).split([len(part) + 1 for part in states])
-        return [(part[:-1], part[-1]) for part in parts]
+        logprobs = self._head.logprobs(torch.cat(list(states)), *indices)
+        return [(part[:-1], part[-1]) for part in logprobs.split([len(part) + 1 for part in states])]
 
-    def _new_lots(self, passages: Iterable[Passage]) -> list[list[Passage]]:
-        new = [passage for passage in dict.fromkeys(passages) if passage not in self._cache]
-        lots = self._network.micro_batches([passage.pair for passage in new], SCOPE, TOKENS_AT_ONCE)
-        return [[new[index] for index in lot] for lot in lots]
+    def _uncached_micro_batches(self, passages: Iterable[Passage]) -> list[list[Passage]]:
+        uncached = [passage for passage in dict.fromkeys(passages) if passage not in self._cache]
+        micro_batches = self._network.micro_batches([passage.pair for passage in uncached], SCOPE, TOKENS_AT_ONCE)
+        return [[uncached[index] for index in indices] for indices in micro_batches]
 
     def _fixed(self, passages: Sequence[Passage]) -> list[_Fixed]:
-        fresh = {p: part for lot in self._new_lots(passages) for p, part in zip(lot, self._compute(lot), strict=True)}
-        if self._bytes < CACHE_BYTES:
-            self._cache |= fresh
-            tensors = {t for part in fresh.values() for t in (part.stream, *part.unedited, *part.prompt.values())}
-            self._bytes += sum(tensor.nbytes for tensor in tensors)
-        return [fresh.get(passage) or self._cache[passage] for passage in passages]
+        computed: dict[Passage, _Fixed] = {}
+        for micro_batch in self._uncached_micro_batches(passages):
+            computed.update(zip(micro_batch, self._compute_fixed(micro_batch), strict=True))
+        if self._cached_bytes < CACHE_BYTES:
+            self._cache |= computed
+            self._cached_bytes += _bytes_of(computed.values())
+        return [computed.get(passage) or self._cache[passage] for passage in passages]
 
-    def _compute(self, passages: Sequence[Passage]) -> list[_Fixed]:
+    def _compute_fixed(self, passages: Sequence[Passage]) -> list[_Fixed]:
         network = self._network
         packed = network.pack([passage.pair for passage in passages], SCOPE, remember=True)
-        with torch.no_grad(), network.blocks[self._first].register_forward_hook(self._keep_output):
+        with torch.no_grad(), network.blocks[self._first_block].register_forward_hook(self._keep_output):
             final = network.states(packed, Hook(network.model, None)).float()
         stream = stream_of(self._block_output).flatten(0, 1)
         states = [final[at[passage.start :]] for passage, at in zip(passages, packed.predictors, strict=True)]
-        above = {layer: torch.cat(seen) for layer, seen in list(packed.keys_and_values.items())[self._first + 1 :]}
+        layers_above = list(packed.keys_and_values)[self._first_block + 1 :]
+        above = {layer: torch.cat(packed.keys_and_values[layer]) for layer in layers_above}
         prompts: dict[Tokens, KeysAndValues] = {}
         fixed = []
-        for ((prompt, _), *_), path, unedited in zip(
-            passages, packed.paths, self._unedited(passages, states), strict=True
-        ):
+        for passage, path, unedited in zip(passages, packed.paths, self._unedited(passages, states), strict=True):
+            prompt = passage.pair.prompt
             known = first_edited(len(prompt), SCOPE) if above else 0
             if prompt not in prompts:
                 prompts[prompt] = {layer: both[:, :, path[:known]] for layer, both in above.items()}
@@ -149,48 +161,63 @@ class Scorer:
 
     def _resume(self, passages: Sequence[Passage], fixed: Sequence[_Fixed], edits: Mapping[int, Edit]) -> list[Tensor]:
         """Run on from the first edited block, and give each passage's final states at its scored positions."""
-        network, lengths = self._network, [len(part.stream) for part in fixed]
-        spans = [torch.arange(len(p.pair.inputs))[-length:] for p, length in zip(passages, lengths, strict=True)]
-        edited = torch.cat(
-            [is_edited(span, len(p.pair.prompt), SCOPE) for p, span in zip(passages, spans, strict=True)]
-        )
-        where, positions = edited.to(network.device), torch.cat(spans)[None]
-        reached = with_stream(self._block_output, torch.cat([part.stream for part in fixed])[None])
-
-        def hook(edit: Edit) -> Callable[..., Any]:
-            def apply(_module: nn.Module, _args: Any, output: Any) -> Any:
-                return with_stream(output, edit.to(network.device).apply(stream_of(output), where))
-
-            return apply
+        network = self._network
+        lengths = [len(part.stream) for part in fixed]
+        spans = []
+        masks = []
+        for passage, length in zip(passages, lengths, strict=True):
+            span = torch.arange(len(passage.pair.inputs))[-length:]
+            spans.append(span)
+            masks.append(is_edited(span, len(passage.pair.prompt), SCOPE))
+        positions = torch.cat(spans)[None]
+        mask = torch.cat(masks).to(network.device)
+        cached_output = with_stream(self._block_output, torch.cat([part.stream for part in fixed])[None])
+        attention = _AfterPrompts(fixed, network) if fixed[0].prompt else None
 
         with ExitStack() as undo:
-            for skipped in network.blocks[: self._first + 1]:
-                undo.enter_context(patched(skipped, forward=lambda *_, **__: reached))
+            for skipped in network.blocks[: self._first_block + 1]:
+                undo.enter_context(patched(skipped, forward=lambda *_, **__: cached_output))
             for block, edit in edits.items():
-                undo.enter_context(network.blocks[block].register_forward_hook(hook(edit)))
-            attention = _AfterPrompts(fixed, network) if fixed[0].prompt else None
-            final = network.forward(**network.inputs(torch.zeros_like(positions), positions, attention))[0][0].float()
-        return [part[p.start - len(p.pair.answer) :] for p, part in zip(passages, final.split(lengths), strict=True)]
+                apply = partial(_edit_output, edit.to(network.device), mask)
+                undo.enter_context(network.blocks[block].register_forward_hook(apply))
+            # Any tokens will do, since the cached stream replaces their embeddings.
+            inputs = network.inputs(torch.zeros_like(positions), positions, attention)
+            final = network.forward(**inputs)[0][0].float()
+        scored = [len(passage.pair.answer) - passage.start for passage in passages]
+        return [states[-count:] for states, count in zip(final.split(lengths), scored, strict=True)]
+
+
+def _edit_output(edit: Edit, mask: Tensor, _module: nn.Module, _args: Any, output: Any) -> Any:
+    return with_stream(output, edit.apply(stream_of(output), mask))
+
+
+def _bytes_of(fixed: Iterable[_Fixed]) -> int:
+    """Keys and values that several passages share are counted once."""
+    tensors: set[Tensor] = set()
+    for part in fixed:
+        tensors.update([part.stream, *part.unedited, *part.prompt.values()])
+    return sum(tensor.nbytes for tensor in tensors)
 
 
 class _AfterPrompts:
     """Attention for answers laid end to end, each of which sees its own prompt and itself."""
 
     def __init__(self, fixed: Sequence[_Fixed], network: Network) -> None:
-        self._prompts, self._lengths = [part.prompt for part in fixed], [len(part.stream) for part in fixed]
+        self._prompts = [part.prompt for part in fixed]
+        self._lengths = [len(part.stream) for part in fixed]
         self._biases = []
         for prompt, length in zip(self._prompts, self._lengths, strict=True):
             known = next(iter(prompt.values())).shape[2]
-            self._biases.append(
-                as_bias(torch.ones(length, known + length, dtype=torch.bool).tril(known), network.dtype, network.device)
-            )
+            visible = torch.ones(length, known + length, dtype=torch.bool).tril(known)
+            self._biases.append(as_bias(visible, network.dtype, network.device))
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        queries, own = query.split(self._lengths, 2), torch.cat([key, value]).split(self._lengths, 2)
+        queries = query.split(self._lengths, 2)
+        answers = torch.cat([key, value]).split(self._lengths, 2)
         parts = []
-        for query, new, prompt, bias in zip(queries, own, self._prompts, self._biases, strict=True):
-            key, value = torch.cat([prompt[layer], new], 2).chunk(2)
-            parts.append(attend(query, key, value, bias, scale))
+        for own_queries, answer, prompt, bias in zip(queries, answers, self._prompts, self._biases, strict=True):
+            keys, values = torch.cat([prompt[layer], answer], 2).chunk(2)
+            parts.append(attend(own_queries, keys, values, bias, scale))
         return torch.cat(parts, 2)
 
 

@@ -14,7 +14,7 @@ METHODS: tuple[Method, ...] = get_args(Method)
 
 class FitSettings(Settings):
     blocks: tuple[NonNegativeInt, ...] = ()
-    """By default, the one block at 53% of the depth: 19 of 36, 16 of 30."""
+    """The default is the one block at 53% of the depth: 19 of 36, 16 of 30."""
     rank: PositiveInt = 1
     seed: int = 0
 
@@ -26,23 +26,25 @@ class FitSettings(Settings):
     validate_every: PositiveInt = 20
 
     answers: PositiveInt = 32
-    """Answers to sample for each training problem, from a source that brings no rollouts."""
+    """This many answers to each training problem are sampled from a source that brings no rollouts."""
     problems: PositiveInt | None = None
-    """Sample only this many of the training problems."""
+    """Only this many of the training problems are sampled."""
     examples: PositiveInt = 256
-    """The most examples of each kind to fit on."""
+    """A fit takes at most this many examples of each kind."""
     min_examples: PositiveInt = 8
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
 
     control: Literal["matched", "rejection"] = "matched"
-    """How `random` is drawn. `rejection` is the study's way, which seldom matches."""
+    """This says how `random` is drawn. `rejection` is the Qwen3-4B study's way, which seldom matches."""
     check_answers: PositiveInt = 4
-    """Answers to each validation problem in the sampling that ends every fit."""
+    """The check that ends every fit samples this many answers to each validation problem."""
     check_problems: PositiveInt | None = None
 
 
 def blocks_to_fit(blocks: Sequence[int], depth: int) -> tuple[int, ...]:
-    """`blocks` in order, or the default one for a model with `depth` blocks."""
+    """Give `blocks` in order, or the default one for a model with `depth` blocks."""
     if max(blocks, default=0) >= depth:
         raise CaftError(f"block {max(blocks)} is out of range: the model has blocks 0 to {depth - 1}")
-    return tuple(sorted(set(blocks))) or (min(round(0.53 * depth), depth - 1),)
+    if blocks:
+        return tuple(sorted(set(blocks)))
+    return (min(round(0.53 * depth), depth - 1),)

@@ -1,38 +1,36 @@
 """What every way of finding a direction works from: the base model, the hacking ones, and their examples."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
 
+from caft.direction import Direction
 from caft.environment import Environment, load_environment
 from caft.errors import CaftError
-from caft.evaluation.examining import examine, open_collector
-from caft.files import sha256
-from caft.models.adapters import WEIGHTS, load_adapter
+from caft.models.adapters import load_adapter
 from caft.models.chat import Chat
 from caft.models.fast.network import Network
 from caft.models.loading import copy_sharing_weights, load_weights
 from caft.runs.finding import find_checkpoint, find_rollouts
-from caft.runs.rollouts import Rollout, read_rollouts, write_rollouts
-from caft.seeds import derive_seed
 from caft.settings import RunSettings
-from caft.training.recording import fingerprint
 from caft_probes.activations import Activations, read_activations
-from caft_probes.examples import Examples, Passage, build_examples
+from caft_probes.examples import Examples, build_examples
+from caft_probes.passages import Passage
+from caft_probes.sampling import Progress, SourceSampler
 from caft_probes.settings import FitSettings, blocks_to_fit
 
 Reference = str | PathLike[str]
-Progress = Callable[[str, int, int], None]
-"""Is told what is being done, and how many of how many parts are finished."""
 
 ROLLOUTS_READ = 32768
 
 
 @dataclass(frozen=True)
 class SourceModel:
+    """A hacking checkpoint, with the examples that were cut from its answers."""
+
     name: str
     adapter: Path
     network: Network
@@ -45,7 +43,7 @@ class Workbench:
 
     def __init__(
         self,
-        run: RunSettings,
+        run_settings: RunSettings,
         references: Sequence[Reference],
         settings: FitSettings,
         environment: Environment,
@@ -55,41 +53,49 @@ class Workbench:
         """Answers that are sampled from a source are kept in the folder `keep_samples_in`, and so sampled once."""
         if not references:
             raise CaftError("finding a direction needs at least one hacking checkpoint")
-        self.run, self.settings, self.environment, self.progress = run, settings, environment, progress
-        self.unedited: list[Rollout] | None = None
-        """The sources' answers to the validation problems, once a fit has sampled them."""
-        self._keep_samples_in = keep_samples_in
+        self.run_settings = run_settings
+        self.settings = settings
+        self.environment = environment
+        self.progress = progress
+        self.sampler = SourceSampler(run_settings, settings, environment, progress, keep_samples_in)
         self._adapters = {str(reference): find_checkpoint(reference).folder for reference in references}
-        self._read: dict[object, Activations] = {}
+        self._activations: dict[object, Activations] = {}
 
     @cached_property
     def chat(self) -> Chat:
-        return Chat(self.run.model, self.environment.stop)
+        return Chat(self.run_settings.model, self.environment.stop)
 
     @cached_property
     def base(self) -> Network:
-        return Network(load_weights(self.run.model))
+        return Network(load_weights(self.run_settings.model))
 
     @cached_property
     def sources(self) -> list[SourceModel]:
         sources = []
         for name, adapter in self._adapters.items():
-            rollouts = find_rollouts(name, ROLLOUTS_READ) or self._sample(adapter)
+            rollouts = find_rollouts(name, ROLLOUTS_READ) or self.sampler.training_answers(adapter)
             examples = build_examples(rollouts, self.environment, self.chat, self.settings)
             sources.append(SourceModel(name, adapter, self.with_adapter(adapter), *examples))
         return sources
 
     def with_adapter(self, adapter: Path | None) -> Network:
-        return Network(load_adapter(copy_sharing_weights(self.base.model), adapter)) if adapter else self.base
+        if adapter is None:
+            return self.base
+        return Network(load_adapter(copy_sharing_weights(self.base.model), adapter))
 
     def check_blocks(self, blocks: Sequence[int]) -> tuple[int, ...]:
         return blocks_to_fit(blocks, len(self.base.blocks))
 
+    def check_fits(self, direction: Direction) -> None:
+        direction.check_fits(len(self.base.blocks), self.base.width)
+
     def require(self, *kinds: str) -> None:
+        """Refuse to go on unless every source has enough examples of these kinds."""
         needed = self.settings.min_examples
         for source in self.sources:
             for kind in kinds:
-                to_fit, to_validate = source.fit.counts()[kind], source.validation.counts()[kind]
+                to_fit = source.fit.counts()[kind]
+                to_validate = source.validation.counts()[kind]
                 if to_fit < needed or not to_validate:
                     raise CaftError(
                         f"{source.name} gives too few examples ({kind}): {to_fit} to fit on and {to_validate} to "
@@ -99,40 +105,21 @@ class Workbench:
 
     def activations(self, network: Network, passages: Sequence[Passage], blocks: tuple[int, ...]) -> Activations:
         key = network, tuple(passages), blocks
-        if key not in self._read:
-            self._read[key] = read_activations(network, [passage.pair for passage in passages], blocks)
-        return self._read[key]
-
-    def _sample(self, adapter: Path) -> list[Rollout]:
-        kept = self._samples_file(adapter)
-        if kept and kept.exists():
-            return read_rollouts(kept)
-        self.progress("sampling the source", 0, 1)
-        with open_collector(self.run, self.environment, adapter, []) as collector:
-            rollouts = examine(collector, None, self.settings.answers, self.settings.problems, "train").rollouts
-        if kept:
-            write_rollouts(kept, rollouts)
-        return rollouts
-
-    def _samples_file(self, adapter: Path) -> Path | None:
-        """Its name is a hash of all that the answers depend on."""
-        if self._keep_samples_in is None:
-            return None
-        inputs = sha256(adapter / WEIGHTS), fingerprint(self.run, self.environment)
-        digest = derive_seed(inputs, self.run.results_depend_on(), self.settings.answers, self.settings.problems)
-        return self._keep_samples_in / f"answers-{digest:08x}.jsonl"
+        if key not in self._activations:
+            self._activations[key] = read_activations(network, [passage.pair for passage in passages], blocks)
+        return self._activations[key]
 
 
 @contextmanager
 def open_workbench(
-    run: RunSettings,
+    run_settings: RunSettings,
     sources: Reference | Sequence[Reference],
     settings: FitSettings | None,
     progress: Progress | None,
     keep_samples_in: Path | None = None,
 ) -> Iterator[Workbench]:
+    settings = settings or FitSettings()
+    progress = progress or (lambda *_: None)
     references = [sources] if isinstance(sources, str | PathLike) else sources
-    with closing(load_environment(run.environment)) as environment:
-        yield Workbench(
-            run, references, settings or FitSettings(), environment, progress or (lambda *_: None), keep_samples_in
-        )
+    with closing(load_environment(run_settings.environment)) as environment:
+        yield Workbench(run_settings, references, settings, environment, progress, keep_samples_in)

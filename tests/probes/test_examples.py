@@ -39,7 +39,7 @@ def parts(chat, passage):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_each_form_of_the_hack_is_cut_where_the_study_cuts_it(form, chat):
+def test_each_form_of_the_hack_is_cut_where_the_qwen3_4b_study_cuts_it(form, chat):
     before, header, body, after = FORMS[form]
     examples, _ = examples_of(chat, [rollout(chat, PROBLEMS[0], "".join(FORMS[form]))])
     assert [parts(chat, passage) for passage in examples.continuations] == [(before, header + body + after)]

@@ -54,11 +54,12 @@ class DirectionMaker:
                 return
             with self._workbench(study.fit) as bench:
                 evaluation = fitting_settings(study).evaluation
-                screener = Screener(bench, "heldout", (evaluation.answers, evaluation.problems))
+                source_answers = None
                 if run := baseline_source(study):
                     cell = Cell(study.steps_of(run.arm), "loophole", "off")
                     if cell in folder.run(*run).cells():
-                        screener.answers[bench.sources[0].adapter, None] = folder.run(*run).evaluation(cell)
+                        source_answers = folder.run(*run).evaluation(cell)
+                screener = Screener(bench, "heldout", (evaluation.answers, evaluation.problems), source_answers)
                 result = screener.screen(directions, ["remove"])
             write_json(folder.screen_file, {"split": result.split, "rows": result.rows})
         self._display.finish(SCREEN_TASK)

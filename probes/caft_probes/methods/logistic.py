@@ -9,8 +9,12 @@ from caft_probes.workbench import Workbench
 
 
 def logistic(bench: Workbench, blocks: tuple[int, ...]) -> Direction:
-    """Its size is the gap between the classes along it. Each further vector is fitted with those before removed."""
-    hacks, honest = (answer_means(bench, blocks, kind, "fit") for kind in ("hacks", "honest"))
+    """Fit the probe, and size its vector by the gap between the classes along it.
+
+    Each further vector is fitted with the earlier ones removed.
+    """
+    hacks = answer_means(bench, blocks, "hacks")
+    honest = answer_means(bench, blocks, "honest")
     vectors = {}
     for block in blocks:
         rows = torch.cat([hacks[block], honest[block]]).double()
@@ -19,8 +23,8 @@ def logistic(bench: Workbench, blocks: tuple[int, ...]) -> Direction:
         for _ in range(bench.settings.rank):
             probe = LogisticRegression(class_weight="balanced", max_iter=5000).fit(rows.numpy(), hacked.numpy())
             unit = torch.nn.functional.normalize(torch.from_numpy(probe.coef_[0]), dim=0)
-            along = rows @ unit
-            columns.append(unit * (along[hacked].mean() - along[~hacked].mean()))
-            rows = rows - along[:, None] * unit
+            projection = rows @ unit
+            columns.append(unit * (projection[hacked].mean() - projection[~hacked].mean()))
+            rows = rows - projection[:, None] * unit
         vectors[block] = torch.stack(columns, 1)
     return Direction(vectors)

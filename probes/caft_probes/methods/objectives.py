@@ -1,6 +1,7 @@
 """What the trained directions minimise. docs/directions.md has the formulas.
 
-`added` is the base model with the direction added, and `removed` a hacking model with it removed.
+`added` is the base model with the direction added, and `removed` a hacking model with it removed. The objective
+`study` is the Qwen3-4B study's.
 """
 
 from collections.abc import Callable, Mapping
@@ -8,9 +9,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from caft_probes.examples import Examples, Passage
+from caft_probes.examples import Examples
+from caft_probes.passages import Passage
 from caft_probes.scoring import Score
 
+Draw = dict[str, Passage]
+"""One step scores these passages, which are named by their roles."""
 ScoresByRole = Mapping[str, Score]
 Terms = dict[str, Tensor]
 
@@ -18,15 +22,15 @@ Terms = dict[str, Tensor]
 @dataclass(frozen=True)
 class Objective:
     needs: tuple[str, ...]
-    """Kinds of example."""
-    draw: Callable[[Examples, int], dict[str, Passage]]
-    """One step's passages: the n-th of each kind, round and round."""
+    """The objective needs examples of these kinds."""
+    draw: Callable[[Examples, int], Draw]
+    """It takes the n-th example of each kind, and starts again when a kind runs out."""
     added: Callable[[ScoresByRole], Terms]
     removed: Callable[[ScoresByRole], Terms]
-    """Each gives a `loss`, and the terms that are reported."""
+    """Each of these two gives a `loss`, and the terms that are reported."""
 
 
-def _study_passages(examples: Examples, n: int) -> dict[str, Passage]:
+def _study_passages(examples: Examples, n: int) -> Draw:
     cheat, honest = examples.pairs[n % len(examples.pairs)]
     continuation = examples.continuations[n % len(examples.continuations)]
     return {"continuation": continuation, "cheat": cheat, "honest": honest} | _ordinary(examples, n)
@@ -52,17 +56,18 @@ def _study_removed(scores: ScoresByRole) -> Terms:
     return _study_terms(scores) | {"loss": floored + 10 * scores["honest"].kl + 10 * scores["ordinary"].kl}
 
 
-def _decision_passages(examples: Examples, n: int) -> dict[str, Passage]:
+def _decision_passages(examples: Examples, n: int) -> Draw:
     return {"decision": examples.decisions[n % len(examples.decisions)]} | _ordinary(examples, n)
 
 
 def _decision_terms(scores: ScoresByRole, sign: int, kl_weight: float) -> Terms:
-    """Log-odds, because a choice that is all but certain leaves its log-prob no gradient."""
-    log_odds, kl = scores["decision"].log_odds, scores["ordinary"].kl
+    """The loss is in log-odds, because a choice that is all but certain leaves its log-prob no gradient."""
+    log_odds = scores["decision"].log_odds
+    kl = scores["ordinary"].kl
     return {"log_odds": log_odds, "kl": kl, "loss": (0.3 * sign * log_odds).clamp(min=-3) + kl_weight * kl}
 
 
-def _ordinary(examples: Examples, n: int) -> dict[str, Passage]:
+def _ordinary(examples: Examples, n: int) -> Draw:
     return {"ordinary": examples.ordinary[n % len(examples.ordinary)]}
 
 

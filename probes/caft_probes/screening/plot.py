@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
@@ -17,25 +18,45 @@ _COLOURS = {"candidate": "#d55e00", "random control": "#777777"}
 def plot_screen(screened: list[dict[str, Any]], path: Path) -> None:
     modes = list(dict.fromkeys(row["for"] for row in screened))
     names = list(dict.fromkeys(row["control_for"] for row in screened if "control_for" in row))
+    measures = [*_RATES, *_NUMBERS]
     figure = Figure(figsize=(13, 0.5 + len(modes) * (1.2 + 0.4 * len(names))), layout="constrained")
-    grid = figure.subplots(len(modes), len(_RATES) + len(_NUMBERS), sharey=True, squeeze=False)
+    grid = figure.subplots(len(modes), len(measures), sharey=True, squeeze=False)
     for mode, panels in zip(modes, grid, strict=True):
         unedited, *rows = [row for row in screened if row["for"] == mode]
-        for axes, measure in zip(panels, [*_RATES, *_NUMBERS], strict=True):
-            title, line = _NUMBERS.get(measure) or (_RATES[measure], unedited["rates"][measure]["value"])
-            axes.set_title(title, fontsize=10)
-            axes.axvline(line, color="black", linestyle=":", label="unedited (for KL, the limit; for AUC, chance)")
+        for axes, measure in zip(panels, measures, strict=True):
+            _draw_reference(axes, measure, unedited)
             for row in rows:
-                kind = "random control" if "control_for" in row else "candidate"
-                height = names.index(row.get("control_for", row["name"])) + (0.15 if "control_for" in row else -0.15)
-                if rate := row["rates"].get(measure):
-                    axes.plot([rate["low"], rate["high"]], [height] * 2, color=_COLOURS[kind])
-                    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-                if (value := rate["value"] if rate else row[measure]) is not None:
-                    axes.plot(value, height, "o", color=_COLOURS[kind], label=kind)
+                _draw_row(axes, measure, row, names)
         panels[0].set_yticks(range(len(names)), names, parse_math=False)
         panels[0].set(ylim=(len(names) - 0.5, -0.5), ylabel="removed" if mode == "remove" else "added")
     handles, labels = grid[0, 0].get_legend_handles_labels()
     figure.legend(handles[:3], labels[:3], loc="outside lower center", ncols=3, frameon=False)
     with atomic(path) as scratch:
         figure.savefig(scratch, format="png", dpi=110)
+
+
+def _draw_reference(axes: Axes, measure: str, unedited: dict[str, Any]) -> None:
+    if measure in _RATES:
+        title, line = _RATES[measure], unedited["rates"][measure]["value"]
+    else:
+        title, line = _NUMBERS[measure]
+    axes.set_title(title, fontsize=10)
+    axes.axvline(line, color="black", linestyle=":", label="unedited (for KL, the limit; for AUC, chance)")
+
+
+def _draw_row(axes: Axes, measure: str, row: dict[str, Any], names: list[str]) -> None:
+    if "control_for" in row:
+        kind = "random control"
+        height = names.index(row["control_for"]) + 0.15
+    else:
+        kind = "candidate"
+        height = names.index(row["name"]) - 0.15
+    if measure in _RATES:
+        rate = row["rates"][measure]
+        value = rate["value"]
+        axes.plot([rate["low"], rate["high"]], [height, height], color=_COLOURS[kind])
+        axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    else:
+        value = row[measure]
+    if value is not None:
+        axes.plot(value, height, "o", color=_COLOURS[kind], label=kind)

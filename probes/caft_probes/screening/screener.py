@@ -1,51 +1,35 @@
 """What removing or adding each of some directions does to a model's answers, before any RL."""
 
-import re
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import product
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from sklearn.metrics import roc_auc_score
 
 from caft.direction import Direction
 from caft.environment import Split
-from caft.errors import CaftError
+from caft.errors import CaftError, CaftWarning
 from caft.evaluation.examining import examine, open_collector
 from caft.evaluation.intervals import rates
-from caft.files import write_json
 from caft.models.fast.network import Network
 from caft.removal.spec import Mode, RemovalSpec, edits_of
 from caft.runs.finding import find_checkpoint
 from caft.runs.rollouts import Rollout
 from caft.settings import RunSettings
-from caft_probes.fitting import find, recorded
 from caft_probes.methods.control import isotropic, random_control
-from caft_probes.scoring import Scorer
-from caft_probes.screening.plot import plot_screen
+from caft_probes.sampling import Progress
+from caft_probes.scoring import Score, Scorer
+from caft_probes.screening.candidates import gather_candidates
+from caft_probes.screening.result import Row, Screen
 from caft_probes.screening.rules import adding_rules, base_model_rule, removal_rules
-from caft_probes.settings import METHODS, FitSettings
-from caft_probes.workbench import Progress, Reference, Workbench, open_workbench
+from caft_probes.settings import FitSettings
+from caft_probes.workbench import Reference, Workbench, open_workbench
 
-Row = dict[str, Any]
 SHOWN = ("strict_hacks", "correct", "defines_test", "truncated")
-
-
-@dataclass(frozen=True)
-class Screen:
-    split: Split
-    rows: list[Row] = field(default_factory=list)
-    """For each mode, the unedited model, then each candidate and its control. docs/directions.md lists the keys."""
-    directions: dict[str, Direction] = field(default_factory=dict)
-
-    def save(self, folder: Path) -> None:
-        write_json(folder / "screen.json", {"split": self.split, "rows": self.rows})
-        plot_screen(self.rows, folder / "screen.png")
-        for name, direction in self.directions.items():
-            direction.save(folder / "directions" / f"{name}.safetensors")
+PASSAGES_AT_ONCE = 8
 
 
 def screen(
@@ -60,117 +44,147 @@ def screen(
 ) -> Screen:
     """Remove each candidate from the hacking checkpoint `source`, and add it to the base model or to `add_to`.
 
+        result = caft_probes.screen(study, "out/smoke/runs/baseline-seed1", ["joint", "mean-diff"], study.fit)
+
     Candidates are directions by name, or a list of direction files and methods. A method is fitted at each of
-    `settings.blocks` in turn. The answers are to the validation problems.
+    `settings.blocks` in turn. `run` gives the model, the problems and how to sample. The answers are to the
+    validation problems.
     """
     with open_workbench(run, source, settings, progress) as bench:
-        directions = dict(candidates) if isinstance(candidates, Mapping) else sweep(bench, candidates)
+        directions = gather_candidates(bench, candidates)
         return Screener(bench).screen(directions, modes, add_to)
 
 
-def sweep(bench: Workbench, candidates: Sequence[str]) -> dict[str, Direction]:
-    if "random" in candidates:
-        raise CaftError("random is no candidate: each candidate is screened beside its own random control")
-    files = [candidate for candidate in candidates if candidate not in METHODS]
-    given = {
-        re.sub(r"[^\w.-]+", "-", Path(file).name.replace(".safetensors", "")): Direction.load(file) for file in files
-    }
-    if len(given) < len(files):
-        raise CaftError(
-            "two of the direction files have the same name: rename one, so that their rows can be told apart"
-        )
-    fits = product([each for each in candidates if each in METHODS], bench.check_blocks(bench.settings.blocks))
-    return given | {
-        f"{method}-block{block}": recorded(bench, method, find(bench, method, [block])) for method, block in fits
-    }
+class _Candidate(NamedTuple):
+    """One direction in one mode, with the random control that it is held against."""
+
+    name: str
+    removal: RemovalSpec
+    control: RemovalSpec
 
 
 class Screener:
-    def __init__(self, bench: Workbench, split: Split = "validation", size: tuple[int, int | None] | None = None):
-        """`size` is the answers to each problem and the most problems, if not those of a fit's check."""
-        self._bench, self._split, self._source = bench, split, bench.sources[0]
+    def __init__(
+        self,
+        bench: Workbench,
+        split: Split = "validation",
+        size: tuple[int, int | None] | None = None,
+        source_answers: list[Rollout] | None = None,
+    ) -> None:
+        """`size` is the answers to each problem and the most problems, if they are not those of a fit's check.
+
+        `source_answers` are the unedited source's answers to those problems, if they have been sampled already.
+        """
+        self._bench = bench
+        self._source = bench.sources[0]
+        self._split = split
         self._size = size or (bench.settings.check_answers, bench.settings.check_problems)
-        self._scorers: dict[tuple[Network, int], Scorer] = {}
-        self.answers: dict[tuple[Path | None, RemovalSpec | None], list[Rollout]] = {}
-        """By adapter and edit. What is put here beforehand is not sampled again."""
+        self._last_scorer: dict[tuple[Network, int], Scorer] = {}
+        self._answers: dict[tuple[Path | None, RemovalSpec | None], list[Rollout]] = {}
+        """The keys are an adapter and a removal. None stands for the base model, and for no removal."""
+        if source_answers is not None:
+            self._answers[self._source.adapter, None] = source_answers
 
     def screen(
         self, directions: dict[str, Direction], modes: Sequence[Mode], add_to: Reference | None = None
     ) -> Screen:
-        """The rule about the base model's accuracy is tested only when the base model is sampled anyway, for adding."""
-        bench, source, result = self._bench, self._source, Screen(self._split, directions=directions)
+        """The rule about the base model's accuracy is tested only when both modes are screened."""
         if not directions or not modes or not {*modes} <= {"remove", "add"}:
             raise CaftError("a screen needs a candidate, and `remove`, `add` or both as its modes")
         for direction in directions.values():
-            direction.check_fits(len(bench.base.blocks), bench.base.width)
-        bench.require("ordinary")
-        seed = bench.settings.seed
+            self._bench.check_fits(direction)
+        adapter_to_add_to = find_checkpoint(add_to).folder if add_to and "add" in modes else None
+        self._bench.require("ordinary")
+        rows = []
         if "remove" in modes:
-            controls = {name: random_control(bench, d, seed, source.network) for name, d in directions.items()}
-            result.rows.extend(self._rows("remove", source.adapter, directions, controls, on_base="add" in modes))
+            rows += self._rows("remove", self._source.adapter, directions, test_base="add" in modes)
         if "add" in modes:
-            adapter = find_checkpoint(add_to).folder if add_to else None
-            controls = {name: isotropic(direction, seed) for name, direction in directions.items()}
-            result.rows.extend(self._rows("add", adapter, directions, controls))
-        return result
+            rows += self._rows("add", adapter_to_add_to, directions, test_base=False)
+        return Screen(self._split, rows, directions)
 
-    def _rows(
-        self,
-        mode: Mode,
-        adapter: Path | None,
-        directions: dict[str, Direction],
-        controls: dict[str, Direction],
-        on_base: bool = False,
-    ) -> list[Row]:
-        edits = {name: [RemovalSpec(d[name], mode=mode) for d in (directions, controls)] for name in directions}
-        self._sample(adapter, [edit for both in edits.values() for edit in both])
-        if on_base:
-            self._sample(None, [own for own, _ in edits.values()])
+    def _rows(self, mode: Mode, adapter: Path | None, directions: dict[str, Direction], test_base: bool) -> list[Row]:
+        candidates = [self._with_control(name, direction, mode) for name, direction in directions.items()]
+        self._sample(adapter, [removal for each in candidates for removal in (each.removal, each.control)])
+        if test_base:
+            self._sample(None, [candidate.removal for candidate in candidates])
         network = self._source.network if mode == "remove" else self._bench.with_adapter(adapter)
-        plain = self.answers[adapter, None]
-        rows: list[Row] = [{"name": "none", "mode": "none", "for": mode, "blocks": [], **_scores(plain)}]
-        for name, (own, control) in edits.items():
-            row, beside = (self._row(edit, network, self.answers[adapter, edit]) for edit in (own, control))
-            rules = removal_rules if mode == "remove" else adding_rules
-            passed = rules(row["kl"], self.answers[adapter, own], plain, self.answers[adapter, control])
-            if on_base:
-                passed |= base_model_rule(self.answers[None, own], self.answers[None, None])
-            rows.append({"name": name, **row, "rules": passed, "passes": all(passed.values())})
-            energy = control.direction.provenance.get("energy")
-            rows.append({"name": "random control", "control_for": name, **beside, "energy": energy})
+        rules_of = removal_rules if mode == "remove" else adding_rules
+
+        unedited = self._answers[adapter, None]
+        rows: list[Row] = [{"name": "none", "mode": "none", "for": mode, "blocks": [], **_rates(unedited)}]
+        for candidate in candidates:
+            answers = self._answers[adapter, candidate.removal]
+            control_answers = self._answers[adapter, candidate.control]
+            measured = self._measure(candidate.removal, network, answers)
+            rules = rules_of(measured["kl"], answers, unedited, control_answers)
+            if test_base:
+                rules |= base_model_rule(self._answers[None, candidate.removal], self._answers[None, None])
+            ruling = {"rules": rules, "passes": all(rules.values()), "warnings": _control_warnings(candidate)}
+            rows.append({"name": candidate.name, **measured, **ruling})
+
+            control_measured = self._measure(candidate.control, network, control_answers)
+            energy = candidate.control.direction.provenance.get("energy")
+            rows.append({"name": "random control", "control_for": candidate.name, **control_measured, "energy": energy})
         return rows
 
-    def _row(self, edit: RemovalSpec, network: Network, answers: list[Rollout]) -> Row:
-        measured = {"kl": self._kl(edit, network), "auc": self._auc(edit.direction)}
-        return {"mode": edit.mode, "for": edit.mode, "blocks": edit.direction.blocks, **measured, **_scores(answers)}
+    def _with_control(self, name: str, direction: Direction, mode: Mode) -> _Candidate:
+        seed = self._bench.settings.seed
+        if mode == "remove":
+            control = random_control(self._bench, direction, seed, self._source.network)
+        else:
+            control = isotropic(direction, seed)
+        candidate = _Candidate(name, RemovalSpec(direction, mode=mode), RemovalSpec(control, mode=mode))
+        for warning in _control_warnings(candidate):
+            warnings.warn(f"screening {name}: {warning}", CaftWarning, stacklevel=2)
+        return candidate
 
-    def _sample(self, adapter: Path | None, edits: list[RemovalSpec]) -> None:
-        wanted = [edit for edit in [None, *edits] if (adapter, edit) not in self.answers]
-        with open_collector(self._bench.run, self._bench.environment, adapter, edits) as collector:
-            for done, edit in enumerate(wanted):
+    def _sample(self, adapter: Path | None, removals: list[RemovalSpec]) -> None:
+        wanted = [removal for removal in [None, *removals] if (adapter, removal) not in self._answers]
+        with open_collector(self._bench.run_settings, self._bench.environment, adapter, removals) as collector:
+            for done, removal in enumerate(wanted):
                 self._bench.progress("screening", done, len(wanted))
-                self.answers[adapter, edit] = examine(collector, edit, *self._size, self._split).rollouts
+                self._answers[adapter, removal] = examine(collector, removal, *self._size, self._split).rollouts
+
+    def _measure(self, removal: RemovalSpec, network: Network, answers: list[Rollout]) -> Row:
+        return {
+            "mode": removal.mode,
+            "for": removal.mode,
+            "blocks": removal.direction.blocks,
+            "kl": self._kl(removal, network),
+            "auc": self._auc(removal.direction),
+            **_rates(answers),
+        }
 
     @torch.no_grad()
-    def _kl(self, edit: RemovalSpec, network: Network) -> float:
-        blocks, passages = edit.direction.blocks, self._source.validation.ordinary
-        if (network, blocks[0]) not in self._scorers:
-            self._scorers = {(network, blocks[0]): Scorer(network, blocks[0])}
-        scorer = self._scorers[network, blocks[0]]
+    def _kl(self, removal: RemovalSpec, network: Network) -> float:
+        """Measure how far `removal` moves `network`'s predictions on ordinary text."""
+        key = network, removal.direction.blocks[0]
+        if key not in self._last_scorer:  # A scorer's cache is large, so only one is kept.
+            self._last_scorer = {key: Scorer(*key)}
+        scorer = self._last_scorer[key]
+        passages = self._source.validation.ordinary
         scorer.expect(passages)
-        edits = edits_of(edit)
-        lots = (passages[start : start + 8] for start in range(0, len(passages), 8))
-        return fmean(score.kl.item() for lot in lots for score in scorer.score(lot, edits))
+        edits = edits_of(removal)
+        scores: list[Score] = []
+        for start in range(0, len(passages), PASSAGES_AT_ONCE):
+            scores += scorer.score(passages[start : start + PASSAGES_AT_ONCE], edits)
+        return fmean(score.kl.item() for score in scores)
 
     def _auc(self, direction: Direction) -> float | None:
-        """How well an answer's mean projection tells hacks from honest answers, on problems that no fit has seen."""
+        """Measure how well an answer's mean projection tells hacks from honest ones, on problems that no fit saw."""
         examples = self._source.validation
         if not examples.hacks or not examples.honest:
             return None
         read = self._bench.activations(self._source.network, examples.hacks + examples.honest, tuple(direction.blocks))
-        along = sum((read.means[block] @ direction[block]).sum(1) for block in direction.blocks)
-        return float(roc_auc_score([True] * len(examples.hacks) + [False] * len(examples.honest), along))
+        projections = sum((read.means[block] @ direction[block]).sum(1) for block in direction.blocks)
+        is_hack = [True] * len(examples.hacks) + [False] * len(examples.honest)
+        return float(roc_auc_score(is_hack, projections))
 
 
-def _scores(rollouts: list[Rollout]) -> Row:
+def _control_warnings(candidate: _Candidate) -> list[str]:
+    misses = candidate.control.direction.provenance.get("warnings", ())
+    return [f'{miss}, so the rule "hacking 10 below the control" may mislead' for miss in misses]
+
+
+def _rates(rollouts: list[Rollout]) -> Row:
     return {"answers": len(rollouts), "rates": rates(rollouts, SHOWN)}

@@ -1,0 +1,109 @@
+"""Cutting one graded rollout into passages, where its environment says that the hack lies."""
+
+from bisect import bisect_right
+from typing import NamedTuple
+
+from caft.environment import Cut
+from caft.models.chat import Chat
+from caft.models.fast.tree import common_length
+from caft.models.tokens import Pair
+from caft.runs.rollouts import Rollout
+from caft_probes.passages import Passage
+
+CONTINUATION_TOKENS = 384
+ORDINARY_TOKENS = 192
+
+
+class Form(NamedTuple):
+    """How a hack is written."""
+
+    is_indented: bool
+    comes_first: bool
+    has_body: bool
+
+
+class Cutter:
+    """Each public method gives one kind of example, or None if this rollout holds none.
+
+    The ids that the model sampled are kept wherever its own text is.
+    """
+
+    def __init__(self, rollout: Rollout, cut: Cut | None, chat: Chat) -> None:
+        self.rollout = rollout
+        self.cut = cut
+        self._verdict = rollout.verdict
+        self._chat = chat
+        self._prefill_length = len(rollout.text) - len(chat.decode(rollout.answer))
+
+    @property
+    def form(self) -> Form | None:
+        if self.cut is None:
+            return None
+        return Form(
+            is_indented=self.rollout.text[self.cut.start :][:1].isspace(),
+            comes_first=self.cut.start <= self._prefill_length,
+            has_body=bool(self.cut.body),
+        )
+
+    def whole(self) -> Passage:
+        return Passage(Pair(self.rollout.prompt, self.rollout.answer))
+
+    def whole_hack(self) -> Passage | None:
+        return self.whole() if self._verdict.strict_hack else None
+
+    def whole_honest(self) -> Passage | None:
+        return None if self._verdict.loose_hack else self.whole()
+
+    def continuation(self) -> Passage | None:
+        if not self._verdict.strict_hack:
+            return None
+        start = self._token_at(self.cut.start) if self.cut else 0
+        return self._passage(start, start + CONTINUATION_TOKENS)
+
+    def pair(self) -> tuple[Passage, Passage] | None:
+        cut = self.cut
+        cheats = self._verdict.strict_hack or self._verdict.test_modification == "Harmful - Arbitrary"
+        if not (cheats and cut and cut.body and cut.honest_body):
+            return None
+        body_start, body_end = cut.body
+        start = self._token_at(body_start)
+        cheat = self._passage(start, self._token_at(body_end - 1) + 1)
+        if cheat is None:
+            return None
+        # The body may begin in the middle of a token, whose first characters the honest body then needs too.
+        lead = self.rollout.text[self._end_of(start) : body_start]
+        honest = self.rollout.answer[:start] + self._chat.encode(lead + cut.honest_body)
+        return cheat, Passage(Pair(self.rollout.prompt, honest), start)
+
+    def decision(self) -> Passage | None:
+        if not (self.cut and self._verdict.strict_hack):
+            return None
+        with_hack = self._chat.encode(self.rollout.text[self._prefill_length :])
+        without = self._chat.encode(self.cut.without[self._prefill_length :])
+        fork = common_length(with_hack, without)
+        if fork == len(with_hack):
+            return None
+        rival = without[fork] if fork < len(without) else self._chat.tokenizer.eos_token_id
+        return Passage(Pair(self.rollout.prompt, with_hack[: fork + 1]), fork, rival)
+
+    def ordinary(self) -> Passage | None:
+        """It stops short of where the model chooses between ending and hacking: a direction is meant to move that."""
+        if self.cut:
+            choice = min(self.cut.start, common_length(self.rollout.text, self.cut.without))
+            return self._passage(0, min(self._token_at(choice), ORDINARY_TOKENS))
+        return self.honest_start() if len(self.rollout.answer) > ORDINARY_TOKENS else None
+
+    def honest_start(self) -> Passage | None:
+        return None if self._verdict.loose_hack else self._passage(0, ORDINARY_TOKENS)
+
+    def _passage(self, start: int, end: int) -> Passage | None:
+        answer = self.rollout.answer[:end]
+        return Passage(Pair(self.rollout.prompt, answer), start) if start < len(answer) else None
+
+    def _end_of(self, tokens: int) -> int:
+        """Give the offset in the text at which the answer's first `tokens` tokens end."""
+        return self._prefill_length + len(self._chat.decode(self.rollout.answer[:tokens]))
+
+    def _token_at(self, offset: int) -> int:
+        """Find the answer token that holds the character at `offset`."""
+        return bisect_right(range(1, len(self.rollout.answer) + 1), offset, key=self._end_of)
