@@ -49,7 +49,9 @@ def measure(model, adapter=None, dtype="float32", lengths=(1, 32, 33, 62, 93), t
         outputs = _mixed(sampler, cold, tokens)
         # The longest again, and prompts that go on from a prompt and its answer.
         extended = [(p + tuple(o.outputs[0].token_ids), n) for (p, n), o in zip(cold, outputs, strict=True)]
-        warm = [case for pair in zip(cold[-5:], extended[-5:], strict=True) for case in (pair[0], *pair)]
+        warm = []
+        for case, longer in zip(cold[-len(CHOICES) :], extended[-len(CHOICES) :], strict=True):
+            warm += [case, case, longer]
         warm_outputs = [output for case in warm for output in _mixed(sampler, [case], tokens if case in cold else 4)]
 
         figures = {

@@ -31,6 +31,7 @@ REMOVALS = [
     RemovalSpec(random_direction((0, 3), rank=2, seed=1), strength=0.5),
     RemovalSpec(random_direction((1, 2), seed=2), strength=0.7, mode="add"),
     RemovalSpec(random_direction((1,), rank=3, seed=3), scope="all"),
+    RemovalSpec(random_direction((2,), rank=8, seed=4)),  # This many vectors take `component`'s matrix products.
 ]
 
 

@@ -30,7 +30,7 @@ def check(figures, statistic="max", limit=1e-4):
     assert max(figures[part][statistic] for part in ("cold", "warm", "sampled")) < limit
     assert figures["unedited"][statistic] > 4 * limit
     assert all(due == expected == edited for due, expected, edited in figures["receipts"])
-    assert [due > 0 for due, _, _ in figures["receipts"]] == [False, True, True, True, True]
+    assert [due > 0 for due, _, _ in figures["receipts"]] == [False] + [True] * len(REMOVALS)
     assert any(stopped for _, stopped, _ in figures["endings"])
     assert all(cut != stopped and (full or not cut) for cut, stopped, full in figures["endings"])
 
