@@ -37,29 +37,32 @@ def connected(verl: VerlSettings, options: Mapping[str, Any] | None = None) -> I
         _on_sigterm(handler if callable(handler) else lambda number, _: sys.exit(128 + number))
         yield
     except ray.exceptions.RayError as error:
-        raise _ours(error, f"{context.address_info['session_dir']}/logs") from error
+        raise _as_caft_error(error, f"{context.address_info['session_dir']}/logs") from error
     finally:
         ray.shutdown()
         _on_sigterm(handler)
 
 
-def places(verl: VerlSettings) -> int:
-    """How many runs the cluster that we are connected to can hold at once."""
-    held = [int(node["Resources"].get("GPU", 0)) // verl.gpus for node in ray.nodes() if node["Alive"]]
-    return sum(held) // verl.nodes
+def runs_that_fit(verl: VerlSettings) -> int:
+    """Count the runs that the cluster we are connected to can hold at once."""
+    worker_groups = sum(gpus // verl.gpus for gpus in _gpus_by_node())
+    return worker_groups // verl.nodes
 
 
-def require_place(verl: VerlSettings) -> None:
+def require_gpus_for_a_run(verl: VerlSettings) -> None:
     """Ray would wait for the missing GPUs for ever."""
-    if not places(verl):
-        counts = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
+    if not runs_that_fit(verl):
         raise CaftError(
             f"a run needs {verl.gpus} GPUs (verl.gpus) on each of {verl.nodes} nodes (verl.nodes), "
-            f"but Ray's nodes have {counts}"
+            f"but Ray's nodes have {_gpus_by_node()}"
         )
 
 
-def _ours(error: Exception, logs: str) -> Exception:
+def _gpus_by_node() -> list[int]:
+    return [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
+
+
+def _as_caft_error(error: Exception, logs: str) -> Exception:
     cause = getattr(error, "cause", error)
     for kind in (ReceiptError, RunError, CaftError):
         if isinstance(cause, kind):

@@ -22,14 +22,16 @@ VENDOR = "caft"
 @EngineRegistry.register(model_type="language_model", backend="fsdp2", device=["cuda", "cpu"], vendor=VENDOR)
 class RemovalEngine(FSDPEngineWithLMHead):
     def install(self, removal: RemovalSpec | None) -> None:
-        self.hook = Hook(self.module, removal).__enter__()  # for as long as the worker lives
+        self.hook = Hook(self.module, removal).__enter__()  # It stays for as long as the worker lives.
 
     def forward_step(self, micro_batch: Any, loss_function: Any, forward_only: bool) -> Any:
         lengths, prompts = (micro_batch[key].offsets().diff()[:, None] for key in ("input_ids", "prompts"))
         positions = torch.arange(int(lengths.max()), device=lengths.device)
         predicts = positions < lengths - 1  # verl runs the last token too, though it predicts nothing.
         mask = is_edited(positions, prompts, self.hook.scope) & predicts
-        with self.hook.at(mask[positions < lengths][None] if self.use_remove_padding else mask):
+        if self.use_remove_padding:  # The sequences then lie end to end in one row.
+            mask = mask[positions < lengths][None]
+        with self.hook.at(mask):
             return super().forward_step(micro_batch, loss_function, forward_only)
 
     def _build_lora_module(self, module: Any) -> Any:

@@ -44,8 +44,8 @@ class VerlLearner:
         if self.training.kl_weight:
             batch["ref_log_prob"] = reference = self._logprobs(batch, no_lora_adapter=True)
             receipts["reference"] = self._check_receipt("reference", episodes)
-            if self._untrained and not (kl := low_variance_kl(old.values(), reference.values()).mean()) <= _NO_KL:
-                raise RunError(f"before any update the KL from the reference must be 0, but it is {kl:.3g}")
+            if self._untrained:
+                _check_no_kl(old.values(), reference.values())
 
         metrics = self._update(batch, len(episodes) // self.training.updates, learning_rate)
         receipts["update"] = self._check_receipt("update", episodes)
@@ -94,6 +94,12 @@ class VerlLearner:
     def load_state(self, state: LearnerState) -> None:
         self._untrained = False
         self._workers.scatter_state(state)
+
+
+def _check_no_kl(logprobs: Tensor, reference: Tensor) -> None:
+    kl = low_variance_kl(logprobs, reference).mean().item()
+    if math.isnan(kl) or kl > _NO_KL:
+        raise RunError(f"before any update the KL from the reference must be 0, but it is {kl:.3g}")
 
 
 def _batch_of(episodes: Sequence[Episode]) -> dict[str, Tensor]:

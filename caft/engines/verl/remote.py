@@ -7,10 +7,9 @@ from typing import Any
 
 import ray
 
-from caft.engines.verl.cluster import connected, require_place
-from caft.engines.vllm.arguments import set_default_variables
+from caft.engines.verl.cluster import connected, require_gpus_for_a_run
 from caft.engines.vllm.lora import Lora
-from caft.engines.vllm.sampler import open_with_lora
+from caft.engines.vllm.sampler import check_vllm, open_with_lora
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings, SamplingSettings
@@ -20,11 +19,11 @@ from caft.training.engine import Request, Sample, Sampler
 @contextmanager
 def open_on_cluster(settings: RunSettings, adapter: Path | None, removals: Sequence[RemovalSpec]) -> Iterator[Sampler]:
     """The adapter is read here and sent to the sampler's node, so no file system need be shared."""
-    set_default_variables()
+    check_vllm(settings, removals)  # A warning that is raised on the other node would reach nobody.
     lora = Lora.read(adapter, settings.model) if adapter else None
     gpus = settings.vllm.get("tensor_parallel_size", 1)
     with connected(settings.verl):
-        require_place(settings.verl.but(nodes=1, gpus=gpus))
+        require_gpus_for_a_run(settings.verl.but(nodes=1, gpus=gpus))
         host = ray.remote(num_gpus=gpus)(_Host).remote()
         ray.get(host.open.remote(settings, lora, removals))
         yield _RemoteSampler(host)

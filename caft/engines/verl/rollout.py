@@ -19,10 +19,10 @@ from caft.training.engine import Request, Sample
 class ReplicaServer(vLLMHttpServer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        os.environ["VERL_RAY_JOB_ID"] = ray.get_runtime_context().namespace  # see `Worker.name_socket_for_run`
+        os.environ["VERL_RAY_JOB_ID"] = ray.get_runtime_context().namespace  # See `Worker.name_socket_for_run`.
 
     async def ask_workers(self, method: str, *args: Any) -> Any:
-        """As verl's `collective_rpc`, which drops the answers."""
+        """Call `method` on every vLLM worker, and give their answers, which verl's own `collective_rpc` drops."""
         return await self.engine.collective_rpc(method, args=args)
 
 
@@ -52,13 +52,14 @@ class ReplicaSampler:
         removal: RemovalSpec | None,
         done: Callable[[int, list[Sample]], None],
     ) -> Receipt:
-        ray.get(self._workers.update_weights(mode="naive"))  # wakes the replicas, and empties their prefix caches
+        ray.get(self._workers.update_weights(mode="naive"))  # This wakes the replicas, and empties their caches.
         self._ask("set_temperature", settings.temperature)
+        removal_number = 1 if removal else 0  # A run has at most one removal.
 
         async def answer(replica: Replica, index: int) -> tuple[Request, list[Sample]]:
             request, outputs = requests[index], []
             for number, seed in enumerate(request.seeds):
-                arguments = sampling_arguments(settings, sorted(stop_ids), int(removal is not None), seed)
+                arguments = sampling_arguments(settings, sorted(stop_ids), removal_number, seed)
                 name = f"{index}/{number}"
                 outputs.append(
                     replica.server_handle.generate.remote(request.prompt, arguments | {"logprobs": True}, name)

@@ -12,7 +12,7 @@ from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
 from verl.utils.device import get_device_name
 from verl.workers.engine_workers import ActorRolloutRefWorker
 
-from caft.engines.verl.cluster import connected, require_place
+from caft.engines.verl.cluster import connected, require_gpus_for_a_run
 from caft.engines.verl.engine import VENDOR, RemovalEngine
 from caft.errors import RunError
 from caft.removal.spec import RemovalSpec
@@ -62,7 +62,7 @@ def started_workers(verl: VerlSettings, config: Any) -> Iterator[Any]:
     environment = OmegaConf.merge(get_ppo_ray_runtime_env(config), {"env_vars": {"VERL_ENGINE_VENDOR": VENDOR}})
     options = OmegaConf.merge({"runtime_env": environment}, config.ray_kwargs.ray_init)
     with connected(verl, OmegaConf.to_object(options)):
-        require_place(verl)
+        require_gpus_for_a_run(verl)
         pool = RayResourcePool([verl.gpus] * verl.nodes, max_colocate_count=1)
         worker = RayClassWithInitArgs(ray.remote(Worker), config=config.actor_rollout_ref, role="actor_rollout")
         workers = RayWorkerGroup(pool, worker, device_name=get_device_name())

@@ -15,9 +15,9 @@ class BlockEdit(nn.Module):
     """Each removal that acts at this block has a slot, which is a row of each table."""
 
     tokens: Tensor
-    """[most tokens in a batch, 2]: the number of the removal that each takes, and how much it adds to the count."""
+    """Each token of a batch has a row: the number of the removal that it takes, and its weight in the count."""
     numbers: Tensor
-    """The number of the removal in each slot. No token has the -1 of an empty slot."""
+    """It holds the number of the removal in each slot. No token has the -1 of an empty slot."""
     bases: Tensor
     strengths: Tensor
     steps: Tensor

@@ -12,20 +12,19 @@ from caft.removal.positions import Scope, first_edited
 
 @dataclass
 class _Request:
-    number: int
-    first: int
-    """The first position to edit."""
-    start: int = 0
-    """The first position in the next batch."""
-    reached: int = 0
-    """How many positions have been counted."""
+    removal_number: int
+    first_edited: int
+    computed: int = 0
+    """This many positions have their keys and values, so the next batch goes on from here."""
+    counted: int = 0
+    """This many positions have been counted. After preemption it is more than `computed`."""
 
 
 class Ledger:
     def __init__(self) -> None:
         self.scopes: dict[int, Scope] = {0: "response"}
         self.positions = 0
-        """Run or read from the prefix cache, each counted once for its request."""
+        """This counts the positions that were run or read from the prefix cache, each once for its request."""
         self._requests: dict[str, _Request] = {}
         self._scheduled: dict[str, int] = {}
 
@@ -36,27 +35,42 @@ class Ledger:
         for new in plan.scheduled_new_reqs:
             number = removal_number(new.sampling_params)
             request = _Request(number, first_edited(len(new.prompt_token_ids), self.scopes[number]))
-            self._requests.setdefault(new.req_id, request).start = new.num_computed_tokens
+            self._requests.setdefault(new.req_id, request).computed = new.num_computed_tokens
         known = plan.scheduled_cached_reqs
         for name, computed in zip(known.req_ids, known.num_computed_tokens, strict=True):
-            self._requests[name].start = computed
+            self._requests[name].computed = computed
         self._scheduled = plan.num_scheduled_tokens
 
     def tokens(self, order: Sequence[str]) -> np.ndarray:
-        """[tokens, 2] for a batch of requests in this `order`: each token's removal, and its weight in the count.
+        """Give each token's removal and its weight in the count, as [tokens, 2], for requests in this `order`.
 
         A token that is run again after preemption weighs nothing. A request's first token also stands for the edited
         ones before it that came from the prefix cache.
         """
         requests = [self._requests[name] for name in order]
-        counts = np.array([self._scheduled[name] for name in order])
-        number, first, start, reached = np.array([(r.number, r.first, r.start, r.reached) for r in requests]).T
-        offsets = counts.cumsum() - counts
-        positions = np.arange(counts.sum()) + (start - offsets).repeat(counts)
-        numbers = number.repeat(counts) * (positions >= first.repeat(counts))
-        weights = (positions >= reached.repeat(counts)).astype(np.int64)
-        weights[offsets] += np.maximum(start - np.maximum(reached, first), 0)
-        for request, end in zip(requests, np.maximum(start + counts, reached).tolist(), strict=True):
-            self.positions += end - request.reached
-            request.reached = end
+        sizes = np.array([self._scheduled[name] for name in order])
+        removal_numbers = np.array([request.removal_number for request in requests])
+        edited_from = np.array([request.first_edited for request in requests])
+        computed = np.array([request.computed for request in requests])
+        counted = np.array([request.counted for request in requests])
+
+        # The batch has a row for each token, request after request.
+        first_rows = sizes.cumsum() - sizes
+        request_of_row = np.arange(len(requests)).repeat(sizes)
+        rows_into_request = np.arange(sizes.sum()) - first_rows[request_of_row]
+        positions = computed[request_of_row] + rows_into_request
+
+        is_edited = positions >= edited_from[request_of_row]
+        numbers = np.where(is_edited, removal_numbers[request_of_row], 0)
+
+        is_new = positions >= counted[request_of_row]
+        weights = np.where(is_new, 1, 0)
+        first_uncounted_edit = np.maximum(counted, edited_from)
+        edits_from_cache = np.maximum(computed - first_uncounted_edit, 0)
+        weights[first_rows] += edits_from_cache
+
+        now_counted = np.maximum(computed + sizes, counted)
+        for request, count in zip(requests, now_counted.tolist(), strict=True):
+            self.positions += count - request.counted
+            request.counted = count
         return np.stack([numbers, weights], axis=1)

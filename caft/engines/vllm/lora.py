@@ -22,7 +22,7 @@ _UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", 
 class Lora:
     config: dict[str, Any]
     tensors: dict[str, torch.Tensor]
-    """By their names in the class that the model's own config gives, which are the names that vLLM maps."""
+    """They are named as in the class that the model's own config gives, since vLLM maps those names."""
 
     @classmethod
     def read(cls, folder: Path, model: ModelSettings) -> Self:
@@ -39,8 +39,8 @@ class Lora:
             name, _, part = key.removeprefix("base_model.model.").partition(".lora_")
             if not isinstance(layer := modules.get(name), torch.nn.Linear):
                 raise CaftError(f'vLLM cannot apply {key} of the adapter in {folder}: set sampler = "local"')
-            due = (config["r"], layer.in_features) if part == "A.weight" else (layer.out_features, config["r"])
-            if tensor.shape != due:
+            expected = (config["r"], layer.in_features) if part == "A.weight" else (layer.out_features, config["r"])
+            if tensor.shape != expected:
                 raise CaftError(f"the adapter in {folder} is another model's: {key} is {list(tensor.shape)}")
         return cls(config, tensors)
 

@@ -13,7 +13,7 @@ from caft.settings import SamplingSettings
 from caft.training.engine import Request, Sample
 
 REMOVAL_KEY = "caft_removal"
-"""In a request's `extra_args`: which of the engine's removals it takes, counted from 1. Without it, none."""
+"""This key of a request's `extra_args` says which removal it takes, counted from 1. Without it, it takes none."""
 
 
 def removal_number(sampling_params: Any) -> int:
@@ -38,7 +38,7 @@ def deserialise_edit(parts: list[Any]) -> Edit:
 
 
 def sampling_arguments(settings: SamplingSettings, stop_ids: Sequence[int], number: int, seed: int) -> dict[str, Any]:
-    """Those of vLLM's `SamplingParams` for one answer. The workers apply the temperature: see `set_temperature`."""
+    """Give vLLM's `SamplingParams` for one answer. The workers apply the temperature: see `set_temperature`."""
     return {
         "temperature": 1.0 if settings.temperature else 0.0,
         "top_p": settings.top_p,
@@ -59,13 +59,13 @@ def check_tallies(
     """Check one engine's answers against what each of its workers gave for `take_tally`."""
     lengths = [(len(request.prompt), len(sample.tokens)) for request, group in answered for sample in group]
     stopped = sum(not sample.truncated for _, group in answered for sample in group)
-    due = sum(prompt + answer - 1 for prompt, answer in lengths)
+    expected = sum(prompt + answer - 1 for prompt, answer in lengths)
     receipts = []
     for tally in tallies:
         # With async scheduling, the token that ends an answer may be run before the scheduler has seen it.
-        overrun = tally["positions"] - due
+        overrun = tally["positions"] - expected
         if not 0 <= overrun <= stopped:
-            raise ReceiptError(f"the rollout pass should have run {due} tokens, but ran {tally['positions']}")
+            raise ReceiptError(f"the rollout pass should have run {expected} tokens, but ran {tally['positions']}")
         edited = {block: count - overrun for block, count in tally["edited"] if count}
         receipts.append(check_receipt("rollout", removal, lengths, edited))
     return receipts[0]

@@ -1,4 +1,4 @@
-"""Keeps the prefix cache apart: above an edited block, equal tokens do not mean equal keys and values."""
+"""A scheduler that keeps the prefix cache apart: above an edited block, equal tokens may have other keys."""
 
 from typing import Any
 
@@ -15,7 +15,8 @@ def salting_scheduler(*, vllm_config: Any, **options: Any) -> Any:
     class SaltingScheduler(base):
         def add_request(self, request: Any) -> None:
             number = removal_number(request.sampling_params)
-            request.cache_salt = repr((request.cache_salt, number, number and request.num_prompt_tokens))
+            prompt_length = request.num_prompt_tokens if number else 0
+            request.cache_salt = repr((request.cache_salt, number, prompt_length))
             request.block_hashes.clear()
             request.update_block_hashes()
             super().add_request(request)

@@ -39,7 +39,7 @@ def serve(
     args.middleware = ["caft.engines.vllm.middleware.RemovalField"]
     vars(args).update(arguments, host=host, port=port, default_chat_template_kwargs=model.template)
     try:
-        # Not vLLM's socket: that would share its port with a server that is already there, and its requests too.
+        # vLLM's own socket would share its port with a server that is already there, and its requests too.
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise CaftError(f"cannot listen on {host}:{port}: {error.strerror}") from None

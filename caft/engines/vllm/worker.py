@@ -23,7 +23,7 @@ else:
 class RemovalWorker(Worker):
     def load_model(self, **options: Any) -> None:
         refuse_unsupported(self.vllm_config)
-        super().load_model(**options)  # nothing is traced or captured yet
+        super().load_model(**options)  # Nothing is traced or captured yet.
         model, layout = self.model_runner.get_model(), self.vllm_config.additional_config["caft"]
         most = self.vllm_config.scheduler_config.max_num_batched_tokens
         self._tokens = torch.zeros(most, 2, dtype=torch.int64, device=self.device)
@@ -41,7 +41,7 @@ class RemovalWorker(Worker):
         return super().execute_model(scheduler_output)
 
     def fill_removals(self, removals: list[dict[str, Any]]) -> None:
-        """Take the vectors, and test that the model as compiled edits with them. Comes before any adapter is loaded."""
+        """Take the vectors, and test that the model as compiled edits with them. No adapter may be loaded yet."""
         slots_taken: Counter[int] = Counter()
         for number, removal in enumerate(removals, 1):
             self._ledger.scopes[number] = removal["scope"]
@@ -59,7 +59,8 @@ class RemovalWorker(Worker):
 
     def take_tally(self) -> dict[str, Any]:
         """The positions run, and the tokens that each block counted on the device, since this was last asked."""
-        tally = {"positions": self._ledger.positions, "edited": [[b, int(e.edited)] for b, e in self._edits.items()]}
+        edited = [[block, int(edit.edited)] for block, edit in self._edits.items()]
+        tally = {"positions": self._ledger.positions, "edited": edited}
         self._ledger.positions = 0
         for edit in self._edits.values():
             edit.edited.zero_()
@@ -70,7 +71,8 @@ class RemovalWorker(Worker):
         self.execute_dummy_batch()
         self._tokens.zero_()
         for block, count in self.take_tally()["edited"]:
-            if count != (block in blocks):
+            expected = 1 if block in blocks else 0
+            if count != expected:
                 raise ReceiptError(f"in vLLM's self-test, removal {number} edited {count} tokens at block {block}")
 
     def _mark(self, tokens: Any) -> None:

@@ -90,11 +90,11 @@ def _cluster_slots(settings: list[RunSettings]) -> list[Slot]:
     """Ray hands out a cluster's GPUs itself, so its slots only count how many of the largest runs it holds."""
     if not all(each.engine == "verl" and each.verl.address != "local" for each in settings):
         return []
-    from caft.engines.verl.cluster import connected, places
+    from caft.engines.verl.cluster import connected, runs_that_fit
 
     largest = max((each.verl for each in settings), key=lambda verl: verl.nodes * verl.gpus)
     with connected(largest):
-        return [Slot()] * max(1, places(largest))
+        return [Slot()] * max(1, runs_that_fit(largest))
 
 
 def _machine_slots(settings: list[RunSettings]) -> list[Slot]:
