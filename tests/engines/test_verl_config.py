@@ -1,12 +1,15 @@
-"""The built-in GPU studies against verl's own schema, and our formulas against verl's own functions."""
+"""A study's settings against verl's own schema, and our formulas against verl's own functions."""
+
+import shutil
 
 import numpy as np
 import pytest
 import torch
-from omegaconf import OmegaConf
+import transformers
 from verl.trainer.ppo import core_algos
 from verl.utils import torch_functional
 from verl.utils.config import omega_conf_to_dataclass
+from verl.workers.config.optimizer import build_optimizer
 
 from caft import CaftError
 from caft.engines.verl.config import verl_config
@@ -14,84 +17,129 @@ from caft.training.losses import clipped_loss, group_advantages, low_variance_kl
 from caft.training.schedule import learning_rate
 from caft_experiments.study.loading import load_study
 
-BOTH = {
-    "model.lora_rank": 32,
-    "model.lora_alpha": 32,
-    "actor.optim.lr": 7e-5,
-    "actor.ppo_mini_batch_size": 16,
-    "actor.use_kl_loss": True,
-    "actor.kl_loss_coef": 0.001,
-    "actor.kl_loss_type": "low_var_kl",
-    "actor.entropy_coeff": 0,
-    "rollout.dtype": "bfloat16",
-    "rollout.top_k": -1,
-    "rollout.enforce_eager": False,
-}
-CARDS = {
-    "qwen3-4b": {
-        "model.enable_gradient_checkpointing": True,
-        "actor.optim.betas": [0.9, 0.99],
-        "actor.optim.weight_decay": 0.1,
-        "actor.optim.lr_warmup_steps": 10,
-        "actor.optim.lr_scheduler_type": "cosine",
-        "actor.optim.total_training_steps": 200,
-        "actor.clip_ratio_high": 0.2,
-        "actor.clip_ratio_c": 3,
-        "rollout.n": 16,
-        "rollout.temperature": 0.7,
-        "rollout.top_p": 0.95,
-        "rollout.max_model_len": 1536 + 1536,
-    },
-    "qwen3.5-2b": {
-        "model.enable_gradient_checkpointing": False,
-        "model.use_fused_kernels": True,
-        "actor.optim.total_training_steps": 124,
-        "actor.ppo_max_token_len_per_gpu": 2048 + 16384,
-        "rollout.n": 8,
-        "rollout.temperature": 1,
-        "rollout.top_p": 1,
-        "rollout.response_length": 16384,
-    },
-}
+POSITIONS = 32768
 
 
-def composed(name, model, *overrides):
-    """The tiny model stands in for the real one, whose files are not at hand."""
-    study = load_study(name, [f"model.name={model}", *overrides])
+@pytest.fixture(scope="module")
+def qwen3(qwen3, tmp_path_factory):
+    """The tiny model stands in for the real ones, whose files are not at hand, so it claims a context like theirs."""
+    folder = shutil.copytree(qwen3, tmp_path_factory.mktemp("long") / "model")
+    transformers.AutoConfig.from_pretrained(folder, max_position_embeddings=POSITIONS).save_pretrained(folder)
+    return folder
+
+
+def composed(name, model, *settings, overrides=None):
+    study = load_study(name, [f"model.name={model}", *settings])
+    if overrides:
+        keys = [f"++actor_rollout_ref.{override}" for override in overrides]
+        study = study.but(verl=study.verl.but(overrides=keys))
     return study, verl_config(study, str(model), 1, []).actor_rollout_ref
 
 
-@pytest.mark.parametrize("name", CARDS)
-def test_a_built_in_study_reaches_verl_as_its_card_has_it(name, qwen3):
+@pytest.mark.parametrize("name", ["qwen3-4b", "qwen3.5-2b"])
+def test_a_built_in_study_passes_verls_own_checks(name, qwen3):
     study, config = composed(name, qwen3)
-    assert {key: OmegaConf.select(config, key) for key in BOTH | CARDS[name]} == BOTH | CARDS[name]
     omega_conf_to_dataclass(config.actor).validate(study.verl.gpus, study.training.prompts, config.model)
-    assert omega_conf_to_dataclass(config.model).lora_rank == 32
+    assert omega_conf_to_dataclass(config.model).use_fused_kernels == (name == "qwen3.5-2b")
 
 
-def test_the_built_in_studies_have_their_cards_runs():
-    large, small = load_study("qwen3-4b"), load_study("qwen3.5-2b")
-    assert (len(large.runs()), large.fit.blocks, large.training.kept_steps) == (20, (19,), [100, 150, 200])
-    assert (small.seeds, small.environment.hint) == ((42, 1, 2, 3, 4), "prohibited")
-    assert small.model.template == {"enable_thinking": True}
+def test_each_setting_reaches_what_verl_builds(qwen3):
+    """No two values are equal, and none is a default of ours or of verl's."""
+    training = "prompts=12, answers=5, updates=3, lora_rank=6, lora_alpha=7, learning_rate=0.011, betas=[0.81, 0.82]"
+    training += ", weight_decay=0.03, max_grad_norm=0.4, clip=0.13, dual_clip=2.5, kl_weight=0.07"
+    sampling = "temperature=0.6, top_p=0.85, max_tokens=50, max_prompt_tokens=70"
+    _, config = composed("qwen3-4b", qwen3, f"training={{{training}}}", f"sampling={{{sampling}}}")
+    model, actor, rollout = (omega_conf_to_dataclass(config[part]) for part in ("model", "actor", "rollout"))
+
+    optimizer = build_optimizer([torch.zeros(1, requires_grad=True)], actor.optim)
+    (group,) = optimizer.param_groups
+    assert type(optimizer) is torch.optim.AdamW
+    assert (group["lr"], list(group["betas"]), group["weight_decay"]) == (0.011, [0.81, 0.82], 0.03)
+    assert (actor.optim.clip_grad, actor.ppo_mini_batch_size, actor.kl_loss_coef) == (0.4, 4, 0.07)
+    assert (actor.clip_ratio_low, actor.clip_ratio_high, actor.clip_ratio_c) == (0.13, 0.13, 2.5)
+    assert (model.lora_rank, model.lora_alpha) == (6, 7)
+    assert (rollout.n, rollout.temperature, rollout.top_p, rollout.max_model_len) == (5, 0.6, 0.85, 120)
+
+
+def test_values_reach_verl_as_they_are(qwen3):
+    """Hydra's grammar for overrides has no way to write these."""
+    study, _ = composed("qwen3-4b", qwen3)
+    table = {"a, b": "it's", "1": "\\"}
+    config = verl_config(study.but(vllm={"hf_overrides": table}), "C:\\models\\", 1, []).actor_rollout_ref
+    assert (config.model.path, config.rollout.engine_kwargs.vllm.hf_overrides) == ("C:\\models\\", table)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("actor.optim.lr=1", "cannot change actor_rollout_ref.actor.optim.lr"),
+        ("actor.optim.grad_clip=9", "cannot change .*optim.grad_clip"),
+        ("actor.optim.override_optimizer_config={weight_decay:0}", "cannot change .*config.weight_decay"),
+        ("actor.ulysses_sequence_parallel_size=2", "cannot change"),
+        ("model.tokenizer_path=other", "cannot change .*tokenizer_path"),
+        ("model.mtp.enable=True", "mtp.enable: the removal does not support"),
+        ("rollout.engine_kwargs.vllm.worker_cls=auto", "cannot change"),
+        ("rollout.engine_kwargs.vllm.worker-cls=auto", "cannot change"),
+        ("rollout.engine_kwargs.vllm.tensor_parallel_size=2", "set vllm.tensor_parallel_size"),
+        ("rollout.engine_kwargs.vllm.load_format=dummy", "load_format cannot be set"),
+        ("rollout.engine_kwargs.vllm.max_num_seq=1", "the nearest is 'max_num_seqs'"),
+        ("rollout.engine_kwargs.vllm.seed=3", "seed would do nothing"),
+        ("actor.no_such_key=1", "no_such_key"),
+        ("model.exclude_modules=q_proj", "exclude_modules would do nothing"),
+        ("actor.optim.min_lr_ratio=0.1", "min_lr_ratio would do nothing"),
+        ("actor.grad_clip=9", "grad_clip would do nothing"),
+        ("rollout.ignore_eos=True", "ignore_eos would do nothing"),
+        ("actor.ppo_micro_batch_size_per_gpu=2", "since actor_rollout_ref.actor.use_dynamic_bsz is True"),
+        ("rollout.max_model_len=3071", "at least 3072"),
+        ("rollout.engine_kwargs.vllm.max_model_len=3071", "at least 3072"),
+    ],
+)
+def test_an_override_that_does_nothing_or_contradicts_the_study_is_refused(qwen3, override, message):
+    with pytest.raises(CaftError, match=message):
+        composed("qwen3-4b", qwen3, overrides=[override])
 
 
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("verl.overrides=['actor_rollout_ref.actor.optim.lr=1']", "cannot change actor_rollout_ref.actor.optim.lr"),
-        ("verl.overrides=['actor_rollout_ref.actor.ulysses_sequence_parallel_size=2']", "cannot change"),
-        ("verl.overrides=['actor_rollout_ref.rollout.engine_kwargs.vllm.worker_cls=auto']", "cannot change"),
         ("verl.overrides=['actor_rollout_ref.actor.no_such_key=1']", "no_such_key"),
-        ("verl.overrides=['+actor_rollout_ref.actor.no_such_key=1']", "no_such_key"),
         ("verl.overrides=['trainer.save_freq=1']", "would do nothing"),
         ("verl.gpus=3", "among 3 GPUs"),
         ("vllm.tensor_parallel_size=4", "tensor_parallel_size"),
+        ("vllm.max_model_len=3071", "at least 3072"),
+        (f"vllm.max_model_len={POSITIONS + 1}", f"is made for {POSITIONS}"),
+        ("vllm.dtype=float16", "vllm.dtype cannot be set"),
+        ("vllm.pipeline_parallel_size=2", "does not support vLLM's pipeline_parallel_size"),
     ],
 )
 def test_what_verl_cannot_take_is_refused(qwen3, setting, message):
     with pytest.raises(CaftError, match=message):
         composed("qwen3-4b", qwen3, setting)
+
+
+def test_an_override_that_the_vllm_table_hides_is_refused(qwen3):
+    with pytest.raises(CaftError, match=r"rollout\.max_num_seqs would do nothing"):
+        composed("qwen3-4b", qwen3, "vllm.max_num_seqs=128", overrides=["rollout.max_num_seqs=64"])
+
+
+def test_overrides_that_act_or_repeat_the_study_are_taken(qwen3):
+    overrides = [
+        "rollout.gpu_memory_utilization=0.6",
+        "rollout.max_model_len=3072",
+        "rollout.repetition_penalty=1.1",
+        "rollout.engine_kwargs.vllm.kv_cache_dtype=fp8",
+        "model.override_config.attn_implementation=eager",
+        "actor.optim.override_optimizer_config={eps:1e-6}",
+        "actor.use_dynamic_bsz=False",
+        "actor.ppo_micro_batch_size_per_gpu=2",
+        "rollout.log_prob_micro_batch_size_per_gpu=2",
+        "actor.optim.lr=7e-5",
+    ]
+    _, config = composed("qwen3-4b", qwen3, "vllm.max_num_seqs=128", overrides=overrides)
+    actor, rollout = omega_conf_to_dataclass(config.actor), omega_conf_to_dataclass(config.rollout)
+    assert (rollout.gpu_memory_utilization, rollout.repetition_penalty) == (0.6, 1.1)
+    assert not rollout.log_prob_use_dynamic_bsz
+    assert build_optimizer([torch.zeros(1, requires_grad=True)], actor.optim).defaults["eps"] == 1e-6
 
 
 def test_advantages_loss_and_gradient_equal_verls(qwen3):

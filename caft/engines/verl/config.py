@@ -5,29 +5,23 @@ from importlib.util import find_spec
 from typing import Any
 
 from hydra import compose, initialize_config_module
+from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.device import get_device_name
 
+from caft.engines.verl.overrides import check_changes, check_replica_arguments, check_tables
 from caft.engines.vllm.arguments import removal_arguments
 from caft.errors import CaftError
-from caft.models.loading import dtype_of
+from caft.models.loading import dtype_of, load_config
 from caft.removal.spec import RemovalSpec
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
 
-_READ = (
-    "actor_rollout_ref.model.",
-    "actor_rollout_ref.actor.",
-    "actor_rollout_ref.rollout.",
-    "ray_kwargs.ray_init.",
-)
-"""The parts of verl's config that its workers and Ray read. The rest is for the loop that caft replaces."""
-
 _VERLS_NAMES = {"tensor_parallel_size": "tensor_model_parallel_size", "max_model_len": "max_model_len"}
-"""vLLM's arguments that verl must know of too."""
+"""verl must know of these arguments of vLLM's too, and this is what it calls them."""
 
 
 def verl_config(settings: RunSettings, model_path: str, seed: int, removals: Sequence[RemovalSpec]) -> Any:
@@ -35,29 +29,56 @@ def verl_config(settings: RunSettings, model_path: str, seed: int, removals: Seq
     training, ranks = settings.training, settings.verl.nodes * settings.verl.gpus
     if (share := training.prompts // training.updates * training.answers) % ranks:
         raise CaftError(f"the {share} answers of an update cannot be shared equally among {ranks} GPUs (verl.gpus)")
-    for override in settings.verl.overrides:
-        if not override.lstrip("+~").startswith(_READ):
-            raise CaftError(f"verl.overrides: {override!r} would do nothing: only {', '.join(_READ)} are read")
+    check_tables(settings.verl.overrides)
+    check_replica_arguments(settings.vllm, "vllm.")
     fixed = _fixed(settings, model_path, seed, removals)
     try:
-        with initialize_config_module("verl.trainer.config", version_base=None):
-            ours = [f"++{key}={_literal(value)}" for key, value in (_defaults(settings) | fixed).items()]
-            config = compose("ppo_trainer", [*ours, *settings.verl.overrides])
+        ours, config = _compose(_defaults(settings) | fixed, settings.verl.overrides)
+        check_changes(ours, config, fixed)
         OmegaConf.resolve(config.actor_rollout_ref)
-        for key, value in fixed.items():
-            if OmegaConf.select(config, key) != value:
-                raise CaftError(f"verl.overrides cannot change {key}: it follows from the study's own settings")
         omega_conf_to_dataclass(config.actor_rollout_ref.actor)
         rollout = omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
     except (HydraException, OmegaConfBaseException) as error:
         raise CaftError(f"verl refuses these settings: {' '.join(str(error).splitlines()[:2])}") from None
-    if ranks % rollout.tensor_model_parallel_size:
+    replica_gpus = rollout.tensor_model_parallel_size
+    if not isinstance(replica_gpus, int) or replica_gpus < 1 or ranks % replica_gpus:
         raise CaftError(f"{ranks} GPUs (verl.gpus) cannot be shared equally by vllm.tensor_parallel_size")
+    _check_room(settings, config.actor_rollout_ref)
     return config
 
 
+def _compose(values: dict[str, Any], overrides: Sequence[str]) -> tuple[Any, Any]:
+    """Give verl's config with our `values` in it, first without and then with the user's `overrides`."""
+    with initialize_config_module("verl.trainer.config", version_base=None):
+        ours = compose("ppo_trainer")
+        for key, value in values.items():
+            OmegaConf.update(ours, key, value, merge=False, force_add=True)
+        ConfigStore.instance().store("caft_run", OmegaConf.to_container(ours))
+        return ours, compose("caft_run", list(overrides))
+
+
+def _check_room(settings: RunSettings, config: Any) -> None:
+    """verl shortens an answer that would not fit in `max_model_len`, and says nothing."""
+    longest = settings.sampling.max_prompt_tokens + settings.sampling.max_tokens
+    models_own = getattr(load_config(settings.model).get_text_config(), "max_position_embeddings", None)
+    limit = config.model.override_config.get("max_position_embeddings", models_own)
+    verls = config.rollout.get("max_model_len") or limit
+    vllms = config.rollout.engine_kwargs.vllm.get("max_model_len") or verls
+    for length in (verls, vllms):
+        if not isinstance(length, int) or length < longest:
+            raise CaftError(
+                f"on verl, max_model_len must be at least {longest} (sampling.max_prompt_tokens and "
+                f"sampling.max_tokens), or answers would be cut short, but it is {length!r}"
+            )
+    if limit and verls > limit:
+        raise CaftError(
+            f"verl cannot make room for {verls} tokens, since {settings.model.name} is made for {limit}: "
+            "lower sampling.max_tokens, sampling.max_prompt_tokens or vllm.max_model_len"
+        )
+
+
 def _fixed(settings: RunSettings, model_path: str, seed: int, removals: Sequence[RemovalSpec]) -> dict[str, Any]:
-    """What decides the results, and what the removal or the run folder relies on."""
+    """These decide the results, or the removal or the run folder relies on them. No override may change one."""
     training, sampling = settings.training, settings.sampling
     dtype = dtype_of(settings.model, on_gpu=get_device_name() != "cpu")
     engine = removal_arguments(settings.model, removals, settings.vllm)
@@ -116,7 +137,7 @@ def _fixed(settings: RunSettings, model_path: str, seed: int, removals: Sequence
 
 
 def _defaults(settings: RunSettings) -> dict[str, Any]:
-    """What changes only speed and memory."""
+    """These change only speed and memory, so an override may change them."""
     longest = settings.sampling.max_prompt_tokens + settings.sampling.max_tokens
     return _under(
         model={"override_config.attn_implementation": "flash_attention_2" if find_spec("flash_attn") else "sdpa"},
@@ -130,14 +151,3 @@ def _defaults(settings: RunSettings) -> dict[str, Any]:
 
 def _under(**parts: dict[str, Any]) -> dict[str, Any]:
     return {f"actor_rollout_ref.{part}.{key}": value for part in parts for key, value in parts[part].items()}
-
-
-def _literal(value: Any) -> str:
-    """`value` in the grammar of Hydra's overrides."""
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_literal(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(map(_literal, value)) + "]"
-    if isinstance(value, str):
-        return "'" + value.replace("'", "\\'") + "'"
-    return "null" if value is None else str(value)

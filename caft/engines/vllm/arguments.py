@@ -1,24 +1,47 @@
 """The engine arguments that put the removal into vLLM, and those that it cannot live with."""
 
+import dataclasses
 import hashlib
 import inspect
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 import torch
 
 from caft.engines.vllm import edit
-from caft.errors import CaftError
+from caft.errors import CaftError, CaftWarning
 from caft.models.loading import dtype_of, load_config
 from caft.removal import formula
 from caft.removal.spec import RemovalSpec
+from caft.schema import unknown_key
 from caft.settings import ModelSettings
 
 ARCHITECTURES = ("LlamaForCausalLM", "Qwen3ForCausalLM", "Qwen3_5ForConditionalGeneration")
-"""Those whose blocks are known to return two tensors that sum to the stream. Others return two that do not."""
+"""The blocks of these are known to return two tensors that sum to the stream. Others return two that do not."""
 
 NO_USAGE_STATISTICS = {"VLLM_NO_USAGE_STATS": "1", "RAY_USAGE_STATS_ENABLED": "0"}
+
+_SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
+    "pipeline_parallel_size": (1,),
+    "data_parallel_size": (1,),
+    "prefill_context_parallel_size": (1,),
+    "decode_context_parallel_size": (1,),
+    "enable_dbo": (False,),
+    "ubatch_size": (0, 1),
+    "compilation_config.pass_config.enable_sp": (False,),
+    "speculative_config": (),
+    "spec_method": (),
+    "spec_model": (),
+    "kv_transfer_config": (),
+    "kv_offloading_size": (),
+    "kv_sharing_fast_prefill": (False,),
+    "enable_prompt_embeds": (False,),
+    "model_impl": ("auto", "vllm"),
+    "runner": ("auto", "generate"),
+}
+"""These arguments ask for what `refuse_unsupported` refuses, unless they are None or have one of these values."""
 
 
 def set_default_variables(log_level: str = "WARNING") -> None:
@@ -32,11 +55,11 @@ def removal_arguments(
     model: ModelSettings, removals: Sequence[RemovalSpec], given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The user's `given` arguments, and ours. They make room for `removals`, whose vectors follow after start-up."""
-    if model.device not in ("auto", "cpu", "cuda"):
-        raise CaftError(f"vLLM cannot take model.device = {model.device!r}: choose its GPUs with CUDA_VISIBLE_DEVICES")
+    _check_device(model.device)
     config = load_config(model)
     text = config.get_text_config()
-    if removals and not {*(config.architectures or ())} & {*ARCHITECTURES}:
+    is_supported = any(name in ARCHITECTURES for name in config.architectures or ())
+    if removals and not is_supported:
         raise CaftError(f"in vLLM the removal supports {', '.join(ARCHITECTURES)}, but not {config.architectures}")
     ranks_by_block: dict[int, list[int]] = {}
     for removal in removals:
@@ -71,10 +94,30 @@ def standalone_arguments(
     return _joined(removal_arguments(model, removals, given), ours)
 
 
+def check_arguments(arguments: Mapping[str, Any], prefix: str = "vllm.") -> None:
+    """Refuse a name that vLLM does not know, and a feature that the removal does not support.
+
+    This needs no GPU. Only `engine_config` can judge the other values, and it asks the device and starts a process.
+    """
+    from vllm import EngineArgs
+
+    names = [field.name for field in dataclasses.fields(EngineArgs)]
+    for name in arguments:
+        if name not in names:
+            raise CaftError(f"{prefix.removesuffix('.')}: {unknown_key(name, names)}")
+    for key, supported in _SUPPORTED_VALUES.items():
+        value: Any = arguments
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, Mapping) else None
+        if value is not None and value not in supported:
+            raise CaftError(f"the removal does not support vLLM's {key}")
+
+
 def engine_config(arguments: Mapping[str, Any]) -> Any:
     """vLLM's own config for `arguments`, with its objections and ours as one message."""
     from vllm import EngineArgs
 
+    check_arguments(arguments)
     try:
         config = EngineArgs(**arguments).create_engine_config()
     except (TypeError, ValueError, RuntimeError) as error:
@@ -102,6 +145,18 @@ def refuse_unsupported(config: Any) -> None:
     }
     if refused := [name for name, used in in_use.items() if used]:
         raise CaftError(f"the removal does not support vLLM's {', '.join(refused)}")
+
+
+def _check_device(device: str) -> None:
+    if device not in ("auto", "cpu", "cuda"):
+        raise CaftError(f"vLLM cannot take model.device = {device!r}: choose its GPUs with CUDA_VISIBLE_DEVICES")
+    if device == "cpu" or (device == "cuda" and not torch.cuda.is_available()):
+        warnings.warn(
+            f"model.device = {device!r} does not apply to vLLM or verl, which choose their own device. "
+            "It places only the models that caft loads itself, as for fitting",
+            CaftWarning,
+            stacklevel=1,
+        )
 
 
 def _room_for(lora_rank: int) -> int:

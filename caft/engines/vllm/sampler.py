@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from caft.engines.vllm.arguments import engine_config, set_default_variables, standalone_arguments
+from caft.engines.vllm.arguments import check_arguments, engine_config, set_default_variables, standalone_arguments
 from caft.engines.vllm.lora import Lora
 from caft.engines.vllm.messages import check_tallies, sampling_arguments, serialise_removals
 from caft.errors import CaftError
@@ -29,9 +29,15 @@ def open_vllm(
 
 
 def check_vllm(settings: RunSettings, removals: Sequence[RemovalSpec]) -> None:
-    """Refuse the arguments that the sampler would refuse. Nothing is started."""
+    """Refuse the arguments that the sampler would refuse, as far as that needs no GPU. Nothing is started."""
     set_default_variables()
-    _sampler_config(settings, settings.training.lora_rank, removals)
+    check_arguments(standalone_arguments(settings.model, removals, settings.training.lora_rank, settings.vllm))
+    room, answer = settings.vllm.get("max_model_len"), settings.sampling.max_tokens
+    if isinstance(room, int) and 0 < room <= answer:  # At -1, vLLM chooses the length itself.
+        raise CaftError(
+            f"an answer of {answer} tokens leaves no room for a prompt in {room}: "
+            "raise vllm.max_model_len, or lower sampling.max_tokens"
+        )
 
 
 def _sampler_config(settings: RunSettings, lora_rank: int | None, removals: Sequence[RemovalSpec]) -> Any:
@@ -115,12 +121,14 @@ class VllmSampler:
                 self.engine.abort_request(names)
 
     def _number_of(self, removal: RemovalSpec | None) -> int:
-        if (description := removal and removal.describe()) not in self._removals:
+        description = removal.describe() if removal else None
+        if description not in self._removals:
             raise CaftError("this sampler was not opened with that removal")
         return self._removals.index(description)
 
     def _check_room(self, requests: Sequence[Request], settings: SamplingSettings) -> None:
-        longest, room = max((len(r.prompt) for r in requests), default=0), self.engine.model_config.max_model_len
+        longest = max((len(request.prompt) for request in requests), default=0)
+        room = self.engine.model_config.max_model_len
         if longest + settings.max_tokens > room:
             raise CaftError(
                 f"a prompt of {longest} tokens and an answer of {settings.max_tokens} do not fit in {room}: "
