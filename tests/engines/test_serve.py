@@ -70,7 +70,7 @@ class TestServer:
             errors.append(gaps(*given, right).max().item())
             assert gaps(*given, wrong).max() > 0.01
         print(max(errors))
-        assert max(errors) < 1e-4
+        assert max(errors) < 1.5e-5
 
     def test_a_streamed_chat_matches_the_hook(self, client, qwen3, qwen3_adapter):
         extra = {"removal": "on", "return_token_ids": True, "ignore_eos": True}
@@ -81,7 +81,7 @@ class TestServer:
         logprobs = [entry.logprob for part in parts for entry in part.logprobs.content]
         assert len(tokens) == 6
         reference = load_reference(qwen3, qwen3_adapter)
-        assert gaps(reference, chunks[0].prompt_token_ids, tokens, logprobs, REMOVAL).max() < 1e-4
+        assert gaps(reference, chunks[0].prompt_token_ids, tokens, logprobs, REMOVAL).max() < 1.5e-5
 
     @pytest.mark.parametrize(
         ("extra", "message"),

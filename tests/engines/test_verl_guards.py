@@ -3,6 +3,7 @@
 import os
 import signal
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -12,22 +13,42 @@ from engine_models import REMOVALS
 from verl_settings import tiny_run
 
 import caft
-from caft.engines.verl.config import verl_config
-from caft.engines.verl.trainer import VerlTrainer
+from caft.engines.running import open_trainer
 from caft.engines.vllm.messages import serialise_removals
 from caft.environment import load_environment
 from caft.errors import CaftError, ReceiptError, RunError
-from caft.settings import RunSettings
+from caft.settings import RunSettings, TrainingSettings
+from caft.training.grpo import Trainer
 
 REMOVAL = REMOVALS[0]
 
 
+class LaterTrainingSettings(TrainingSettings):
+    new_setting: int = 0
+
+
 @contextmanager
-def started(settings):
-    with closing(load_environment(settings.environment)) as environment:
-        trainer = VerlTrainer(settings, environment, 1, REMOVAL)
-        with trainer.started(verl_config(settings, settings.model.name, 1, [REMOVAL])):
-            yield trainer
+def started(settings, folder):
+    with (
+        closing(load_environment(settings.environment)) as environment,
+        open_trainer(settings, environment, 1, REMOVAL, folder) as trainer,
+    ):
+        yield trainer
+
+
+def with_a_new_setting(values):
+    return RunSettings(**values | {"training": LaterTrainingSettings(**values["training"], new_setting=7)})
+
+
+def check_holds_the_new_setting(trainer):
+    assert type(trainer) is Trainer
+    assert trainer.training.new_setting == trainer.learner.training.new_setting == 7
+
+
+def test_a_new_setting_reaches_the_local_engine(qwen3, tmp_path):
+    with started(with_a_new_setting(tiny_run(qwen3) | {"engine": "local"}), tmp_path) as trainer:
+        assert type(trainer.learner).__name__ == "LocalLearner"
+        check_holds_the_new_setting(trainer)
 
 
 def living():
@@ -35,11 +56,12 @@ def living():
     return {process for process in psutil.process_iter(["status"]) if process.info["status"] != psutil.STATUS_ZOMBIE}
 
 
-def test_a_run_stops_when_one_side_is_wrong_and_ends_its_processes_on_sigterm(qwen3):
+def test_a_run_stops_when_one_side_is_wrong_and_ends_its_processes_on_sigterm(qwen3, tmp_path):
     """One start of verl serves for all of these, since a start takes a minute."""
     overrides = ["actor_rollout_ref.model.use_remove_padding=False"]
-    settings, before = RunSettings(**tiny_run(qwen3, overrides=overrides)), living()
-    with pytest.raises(SystemExit) as stopped, started(settings) as trainer:
+    settings, before = with_a_new_setting(tiny_run(qwen3, overrides=overrides)), living()
+    with pytest.raises(SystemExit) as stopped, started(settings, tmp_path) as trainer:
+        check_holds_the_new_setting(trainer)
         workers, sampler = trainer.learner._workers, trainer.collector.sampler
 
         def in_actor(action):
@@ -50,14 +72,15 @@ def test_a_run_stops_when_one_side_is_wrong_and_ends_its_processes_on_sigterm(qw
             trainer.step(1)
         in_actor(lambda engine: setattr(engine.hook, "enabled", True))
 
-        fresh = workers.gather_state()[0][1]
-        workers.scatter_state({name: {"weight": torch.ones_like(kept["weight"]) / 9} for name, kept in fresh.items()})
+        fresh = trainer.learner.state()
+        shifted = {name: torch.ones_like(weight) / 9 for name, weight in fresh.weights.items()}
+        workers.scatter_state(replace(fresh, weights=shifted))
         with pytest.raises(RunError, match="the KL from the reference must be 0"):
             trainer.step(1)
         workers.scatter_state(fresh)
 
         metrics, _ = trainer.step(1)
-        assert metrics["drift"] < 1e-4 and metrics["kl"] == 0
+        assert metrics["drift"] < 5e-6 and metrics["kl"] == 0
 
         # At strength 0 the rollouts still count every token, so only the log-probs can tell.
         sampler._ask("fill_removals", serialise_removals([caft.RemovalSpec(REMOVAL.direction, strength=0)]))

@@ -1,5 +1,6 @@
 """Whole studies on verl, held against the local engine and plain peft."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -37,6 +38,10 @@ def flat(weights):
     return torch.cat([weights[name].flatten() for name in sorted(weights)])
 
 
+def steps_logged(log):
+    return [int(step) for step in re.findall(r"step (\d+)/3", log.read_text())]
+
+
 @pytest.fixture(scope="module")
 def direction(tmp_path_factory):
     path = tmp_path_factory.mktemp("direction") / "q.safetensors"
@@ -64,7 +69,7 @@ def test_every_pass_has_the_removal(finished):
         tokens = sum(len(rollout.answer) for rollout in run.rollouts(row["step"]))
         passes = ["rollout", "old", "reference", "update"]
         assert row["receipts"] == {name: {"expected": tokens, "edited": tokens} for name in passes}
-        assert row["drift"] < 1e-4 and row["grad_norm"] > 0
+        assert row["drift"] < 5e-6 and row["grad_norm"] > 0
     assert {cell.removal for cell in run.cells()} == {"off", "on"}
     assert (finished.path / "report.html").exists()
 
@@ -83,12 +88,12 @@ def test_the_local_engine_learns_the_same_from_the_same_answers(finished, qwen3)
             Episode(Pair(r.prompt, r.answer), advantage, (0.0,) * len(r.answer))
             for r, advantage in zip(rollouts, advantages, strict=True)
         ]
-        local, _ = learner.learn(episodes, learning_rate(training, row["step"]))
+        local = learner.learn(episodes, learning_rate(training, row["step"]))
         for key in ("loss", "kl", "grad_norm"):
-            assert row[key] == pytest.approx(local[key], rel=2e-3, abs=1e-5), (row["step"], key)
+            assert row[key] == pytest.approx(getattr(local, key), rel=1e-5, abs=1e-7), (row["step"], key)
     here, there = flat(peft.get_peft_model_state_dict(model)), flat(read_weights(run.checkpoint(3)))
     print(apart := (here - there).norm() / (here - start).norm())
-    assert apart < 0.01
+    assert apart < 5e-5
 
 
 def test_plain_peft_loads_the_checkpoint(finished, qwen3):
@@ -105,6 +110,7 @@ def test_on_a_cluster_one_run_resumes_while_another_starts(finished, qwen3, dire
     folder = StudyFolder(shutil.copytree(finished.path, tmp_path / "out"))
     shutil.rmtree(folder.run("cut", 1).checkpoint(3))
     shutil.rmtree(folder.run("cut", 1).path / "evals")
+    folder.log("cut", 1).unlink(missing_ok=True)
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     cluster = ray.cluster_utils.Cluster()
     try:
@@ -116,17 +122,17 @@ def test_on_a_cluster_one_run_resumes_while_another_starts(finished, qwen3, dire
     finally:
         cluster.shutdown()
 
-    logs = [path.read_text() for path in (folder.path / "logs").iterdir()]
-    assert len(logs) == 2 and all("Finished" in log for log in logs)
+    # Each job logs the steps that it takes, so this shows that step 3 was trained anew and the others were not.
+    assert steps_logged(folder.log("cut", 1)) == [3]
+    assert steps_logged(folder.log("baseline", 1)) == [1, 2, 3]
     resumed, unbroken = folder.run("cut", 1), finished.run("cut", 1)
     assert resumed.metrics()[:2] == unbroken.metrics()[:2]
-    assert resumed.metrics()[2]["seconds"] != unbroken.metrics()[2]["seconds"]
     assert resumed.rollouts(3) == unbroken.rollouts(3)
     before, after, again = (
         flat(read_weights(r.checkpoint(s))) for r, s in [(unbroken, 2), (unbroken, 3), (resumed, 3)]
     )
     print(apart := (again - after).norm() / (after - before).norm())
-    assert apart < 0.01
+    assert apart < 1e-5
     assert all(receipt["edited"] == 0 for receipt in folder.run("baseline", 1).metrics()[0]["receipts"].values())
 
 

@@ -25,7 +25,7 @@ def measure_apart(folder, variables, **options):
     return json.loads((folder / "figures.json").read_text())
 
 
-def check(figures, statistic="max", limit=1e-4):
+def check(figures, statistic="max", limit=1.5e-5):
     print(figures)
     assert max(figures[part][statistic] for part in ("cold", "warm", "sampled")) < limit
     assert figures["unedited"][statistic] > 4 * limit
