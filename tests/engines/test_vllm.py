@@ -25,12 +25,12 @@ def measure_apart(folder, variables, **options):
     return json.loads((folder / "figures.json").read_text())
 
 
-def check(figures, statistic="max", limit=1e-4):
+def check(figures, statistic="max", limit=1.5e-5):
     print(figures)
     assert max(figures[part][statistic] for part in ("cold", "warm", "sampled")) < limit
     assert figures["unedited"][statistic] > 4 * limit
     assert all(due == expected == edited for due, expected, edited in figures["receipts"])
-    assert [due > 0 for due, _, _ in figures["receipts"]] == [False, True, True, True, True]
+    assert [due > 0 for due, _, _ in figures["receipts"]] == [False] + [True] * len(REMOVALS)
     assert any(stopped for _, stopped, _ in figures["endings"])
     assert all(cut != stopped and (full or not cut) for cut, stopped, full in figures["endings"])
 
