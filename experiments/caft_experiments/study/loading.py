@@ -75,7 +75,7 @@ def with_overrides(values: Values, overrides: Sequence[str], defaults: Values | 
         if not equals:
             raise CaftError(f"--set {override}: expected KEY=VALUE, such as training.steps=20")
         *tables, name = (part.strip("\"'") for part in key.strip().split("."))
-        table = values
+        table: Any = values
         default: Any = defaults or {}
         for part in tables:
             default = default.get(part) or {}
