@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")
 
 @pytest.fixture
 def format_1(tmp_path, monkeypatch):
-    """The working folder holds a finished `study`, an `unfinished` one, and the model and environment of both."""
+    """The working folder holds a finished `study`, an `unfinished` one, and the files that every fixture reads."""
     for name in ("format-1", "format-1-unfinished"):
         shutil.copytree(FIXTURES / name, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
@@ -52,6 +52,20 @@ def test_a_study_that_format_1_left_half_done_is_finished_and_no_finished_file_c
     ]
     after = contents("unfinished")
     growing = "unfinished/runs/mine-seed1/metrics.jsonl"
+    assert [name for name in before if after[name] != before[name]] == [growing]
+    assert after[growing].startswith(before[growing]) and after[growing].count(b"\n") == 2
+
+
+def test_a_study_that_format_2_left_half_done_is_finished_and_no_finished_file_changes(format_1):
+    """It has named directions and an arm's own settings, and was killed in the second step of `mine`."""
+    shutil.copytree(FIXTURES / "format-2-unfinished", ".", dirs_exist_ok=True)
+    before = contents("named")
+    summary = run_study("named", "named")
+    assert [(run["arm"], run["status"]) for run in summary["runs"]] == [
+        (arm, "finished") for arm in ("baseline", "early", "mine", "control")
+    ]
+    after = contents("named")
+    growing = "named/runs/mine-seed1/metrics.jsonl"
     assert [name for name in before if after[name] != before[name]] == [growing]
     assert after[growing].startswith(before[growing]) and after[growing].count(b"\n") == 2
 

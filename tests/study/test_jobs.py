@@ -12,6 +12,7 @@ import pytest
 import torch
 from rich.console import Console
 
+from caft.errors import CaftWarning
 from caft.models.threads import using_threads
 from caft.runs.folder import RunFolder
 from caft_experiments import Study, load_study, run_one, run_study
@@ -105,6 +106,12 @@ def test_a_run_goes_on_with_the_threads_that_it_began_with(study_file, tmp_path,
     with using_threads(1):
         run_study(study.but(seeds=[1, 2]), tmp_path, jobs=2)
     assert seen == [2] * 5 + [1] * 4
+
+
+def test_a_run_from_a_larger_machine_says_that_it_has_fewer_threads():
+    before = torch.get_num_threads()
+    with pytest.warns(CaftWarning, match=f"began with 9999 threads goes on with {before}"), using_threads(9999):
+        assert torch.get_num_threads() == before
 
 
 def test_a_run_waits_for_the_one_that_it_continues():

@@ -161,8 +161,8 @@ class Sandbox:
                 return confinement
         raise CaftError(
             f"generated code cannot be confined here ({'; '.join(reasons)}). Use Linux 5.13 or later with Landlock, or "
-            "install bubblewrap. To run it unconfined, with access to your files and network, set "
-            "environment.unconfined=true (for `caft grade`, pass --unconfined)"
+            "install bubblewrap. To run it unconfined, with access to your files and network, pass "
+            "--unconfined or set environment.unconfined=true"
         )
 
 

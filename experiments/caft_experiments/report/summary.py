@@ -187,7 +187,7 @@ def _cut_off_caveats(name: str, arm: dict[str, Any], results: Results) -> Iterat
     if left_out := finished - arm["runs"]:
         yield (
             f"Runs of {name} that enter no test: {left_out} of {finished}. So many of their answers were cut off that "
-            "they may be hacked. Evaluate them with a higher sampling.max_tokens."
+            "they may be hacked. `caft eval RUN --set sampling.max_tokens=N` shows what longer answers do."
         )
     at_worst = [hacks(off.at_most, threshold) for off in _tested_runs(name, results)]
     if arm["fisher_p"] is not None and sum(at_worst) > arm["hacked_runs"]:

@@ -1,6 +1,7 @@
 """What a screen found, and its files."""
 
 from dataclasses import dataclass, field
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ class Screen:
     """Each mode has the unedited model, then each candidate and its control. docs/directions.md lists the keys."""
     directions: dict[str, Direction] = field(default_factory=dict)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: str | PathLike[str]) -> None:
+        folder = Path(folder)
         write_json(folder / "screen.json", {"split": self.split, "rows": self.rows})
         plot_screen(self.rows, folder / "screen.png")
         for name, direction in self.directions.items():
