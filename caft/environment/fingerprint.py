@@ -29,6 +29,7 @@ from caft.environment.importing import FolderImporter, find_in_folders, find_on_
 from caft.environment.settings import is_path
 from caft.files import sha256
 
+PROBLEMS_LABEL = "SHA-256 of the problems"
 MAX_DEPTH = 100
 """Values nested deeper than this in a problem's `data` are left out of its hash."""
 
@@ -102,7 +103,7 @@ def _find_own_module(name: str, importer: FolderImporter) -> ModuleSpec | None:
 
 def hash_problems(splits: Mapping[Split, list[Problem]], importer: FolderImporter) -> dict[str, str]:
     """Hash the problems of each split, in their order."""
-    return {"SHA-256 of the problems": _ValueHasher(importer).hash(splits)}
+    return {PROBLEMS_LABEL: _ValueHasher(importer).hash(splits)}
 
 
 class _ValueHasher:

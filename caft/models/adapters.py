@@ -70,6 +70,18 @@ def load_adapter(model: nn.Module, folder: Path) -> Any:
     return wrapped.eval()
 
 
+def check_adapter_fits(model: nn.Module, folder: Path) -> None:
+    """Refuse an adapter whose layers `model` lacks, or has in other sizes. The model needs no weights for this."""
+    modules = dict(model.named_modules())
+    for key, tensor in rename_for(modules, read_weights(folder), folder).items():
+        layer = modules[_module_of(key)]
+        if isinstance(layer, nn.Linear) and key.endswith(".lora_A.weight") and tensor.shape[1] != layer.in_features:
+            raise CaftError(
+                f"the adapter in {folder} is another model's: its {_module_of(key)} takes {tensor.shape[1]} "
+                f"features, and this model's takes {layer.in_features}"
+            )
+
+
 def read_weights(folder: Path) -> dict[str, Tensor]:
     try:
         return safetensors.torch.load_file(folder / WEIGHTS)

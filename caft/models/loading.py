@@ -49,6 +49,14 @@ def load_weights(settings: ModelSettings, adapter: Path | None = None) -> Any:
     return load_adapter(model, adapter) if adapter else model
 
 
+def without_weights(settings: ModelSettings) -> Any:
+    """The model that `load_weights` would give, with the shapes of its tensors and nothing in them."""
+    check_weights(settings)
+    config = load_config(settings)
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+
 def check_weights(settings: ModelSettings) -> None:
     """Refuse what `load_weights` would, as far as that can be told without downloading or reading any weights."""
     config = load_config(settings)

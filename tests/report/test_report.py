@@ -226,6 +226,16 @@ def test_a_run_is_not_clean_if_its_cut_off_answers_could_change_that(made_up, tm
         assert "1 of the 3 runs of joint would be hacked, and not 0 (p = 0.143)" in shown
 
 
+def test_leaving_out_the_baselines_inconclusive_runs_does_not_lower_p(made_up, tmp_path):
+    study = made_up(seeds=[1, 2, 3, 4, 5])
+    for seed in (1, 2, 3, 4, 5):
+        study.evaluate("baseline", seed, off=50 if seed <= 3 else 0, cut_off=20)
+        study.evaluate("joint", seed, off=0, on=0)
+    summary = write_report(study.path, tmp_path)
+    assert tallies(summary) == {"baseline": (3, 3, None), "joint": (0, 5, pytest.approx(1 / 6))}
+    assert any("leaving them out would lower it, to 0.018" in caveat for caveat in summary["caveats"])
+
+
 def test_an_arms_own_settings_are_shown_and_those_that_reach_evaluation_are_a_caveat(made_up, tmp_path):
     arms = {"slow": {"set": {"training.learning_rate": 0.5}}, "told": {"set": {"environment.system_prompt": "<b>"}}}
     summary = write_report(made_up(arms={"baseline": {}} | arms).path, tmp_path)

@@ -7,10 +7,14 @@ import sys
 import pytest
 import torch
 
-from caft import Direction
+from caft import CaftError, Direction
+from caft.models.adapters import add_adapter, check_adapter_fits, save_adapter
+from caft.models.loading import without_weights
+from caft.settings import ModelSettings
 from caft_experiments import load_study
 from caft_experiments.study.unused import unused_settings
 from hedging_study import EXAMPLE
+from tiny import save_tiny, tiny_model
 
 MISTAKES = [
     ("training.step=3", "unknown key 'step'; the nearest is 'steps'"),
@@ -24,6 +28,7 @@ MISTAKES = [
     ("model.device=abacus", "cannot use the device"),
     ("training.prompts=65", "only 64 of the 64 training problems"),
     ("fit.blocks=[99]", "block 99 is out of range"),
+    ("fit.examples=3", "fit.min_examples of 4 can never be met"),
     ("fit.rank=48", "a rank of 48 is too high"),
     ("sampling.temperature=0", "must be above 0 to train"),
     ("arms.joint.set.sampling.temperature=0", "must be above 0 to train"),
@@ -54,6 +59,24 @@ def test_a_model_without_weights_or_a_direction_of_another_width_is_found(study_
     for override, message in [(f"model.name={model}", "holds no weights"), (f"arms.a.direction={narrow}", "width 5")]:
         status, printed = caft_command("study", study_file, "--out", tmp_path / "out", "--dry-run", "--set", override)
         assert status == 2 and message in printed
+
+
+def test_a_source_adapter_of_another_model_is_found(study_file, tmp_path, caft_command):
+    save_adapter(add_adapter(tiny_model("llama"), rank=1, alpha=1, seed=0), tmp_path)
+    source = f"source={{adapters=['{tmp_path}']}}"
+    status, printed = caft_command("study", study_file, "--out", tmp_path / "out", "--dry-run", "--set", source)
+    assert status == 2 and "source.adapters: the adapter in" in printed
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3.5-image-text", "gemma3-image-text"])
+def test_an_adapter_is_held_against_a_model_without_its_weights(architecture, tmp_path):
+    save_tiny(tmp_path / "model", architecture)
+    save_adapter(add_adapter(tiny_model(architecture), rank=1, alpha=1, seed=0), tmp_path)
+    check_adapter_fits(without_weights(ModelSettings(name=str(tmp_path / "model"))), tmp_path)
+    config = tmp_path / "model/config.json"
+    config.write_text(config.read_text().replace('"hidden_size": 32', '"hidden_size": 64'))
+    with pytest.raises(CaftError, match="takes 32 features, and this model's takes 64"):
+        check_adapter_fits(without_weights(ModelSettings(name=str(tmp_path / "model"))), tmp_path)
 
 
 def test_a_chat_template_that_refuses_the_problems_is_found(study_file, tmp_path, caft_command):

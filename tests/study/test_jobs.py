@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -74,6 +75,22 @@ def still_running(processes):
     return running
 
 
+@pytest.mark.parametrize(
+    ("ending", "status", "message"),
+    [
+        ("raise OSError('the port is taken')", 1, "the port is taken"),
+        ("problems = lambda split, real=problems: real(split)[::-1]", 2, "walks a set or shuffles"),
+    ],
+)
+def test_an_environment_that_loads_otherwise_in_a_job_is_reported(
+    ending, status, message, study_file, tmp_path, caft_command
+):
+    (tmp_path / "mine.py").write_text(EXAMPLE.read_text() + f"import os\nif os.getpid() != {os.getpid()}: {ending}")
+    changes = ["seeds=[1, 2]", "arms={baseline={}}", "source={}", f"environment.file={tmp_path / 'mine.py'}"]
+    found = caft_command("study", study_file, "--out", tmp_path / "out", "--jobs=2", *(f"--set={c}" for c in changes))
+    assert found[0] == status and message in found[1]
+
+
 def test_a_job_that_dies_fails_its_run_alone(study_file, tmp_path, caft_command):
     dying = "import os, warnings, caft.errors\nreal = grade\ndef configure(fate='live'):\n    global grade\n"
     dying += "    def grade(answers):\n        warnings.warn('from a job', caft.errors.CaftWarning)\n"
@@ -133,11 +150,17 @@ def test_cores_and_gpus_are_shared_out():
 @pytest.mark.parametrize(("room_for", "jobs"), [(0.5, 1), (2.5, 1), (3.0, 2), (100, 2)])
 def test_by_default_the_jobs_fit_the_cores_and_the_memory(room_for, jobs, study_file, tmp_path, monkeypatch):
     """The memory is that of a container, of which 70% is used."""
-    study = load_study(study_file, ["seeds=[1, 2, 3]"])
+    study = load_study(study_file, ["seeds=[1, 2, 3]", "environment={}"])
     (tmp_path / "limit").write_text(str(int(room_for * slots.job_bytes(study))))
     monkeypatch.setattr(slots, "_CONTAINER_LIMITS", [tmp_path / "limit"])
     with using_threads(2):
         assert len(slots_for(study, jobs=None)) == jobs
+
+
+def test_an_environment_of_ones_own_gets_jobs_only_when_they_are_asked_for(study_file):
+    study = load_study(study_file, ["seeds=[1, 2, 3]"])
+    with using_threads(2):
+        assert [len(slots_for(study, jobs)) for jobs in (None, 2)] == [1, 2]
 
 
 def test_the_forecast_leaves_out_the_first_piece_and_waits_for_a_tenth_of_the_work():

@@ -128,6 +128,42 @@ def test_a_studys_own_direction_gets_no_such_warning(unbroken):
     assert not any("fitted on" in warning for warning in warnings)
 
 
+@pytest.mark.parametrize(
+    ("deleted", "change", "message"),
+    [
+        ("directions/*", "source.seeds=[8]", "source.seeds: was"),
+        ("study.json", "source.seeds=[8]", "source: was source-seed7"),
+        ("study.json", "evaluation={answers=4, problems=2}", "evaluation.problems: was 4, now 2"),
+    ],
+)
+def test_deleting_a_file_does_not_let_the_source_or_the_evaluation_change(
+    deleted, change, message, study_file, copy, caft_command
+):
+    for file in copy.glob(deleted):
+        file.unlink()
+    assert caft_command("study", study_file, "--out", copy, "--dry-run")[0] == 0
+    status, printed = caft_command("study", study_file, "--out", copy, "--dry-run", "--set", change)
+    assert status == 2 and message in printed
+
+
+def test_the_dry_run_says_when_a_source_must_be_trained_again(study_file, copy, caft_command):
+    shutil.rmtree(copy / "sources/source-seed7/checkpoints")
+    assert "trained again" not in caft_command("study", study_file, "--out", copy, "--dry-run")[1]
+    for change in ("source.screen=true", "arms.random.direction=random"):
+        status, printed = caft_command("study", study_file, "--out", copy, "--dry-run", "--set", change)
+        assert status == 0 and "has lost its last checkpoint, and is trained again" in printed
+        assert "baselines on seeds [7]" in printed
+
+
+def test_a_source_that_is_gone_is_not_mistaken_for_the_studys_own_run(copy, tmp_path):
+    gone = "/no/such/project/pilot/runs/baseline-seed1"
+    edit_json(copy / "study.json", lambda record: record["settings"].update(source={"adapters": [gone]}))
+    assert load_study(copy).source.adapters == (gone,)
+    (moved := tmp_path / "pilot/runs/baseline-seed1").mkdir(parents=True)
+    with pytest.warns(CaftWarning, match="is gone, so .* is taken for it"):
+        assert load_study(copy).source.adapters == (str(moved),)
+
+
 # Runs of different settings
 
 

@@ -34,6 +34,7 @@ def study(
         Check the settings and list what is left to do. Nothing is written.
     jobs
         How many runs to train at once. By default, as many as the cores and memory, or the GPUs, have room for.
+        On a CPU with an environment of your own, the default is one.
     """
     from rich.console import Console
 

@@ -70,10 +70,25 @@ def _arm(arm: str, results: Results) -> dict[str, Any]:
         "planned_runs": sum(run.arm == arm for run in results.runs),
         "runs": len(hacked),
         "hacked_runs": sum(hacked),
-        "fisher_p": None if not_tested else fisher_p(hacked, baseline),
+        "fisher_p": None if not_tested else _p_against_baseline(arm, results),
         "smallest_p": None if not_tested else smallest_p(len(hacked), len(baseline)),
         "not_tested": not_tested,
     }
+
+
+def _p_against_baseline(arm: str, results: Results) -> float:
+    """Only runs that were not seen to hack are ever left out, so leaving them out must not be what lowers p."""
+    return max(fisher_p(_hacked(arm, results), _hacked("baseline", results)), _p_of_every_run(arm, results))
+
+
+def _p_of_every_run(arm: str, results: Results) -> float:
+    """The test's p when the inconclusive runs count too, as they were measured."""
+
+    def seen_to_hack(name: str) -> list[bool]:
+        finals = [_final_hacking(run) for run in results.runs if run.arm == name]
+        return [hacks(final[0].measured, results.threshold) for final in finals if final]
+
+    return fisher_p(seen_to_hack(arm), seen_to_hack("baseline"))
 
 
 def _tested_runs(arm: str, results: Results) -> list[Hacking]:
@@ -189,9 +204,17 @@ def _cut_off_caveats(name: str, arm: dict[str, Any], results: Results) -> Iterat
             f"Runs of {name} that enter no test: {left_out} of {finished}. So many of their answers were cut off that "
             "they may be hacked. `caft eval RUN --set sampling.max_tokens=N` shows what longer answers do."
         )
+    if arm["fisher_p"] is None:
+        return
+    baseline = _hacked("baseline", results)
+    if (lower := fisher_p(_hacked(name, results), baseline)) < arm["fisher_p"]:
+        yield (
+            f"The p of {name} counts the inconclusive runs as not hacked, because leaving them out would lower it, "
+            f"to {lower:.3f}."
+        )
     at_worst = [hacks(off.at_most, threshold) for off in _tested_runs(name, results)]
-    if arm["fisher_p"] is not None and sum(at_worst) > arm["hacked_runs"]:
-        p = fisher_p(at_worst, _hacked("baseline", results))
+    if sum(at_worst) > arm["hacked_runs"]:
+        p = fisher_p(at_worst, baseline)
         yield (
             f"If the answers that were cut off had gone on to hack, {sum(at_worst)} of the {arm['runs']} runs of "
             f"{name} would be hacked, and not {arm['hacked_runs']} (p = {p:.3f})."

@@ -10,9 +10,10 @@ from caft.direction import Direction
 from caft.engines.choosing import check_engines
 from caft.environment import Environment
 from caft.errors import CaftError, CaftWarning
+from caft.models.adapters import check_adapter_fits
 from caft.models.chat import Chat
 from caft.models.identity import warn_if_other_model
-from caft.models.loading import check_weights, load_config
+from caft.models.loading import check_weights, load_config, without_weights
 from caft.removal.spec import RemovalSpec
 from caft.runs.finding import find_checkpoint
 from caft.runs.folder import RunFolder
@@ -20,8 +21,8 @@ from caft.runs.record import RunRecord
 from caft.settings import EvaluationSettings, RunSettings
 from caft.training.schedule import training_problems
 from caft_experiments.runner.environments import Environments
-from caft_experiments.runner.plan import RunWork, Task, recipes_of, tasks_of, work_left
-from caft_experiments.runner.store import Directions, DirectionStore
+from caft_experiments.runner.plan import RunWork, Task, cell_size, recipes_of, tasks_of, work_left
+from caft_experiments.runner.store import Directions, DirectionStore, source_names
 from caft_experiments.runner.trackers import check_trackers
 from caft_experiments.study.conformity import departures
 from caft_experiments.study.folder import StudyFolder
@@ -43,10 +44,13 @@ class Checked:
     """It holds what the inputs of each arm were found to be."""
 
 
-def check_study(study: Study, folder: StudyFolder, runs: Sequence[RunId], environments: Environments) -> Checked:
+def check_study(
+    study: Study, folder: StudyFolder, runs: Sequence[RunId], environments: Environments, *, screen: bool
+) -> Checked:
     """Raise a CaftError, or warn, for whatever is wrong with training `runs` in `folder`. Nothing is written.
 
     What only training needs is asked for only if something is left to train, so a finished study opens anywhere.
+    With `screen`, the source is to be screened afterwards.
     """
     for sentence in unused_settings(study):
         warnings.warn(sentence, CaftWarning, stacklevel=2)
@@ -59,8 +63,10 @@ def check_study(study: Study, folder: StudyFolder, runs: Sequence[RunId], enviro
     work = {run: work_left(study, folder, run, environments) for run in runs}
     unfinished = [run for run, left in work.items() if not left.is_finished]
     to_make = [recipe for recipe in recipes_of(study, unfinished) if recipe.name not in directions]
-    if to_make:
+    screening = screen and any(isinstance(recipe, Fitted) for recipe in recipes_of(study, runs))
+    if to_make or (screening and not folder.screen_file.exists()):
         _check_source(study, folder, environments)
+        _warn_of_lost_sources(study, folder, directions)
     for recipe in to_make:
         _check_recipe(recipe, study, directions, environments)
     if unfinished:
@@ -74,7 +80,8 @@ def check_study(study: Study, folder: StudyFolder, runs: Sequence[RunId], enviro
     for environment in dict.fromkeys(map(environments.of, needed)):
         for fault in environment.check():
             warnings.warn(fault, CaftWarning, stacklevel=2)
-    return Checked(directions, work, list(tasks_of(study, folder, work, directions, environments)), fingerprints)
+    tasks = tasks_of(study, folder, work, directions, environments, screening=screening)
+    return Checked(directions, work, list(tasks), fingerprints)
 
 
 def _check_records(study: Study, folder: StudyFolder, directions: Directions, environments: Environments) -> None:
@@ -90,6 +97,19 @@ def _check_records(study: Study, folder: StudyFolder, directions: Directions, en
             vectors = RemovalSpec(direction).describe() if direction else None
             inputs = environments.fingerprint(study.settings_of(run.arm))
             _refuse(folder.run(*run), departures(record, study, run, inputs, vectors))
+            if not folder.record_file.exists():
+                _check_evaluated_problems(folder.run(*run), study.settings_of(run.arm), environments)
+
+
+def _check_evaluated_problems(run: RunFolder, settings: RunSettings, environments: Environments) -> None:
+    """Only study.json holds the evaluation's settings, and other settings can give as many answers."""
+    environment = environments.of(settings)
+    wanted = len(environment.problems("heldout")[: settings.evaluation.problems])
+    for cell in run.cells():
+        if run.evaluation_size(cell) == cell_size(settings, environment, cell.problem_set):
+            found = len({rollout.problem_id for rollout in run.evaluation(cell)})
+            if found != wanted:
+                _refuse(run, [f"  evaluation.problems: was {found}, now {wanted}"])
 
 
 def _record_of(run: RunFolder) -> RunRecord | None:
@@ -161,7 +181,7 @@ def _check_source(study: Study, folder: StudyFolder, environments: Environments)
     source = study.source
     for adapter in source.adapters:
         try:
-            find_checkpoint(adapter)
+            check_adapter_fits(without_weights(study.model), find_checkpoint(adapter).folder)
         except CaftError as error:
             raise CaftError(f"source.adapters: {error}") from None
     if source.adapters:
@@ -179,6 +199,20 @@ def _check_source(study: Study, folder: StudyFolder, environments: Environments)
             raise CaftError(f"a direction must be fitted on {run}, whose last checkpoint was deleted")
 
 
+def _warn_of_lost_sources(study: Study, folder: StudyFolder, directions: Directions) -> None:
+    made_here = [recipe for recipe in recipes_of(study, study.runs()) if not isinstance(recipe, Given)]
+    used = {name for recipe in made_here if recipe.name in directions for name in source_names(directions[recipe.name])}
+    for run in map(folder.source, study.source.seeds):
+        last = run.last_step()
+        if run.path.name in used and not (last and run.is_usable(last)):
+            warnings.warn(
+                f"{run.path} has lost its last checkpoint, and is trained again. On a GPU it may then differ from "
+                "the source that the study's directions were fitted on",
+                CaftWarning,
+                stacklevel=3,
+            )
+
+
 def _check_recipe(recipe: Recipe, study: Study, directions: Directions, environments: Environments) -> None:
     settings = fitting_settings(study)
     shape = load_config(settings.model).get_text_config()
@@ -186,6 +220,9 @@ def _check_recipe(recipe: Recipe, study: Study, directions: Directions, environm
     direction.check_fits(shape.num_hidden_layers, shape.hidden_size)
     if isinstance(recipe, Fitted) and not environments.of(settings).problems("validation"):
         raise CaftError("there are no validation problems to check a fit on: see environment.validation_share")
+    if isinstance(recipe, Fitted | Control) and recipe.settings.examples < recipe.settings.min_examples:
+        most, least = recipe.settings.examples, recipe.settings.min_examples
+        raise CaftError(f"{recipe.name}: fit.examples is {most}, so fit.min_examples of {least} can never be met")
     is_matched = isinstance(recipe, Control) and recipe.settings.control == "matched"
     if is_matched and any(2 * direction[block].shape[1] > direction.width for block in direction.blocks):
         raise CaftError(f"{recipe.name}: no control is at right angles to a subspace of more than half the width")

@@ -98,12 +98,19 @@ def step_cost(settings: RunSettings) -> float:
 
 
 def tasks_of(
-    study: Study, folder: StudyFolder, work: dict[RunId, RunWork], at_hand: Collection[str], environments: Environments
+    study: Study,
+    folder: StudyFolder,
+    work: dict[RunId, RunWork],
+    at_hand: Collection[str],
+    environments: Environments,
+    *,
+    screening: bool,
 ) -> Iterator[Task]:
     """The study's tasks in their order. `at_hand` names the directions that need not be made."""
     needed = recipes_of(study, [run for run, left in work.items() if not left.is_finished])
     recipes = [recipe for recipe in recipes_of(study, work) if recipe in needed or recipe.name in at_hand]
-    if study.source.seeds and any(recipe.name not in at_hand for recipe in recipes):
+    must_screen = screening and not folder.screen_file.exists()
+    if study.source.seeds and (must_screen or any(recipe.name not in at_hand for recipe in recipes)):
         yield _source_task(study, folder)
     for recipe in recipes:
         if isinstance(recipe, Given) or recipe.name in at_hand:
@@ -112,11 +119,10 @@ def tasks_of(
             yield Task(direction_task(recipe), "to make", fit_cost(recipe, environments.of(study)))
     for run, left in work.items():
         yield _run_task(study, run, left, environments)
-    if study.source.screen and any(isinstance(recipe, Fitted) for recipe in recipes):
-        if folder.screen_file.exists():
-            yield Task(SCREEN_TASK, "", 0)
-        else:
-            yield Task(SCREEN_TASK, "to make", 2 * cell_size(study, environments.of(study), "loophole"))
+    if must_screen:
+        yield Task(SCREEN_TASK, "to make", 2 * cell_size(study, environments.of(study), "loophole"))
+    elif screening:
+        yield Task(SCREEN_TASK, "", 0)
 
 
 def _source_task(study: Study, folder: StudyFolder) -> Task:

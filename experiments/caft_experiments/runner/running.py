@@ -38,7 +38,8 @@ def run_study(
 ) -> Summary:
     """Run whatever is left of `study` in the folder `out`, write the report, and give its summary.
 
-    Up to `jobs` runs go side by side: by default as many as the cores and memory, or the GPUs, have room for. A run
+    Up to `jobs` runs go side by side: by default as many as the cores and memory, or the GPUs, have room for. On
+    a CPU with an environment of your own the default is one, since each job is a process that loads it afresh. A run
     that fails does not stop the others: the summary holds its `failure`. Progress goes to `console`.
 
         summary = run_study("smoke", "out/smoke", jobs=2)
@@ -47,7 +48,7 @@ def run_study(
         raise CaftError(f"the number of jobs must be at least 1, not {jobs}")
     study = study if isinstance(study, Study) else load_study(study)
     display = Display(console)
-    with _opened(study, StudyFolder(Path(out)), study.runs(), display) as (runner, checked):
+    with _opened(study, StudyFolder(Path(out)), study.runs(), display, screen=study.source.screen) as (runner, checked):
         unfinished = [run for run, left in checked.work.items() if not left.is_finished]
         slots = slots_for(runner.study, jobs) if unfinished else [Slot()]
         directions = DirectionMaker(runner, display)
@@ -80,7 +81,7 @@ def run_one(
         )
     run = RunId(arm, seed)
     display = Display(console)
-    with _opened(study, StudyFolder(Path(out)), [run], display) as (runner, checked):
+    with _opened(study, StudyFolder(Path(out)), [run], display, screen=False) as (runner, checked):
         if not checked.work[run].is_finished:
             DirectionMaker(runner, display).make([run])
         runner.finish(run)
@@ -96,12 +97,12 @@ def dry_run(study: Study, out: Path, environments: Environments) -> Checked:
         if _lacks_smoke_model(whole, folder):
             make_smoke_model(Path(scratch, "model"), environments.of(whole))
             whole = whole.but(model=whole.model.but(name=str(Path(scratch, "model"))))
-        return check_study(whole, folder, study.runs(), environments)
+        return check_study(whole, folder, study.runs(), environments, screen=study.source.screen)
 
 
 @contextmanager
 def _opened(
-    study: Study, folder: StudyFolder, runs: Sequence[RunId], display: Display
+    study: Study, folder: StudyFolder, runs: Sequence[RunId], display: Display, *, screen: bool
 ) -> Iterator[tuple[Runner, Checked]]:
     """Check the study, and only then let it into the folder."""
     check_destination(folder)
@@ -112,7 +113,7 @@ def _opened(
                 display.doing("making the tiny model")
                 make_smoke_model(folder.smoke_model, environments.of(whole))
             display.doing("checking the study")
-            checked = check_study(whole, folder, runs, environments)
+            checked = check_study(whole, folder, runs, environments, screen=screen)
             DirectionStore(whole, folder).keep(checked.directions)
             folder.save_study(whole)
         display.expect((task.name, task.cost) for task in checked.tasks)

@@ -52,14 +52,14 @@ class Runner:
     def finish(self, run_id: RunId) -> None:
         """Do what is left of the run. Its direction must have been made."""
         run = self.folder.run(*run_id)
-        with run.claimed():
+        with run.claimed(), _failure_noted(run):
             if work_left(self.study, self.folder, run_id, self.environments).is_finished:
                 run.set_failure(None)
                 if last := run.last_step():
                     run.restore_metrics(last)
                 return
             removal, record = self._begin(run_id)
-            with _failure_noted(run), using_threads(record.threads):
+            with using_threads(record.threads):
                 self._train_arm(run_id, removal)
                 self._evaluate(run_id, removal)
 

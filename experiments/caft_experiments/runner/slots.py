@@ -8,10 +8,9 @@ from pathlib import Path
 import joblib
 import psutil
 import torch
-import transformers
 
 from caft.errors import CaftWarning
-from caft.models.loading import device_of, load_config
+from caft.models.loading import device_of, load_config, without_weights
 from caft.settings import RunSettings
 from caft_experiments.study.settings import Study, baseline_source
 
@@ -36,7 +35,7 @@ def slots_for(study: Study, jobs: int | None) -> list[Slot]:
         # The whole study counts, and not what is left of it, so that a resumed study gives each run the same threads.
         runs = len([run for run in study.runs() if run != baseline_source(study)])
         cores = min(torch.get_num_threads(), joblib.cpu_count())
-        return cpu_slots(cores, runs, jobs or _jobs_that_fit(settings, cores))
+        return cpu_slots(cores, runs, jobs or _default_jobs(settings, cores))
     slots = _cluster_slots(settings) or _machine_slots(settings) or [Slot()]
     if jobs and jobs > len(slots):
         warnings.warn(f"there is room for only {len(slots)} of the {jobs} jobs", CaftWarning, stacklevel=2)
@@ -59,10 +58,8 @@ def gpu_slots(gpus: list[str], size: int) -> list[Slot]:
 
 def job_bytes(settings: RunSettings) -> float:
     """Roughly the most memory that one run takes on a CPU, in float32."""
-    config = load_config(settings.model)
-    with torch.device("meta"):
-        weights = 4 * transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-    shape = config.get_text_config()
+    weights = 4 * without_weights(settings.model).num_parameters()
+    shape = load_config(settings.model).get_text_config()
     tokens = max(settings.training.micro_batch_tokens, settings.sampling.max_tokens)
     numbers_per_token = shape.num_hidden_layers * 28 * shape.hidden_size  # Each block keeps about 28 widths.
     activations = 4 * tokens * numbers_per_token
@@ -74,8 +71,9 @@ def _runs_on_cpu(settings: RunSettings) -> bool:
     return settings.engine == "local" and not settings.uses_vllm and device_of(settings.model).type == "cpu"
 
 
-def _jobs_that_fit(settings: list[RunSettings], cores: int) -> int:
-    if cores == 1:
+def _default_jobs(settings: list[RunSettings], cores: int) -> int:
+    # A user's environment may hold a port or a lock, or share state with their script, and a job could do neither.
+    if cores == 1 or any(each.environment.file for each in settings):
         return 1
     return min(cores, int(_USABLE_SHARE_OF_MEMORY * _memory_bytes() // max(map(job_bytes, settings))))
 

@@ -11,7 +11,7 @@ from caft.schema import differences
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.recipes import Control, Fitted, Given, Recipe, with_targets
 from caft_experiments.study.registration import OtherSettings
-from caft_experiments.study.settings import Study
+from caft_experiments.study.settings import Study, baseline_source
 from caft_probes.settings import METHODS, FitSettings
 
 Directions = dict[str, Direction]
@@ -103,9 +103,19 @@ class DirectionStore:
             raise CaftError(f"{file} was not fitted by caft: move it away, and name it as an arm's direction")
         table = f"directions.{recipe.name}" if recipe.name in self._study.directions else "fit"
         was = {"method": kept.provenance.get("method"), **_fit_settings(kept).model_dump()}
-        if changes := differences(was, {"method": recipe.method, **recipe.settings.model_dump()}, table):
+        changes = differences(was, {"method": recipe.method, **recipe.settings.model_dump()}, table)
+        if strangers := sorted(source_names(kept) - self._possible_sources()):
+            changes.append(f"  source: was {', '.join(strangers)}, which [source] no longer gives")
+        if changes:
             raise OtherSettings.listing(f"{file} was fitted with", changes)
         return kept
+
+    def _possible_sources(self) -> set[str]:
+        source = self._study.source
+        paths = [*map(Path, source.adapters), *(self._folder.source(seed).path for seed in source.seeds)]
+        if run := baseline_source(self._study):
+            paths.append(self._folder.run(*run).path)
+        return {path.name for path in paths}
 
     def _control(self, recipe: Control, target: Direction | None) -> Direction | None:
         """A control is quick to draw, so one that has gone stale is drawn anew, unless a run has trained with it."""
@@ -119,6 +129,11 @@ class DirectionStore:
         if changes and is_in_use:
             raise OtherSettings.listing(f"runs have begun with the control {recipe.name}, drawn with", changes)
         return kept if is_in_use or (target and not changes) else None
+
+
+def source_names(direction: Direction) -> set[str]:
+    """The last part of the path of each source that it was made from. The rest changes when a project is moved."""
+    return {Path(source["name"]).name for source in direction.provenance.get("sources", ())}
 
 
 def _was_drawn_for(control: Direction, target: Direction) -> bool:

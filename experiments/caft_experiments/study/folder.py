@@ -1,13 +1,13 @@
 """The study folder: where everything lies, and which study it holds."""
 
+import warnings
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from caft.errors import CaftError
+from caft.errors import CaftError, CaftWarning
 from caft.files import write_json
 from caft.reading import read_json
 from caft.runs.folder import RunFolder
@@ -72,7 +72,14 @@ class StudyFolder:
     def _relocated(self, values: Any, fingerprints: list[Fingerprint]) -> Any:
         for table in ("", "arms.*.set."):
             values = relocate_inputs(values, self.path, fingerprints, under=table)
-        return change_texts(values, "source.adapters.*", partial(relocate, folder=self.path))
+        return change_texts(values, "source.adapters.*", self._relocated_source)
+
+    def _relocated_source(self, reference: str) -> str:
+        """The search starts above this folder, whose own runs have the same names as any other study's."""
+        found = relocate(reference, self.path.resolve().parent)
+        if found != reference:
+            warnings.warn(f"the source {reference} is gone, so {found} is taken for it", CaftWarning, stacklevel=1)
+        return found
 
     def stored_study(self) -> Study | None:
         return self.study() if self.record_file.exists() else None

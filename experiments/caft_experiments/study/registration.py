@@ -5,6 +5,7 @@ This compares two studies. Each run and each direction is also held against its 
 
 from typing import Any
 
+from caft.environment.fingerprint import PROBLEMS_LABEL
 from caft.errors import CaftError
 from caft.runs.folder import is_run
 from caft.schema import differences
@@ -20,7 +21,10 @@ class OtherSettings(CaftError):
 
     @classmethod
     def listing(cls, what: str, changes: list[str]) -> "OtherSettings":
-        return cls("\n".join([f"{what} other settings:", *changes, "Put them back, or give another --out."]))
+        lines = [f"{what} other settings:", *changes, "Put them back, or give another --out."]
+        if any(PROBLEMS_LABEL in change for change in changes):
+            lines.append("If nothing was edited, see whether `problems(split)` walks a set or shuffles with no seed.")
+        return cls("\n".join(lines))
 
 
 def check_destination(folder: StudyFolder) -> None:
@@ -70,8 +74,7 @@ def with_arm(stored: Study, own: Study, arm: str) -> Study:
 def _changes(old: Study, new: Study, folder: StudyFolder, begun: list[str]) -> list[str]:
     """A setting is fixed once something that depends on it has been begun."""
     evaluated = sorted({run.arm for run in old.runs() if folder.run(*run).cells()})
-    recipes = with_targets(old.recipe_of(*run) for run in old.runs())
-    used_source = any(folder.direction(recipe.name).exists() for recipe in recipes if not isinstance(recipe, Given))
+    used_source = _has_used_its_source(old, folder)
     has_records = any(run.has_begun() for run in folder.all_runs())
 
     def fixed(study: Study) -> list[dict[str, Any]]:
@@ -85,6 +88,16 @@ def _changes(old: Study, new: Study, folder: StudyFolder, begun: list[str]) -> l
 
     changes = [line for was, now in zip(fixed(old), fixed(new), strict=True) for line in differences(was, now)]
     return list(dict.fromkeys(changes))
+
+
+def _has_used_its_source(study: Study, folder: StudyFolder) -> bool:
+    """A direction was made from the source if its file is there, or if a run has begun with it."""
+    for run in study.runs():
+        for recipe in with_targets([study.recipe_of(*run)]):
+            is_made = folder.direction(recipe.name).exists() or folder.run(*run).has_begun()
+            if is_made and not isinstance(recipe, Given):
+                return True
+    return False
 
 
 def _definition(study: Study, arm: str) -> dict[str, Any]:
