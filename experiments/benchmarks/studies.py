@@ -8,8 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
-FOUR_RUNS = ["seeds=[1, 2, 3, 4]", "arms={baseline={}}", "source={}", "training.steps=3", "evaluation.problems=16"]
-"""These overrides cut the `cpu` study down to four short runs."""
+FOUR_RUNS = ["seeds=[1, 2, 3, 4]", "arms={baseline={}}", "source={}"]
+"""These overrides leave four of the `cpu` study's baseline runs, each at its full length."""
 
 
 def quickstart(parent: Path) -> dict[str, float]:
