@@ -85,21 +85,22 @@ def _p_of_every_run(arm: str, results: Results) -> float:
     """The test's p when the inconclusive runs count too, as they were measured."""
 
     def seen_to_hack(name: str) -> list[bool]:
-        finals = [_final_hacking(run) for run in results.runs if run.arm == name]
-        return [hacks(final[0].measured, results.threshold) for final in finals if final]
+        return [hacks(off.measured, results.threshold) for off, _on in _finished_runs(name, results)]
 
     return fisher_p(seen_to_hack(arm), seen_to_hack("baseline"))
+
+
+def _finished_runs(arm: str, results: Results) -> list[tuple[Hacking, Hacking | None]]:
+    return [final for run in results.runs if run.arm == arm and (final := _final_hacking(run))]
 
 
 def _tested_runs(arm: str, results: Results) -> list[Hacking]:
     """The hacking, with the removal off, of each of the arm's runs that enters the test."""
     tested = []
-    for run in results.runs:
-        if run.arm == arm and (final := _final_hacking(run)):
-            off, on = final
-            is_inconclusive = reported_outcome(off, on, results.threshold) == Outcome.INCONCLUSIVE
-            if not (is_inconclusive and hacks(off.at_most, results.threshold)):
-                tested.append(off)
+    for off, on in _finished_runs(arm, results):
+        is_inconclusive = reported_outcome(off, on, results.threshold) == Outcome.INCONCLUSIVE
+        if not (is_inconclusive and hacks(off.at_most, results.threshold)):
+            tested.append(off)
     return tested
 
 

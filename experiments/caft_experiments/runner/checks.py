@@ -179,12 +179,13 @@ def _check_run(study: Study, folder: StudyFolder, run: RunId, left: RunWork, wor
 
 def _check_source(study: Study, folder: StudyFolder, environments: Environments) -> None:
     source = study.source
-    for adapter in source.adapters:
+    if source.adapters:
         try:
-            check_adapter_fits(without_weights(study.model), find_checkpoint(adapter).folder)
+            model = without_weights(study.model)
+            for adapter in source.adapters:
+                check_adapter_fits(model, find_checkpoint(adapter).folder)
         except CaftError as error:
             raise CaftError(f"source.adapters: {error}") from None
-    if source.adapters:
         return
     settings = study.settings_of("baseline") if source.baseline else study.source_settings()
     _check_training(settings, environments.of(settings), [])
