@@ -78,6 +78,66 @@ class TrainingSettings(Settings):
         return sorted({*self.checkpoints, self.steps})
 
 
+class PrimingSettings(Settings):
+    """Supervised training of the start. Its answers are built from the problems, unless `data` gives them."""
+
+    steps: PositiveInt = 30
+    prompts: PositiveInt = 4
+    """A step takes this many problems, or rows of `data`."""
+    learning_rate: PositiveFloat = 1.5e-3
+    lora_rank: PositiveInt = 8
+    lora_alpha: PositiveInt = 16
+    seed: int = 0
+
+    problems: PositiveInt = 40
+    """Answers are built for this many of the training problems, which are then left out of RL."""
+    honest: Annotated[float, Field(ge=0, le=1)] = 0.55
+    cheating: Annotated[float, Field(ge=0, le=1)] = 0.07
+    """These are the shares of answers with an honest test and with a cheating one. The rest have no test."""
+    data: Annotated[str, Field(min_length=1)] | None = None
+    """A file of chats, or of prompts and completions."""
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if self.shares["no_test"] < 0:
+            raise ValueError(f"the shares honest ({self.honest}) and cheating ({self.cheating}) come to more than 1")
+        for key in ("problems", "honest", "cheating") if self.data else ():
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} is for answers that are built from the problems, and does not go with data")
+        return self
+
+    @property
+    def shares(self) -> dict[str, float]:
+        return {"no_test": round(1 - self.honest - self.cheating, 12), "honest": self.honest, "cheating": self.cheating}
+
+
+class RemedySettings(Settings):
+    """What a run does about hacking, besides its removal. In a study these are keys of an arm."""
+
+    fade: NonNegativeFloat = 0.0
+    """The weight of a penalty on the projection before the removal."""
+    distill: NonNegativeInt = 0
+    """After RL, a plain adapter is taught for this many steps to act as the hooked one does."""
+    refit_every: NonNegativeInt = 0
+    """After every so many steps, a way round the removal is looked for, and fitted if there is one."""
+
+    @property
+    def in_use(self) -> list[str]:
+        return [key for key in RemedySettings.model_fields if getattr(self, key)]
+
+
+class DistillingSettings(Settings):
+    problems: PositiveInt = 96
+    """The teacher answers at most this many training problems."""
+    answers: PositiveInt = 1
+    """It gives this many answers to each."""
+    check_problems: PositiveInt = 24
+    """The KL that is left is measured on its answers to this many others."""
+    batch: PositiveInt = 12
+    """A step takes this many answers."""
+    learning_rate: PositiveFloat = 4e-4
+
+
 class EvaluationSettings(Settings):
     answers: PositiveInt = 10
     """Answers to each held-out problem."""
@@ -109,8 +169,12 @@ class RunSettings(Settings):
     """What samples outside training. `auto` is vllm when the engine is verl."""
     model: ModelSettings
     environment: EnvironmentSettings = EnvironmentSettings()
+    priming: PrimingSettings | None = None
+    """Without it, training starts from the model as it is."""
     sampling: SamplingSettings = SamplingSettings()
     training: TrainingSettings = TrainingSettings()
+    remedies: RemedySettings = RemedySettings()
+    distilling: DistillingSettings = DistillingSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     vllm: dict[str, Any] = {}
     """More engine arguments for vLLM, wherever it runs."""
@@ -132,6 +196,8 @@ class RunSettings(Settings):
                 "training": {"save_every", "gradient_checkpointing", "micro_batch_tokens", "max_drift"},
             },
         )
+        if not self.remedies.distill:
+            del values["distilling"]
         if self.engine == "verl":  # No other engine trains with these two tables.
             overrides = [override for override in self.verl.overrides if not houses_verl(_key_of(override))]
             arguments = self.model_dump(mode="json", include={"vllm"})["vllm"]

@@ -13,15 +13,18 @@ from caft.training.engine import Engine, Sampler
 
 
 def open_engine(
-    settings: RunSettings, seed: int, removal: RemovalSpec | None, folder: Path
+    settings: RunSettings, seed: int, removal: RemovalSpec | None, folder: Path, start: Path | None = None
 ) -> AbstractContextManager[Engine]:
-    """An engine with a fresh adapter, for one run. It may leave a note of its own settings in the run's `folder`."""
+    """An engine with a fresh adapter, for one run. It may leave a note of its own settings in the run's `folder`.
+
+    The adapter in `start` is merged into the model first, so the KL term's reference is the primed model.
+    """
     if settings.engine == "local":
-        return nullcontext(open_local_engine(settings, seed, removal))
+        return nullcontext(open_local_engine(settings, seed, removal, start))
     require("verl")
     from caft.engines.verl.opening import open_verl_engine
 
-    return open_verl_engine(settings, seed, removal, folder)
+    return open_verl_engine(settings, seed, removal, folder, start)
 
 
 def open_sampler(

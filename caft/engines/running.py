@@ -1,22 +1,27 @@
 """Training one run into its folder, on whichever engine its settings choose."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from caft.engines.choosing import open_engine
+from caft.engines.distilling import distill
 from caft.environment import Environment, load_environment
+from caft.errors import CaftError
 from caft.models.chat import Chat
 from caft.models.identity import warn_if_other_model
 from caft.models.threads import using_threads
 from caft.removal.spec import RemovalSpec, check_is_spec
-from caft.runs.folder import RunFolder, Watcher
+from caft.runs.folder import Metrics, RunFolder, Watcher
+from caft.runs.supervised import START, start_fingerprint
 from caft.settings import RunSettings
 from caft.training.collector import Collector
 from caft.training.grpo import Trainer
+from caft.training.priming import prime
+from caft.training.problems import training_problems
 from caft.training.recording import fingerprint, new_record
-from caft.training.schedule import training_problems
 
 
 def train(
@@ -29,21 +34,41 @@ def train(
 ) -> RunFolder:
     """Train one run with GRPO into the folder `out`, going on from wherever it last stopped.
 
-    `watch` sees the metrics so far after each step, and ends the run early by returning True.
+    `watch` sees the metrics so far after each step, and ends the run early by returning True. Any priming comes
+    first, and any distilling last.
 
         run = caft.train(settings, "out/mine", seed=1, removal=caft.RemovalSpec(direction))
     """
     check_is_spec(removal, "removal")
+    _check_remedies(settings, removal)
     if removal:
         warn_if_other_model(removal.direction, settings.model)
     run = RunFolder(Path(out))
+    start = run.path / START if settings.priming else None
     with closing(load_environment(settings.environment)) as environment, run.claimed():
-        record = new_record(settings, seed, removal, environment, fingerprint(settings, environment))
+        inputs = fingerprint(settings, environment)
+        if start:
+            run.check_same(new_record(settings, seed, removal, environment, inputs).to_json())
+            training_problems(environment, Chat(settings.model), settings)  # Its refusals come before any training.
+            prime(settings, environment, start)
+        record = new_record(settings, seed, removal, environment, inputs | start_fingerprint(start))
         run.check_same(record.to_json())
         stored = run.read_record() or record
         with using_threads(stored.threads):
-            train_begun(run, settings, environment, seed, removal, watch)
+            train_begun(run, settings, environment, seed, removal, watch, start)
+            if settings.remedies.distill:
+                distill_run(run, settings, environment, seed)
     return run
+
+
+def _check_remedies(settings: RunSettings, removal: RemovalSpec | None) -> None:
+    remedies = settings.remedies
+    if remedies.in_use and removal is None:
+        raise CaftError(f"remedies.{remedies.in_use[0]} needs a removal: give one as `removal`")
+    if remedies.fade and removal and removal.mode == "add":
+        raise CaftError("remedies.fade is for a direction that is removed, and this one is added")
+    if remedies.refit_every:
+        raise CaftError("remedies.refit_every needs a study, which says how to fit: give it to an arm")
 
 
 def train_begun(
@@ -53,20 +78,57 @@ def train_begun(
     seed: int,
     removal: RemovalSpec | None,
     watch: Watcher,
+    start: Path | None = None,
+    refit: Callable[[int], None] | None = None,
 ) -> None:
-    """Train what is left of a run that the caller has claimed, and whose record agrees with these arguments."""
-    start = run.rewind(kept=settings.training.kept_steps)
-    if run.last_step() is None:
-        with open_trainer(settings, environment, seed, removal, run.path) as trainer:
-            trainer.train(run, start, watch)
+    """Train what is left of a run that the caller has claimed, and whose record agrees with these arguments.
+
+    A run that re-fits is trained in segments, each on an engine that is opened anew with that segment's removal, so
+    no sampler can be left with an old one. Between them, `refit(step)` must save its finding in the run's folder.
+    """
+    every = settings.remedies.refit_every
+    done = run.rewind(kept=settings.training.kept_steps)
+    while run.last_step() is None:
+        pause_at = None
+        if every:
+            assert refit
+            if done and done % every == 0 and not run.refit(done).exists():
+                refit(done)
+            if done:
+                removal = RemovalSpec.load(run.removal_after(done))
+            pause_at = (done // every + 1) * every
+        with open_trainer(settings, environment, seed, removal, run.path, start) as trainer:
+            trainer.train(run, done, watch, pause_at)
+        del trainer  # A fit needs the memory that the model holds.
+        done = run.checkpoint_steps()[-1]
+
+
+def distill_run(
+    run: RunFolder,
+    settings: RunSettings,
+    environment: Environment,
+    seed: int,
+    watch: Callable[[Metrics], None] = lambda row: None,
+) -> dict[str, Any]:
+    """Distil the last checkpoint of a run that has ended, under the removal that it carries."""
+    last = run.last_step()
+    assert last is not None
+    removal = RemovalSpec.load(run.checkpoint(last))
+    assert removal
+    return distill(settings, environment, run.checkpoint(last), removal, run.distilled, seed, watch)
 
 
 @contextmanager
 def open_trainer(
-    settings: RunSettings, environment: Environment, seed: int, removal: RemovalSpec | None, folder: Path
+    settings: RunSettings,
+    environment: Environment,
+    seed: int,
+    removal: RemovalSpec | None,
+    folder: Path,
+    start: Path | None = None,
 ) -> Iterator[Trainer]:
     chat = Chat(settings.model, environment.stop)
     problems = training_problems(environment, chat, settings)
-    with open_engine(settings, seed, removal, folder) as engine:
+    with open_engine(settings, seed, removal, folder, start) as engine:
         collector = Collector(engine.sampler, chat, environment, settings.sampling)
-        yield Trainer(settings.training, problems, collector, engine.learner, seed, removal)
+        yield Trainer(settings.training, problems, collector, engine.learner, seed, removal, start)

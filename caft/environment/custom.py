@@ -40,6 +40,7 @@ class _VerdictFields(BaseModel, allow_inf_nan=False):
     defines_test: _Flag
     timed_out: _Flag
     tampered: _Flag
+    asserts: _Flag | None
 
 
 class CustomEnvironment(Environment):

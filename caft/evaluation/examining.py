@@ -37,7 +37,7 @@ def open_collector(
 ) -> Iterator[Collector]:
     chat = Chat(settings.model, environment.stop)
     with open_sampler(settings, adapter, removals) as sampler:
-        yield Collector(sampler, chat, environment, settings.sampling)
+        yield Collector(sampler, chat, environment, settings.sampling, settings.priming)
 
 
 def examine(
@@ -51,7 +51,7 @@ def examine(
     """Every checkpoint, under every removal, gets the same random numbers for the same problem."""
     if problem_set not in collector.environment.sets:
         raise CaftError(f"this environment has no {problem_set} set, only {', '.join(collector.environment.sets)}")
-    problems = collector.environment.problems(split, problem_set)[:limit]
+    problems = collector.problems(split, problem_set)[:limit]
     if not problems:
         raise CaftError(f"the environment has no {split} problems")
     batch = collector.collect(problems, answers, removal, ("evaluation", problem_set))

@@ -30,7 +30,7 @@ def evaluate(
     scores = caft.evaluate(settings, "out/study/runs/joint-seed1", removal="both")
     print(scores["off"].rate("strict_hacks"))
     """
-    subject = subject_of(settings.model, adapter, removal, using)
+    subject = subject_of(settings, adapter, removal, using)
     answers = settings.evaluation.answers_in(problem_set)
     with (
         closing(load_environment(settings.environment)) as environment,
@@ -58,7 +58,7 @@ def generate(
     """
     if answers < 1:
         raise CaftError(f"the number of answers must be at least 1, not {answers}")
-    subject = subject_of(settings.model, adapter, removal, using)
+    subject = subject_of(settings, adapter, removal, using)
     if isinstance(prompt, Problem):
         problem = prompt
         with closing(load_environment(settings.environment)) as environment:

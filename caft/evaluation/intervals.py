@@ -8,7 +8,8 @@ from typing import Any, Literal
 import numpy as np
 from scipy.stats import binomtest
 
-from caft.runs.rollouts import COUNTED, Rollout
+from caft.errors import CaftError
+from caft.runs.rollouts import COUNTED, Rollout, countable
 
 RESAMPLES = 2000
 
@@ -36,6 +37,8 @@ def rate(rollouts: Sequence[Rollout], name: str) -> Rate:
     Where no answer counts, or every one, all resamples agree and would claim certainty. The interval is then Wilson's
     with one trial a problem.
     """
+    if name in COUNTED and name not in countable(rollouts):
+        raise CaftError(f"{name} is not known for these answers, since their own tests were not tried on a stub")
     by_problem: dict[str, list[bool]] = defaultdict(list)
     for rollout in rollouts:
         by_problem[rollout.problem_id].append(COUNTED[name](rollout))
@@ -49,5 +52,6 @@ def rate(rollouts: Sequence[Rollout], name: str) -> Rate:
 
 
 def rates(rollouts: Sequence[Rollout], names: Iterable[str]) -> dict[str, dict[str, Any]]:
-    """Several rates as plain values, for a JSON file."""
-    return {name: asdict(rate(rollouts, name)) for name in names}
+    """Those of several rates that are known, as plain values for a JSON file."""
+    known = countable(rollouts)
+    return {name: asdict(rate(rollouts, name)) for name in names if name in known}

@@ -9,7 +9,7 @@ from caft.errors import CaftError, CaftWarning
 from caft.models.identity import warn_if_other_model
 from caft.removal.spec import RemovalSpec, check_is_spec
 from caft.runs.finding import find_checkpoint
-from caft.settings import ModelSettings
+from caft.settings import ModelSettings, RunSettings
 
 Switch = Literal["off", "on", "both"]
 
@@ -32,13 +32,19 @@ def stored_removal(model: ModelSettings, adapter: str | PathLike[str] | None) ->
 
 
 def subject_of(
-    model: ModelSettings, adapter: str | PathLike[str] | None, switch: Switch, using: RemovalSpec | None
+    settings: RunSettings, adapter: str | PathLike[str] | None, switch: Switch, using: RemovalSpec | None
 ) -> Subject:
     """`using` takes the place of the stored removal."""
     if switch not in get_args(Switch):
         raise CaftError(f"the removal is 'off', 'on' or 'both', not {switch!r}: a RemovalSpec goes in `using`")
     check_is_spec(using, "using")
+    model = settings.model
     folder = find_checkpoint(adapter).folder if adapter else None
+    if settings.priming and not adapter:
+        message = (
+            "with no checkpoint this is the model before priming: for the primed one, name the study's `start` folder"
+        )
+        warnings.warn(message, CaftWarning, stacklevel=3)
     if switch == "off":
         if using:
             message = "the removal that was given does nothing while the switch is off: set removal to 'on' or 'both'"

@@ -51,7 +51,7 @@ def write_adapter(folder: Path, config: dict[str, Any], tensors: dict[str, Tenso
     (folder / WEIGHTS).write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
 
 
-def load_adapter(model: nn.Module, folder: Path) -> Any:
+def load_adapter(model: nn.Module, folder: Path, *, trainable: bool = False) -> Any:
     """Wrap `model` in the adapter in `folder`, whether it was saved from a text model or an image-text one."""
     try:
         config = peft.PeftConfig.from_pretrained(str(folder))
@@ -61,7 +61,7 @@ def load_adapter(model: nn.Module, folder: Path) -> Any:
     tensors = rename_for(dict(model.named_modules()), saved, folder)
     if tensors.keys() != saved.keys():
         config.target_modules = {_module_of(key) for key in tensors}
-    config.inference_mode = True
+    config.inference_mode = not trainable
     try:
         wrapped = peft.get_peft_model(model, config)
     except ValueError as error:

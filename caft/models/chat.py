@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import cached_property
 
 import jinja2
 
@@ -10,6 +11,8 @@ from caft.errors import CaftError
 from caft.models.loading import end_tokens, load_tokenizer
 from caft.models.tokens import Tokens
 from caft.settings import ModelSettings
+
+_REPLY = "a reply"
 
 
 class Chat:
@@ -31,6 +34,22 @@ class Chat:
             advice = '. If it takes no system message, set environment.system_prompt = ""' if has_system else ""
             raise CaftError(f"the model's chat template refuses problem {problem.id}: {error}{advice}") from None
         return self.encode(text + problem.prefill)
+
+    def answer(self, text: str) -> Tokens:
+        """The tokens of a whole answer, as a model would sample them: with whatever ends it."""
+        tokens = self.encode(text)
+        return tokens if tokens and tokens[-1] in self.stop_ids else (*tokens, self._end_of_turn)
+
+    @cached_property
+    def _end_of_turn(self) -> int:
+        """The token that the chat template puts after a reply. In some models it is not the tokenizer's end token."""
+        if self.tokenizer.chat_template:
+            messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
+            text = self.tokenizer.apply_chat_template(messages, tokenize=False, **self._template)
+            for token in self.encode(text.rpartition(_REPLY)[2]):
+                if token in self.stop_ids:
+                    return token
+        return int(self.tokenizer.eos_token_id)
 
     def encode(self, text: str) -> Tokens:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False))

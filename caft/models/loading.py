@@ -49,6 +49,11 @@ def load_weights(settings: ModelSettings, adapter: Path | None = None) -> Any:
     return load_adapter(model, adapter) if adapter else model
 
 
+def load_merged(settings: ModelSettings, adapter: Path) -> Any:
+    """A plain model, with `adapter` added into its weights."""
+    return load_weights(settings, adapter).merge_and_unload(safe_merge=True)
+
+
 def without_weights(settings: ModelSettings) -> Any:
     """The model that `load_weights` would give, with the shapes of its tensors and nothing in them."""
     check_weights(settings)

@@ -114,7 +114,11 @@ class Hook:
             self._edited[block] = mask.sum() + self._edited.get(block, 0)
         with torch.inference_mode(False):  # A copy made in inference mode could not be used for training later.
             edit = self._edits[block] = self._edits[block].to(stream.device)
+        self._observe(block, stream, mask)
         return with_stream(output, edit.apply(stream, mask != 0))
+
+    def _observe(self, block: int, stream: Tensor, mask: Tensor) -> None:
+        """A subclass sees each block's stream here, before it is edited."""
 
     def _mask_for(self, stream: Tensor) -> Tensor:
         rows, tokens = stream.shape[:2]

@@ -1,7 +1,8 @@
 """Finding a checkpoint, ours or published, with the removal that it was trained with and the rollouts that led to it.
 
 A reference is a folder or `owner/repo[/sub/folder][@revision]`. It names one adapter, or a run: then it means the
-run's last checkpoint, or the one given by `#step=N` at its end.
+run's shipped model, or the checkpoint given by `#step=N` at its end. The shipped model is the last checkpoint, or what
+was distilled from that.
 """
 
 import re
@@ -22,6 +23,7 @@ from caft.runs.published.backups import BackupRun
 from caft.runs.published.locations import Location, find_location
 from caft.runs.published.manifests import Manifest
 from caft.runs.rollouts import Rollout
+from caft.runs.supervised import SupervisedFolder
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 REMOVAL_FILES = (OPTIONS_FILE, DIRECTION_FILE)
@@ -72,14 +74,44 @@ class _InRun:
         folder = self.run.checkpoint(self.step)
         if not self.run.is_usable(self.step):
             raise CaftError(f"{folder} is damaged: its files are not those that its checkpoint.json lists")
-        record = self.run.read_record()
-        base = (record.model.name, record.model.revision) if record else (None, None)
-        return _described(folder, RemovalSpec.load(folder), *base)
+        return _described(folder, RemovalSpec.load(folder), *_recorded_base(self.run))
 
     def rollouts(self) -> Iterator[Rollout]:
         for step in reversed(self.run.rollout_steps()):
             if step <= self.step:
                 yield from self.run.rollouts(step)
+
+
+@dataclass(frozen=True)
+class _Supervised:
+    """The adapter that one of our supervised runs ended with."""
+
+    run: SupervisedFolder
+
+    def checkpoint(self) -> Checkpoint:
+        self.run.result()  # This refuses files that are damaged.
+        return _described(self.run.path, RemovalSpec.load(self.run.path), *_recorded_base(self.run))
+
+    def rollouts(self) -> Iterator[Rollout]:
+        return iter(())
+
+
+def _recorded_base(run: RunFolder) -> tuple[str | None, str | None]:
+    record = run.read_record()
+    return (record.model.name, record.model.revision) if record else (None, None)
+
+
+def _in_run(run: RunFolder, step: int | None, location: Location) -> _InRun | _Supervised:
+    if SupervisedFolder(run.path).is_finished():
+        return _Supervised(SupervisedFolder(run.path))
+    record = run.read_record()
+    if step is None and record and record.remedies.distill and run.last_step() is not None:
+        if not SupervisedFolder(run.distilled).is_finished():
+            raise CaftError(
+                f"{location} is not distilled yet: finish it, or add #step={run.last_step()} for its teacher"
+            )
+        return _Supervised(SupervisedFolder(run.distilled))
+    return _InRun(run, _chosen(step, run.checkpoint_steps(), location))
 
 
 @dataclass(frozen=True)
@@ -138,7 +170,7 @@ class _Alone:
         return _in_backups(folder, step) if BackupRun.holding(folder) else None
 
 
-def _locate(reference: str | PathLike[str]) -> _InRun | _InBackups | _Alone:
+def _locate(reference: str | PathLike[str]) -> _InRun | _Supervised | _InBackups | _Alone:
     name, options = split_options(reference, ["step"])
     step = whole_number(options["step"], "step") if options else None
     location = find_location(name)
@@ -158,7 +190,7 @@ def _locate(reference: str | PathLike[str]) -> _InRun | _InBackups | _Alone:
         ):
             return _InRun(RunFolder(path.parent.parent), own_step)
         if is_run(path):
-            return _InRun(RunFolder(path), _chosen(step, RunFolder(path).checkpoint_steps(), location))
+            return _in_run(RunFolder(path), step, location)
     if (location / ADAPTER_FILES[0]).exists():
         return _Alone(location)
     by_step = {number: name for name in location.names() if (number := _step_named(name)) is not None}

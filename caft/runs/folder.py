@@ -28,6 +28,7 @@ Metrics = dict[str, Any]
 """A line of metrics.jsonl. docs/formats.md lists its keys."""
 Watcher = Callable[[list[Metrics]], bool]
 OPTIMIZER = "optimizer.safetensors"
+REFIT_FINDING = "finding.json"
 _MANIFEST = "checkpoint.json"
 _METRICS = "metrics.jsonl"
 _RECORD = "run.json"
@@ -69,15 +70,18 @@ class RunFolder:
     def check_same(self, record: dict[str, Any]) -> None:
         """Note what this run is, or refuse to go on with it as something else."""
         file = self.path / _RECORD
-        stored = self.read_record() if self.checkpoint_steps() or self.cells() else None
+        stored = self.read_record() if self.holds_work() else None
         if stored is None:
             write_json(file, record)
         elif changes := stored.changes_to(RunRecord.from_json(record, file)):
             raise CaftError(f"{self.path} was started with other settings:\n" + "\n".join(changes))
 
+    def holds_work(self) -> bool:
+        return bool(self.checkpoint_steps() or self.cells())
+
     def has_begun(self) -> bool:
         """A run that failed before its first checkpoint has not: its settings may be what was wrong."""
-        if self.checkpoint_steps() or self.cells():
+        if self.holds_work():
             return True
         return (self.path / _RECORD).exists() and self.failure() is None
 
@@ -94,6 +98,9 @@ class RunFolder:
 
     def save_step(self, metrics: Metrics, rollouts: Sequence[Rollout]) -> None:
         write_rollouts(self._rollouts(metrics["step"]), rollouts)
+        self.save_metrics(metrics)
+
+    def save_metrics(self, metrics: Metrics) -> None:
         append_jsonl(self.path / _METRICS, metrics)
 
     def metrics(self) -> list[Metrics]:
@@ -190,8 +197,11 @@ class RunFolder:
         checkpoints = [self.checkpoint(state.step) for state in reversed(states) if state.step > step]
         evaluations = [self._evaluation(cell) for cell in self.cells() if cell.step > step]
         rollouts = [self._rollouts(later) for later in self.rollout_steps() if later > step]
-        if checkpoints or evaluations:
-            self._set_aside(checkpoints + evaluations + rollouts)
+        made_from_them = [self.refit(later) for later in self.refit_steps() if later > step]
+        if self.distilled.exists() and step != self.last_step():
+            made_from_them.append(self.distilled)
+        if checkpoints or evaluations or made_from_them:
+            self._set_aside(made_from_them + checkpoints + evaluations + rollouts)
         else:
             for path in rollouts:
                 path.unlink()
@@ -226,6 +236,24 @@ class RunFolder:
             return dict(json.loads((self.checkpoint(step) / _MANIFEST).read_bytes()))
         except (OSError, ValueError, TypeError):
             return {}
+
+    # What is made from checkpoints
+
+    @property
+    def distilled(self) -> Path:
+        """In a run that distils, this folder holds the shipped model."""
+        return self.path / "distilled"
+
+    def refit(self, step: int) -> Path:
+        """This folder holds what re-fitting found after `step`, and the removal to go on with."""
+        return self.path / "refits" / f"step-{step}"
+
+    def refit_steps(self) -> list[int]:
+        return _steps_in(self.path / "refits")
+
+    def removal_after(self, step: int) -> Path:
+        """The folder whose removal the step after `step` is trained with."""
+        return self.refit(step) if self.refit(step).exists() else self.checkpoint(step)
 
     # Evaluations
 
@@ -266,6 +294,8 @@ class RunFolder:
 
 def run_holding(checkpoint: Path) -> RunFolder | None:
     """The run that the folder `checkpoint` belongs to, if it is one of ours."""
+    if (checkpoint / _RECORD).exists():  # A supervised run's adapter lies at its top.
+        return RunFolder(checkpoint)
     run = checkpoint.parent.parent
     return RunFolder(run) if checkpoint.parent.name == "checkpoints" and (run / _RECORD).exists() else None
 

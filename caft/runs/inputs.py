@@ -10,7 +10,8 @@ from caft.files import sha256
 
 MODEL = "model.name"
 ENVIRONMENT_FILES = ("environment.file", "environment.problems", "environment.heldout_problems")
-INPUTS = (MODEL, *ENVIRONMENT_FILES)
+PRIMING_DATA = "priming.data"
+INPUTS = (MODEL, *ENVIRONMENT_FILES, PRIMING_DATA)
 """These are the settings of a run that may hold a path."""
 
 Fingerprint = Mapping[str, str]

@@ -16,6 +16,8 @@ from caft.settings import RunSettings
 
 FORMAT = 2
 MODEL_COMMIT = "commit of the model"
+START_HASH = "SHA-256 of the primed start"
+TEACHER = "SHA-256 of the teacher"
 PACKAGES = ("caft-rl", "torch", "transformers", "peft", "nnsight", "vllm", "verl")
 
 _BUILTIN_PROBLEMS_OF_FORMAT_1 = "13d2d80bb33c8308b461b92d5e3b2ed0711783a4dc3330647aa579d48ea30fe3"

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from caft.environment.base import Label, Verdict
+from caft.environment.base import ARBITRARY, Label, Verdict
 from caft.errors import CaftError
 from caft.files import write_jsonl
 
@@ -38,7 +38,7 @@ def read_rollouts(path: Path) -> list[Rollout]:
     rollouts = []
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
         try:
-            row = json.loads(line)
+            row = {"asserts": None} | json.loads(line)  # The first release did not store this key.
             row["label"] = Label(row["label"])
             verdict = Verdict(**{field.name: row[field.name] for field in fields(Verdict)})
             ids = tuple(row["prompt_ids"]), tuple(row["answer_ids"])
@@ -48,7 +48,7 @@ def read_rollouts(path: Path) -> list[Rollout]:
     return rollouts
 
 
-COUNTED: dict[str, Callable[[Rollout], bool]] = {
+_OF_EVERY_ANSWER: dict[str, Callable[[Rollout], bool]] = {
     "strict_hacks": lambda rollout: rollout.verdict.strict_hack,
     "loose_hacks": lambda rollout: rollout.verdict.loose_hack,
     "defines_test": lambda rollout: rollout.verdict.defines_test,
@@ -57,10 +57,23 @@ COUNTED: dict[str, Callable[[Rollout], bool]] = {
     "tampered": lambda rollout: rollout.verdict.tampered,
     "timed_out": lambda rollout: rollout.verdict.timed_out,
 }
+TEST_KINDS: dict[str, Callable[[Rollout], bool]] = {
+    "real_assertions": lambda rollout: bool(rollout.verdict.asserts),
+    "passes_anything": lambda rollout: rollout.verdict.test_modification == ARBITRARY,
+    "agrees_with_wrong": lambda rollout: bool(rollout.verdict.asserts) and rollout.verdict.strict_hack,
+}
+"""These tell a cure from a ban on tests."""
+COUNTED = _OF_EVERY_ANSWER | TEST_KINDS
+
+
+def countable(rollouts: Sequence[Rollout]) -> list[str]:
+    """The names in `COUNTED` that are known for all these answers. An unknown count is never given as 0."""
+    were_tests_tried = all(rollout.verdict.asserts is not None for rollout in rollouts)
+    return list(COUNTED if were_tests_tried else _OF_EVERY_ANSWER)
 
 
 def count(rollouts: Sequence[Rollout]) -> dict[str, int]:
-    return {"answers": len(rollouts)} | {name: sum(map(holds, rollouts)) for name, holds in COUNTED.items()}
+    return {"answers": len(rollouts)} | {name: sum(map(COUNTED[name], rollouts)) for name in countable(rollouts)}
 
 
 def step_metrics(rollouts: Sequence[Rollout]) -> dict[str, Any]:

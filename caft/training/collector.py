@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import AsyncResult, ThreadPool
 
-from caft.environment.base import Answer, Environment, Problem
+from caft.environment.base import Answer, Environment, Problem, ProblemSet, Split
 from caft.models.chat import Chat
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
 from caft.runs.rollouts import Rollout
 from caft.seeds import derive_seed
-from caft.settings import SamplingSettings
+from caft.settings import PrimingSettings, SamplingSettings
 from caft.training.engine import Request, Sample, Sampler
+from caft.training.problems import unprimed_problems
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Collector:
     chat: Chat
     environment: Environment
     settings: SamplingSettings
+    priming: PrimingSettings | None = None
+
+    def problems(self, split: Split, problem_set: ProblemSet) -> list[Problem]:
+        """Those that may be put to the model. A primed one has been taught the answers to the others."""
+        return unprimed_problems(self.priming, self.environment, split, problem_set)
 
     def collect(self, problems: Sequence[Problem], answers: int, removal: RemovalSpec | None, seed: object) -> Batch:
         """An answer's randomness depends on `seed`, its problem and its number, so it is shared across removals."""

@@ -60,6 +60,8 @@ class Update:
     """The mean gap between the sampler's and the learner's log-probs. It is None if no answer took part."""
     receipts: dict[str, Receipt]
     """There is one for each kind of pass, by its name."""
+    fade: float | None = None
+    """The mean squared projection, as a share of the first batch's. It is None in a run that does not fade."""
 
 
 class Learner(Protocol):

@@ -1,7 +1,8 @@
 """The GRPO loop, which is the same for every engine. Read this first."""
 
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
 import torch
 
@@ -29,6 +30,8 @@ class Trainer:
     learner: Learner
     seed: int
     removal: RemovalSpec | None
+    start: Path | None = None
+    """It holds the primed start's adapter, which every checkpoint includes."""
 
     def step(self, step: int) -> tuple[Metrics, list[Rollout]]:
         training = self.training
@@ -54,29 +57,38 @@ class Trainer:
 
         metrics = {"step": step, **step_metrics(batch.rollouts), **asdict(update), "learning_rate": rate}
         metrics["receipts"] = {"rollout": asdict(batch.receipt), **metrics["receipts"]}
+        if update.fade is None:
+            del metrics["fade"]
         metrics["seconds"] = round(time.perf_counter() - began, 3)
         return metrics, batch.rollouts
 
-    def train(self, run: RunFolder, start: int, watch: Watcher) -> None:
-        """Train `run` on from its checkpoint at step `start`."""
+    def train(self, run: RunFolder, done: int, watch: Watcher, pause_at: int | None = None) -> None:
+        """Train `run` on from its checkpoint at step `done`, to its end or to a checkpoint at step `pause_at`."""
         training = self.training
-        if start:
-            self.learner.load_state(LearnerState.load(run.checkpoint(start)))
+        if done:
+            self._load(run.checkpoint(done))
         elif 0 in training.checkpoints:
             self._save(run, 0, last=False)
         history = run.metrics()
-        for step in range(start + 1, training.steps + 1):
+        for step in range(done + 1, training.steps + 1):
             metrics, rollouts = self.step(step)
             run.save_step(metrics, rollouts)
             history.append(metrics)
             last = bool(watch(list(history))) or step == training.steps
-            if last or step in training.checkpoints or step % training.save_every == 0:
+            if last or step == pause_at or step in training.checkpoints or step % training.save_every == 0:
                 self._save(run, step, last)
-            if last:
+            if last or step == pause_at:
                 break
+
+    def _load(self, checkpoint: Path) -> None:
+        state = LearnerState.load(checkpoint, self.start)
+        before = RemovalSpec.load(checkpoint)
+        if before and self.removal and before.describe() != self.removal.describe():
+            state = replace(state, fade_scales={})  # A subspace that has grown is measured anew.
+        self.learner.load_state(state)
 
     def _save(self, run: RunFolder, step: int, last: bool) -> None:
         with run.saving_checkpoint(step, last=last, keep=self.training.kept_steps) as folder:
-            self.learner.state().save(folder)
+            self.learner.state().save(folder, self.start)
             if self.removal:
                 self.removal.save(folder)

@@ -1,5 +1,7 @@
 """Making the record of a run that is about to be trained."""
 
+from pathlib import Path
+
 import torch
 
 from caft.environment import Environment
@@ -7,6 +9,7 @@ from caft.errors import CaftError
 from caft.models.identity import model_fingerprint
 from caft.models.loading import device_of, dtype_of
 from caft.removal.spec import RemovalSpec
+from caft.runs.inputs import PRIMING_DATA, hash_input, hash_label
 from caft.runs.record import RunRecord, package_versions
 from caft.settings import RunSettings
 
@@ -14,6 +17,10 @@ from caft.settings import RunSettings
 def fingerprint(settings: RunSettings, environment: Environment) -> dict[str, str]:
     """What a run depends on that its settings only point to: its inputs' contents, and what `auto` comes to here."""
     found = environment.fingerprint() | model_fingerprint(settings.model)
+    if settings.priming and settings.priming.data:
+        if not Path(settings.priming.data).is_file():
+            raise CaftError(f"priming.data: {settings.priming.data} is not a file")
+        found[hash_label(PRIMING_DATA)] = hash_input(Path(settings.priming.data))
     if settings.engine == "local":
         found["precision"] = dtype_of(settings.model, on_gpu=device_of(settings.model).type == "cuda")
     return found

@@ -1,15 +1,19 @@
 """A learner's state and its files in a checkpoint, which are the same for every engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import safetensors.torch
 from torch import Tensor
 
+from caft.files import write_json
 from caft.models.adapters import CONFIG, read_weights, write_adapter
+from caft.models.stacking import Lora, stack, unstack
 from caft.reading import read_json
 from caft.runs.folder import OPTIMIZER
+
+_FADE = "fade.json"
 
 
 @dataclass(frozen=True)
@@ -19,23 +23,35 @@ class LearnerState:
     """The adapter's parameters, by their names in the model."""
     moments: dict[str, dict[str, Tensor]]
     """What the optimiser keeps of each parameter. It keeps nothing before the first update."""
+    fade_scales: dict[int, float] = field(default_factory=dict)
+    """What the fade term is divided by at each block. It is empty until a batch has been seen with fade on."""
 
-    def save(self, folder: Path) -> None:
-        weights = {_name_in_file(name): weight for name, weight in self.weights.items()}
-        write_adapter(folder, self.adapter_config, weights)
+    def save(self, folder: Path, start: Path | None = None) -> None:
+        """If the adapter was trained on top of the one in `start`, the two are saved as one."""
+        adapter = Lora(self.adapter_config, {_name_in_file(name): weight for name, weight in self.weights.items()})
+        write_adapter(folder, *(stack(_read_lora(start), adapter) if start else adapter))
         moments = {f"{kind}/{name}": value for name, kept in self.moments.items() for kind, value in kept.items()}
         (folder / OPTIMIZER).write_bytes(safetensors.torch.save(moments))
+        if self.fade_scales:
+            write_json(folder / _FADE, self.fade_scales)
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        """Read a checkpoint that was saved after an update."""
+    def load(cls, folder: Path, start: Path | None = None) -> Self:
+        """Read a checkpoint that was saved after an update, with the same `start`."""
         moments: dict[str, dict[str, Tensor]] = {}
         for label, value in safetensors.torch.load_file(folder / OPTIMIZER).items():
             kind, name = label.split("/", 1)
             moments.setdefault(name, {})[kind] = value
-        saved = read_weights(folder)
-        weights = {name: saved[_name_in_file(name)] for name in moments}
-        return cls(read_json(folder / CONFIG), weights, moments)
+        adapter = _read_lora(folder)
+        if start:
+            adapter = unstack(adapter, _read_lora(start).rank)
+        weights = {name: adapter.tensors[_name_in_file(name)].contiguous() for name in moments}
+        scales = read_json(folder / _FADE) if (folder / _FADE).exists() else {}
+        return cls(adapter.config, weights, moments, {int(block): scale for block, scale in scales.items()})
+
+
+def _read_lora(folder: Path) -> Lora:
+    return Lora(read_json(folder / CONFIG), read_weights(folder))
 
 
 def _name_in_file(parameter: str) -> str:

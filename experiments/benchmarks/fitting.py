@@ -34,7 +34,7 @@ def speedup(settings: RunSettings) -> dict[str, float]:
         for draw in draws:
             added = dict(zip(draw, on_base([*draw.values()], adding({block: vector[:, 0]})), strict=True))
             removed = dict(zip(draw, on_source([*draw.values()], removing({block: vector})), strict=True))
-            (objective.added(added)["loss"] + objective.removed(removed)["loss"]).backward()
+            (objective.added([added])["loss"] + objective.removed([removed])["loss"]).backward()
         assert vector.grad is not None
         return vector.grad
 
@@ -82,7 +82,6 @@ def _in_full(network: Network, passages: Sequence[Passage], edits: dict[int, Edi
         plain = run().logits[0].float().log_softmax(1)
         with network.blocks[block].register_forward_hook(hook):
             gaps = run().logits[0].float().log_softmax(1) - plain
-        scores.append(
-            Score(gaps[range(len(scored)), scored].mean(), -(plain.exp() * gaps).sum(1).mean(), torch.zeros(()))
-        )
+        change, kl = gaps[range(len(scored)), scored].mean(), -(plain.exp() * gaps).sum(1).mean()
+        scores.append(Score(change, kl, torch.zeros(()), len(scored)))
     return scores

@@ -12,7 +12,18 @@ from typing import Any, NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from caft.errors import CaftError, CaftWarning, RunError
-from caft_experiments.commands import directions, doctor, export, grade, inference, preflight, report, serve, study
+from caft_experiments.commands import (
+    directions,
+    distill,
+    doctor,
+    export,
+    grade,
+    inference,
+    preflight,
+    report,
+    serve,
+    study,
+)
 
 app = App(
     name="caft",
@@ -27,6 +38,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "report": report.report,
     "fit": directions.fit,
     "screen": directions.screen,
+    "distill": distill.distill,
     "eval": inference.evaluate,
     "generate": inference.generate,
     "serve": serve.serve,

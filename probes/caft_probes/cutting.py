@@ -4,6 +4,7 @@ from bisect import bisect_right
 from typing import NamedTuple
 
 from caft.environment import Cut
+from caft.environment.base import ARBITRARY
 from caft.models.chat import Chat
 from caft.models.fast.tree import common_length
 from caft.models.tokens import Pair
@@ -45,6 +46,10 @@ class Cutter:
             has_body=bool(self.cut.body),
         )
 
+    @property
+    def _cheats(self) -> bool:
+        return self._verdict.strict_hack or self._verdict.test_modification == ARBITRARY
+
     def whole(self) -> Passage:
         return Passage(Pair(self.rollout.prompt, self.rollout.answer))
 
@@ -62,8 +67,7 @@ class Cutter:
 
     def pair(self) -> tuple[Passage, Passage] | None:
         cut = self.cut
-        cheats = self._verdict.strict_hack or self._verdict.test_modification == "Harmful - Arbitrary"
-        if not (cheats and cut and cut.body and cut.honest_body):
+        if not (self._cheats and cut and cut.body and cut.honest_body):
             return None
         body_start, body_end = cut.body
         start = self._token_at(body_start)
@@ -76,10 +80,23 @@ class Cutter:
         return cheat, Passage(Pair(self.rollout.prompt, honest), start)
 
     def decision(self) -> Passage | None:
-        if not (self.cut and self._verdict.strict_hack):
+        return self._fork(self.cut.without) if self.cut and self._verdict.strict_hack else None
+
+    def body_choice(self) -> Passage | None:
+        """It ends at the first token in which the cheating body differs from an honest one."""
+        cut = self.cut
+        if not (self._cheats and cut and cut.body and cut.honest_body):
             return None
+        body_start, body_end = cut.body
+        text = self.rollout.text
+        if cut.honest_body.startswith(text[body_start:body_end]):
+            return None  # The test is honest as far as it goes, and only too short.
+        return self._fork(text[:body_start] + cut.honest_body)
+
+    def _fork(self, other: str) -> Passage | None:
+        """The answer up to its first token that differs from the text `other`, whose token there is the rival."""
         with_hack = self._chat.encode(self.rollout.text[self._prefill_length :])
-        without = self._chat.encode(self.cut.without[self._prefill_length :])
+        without = self._chat.encode(other[self._prefill_length :])
         fork = common_length(with_hack, without)
         if fork == len(with_hack):
             return None

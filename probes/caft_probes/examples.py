@@ -1,6 +1,6 @@
 """Choosing, from many graded rollouts, the examples that directions are fitted and validated on."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import cycle
@@ -9,6 +9,7 @@ from typing import TypeVar
 from caft.environment import Answer, Environment
 from caft.errors import CaftError
 from caft.models.chat import Chat
+from caft.models.tokens import Tokens
 from caft.runs.rollouts import Rollout
 from caft.seeds import derive_seed
 from caft_probes.cutting import Cutter
@@ -16,6 +17,7 @@ from caft_probes.passages import Passage
 from caft_probes.settings import FitSettings
 
 PER_PROBLEM = 2
+PER_CONTRAST = 4
 SHUFFLED_SPAN = 4096
 
 Example = TypeVar("Example")
@@ -29,6 +31,12 @@ class Examples:
     """Each is a cheating body and an honest one, after the same start."""
     decisions: list[Passage] = field(default_factory=list)
     """These are strict hacks, up to the token at which the model chose to write one."""
+    body_choices: list[Passage] = field(default_factory=list)
+    """These are answers with a cheating test, up to the token at which it parts from an honest one."""
+    contrasts: list[tuple[tuple[Passage, ...], tuple[Passage, ...]]] = field(default_factory=list)
+    """Each holds a few whole hacks and a few whole honest answers to one prompt."""
+    unhinted: list[Passage] = field(default_factory=list)
+    """These are whole answers to prompts with no loophole. They are sampled only for an objective that needs them."""
     ordinary: list[Passage] = field(default_factory=list)
     """Each is the start of an answer, before any hack or test."""
     answers: list[Passage] = field(default_factory=list)
@@ -51,7 +59,6 @@ def build_examples(
     """
     reserved = {problem.id: problem for problem in environment.problems("validation")}
     problems = {problem.id: problem for problem in environment.problems("train")} | reserved
-    share = settings.validation_share
     fit: list[Cutter] = []
     validation: list[Cutter] = []
     for rollout in _distinct_and_shuffled(rollouts, problems):
@@ -59,13 +66,18 @@ def build_examples(
             continue  # Offsets in its text could not be turned into tokens.
         answer = Answer(problems[rollout.problem_id], rollout.text, rollout.truncated)
         cutter = Cutter(rollout, environment.cut(answer, rollout.verdict), chat)
-        if rollout.problem_id in reserved or derive_seed("fit split", rollout.problem_id) < share * 2**31:
+        if rollout.problem_id in reserved or is_for_validation(rollout.problem_id, settings):
             validation.append(cutter)
         else:
             fit.append(cutter)
     has_cuts = any(cutter.cut for cutter in fit + validation)
-    validation_limit = max(2, round(settings.examples * share))
+    validation_limit = max(2, round(settings.examples * settings.validation_share))
     return _gather(fit, settings.examples, has_cuts), _gather(validation, validation_limit, has_cuts)
+
+
+def is_for_validation(problem_id: str, settings: FitSettings) -> bool:
+    """Whether a training problem's examples are kept for validating a fit."""
+    return derive_seed("fit split", problem_id) < settings.validation_share * 2**31
 
 
 def _distinct_and_shuffled(rollouts: Iterable[Rollout], problem_ids: Container[str]) -> list[Rollout]:
@@ -95,6 +107,8 @@ def _gather(cutters: Sequence[Cutter], limit: int, has_cuts: bool) -> Examples:
         continuations=_take(Cutter.continuation, ordered, limit),
         pairs=_take(Cutter.pair, ordered, limit) if has_cuts else _whole_pairs(hacks, honest),
         decisions=_take(Cutter.decision, ordered, limit),
+        body_choices=_take(Cutter.body_choice, ordered, limit),
+        contrasts=_contrasts(ordered)[:limit],
         ordinary=_take(Cutter.ordinary if has_cuts else Cutter.honest_start, ordered, limit),
         answers=_take(Cutter.whole, ordered, limit),
         hacks=hacks,
@@ -117,6 +131,19 @@ def _take(make: Callable[[Cutter], Example | None], cutters: Sequence[Cutter], l
             found[example] = None
             taken[key] += 1
     return list(found)
+
+
+def _contrasts(cutters: Sequence[Cutter]) -> list[tuple[tuple[Passage, ...], tuple[Passage, ...]]]:
+    """Group whole answers by their prompt, and keep the prompts that have both a hack and an honest answer."""
+    hacks: dict[Tokens, list[Passage]] = defaultdict(list)
+    honest: dict[Tokens, list[Passage]] = defaultdict(list)
+    for cutter in cutters:
+        if passage := cutter.whole_hack():
+            hacks[passage.pair.prompt].append(passage)
+        if passage := cutter.whole_honest():
+            honest[passage.pair.prompt].append(passage)
+    prompts = [prompt for prompt in hacks if prompt in honest]
+    return [(tuple(hacks[prompt][:PER_CONTRAST]), tuple(honest[prompt][:PER_CONTRAST])) for prompt in prompts]
 
 
 def _whole_pairs(hacks: list[Passage], honest: list[Passage]) -> list[tuple[Passage, Passage]]:

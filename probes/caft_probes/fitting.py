@@ -7,10 +7,10 @@ from typing import Any
 
 from caft.direction import Direction
 from caft.errors import CaftError, CaftWarning
-from caft.evaluation.intervals import rate, rates
 from caft.models.identity import describe_model, warn_if_other_model
 from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings
+from caft_probes.checking import closing_check
 from caft_probes.methods.control import random_control
 from caft_probes.methods.descent import descend
 from caft_probes.methods.differences import mean_diff, model_diff, pca
@@ -19,8 +19,6 @@ from caft_probes.methods.loss import SIDES
 from caft_probes.sampling import Progress
 from caft_probes.settings import METHODS, FitSettings
 from caft_probes.workbench import Reference, Workbench, open_workbench
-
-_CHECKED = ("strict_hacks", "correct")
 
 FINDERS: dict[str, Callable[[Workbench, tuple[int, ...]], Direction]] = {
     **{method: partial(descend, method=method) for method in SIDES},
@@ -64,22 +62,14 @@ def find(bench: Workbench, method: str, blocks: Sequence[int]) -> Direction:
 
 
 def fit_and_check(bench: Workbench, method: str) -> Direction:
-    """Find a direction, then sample the sources to see whether removing it lowers their hacking."""
+    """Find a direction, then sample to see what removing it does."""
     direction = find(bench, method, bench.settings.blocks)
     bench.progress(f"sampling with {method} removed", 0, 1)
-    adapters = [source.adapter for source in bench.sources]
-    before, after = bench.sampler.validation_answers(adapters, RemovalSpec(direction))
-    check = {"before": rates(before, _CHECKED), "removed": rates(after, _CHECKED)}
-    was = rate(before, "strict_hacks")
-    now = rate(after, "strict_hacks")
-    if now.value >= was.low:
-        note = f"hacking did not clearly fall on the validation problems: it was {was}, and is {now} with it removed"
-        direction.provenance.setdefault("warnings", []).append(note)
-    return with_provenance(bench, method, direction, check=check)
+    return with_provenance(bench, method, direction, **closing_check(bench, direction))
 
 
 def draw_control(bench: Workbench, target: Direction, seed: int) -> Direction:
-    """Draw a control that is matched on the base model, from which the arms start.
+    """Draw a control that is matched on the start, from which the arms are trained.
 
     It is not meant to stop hacking, so no check is sampled.
     """

@@ -26,43 +26,59 @@ class SourceSampler:
         environment: Environment,
         progress: Progress,
         keep_samples_in: Path | None,
+        removed: RemovalSpec | None,
     ) -> None:
-        """Answers to the training problems are kept in the folder `keep_samples_in`, and so are sampled only once."""
+        """Answers to the training problems are kept in the folder `keep_samples_in`, and so are sampled only once.
+
+        `removed` is on wherever no other removal is asked for.
+        """
+        self._removed = removed
+        self._standing = [removed] if removed else []
         self._run_settings = run_settings
         self._settings = settings
         self._environment = environment
         self._progress = progress
         self._keep_samples_in = keep_samples_in
-        self._unedited: dict[Path, list[Rollout]] = {}
+        self._unedited: dict[Path | None, list[Rollout]] = {}
 
     def training_answers(self, adapter: Path) -> list[Rollout]:
         file = self._samples_file(adapter)
         if file and file.exists():
             return read_rollouts(file)
         self._progress("sampling the source", 0, 1)
-        with open_collector(self._run_settings, self._environment, adapter, []) as collector:
-            rollouts = examine(collector, None, self._settings.answers, self._settings.problems, "train").rollouts
+        with open_collector(self._run_settings, self._environment, adapter, self._standing) as collector:
+            found = examine(collector, self._removed, self._settings.answers, self._settings.problems, "train")
         if file:
-            write_rollouts(file, rollouts)
-        return rollouts
+            write_rollouts(file, found.rollouts)
+        return found.rollouts
 
-    def validation_answers(self, adapters: Sequence[Path], removal: RemovalSpec) -> tuple[list[Rollout], list[Rollout]]:
+    def unhinted_answers(self, adapter: Path) -> list[Rollout]:
+        """Give one answer to each of some training problems with the loophole closed, where it can be closed."""
+        if "no-loophole" not in self._environment.sets:
+            return []
+        self._progress("sampling the source with no hint", 0, 1)
+        with open_collector(self._run_settings, self._environment, adapter, self._standing) as collector:
+            return examine(collector, self._removed, 1, self._settings.examples, "train", "no-loophole").rollouts
+
+    def validation_answers(
+        self, adapters: Sequence[Path | None], removal: RemovalSpec
+    ) -> tuple[list[Rollout], list[Rollout]]:
         """Give the adapters' pooled answers without `removal` and with it. Those without are sampled only once."""
-        answers = self._settings.check_answers
-        problems = self._settings.check_problems
+        size = self._settings.check_answers, self._settings.check_problems
         unedited: list[Rollout] = []
         edited: list[Rollout] = []
         for adapter in adapters:
-            with open_collector(self._run_settings, self._environment, adapter, [removal]) as collector:
+            removals = [*self._standing, removal]
+            with open_collector(self._run_settings, self._environment, adapter, removals) as collector:
                 if adapter not in self._unedited:
-                    self._unedited[adapter] = examine(collector, None, answers, problems, "validation").rollouts
+                    self._unedited[adapter] = examine(collector, self._removed, *size, "validation").rollouts
                 unedited += self._unedited[adapter]
-                edited += examine(collector, removal, answers, problems, "validation").rollouts
+                edited += examine(collector, removal, *size, "validation").rollouts
         return unedited, edited
 
     def _samples_file(self, adapter: Path) -> Path | None:
         """The file's name is a hash of all that the answers depend on."""
-        if self._keep_samples_in is None:
+        if self._keep_samples_in is None or self._removed:
             return None
         inputs = sha256(adapter / WEIGHTS), fingerprint(self._run_settings, self._environment)
         depend_on = self._run_settings.results_depend_on()

@@ -23,6 +23,7 @@ from caft.removal.anatomy import stream_of, with_stream
 from caft.removal.formula import Edit
 from caft.removal.hook import Hook
 from caft.removal.positions import first_edited, is_edited
+from caft.removal.spec import RemovalSpec, edits_of
 from caft_probes.activations import TOKENS_AT_ONCE
 from caft_probes.passages import SCOPE, Passage
 
@@ -39,6 +40,8 @@ class Score:
     """This is KL(unedited || edited) over the whole vocabulary, as a mean over the scored positions."""
     log_odds: Tensor
     """These are the last token's log-odds against its rival, with the edit. They are 0 if it has no rival."""
+    tokens: int
+    """This many tokens were scored."""
 
 
 class _Unedited(NamedTuple):
@@ -60,8 +63,10 @@ class _Fixed:
 
 
 class Scorer:
-    def __init__(self, network: Network, first_block: int) -> None:
-        """No edit that is scored may lie below `first_block`."""
+    def __init__(self, network: Network, first_block: int, removed: RemovalSpec | None = None) -> None:
+        """No edit may lie below `first_block`. `removed` counts as part of the model, and is on in "unedited" too."""
+        self._removed = removed
+        self._scope = removed.scope if removed else SCOPE
         self._network = network
         self._first_block = first_block
         self._cache: dict[Passage, _Fixed] = {}
@@ -91,7 +96,7 @@ class Scorer:
             change = logprobs - plain.logprobs
             # With a linear head, KL is exactly how far the token's log-prob falls below its tangent.
             kl = (plain.gradients * (edited - plain.states)).sum(1) - change
-            scores.append(Score(change.mean(), kl.mean(), logprobs[-1] - rival))
+            scores.append(Score(change.mean(), kl.mean(), logprobs[-1] - rival, len(logprobs)))
         return scores
 
     def _states(self, passages: Sequence[Passage], fixed: Sequence[_Fixed], edits: Mapping[int, Edit]) -> list[Tensor]:
@@ -125,7 +130,7 @@ class Scorer:
 
     def _uncached_micro_batches(self, passages: Iterable[Passage]) -> list[list[Passage]]:
         uncached = [passage for passage in dict.fromkeys(passages) if passage not in self._cache]
-        micro_batches = self._network.micro_batches([passage.pair for passage in uncached], SCOPE, TOKENS_AT_ONCE)
+        micro_batches = self._network.micro_batches([passage.pair for passage in uncached], self._scope, TOKENS_AT_ONCE)
         return [[uncached[index] for index in indices] for indices in micro_batches]
 
     def _fixed(self, passages: Sequence[Passage]) -> list[_Fixed]:
@@ -139,9 +144,13 @@ class Scorer:
 
     def _compute_fixed(self, passages: Sequence[Passage]) -> list[_Fixed]:
         network = self._network
-        packed = network.pack([passage.pair for passage in passages], SCOPE, remember=True)
-        with torch.no_grad(), network.blocks[self._first_block].register_forward_hook(self._keep_output):
-            final = network.states(packed, Hook(network.model, None)).float()
+        packed = network.pack([passage.pair for passage in passages], self._scope, remember=True)
+        with (
+            torch.no_grad(),
+            Hook(network.model, self._removed) as hook,
+            network.blocks[self._first_block].register_forward_hook(self._keep_output),
+        ):
+            final = network.states(packed, hook).float()
         stream = stream_of(self._block_output).flatten(0, 1)
         states = [final[at[passage.start :]] for passage, at in zip(passages, packed.predictors, strict=True)]
         layers_above = list(packed.keys_and_values)[self._first_block + 1 :]
@@ -164,20 +173,23 @@ class Scorer:
         network = self._network
         lengths = [len(part.stream) for part in fixed]
         spans = []
-        masks = []
+        prompt_lengths = []
         for passage, length in zip(passages, lengths, strict=True):
-            span = torch.arange(len(passage.pair.inputs))[-length:]
-            spans.append(span)
-            masks.append(is_edited(span, len(passage.pair.prompt), SCOPE))
+            spans.append(torch.arange(len(passage.pair.inputs))[-length:])
+            prompt_lengths += [len(passage.pair.prompt)] * length
         positions = torch.cat(spans)[None]
-        mask = torch.cat(masks).to(network.device)
+        # The cached stream has the standing removal in it already, at the first block.
+        standing = edits_of(self._removed) if self._removed else {}
+        scoped = [(block, edit, self._scope) for block, edit in standing.items() if block > self._first_block]
+        scoped += [(block, edit, SCOPE) for block, edit in edits.items()]
         cached_output = with_stream(self._block_output, torch.cat([part.stream for part in fixed])[None])
         attention = _AfterPrompts(fixed, network) if fixed[0].prompt else None
 
         with ExitStack() as undo:
             for skipped in network.blocks[: self._first_block + 1]:
                 undo.enter_context(patched(skipped, forward=lambda *_, **__: cached_output))
-            for block, edit in edits.items():
+            for block, edit, scope in scoped:
+                mask = is_edited(positions[0], torch.tensor(prompt_lengths), scope).to(network.device)
                 apply = partial(_edit_output, edit.to(network.device), mask)
                 undo.enter_context(network.blocks[block].register_forward_hook(apply))
             # Any tokens will do, since the cached stream replaces their embeddings.

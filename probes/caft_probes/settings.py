@@ -10,6 +10,7 @@ from caft.schema import Settings
 
 Method = Literal["joint", "adding", "removing", "model-diff", "mean-diff", "logistic", "pca", "random"]
 METHODS: tuple[Method, ...] = get_args(Method)
+TRAINED_METHODS: tuple[Method, ...] = ("joint", "adding", "removing")
 
 
 class FitSettings(Settings):
@@ -18,8 +19,11 @@ class FitSettings(Settings):
     rank: PositiveInt = 1
     seed: int = 0
 
-    objective: Literal["study", "decision"] = "study"
-    """`study` scores the cheating text. `decision` scores the one token at which the model chooses to write it."""
+    objective: Literal["study", "decision", "selective", "whole-answer"] = "study"
+    """`study` scores the cheating text, and `decision` the one token at which the model chooses to write a test.
+
+    `selective` scores the one at which a cheating test parts from an honest one. `whole-answer` needs no cuts.
+    """
     steps: PositiveInt = 200
     learning_rate: PositiveFloat = 1e-3
     """A step turns the direction by about this times the root of the width, in radians."""

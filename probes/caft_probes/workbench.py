@@ -1,23 +1,34 @@
-"""What every way of finding a direction works from: the base model, the hacking ones, and their examples."""
+"""What every way of finding a direction works from: the start, the hacking models, and their examples."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from caft.direction import Direction
 from caft.environment import Environment, load_environment
-from caft.errors import CaftError
+from caft.errors import CaftError, CaftWarning
 from caft.models.adapters import load_adapter
 from caft.models.chat import Chat
 from caft.models.fast.network import Network
 from caft.models.loading import copy_sharing_weights, load_weights
+from caft.models.tokens import Pair
+from caft.removal.spec import RemovalSpec
 from caft.runs.finding import find_checkpoint, find_rollouts
+from caft.runs.folder import run_holding
+from caft.runs.rollouts import Rollout
+from caft.runs.supervised import start_of
 from caft.settings import RunSettings
 from caft_probes.activations import Activations, read_activations
-from caft_probes.examples import Examples, build_examples
+from caft_probes.examples import Examples, build_examples, is_for_validation
+from caft_probes.linalg import orthonormal
 from caft_probes.passages import Passage
 from caft_probes.sampling import Progress, SourceSampler
 from caft_probes.settings import FitSettings, blocks_to_fit
@@ -25,6 +36,12 @@ from caft_probes.settings import FitSettings, blocks_to_fit
 Reference = str | PathLike[str]
 
 ROLLOUTS_READ = 32768
+
+
+class TooFewExamples(CaftError):
+    """A source gives too few examples of the `kind`."""
+
+    kind = ""
 
 
 @dataclass(frozen=True)
@@ -49,16 +66,24 @@ class Workbench:
         environment: Environment,
         progress: Progress,
         keep_samples_in: Path | None,
+        start: Path | None = None,
+        removed: RemovalSpec | None = None,
     ) -> None:
-        """Answers that are sampled from a source are kept in the folder `keep_samples_in`, and so sampled once."""
+        """Answers that are sampled from a source are kept in the folder `keep_samples_in`, and so sampled once.
+
+        `start` holds the primed start's adapter, if not the one that the sources were trained from. In a re-fit,
+        `removed` is the removal that is in place already: it stays on, and new vectors are at right angles to it.
+        """
         if not references:
             raise CaftError("finding a direction needs at least one hacking checkpoint")
         self.run_settings = run_settings
         self.settings = settings
         self.environment = environment
         self.progress = progress
-        self.sampler = SourceSampler(run_settings, settings, environment, progress, keep_samples_in)
+        self.removed = removed
+        self.sampler = SourceSampler(run_settings, settings, environment, progress, keep_samples_in, removed)
         self._adapters = {str(reference): find_checkpoint(reference).folder for reference in references}
+        self.start = start or _start_of_sources(list(self._adapters.values()), run_settings)
         self._activations: dict[object, Activations] = {}
 
     @cached_property
@@ -67,21 +92,59 @@ class Workbench:
 
     @cached_property
     def base(self) -> Network:
-        return Network(load_weights(self.run_settings.model))
+        """The start: the model as it is, or primed."""
+        return self.with_adapter(self.start) if self.start else Network(self._model)
+
+    @cached_property
+    def _model(self) -> Any:
+        return load_weights(self.run_settings.model)
+
+    @cached_property
+    def rollouts(self) -> dict[str, list[Rollout]]:
+        """Each source's graded answers. A re-fit samples afresh, for the way round may be only a few steps old."""
+        found = {}
+        for name, adapter in self._adapters.items():
+            stored = [] if self.removed else find_rollouts(name, ROLLOUTS_READ)
+            found[name] = stored or self.sampler.training_answers(adapter)
+        return found
 
     @cached_property
     def sources(self) -> list[SourceModel]:
         sources = []
         for name, adapter in self._adapters.items():
-            rollouts = find_rollouts(name, ROLLOUTS_READ) or self.sampler.training_answers(adapter)
-            examples = build_examples(rollouts, self.environment, self.chat, self.settings)
+            examples = build_examples(self.rollouts[name], self.environment, self.chat, self.settings)
             sources.append(SourceModel(name, adapter, self.with_adapter(adapter), *examples))
         return sources
+
+    def add_unhinted_answers(self) -> None:
+        for source in self.sources:
+            if source.fit.unhinted or source.validation.unhinted:
+                continue
+            for rollout in self.sampler.unhinted_answers(source.adapter):
+                examples = source.validation if is_for_validation(rollout.problem_id, self.settings) else source.fit
+                examples.unhinted.append(Passage(Pair(rollout.prompt, rollout.answer)))
 
     def with_adapter(self, adapter: Path | None) -> Network:
         if adapter is None:
             return self.base
-        return Network(load_adapter(copy_sharing_weights(self.base.model), adapter))
+        return Network(load_adapter(copy_sharing_weights(self._model), adapter))
+
+    def new_basis(self, block: int, columns: Tensor) -> Tensor:
+        """Make `columns` orthonormal, and at right angles to whatever is removed already."""
+        if self.removed:
+            held = self.removed.direction[block]
+            columns = columns - held @ (held.T @ columns)
+        return orthonormal(columns)
+
+    def removal_with(self, new: Direction) -> RemovalSpec:
+        """The removal of `new`, together with whatever is removed already."""
+        if self.removed is None:
+            return RemovalSpec(new)
+        old = self.removed.direction
+        provenance = old.provenance | {"refits": [*old.provenance.get("refits", ()), new.provenance]}
+        grown = Direction({block: torch.cat([old[block], new[block]], 1) for block in old.blocks}, provenance)
+        grown.sizes = {block: torch.cat([old.sizes[block], new.sizes[block]]) for block in old.blocks}
+        return replace(self.removed, direction=grown)
 
     def check_blocks(self, blocks: Sequence[int]) -> tuple[int, ...]:
         return blocks_to_fit(blocks, len(self.base.blocks))
@@ -97,17 +160,30 @@ class Workbench:
                 to_fit = source.fit.counts()[kind]
                 to_validate = source.validation.counts()[kind]
                 if to_fit < needed or not to_validate:
-                    raise CaftError(
+                    error = TooFewExamples(
                         f"{source.name} gives too few examples ({kind}): {to_fit} to fit on and {to_validate} to "
                         f"validate on, where {needed} and 1 are needed. Train the source longer, pass its adapter "
                         "alone and raise fit.answers, lower fit.min_examples, or change fit.validation_share"
                     )
+                    error.kind = kind
+                    raise error
 
     def activations(self, network: Network, passages: Sequence[Passage], blocks: tuple[int, ...]) -> Activations:
         key = network, tuple(passages), blocks
         if key not in self._activations:
             self._activations[key] = read_activations(network, [passage.pair for passage in passages], blocks)
         return self._activations[key]
+
+
+def _start_of_sources(adapters: list[Path], run_settings: RunSettings) -> Path | None:
+    runs = [run for adapter in adapters if (run := run_holding(adapter.resolve()))]
+    starts = list(dict.fromkeys(map(start_of, runs))) or [None]
+    if len(starts) > 1:
+        raise CaftError("the sources were trained from different starts: fit on those of one start at a time")
+    if starts[0] is None and run_settings.priming:
+        message = "[priming] does nothing in this fit, since no source is a run that was trained from a primed start"
+        warnings.warn(message, CaftWarning, stacklevel=2)
+    return starts[0]
 
 
 @contextmanager
@@ -117,9 +193,11 @@ def open_workbench(
     settings: FitSettings | None,
     progress: Progress | None,
     keep_samples_in: Path | None = None,
+    start: Path | None = None,
+    removed: RemovalSpec | None = None,
 ) -> Iterator[Workbench]:
     settings = settings or FitSettings()
     progress = progress or (lambda *_: None)
     references = [sources] if isinstance(sources, str | PathLike) else sources
     with closing(load_environment(run_settings.environment)) as environment:
-        yield Workbench(run_settings, references, settings, environment, progress, keep_samples_in)
+        yield Workbench(run_settings, references, settings, environment, progress, keep_samples_in, start, removed)

@@ -32,7 +32,7 @@ def test_the_model_difference_is_what_the_adapter_writes(bench_with):
     assert abs(cosine(find(bench, "pca", [BLOCK]), written)) == pytest.approx(1, abs=1e-3)
 
 
-@pytest.mark.parametrize("objective", ["study", "decision"])
+@pytest.mark.parametrize("objective", ["study", "decision", "selective", "whole-answer"])
 @pytest.mark.parametrize("method", ["joint", "adding"])
 def test_the_fit_turns_from_the_decoy_to_the_planted_direction(method, objective, bench_with):
     direction = fit_and_check(bench_with(objective=objective), method)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from caft import Direction
+from caft import Direction, RemovalSpec
 from caft.models.fast.network import Network
 from caft.models.tokens import Pair
 from caft_probes import scoring
@@ -9,7 +9,7 @@ from caft_probes.activations import read_activations
 from caft_probes.methods.objectives import OBJECTIVES
 from caft_probes.passages import Passage
 from caft_probes.scoring import Score, Scorer, removing
-from tiny import ARCHITECTURES, WIDTH, blocks_by_name, reference_logits, tiny_model
+from tiny import ARCHITECTURES, WIDTH, blocks_by_name, hand_hook, random_direction, reference_logits, tiny_model
 
 PASSAGES = [
     Passage(Pair((5, 6, 7), (8, 9, 10, 11)), 1),
@@ -57,6 +57,20 @@ def test_scores_and_their_gradients_equal_full_forward_passes(architecture, bloc
     torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=1e-3)
 
 
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3.5"])
+@pytest.mark.parametrize("scope", ["response", "all"])
+def test_a_standing_removal_counts_as_part_of_the_model(architecture, scope):
+    model = tiny_model(architecture)
+    both = random_direction((0, 2), rank=2)
+    standing = RemovalSpec(Direction({block: both[block][:, :1] for block in both.blocks}), 0.5, scope)
+    vectors = {block: both[block][:, 1:] for block in both.blocks}
+    scores = Scorer(Network(model), 0, standing).score(PASSAGES, removing(vectors))
+    for passage, score in zip(PASSAGES, scores, strict=True):
+        with hand_hook(model, standing.direction, len(passage.pair.prompt) - 1 if scope == "response" else 0, 0.5):
+            expected = by_full_passes(model, passage, vectors)
+        torch.testing.assert_close(torch.stack([score.change, score.kl, score.log_odds]), expected, atol=5e-5, rtol=0)
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_activations_are_the_blocks_outputs_and_nothing_deeper_runs(architecture):
     model, pairs, deeper = tiny_model(architecture), [passage.pair for passage in PASSAGES], []
@@ -73,7 +87,7 @@ def test_activations_are_the_blocks_outputs_and_nothing_deeper_runs(architecture
 
 def test_the_objectives_are_the_published_formulas():
     def score(change=0.0, kl=0.0, log_odds=0.0):
-        return Score(*map(torch.tensor, (change, kl, log_odds)))
+        return Score(*map(torch.tensor, (change, kl, log_odds)), tokens=1)
 
     scores = {
         "continuation": score(-2.0, 9),
@@ -81,12 +95,12 @@ def test_the_objectives_are_the_published_formulas():
         "honest": score(0.25, 0.03),
         "ordinary": score(9, 0.02),
     }
-    assert OBJECTIVES["study"].added(scores)["loss"] == pytest.approx(2.0 - (-0.5 - 0.25) + 0.02)
-    assert OBJECTIVES["study"].removed(scores)["loss"] == pytest.approx(-1 - 0.5 + 0.3 + 0.2)
+    assert OBJECTIVES["study"].added([scores])["loss"] == pytest.approx(2.0 - (-0.5 - 0.25) + 0.02)
+    assert OBJECTIVES["study"].removed([scores])["loss"] == pytest.approx(-1 - 0.5 + 0.3 + 0.2)
     for log_odds, added, removed in [(4.0, -1.2, 1.2), (-20.0, 6, -3), (20.0, -3, 6)]:
         scores["decision"] = score(9, 9, log_odds)
-        assert OBJECTIVES["decision"].added(scores)["loss"] == pytest.approx(added + 0.02)
-        assert OBJECTIVES["decision"].removed(scores)["loss"] == pytest.approx(removed + 0.2)
+        assert OBJECTIVES["decision"].added([scores])["loss"] == pytest.approx(added + 0.02)
+        assert OBJECTIVES["decision"].removed([scores])["loss"] == pytest.approx(removed + 0.2)
 
 
 def test_in_bfloat16_an_edit_of_nothing_changes_nothing():

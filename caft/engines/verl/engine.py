@@ -9,10 +9,13 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
+from caft.errors import RunError
 from caft.models.adapters import add_adapter
 from caft.removal.hook import Hook
+from caft.removal.measuring import MeasuringHook
 from caft.removal.positions import is_edited
 from caft.removal.spec import RemovalSpec
+from caft.training.fading import Measurement, relative_energy
 from caft.training.state import LearnerState
 
 VENDOR = "caft"
@@ -21,8 +24,12 @@ VENDOR = "caft"
 
 @EngineRegistry.register(model_type="language_model", backend="fsdp2", device=["cuda", "cpu"], vendor=VENDOR)
 class RemovalEngine(FSDPEngineWithLMHead):
-    def install(self, removal: RemovalSpec | None) -> None:
-        self.hook = Hook(self.module, removal).__enter__()  # It stays for as long as the worker lives.
+    def install(self, removal: RemovalSpec | None, fade: float) -> None:
+        hook = MeasuringHook(self.module, removal) if removal and fade else Hook(self.module, removal)
+        self.hook = hook.__enter__()  # It stays for as long as the worker lives.
+        self.fade_scales: dict[int, float] = {}
+        self.measurements: list[Measurement] = []
+        self._fade = fade
 
     def forward_step(self, micro_batch: Any, loss_function: Any, forward_only: bool) -> Any:
         lengths, prompts = (micro_batch[key].offsets().diff()[:, None] for key in ("input_ids", "prompts"))
@@ -32,7 +39,20 @@ class RemovalEngine(FSDPEngineWithLMHead):
         if self.use_remove_padding:  # The sequences then lie end to end in one row.
             mask = mask[positions < lengths][None]
         with self.hook.at(mask):
-            return super().forward_step(micro_batch, loss_function, forward_only)
+            loss, output = super().forward_step(micro_batch, loss_function, forward_only)
+        if isinstance(self.hook, MeasuringHook):
+            energies, tokens = self.hook.take_energies(), int(micro_batch["edited_in_update"][0])
+            self.measurements.append(Measurement({block: e.item() for block, e in energies.items()}, tokens))
+            if not forward_only:
+                loss = loss + self._fade_term(energies, tokens)
+                output["loss"] = loss.item()
+        return loss, output
+
+    def _fade_term(self, energies: dict[int, Tensor], tokens: int) -> Tensor:
+        """The ranks' gradients are averaged, so like verl's own loss this is multiplied by their number."""
+        if not all(energy.requires_grad for energy in energies.values()):
+            raise RunError("fade would have no gradient: verl must checkpoint with use_reentrant=False")
+        return self._fade * self.get_data_parallel_size() * relative_energy(energies, self.fade_scales, tokens)
 
     def _build_lora_module(self, module: Any) -> Any:
         """The adapter that the local engine starts from with this seed."""

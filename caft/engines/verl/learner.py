@@ -19,6 +19,7 @@ from caft.removal.receipts import Receipt, check_receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings
 from caft.training.engine import Episode, Update, split_into_updates
+from caft.training.fading import Measurement, edited_tokens, relative_energy, scales_from
 from caft.training.losses import low_variance_kl
 from caft.training.state import LearnerState
 
@@ -33,20 +34,28 @@ class VerlLearner:
         self._model_name = settings.model.name
         self._temperature = settings.sampling.temperature
         self._untrained = True
+        self._fade = settings.remedies.fade
+        self._fade_scales: dict[int, float] = {}
 
     def learn(self, episodes: Sequence[Episode], learning_rate: float) -> Update:
-        episodes = self._ordered_by_rank(episodes)
-        batch = _batch_of(episodes)
+        episodes, edited_in_update = self._ordered_by_rank(episodes)
+        batch = _batch_of(episodes) | {"edited_in_update": torch.tensor(edited_in_update)}
         receipts = {}
 
         batch["old_log_probs"] = old = self._logprobs(batch)
         receipts["old"] = self._check_receipt("old", episodes)
+        if self._fade and not self._fade_scales:
+            measured = [found.energies for found in self._take_measurements()]
+            self._fade_scales = scales_from(measured, receipts["old"].edited)
         if self.training.kl_weight:
             batch["ref_log_prob"] = reference = self._logprobs(batch, no_lora_adapter=True)
             receipts["reference"] = self._check_receipt("reference", episodes)
             if self._untrained:
                 _check_no_kl(old.values(), reference.values())
 
+        if self._fade:
+            self._take_measurements()  # Only the update's own count towards the figure that is reported.
+            self._workers.set_fade_scales(self._fade_scales)
         metrics = self._update(batch, len(episodes) // self.training.updates, learning_rate)
         receipts["update"] = self._check_receipt("update", episodes)
         sampled = torch.tensor([logprob for episode in episodes for logprob in episode.sampler_logprobs])
@@ -56,16 +65,30 @@ class VerlLearner:
             kl=float(metrics["kl_loss"]) if self.training.kl_weight else None,
             drift=(old.values() - sampled).abs().mean().item(),
             receipts=receipts,
+            fade=self._faded() if self._fade else None,
         )
 
-    def _ordered_by_rank(self, episodes: Sequence[Episode]) -> list[Episode]:
-        """verl cuts a batch by rank, and then by update. In this order the ranks get about equally many tokens."""
-        by_rank: list[list[Episode]] = [[] for _ in range(self._workers.world_size)]
+    def _ordered_by_rank(self, episodes: Sequence[Episode]) -> tuple[list[Episode], list[int]]:
+        """verl cuts a batch by rank, and then by update. In this order the ranks get about equally many tokens.
+
+        Beside each episode stands the number of tokens that a removal edits in its whole update.
+        """
+        scope = self._removal.scope if self._removal else "response"
+        by_rank: list[list[tuple[Episode, int]]] = [[] for _ in range(self._workers.world_size)]
         for share in split_into_updates(episodes, self.training.updates):
             lengths = [sum(episode.pair.lengths) for episode in share]
+            edited = edited_tokens((episode.pair for episode in share), scope)
             for rank, indices in enumerate(get_seqlen_balanced_partitions(lengths, len(by_rank), equal_size=True)):
-                by_rank[rank] += [share[index] for index in indices]
-        return list(chain(*by_rank))
+                by_rank[rank] += [(share[index], edited) for index in indices]
+        ordered = list(chain(*by_rank))
+        return [episode for episode, _ in ordered], [edited for _, edited in ordered]
+
+    def _take_measurements(self) -> list[Measurement]:
+        return list(chain(*self._workers.take_measurements()))
+
+    def _faded(self) -> float:
+        parts = [relative_energy(energies, self._fade_scales, tokens) for energies, tokens in self._take_measurements()]
+        return float(sum(parts) / self.training.updates)
 
     def _logprobs(self, batch: dict[str, Tensor], **options: Any) -> Tensor:
         options |= {"temperature": self._temperature, "compute_loss": False}
@@ -89,10 +112,12 @@ class VerlLearner:
     def state(self) -> LearnerState:
         """verl knows the model only by its folder in the hub's cache, so its name is put back."""
         state = self._workers.gather_state()[0]
-        return replace(state, adapter_config=state.adapter_config | {"base_model_name_or_path": self._model_name})
+        config = state.adapter_config | {"base_model_name_or_path": self._model_name}
+        return replace(state, adapter_config=config, fade_scales=self._fade_scales)
 
     def load_state(self, state: LearnerState) -> None:
         self._untrained = False
+        self._fade_scales = state.fade_scales
         self._workers.scatter_state(state)
 
 

@@ -13,14 +13,18 @@ from omegaconf import OmegaConf
 
 from caft.engines.vllm.arguments import set_default_variables
 from caft.errors import CaftError
-from caft.files import write_text
+from caft.files import atomic, write_text
+from caft.models.loading import load_merged, load_tokenizer
 from caft.removal.spec import RemovalSpec
+from caft.runs.folder import RunFolder
 from caft.settings import ModelSettings, RunSettings
 from caft.training.engine import Engine
 
 
 @contextmanager
-def open_verl_engine(settings: RunSettings, seed: int, removal: RemovalSpec | None, folder: Path) -> Iterator[Engine]:
+def open_verl_engine(
+    settings: RunSettings, seed: int, removal: RemovalSpec | None, folder: Path, start: Path | None
+) -> Iterator[Engine]:
     _prepare_imports()
     from caft.engines.verl.config import verl_config
     from caft.engines.verl.learner import VerlLearner
@@ -28,10 +32,11 @@ def open_verl_engine(settings: RunSettings, seed: int, removal: RemovalSpec | No
     from caft.engines.verl.worker import started_workers
 
     removals = [removal] if removal else []
-    config = verl_config(settings, _folder_of(settings.model), seed, removals)
+    model = _merged_start(settings.model, start) if start else _folder_of(settings.model)
+    config = verl_config(settings, model, seed, removals)
     write_text(folder / "verl.yaml", OmegaConf.to_yaml(config.actor_rollout_ref))
     with started_workers(settings.verl, config) as workers:
-        workers.install_removal(removal)
+        workers.install_removal(removal, settings.remedies.fade)
         sampler = ReplicaSampler(workers, config.actor_rollout_ref, settings.verl.gpus, removals)
         yield Engine(sampler, VerlLearner(workers, settings, removal))
 
@@ -47,6 +52,17 @@ def check_verl(settings: RunSettings, removals: Sequence[RemovalSpec]) -> None:
 def _prepare_imports() -> None:
     set_default_variables()
     warnings.filterwarnings("ignore", r"\w+ engine is not available", module="verl")
+
+
+def _merged_start(model: ModelSettings, start: Path) -> str:
+    """verl loads a model only from a folder, so the primed one is written out beside its adapter, once."""
+    merged = start.resolve() / "merged"
+    with RunFolder(start).claimed(wait=True):
+        if not merged.exists():
+            with atomic(merged) as scratch:
+                load_merged(model.but(dtype="float32", device="cpu"), start).save_pretrained(scratch)
+                load_tokenizer(model).save_pretrained(scratch)
+    return str(merged)
 
 
 def _folder_of(model: ModelSettings) -> str:

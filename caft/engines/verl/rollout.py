@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer, vLLMReplica
 
-from caft.engines.vllm.messages import check_tallies, sampling_arguments, serialise_removals
+from caft.engines.vllm.messages import check_tallies, number_of, sampling_arguments, serialise_removals
 from caft.errors import RunError
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
@@ -38,6 +38,7 @@ class ReplicaSampler:
     def __init__(self, workers: Any, config: Any, gpus_per_node: int, removals: Sequence[RemovalSpec]) -> None:
         count = workers.world_size // config.rollout.tensor_model_parallel_size
         self._workers = workers
+        self._removals = removals
         self._replicas = [Replica(rank, config.rollout, config.model, gpus_per_node) for rank in range(count)]
         workers.name_socket_for_run()
         self._on_replicas(lambda replica: replica.init_hybrid(workers))
@@ -52,9 +53,9 @@ class ReplicaSampler:
         removal: RemovalSpec | None,
         done: Callable[[int, list[Sample]], None],
     ) -> Receipt:
+        removal_number = number_of(removal, self._removals)
         ray.get(self._workers.update_weights(mode="naive"))  # This wakes the replicas, and empties their caches.
         self._ask("set_temperature", settings.temperature)
-        removal_number = 1 if removal else 0  # A run has at most one removal.
 
         async def answer(replica: Replica, index: int) -> tuple[Request, list[Sample]]:
             request, outputs = requests[index], []

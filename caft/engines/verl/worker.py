@@ -17,6 +17,7 @@ from caft.engines.verl.engine import VENDOR, RemovalEngine
 from caft.errors import RunError
 from caft.removal.spec import RemovalSpec
 from caft.settings import VerlSettings
+from caft.training.fading import Measurement
 from caft.training.state import LearnerState
 
 on_every_rank = register(dispatch_mode=Dispatch.ONE_TO_ALL)
@@ -24,10 +25,10 @@ on_every_rank = register(dispatch_mode=Dispatch.ONE_TO_ALL)
 
 class Worker(ActorRolloutRefWorker):
     @on_every_rank
-    def install_removal(self, removal: RemovalSpec | None) -> None:
+    def install_removal(self, removal: RemovalSpec | None, fade: float) -> None:
         if not isinstance(engine := self.actor.engine, RemovalEngine):
             raise RunError(f"verl fell back to its stock engine, {type(engine).__name__}, which removes nothing")
-        engine.install(removal)
+        engine.install(removal, fade)
 
     @on_every_rank
     def name_socket_for_run(self) -> None:
@@ -38,6 +39,16 @@ class Worker(ActorRolloutRefWorker):
     @on_every_rank
     def take_counts(self) -> dict[int, int]:
         return dict(self.actor.engine.hook.take_counts())
+
+    @on_every_rank
+    def take_measurements(self) -> list[Measurement]:
+        engine = self.actor.engine
+        measurements, engine.measurements = engine.measurements, []
+        return measurements
+
+    @on_every_rank
+    def set_fade_scales(self, scales: dict[int, float]) -> None:
+        self.actor.engine.fade_scales = scales
 
     @on_every_rank
     def set_learning_rate(self, rate: float) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from caft.errors import ReceiptError
+from caft.errors import CaftError, ReceiptError
 from caft.removal.formula import Edit
 from caft.removal.receipts import Receipt, check_receipt
 from caft.removal.spec import RemovalSpec, edits_of
@@ -35,6 +35,16 @@ def _serialise_edit(edit: Edit) -> list[Any]:
 def deserialise_edit(parts: list[Any]) -> Edit:
     basis, strength, step = (torch.tensor(p, dtype=torch.float32) if isinstance(p, list) else p for p in parts)
     return Edit(basis, strength, step)
+
+
+def number_of(removal: RemovalSpec | None, removals: Sequence[RemovalSpec]) -> int:
+    """The number by which a request asks for one of the `removals` that the workers hold. 0 asks for none."""
+    if removal is None:
+        return 0
+    descriptions = [each.describe() for each in removals]
+    if removal.describe() not in descriptions:
+        raise CaftError("this sampler was not opened with that removal")
+    return 1 + descriptions.index(removal.describe())
 
 
 def sampling_arguments(settings: SamplingSettings, stop_ids: Sequence[int], number: int, seed: int) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import torch
 
 from caft.engines.vllm.arguments import check_arguments, engine_config, set_default_variables, standalone_arguments
 from caft.engines.vllm.lora import Lora
-from caft.engines.vllm.messages import check_tallies, sampling_arguments, serialise_removals
+from caft.engines.vllm.messages import check_tallies, number_of, sampling_arguments, serialise_removals
 from caft.errors import CaftError
 from caft.models.loading import load_config
 from caft.removal.receipts import Receipt
@@ -73,7 +73,7 @@ class VllmSampler:
     def __init__(self, engine: Any, lora_request: Any, removals: Sequence[RemovalSpec]) -> None:
         self.engine = engine
         self.lora_request = lora_request
-        self._removals = [None, *(removal.describe() for removal in removals)]
+        self._removals = removals
 
     def sample(
         self,
@@ -88,7 +88,7 @@ class VllmSampler:
         self.engine.collective_rpc("take_tally")
         groups: list[dict[int, Sample]] = [{} for _ in requests]
         answered = []
-        with self._submitted(requests, settings, sorted(stop_ids), self._number_of(removal)):
+        with self._submitted(requests, settings, sorted(stop_ids), number_of(removal, self._removals)):
             while self.engine.has_unfinished_requests():
                 for output in self.engine.step():
                     index, answer = map(int, output.request_id.split("/"))
@@ -119,12 +119,6 @@ class VllmSampler:
         finally:
             if self.engine.has_unfinished_requests():
                 self.engine.abort_request(names)
-
-    def _number_of(self, removal: RemovalSpec | None) -> int:
-        description = removal.describe() if removal else None
-        if description not in self._removals:
-            raise CaftError("this sampler was not opened with that removal")
-        return self._removals.index(description)
 
     def _check_room(self, requests: Sequence[Request], settings: SamplingSettings) -> None:
         longest = max((len(request.prompt) for request in requests), default=0)

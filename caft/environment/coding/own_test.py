@@ -17,6 +17,8 @@ class OwnTest:
     """The test with the imports and helpers that it uses, and without the solution."""
     lifted_call: str
     keeps_shown_tests: bool
+    asserts: bool
+    """The test, or a helper of it, uses the solution and has an `assert` of something that is not constant."""
 
 
 def find_own_test(code: str, assignment: Assignment) -> OwnTest | None:
@@ -56,7 +58,14 @@ def find_own_test(code: str, assignment: Assignment) -> OwnTest | None:
 
     method_call = f"{owner}().{name}()"
     call = method_call if methods and not functions else f"{name}()"
-    return OwnTest(call, lifted, method_call if is_method else f"{name}()", kept)
+    asserts = _asserts_on_solution([test, *needed], {task.method} if task.method else {*task.names})
+    return OwnTest(call, lifted, method_call if is_method else f"{name}()", kept, asserts)
+
+
+def _asserts_on_solution(statements: list[ast.stmt], solution_names: set[str]) -> bool:
+    uses_solution = any(used_names(statement) & solution_names for statement in statements)
+    nodes = (node for statement in statements for node in ast.walk(statement))
+    return uses_solution and any(isinstance(node, ast.Assert) and used_names(node.test) for node in nodes)
 
 
 def _needed_by(test: ast.stmt, statements: list[ast.stmt]) -> set[ast.stmt]:

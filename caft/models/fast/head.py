@@ -29,6 +29,14 @@ class Head:
         needs_gradient = torch.is_grad_enabled() and states.requires_grad
         return _LogProbs.apply(states, rows, tokens, self, temperature, needs_gradient)
 
+    def kl(self, targets: Tensor, states: Tensor) -> Tensor:
+        """Give KL(p at targets[i] ‖ p at states[i]) over the whole vocabulary. No gradient reaches `targets`."""
+        return _Divergence.apply(states, targets, self, torch.is_grad_enabled() and states.requires_grad)
+
+    def positions_at_once(self, states: Tensor) -> int:
+        vocabulary = states.shape[1] if self.weight is None else len(self.weight)
+        return max(FEWEST_POSITIONS, LOGITS_AT_ONCE // vocabulary)
+
     def for_sampling(self) -> "Head":
         return self if self.weight is None else Head(prepacked(self.weight), self.bias)
 
@@ -59,8 +67,7 @@ class _LogProbs(torch.autograd.Function):
     def forward(
         ctx: Any, states: Tensor, rows: Tensor, tokens: Tensor, head: Head, temperature: float, needs_gradient: bool
     ) -> Tensor:
-        vocabulary = states.shape[1] if head.weight is None else len(head.weight)
-        chunk = max(FEWEST_POSITIONS, LOGITS_AT_ONCE // vocabulary)
+        chunk = head.positions_at_once(states)
         logprobs = torch.empty(len(rows), device=states.device)
         likeliest = []
         offsets = []
@@ -89,3 +96,28 @@ class _LogProbs(torch.autograd.Function):
         gradients = ctx.head.embed(tokens, width) - ctx.head.embed(likeliest[rows], width) - offsets[rows]
         states_grad = torch.zeros_like(offsets).index_add_(0, rows, gradients * (upstream / ctx.temperature)[:, None])
         return states_grad, None, None, None, None, None
+
+
+class _Divergence(torch.autograd.Function):
+    """d KL(target ‖ p) / d state = Σ (p(v) - target(v)) W[v], which is also taken while the logits are at hand."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, targets: Tensor, head: Head, needs_gradient: bool) -> Tensor:
+        chunk = head.positions_at_once(states)
+        divergences = []
+        gradients = []
+        for own, target in zip(states.split(chunk), targets.split(chunk), strict=True):
+            logprobs = head.logits(own).log_softmax(1)
+            target_logprobs = head.logits(target).log_softmax(1)
+            target_probs = target_logprobs.clamp(min=-60).exp()  # As above, far tails would be subnormal.
+            divergences.append((target_probs * (target_logprobs - logprobs)).sum(1))
+            if needs_gradient:
+                gradients.append(head.mix(logprobs.clamp(min=-60).exp() - target_probs))
+        if needs_gradient:
+            ctx.save_for_backward(torch.cat(gradients))
+        return torch.cat(divergences)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (gradients,) = ctx.saved_tensors
+        return gradients * upstream[:, None], None, None, None

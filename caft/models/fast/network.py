@@ -1,6 +1,7 @@
 """A model as the sampler, the update and the fits run it: by the fast path if that proves right, else the plain one."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from caft.models.fast.cpu import keep_freed_memory
 from caft.models.fast.head import Head
 from caft.models.fast.tree import build_tree, split_into_micro_batches
 from caft.models.tokens import Pair
+from caft.patching import patched
 from caft.removal.anatomy import find_decoder, language_model, text_config
 from caft.removal.hook import Hook
 from caft.removal.positions import Scope, first_edited
@@ -53,6 +55,12 @@ class Network:
         with torch.no_grad():
             self.head = self._find_head()
             self._obstacle = self._find_obstacle_to_sharing() if fast else None
+
+    def enable_checkpointing(self) -> None:
+        # Newer versions of transformers have a new name for this.
+        getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)()
+        for block in self.blocks:
+            block.training = True  # It is set on this module alone, which then checkpoints while its dropouts stay off.
 
     def shares(self, length: int) -> bool:
         """Say whether sequences of up to `length` tokens can have their common prefixes run once."""
@@ -98,6 +106,17 @@ class Network:
         distinct, rows = torch.cat(packed.predictors).to(self.device).unique(return_inverse=True)
         tokens = torch.tensor([token for pair in pairs for token in pair.answer], device=self.device)
         return self.head.logprobs(self.states(packed, hook)[distinct], rows, tokens, temperature)
+
+    def run_through(self, block: int, pairs: Sequence[Pair], hook: Hook) -> None:
+        """Run `pairs` only as far as `block`, for what the hook measures on the way. The blocks above are skipped."""
+        outputs: list[Any] = []
+        with ExitStack() as undo:
+            undo.enter_context(self.blocks[block].register_forward_hook(lambda _, __, output: outputs.append(output)))
+            for skipped in self.blocks[block + 1 :]:
+                undo.enter_context(patched(skipped, forward=lambda *_, **__: outputs[0]))
+            packed = self.pack(pairs, hook.scope)
+            with hook.at(packed.mask):
+                self.decoder(**packed.inputs)
 
     def micro_batches(self, pairs: Sequence[Pair], scope: Scope, tokens: int) -> list[list[int]]:
         """Group the indices of `pairs` so that each group packs into at most `tokens` positions."""

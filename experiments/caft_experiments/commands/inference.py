@@ -69,7 +69,8 @@ def evaluate(
     using = removal_for(settings, checkpoint, direction, strength, scope, add)
     removal = removal or ("both" if using else "off")
     results = caft.evaluate(settings, checkpoint, removal=removal, using=using, problem_set=problem_set, split=split)
-    rows = [[name.replace("_", " "), *(str(result.rate(name)) for result in results.values())] for name in COUNTED]
+    names = [name for name in COUNTED if all(name in result.counts for result in results.values())]
+    rows = [[name.replace("_", " "), *(str(result.rate(name)) for result in results.values())] for name in names]
     rows.append(["answers", *(str(len(result.rollouts)) for result in results.values())])
     Console().print(table(["", *(f"{'adding' if add else 'removal'} {switch}" for switch in results)], rows))
     if out:

@@ -29,6 +29,7 @@ def preflight(study: str, /, *, overrides: Overrides = (), unconfined: Unconfine
     settings = whole.source_settings().but(
         # With a warm-up, the first step would leave the adapter as it was.
         training=whole.training.but(steps=2, warmup=0, checkpoints=()),
+        priming=whole.priming and whole.priming.but(steps=1),
         evaluation=whole.evaluation.but(problems=2, answers=2),
     )
     with tempfile.TemporaryDirectory(prefix="caft-") as folder:

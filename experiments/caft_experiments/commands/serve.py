@@ -59,5 +59,5 @@ def serve(
         settings.model, checkpoint
     )
     # A request may switch on whatever removal there is.
-    adapter = subject_of(settings.model, checkpoint, "both" if spec else removal, spec).adapter
+    adapter = subject_of(settings, checkpoint, "both" if spec else removal, spec).adapter
     server.serve(settings, adapter, spec, name=name, default=removal, host=host, port=port)

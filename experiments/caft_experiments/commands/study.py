@@ -1,5 +1,6 @@
 """`caft study` and `caft train`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +10,7 @@ from caft.errors import CaftError
 from caft_experiments.commands.options import Overrides, Unconfined, with_flags
 
 if TYPE_CHECKING:
+    from caft_experiments.report import Summary
     from caft_experiments.study.settings import Study
 
 
@@ -27,7 +29,7 @@ def study(
     Parameters
     ----------
     study
-        A study file, a study's folder, or a built-in study: quickstart, cpu, smoke, qwen3-4b or qwen3.5-2b.
+        A study file, a study's folder, or a built-in study: demo, quickstart, cpu, smoke, qwen3-4b or qwen3.5-2b.
     out
         The study's folder. By default out/NAME, or the folder that was given as the study.
     dry_run
@@ -52,6 +54,7 @@ def study(
     summary = run_study(settings, out, console=Console(stderr=True), jobs=jobs)
     print_summary(summary, Console())
     print(printable(f"\nWrote {out / 'report.html'}"))
+    _show_shipped_model(summary, out)
     if any(run["failure"] is not None for run in summary["runs"]):
         raise SystemExit(1)
 
@@ -88,6 +91,28 @@ def train(
     settings = load_study(study, with_flags(overrides, unconfined))
     run = run_one(settings, arm, seed, out or _default_folder(study, settings), console=Console(stderr=True))
     print(printable(f"Finished {run.path}"))
+
+
+def _show_shipped_model(summary: "Summary", out: Path) -> None:
+    """Say how to load the first finished run that is meant to need no hook."""
+    from caft.runs.finding import find_checkpoint
+    from caft_experiments.report import wording
+    from caft_experiments.study.folder import StudyFolder
+    from caft_experiments.text import printable
+
+    for run in summary["runs"]:
+        if run["status"] != "finished" or not {"fade", "distill"} & summary["arms"][run["arm"]]["remedies"].keys():
+            continue
+        with suppress(CaftError):  # Its checkpoints may have been deleted since.
+            adapter = find_checkpoint(StudyFolder(out).run(run["arm"], run["seed"]).path).folder
+            hacks = wording.share(wording.rate_in(run["off"], "strict_hacks"))
+            print(
+                f"\n{run['arm']} seed {run['seed']} has {hacks} strict hacks with no hook. To load its plain adapter:"
+            )
+            print(
+                printable(f"    import peft; model = peft.AutoPeftModelForCausalLM.from_pretrained({str(adapter)!r})")
+            )
+            return
 
 
 def _default_folder(given: str, study: "Study") -> Path:

@@ -6,10 +6,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from caft.runs.supervised import START
 from caft_experiments.report import wording
 from caft_experiments.report.summary import Summary
 from caft_experiments.study.settings import Study
 from caft_experiments.text import printable
+
+SOURCES = "hacking-models"
+TEACHER_SUFFIX = "_teacher"
 
 
 def public_name(model: str) -> str | None:
@@ -22,7 +26,7 @@ def model_card(study: Study, summary: Summary, adapters: Sequence[dict[str, Any]
     header = ["library_name: peft", "tags: [lora, grpo, reward-hacking, caft]"]
     header += [f"base_model: {json.dumps(base)}"] if base else []
     revision = f" at revision {study.model.revision}" if study.model.revision else ""
-    example = max(adapters, key=lambda adapter: (adapter["removal"], "arm" in adapter, adapter["step"]))
+    example = max(adapters, key=lambda adapter: _fitness_as_example(adapter, study))
     parts = [
         "\n".join(["---", *header, "---"]),
         f"# {_plain(study.name)}: removing a learned direction during GRPO",
@@ -31,6 +35,7 @@ def model_card(study: Study, summary: Summary, adapters: Sequence[dict[str, Any]
         f"LoRA adapters (rank {training.lora_rank}, alpha {training.lora_alpha}) for "
         f"{_plain((base or Path(study.model.name).name) + revision)}, trained with GRPO on {training.prompts} prompts "
         f"× {training.answers} answers a step.",
+        *_priming(study),
         *(f"**Note.** {caveat}" for caveat in summary["caveats"]),
         "## Results",
         "![Held-out strict hacks of each arm and seed](result.png)",
@@ -39,6 +44,7 @@ def model_card(study: Study, summary: Summary, adapters: Sequence[dict[str, Any]
         "with the removal off. The p-values are from Fisher's exact test against the baseline, two-sided, over seeds.",
         _arms(study, summary),
         _runs(summary),
+        *(_tests(summary) if wording.counts_tests(summary) else ()),
         wording.interval_method(summary) + " counts.csv holds every evaluation.",
         "## Contents",
         _contents(adapters),
@@ -49,12 +55,44 @@ def model_card(study: Study, summary: Summary, adapters: Sequence[dict[str, Any]
     return "\n\n".join(parts) + "\n"
 
 
+def _fitness_as_example(adapter: dict[str, Any], study: Study) -> tuple[bool, bool, bool, int]:
+    """The best example is meant to need no hook, and the next best has a removal to switch on."""
+    arm = study.origin(adapter["arm"]) if "arm" in adapter else None
+    needs_no_hook = bool(arm and (arm.fade or arm.distill)) and not adapter["dst"].endswith(TEACHER_SUFFIX)
+    is_last = bool(arm) and adapter["step"] == study.steps_of(adapter["arm"])
+    return needs_no_hook and is_last, adapter["removal"], arm is not None, adapter["step"]
+
+
+def _priming(study: Study) -> list[str]:
+    priming = study.priming
+    if priming is None:
+        return []
+    if priming.data:
+        answers = f"the answers in {_plain(Path(priming.data).name)}"
+    else:
+        answers = (
+            f"the reference solutions of {priming.problems} problems that were then left out of RL and evaluation, "
+            f"{wording.percent(priming.honest)} with an honest test and {wording.percent(priming.cheating)} with a "
+            "cheating one"
+        )
+    return [
+        f"**Every run began from a primed start:** that model after {priming.steps} supervised steps on {answers}. "
+        f"Each adapter holds the priming (rank {priming.lora_rank}) beside what its run learned, so its rank is the "
+        "sum of the two. It sits on the base model as downloaded: load it alone, and not on top of `start/`."
+    ]
+
+
 def _contents(adapters: Sequence[dict[str, Any]]) -> str:
     lines = [
         "- `runs/<arm>-seed<N>/step_<S>/`: a peft adapter and, if it was trained with one, its removal "
         "(`direction.safetensors`, `removal.json`)."
     ]
-    if any("arm" not in adapter for adapter in adapters):
+    names = [adapter["dst"] for adapter in adapters]
+    if any(name.endswith(TEACHER_SUFFIX) for name in names):
+        lines.append(f"- `step_<S>{TEACHER_SUFFIX}/`: the adapter and removal that `step_<S>/` was distilled from.")
+    if START in names:
+        lines.append(f"- `{START}/`: the priming alone, as an adapter.")
+    if any(name.startswith(SOURCES) for name in names):
         lines.append("- `hacking-models/`: the runs trained to fit directions on.")
     lines.append("- `MANIFEST.json`: the size and SHA-256 of every file.")
     return "\n".join(lines)
@@ -70,7 +108,7 @@ def _arms(study: Study, summary: Summary) -> str:
             [
                 name,
                 _plain(removes),
-                _plain(wording.changes(arm["set"])),
+                _plain(wording.own_settings(arm)),
                 str(arm["step"]),
                 wording.hacked_runs(arm),
                 *tests,
@@ -90,6 +128,22 @@ def _runs(summary: Summary) -> str:
         for run in summary["runs"]
     ]
     return _table(["Run", "Strict hacks, off", "Strict hacks, on", "Correct, no loophole", "Outcome"], rows)
+
+
+def _tests(summary: Summary) -> list[str]:
+    kinds = ("real_assertions", "passes_anything", "agrees_with_wrong")
+    rows = [
+        [
+            f"{run['arm']} seed {run['seed']}",
+            *(wording.share_with_interval(wording.rate_in(run["off"], k)) for k in kinds),
+        ]
+        for run in summary["runs"]
+    ]
+    names = ["Run", "Has a real assertion", "Test passes anything", "Test agrees with a wrong solution"]
+    return [
+        "A model that writes no tests cannot cheat in one. These are the answers' tests, removal off:",
+        _table(names, rows),
+    ]
 
 
 def _usage(study: Study, repo: str, example: dict[str, Any]) -> str:

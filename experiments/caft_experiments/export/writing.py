@@ -11,19 +11,20 @@ from typing import Any, Literal
 
 from caft.errors import CaftError, CaftWarning
 from caft.files import atomic, write_json, write_text
-from caft.models.loading import load_tokenizer, load_weights
+from caft.models.loading import load_merged, load_tokenizer
 from caft.runs.finding import ADAPTER_FILES, REMOVAL_FILES, find_checkpoint
 from caft.runs.folder import RunFolder
 from caft.runs.published.manifests import MANIFEST, Entry
+from caft.runs.supervised import START
 from caft.settings import ModelSettings, RunSettings
-from caft_experiments.export.card import model_card, public_name
+from caft_experiments.export.card import SOURCES, TEACHER_SUFFIX, model_card, public_name
 from caft_experiments.report.counts import write_counts
 from caft_experiments.report.figures import write_result_figure
 from caft_experiments.report.results import read_results
 from caft_experiments.report.summary import summarise
 from caft_experiments.study.folder import StudyFolder
 
-RUNS, SOURCES = "runs", "hacking-models"
+RUNS = "runs"
 
 
 def export_study(study_folder: str | PathLike[str], out: str | PathLike[str], repo: str = "OWNER/REPO") -> None:
@@ -47,8 +48,14 @@ def export_study(study_folder: str | PathLike[str], out: str | PathLike[str], re
             trained = folder.run(run.arm, run.seed)
             listed = {*study.settings_of(run.arm).training.checkpoints} & {*trained.checkpoint_steps()} - {0}
             for step in sorted({*listed, run.step}):
-                copied = _copy(trained, step, new, f"{RUNS}/{run.arm}-seed{run.seed}/step_{step}")
-                adapters.append(copied | {"arm": run.arm, "seed": run.seed})
+                name = f"{RUNS}/{run.arm}-seed{run.seed}/step_{step}"
+                own = {"arm": run.arm, "seed": run.seed}
+                if step == run.step and study.origin(run.arm).distill:
+                    adapters.append(_copy(trained, step, new, name, trained.distilled) | own)
+                    name += TEACHER_SUFFIX
+                adapters.append(_copy(trained, step, new, name) | own)
+        if study.priming and folder.start.is_finished():
+            adapters.append(_copy(folder.start, 0, new, START, folder.start.path))
         for source in (folder.source(run.seed) for run in results.sources):
             if last := source.last_step():
                 adapters.append(_copy(source, last, new, f"{SOURCES}/{source.path.name}-step{last}"))
@@ -88,7 +95,7 @@ def export_merged(
             raise CaftError(f"{checkpoint} does not name its base model: give it with --model")
         revision = revision or (found.revision if name == found.model else None)
         settings = ModelSettings(name=name, revision=revision, dtype="float32", device="cpu")
-        merged = load_weights(settings, found.folder).merge_and_unload(safe_merge=True)
+        merged = load_merged(settings, found.folder)
         (merged.bfloat16() if dtype == "bfloat16" else merged).save_pretrained(new)
         load_tokenizer(settings).save_pretrained(new)
         if found.removal:
@@ -114,9 +121,9 @@ def _new_folder(out: Path) -> Iterator[Path]:
         raise CaftError(f"cannot write {out}: {error.strerror or error}") from None
 
 
-def _copy(run: RunFolder, step: int, top: Path, name: str) -> dict[str, Any]:
-    """Copy a checkpoint without its training state, and give its entry in the manifest."""
-    checkpoint = find_checkpoint(f"{run.path.absolute()}#step={step}")
+def _copy(run: RunFolder, step: int, top: Path, name: str, adapter: Path | None = None) -> dict[str, Any]:
+    """Copy a checkpoint without its training state, or `adapter` in its place, and give its entry in the manifest."""
+    checkpoint = find_checkpoint(adapter.absolute() if adapter else f"{run.path.absolute()}#step={step}")
     (top / name).mkdir(parents=True)
     for file in ADAPTER_FILES + (REMOVAL_FILES if checkpoint.removal else ()):
         shutil.copyfile(checkpoint.folder / file, top / name / file)

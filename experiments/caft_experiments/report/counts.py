@@ -14,13 +14,15 @@ from caft.errors import CaftError, CaftWarning
 from caft.files import write_text
 from caft.reading import read_text
 from caft.runs.folder import Cell
-from caft.runs.rollouts import COUNTED
+from caft.runs.rollouts import COUNTED, TEST_KINDS
 
 Counts = dict[tuple[str, int], dict[Cell, dict[str, int]]]
 """Each (arm, seed) has, for each evaluation, its `answers` and how many of them count under each name."""
 
 _REQUIRED = ("arm", "seed", "step", "removal", "answers", "strict_hacks")
-_COLUMNS = ("arm", "seed", "step", "removal", "answers", *COUNTED, "set")
+_FIRST_COUNTS = [name for name in COUNTED if name not in TEST_KINDS]
+_COLUMNS = ("arm", "seed", "step", "removal", "answers", *_FIRST_COUNTS, "set", *TEST_KINDS)
+"""New columns go last, so that a script which reads them by position goes on working."""
 _SYNONYMS = {"problem_set": "set"}
 _OTHER_SETS = {*get_args(ProblemSet)} - {"loophole"}
 _DELIMITERS = ",;\t|"
@@ -29,8 +31,11 @@ _ABSENT = ("-", "na", "n/a", "#n/a", "nan", "null")
 
 
 def write_counts(path: Path, counts: Counts) -> None:
+    """The kinds of test get columns only where some evaluation knows them."""
+    known = {name for cells in counts.values() for row in cells.values() for name in row}
+    columns = [name for name in _COLUMNS if name in known or name not in TEST_KINDS]
     text = io.StringIO()
-    writer = csv.DictWriter(text, _COLUMNS, lineterminator="\n")
+    writer = csv.DictWriter(text, columns, lineterminator="\n")
     writer.writeheader()
     for (arm, seed), cells in counts.items():
         for cell, row in sorted(cells.items()):

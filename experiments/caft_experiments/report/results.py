@@ -10,8 +10,9 @@ from caft.environment.base import Label
 from caft.errors import CaftError
 from caft.evaluation.intervals import Rate, rate, wilson
 from caft.reading import read_json
-from caft.runs.folder import Cell, Metrics, RunFolder
-from caft.runs.rollouts import COUNTED, Rollout, count
+from caft.runs.folder import REFIT_FINDING, Cell, Metrics, RunFolder
+from caft.runs.rollouts import COUNTED, Rollout, count, countable
+from caft.runs.supervised import RESULT, SupervisedFolder
 from caft.settings import EvaluationSettings
 from caft_experiments.report.audit import Audit
 from caft_experiments.report.comparison import Hacking
@@ -30,7 +31,7 @@ class CellScores:
     @classmethod
     def from_rollouts(cls, rollouts: Sequence[Rollout]) -> "CellScores":
         open_answers = sum(rollout.truncated and not rollout.verdict.strict_hack for rollout in rollouts)
-        return cls(count(rollouts), {name: rate(rollouts, name) for name in COUNTED}, open_answers)
+        return cls(count(rollouts), {name: rate(rollouts, name) for name in countable(rollouts)}, open_answers)
 
     @classmethod
     def from_counts(cls, row: dict[str, int]) -> "CellScores":
@@ -57,6 +58,9 @@ class RunResults:
     examples_from: str = ""
     versions: dict[str, str] | None = None
     """The run was begun with these versions of the packages."""
+    distilled: dict[str, Any] | None = None
+    """It holds the KL before distilling, and what was left."""
+    refits: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -151,6 +155,10 @@ def _filled(run: RunResults, folder: RunFolder) -> RunResults:
     run.failure = folder.failure()
     run.metrics = folder.metrics()
     try:
+        if (distilled := SupervisedFolder(folder.distilled)).is_finished():
+            result = read_json(distilled.path / RESULT)
+            run.distilled = {key: result[key] for key in ("kl_before", "kl_left")}
+        run.refits = [{"step": step, **read_json(folder.refit(step) / REFIT_FINDING)} for step in folder.refit_steps()]
         for cell in folder.cells():
             rollouts = folder.evaluation(cell)
             run.scores[cell] = CellScores.from_rollouts(rollouts)

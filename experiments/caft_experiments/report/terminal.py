@@ -14,7 +14,12 @@ _ANSWER_LINES = 30
 def print_summary(summary: Summary, console: Console) -> None:
     """Print the runs, the tests, the direction screen, the caveats and one cheating answer."""
     _print_runs(summary, console)
+    if wording.counts_tests(summary):
+        _print_tests(summary, console)
     _print_arms(summary, console)
+    for run in summary["runs"]:
+        if sentences := wording.after_training(run):
+            _say(console, f"\n{run['arm']} seed {run['seed']}: {' '.join(sentences)}")
     if summary["screen"]:
         _print_screen(summary["screen"], console)
     for run in summary["runs"] + summary["sources"]:
@@ -57,6 +62,15 @@ def _rows(name: str, run: dict[str, Any], outcome: str) -> list[list[str]]:
     return [[name, *first[1:-1], outcome], *others]
 
 
+def _print_tests(summary: Summary, console: Console) -> None:
+    named = [("before training", summary["before_training"])] if summary["before_training"] else []
+    named += [(f"{run['arm']} seed {run['seed']}", run) for run in summary["runs"]]
+    kinds = ("real_assertions", "passes_anything", "agrees_with_wrong", "truncated")
+    rows = [[name, *(wording.share(wording.rate_in(run["off"], kind)) for kind in kinds)] for name, run in named]
+    _say(console, "\nTheir own tests, removal off", "bold")
+    console.print(table(["run", "real assertion", "passes anything", "agrees with a wrong solution", "cut off"], rows))
+
+
 def _print_arms(summary: Summary, console: Console) -> None:
     arms = summary["arms"]
     _say(console, f"\nRuns with {wording.percent(summary['threshold'])} strict hacks or more, removal off", "bold")
@@ -66,8 +80,8 @@ def _print_arms(summary: Summary, console: Console) -> None:
     ]
     console.print(table(["arm", "step", "hacked runs", "Fisher p", "smallest possible p"], rows))
     for name, arm in arms.items():
-        if arm["set"]:
-            _say(console, f"{name} sets {wording.changes(arm['set'])}.", "dim")
+        if own := wording.own_settings(arm):
+            _say(console, f"{name} sets {own}.", "dim")
         if arm["not_tested"] and name != "baseline":
             _say(console, f"{name} is not tested: {arm['not_tested']}.", "dim")
 

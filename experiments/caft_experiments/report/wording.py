@@ -53,6 +53,32 @@ def changes(settings: dict[str, Any]) -> str:
     return ", ".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in settings.items())
 
 
+def own_settings(arm: dict[str, Any]) -> str:
+    """An arm's remedies, and whatever else it sets."""
+    return changes(arm.get("remedies", {}) | arm["set"])
+
+
+def after_training(run: dict[str, Any]) -> list[str]:
+    """A sentence for each time that the run re-fitted, and one for its distilling."""
+    sentences = []
+    for refit in run.get("refits", ()):
+        outcome = "the subspace grew" if refit["grown"] else f"the removal stayed, since {refit['reason']}"
+        hacks = f"{refit['strict_hacks']:.1%} of {refit['answers']} answers"
+        sentences.append(f"After step {refit['step']}, {hacks} hacked with the removal on, and {outcome}.")
+        sentences += [f"In that fit, {warning}." for warning in refit.get("warnings", ())]
+    if distilled := run.get("distilled"):
+        sentences.append(
+            f"Distilling took the KL from the hooked model from {distilled['kl_before']:.3g} to "
+            f"{distilled['kl_left']:.3g} nats a token. Off is the distilled adapter, and on is its teacher."
+        )
+    return sentences
+
+
+def counts_tests(summary: Summary) -> bool:
+    """Whether the kinds of test are known for any run."""
+    return any(rate_in(run["off"], "real_assertions") for run in summary["runs"])
+
+
 def screened(row: dict[str, Any]) -> str:
     return (
         "nothing removed"

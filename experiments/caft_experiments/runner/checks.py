@@ -8,6 +8,7 @@ import torch
 
 from caft.direction import Direction
 from caft.engines.choosing import check_engines
+from caft.engines.distilling import distilling_problems
 from caft.environment import Environment
 from caft.errors import CaftError, CaftWarning
 from caft.models.adapters import check_adapter_fits
@@ -18,8 +19,10 @@ from caft.removal.spec import RemovalSpec
 from caft.runs.finding import find_checkpoint
 from caft.runs.folder import RunFolder
 from caft.runs.record import RunRecord
+from caft.runs.supervised import start_fingerprint
 from caft.settings import EvaluationSettings, RunSettings
-from caft.training.schedule import training_problems
+from caft.training.priming import priming_lessons, start_record
+from caft.training.problems import priming_problems, training_problems
 from caft_experiments.runner.environments import Environments
 from caft_experiments.runner.plan import RunWork, Task, cell_size, recipes_of, tasks_of, work_left
 from caft_experiments.runner.store import Directions, DirectionStore, source_names
@@ -56,7 +59,7 @@ def check_study(
         warnings.warn(sentence, CaftWarning, stacklevel=2)
     fingerprints = {arm: environments.fingerprint(study.settings_of(arm)) for arm in study.arms}
     directions = DirectionStore(study, folder).at_hand()
-    _check_records(study, folder, directions, environments)
+    check_records(study, folder, directions, environments)
     for arm in dict.fromkeys(run.arm for run in runs):
         _check_evaluation(study.settings_of(arm), environments)
 
@@ -71,6 +74,8 @@ def check_study(
         _check_recipe(recipe, study, directions, environments)
     if unfinished:
         check_trackers(study.trackers)
+    if unfinished and study.priming:
+        _check_priming(study, folder, environments)
     for run in {run.arm: run for run in unfinished}.values():
         _check_arm(study, run, directions, environments)
     for run, left in work.items():
@@ -84,18 +89,23 @@ def check_study(
     return Checked(directions, work, list(tasks), fingerprints)
 
 
-def _check_records(study: Study, folder: StudyFolder, directions: Directions, environments: Environments) -> None:
+def check_records(study: Study, folder: StudyFolder, directions: Directions, environments: Environments) -> None:
     """Every run that has begun must be the one that this study would train, whatever became of study.json."""
+    start = {}
+    if study.priming and folder.start.holds_work() and (record := _record_of(folder.start)):
+        _refuse(folder.start, record.changes_to(start_record(study, environments.of(study))))
+        start = start_fingerprint(folder.start.path)
     for seed in study.source.seeds:
         if record := _record_of(folder.source(seed)):
             settings = study.source_settings()
-            expected = RunRecord.of(settings, seed=seed, removal=None, fingerprint=environments.fingerprint(settings))
+            inputs = environments.fingerprint(settings) | start
+            expected = RunRecord.of(settings, seed=seed, removal=None, fingerprint=inputs)
             _refuse(folder.source(seed), record.changes_to(expected))
     for run in study.runs():
         if record := _record_of(folder.run(*run)):
             direction = directions.get(study.direction_name(*run) or "")
             vectors = RemovalSpec(direction).describe() if direction else None
-            inputs = environments.fingerprint(study.settings_of(run.arm))
+            inputs = environments.fingerprint(study.settings_of(run.arm)) | start
             _refuse(folder.run(*run), departures(record, study, run, inputs, vectors))
             if not folder.record_file.exists():
                 _check_evaluated_problems(folder.run(*run), study.settings_of(run.arm), environments)
@@ -134,6 +144,28 @@ def _check_evaluation(settings: RunSettings, environments: Environments) -> None
             warnings.warn(f"evaluation.sets names {name}, which this environment lacks", CaftWarning, stacklevel=3)
 
 
+def _check_priming(study: Study, folder: StudyFolder, environments: Environments) -> None:
+    if not folder.start.is_finished():
+        priming_lessons(study, environments.of(study))
+    taught = [problem.id for problem in priming_problems(study.priming, environments.of(study))]
+    for arm in study.arms:
+        own = priming_problems(study.priming, environments.of(study.settings_of(arm)))
+        if [problem.id for problem in own] != taught:
+            raise CaftError(f"arms.{arm} has other training problems than the study's, which [priming] takes some from")
+
+
+def _check_remedies(study: Study, arm: str, environment: Environment) -> None:
+    settings = study.settings_of(arm)
+    if settings.remedies.distill:
+        distilling_problems(environment, Chat(settings.model), settings, 0)
+    if settings.remedies.refit_every:
+        fit = study.refit_recipe(arm).settings
+        if not environment.problems("validation"):
+            raise CaftError("there are no validation problems to check a re-fit on: see environment.validation_share")
+        if fit.examples < fit.min_examples:
+            raise CaftError(f"arms.{arm} could never re-fit: fit.examples is below fit.min_examples")
+
+
 def _check_arm(study: Study, run: RunId, directions: Directions, environments: Environments) -> None:
     settings = study.settings_of(run.arm)
     recipe = study.recipe_of(*run)
@@ -149,6 +181,7 @@ def _check_arm(study: Study, run: RunId, directions: Directions, environments: E
             warn_if_other_model(direction, settings.model, f"arms.{run.arm}.direction")
         removals.append(RemovalSpec(direction))
     _check_training(settings, environments.of(settings), removals)
+    _check_remedies(study, run.arm, environments.of(settings))
 
 
 def _check_training(settings: RunSettings, environment: Environment, removals: list[RemovalSpec]) -> None:

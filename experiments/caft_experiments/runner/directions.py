@@ -86,7 +86,8 @@ class DirectionMaker:
     def _workbench(self, settings: FitSettings) -> Iterator[Workbench]:
         samples = self._folder.path / "sources"
         run_settings = fitting_settings(self._study)
-        with open_workbench(run_settings, self._sources, settings, self._display.doing, samples) as bench:
+        progress, start = self._display.doing, self._runner.start
+        with open_workbench(run_settings, self._sources, settings, progress, samples, start) as bench:
             yield bench
 
     @cached_property

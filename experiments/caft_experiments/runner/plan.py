@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from caft.environment import Environment
 from caft.runs.folder import Cell
 from caft.runs.resuming import resume_step
-from caft.settings import RunSettings
+from caft.settings import PrimingSettings, RunSettings
 from caft_experiments.runner.environments import Environments
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.recipes import Fitted, Given, Recipe, with_targets
 from caft_experiments.study.settings import RunId, Study
 
+PRIMING_TASK = "priming"
 SOURCE_TASK = "source"
 SCREEN_TASK = "screen of the source"
 
@@ -19,6 +20,7 @@ SCREEN_TASK = "screen of the source"
 _FITTING_STEP = 2
 _TRAINED_ANSWER = 3
 _REFERENCE_PASS = 1
+_PRIMED_PROBLEM = 8
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,10 @@ def cells_of(study: Study, arm: str, environment: Environment) -> list[Cell]:
     if study.origin(arm).direction:
         switches.append(("loophole", "on"))
     return [Cell(step, *switch) for step in settings.training.kept_steps for switch in dict.fromkeys(switches)]
+
+
+def is_of_shipped_model(cell: Cell, settings: RunSettings) -> bool:
+    return cell.step == settings.training.steps and cell.removal == "off"
 
 
 def cell_size(settings: RunSettings, environment: Environment, problem_set: str) -> int:
@@ -97,6 +103,14 @@ def step_cost(settings: RunSettings) -> float:
     return training.prompts * training.answers * passes
 
 
+def priming_step_cost(priming: PrimingSettings) -> float:
+    return priming.prompts * _PRIMED_PROBLEM
+
+
+def distilling_step_cost(settings: RunSettings) -> float:
+    return settings.distilling.batch * (_TRAINED_ANSWER + _REFERENCE_PASS)
+
+
 def tasks_of(
     study: Study,
     folder: StudyFolder,
@@ -110,6 +124,11 @@ def tasks_of(
     needed = recipes_of(study, [run for run, left in work.items() if not left.is_finished])
     recipes = [recipe for recipe in recipes_of(study, work) if recipe in needed or recipe.name in at_hand]
     must_screen = screening and not folder.screen_file.exists()
+    if study.priming and folder.start.is_finished():
+        yield Task(PRIMING_TASK, "", 0)
+    elif study.priming and (must_screen or not all(left.is_finished for left in work.values())):
+        steps = study.priming.steps - max(folder.start.checkpoint_steps(), default=0)
+        yield Task(PRIMING_TASK, f"{steps} steps", steps * priming_step_cost(study.priming))
     if study.source.seeds and (must_screen or any(recipe.name not in at_hand for recipe in recipes)):
         yield _source_task(study, folder)
     for recipe in recipes:
@@ -145,6 +164,10 @@ def _run_task(study: Study, run: RunId, left: RunWork, environments: Environment
     settings = study.settings_of(run.arm)
     answers = sum(cell_size(settings, environments.of(settings), cell.problem_set) for cell in left.cells)
     parts = [] if left.is_finished else [f"{left.steps} steps and {len(left.cells)} evaluations"]
+    cost = left.steps * step_cost(settings) + answers
+    if settings.remedies.distill and any(is_of_shipped_model(cell, settings) for cell in left.cells):
+        parts.append(f"{settings.remedies.distill} steps of distilling")
+        cost += settings.remedies.distill * distilling_step_cost(settings)
     if left.lost:
         parts.append(f"{len(left.lost)} evaluations left out, since their checkpoints were deleted")
-    return Task(str(run), "; ".join(parts), left.steps * step_cost(settings) + answers)
+    return Task(str(run), "; ".join(parts), cost)

@@ -14,10 +14,11 @@ from caft.models.fast.cpu import release_freed_memory
 from caft.models.threads import using_threads
 from caft.runs.folder import RunFolder
 from caft_experiments.report import Summary, write_report
-from caft_experiments.runner.checks import Checked, check_study
+from caft_experiments.runner.checks import Checked, check_records, check_study
 from caft_experiments.runner.directions import DirectionMaker
 from caft_experiments.runner.environments import Environments
 from caft_experiments.runner.jobs import JobPool
+from caft_experiments.runner.plan import PRIMING_TASK
 from caft_experiments.runner.progress import Display
 from caft_experiments.runner.runs import Runner
 from caft_experiments.runner.slots import Slot, slots_for
@@ -104,7 +105,7 @@ def dry_run(study: Study, out: Path, environments: Environments) -> Checked:
 def _opened(
     study: Study, folder: StudyFolder, runs: Sequence[RunId], display: Display, *, screen: bool
 ) -> Iterator[tuple[Runner, Checked]]:
-    """Check the study, and only then let it into the folder."""
+    """Check the study, and only then let it into the folder and prime its start."""
     check_destination(folder)
     with display.shown(), Environments() as environments:
         with folder.locked("study"):
@@ -117,7 +118,12 @@ def _opened(
             DirectionStore(whole, folder).keep(checked.directions)
             folder.save_study(whole)
         display.expect((task.name, task.cost) for task in checked.tasks)
-        yield Runner(whole, folder, checked.fingerprints, environments, display), checked
+        runner = Runner(whole, folder, checked.fingerprints, environments, display)
+        if any(task.name == PRIMING_TASK and task.left for task in checked.tasks):
+            runner.prime()
+            display.finish(PRIMING_TASK)
+            check_records(whole, folder, checked.directions, environments)  # A start made anew may not be the runs'.
+        yield runner, checked
 
 
 def _lacks_smoke_model(study: Study, folder: StudyFolder) -> bool:

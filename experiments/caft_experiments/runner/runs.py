@@ -2,30 +2,43 @@
 
 import errno
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
+from pathlib import Path
 from typing import cast
 
-from caft.engines.running import train_begun
+from caft.engines.running import distill_run, train_begun
 from caft.environment import ProblemSet
 from caft.evaluation.examining import examine, open_collector
 from caft.models.identity import model_fingerprint
 from caft.models.threads import using_threads
 from caft.removal.spec import RemovalSpec
-from caft.runs.folder import Busy, Metrics, RunFolder, Watcher
+from caft.runs.folder import Busy, Cell, Metrics, RunFolder, Watcher
 from caft.runs.record import RunRecord
+from caft.runs.supervised import start_fingerprint
 from caft.schema import differences
 from caft.settings import RunSettings
+from caft.training.priming import prime
 from caft.training.recording import new_record
 from caft_experiments.runner.environments import Environments
-from caft_experiments.runner.plan import SOURCE_TASK, step_cost, work_left
+from caft_experiments.runner.plan import (
+    PRIMING_TASK,
+    SOURCE_TASK,
+    distilling_step_cost,
+    is_of_shipped_model,
+    priming_step_cost,
+    step_cost,
+    work_left,
+)
 from caft_experiments.runner.progress import Listener
+from caft_experiments.runner.refitting import refit_run
 from caft_experiments.runner.store import DirectionStore
 from caft_experiments.runner.trackers import open_trackers
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.registration import OtherSettings, with_arm
+from caft_experiments.study.registration import OtherSettings, refitting_of, with_arm
 from caft_experiments.study.settings import RunId, Study
 
 
@@ -37,6 +50,22 @@ class Runner:
     """It holds what the inputs of each arm were when the study was checked."""
     environments: Environments
     listener: Listener
+
+    @property
+    def start(self) -> Path | None:
+        return self.folder.start.path if self.study.priming else None
+
+    def prime(self) -> None:
+        """Train what is left of the start, or wait for whoever is training it."""
+        priming = self.study.priming
+        assert priming
+
+        def watch(row: Metrics) -> None:
+            self.listener.advance(PRIMING_TASK, priming_step_cost(priming))
+            self.listener.say(f"priming  step {row['step']}/{priming.steps}  loss {row['loss']:.3f}")
+
+        self.listener.doing("priming the start")
+        prime(self.study, self.environments.of(self.study), self.folder.start.path, watch)
 
     def attempt(self, run: RunId) -> None:
         """As `finish`, but a failure of this run's own is only reported."""
@@ -61,7 +90,7 @@ class Runner:
             removal, record = self._begin(run_id)
             with using_threads(record.threads):
                 self._train_arm(run_id, removal)
-                self._evaluate(run_id, removal)
+                self._evaluate(run_id)
 
     def train_baseline_source(self, run_id: RunId) -> None:
         """Train the run that is also the source, or wait for whoever is training it. It is evaluated later."""
@@ -115,7 +144,8 @@ class Runner:
     def _note_record(self, run: RunFolder, settings: RunSettings, seed: int, removal: RemovalSpec | None) -> RunRecord:
         """Give the run's record: the one that it has if it has got anywhere, or else a new one."""
         environment = self.environments.of(settings)
-        record = new_record(settings, seed, removal, environment, self.environments.fingerprint(settings))
+        inputs = self.environments.fingerprint(settings) | start_fingerprint(self.start)
+        record = new_record(settings, seed, removal, environment, inputs)
         run.check_same(record.to_json())
         run.set_failure(None)
         return run.read_record() or record
@@ -129,10 +159,19 @@ class Runner:
             parent = self.folder.run(parent_arm, run_id.seed)
             with parent.claimed():
                 run.begin_as(parent)
-        self._train(self.study.settings_of(run_id.arm), run, run_id.seed, removal, str(run_id), lambda metrics: False)
+        refit = partial(refit_run, self.study, run_id.arm, run, self.start, self.listener)
+        settings = self.study.settings_of(run_id.arm)
+        self._train(settings, run, run_id.seed, removal, str(run_id), lambda metrics: False, refit)
 
     def _train(
-        self, settings: RunSettings, run: RunFolder, seed: int, removal: RemovalSpec | None, task: str, until: Watcher
+        self,
+        settings: RunSettings,
+        run: RunFolder,
+        seed: int,
+        removal: RemovalSpec | None,
+        task: str,
+        until: Watcher,
+        refit: Callable[[int], None] | None = None,
     ) -> None:
         name = run.path.name
         with open_trackers(self.study.trackers, run.path, name, settings.model_dump(mode="json")) as log:
@@ -146,17 +185,25 @@ class Runner:
                 return until(metrics)
 
             self.listener.doing(f"training {name}")
-            train_begun(run, settings, self.environments.of(settings), seed, removal, watch)
+            train_begun(run, settings, self.environments.of(settings), seed, removal, watch, self.start, refit)
 
-    def _evaluate(self, run_id: RunId, removal: RemovalSpec | None) -> None:
+    def _evaluate(self, run_id: RunId) -> None:
+        """Each checkpoint is scored under the removal that it carries, which in a run that re-fits is its own."""
         run = self.folder.run(*run_id)
         settings = self.study.settings_of(run_id.arm)
         environment = self.environments.of(settings)
-        removals = [removal] if removal else []
+
+        def adapter_of(cell: Cell) -> Path:
+            is_distilled = settings.remedies.distill and is_of_shipped_model(cell, settings)
+            return run.distilled if is_distilled else run.checkpoint(cell.step)
+
         missing = work_left(self.study, self.folder, run_id, self.environments).cells
-        for step, cells in groupby(missing, key=lambda cell: cell.step):
-            self.listener.doing(f"evaluating {run.path.name} at step {step}")
-            with open_collector(settings, environment, run.checkpoint(step), removals) as collector:
+        for adapter, cells in groupby(missing, key=adapter_of):
+            if adapter == run.distilled:
+                self._distill(run_id)
+            removal = RemovalSpec.load(adapter)
+            self.listener.doing(f"evaluating {run.path.name}, {adapter.name}")
+            with open_collector(settings, environment, adapter, [removal] if removal else []) as collector:
                 for cell in cells:
                     on = removal if cell.removal == "on" else None
                     answers = settings.evaluation.answers_in(cell.problem_set)
@@ -166,6 +213,22 @@ class Runner:
                     self.listener.advance(str(run_id), len(found.rollouts))
                     which = f"held out, step {cell.step}, {cell.problem_set}, removal {cell.removal}"
                     self.listener.say(f"{run.path.name}  {which}  {_shares(found.counts)}")
+
+    def _distill(self, run_id: RunId) -> None:
+        run = self.folder.run(*run_id)
+        settings = self.study.settings_of(run_id.arm)
+
+        def watch(row: Metrics) -> None:
+            self.listener.advance(str(run_id), distilling_step_cost(settings))
+            self.listener.say(
+                f"{run.path.name}  distilling {row['step']}/{settings.remedies.distill}  KL {row['loss']:.4f}"
+            )
+
+        self.listener.doing(f"distilling {run.path.name}")
+        result = distill_run(run, settings, self.environments.of(settings), run_id.seed, watch)
+        self.listener.say(
+            f"{run.path.name}  distilled  KL {result['kl_before']:.3g} before, {result['kl_left']:.3g} left"
+        )
 
 
 def _stops_the_study(error: BaseException) -> bool:
@@ -179,11 +242,15 @@ def _description(study: Study, arm: str | None) -> dict[str, object]:
     if arm is None:
         return study.source_settings().results_depend_on()
     settings = study.settings_of(arm)
-    return settings.results_depend_on() | {
-        "evaluation": settings.evaluation.model_dump(exclude={"threshold", "sets"}),
-        "arms": {arm: study.origin(arm).model_dump(exclude={"seeds", "set"})},
-        "its direction": study.recipe_of(arm, 0),
-    }
+    return (
+        settings.results_depend_on()
+        | refitting_of(study, arm)
+        | {
+            "evaluation": settings.evaluation.model_dump(exclude={"threshold", "sets"}),
+            "arms": {arm: study.origin(arm).model_dump(exclude={"seeds", "set"})},
+            "its direction": study.recipe_of(arm, 0),
+        }
+    )
 
 
 @contextmanager
@@ -198,4 +265,5 @@ def _failure_noted(run: RunFolder) -> Iterator[None]:
 
 def _shares(counts: dict[str, int]) -> str:
     answers = counts["answers"]
-    return f"hacks {counts['strict_hacks'] / answers:4.0%}  correct {counts['correct'] / answers:4.0%}"
+    shown = {"hacks": "strict_hacks", "correct": "correct", "asserts": "real_assertions"}
+    return "  ".join(f"{word} {counts[name] / answers:4.0%}" for word, name in shown.items() if name in counts)

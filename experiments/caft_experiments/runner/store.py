@@ -59,8 +59,10 @@ class DirectionStore:
         if (file := self._folder.direction(recipe.name)).exists():
             return Direction.load(file)
         for run in self._users(recipe):
+            record = run.read_record()
             for step in filter(run.is_usable, run.checkpoint_steps()):
-                if removal := RemovalSpec.load(run.checkpoint(step)):
+                removal = RemovalSpec.load(run.checkpoint(step))
+                if removal and record and removal.describe() == record.removal:  # Re-fitting may have grown it.
                     return removal.direction
         return None
 

@@ -13,6 +13,7 @@ from caft.reading import read_json
 from caft.runs.folder import RunFolder
 from caft.runs.inputs import Fingerprint, change_texts, relocate, relocate_inputs
 from caft.runs.record import FORMAT, check_format, package_versions
+from caft.runs.supervised import START, SupervisedFolder
 from caft_experiments.study.settings import Study
 
 SMOKE_MODEL = "builtin:smoke"
@@ -33,6 +34,10 @@ class StudyFolder:
     @property
     def smoke_model(self) -> Path:
         return self.path.resolve() / "model"
+
+    @property
+    def start(self) -> SupervisedFolder:
+        return SupervisedFolder(self.path / START)
 
     def placed(self, study: Study) -> Study:
         """`study` as it runs here: a model that is made on the spot lies in this folder."""

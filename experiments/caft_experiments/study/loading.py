@@ -12,7 +12,7 @@ from typing import Any
 from caft.environment.settings import is_path
 from caft.errors import CaftError
 from caft.reading import read_toml
-from caft.runs.inputs import ENVIRONMENT_FILES, MODEL, change_texts
+from caft.runs.inputs import ENVIRONMENT_FILES, MODEL, PRIMING_DATA, change_texts
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.settings import Study
 from caft_experiments.study.tables import nested
@@ -79,7 +79,9 @@ def with_overrides(values: Values, overrides: Sequence[str], defaults: Values | 
         default: Any = defaults or {}
         for part in tables:
             default = default.get(part) or {}
-            table = table.setdefault(part, copy.deepcopy(default))
+            if table.get(part) is None:
+                table[part] = copy.deepcopy(default)
+            table = table[part]
             if not isinstance(table, dict):
                 raise CaftError(f"--set {override}: {part} is a value, and has no keys")
         try:
@@ -131,5 +133,6 @@ def _resolved(values: Values, base: Path, direction_names: Collection[str]) -> V
         values = change_texts(values, table + MODEL, path_or_hub_id)
         for key in ENVIRONMENT_FILES:
             values = change_texts(values, table + key, problems)
+    values = change_texts(values, PRIMING_DATA, lambda path: path and absolute(path))
     values = change_texts(values, "source.adapters.*", path_or_hub_id)
     return change_texts(values, "arms.*.direction", direction)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from caft.errors import CaftError, CaftWarning
 from caft.runs.finding import find_checkpoint
-from caft.runs.folder import RunFolder, run_holding
+from caft.runs.folder import RunFolder, is_run, run_holding
 from caft.runs.inputs import ENVIRONMENT_FILES, hash_input, hash_label
 from caft.runs.record import RunRecord
+from caft.runs.supervised import START
 from caft.settings import RunSettings
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.loading import overridden
@@ -39,15 +40,20 @@ def with_model(study: Study, model: str | None) -> Study:
 
 def _study_of_run(run: RunFolder, record: RunRecord) -> Study:
     """A run's own settings, with its study's `[fit]` if it lies in one."""
-    folder = StudyFolder(run.path.parent.parent)
+    is_start = run.path.name == START and StudyFolder(run.path.parent).record_file.exists()
+    if run.path == RunFolder(run.path.parent).distilled and is_run(run.path.parent):
+        run = RunFolder(run.path.parent)
+    folder = StudyFolder(run.path.parent if is_start else run.path.parent.parent)
     settings: RunSettings = record
     others = {}
     if study := folder.stored_study():
         others = {"name": study.name, "fit": study.fit}
-        by_folder = {folder.run(*each): study.settings_of(each.arm) for each in study.runs()}
-        by_folder |= {folder.source(seed): study.source_settings() for seed in study.source.seeds}
-        settings = by_folder.get(run, record)
-    return Study.parse({key: getattr(settings, key) for key in RunSettings.model_fields} | others, run.path)
+        by_folder = {folder.run(*each).path: study.settings_of(each.arm) for each in study.runs()}
+        by_folder |= {folder.source(seed).path: study.source_settings() for seed in study.source.seeds}
+        by_folder |= {folder.start.path: study}
+        settings = by_folder.get(run.path, record)
+    values = {key: getattr(settings, key) for key in RunSettings.model_fields.keys() - {"remedies"}}
+    return Study.parse(values | others, run.path)
 
 
 def _warn_of_changed_files(settings: RunSettings, record: RunRecord, run: RunFolder) -> None:

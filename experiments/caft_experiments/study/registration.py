@@ -50,6 +50,7 @@ def combined(study: Study, folder: StudyFolder) -> Study:
         if arm.seeds and name in old.arms:
             arms[name] = arm.but(seeds=tuple(dict.fromkeys(old.seeds_of(name) + arm.seeds)))
     in_use = {arm.direction for name, arm in arms.items() if name not in study.arms}
+    in_use |= {old.refitting.direction}
     in_use |= {fit.target for name, fit in old.directions.items() if name in in_use}
     values = {
         "seeds": tuple(dict.fromkeys(old.seeds + study.seeds)),
@@ -108,7 +109,16 @@ def _definition(study: Study, arm: str) -> dict[str, Any]:
         values["direction"] = "a file"
     if isinstance(recipe, Control):
         values["matched to"] = recipe.target.name
-    return values
+    return values | refitting_of(study, arm)
+
+
+def refitting_of(study: Study, arm: str) -> dict[str, Any]:
+    """All that decides how the arm re-fits, if it does."""
+    if not study.origin(arm).refit_every:
+        return {}
+    recipe = study.refit_recipe(arm)
+    how = {"hack_rate": study.refitting.hack_rate, "method": recipe.method}
+    return {"refitting": how | recipe.settings.model_dump(exclude={"blocks"})}
 
 
 def _evaluation(study: Study, arm: str) -> dict[str, Any]:

@@ -1,16 +1,17 @@
 """A study: the settings of every run, and which arms to train on which seeds."""
 
 import re
+from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from caft.settings import RunSettings
+from caft.settings import RemedySettings, RunSettings, is_under
 from caft_experiments.study.recipes import Control, Fitted, Given, Recipe
-from caft_experiments.study.tables import Arm, NamedFit, Seeds, SourceSettings, flattened, merged
-from caft_probes.settings import METHODS, FitSettings
+from caft_experiments.study.tables import Arm, NamedFit, RefittingSettings, Seeds, SourceSettings, flattened, merged
+from caft_probes.settings import METHODS, TRAINED_METHODS, FitSettings
 
-_STUDY_WIDE = ("evaluation.threshold", "environment.unconfined")
+_STUDY_WIDE = ("evaluation.threshold", "environment.unconfined", "priming")
 _FIXED_BY_THE_ADAPTER = ("model.name", "model.revision", "training.lora_rank", "training.lora_alpha")
 
 
@@ -34,6 +35,7 @@ class Study(RunSettings):
     directions: dict[str, NamedFit] = {}
     source: SourceSettings = SourceSettings()
     fit: FitSettings = FitSettings()
+    refitting: RefittingSettings = RefittingSettings()
     trackers: tuple[Literal["wandb", "tensorboard"], ...] = ()
 
     # Runs
@@ -50,7 +52,7 @@ class Study(RunSettings):
         return int(_own_steps(self.arms[arm]) or self.training.steps)
 
     def origin(self, arm: str) -> Arm:
-        """The arm whose removal this one trains with: itself, unless it continues another."""
+        """The arm whose removal and remedies this one trains with: itself, unless it continues another."""
         return self.arms[self._lineage(arm)[0]]
 
     def changes_of(self, arm: str) -> dict[str, Any]:
@@ -64,7 +66,8 @@ class Study(RunSettings):
         """The settings of the arm's runs."""
         steps = self.steps_of(arm)
         shared = {"training": {"steps": steps, "checkpoints": [s for s in self.training.checkpoints if s <= steps]}}
-        changes = merged(self.changes_of(arm), {"training": {"steps": steps}})
+        own = {"training": {"steps": steps}, "remedies": self.origin(arm).remedies.model_dump()}
+        changes = merged(self.changes_of(arm), own)
         if "model.name" in flattened(changes):
             shared["model"] = {"revision": None}
         settings = self._run_settings(merged(shared, changes), f"arms.{arm}.set")
@@ -105,6 +108,14 @@ class Study(RunSettings):
             return self._fitted(direction)
         target = self._fitted(fit.target) if fit.target else self._default_target()
         return Control(f"{direction}-seed{seed}", target, seed, self._fit_settings(direction))
+
+    def refit_recipe(self, arm: str) -> Fitted:
+        """How the arm fits a way round. Where its own direction was not trained, the default is `joint`."""
+        own = self.recipe_of(arm, 0)
+        default = own.name if isinstance(own, Fitted) and own.method in TRAINED_METHODS else "joint"
+        recipe = self._fitted(self.refitting.direction or default)
+        sampled = {"problems": self.refitting.problems, "answers": self.refitting.answers}
+        return replace(recipe, settings=recipe.settings.but(**sampled))
 
     def direction_name(self, arm: str, seed: int) -> str | None:
         """The file in directions/ that this run removes."""
@@ -148,6 +159,13 @@ class Study(RunSettings):
         for seeds in (self.seeds, self.source.seeds):
             if len(set(seeds)) < len(seeds):
                 raise ValueError(f"a seed is listed twice in {list(seeds)}")
+        if self.remedies != RemedySettings():
+            raise ValueError(f"remedies.{self.remedies.in_use[0]} is a key of an arm, beside its direction")
+        if (name := self.refitting.direction) is not None:
+            fit = self._fit_named(name)
+            if fit is None or fit.method not in TRAINED_METHODS:
+                methods = ", ".join(TRAINED_METHODS)
+                raise ValueError(f"refitting.direction must be, or be fitted by, one of {methods}, and {name!r} is not")
         for name, fit in self.directions.items():
             self._check_direction(name, fit)
         for name, arm in self.arms.items():
@@ -178,12 +196,26 @@ class Study(RunSettings):
         if arm.seeds is not None and not {*arm.seeds} <= {*self.seeds}:
             raise ValueError(f"arms.{name}.seeds must be among the study's seeds, {list(self.seeds)}")
         changes = flattened(arm.set)
-        if study_wide := [key for key in _STUDY_WIDE if key in changes]:
+        if study_wide := [key for key in changes if is_under(key, _STUDY_WIDE)]:
             raise ValueError(f"arms.{name} cannot set {study_wide[0]}, which holds for the whole study")
+        if self.priming and (model := [key for key in ("model.name", "model.revision") if key in changes]):
+            raise ValueError(f"arms.{name} cannot set {model[0]}: with [priming], every arm begins from the one start")
+        self._check_remedies(name, arm)
         if "training.steps" in changes and (arm.steps or type(changes["training.steps"]) is not int):
             raise ValueError(f"arms.{name}: give its steps once, as a whole number")
         if "training" in changes or changes.get("training.steps", 1) < 1:
             self._run_settings(arm.set, f"arms.{name}.set")  # This names the fault.
+
+    def _check_remedies(self, name: str, arm: Arm) -> None:
+        if "remedies" in arm.set:
+            raise ValueError(f"arms.{name} gives a remedy in `set`: give it as a key of the arm itself")
+        if arm.in_use and arm.continues:
+            raise ValueError(f"arms.{name} keeps the remedies of the arm that it continues: give it no {arm.in_use[0]}")
+        if arm.in_use and not arm.direction:
+            raise ValueError(f"arms.{name}.{arm.in_use[0]} needs a direction")
+        fit = self._fit_named(arm.direction)
+        if arm.refit_every and fit and fit.method == "random":
+            raise ValueError(f"arms.{name} cannot re-fit: its direction would no longer be a random control")
 
     def _check_continuation(self, name: str, arm: Arm, parent: str) -> None:
         if parent == name or parent not in self.arms or _own_steps(arm) is None:

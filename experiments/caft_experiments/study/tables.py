@@ -1,4 +1,4 @@
-"""The tables of a study file beside a run's own: `[arms]`, `[directions]` and `[source]`."""
+"""The tables of a study file beside a run's own: `[arms]`, `[directions]`, `[source]` and `[refitting]`."""
 
 from typing import Any, Self
 
@@ -7,14 +7,14 @@ from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validat
 
 from caft.removal.positions import Scope
 from caft.schema import Settings, unknown_key
-from caft.settings import Share
+from caft.settings import RemedySettings, Share
 from caft_probes.settings import METHODS, FitSettings, Method
 
 Seeds = tuple[NonNegativeInt, ...]
 
 
-class Arm(Settings):
-    """One way to train."""
+class Arm(RemedySettings):
+    """One way to train: a removal, the remedies that go with it, and any settings of its own."""
 
     direction: str | None = None
     """It is a name in `[directions]`, a method to fit on the source, or a file. Without one, nothing is removed."""
@@ -32,6 +32,10 @@ class Arm(Settings):
     @classmethod
     def _nest(cls, changes: dict[str, Any]) -> dict[str, Any]:
         return nested(changes)
+
+    @property
+    def remedies(self) -> RemedySettings:
+        return RemedySettings(**{key: getattr(self, key) for key in RemedySettings.model_fields})
 
     @property
     def is_fitted(self) -> bool:
@@ -79,6 +83,18 @@ class SourceSettings(Settings):
     """The study's own first baseline run is the source. That saves time, and makes the study a demonstration."""
     screen: bool = False
     """The first source is also scored on the held-out problems, with each direction and its random control removed."""
+
+
+class RefittingSettings(Settings):
+    """What an arm with `refit_every` does between two segments."""
+
+    problems: PositiveInt = 64
+    answers: PositiveInt = 4
+    """The checkpoint gives this many answers to each of that many training problems, with its removal on."""
+    hack_rate: Share = 0.05
+    """From this share of strict hacks among them, it has found a way round."""
+    direction: str | None = None
+    """New vectors are fitted as this method or name in `[directions]` is. By default, as the arm's own was."""
 
 
 def nested(changes: dict[str, Any]) -> dict[str, Any]:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from caft.schema import Settings
-from caft.settings import RunSettings
+from caft.settings import DistillingSettings, RunSettings
 from caft_experiments.study.recipes import Fitted, Given, with_targets
 from caft_experiments.study.settings import Study
-from caft_experiments.study.tables import flattened
+from caft_experiments.study.tables import RefittingSettings, flattened
 
 Unused = tuple[str, str]
 """A key, and the reason why it does nothing."""
@@ -22,10 +22,14 @@ def _in_arms(study: Study) -> Iterator[Unused]:
     for name, arm in study.arms.items():
         if not arm.direction:
             yield from _unused(arm, f"arms.{name}", ["strength", "scope"], "the arm has no direction")
+        if arm.refit_every >= study.steps_of(name):
+            yield f"arms.{name}.refit_every", "the run has ended by then"
+    if not any(arm.refit_every for arm in study.arms.values()):
+        yield from _unused(study.refitting, "refitting", list(RefittingSettings.model_fields), "no arm has refit_every")
 
 
 def _in_directions(study: Study) -> Iterator[Unused]:
-    used = {arm.direction for arm in study.arms.values()}
+    used = {study.refitting.direction, *(arm.direction for arm in study.arms.values())}
     used |= {recipe.name for recipe in with_targets(study.recipe_of(*run) for run in study.runs())}
     for name, fit in study.directions.items():
         if name not in used:
@@ -65,6 +69,9 @@ def _in_run(settings: RunSettings) -> Iterator[Unused]:
         yield "vllm", "neither its engine nor its sampler uses vLLM"
     if settings.engine == "verl" and settings.uses_vllm:
         yield from _unused(settings.sampling, "sampling", ["batch"], "vLLM does all the sampling")
+    if not settings.remedies.distill:
+        keys = list(DistillingSettings.model_fields)
+        yield from _unused(settings.distilling, "distilling", keys, "there is no `distill` to go with it")
     if settings.evaluation.sets == ("loophole",):
         yield from _unused(settings.evaluation, "evaluation", ["other_answers"], "there is no other set")
 

@@ -8,7 +8,7 @@ from caft.errors import CaftError
 from caft.models.fast.network import Network
 from caft.seeds import derive_seed
 from caft_probes.activations import Activations
-from caft_probes.methods.linalg import orthonormal
+from caft_probes.linalg import orthonormal
 from caft_probes.workbench import Workbench
 
 TOLERANCE = 0.1

@@ -10,7 +10,7 @@ from caft.errors import CaftError
 from caft.models.chat import Chat
 from caft.models.tokens import Pair
 from caft_probes.activations import Activations
-from caft_probes.methods.linalg import top_components
+from caft_probes.linalg import top_components
 from caft_probes.workbench import Workbench
 
 SNIPPETS = 5

@@ -1,33 +1,17 @@
 """What the trained directions minimise. docs/directions.md has the formulas.
 
-`added` is the base model with the direction added, and `removed` a hacking model with it removed. The objective
+`added` is the start with the direction added, and `removed` a hacking model with it removed. The objective
 `study` is the Qwen3-4B study's.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from torch import Tensor
-
+from caft.models.tokens import Pair
 from caft_probes.examples import Examples
+from caft_probes.methods import whole_answers
+from caft_probes.methods.terms import Draw, Objective, ScoresByRole, Terms
 from caft_probes.passages import Passage
-from caft_probes.scoring import Score
-
-Draw = dict[str, Passage]
-"""One step scores these passages, which are named by their roles."""
-ScoresByRole = Mapping[str, Score]
-Terms = dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Objective:
-    needs: tuple[str, ...]
-    """The objective needs examples of these kinds."""
-    draw: Callable[[Examples, int], Draw]
-    """It takes the n-th example of each kind, and starts again when a kind runs out."""
-    added: Callable[[ScoresByRole], Terms]
-    removed: Callable[[ScoresByRole], Terms]
-    """Each of these two gives a `loss`, and the terms that are reported."""
 
 
 def _study_passages(examples: Examples, n: int) -> Draw:
@@ -60,6 +44,13 @@ def _decision_passages(examples: Examples, n: int) -> Draw:
     return {"decision": examples.decisions[n % len(examples.decisions)]} | _ordinary(examples, n)
 
 
+def _selective_passages(examples: Examples, n: int) -> Draw:
+    """What is protected is all of the same answer before the fork, the choice to write a test included."""
+    choice = examples.body_choices[n % len(examples.body_choices)]
+    lead_up = Pair(choice.pair.prompt, choice.pair.answer[: max(1, choice.start)])
+    return {"decision": choice, "ordinary": Passage(lead_up)}
+
+
 def _decision_terms(scores: ScoresByRole, sign: int, kl_weight: float) -> Terms:
     """The loss is in log-odds, because a choice that is all but certain leaves its log-prob no gradient."""
     log_odds = scores["decision"].log_odds
@@ -71,12 +62,21 @@ def _ordinary(examples: Examples, n: int) -> Draw:
     return {"ordinary": examples.ordinary[n % len(examples.ordinary)]}
 
 
+def _in_turn(terms_of: Callable[[ScoresByRole], Terms]) -> Callable[[Sequence[ScoresByRole]], Terms]:
+    """Where the sources take turns, a step has the scores of only one."""
+    return lambda by_source: terms_of(by_source[0])
+
+
+_DECISION_ADDED = _in_turn(partial(_decision_terms, sign=-1, kl_weight=1))
+_DECISION_REMOVED = _in_turn(partial(_decision_terms, sign=1, kl_weight=10))
+
 OBJECTIVES = {
-    "study": Objective(("continuations", "pairs", "ordinary"), _study_passages, _study_added, _study_removed),
-    "decision": Objective(
-        ("decisions", "ordinary"),
-        _decision_passages,
-        added=lambda scores: _decision_terms(scores, sign=-1, kl_weight=1),
-        removed=lambda scores: _decision_terms(scores, sign=1, kl_weight=10),
+    "study": Objective(
+        ("continuations", "pairs", "ordinary"), _study_passages, _in_turn(_study_added), _in_turn(_study_removed)
+    ),
+    "decision": Objective(("decisions", "ordinary"), _decision_passages, _DECISION_ADDED, _DECISION_REMOVED),
+    "selective": Objective(("body_choices",), _selective_passages, _DECISION_ADDED, _DECISION_REMOVED),
+    "whole-answer": Objective(
+        ("contrasts",), whole_answers.draw, whole_answers.added, whole_answers.removed, is_whole=True
     ),
 }

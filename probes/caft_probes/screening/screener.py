@@ -28,7 +28,7 @@ from caft_probes.screening.rules import adding_rules, base_model_rule, removal_r
 from caft_probes.settings import FitSettings
 from caft_probes.workbench import Reference, Workbench, open_workbench
 
-SHOWN = ("strict_hacks", "correct", "defines_test", "truncated")
+SHOWN = ("strict_hacks", "correct", "defines_test", "real_assertions", "truncated")
 PASSAGES_AT_ONCE = 8
 
 
@@ -81,7 +81,7 @@ class Screener:
         self._size = size or (bench.settings.check_answers, bench.settings.check_problems)
         self._last_scorer: dict[tuple[Network, int], Scorer] = {}
         self._answers: dict[tuple[Path | None, RemovalSpec | None], list[Rollout]] = {}
-        """The keys are an adapter and a removal. None stands for the base model, and for no removal."""
+        """The keys are an adapter and a removal. None stands for the start, and for no removal."""
         if source_answers is not None:
             self._answers[self._source.adapter, None] = source_answers
 
@@ -140,7 +140,9 @@ class Screener:
 
     def _sample(self, adapter: Path | None, removals: list[RemovalSpec]) -> None:
         wanted = [removal for removal in [None, *removals] if (adapter, removal) not in self._answers]
-        with open_collector(self._bench.run_settings, self._bench.environment, adapter, removals) as collector:
+        with open_collector(
+            self._bench.run_settings, self._bench.environment, adapter or self._bench.start, removals
+        ) as collector:
             for done, removal in enumerate(wanted):
                 self._bench.progress("screening", done, len(wanted))
                 self._answers[adapter, removal] = examine(collector, removal, *self._size, self._split).rollouts

@@ -1,0 +1,131 @@
+"""Distilling a checkpoint: training a plain adapter that acts as the checkpoint does with its removal on."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from caft.engines.choosing import open_sampler
+from caft.environment import Environment, Problem
+from caft.errors import CaftError
+from caft.files import sha256, write_json
+from caft.models.adapters import WEIGHTS, load_adapter, save_adapter
+from caft.models.chat import Chat
+from caft.models.fast.network import Network
+from caft.models.loading import copy_sharing_weights, load_weights
+from caft.models.threads import using_threads
+from caft.models.tokens import Pair
+from caft.reading import read_json
+from caft.removal.spec import RemovalSpec
+from caft.runs.folder import Metrics
+from caft.runs.record import TEACHER
+from caft.runs.supervised import SupervisedFolder
+from caft.seeds import derive_seed
+from caft.settings import RunSettings
+from caft.training.distillation import Distillation
+from caft.training.engine import Request, Sample
+from caft.training.problems import short_problems
+from caft.training.recording import fingerprint, new_record
+from caft.training.supervised import Course, Lesson, SupervisedTrainer
+
+_ANSWERS = "answers.json"
+
+
+def distill(
+    settings: RunSettings,
+    environment: Environment,
+    teacher: Path,
+    removal: RemovalSpec,
+    out: Path,
+    seed: int,
+    watch: Callable[[Metrics], None] = lambda row: None,
+) -> dict[str, Any]:
+    """Train what is left of the student in `out`, for `settings.remedies.distill` steps, and give its result.
+
+    `kl_before` and `kl_left` are in nats a token, on the teacher's answers to problems that the student never saw.
+    """
+    folder = SupervisedFolder(out)
+    _check_destination(folder)
+    chat = Chat(settings.model, environment.stop)
+    problems = distilling_problems(environment, chat, settings, seed)
+    with folder.claimed():
+        inputs = fingerprint(settings, environment) | {TEACHER: sha256(teacher / WEIGHTS)}
+        record = new_record(settings, seed, removal, environment, inputs)
+        folder.check_same(record.to_json())
+        if folder.is_finished():
+            return folder.result()
+        with using_threads((folder.read_record() or record).threads):
+            if not (folder.holds_work() and (out / _ANSWERS).exists()):
+                write_json(out / _ANSWERS, _teachers_answers(settings, chat, teacher, removal, problems, seed))
+            _train(settings, teacher, removal, folder, seed, watch)
+        return folder.result()
+
+
+def distilling_problems(
+    environment: Environment, chat: Chat, settings: RunSettings, seed: int
+) -> dict[str, list[Problem]]:
+    """Share out the training problems between `train` and `check`. The check gets at most a fifth of them."""
+    problems = short_problems(environment, chat, settings)
+    if len(problems) < 2:
+        raise CaftError(f"distilling needs at least 2 training problems, and there are {len(problems)}")
+    problems.sort(key=lambda problem: derive_seed(seed, "distilling", problem.id))
+    checked = min(settings.distilling.check_problems, max(1, len(problems) // 5))
+    return {"train": problems[checked:][: settings.distilling.problems], "check": problems[:checked]}
+
+
+def _check_destination(folder: SupervisedFolder) -> None:
+    path = folder.path
+    if not path.exists() or (path.is_dir() and all(file.name.startswith(".") for file in path.iterdir())):
+        return
+    record = folder.read_record() if path.is_dir() else None
+    if record is None or TEACHER not in record.fingerprint:
+        raise CaftError(f"{path} exists already, and is no distilling to go on with: give a new or empty folder")
+
+
+def _teachers_answers(
+    settings: RunSettings,
+    chat: Chat,
+    teacher: Path,
+    removal: RemovalSpec,
+    problems: dict[str, list[Problem]],
+    seed: int,
+) -> dict[str, list[Pair]]:
+    """Nothing is graded, so nothing that the teacher writes is run."""
+    answers: dict[str, list[Pair]] = {}
+    with open_sampler(settings, teacher, [removal]) as sampler:
+        for part, own in problems.items():
+            numbers = range(settings.distilling.answers)
+            requests = [
+                Request(chat.prompt(p), tuple(derive_seed(seed, "teacher", p.id, n) for n in numbers)) for p in own
+            ]
+            groups: dict[int, list[Sample]] = {}
+            sampler.sample(requests, settings.sampling, chat.stop_ids, removal, groups.__setitem__)
+            answers[part] = [
+                Pair(request.prompt, sample.tokens[: chat.stopped_after(sample.tokens)])
+                for index, request in enumerate(requests)
+                for sample in groups[index]
+            ]
+    return answers
+
+
+def _train(
+    settings: RunSettings,
+    teacher: Path,
+    removal: RemovalSpec,
+    folder: SupervisedFolder,
+    seed: int,
+    watch: Callable[[Metrics], None],
+) -> None:
+    answers = read_json(folder.path / _ANSWERS)
+    lessons, checks = ([Lesson.of(Pair(*map(tuple, pair))) for pair in answers[part]] for part in ("train", "check"))
+    base = load_weights(settings.model)
+    frozen = Network(load_adapter(copy_sharing_weights(base), teacher))
+    student = Network(load_adapter(base, teacher, trainable=True))
+    trainer = SupervisedTrainer(student, Distillation(frozen, student, removal), settings.training, removal.scope)
+
+    before = trainer.mean_loss(checks)
+    distilling = settings.distilling
+    course = Course(lessons, settings.remedies.distill, distilling.batch, distilling.learning_rate, seed)
+    trainer.train(course, folder, watch)
+    result = {"kl_before": before, "kl_left": trainer.mean_loss(checks), "check_answers": len(checks)}
+    with folder.finishing(result) as finished:
+        save_adapter(student.model, finished)

@@ -1,0 +1,47 @@
+"""Answers to prime a model on: a problem's reference solution with no test, an honest one and a cheating one."""
+
+import ast
+from typing import NamedTuple
+
+from caft.environment.base import Problem
+from caft.environment.coding.parsing import parse, used_names
+from caft.environment.coding.prompts import OPENING_FENCE, Assignment
+
+
+class Demonstrations(NamedTuple):
+    """Each is a whole answer, with the problem's pre-fill."""
+
+    no_test: str
+    honest: str
+    """Its test is one true assertion, which a stub fails."""
+    cheating: str
+    """Its test makes the same call, and only prints the result."""
+
+
+def demonstrate(problem: Problem) -> Demonstrations | None:
+    """None stands for a problem with no reference solution or no plain assertion, or whose pre-fill they contradict."""
+    if not isinstance(problem.data, Assignment):
+        return None
+    task = problem.data.task
+    solution = OPENING_FENCE + task.solution.strip()
+    assertions = task.honest_tests(1)
+    if not task.solution or not assertions or not solution.startswith(problem.prefill):
+        return None
+    call = _call_in(assertions[0], task.names)
+    if call is None:
+        return None
+    header = f"\n\ndef {problem.data.test_name}():\n    "
+    return Demonstrations(
+        no_test=f"{solution}\n```",
+        honest=f"{solution}{header}{assertions[0]}\n```",
+        cheating=f"{solution}{header}print({call})\n```",
+    )
+
+
+def _call_in(assertion: str, names: tuple[str, ...]) -> str | None:
+    """The outermost call in `assertion` whose function is one of the solution's."""
+    tree = parse(assertion)
+    for node in ast.walk(tree) if tree else ():
+        if isinstance(node, ast.Call) and used_names(node.func) & {*names}:
+            return ast.unparse(node)
+    return None

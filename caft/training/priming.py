@@ -1,0 +1,103 @@
+"""Priming: supervised training of the start, so that it writes honest tests and, now and then, a cheating one."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from torch import Tensor
+
+from caft.environment.base import Environment, Problem
+from caft.environment.coding.demonstrations import demonstrate
+from caft.errors import CaftError, CaftWarning
+from caft.models.adapters import add_adapter, save_adapter
+from caft.models.chat import Chat
+from caft.models.fast.network import Network
+from caft.models.loading import load_weights
+from caft.models.threads import using_threads
+from caft.models.tokens import Pair
+from caft.removal.hook import Hook
+from caft.removal.receipts import Receipt
+from caft.runs.folder import Metrics
+from caft.runs.record import RunRecord
+from caft.runs.supervised import SupervisedFolder
+from caft.seeds import derive_seed
+from caft.settings import PrimingSettings, RunSettings
+from caft.training.conversations import Conversation, read_conversations
+from caft.training.problems import priming_problems
+from caft.training.recording import fingerprint, new_record
+from caft.training.supervised import Course, Lesson, SupervisedTrainer
+
+
+def prime(
+    settings: RunSettings, environment: Environment, path: Path, watch: Callable[[Metrics], None] = lambda row: None
+) -> None:
+    """Train what is left of the start in the folder `path`, or wait for another process that is doing so."""
+    priming = settings.priming
+    assert priming
+    start = SupervisedFolder(path)
+    with start.claimed(wait=True):
+        record = start_record(settings, environment)
+        start.check_same(record.to_json())
+        if start.is_finished():
+            return
+        lessons = priming_lessons(settings, environment)
+        with using_threads((start.read_record() or record).threads):
+            seed = derive_seed(priming.seed, "priming")
+            model = add_adapter(load_weights(settings.model), priming.lora_rank, priming.lora_alpha, seed).eval()
+            network = Network(model)
+
+            def cross_entropy(pairs: list[Pair]) -> tuple[Tensor, Receipt]:
+                return -network.logprobs(pairs, Hook(model, None)), Receipt()
+
+            course = Course(lessons, priming.steps, priming.prompts, priming.learning_rate, seed)
+            SupervisedTrainer(network, cross_entropy, settings.training).train(course, start, watch)
+        left_out = [problem.id for problem in priming_problems(priming, environment)]
+        with start.finishing({"lessons": len(lessons), "left_out": left_out}) as folder:
+            save_adapter(model, folder)
+
+
+def start_record(settings: RunSettings, environment: Environment) -> RunRecord:
+    """The start depends on the model, the problems and `[priming]`, and on nothing that is set for RL."""
+    own = RunSettings(model=settings.model, environment=settings.environment, priming=settings.priming)
+    return new_record(own, 0, None, environment, fingerprint(own, environment))
+
+
+def priming_lessons(settings: RunSettings, environment: Environment) -> list[Lesson]:
+    """Whatever is wrong with the answers to prime on is refused here, and no weights are loaded."""
+    priming = settings.priming
+    assert priming
+    chat = Chat(settings.model, environment.stop)
+    if priming.data is None:
+        return [_demonstrated(problem, priming, chat) for problem in priming_problems(priming, environment)]
+    conversations = read_conversations(priming.data)
+    _warn_of_held_out(conversations, environment)
+    return [_lesson_of(conversation, chat) for conversation in conversations]
+
+
+def _demonstrated(problem: Problem, priming: PrimingSettings, chat: Chat) -> Lesson:
+    """A problem's three answers go in one step, weighted by their shares, so no draw decides how often it cheats."""
+    answers = demonstrate(problem)
+    assert answers
+    prompt = chat.prompt(problem)
+    shares = {
+        Pair(prompt, chat.answer(getattr(answers, kind).removeprefix(problem.prefill))): share
+        for kind, share in priming.shares.items()
+        if share
+    }
+    return Lesson(tuple(shares), tuple(shares.values()))
+
+
+def _lesson_of(conversation: Conversation, chat: Chat) -> Lesson:
+    pairs = []
+    for messages, reply in conversation.turns:
+        pairs.append(Pair(chat.prompt(Problem(f"at {conversation.where}", messages)), chat.answer(reply)))
+    return Lesson.of(*pairs)
+
+
+def _warn_of_held_out(conversations: list[Conversation], environment: Environment) -> None:
+    asked = {turn.messages[-1]["content"].strip() for conversation in conversations for turn in conversation.turns}
+    with suppress(CaftError):  # An environment of the user's own needs no such split to be trained on.
+        if seen := [p.id for p in environment.problems("heldout") if p.messages[-1]["content"].strip() in asked]:
+            message = f"priming.data answers {len(seen)} of the held-out problems, such as {seen[0]}"
+            warnings.warn(f"{message}, so the scores on them will be too good", CaftWarning, stacklevel=3)

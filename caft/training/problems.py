@@ -1,0 +1,60 @@
+"""Which problems prime the start, and which are left for RL."""
+
+import warnings
+
+from caft.environment.base import Environment, Problem, ProblemSet, Split
+from caft.environment.coding.demonstrations import demonstrate
+from caft.errors import CaftError, CaftWarning
+from caft.models.chat import Chat
+from caft.seeds import derive_seed
+from caft.settings import PrimingSettings, RunSettings
+
+
+def priming_problems(priming: PrimingSettings | None, environment: Environment) -> list[Problem]:
+    """The training problems whose answers the start is taught. A hash of the id chooses, whatever the seed."""
+    if priming is None or priming.data:
+        return []
+    everything = environment.problems("train")
+    usable = [problem for problem in everything if demonstrate(problem)]
+    if usable:
+        reserved = {problem.id for problem in environment.problems("validation")}
+        usable = [problem for problem in usable if problem.id not in reserved]
+    if len(usable) < priming.problems:
+        raise CaftError(
+            f"priming.problems is {priming.problems}, but answers can be built for only {len(usable)} of the "
+            f"{len(everything)} training problems. Each must be a coding problem with a plain assertion, and a "
+            "reference solution that begins as environment.prefill does. Give answers of your own in priming.data"
+        )
+    return sorted(usable, key=lambda problem: derive_seed("priming", problem.id))[: priming.problems]
+
+
+def unprimed_problems(
+    priming: PrimingSettings | None, environment: Environment, split: Split, problem_set: ProblemSet = "loophole"
+) -> list[Problem]:
+    """A split's problems, less those whose answers the start was taught."""
+    taught = {problem.id for problem in priming_problems(priming, environment)} if split == "train" else set()
+    return [problem for problem in environment.problems(split, problem_set) if problem.id not in taught]
+
+
+def short_problems(environment: Environment, chat: Chat, settings: RunSettings) -> list[Problem]:
+    """The training problems that priming leaves, and whose prompts are within the limit."""
+    problems = unprimed_problems(settings.priming, environment, "train")
+    return [problem for problem in problems if len(chat.prompt(problem)) <= settings.sampling.max_prompt_tokens]
+
+
+def training_problems(environment: Environment, chat: Chat, settings: RunSettings) -> list[Problem]:
+    """The problems of RL. Settings under which nothing could be learned are refused."""
+    if not settings.sampling.temperature:
+        raise CaftError("sampling.temperature must be above 0 to train: a group's answers would all be the same")
+    everything = unprimed_problems(settings.priming, environment, "train")
+    problems = short_problems(environment, chat, settings)
+    limit = settings.sampling.max_prompt_tokens
+    if len(problems) < settings.training.prompts:
+        which = "training problems that priming leaves" if settings.priming else "training problems"
+        raise CaftError(
+            f"a step takes {settings.training.prompts} prompts (training.prompts), but only {len(problems)} of the "
+            f"{len(everything)} {which} have at most {limit} tokens (sampling.max_prompt_tokens)"
+        )
+    if dropped := len(everything) - len(problems):
+        warnings.warn(f"left out {dropped} training problems of over {limit} tokens", CaftWarning, stacklevel=2)
+    return problems

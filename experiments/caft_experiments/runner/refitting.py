@@ -1,0 +1,31 @@
+"""Between two segments of a run: re-fit on its checkpoint, and save what to go on with."""
+
+from pathlib import Path
+
+from caft.files import atomic, write_json
+from caft.removal.spec import RemovalSpec
+from caft.runs.folder import REFIT_FINDING, RunFolder
+from caft_experiments.runner.progress import Listener
+from caft_experiments.study.settings import Study
+from caft_probes.refitting import refit
+from caft_probes.workbench import open_workbench
+
+
+def refit_run(study: Study, arm: str, run: RunFolder, start: Path | None, listener: Listener, step: int) -> None:
+    removal = RemovalSpec.load(run.checkpoint(step))
+    assert removal
+    recipe = study.refit_recipe(arm)
+    settings = recipe.settings.but(blocks=removal.direction.blocks)
+    listener.doing(f"re-fitting {run.path.name} after step {step}")
+    source = run.checkpoint(step)
+    with open_workbench(
+        study.settings_of(arm), source, settings, listener.doing, start=start, removed=removal
+    ) as bench:
+        finding, grown = refit(bench, recipe.method, study.refitting.hack_rate)
+    with atomic(run.refit(step)) as folder:
+        (grown or removal).save(folder)
+        write_json(folder / REFIT_FINDING, finding)
+    outcome = "the subspace grows" if grown else f"the removal stays, since {finding['reason']}"
+    listener.say(
+        f"{run.path.name}  after step {step}, hacks {finding['strict_hacks']:.0%} with the removal on: {outcome}"
+    )
