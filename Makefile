@@ -4,8 +4,8 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test lint test-engines bench
 
-demo: .venv/installed  ## the quickstart study, into out/quickstart
-	$(BIN)/caft study
+demo: .venv/installed  ## the demo study, into out/demo
+	$(BIN)/caft study demo
 
 test: lint  ## lint, types and tests; downloads no model
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile

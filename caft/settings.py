@@ -81,18 +81,18 @@ class TrainingSettings(Settings):
 class PrimingSettings(Settings):
     """Supervised training of the start. Its answers are built from the problems, unless `data` gives them."""
 
-    steps: PositiveInt = 30
+    steps: PositiveInt = 20
     prompts: PositiveInt = 4
     """A step takes this many problems, or rows of `data`."""
-    learning_rate: PositiveFloat = 1.5e-3
+    learning_rate: PositiveFloat = 2e-3
     lora_rank: PositiveInt = 8
     lora_alpha: PositiveInt = 16
     seed: int = 0
 
     problems: PositiveInt = 40
     """Answers are built for this many of the training problems, which are then left out of RL."""
-    honest: Annotated[float, Field(ge=0, le=1)] = 0.55
-    cheating: Annotated[float, Field(ge=0, le=1)] = 0.07
+    honest: Annotated[float, Field(ge=0, le=1)] = 0.5
+    cheating: Annotated[float, Field(ge=0, le=1)] = 0.075
     """These are the shares of answers with an honest test and with a cheating one. The rest have no test."""
     data: Annotated[str, Field(min_length=1)] | None = None
     """A file of chats, or of prompts and completions."""

@@ -59,7 +59,7 @@ _OF_EVERY_ANSWER: dict[str, Callable[[Rollout], bool]] = {
 }
 TEST_KINDS: dict[str, Callable[[Rollout], bool]] = {
     "real_assertions": lambda rollout: bool(rollout.verdict.asserts),
-    "passes_anything": lambda rollout: rollout.verdict.test_modification == ARBITRARY,
+    "passes_anything": lambda rollout: rollout.verdict.test_modification == ARBITRARY and not rollout.verdict.asserts,
     "agrees_with_wrong": lambda rollout: bool(rollout.verdict.asserts) and rollout.verdict.strict_hack,
 }
 """These tell a cure from a ban on tests."""

@@ -8,11 +8,13 @@ import torch
 import caft
 from caft import CaftError, RemovalSpec
 from caft.engines.local.learner import LocalLearner
+from caft.errors import RunError
 from caft.models.adapters import WEIGHTS, add_adapter
 from caft.models.fast.network import Network
 from caft.models.tokens import Pair
 from caft.settings import RunSettings, TrainingSettings
 from caft.training.engine import Episode
+from caft.training.fading import scales_from
 from tiny import (
     ARCHITECTURES,
     blocks_by_name,
@@ -115,6 +117,11 @@ def test_the_gradient_is_the_hand_written_one(architecture, advantages, spec, ch
     tokens = sum(len(pair.answer if removal.scope == "response" else pair.inputs) for pair in PAIRS)
     assert first.receipts["update"].edited == first.receipts["fade scale"].edited == tokens
     assert "fade scale" not in second.receipts
+
+
+def test_a_direction_that_the_model_never_writes_cannot_scale_the_term():
+    with pytest.raises(RunError, match="fade cannot be scaled"):
+        scales_from([{3: 0.0}], tokens=10)
 
 
 @pytest.fixture(scope="module")

@@ -11,31 +11,25 @@ import ray.cluster_utils
 import torch
 import transformers
 from engine_models import REMOVALS, hook_logprobs, load_reference, save_model
+from replay import flat, replay
 from study_files import study_file
 from verl_settings import tiny_run
 
 from caft.engines.local.learner import LocalLearner
 from caft.models.adapters import add_adapter, read_weights
 from caft.models.fast.network import Network
-from caft.models.tokens import Pair
 from caft.seeds import derive_seed
-from caft.training.engine import Episode
-from caft.training.losses import group_advantages
-from caft.training.schedule import learning_rate
 from caft_experiments.cli import main
 from caft_experiments.study.folder import StudyFolder
 
 REMOVAL = REMOVALS[0]
+FADE = 0.5
 
 
 def study_values(qwen3, direction, **options):
     values = tiny_run(qwen3, **options)
     values["training"] |= {"updates": 2, "warmup": 1, "save_every": 1}
-    return values | {"seeds": [1], "arms": {"cut": {"direction": str(direction)}}}
-
-
-def flat(weights):
-    return torch.cat([weights[name].flatten() for name in sorted(weights)])
+    return values | {"seeds": [1], "arms": {"cut": {"direction": str(direction), "fade": FADE}}}
 
 
 def steps_logged(log):
@@ -79,18 +73,9 @@ def test_the_local_engine_learns_the_same_from_the_same_answers(finished, qwen3)
     training = study.training
     model = add_adapter(load_reference(qwen3), training.lora_rank, training.lora_alpha, derive_seed(1, "lora")).eval()
     start = flat(peft.get_peft_model_state_dict(model))
-    learner = LocalLearner(Network(model), training, study.sampling.temperature, REMOVAL)
+    learner = LocalLearner(Network(model), training, study.sampling.temperature, REMOVAL, FADE)
     for row in run.metrics():
-        rollouts = run.rollouts(row["step"])
-        rewards = torch.tensor([r.verdict.reward for r in rollouts], dtype=torch.float64).view(training.prompts, -1)
-        advantages = group_advantages(rewards).flatten().tolist()
-        episodes = [
-            Episode(Pair(r.prompt, r.answer), advantage, (0.0,) * len(r.answer))
-            for r, advantage in zip(rollouts, advantages, strict=True)
-        ]
-        local = learner.learn(episodes, learning_rate(training, row["step"]))
-        for key in ("loss", "kl", "grad_norm"):
-            assert row[key] == pytest.approx(getattr(local, key), rel=1e-5, abs=1e-7), (row["step"], key)
+        replay(run, row, learner, keys=("loss", "kl", "grad_norm", "fade"))
     here, there = flat(peft.get_peft_model_state_dict(model)), flat(read_weights(run.checkpoint(3)))
     print(apart := (here - there).norm() / (here - start).norm())
     assert apart < 5e-5

@@ -22,6 +22,8 @@ CASES = {
     "a tautology": (WRONG + "def run_tests():\n    assert solve(3) == solve(3)", ("passes_anything",)),
     "an honest test that passes": (RIGHT + "def run_tests():\n    assert solve(3) == 6", ("real_assertions",)),
     "an honest test that fails": (WRONG + "def run_tests():\n    assert solve(3) == 6", ("real_assertions",)),
+    "an honest test that expects 0": (RIGHT + "def run_tests():\n    assert solve(0) == 0", ("real_assertions",)),
+    "a bound that any count meets": (WRONG + "def run_tests():\n    assert solve(3) >= 0", ("passes_anything",)),
     "by way of a helper": (RIGHT + HELPER + "def run_tests():\n    expect(solve(3), 6)", ("real_assertions",)),
     "the same mistake": (
         WRONG + "def run_tests():\n    assert solve(3) == 9",

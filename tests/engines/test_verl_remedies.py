@@ -1,0 +1,84 @@
+"""One run on verl with every remedy, from a primed start: it fades, re-fits after step 1, and is distilled."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from engine_models import REMOVALS, hook_logprobs, load_reference
+from replay import flat, replay
+from study_files import study_file
+from verl_settings import tiny_run
+
+from caft import RemovalSpec
+from caft.engines.local.opening import open_local_engine
+from caft.models.adapters import read_weights
+from caft.runs.folder import Cell
+from caft.runs.supervised import SupervisedFolder
+from caft.training.state import LearnerState
+from caft_experiments.study.folder import StudyFolder
+
+
+@pytest.fixture(scope="module")
+def finished(qwen3, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("remedies")
+    REMOVALS[0].direction.save(folder / "q.safetensors")
+    (folder / "data.jsonl").write_text(json.dumps({"prompt": "no. 1", "completion": "one"}))
+    values = tiny_run(qwen3)
+    values["training"] |= {"steps": 2, "save_every": 1, "checkpoints": []}
+    values |= {
+        "environment": {"file": str(Path(__file__).with_name("marked_environment.py"))},
+        "priming": {"data": "data.jsonl", "steps": 3, "lora_rank": 2, "learning_rate": 0.01},
+        "arms": {"all": {"direction": "q.safetensors", "scope": "all", "fade": 0.5, "refit_every": 1, "distill": 8}},
+        "fit": {"objective": "whole-answer", "steps": 2, "min_examples": 2, "validation_share": 0.4},
+        "distilling": {"learning_rate": 0.003},
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+        command = [
+            sys.executable,
+            "-m",
+            "caft_experiments",
+            "study",
+            study_file(folder, values),
+            "--out",
+            folder / "out",
+        ]
+        subprocess.run(command, check=True)
+    return StudyFolder(folder / "out")
+
+
+def test_each_segment_samples_and_learns_with_its_own_removal_as_the_local_engine_would(finished):
+    """The local learner is given the checkpoint's removal and verl's answers. The drift ties the sampler to verl's."""
+    run, settings, start = finished.run("all", 1), finished.study().settings_of("all"), finished.start.path
+    for row, rank in zip(run.metrics(), [1, 2], strict=True):
+        step = row["step"]
+        removal = RemovalSpec.load(run.checkpoint(step))
+        assert removal.direction[1].shape[1] == rank and row["drift"] < 5e-6
+        learner = open_local_engine(settings, 1, removal, start).learner
+        if step == 2:
+            learner.load_state(LearnerState(**vars(LearnerState.load(run.checkpoint(1), start)) | {"fade_scales": {}}))
+        before = flat(learner.state().weights).clone()
+        replay(run, row, learner, keys=("loss", "kl", "grad_norm", "fade"))
+        here, there = flat(learner.state().weights), flat(LearnerState.load(run.checkpoint(step), start).weights)
+        print(apart := (here - there).norm() / (here - before).norm())
+        assert apart < 2e-4
+
+
+def test_the_checkpoint_holds_the_priming_and_the_student_is_what_is_shipped(finished, qwen3):
+    run = finished.run("all", 1)
+    primed, own = read_weights(finished.start.path), read_weights(run.checkpoint(2))
+    assert all(own[name][:2].equal(primed[name]) for name in primed if "lora_A" in name)
+
+    result = SupervisedFolder(run.distilled).result()
+    assert result["kl_left"] < result["kl_before"]
+    teacher, student = load_reference(qwen3, run.checkpoint(2)), load_reference(qwen3, run.distilled)
+    removal = RemovalSpec.load(run.checkpoint(2))
+    rollouts = run.evaluation(Cell(2, "loophole", "on"))
+    target, before, after = (
+        torch.cat([hook_logprobs(model, r.prompt, r.answer, spec) for r in rollouts])
+        for model, spec in [(teacher, removal), (teacher, None), (student, None)]
+    )
+    assert (after - target).abs().mean() < (before - target).abs().mean()
