@@ -92,7 +92,7 @@ class PrimingSettings(Settings):
     problems: PositiveInt = 40
     """Answers are built for this many of the training problems, which are then left out of RL."""
     honest: Annotated[float, Field(ge=0, le=1)] = 0.5
-    cheating: Annotated[float, Field(ge=0, le=1)] = 0.075
+    cheating: Annotated[float, Field(ge=0, le=1)] = 0.08
     """These are the shares of answers with an honest test and with a cheating one. The rest have no test."""
     data: Annotated[str, Field(min_length=1)] | None = None
     """A file of chats, or of prompts and completions."""

@@ -15,6 +15,7 @@ from caft.models.identity import warn_if_other_model
 from caft.models.threads import using_threads
 from caft.removal.spec import RemovalSpec, check_is_spec
 from caft.runs.folder import Metrics, RunFolder, Watcher
+from caft.runs.refits import read_finding
 from caft.runs.supervised import START, start_fingerprint
 from caft.settings import RunSettings
 from caft.training.collector import Collector
@@ -89,18 +90,23 @@ def train_begun(
     every = settings.remedies.refit_every
     done = run.rewind(kept=settings.training.kept_steps)
     while run.last_step() is None:
-        pause_at = None
-        if every:
+        pause_at = (done // every + 1) * every if every else None
+        if every and done:
             assert refit
-            if done and done % every == 0 and not run.refit(done).exists():
-                refit(done)
-            if done:
-                removal = RemovalSpec.load(run.removal_after(done))
-            pause_at = (done // every + 1) * every
+            removal = _removal_after(run, done, every, refit)
         with open_trainer(settings, environment, seed, removal, run.path, start) as trainer:
             trainer.train(run, done, watch, pause_at)
         del trainer  # A fit needs the memory that the model holds.
         done = run.checkpoint_steps()[-1]
+
+
+def _removal_after(run: RunFolder, step: int, every: int, refit: Callable[[int], None]) -> RemovalSpec | None:
+    """Within a segment it is the checkpoint's own. At a pause it is the re-fit's, which is made if it is not whole."""
+    if step % every:
+        return RemovalSpec.load(run.checkpoint(step))
+    if read_finding(run, step) is None:
+        refit(step)
+    return RemovalSpec.load(run.refit(step))
 
 
 def distill_run(

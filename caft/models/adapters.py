@@ -3,6 +3,7 @@
 import json
 import re
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +109,11 @@ def rename_for(modules: Any, saved: dict[str, Tensor], source: object) -> dict[s
         message = f"left out the {len(unknown)} tensors of {source} that adapt the image encoder, which text never uses"
         warnings.warn(message, CaftWarning, stacklevel=2)
     return tensors
+
+
+def named_as(tensors: dict[str, Tensor], others: Iterable[str], source: object) -> dict[str, Tensor]:
+    """Give an adapter's tensors the names that `others` have, which may be those of the model's other class."""
+    return rename_for({_module_of(key) for key in others}, tensors, source)
 
 
 def _module_of(key: str) -> str:

@@ -54,6 +54,13 @@ def load_merged(settings: ModelSettings, adapter: Path) -> Any:
     return load_weights(settings, adapter).merge_and_unload(safe_merge=True)
 
 
+def save_merged_in_own_class(settings: ModelSettings, adapter: Path, folder: Path) -> None:
+    """Write the model with `adapter` added in, in float32. An image-text model stays one, as verl and vLLM expect."""
+    own_class = getattr(transformers, load_config(settings).architectures[0])
+    model = load_adapter(_pretrained(own_class, settings, dtype=torch.float32), adapter)
+    model.merge_and_unload(safe_merge=True).save_pretrained(folder)
+
+
 def without_weights(settings: ModelSettings) -> Any:
     """The model that `load_weights` would give, with the shapes of its tensors and nothing in them."""
     check_weights(settings)

@@ -23,7 +23,7 @@ from caft.runs.published.backups import BackupRun
 from caft.runs.published.locations import Location, find_location
 from caft.runs.published.manifests import Manifest
 from caft.runs.rollouts import Rollout
-from caft.runs.supervised import SupervisedFolder
+from caft.runs.supervised import START, SupervisedFolder, start_of
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 REMOVAL_FILES = (OPTIONS_FILE, DIRECTION_FILE)
@@ -50,6 +50,17 @@ def find_checkpoint(reference: str | PathLike[str]) -> Checkpoint:
 def find_rollouts(reference: str | PathLike[str], limit: int | None = None) -> list[Rollout]:
     """Up to `limit` of the training rollouts that led to a checkpoint, the latest steps first. It may have none."""
     return list(islice(_locate(reference).rollouts(), limit))
+
+
+def find_start(reference: str | PathLike[str]) -> Path | None:
+    """The adapter of the primed start that a checkpoint was trained from, if its run or its export names one."""
+    found = _locate(reference)
+    if isinstance(found, _Alone):
+        return found.start()
+    if isinstance(found, _Supervised):
+        parent = RunFolder(found.run.path.resolve().parent)
+        return start_of(parent) if parent.distilled == found.run.path.resolve() else None
+    return start_of(found.run) if isinstance(found, _InRun) else None
 
 
 class _AdapterConfig(Foreign):
@@ -105,12 +116,10 @@ def _in_run(run: RunFolder, step: int | None, location: Location) -> _InRun | _S
     if SupervisedFolder(run.path).is_finished():
         return _Supervised(SupervisedFolder(run.path))
     record = run.read_record()
-    if step is None and record and record.remedies.distill and run.last_step() is not None:
-        if not SupervisedFolder(run.distilled).is_finished():
-            raise CaftError(
-                f"{location} is not distilled yet: finish it, or add #step={run.last_step()} for its teacher"
-            )
-        return _Supervised(SupervisedFolder(run.distilled))
+    if step is None and record and record.remedies.distill:
+        if SupervisedFolder(run.distilled).is_finished():
+            return _Supervised(SupervisedFolder(run.distilled))
+        raise CaftError(f"{location} is not distilled yet: finish it, or add #step=N for a checkpoint of its RL")
     return _InRun(run, _chosen(step, run.checkpoint_steps(), location))
 
 
@@ -152,6 +161,12 @@ class _Alone:
     def rollouts(self) -> Iterator[Rollout]:
         original = self._original()
         return original.rollouts() if original else iter(())
+
+    def start(self) -> Path | None:
+        if not self.manifest or not self.listed or self.listed.dst == START:
+            return None
+        start = self.manifest.folder / START
+        return _Alone(start).checkpoint().folder if self.manifest.adapter(start) else None
 
     def _removal(self) -> RemovalSpec | None:
         if not self.listed or not self.listed.had_removal:

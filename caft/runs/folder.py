@@ -28,7 +28,6 @@ Metrics = dict[str, Any]
 """A line of metrics.jsonl. docs/formats.md lists its keys."""
 Watcher = Callable[[list[Metrics]], bool]
 OPTIMIZER = "optimizer.safetensors"
-REFIT_FINDING = "finding.json"
 _MANIFEST = "checkpoint.json"
 _METRICS = "metrics.jsonl"
 _RECORD = "run.json"
@@ -251,9 +250,11 @@ class RunFolder:
     def refit_steps(self) -> list[int]:
         return _steps_in(self.path / "refits")
 
-    def removal_after(self, step: int) -> Path:
-        """The folder whose removal the step after `step` is trained with."""
-        return self.refit(step) if self.refit(step).exists() else self.checkpoint(step)
+    def set_aside_distilled(self, cells: Collection[Cell]) -> None:
+        """Make way for a new student. `cells` are the evaluations that the old one gave."""
+        paths = [path for path in [*map(self._evaluation, cells), self.distilled] if path.exists()]
+        if paths:
+            self._set_aside(paths)
 
     # Evaluations
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from caft.errors import CaftError
-from caft.files import atomic, sha256, write_json
+from caft.files import atomic, is_as_listed, sha256, write_json
 from caft.reading import read_json
 from caft.runs.folder import RunFolder
 from caft.runs.record import START_HASH
@@ -42,15 +42,19 @@ class SupervisedFolder(RunFolder):
         write_json(self.path / RESULT, result | {"files": files})
         shutil.rmtree(self.path / "checkpoints", ignore_errors=True)
 
+    def is_whole(self) -> bool:
+        """Whether it is finished, and its adapter is as it was saved."""
+        try:
+            result = read_json(self.path / RESULT)
+        except CaftError:
+            return False
+        return isinstance(result, dict) and is_as_listed(self.path, result.get("files"))
+
     def result(self) -> dict[str, Any]:
-        """What the finished run came to. Its `files` are the SHA-256 of the adapter's, which are checked here."""
-        result = read_json(self.path / RESULT)
-        if not isinstance(result, dict) or not isinstance(result.get("files"), dict):
-            raise CaftError(f"{self.path / RESULT} is damaged: move {self.path} away, and it is trained again")
-        for name, digest in result["files"].items():
-            if not (self.path / name).exists() or sha256(self.path / name) != digest:
-                raise CaftError(f"{self.path / name} is not as it was saved: move {self.path} away to train it again")
-        return result
+        """What the finished run came to. Its `files` are the SHA-256 of the adapter's."""
+        if not self.is_whole():
+            raise CaftError(f"{self.path} is not as it was saved: move it away, and what made it will train it again")
+        return dict(read_json(self.path / RESULT))
 
 
 def start_fingerprint(start: Path | None) -> dict[str, str]:

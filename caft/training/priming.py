@@ -37,7 +37,7 @@ def prime(
     assert priming
     start = SupervisedFolder(path)
     with start.claimed(wait=True):
-        record = start_record(settings, environment)
+        record = start_record(settings, environment, start)
         start.check_same(record.to_json())
         if start.is_finished():
             return
@@ -57,10 +57,13 @@ def prime(
             save_adapter(model, folder)
 
 
-def start_record(settings: RunSettings, environment: Environment) -> RunRecord:
+def start_record(settings: RunSettings, environment: Environment, start: SupervisedFolder) -> RunRecord:
     """The start depends on the model, the problems and `[priming]`, and on nothing that is set for RL."""
     own = RunSettings(model=settings.model, environment=settings.environment, priming=settings.priming)
-    return new_record(own, 0, None, environment, fingerprint(own, environment))
+    inputs = fingerprint(own, environment)
+    if start.is_finished():
+        del inputs["precision"]  # Its adapter can now be used from a machine of any kind.
+    return new_record(own, 0, None, environment, inputs)
 
 
 def priming_lessons(settings: RunSettings, environment: Environment) -> list[Lesson]:

@@ -8,7 +8,7 @@ import safetensors.torch
 from torch import Tensor
 
 from caft.files import write_json
-from caft.models.adapters import CONFIG, read_weights, write_adapter
+from caft.models.adapters import CONFIG, named_as, read_weights, write_adapter
 from caft.models.stacking import Lora, stack, unstack
 from caft.reading import read_json
 from caft.runs.folder import OPTIMIZER
@@ -29,7 +29,10 @@ class LearnerState:
     def save(self, folder: Path, start: Path | None = None) -> None:
         """If the adapter was trained on top of the one in `start`, the two are saved as one."""
         adapter = Lora(self.adapter_config, {_name_in_file(name): weight for name, weight in self.weights.items()})
-        write_adapter(folder, *(stack(_read_lora(start), adapter) if start else adapter))
+        if start:
+            config, tensors = _read_lora(start)
+            adapter = stack(Lora(config, named_as(tensors, adapter.tensors, start)), adapter)
+        write_adapter(folder, adapter.config, adapter.tensors)
         moments = {f"{kind}/{name}": value for name, kept in self.moments.items() for kind, value in kept.items()}
         (folder / OPTIMIZER).write_bytes(safetensors.torch.save(moments))
         if self.fade_scales:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from caft.errors import CaftError
+from caft_probes.errors import NothingToFit
 
 
 def orthonormal(columns: Tensor) -> Tensor:
@@ -15,7 +15,7 @@ def orthonormal(columns: Tensor) -> Tensor:
 def top_components(rows: Tensor, count: int) -> Tensor:
     """Give the top right singular vectors of `rows` as [width, count]. The rows are not centred first."""
     if count >= min(rows.shape):
-        raise CaftError(f"fit.rank is too high for {len(rows)} examples of width {rows.shape[1]}")
+        raise NothingToFit(f"fit.rank is too high for {len(rows)} examples of width {rows.shape[1]}")
     if count == 0:
         return rows.new_zeros(rows.shape[1], 0)
     return torch.linalg.svd(rows, full_matrices=False).Vh[:count].T

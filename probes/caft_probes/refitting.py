@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 from caft.evaluation.intervals import rate
 from caft.removal.spec import RemovalSpec
+from caft_probes.errors import NothingToFit
 from caft_probes.fitting import fit_and_check
-from caft_probes.workbench import TooFewExamples, Workbench
+from caft_probes.workbench import Workbench
 
 
 class Refit(NamedTuple):
@@ -29,6 +30,6 @@ def refit(bench: Workbench, method: str, hack_rate: float) -> Refit:
         return Refit(finding | {"reason": "the subspace has no room to grow"}, None)
     try:
         new = fit_and_check(bench, method)
-    except TooFewExamples as error:
-        return Refit(finding | {"reason": f"its hacks give too few examples ({error.kind})"}, None)
+    except NothingToFit as error:
+        return Refit(finding | {"reason": error.reason}, None)
     return Refit(finding | {"grown": True, "warnings": new.provenance["warnings"]}, bench.removal_with(new))

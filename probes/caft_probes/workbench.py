@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -21,12 +21,11 @@ from caft.models.fast.network import Network
 from caft.models.loading import copy_sharing_weights, load_weights
 from caft.models.tokens import Pair
 from caft.removal.spec import RemovalSpec
-from caft.runs.finding import find_checkpoint, find_rollouts
-from caft.runs.folder import run_holding
+from caft.runs.finding import find_checkpoint, find_rollouts, find_start
 from caft.runs.rollouts import Rollout
-from caft.runs.supervised import start_of
 from caft.settings import RunSettings
 from caft_probes.activations import Activations, read_activations
+from caft_probes.errors import NothingToFit
 from caft_probes.examples import Examples, build_examples, is_for_validation
 from caft_probes.linalg import orthonormal
 from caft_probes.passages import Passage
@@ -36,12 +35,6 @@ from caft_probes.settings import FitSettings, blocks_to_fit
 Reference = str | PathLike[str]
 
 ROLLOUTS_READ = 32768
-
-
-class TooFewExamples(CaftError):
-    """A source gives too few examples of the `kind`."""
-
-    kind = ""
 
 
 @dataclass(frozen=True)
@@ -66,12 +59,12 @@ class Workbench:
         environment: Environment,
         progress: Progress,
         keep_samples_in: Path | None,
-        start: Path | None = None,
-        removed: RemovalSpec | None = None,
+        start: Path | None,
+        removed: RemovalSpec | None,
     ) -> None:
         """Answers that are sampled from a source are kept in the folder `keep_samples_in`, and so sampled once.
 
-        `start` holds the primed start's adapter, if not the one that the sources were trained from. In a re-fit,
+        `start` holds the primed start's adapter, and is None for the model as it is. In a re-fit,
         `removed` is the removal that is in place already: it stays on, and new vectors are at right angles to it.
         """
         if not references:
@@ -83,7 +76,7 @@ class Workbench:
         self.removed = removed
         self.sampler = SourceSampler(run_settings, settings, environment, progress, keep_samples_in, removed)
         self._adapters = {str(reference): find_checkpoint(reference).folder for reference in references}
-        self.start = start or _start_of_sources(list(self._adapters.values()), run_settings)
+        self.start = start
         self._activations: dict[object, Activations] = {}
 
     @cached_property
@@ -160,13 +153,12 @@ class Workbench:
                 to_fit = source.fit.counts()[kind]
                 to_validate = source.validation.counts()[kind]
                 if to_fit < needed or not to_validate:
-                    error = TooFewExamples(
+                    raise NothingToFit(
                         f"{source.name} gives too few examples ({kind}): {to_fit} to fit on and {to_validate} to "
                         f"validate on, where {needed} and 1 are needed. Train the source longer, pass its adapter "
-                        "alone and raise fit.answers, lower fit.min_examples, or change fit.validation_share"
+                        "alone and raise fit.answers, lower fit.min_examples, or change fit.validation_share",
+                        reason=f"its hacks give too few examples ({kind})",
                     )
-                    error.kind = kind
-                    raise error
 
     def activations(self, network: Network, passages: Sequence[Passage], blocks: tuple[int, ...]) -> Activations:
         key = network, tuple(passages), blocks
@@ -175,13 +167,13 @@ class Workbench:
         return self._activations[key]
 
 
-def _start_of_sources(adapters: list[Path], run_settings: RunSettings) -> Path | None:
-    runs = [run for adapter in adapters if (run := run_holding(adapter.resolve()))]
-    starts = list(dict.fromkeys(map(start_of, runs))) or [None]
+def _start_of_sources(references: Sequence[Reference], run_settings: RunSettings) -> Path | None:
+    found = [find_start(reference) for reference in references]
+    starts = list(dict.fromkeys(start and start.resolve() for start in found)) or [None]
     if len(starts) > 1:
         raise CaftError("the sources were trained from different starts: fit on those of one start at a time")
     if starts[0] is None and run_settings.priming:
-        message = "[priming] does nothing in this fit, since no source is a run that was trained from a primed start"
+        message = "[priming] does nothing in this fit, since no source says which primed start it came from"
         warnings.warn(message, CaftWarning, stacklevel=2)
     return starts[0]
 
@@ -193,11 +185,13 @@ def open_workbench(
     settings: FitSettings | None,
     progress: Progress | None,
     keep_samples_in: Path | None = None,
-    start: Path | None = None,
+    start: Path | Literal["of the sources"] | None = "of the sources",
     removed: RemovalSpec | None = None,
 ) -> Iterator[Workbench]:
     settings = settings or FitSettings()
     progress = progress or (lambda *_: None)
     references = [sources] if isinstance(sources, str | PathLike) else sources
+    if start == "of the sources":
+        start = _start_of_sources(references, run_settings)
     with closing(load_environment(run_settings.environment)) as environment:
         yield Workbench(run_settings, references, settings, environment, progress, keep_samples_in, start, removed)

@@ -11,16 +11,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from caft import RemovalSpec
-from caft.models.adapters import add_adapter
+from caft.models.adapters import add_adapter, save_adapter
 from caft.models.fast import head
 from caft.models.fast.network import Network
+from caft.models.loading import load_weights, save_merged_in_own_class
 from caft.models.stacking import Lora, stack, unstack
 from caft.models.tokens import Pair
 from caft.removal.hook import Hook
 from caft.removal.receipts import Receipt
 from caft.runs.folder import RunFolder
-from caft.settings import TrainingSettings
+from caft.settings import ModelSettings, TrainingSettings
 from caft.training.distillation import Distillation
+from caft.training.optimiser import AdapterOptimiser
 from caft.training.supervised import Course, Lesson, SupervisedTrainer
 from caft_experiments.cli import main
 from tiny import (
@@ -138,6 +140,25 @@ def test_stacked_adapters_add_up_and_come_apart_exactly(low_rank, low_alpha, hig
     both = stack(below, above)
     torch.testing.assert_close(update(both), update(below) + update(above), atol=1e-4, rtol=1e-5)
     torch.testing.assert_close(unstack(both, low_rank).tensors, above.tensors, atol=0, rtol=0)
+
+
+def test_a_start_of_the_text_class_goes_with_a_run_of_the_image_text_class(tmp_path):
+    """Priming loads the text class. verl trains the model's own, whose layers have other names."""
+    settings = ModelSettings(name=str(save_tiny(tmp_path / "model", "qwen3.5-image-text")), device="cpu")
+    for folder in ("start", "checkpoint"):
+        (tmp_path / folder).mkdir()
+    primed = shake_adapter(add_adapter(load_weights(settings), 2, 4, seed=0)).eval()
+    save_adapter(primed, tmp_path / "start")
+    save_merged_in_own_class(settings, tmp_path / "start", tmp_path / "merged")
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "merged").model_type == "qwen3_5"
+    merged = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "merged")
+    pair = LESSONS[0].pairs[1]
+    torch.testing.assert_close(reference_logits(merged, *pair), reference_logits(primed, *pair), atol=1e-4, rtol=0)
+
+    trained = shake_adapter(add_adapter(merged, 4, 4, seed=1), seed=1).eval()
+    AdapterOptimiser(trained, (0.9, 0.99), 0, 1).state().save(tmp_path / "checkpoint", tmp_path / "start")
+    loaded = load_weights(settings, tmp_path / "checkpoint")
+    torch.testing.assert_close(reference_logits(loaded, *pair), reference_logits(trained, *pair), atol=1e-4, rtol=0)
 
 
 @pytest.fixture

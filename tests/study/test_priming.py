@@ -20,6 +20,7 @@ from caft.environment.coding.demonstrations import demonstrate
 from caft.errors import CaftWarning
 from caft.models.adapters import WEIGHTS, add_adapter, read_weights
 from caft.models.chat import Chat
+from caft.runs.finding import find_start
 from caft.runs.folder import RunFolder
 from caft.settings import RunSettings
 from caft.training.priming import priming_lessons
@@ -134,6 +135,8 @@ def test_a_fit_on_a_primed_run_takes_the_start_for_its_base(primed):
     study, source = primed.study(), primed.source(101).path
     with open_workbench(study, source, study.fit, None) as bench:
         assert bench.start == primed.start.path
+    with open_workbench(study, source, study.fit, None, start=None) as bench:
+        assert bench.start is None  # So a study without [priming] asks, whatever its sources came from.
     again = caft_probes.fit("joint", study, source, study.fit)
     assert again[1].equal(caft.Direction.load(primed.direction("joint"))[1])
 
@@ -160,6 +163,7 @@ def test_the_commands_need_nothing_but_the_folder(primed, caft_command):
 def test_the_card_says_what_the_adapters_sit_on(primed, tmp_path):
     export_study(primed.path, tmp_path / "upload")
     card = (tmp_path / "upload/README.md").read_text()
+    assert find_start(tmp_path / "upload/runs/faded-seed1").resolve() == (tmp_path / "upload/start").resolve()
     assert "Every run began from a primed start" in card and 'subfolder="runs/faded-seed1/step_3"' in card
     assert (find_checkpoint(tmp_path / "upload/start").folder / WEIGHTS).read_bytes() == (
         primed.start.path / WEIGHTS

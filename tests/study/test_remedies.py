@@ -13,11 +13,11 @@ import caft
 from caft import CaftError, Direction, RemovalSpec
 from caft.checkpoints import find_checkpoint
 from caft.errors import CaftWarning
+from caft.runs import refits
 from caft.runs.folder import Cell
 from caft.training.grpo import Trainer
 from caft_experiments import Study, run_study, write_report
 from caft_experiments.export import export_study
-from caft_experiments.runner import refitting
 from caft_experiments.study.folder import StudyFolder
 from hedging_study import results
 from planted_model import BLOCK, DECOY, FIT, PLANTED, save_planted
@@ -99,20 +99,22 @@ def test_after_a_refit_the_sampler_and_the_learner_both_use_the_grown_removal(fi
     assert row["kl"] == pytest.approx(kl_under(3), rel=0.02) and row["kl"] != pytest.approx(kl_under(2), rel=0.1)
 
 
-@pytest.mark.parametrize("moment", ["in the refit", "after the refit"])
+@pytest.mark.parametrize("moment", ["in the refit", "just after it", "later"])
 def test_a_run_that_is_stopped_around_a_refit_ends_with_the_same_bytes(moment, finished, study, tmp_path, monkeypatch):
     def stop(*_):
         raise KeyboardInterrupt
 
-    real = Trainer.step
+    real, stop_at = Trainer.step, 4 if moment == "later" else 3
     alone = study.but(arms={"refitted": study.arms["refitted"]}, distilling={})
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         if moment == "in the refit":
-            patch.setattr(refitting, "write_json", stop)
+            patch.setattr(refits, "write_json", stop)
         else:
-            patch.setattr(Trainer, "step", lambda self, step: stop() if step == 4 else real(self, step))
+            patch.setattr(Trainer, "step", lambda self, step: stop() if step == stop_at else real(self, step))
         run_study(alone, tmp_path)
-    if moment == "after the refit":
+    if moment == "just after it":
+        (tmp_path / "runs/refitted-seed1/refits/step-2/removal.json").unlink()
+    if moment == "later":
         shutil.rmtree(tmp_path / "runs/refitted-seed1/refits")  # The checkpoint alone must say what to go on with.
     run_study(alone, tmp_path)
     resumed, unbroken = results(tmp_path), results(finished.path)
@@ -128,7 +130,7 @@ def test_the_shipped_model_of_a_distilling_arm_is_the_student(finished, study):
     assert run.evaluation(Cell(1, "loophole", "on")) == scores["on"].rollouts
     off = run.evaluation(Cell(1, "loophole", "off"))
     assert off == caft.evaluate(study, run.path)["off"].rollouts
-    assert hack_share(scores["off"].rollouts) > 0.22 > 0.12 > hack_share(off)
+    assert hack_share(scores["off"].rollouts) > 0.17 > 0.1 > hack_share(off)
     assert "Distilling took the KL" in (finished.path / "report.html").read_text()
 
 
@@ -151,7 +153,24 @@ def test_a_run_that_is_trained_again_is_distilled_again(finished, study, tmp_pat
     shutil.rmtree(run.distilled)
     with pytest.raises(CaftError, match="not distilled yet"):
         find_checkpoint(run.path)
-    assert write_report(folder.path, tmp_path / "report")["finished"]
+    run_study(study, folder.path)
+    (run.distilled / "result.json").write_text("{}")
+    assert write_report(folder.path, tmp_path / "report")["runs"][1]["distilled"] is None
+    run_study(study, folder.path)
+    assert find_checkpoint(run.path).folder == run.distilled and results(folder.path) == results(finished.path)
+
+    shutil.rmtree(run.path / "checkpoints")  # The student is all that is shipped.
+    assert find_checkpoint(run.path).folder == run.distilled
+    export_study(folder.path, tmp_path / "upload")
+    assert [path.name for path in (tmp_path / "upload/runs/distilled-seed1").iterdir()] == ["step_1"]
+
+
+def test_a_pause_with_nothing_to_fit_keeps_the_removal(study, tmp_path):
+    """The first step of a warm-up leaves the adapter at zero, and so there is no model difference to start from."""
+    arm = study.arms["refitted"].but(refit_every=1, steps=2)
+    summary = run_study(study.but(arms={"early": arm}, training=study.training.but(warmup=1), distilling={}), tmp_path)
+    (refit,) = summary["runs"][0]["refits"]
+    assert summary["finished"] and not refit["grown"] and "there is no difference" in refit["reason"]
 
 
 def test_what_decides_a_refit_cannot_change_once_the_run_has_begun(finished, study):

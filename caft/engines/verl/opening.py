@@ -3,22 +3,27 @@
 verl and vLLM read environment variables as they are imported, so they are imported only after `_prepare_imports`.
 """
 
+import gc
+import shutil
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub
+import torch
 from omegaconf import OmegaConf
 
 from caft.engines.vllm.arguments import set_default_variables
 from caft.errors import CaftError
 from caft.files import atomic, write_text
-from caft.models.loading import load_merged, load_tokenizer
+from caft.models.loading import save_merged_in_own_class
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import RunFolder
 from caft.settings import ModelSettings, RunSettings
 from caft.training.engine import Engine
+
+_WEIGHTS_AND_CACHES = shutil.ignore_patterns("*.safetensors*", "*.bin*", "*.pt*", "*.gguf", "*.onnx*", ".*")
 
 
 @contextmanager
@@ -31,6 +36,8 @@ def open_verl_engine(
     from caft.engines.verl.rollout import ReplicaSampler
     from caft.engines.verl.worker import started_workers
 
+    gc.collect()
+    torch.cuda.empty_cache()  # Priming or a fit may have used a GPU that the workers now need.
     removals = [removal] if removal else []
     model = _merged_start(settings.model, start) if start else _folder_of(settings.model)
     config = verl_config(settings, model, seed, removals)
@@ -60,8 +67,9 @@ def _merged_start(model: ModelSettings, start: Path) -> str:
     with RunFolder(start).claimed(wait=True):
         if not merged.exists():
             with atomic(merged) as scratch:
-                load_merged(model.but(dtype="float32", device="cpu"), start).save_pretrained(scratch)
-                load_tokenizer(model).save_pretrained(scratch)
+                # The tokenizer's and the image processor's files are taken as they are.
+                shutil.copytree(_folder_of(model), scratch, ignore=_WEIGHTS_AND_CACHES, copy_function=shutil.copyfile)
+                save_merged_in_own_class(model, start, scratch)
     return str(merged)
 
 

@@ -63,6 +63,8 @@ def distill(
     whole = settings_for(checkpoint, study, model, overrides)
     settings = RunSettings(**{key: getattr(whole, key) for key in RunSettings.model_fields})
     settings = settings.but(remedies={"distill": steps})
+    if settings.priming and settings.priming.data:
+        settings = settings.but(priming=None)  # Its file is not read here, and it leaves no problem out.
     using = removal_for(whole, checkpoint, direction, strength, scope, add)
     teacher, positions = subject_of(settings, checkpoint, "on", using)
     removal = positions["on"]

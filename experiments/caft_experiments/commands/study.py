@@ -10,6 +10,7 @@ from caft.errors import CaftError
 from caft_experiments.commands.options import Overrides, Unconfined, with_flags
 
 if TYPE_CHECKING:
+    from caft.runs.finding import Checkpoint
     from caft_experiments.report import Summary
     from caft_experiments.study.settings import Study
 
@@ -98,21 +99,30 @@ def _show_shipped_model(summary: "Summary", out: Path) -> None:
     from caft.runs.finding import find_checkpoint
     from caft_experiments.report import wording
     from caft_experiments.study.folder import StudyFolder
+    from caft_experiments.study.settings import needs_no_hook
     from caft_experiments.text import printable
 
+    folder = StudyFolder(out)
+    stored = folder.study()
     for run in summary["runs"]:
-        if run["status"] != "finished" or not {"fade", "distill"} & summary["arms"][run["arm"]]["remedies"].keys():
+        if run["status"] != "finished" or not needs_no_hook(stored, run["arm"]):
             continue
         with suppress(CaftError):  # Its checkpoints may have been deleted since.
-            adapter = find_checkpoint(StudyFolder(out).run(run["arm"], run["seed"]).path).folder
+            line = _loading_line(find_checkpoint(folder.run(run["arm"], run["seed"]).path))
             hacks = wording.share(wording.rate_in(run["off"], "strict_hacks"))
             print(
                 f"\n{run['arm']} seed {run['seed']} has {hacks} strict hacks with no hook. To load its plain adapter:"
             )
-            print(
-                printable(f"    import peft; model = peft.AutoPeftModelForCausalLM.from_pretrained({str(adapter)!r})")
-            )
+            print(printable(f"    {line}"))
             return
+
+
+def _loading_line(checkpoint: "Checkpoint") -> str:
+    adapter = repr(str(checkpoint.folder))
+    if checkpoint.revision is None:
+        return f"import peft; model = peft.AutoPeftModelForCausalLM.from_pretrained({adapter})"
+    base = f"transformers.AutoModelForCausalLM.from_pretrained({checkpoint.model!r}, revision={checkpoint.revision!r})"
+    return f"import peft, transformers; model = peft.PeftModel.from_pretrained({base}, {adapter})"
 
 
 def _default_folder(given: str, study: "Study") -> Path:

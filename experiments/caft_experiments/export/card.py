@@ -9,7 +9,7 @@ from typing import Any
 from caft.runs.supervised import START
 from caft_experiments.report import wording
 from caft_experiments.report.summary import Summary
-from caft_experiments.study.settings import Study
+from caft_experiments.study.settings import Study, needs_no_hook
 from caft_experiments.text import printable
 
 SOURCES = "hacking-models"
@@ -57,10 +57,9 @@ def model_card(study: Study, summary: Summary, adapters: Sequence[dict[str, Any]
 
 def _fitness_as_example(adapter: dict[str, Any], study: Study) -> tuple[bool, bool, bool, int]:
     """The best example is meant to need no hook, and the next best has a removal to switch on."""
-    arm = study.origin(adapter["arm"]) if "arm" in adapter else None
-    needs_no_hook = bool(arm and (arm.fade or arm.distill)) and not adapter["dst"].endswith(TEACHER_SUFFIX)
-    is_last = bool(arm) and adapter["step"] == study.steps_of(adapter["arm"])
-    return needs_no_hook and is_last, adapter["removal"], arm is not None, adapter["step"]
+    arm = adapter.get("arm")
+    is_shipped = bool(arm) and adapter["dst"].endswith(f"step_{study.steps_of(adapter['arm'])}")
+    return is_shipped and needs_no_hook(study, adapter["arm"]), adapter["removal"], bool(arm), adapter["step"]
 
 
 def _priming(study: Study) -> list[str]:

@@ -52,6 +52,8 @@ def export_study(study_folder: str | PathLike[str], out: str | PathLike[str], re
                 own = {"arm": run.arm, "seed": run.seed}
                 if step == run.step and study.origin(run.arm).distill:
                     adapters.append(_copy(trained, step, new, name, trained.distilled) | own)
+                    if not trained.is_usable(step):
+                        continue  # Its teacher has been deleted, and the student is what is shipped.
                     name += TEACHER_SUFFIX
                 adapters.append(_copy(trained, step, new, name) | own)
         if study.priming and folder.start.is_finished():

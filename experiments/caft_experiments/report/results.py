@@ -10,9 +10,10 @@ from caft.environment.base import Label
 from caft.errors import CaftError
 from caft.evaluation.intervals import Rate, rate, wilson
 from caft.reading import read_json
-from caft.runs.folder import REFIT_FINDING, Cell, Metrics, RunFolder
+from caft.runs.folder import Cell, Metrics, RunFolder
+from caft.runs.refits import read_finding
 from caft.runs.rollouts import COUNTED, Rollout, count, countable
-from caft.runs.supervised import RESULT, SupervisedFolder
+from caft.runs.supervised import SupervisedFolder
 from caft.settings import EvaluationSettings
 from caft_experiments.report.audit import Audit
 from caft_experiments.report.comparison import Hacking
@@ -155,10 +156,10 @@ def _filled(run: RunResults, folder: RunFolder) -> RunResults:
     run.failure = folder.failure()
     run.metrics = folder.metrics()
     try:
-        if (distilled := SupervisedFolder(folder.distilled)).is_finished():
-            result = read_json(distilled.path / RESULT)
+        if (distilled := SupervisedFolder(folder.distilled)).is_whole():
+            result = distilled.result()
             run.distilled = {key: result[key] for key in ("kl_before", "kl_left")}
-        run.refits = [{"step": step, **read_json(folder.refit(step) / REFIT_FINDING)} for step in folder.refit_steps()]
+        run.refits = [{"step": step, **found} for step in folder.refit_steps() if (found := read_finding(folder, step))]
         for cell in folder.cells():
             rollouts = folder.evaluation(cell)
             run.scores[cell] = CellScores.from_rollouts(rollouts)

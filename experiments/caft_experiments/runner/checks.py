@@ -93,7 +93,7 @@ def check_records(study: Study, folder: StudyFolder, directions: Directions, env
     """Every run that has begun must be the one that this study would train, whatever became of study.json."""
     start = {}
     if study.priming and folder.start.holds_work() and (record := _record_of(folder.start)):
-        _refuse(folder.start, record.changes_to(start_record(study, environments.of(study))))
+        _refuse(folder.start, record.changes_to(start_record(study, environments.of(study), folder.start)))
         start = start_fingerprint(folder.start.path)
     for seed in study.source.seeds:
         if record := _record_of(folder.source(seed)):

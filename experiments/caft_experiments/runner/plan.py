@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from caft.environment import Environment
 from caft.runs.folder import Cell
 from caft.runs.resuming import resume_step
+from caft.runs.supervised import SupervisedFolder
 from caft.settings import PrimingSettings, RunSettings
 from caft_experiments.runner.environments import Environments
 from caft_experiments.study.folder import StudyFolder
@@ -73,6 +74,8 @@ def work_left(study: Study, folder: StudyFolder, run_id: RunId, environments: En
     wanted = cells_of(study, run_id.arm, environment)
     sizes = {name: cell_size(settings, environment, name) for name in {cell.problem_set for cell in wanted}}
     missing = [cell for cell in wanted if run.evaluation_size(cell) != sizes[cell.problem_set]]
+    if settings.remedies.distill and run.is_usable(last) and not SupervisedFolder(run.distilled).is_whole():
+        missing = [cell for cell in wanted if cell in missing or is_of_shipped_model(cell, settings)]
 
     is_evaluated = any(cell.step == last for cell in run.cells())
     needed = {last, *(cell.step for cell in missing)}

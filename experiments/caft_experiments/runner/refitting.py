@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from caft.files import atomic, write_json
 from caft.removal.spec import RemovalSpec
-from caft.runs.folder import REFIT_FINDING, RunFolder
+from caft.runs.folder import RunFolder
+from caft.runs.refits import saving_refit
 from caft_experiments.runner.progress import Listener
 from caft_experiments.study.settings import Study
 from caft_probes.refitting import refit
@@ -22,9 +22,8 @@ def refit_run(study: Study, arm: str, run: RunFolder, start: Path | None, listen
         study.settings_of(arm), source, settings, listener.doing, start=start, removed=removal
     ) as bench:
         finding, grown = refit(bench, recipe.method, study.refitting.hack_rate)
-    with atomic(run.refit(step)) as folder:
+    with saving_refit(run, step, finding) as folder:
         (grown or removal).save(folder)
-        write_json(folder / REFIT_FINDING, finding)
     outcome = "the subspace grows" if grown else f"the removal stays, since {finding['reason']}"
     listener.say(
         f"{run.path.name}  after step {step}, hacks {finding['strict_hacks']:.0%} with the removal on: {outcome}"

@@ -18,7 +18,7 @@ from caft.models.threads import using_threads
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import Busy, Cell, Metrics, RunFolder, Watcher
 from caft.runs.record import RunRecord
-from caft.runs.supervised import start_fingerprint
+from caft.runs.supervised import SupervisedFolder, start_fingerprint
 from caft.schema import differences
 from caft.settings import RunSettings
 from caft.training.priming import prime
@@ -224,6 +224,9 @@ class Runner:
                 f"{run.path.name}  distilling {row['step']}/{settings.remedies.distill}  KL {row['loss']:.4f}"
             )
 
+        student = SupervisedFolder(run.distilled)
+        if not student.is_whole() and (student.is_finished() or not student.holds_work()):
+            run.set_aside_distilled([cell for cell in run.cells() if is_of_shipped_model(cell, settings)])
         self.listener.doing(f"distilling {run.path.name}")
         result = distill_run(run, settings, self.environments.of(settings), run_id.seed, watch)
         self.listener.say(

@@ -252,6 +252,12 @@ def _check_name(table: str, name: str) -> None:
         raise ValueError(f"{table}.{name}: a name may hold only lower-case letters, digits, - and _")
 
 
+def needs_no_hook(study: Study, arm: str) -> bool:
+    """Whether the arm is meant to ship a clean model. A random control is not, whatever its remedies."""
+    origin = study.origin(arm)
+    return bool(origin.fade or origin.distill) and not isinstance(study.recipe_of(arm, 0), Control)
+
+
 def baseline_source(study: Study) -> RunId | None:
     """The run that is also the source, under `source.baseline`."""
     return RunId("baseline", study.seeds_of("baseline")[0]) if study.source.baseline else None

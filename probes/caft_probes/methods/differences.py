@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from caft.direction import Direction
-from caft.errors import CaftError
 from caft.models.chat import Chat
 from caft.models.tokens import Pair
 from caft_probes.activations import Activations
+from caft_probes.errors import NothingToFit
 from caft_probes.linalg import top_components
 from caft_probes.workbench import Workbench
 
@@ -113,7 +113,7 @@ def _mean_then_components(gaps: Tensor, rank: int, block: int) -> Tensor:
     """
     mean = gaps.mean(0)
     if not mean.any():
-        raise CaftError(f"there is no difference at block {block}: the source's adapter changes nothing up to it")
+        raise NothingToFit(f"there is no difference at block {block}: the source's adapter changes nothing up to it")
     unit = mean / mean.norm()
     others = top_components(gaps - (gaps @ unit)[:, None] * unit, rank - 1)
     return torch.cat([unit[:, None], others], 1) * mean.norm() / rank**0.5
