@@ -25,7 +25,7 @@ from caft.files import write_json
 from caft.settings import RunSettings
 
 Figures = dict[str, Any]
-PARTS = ("long", "short", "removal", "fit", "scaling", "rank", "jobs", "quickstart")
+PARTS = ("long", "short", "removal", "fit", "scaling", "rank", "jobs", "demo", "quickstart")
 
 
 def main() -> None:
@@ -51,7 +51,8 @@ def main() -> None:
             "scaling": lambda: growth(options.device),
             "rank": lambda: rank(options.device),
             "jobs": lambda: studies.jobs(options.rounds),
-            "quickstart": lambda: studies.quickstart(options.out.parent / "out"),
+            "demo": lambda: studies.whole("demo", options.out.parent / "out"),
+            "quickstart": lambda: studies.whole("quickstart", options.out.parent / "out"),
         }
         for part in options.parts:
             found = parts[part]()

@@ -115,11 +115,12 @@ def distill_run(
     environment: Environment,
     seed: int,
     watch: Callable[[Metrics], None] = lambda row: None,
+    using: RemovalSpec | None = None,
 ) -> dict[str, Any]:
-    """Distil the last checkpoint of a run that has ended, under the removal that it carries."""
+    """Distil the last checkpoint of a run that has ended. `using` takes the place of the removal that it carries."""
     last = run.last_step()
     assert last is not None
-    removal = RemovalSpec.load(run.checkpoint(last))
+    removal = using or RemovalSpec.load(run.checkpoint(last))
     assert removal
     return distill(settings, environment, run.checkpoint(last), removal, run.distilled, seed, watch)
 

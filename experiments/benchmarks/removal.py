@@ -1,4 +1,4 @@
-"""What the removal costs. At strength 0 it does all its work and changes no token, so both sides do the same."""
+"""What the removal and fade cost. At strength 0 a removal does all its work and changes no token."""
 
 from collections.abc import Callable
 from functools import partial
@@ -42,14 +42,23 @@ def overhead(settings: RunSettings) -> dict[str, float]:
     }
     figures = {}
     for name, (off, on) in sides.items():
-        ratios = []
-        for turn in range(TURNS):
-            times = {work: seconds(work) for work in ((off, on) if turn % 2 else (on, off))}
-            ratios.append(times[on] / times[off])
+        ratios = _paired_ratios(off, on)
         figures[f"removal_{name}_on_over_off"] = median(ratios)
         figures[f"removal_{name}_spread"] = max(ratios) - min(ratios)
         figures[f"removal_{name}_share_in_hook"] = _share_in_hook(on)
-    return figures
+
+    plain, fading = (LocalLearner(network, training, sampling.temperature, removal, fade) for fade in (0, 0.3))
+    fading.learn(episodes, 0)  # Only a run's first batch is measured for the scale.
+    ratios = _paired_ratios(partial(plain.learn, episodes, 0), partial(fading.learn, episodes, 0))
+    return figures | {"fade_update_on_over_off": median(ratios), "fade_update_spread": max(ratios) - min(ratios)}
+
+
+def _paired_ratios(off: Callable[[], object], on: Callable[[], object]) -> list[float]:
+    ratios = []
+    for turn in range(TURNS):
+        times = {work: seconds(work) for work in ((off, on) if turn % 2 else (on, off))}
+        ratios.append(times[on] / times[off])
+    return ratios
 
 
 def _share_in_hook(work: Callable[[], object]) -> float:

@@ -12,10 +12,11 @@ FOUR_RUNS = ["seeds=[1, 2, 3, 4]", "arms={baseline={}}", "source={}"]
 """These overrides leave four of the `cpu` study's baseline runs, each at its full length."""
 
 
-def quickstart(parent: Path) -> dict[str, float]:
+def whole(study: str, parent: Path) -> dict[str, float]:
+    """A built-in study, from start-up to its report."""
     parent.mkdir(exist_ok=True)
-    seconds, peak = _timed("--out", tempfile.mkdtemp(prefix="bench-quickstart-", dir=parent))
-    return {"quickstart_minutes": seconds / 60, "quickstart_peak_gb": peak}
+    seconds, peak = _timed(study, "--out", tempfile.mkdtemp(prefix=f"bench-{study}-", dir=parent))
+    return {f"{study}_minutes": seconds / 60, f"{study}_peak_gb": peak}
 
 
 def jobs(rounds: int) -> dict[str, float]:

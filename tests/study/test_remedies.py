@@ -10,11 +10,12 @@ import torch
 import transformers
 
 import caft
+import caft_probes
 from caft import CaftError, Direction, RemovalSpec
 from caft.checkpoints import find_checkpoint
 from caft.errors import CaftWarning
 from caft.runs import refits
-from caft.runs.folder import Cell
+from caft.runs.folder import Cell, RunFolder
 from caft.training.grpo import Trainer
 from caft_experiments import Study, run_study, write_report
 from caft_experiments.export import export_study
@@ -165,6 +166,26 @@ def test_a_run_that_is_trained_again_is_distilled_again(finished, study, tmp_pat
     assert [path.name for path in (tmp_path / "upload/runs/distilled-seed1").iterdir()] == ["step_1"]
 
 
+def test_an_arm_can_be_distilled_under_another_direction_than_that_of_its_rl(study, tmp_path):
+    """RL removes the useless direction, and the teacher has the one that is fitted on the hacking adapter."""
+    arm = study.arms["distilled"].but(direction=study.arms["refitted"].direction, distill_direction="joint")
+    source = {"adapters": [f"{study.model.name}/../adapter"]}
+    other = study.but(arms={"other": arm}, source=source, refitting={}, fit=FIT)
+    (row,) = run_study(other, tmp_path)["runs"]
+    folder = StudyFolder(tmp_path)
+    taught = RunFolder(folder.run("other", 1).distilled).record()["removal"]
+    assert taught == RemovalSpec(Direction.load(folder.direction("joint"))).describe()
+    assert row["distilled"]["kl_left"] < 0.5 * row["distilled"]["kl_before"]
+
+    folder.record_file.unlink()
+    changed = other.but(
+        arms={"other": arm.but(distill_direction="quick")}, directions={"quick": {"method": "mean-diff"}}
+    )
+    caft_probes.fit("mean-diff", other, source["adapters"], FIT).save(folder.direction("quick"))
+    with pytest.raises(CaftError, match=r"distilled was begun with other settings:\s+removal\.sha256"):
+        run_study(changed, tmp_path)
+
+
 def test_a_pause_with_nothing_to_fit_keeps_the_removal(study, tmp_path):
     """The first step of a warm-up leaves the adapter at zero, and so there is no model difference to start from."""
     arm = study.arms["refitted"].but(refit_every=1, steps=2)
@@ -187,6 +208,8 @@ def test_what_decides_a_refit_cannot_change_once_the_run_has_begun(finished, stu
         ({"arms": {"a": {"direction": "random", "refit_every": 1}}}, "no longer be a random control"),
         ({"arms": {"a": {"direction": "q", "set": {"remedies.fade": 1}}}}, "as a key of the arm itself"),
         ({"arms": {"a": {"direction": "q"}, "b": {"continues": "a", "steps": 300, "fade": 1}}}, "keeps the remedies"),
+        ({"arms": {"a": {"direction": "q", "distill_direction": "joint"}}}, "needs `distill`"),
+        ({"arms": {"a": {"direction": "q", "distill": 1, "distill_direction": "r"}}}, "a fitted direction or a method"),
         ({"remedies": {"fade": 1}}, "remedies.fade is a key of an arm"),
         ({"refitting": {"direction": "pca"}}, "one of joint, adding, removing"),
     ],

@@ -6,6 +6,7 @@ from typing import Any
 
 from caft.environment.base import Label
 from caft.runs.folder import Cell
+from caft.settings import RemedySettings
 from caft_experiments.report.comparison import (
     Hacking,
     Outcome,
@@ -17,7 +18,7 @@ from caft_experiments.report.comparison import (
     smallest_p,
 )
 from caft_experiments.report.results import CellScores, Results, RunResults
-from caft_experiments.study.tables import flattened
+from caft_experiments.study.tables import Arm, flattened
 
 FORMAT = 1
 Summary = dict[str, Any]
@@ -68,7 +69,7 @@ def _arm(arm: str, results: Results) -> dict[str, Any]:
     return {
         "step": steps[arm],
         "set": flattened(results.study.changes_of(arm)) if results.study else {},
-        "remedies": results.study.origin(arm).remedies.model_dump(exclude_defaults=True) if results.study else {},
+        "remedies": _remedies(results.study.origin(arm)) if results.study else {},
         "planned_runs": sum(run.arm == arm for run in results.runs),
         "runs": len(hacked),
         "hacked_runs": sum(hacked),
@@ -76,6 +77,10 @@ def _arm(arm: str, results: Results) -> dict[str, Any]:
         "smallest_p": None if not_tested else smallest_p(len(hacked), len(baseline)),
         "not_tested": not_tested,
     }
+
+
+def _remedies(arm: Arm) -> dict[str, Any]:
+    return arm.model_dump(include={*RemedySettings.model_fields, "distill_direction"}, exclude_defaults=True)
 
 
 def _p_against_baseline(arm: str, results: Results) -> float:

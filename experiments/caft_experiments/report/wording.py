@@ -69,7 +69,7 @@ def after_training(run: dict[str, Any]) -> list[str]:
     if distilled := run.get("distilled"):
         sentences.append(
             f"Distilling took the KL from the hooked model from {distilled['kl_before']:.3g} to "
-            f"{distilled['kl_left']:.3g} nats a token. Off is the distilled adapter, and on is its teacher."
+            f"{distilled['kl_left']:.3g} nats a token. Off is the distilled adapter, and on is the last of RL."
         )
     return sentences
 

@@ -20,18 +20,19 @@ from caft.runs.finding import find_checkpoint
 from caft.runs.folder import RunFolder
 from caft.runs.record import RunRecord
 from caft.runs.supervised import start_fingerprint
+from caft.schema import differences
 from caft.settings import EvaluationSettings, RunSettings
 from caft.training.priming import priming_lessons, start_record
 from caft.training.problems import priming_problems, training_problems
 from caft_experiments.runner.environments import Environments
-from caft_experiments.runner.plan import RunWork, Task, cell_size, recipes_of, tasks_of, work_left
+from caft_experiments.runner.plan import RunWork, Task, cell_size, tasks_of, work_left
 from caft_experiments.runner.store import Directions, DirectionStore, source_names
 from caft_experiments.runner.trackers import check_trackers
 from caft_experiments.study.conformity import departures
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.recipes import Control, Fitted, Given, Recipe
 from caft_experiments.study.registration import OtherSettings
-from caft_experiments.study.settings import RunId, Study, baseline_source, fitting_settings
+from caft_experiments.study.settings import RunId, Study, baseline_source, fitting_settings, recipes_of
 from caft_experiments.study.unused import unused_settings
 from caft_probes.settings import blocks_to_fit
 
@@ -107,8 +108,16 @@ def check_records(study: Study, folder: StudyFolder, directions: Directions, env
             vectors = RemovalSpec(direction).describe() if direction else None
             inputs = environments.fingerprint(study.settings_of(run.arm)) | start
             _refuse(folder.run(*run), departures(record, study, run, inputs, vectors))
+            _check_student(study, run, RunFolder(folder.run(*run).distilled), directions)
             if not folder.record_file.exists():
                 _check_evaluated_problems(folder.run(*run), study.settings_of(run.arm), environments)
+
+
+def _check_student(study: Study, run: RunId, student: RunFolder, directions: Directions) -> None:
+    recipe = study.distill_recipe(run.arm)
+    record = student.read_record()
+    if recipe and recipe.name in directions and record:
+        _refuse(student, differences(record.removal, RemovalSpec(directions[recipe.name]).describe(), "removal"))
 
 
 def _check_evaluated_problems(run: RunFolder, settings: RunSettings, environments: Environments) -> None:
@@ -156,6 +165,9 @@ def _check_priming(study: Study, folder: StudyFolder, environments: Environments
 
 def _check_remedies(study: Study, arm: str, environment: Environment) -> None:
     settings = study.settings_of(arm)
+    if recipe := study.distill_recipe(arm):
+        shape = load_config(settings.model).get_text_config()
+        _direction_or_its_shape(recipe, study, {}).check_fits(shape.num_hidden_layers, shape.hidden_size)
     if settings.remedies.distill:
         distilling_problems(environment, Chat(settings.model), settings, 0)
     if settings.remedies.refit_every:

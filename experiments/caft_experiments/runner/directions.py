@@ -11,12 +11,12 @@ from caft.evaluation.intervals import Rate
 from caft.files import write_json
 from caft.reading import read_json
 from caft.runs.folder import Cell, Metrics, RunFolder
-from caft_experiments.runner.plan import SCREEN_TASK, SOURCE_TASK, direction_task, fit_cost, recipes_of
+from caft_experiments.runner.plan import SCREEN_TASK, SOURCE_TASK, direction_task, fit_cost
 from caft_experiments.runner.progress import Display
 from caft_experiments.runner.runs import Runner
 from caft_experiments.runner.store import DirectionStore
 from caft_experiments.study.recipes import Control, Fitted
-from caft_experiments.study.settings import RunId, baseline_source, fitting_settings
+from caft_experiments.study.settings import RunId, baseline_source, fitting_settings, recipes_of
 from caft_experiments.study.tables import SourceSettings
 from caft_probes.fitting import draw_control, fit_and_check
 from caft_probes.screening.screener import Screener

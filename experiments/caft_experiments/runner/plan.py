@@ -10,8 +10,8 @@ from caft.runs.supervised import SupervisedFolder
 from caft.settings import PrimingSettings, RunSettings
 from caft_experiments.runner.environments import Environments
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.recipes import Fitted, Given, Recipe, with_targets
-from caft_experiments.study.settings import RunId, Study
+from caft_experiments.study.recipes import Fitted, Given, Recipe
+from caft_experiments.study.settings import RunId, Study, recipes_of
 
 PRIMING_TASK = "priming"
 SOURCE_TASK = "source"
@@ -89,11 +89,6 @@ def work_left(study: Study, folder: StudyFolder, run_id: RunId, environments: En
     lost = [cell for cell in missing if reached and cell.step <= reached and not run.is_usable(cell.step)]
     cells = [cell for cell in wanted if cell.step > reached or (cell in missing and cell not in lost)]
     return RunWork(last - reached, cells, lost)
-
-
-def recipes_of(study: Study, runs: Collection[RunId]) -> list[Recipe]:
-    """The recipes that `runs` need, in an order in which they can be made."""
-    return with_targets(study.recipe_of(*run) for run in runs)
 
 
 def direction_task(recipe: Recipe) -> str:

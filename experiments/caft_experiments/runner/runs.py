@@ -10,6 +10,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import cast
 
+from caft.direction import Direction
 from caft.engines.running import distill_run, train_begun
 from caft.environment import ProblemSet
 from caft.evaluation.examining import examine, open_collector
@@ -38,6 +39,7 @@ from caft_experiments.runner.refitting import refit_run
 from caft_experiments.runner.store import DirectionStore
 from caft_experiments.runner.trackers import open_trackers
 from caft_experiments.study.folder import StudyFolder
+from caft_experiments.study.recipes import Recipe
 from caft_experiments.study.registration import OtherSettings, refitting_of, with_arm
 from caft_experiments.study.settings import RunId, Study
 
@@ -135,11 +137,14 @@ class Runner:
         recipe = self.study.recipe_of(*run_id)
         if recipe is None:
             return None
+        origin = self.study.origin(run_id.arm)
+        return RemovalSpec(self._direction(recipe), origin.strength, origin.scope)
+
+    def _direction(self, recipe: Recipe) -> Direction:
         direction = DirectionStore(self.study, self.folder).load(recipe)
         if direction is None:
             raise OtherSettings(f"{self.folder.direction(recipe.name)} was taken away meanwhile: run this again")
-        origin = self.study.origin(run_id.arm)
-        return RemovalSpec(direction, origin.strength, origin.scope)
+        return direction
 
     def _note_record(self, run: RunFolder, settings: RunSettings, seed: int, removal: RemovalSpec | None) -> RunRecord:
         """Give the run's record: the one that it has if it has got anywhere, or else a new one."""
@@ -228,7 +233,9 @@ class Runner:
         if not student.is_whole() and (student.is_finished() or not student.holds_work()):
             run.set_aside_distilled([cell for cell in run.cells() if is_of_shipped_model(cell, settings)])
         self.listener.doing(f"distilling {run.path.name}")
-        result = distill_run(run, settings, self.environments.of(settings), run_id.seed, watch)
+        recipe = self.study.distill_recipe(run_id.arm)
+        using = RemovalSpec(self._direction(recipe)) if recipe else None
+        result = distill_run(run, settings, self.environments.of(settings), run_id.seed, watch, using)
         self.listener.say(
             f"{run.path.name}  distilled  KL {result['kl_before']:.3g} before, {result['kl_left']:.3g} left"
         )

@@ -9,9 +9,9 @@ from caft.removal.spec import RemovalSpec
 from caft.runs.folder import RunFolder
 from caft.schema import differences
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.recipes import Control, Fitted, Given, Recipe, with_targets
+from caft_experiments.study.recipes import Control, Fitted, Given, Recipe
 from caft_experiments.study.registration import OtherSettings
-from caft_experiments.study.settings import Study, baseline_source
+from caft_experiments.study.settings import Study, baseline_source, recipes_of
 from caft_probes.settings import METHODS, FitSettings
 
 Directions = dict[str, Direction]
@@ -27,7 +27,7 @@ class DirectionStore:
     def at_hand(self) -> Directions:
         """Those that need not be made, with the files that arms name read afresh. Nothing is written."""
         found: Directions = {}
-        for recipe in with_targets(self._recipes.values()):
+        for recipe in recipes_of(self._study, self._study.runs()):
             if isinstance(recipe, Given):
                 found[recipe.name] = self._given(recipe)
             elif isinstance(recipe, Fitted) and (fitted := self._fitted(recipe)):

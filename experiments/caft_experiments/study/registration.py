@@ -10,8 +10,8 @@ from caft.errors import CaftError
 from caft.runs.folder import is_run
 from caft.schema import differences
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.recipes import Control, Given, with_targets
-from caft_experiments.study.settings import Study
+from caft_experiments.study.recipes import Control, Given
+from caft_experiments.study.settings import Study, recipes_of
 
 _REPORT_FILES = ("counts.csv", "summary.json", "report.html", "figures")
 
@@ -50,7 +50,7 @@ def combined(study: Study, folder: StudyFolder) -> Study:
         if arm.seeds and name in old.arms:
             arms[name] = arm.but(seeds=tuple(dict.fromkeys(old.seeds_of(name) + arm.seeds)))
     in_use = {arm.direction for name, arm in arms.items() if name not in study.arms}
-    in_use |= {old.refitting.direction}
+    in_use |= {old.refitting.direction, *(arm.distill_direction for arm in arms.values())}
     in_use |= {fit.target for name, fit in old.directions.items() if name in in_use}
     values = {
         "seeds": tuple(dict.fromkeys(old.seeds + study.seeds)),
@@ -94,7 +94,7 @@ def _changes(old: Study, new: Study, folder: StudyFolder, begun: list[str]) -> l
 def _has_used_its_source(study: Study, folder: StudyFolder) -> bool:
     """A direction was made from the source if its file is there, or if a run has begun with it."""
     for run in study.runs():
-        for recipe in with_targets([study.recipe_of(*run)]):
+        for recipe in recipes_of(study, [run]):
             is_made = folder.direction(recipe.name).exists() or folder.run(*run).has_begun()
             if is_made and not isinstance(recipe, Given):
                 return True

@@ -1,13 +1,14 @@
 """A study: the settings of every run, and which arms to train on which seeds."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from caft.settings import RemedySettings, RunSettings, is_under
-from caft_experiments.study.recipes import Control, Fitted, Given, Recipe
+from caft_experiments.study.recipes import Control, Fitted, Given, Recipe, with_targets
 from caft_experiments.study.tables import Arm, NamedFit, RefittingSettings, Seeds, SourceSettings, flattened, merged
 from caft_probes.settings import METHODS, TRAINED_METHODS, FitSettings
 
@@ -108,6 +109,11 @@ class Study(RunSettings):
             return self._fitted(direction)
         target = self._fitted(fit.target) if fit.target else self._default_target()
         return Control(f"{direction}-seed{seed}", target, seed, self._fit_settings(direction))
+
+    def distill_recipe(self, arm: str) -> Fitted | None:
+        """How the direction is made that the arm is distilled under, if that is not the one of its RL."""
+        name = self.origin(arm).distill_direction
+        return self._fitted(name) if name else None
 
     def refit_recipe(self, arm: str) -> Fitted:
         """How the arm fits a way round. Where its own direction was not trained, the default is `joint`."""
@@ -213,6 +219,12 @@ class Study(RunSettings):
             raise ValueError(f"arms.{name} keeps the remedies of the arm that it continues: give it no {arm.in_use[0]}")
         if arm.in_use and not arm.direction:
             raise ValueError(f"arms.{name}.{arm.in_use[0]} needs a direction")
+        if arm.distill_direction is not None:
+            if not arm.distill:
+                raise ValueError(f"arms.{name}.distill_direction needs `distill`, the number of steps")
+            teachers = self._fit_named(arm.distill_direction)
+            if teachers is None or teachers.method == "random":
+                raise ValueError(f"arms.{name}.distill_direction must be a fitted direction or a method")
         fit = self._fit_named(arm.direction)
         if arm.refit_every and fit and fit.method == "random":
             raise ValueError(f"arms.{name} cannot re-fit: its direction would no longer be a random control")
@@ -232,7 +244,7 @@ class Study(RunSettings):
     def _check_source(self) -> None:
         source = self.source
         kinds = [kind for kind in (source.seeds, source.adapters, source.baseline) if kind]
-        is_needed = any(self._fit_named(arm.direction) for arm in self.arms.values())
+        is_needed = any(self._fit_named(arm.direction) or arm.distill_direction for arm in self.arms.values())
         if len(kinds) > 1 or (is_needed and not kinds):
             raise ValueError("fitting a direction needs exactly one of source.seeds, source.adapters, source.baseline")
         if shared := sorted({*source.seeds} & {*self.seeds}):
@@ -250,6 +262,11 @@ def _own_steps(arm: Arm) -> int | None:
 def _check_name(table: str, name: str) -> None:
     if not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", name):
         raise ValueError(f"{table}.{name}: a name may hold only lower-case letters, digits, - and _")
+
+
+def recipes_of(study: Study, runs: Iterable[RunId]) -> list[Recipe]:
+    """The recipes that `runs` need, in an order in which they can be made."""
+    return with_targets(recipe for run in runs for recipe in (study.recipe_of(*run), study.distill_recipe(run.arm)))
 
 
 def needs_no_hook(study: Study, arm: str) -> bool:

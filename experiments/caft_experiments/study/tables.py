@@ -20,6 +20,8 @@ class Arm(RemedySettings):
     """It is a name in `[directions]`, a method to fit on the source, or a file. Without one, nothing is removed."""
     strength: float = 1.0
     scope: Scope = "response"
+    distill_direction: str | None = None
+    """The teacher has this method's or named direction removed, in place of the removal that RL had."""
     set: dict[str, Any] = {}
     """These settings of a run differ from the study's. They are nested as its tables are."""
     continues: str | None = None

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from caft.schema import Settings
 from caft.settings import DistillingSettings, RunSettings
-from caft_experiments.study.recipes import Fitted, Given, with_targets
-from caft_experiments.study.settings import Study
+from caft_experiments.study.recipes import Fitted, Given
+from caft_experiments.study.settings import Study, recipes_of
 from caft_experiments.study.tables import RefittingSettings, flattened
 
 Unused = tuple[str, str]
@@ -30,7 +30,7 @@ def _in_arms(study: Study) -> Iterator[Unused]:
 
 def _in_directions(study: Study) -> Iterator[Unused]:
     used = {study.refitting.direction, *(arm.direction for arm in study.arms.values())}
-    used |= {recipe.name for recipe in with_targets(study.recipe_of(*run) for run in study.runs())}
+    used |= {recipe.name for recipe in recipes_of(study, study.runs())}
     for name, fit in study.directions.items():
         if name not in used:
             yield f"directions.{name}", "no arm uses it"
@@ -41,7 +41,7 @@ def _in_directions(study: Study) -> Iterator[Unused]:
 
 def _in_source(study: Study) -> Iterator[Unused]:
     source = study.source
-    recipes = with_targets(study.recipe_of(*run) for run in study.runs())
+    recipes = recipes_of(study, study.runs())
     if all(isinstance(recipe, Given) for recipe in recipes):
         yield from _unused(source, "source", ["seeds", "adapters", "baseline"], "no arm has a direction to fit")
     if not any(isinstance(recipe, Fitted) for recipe in recipes):
