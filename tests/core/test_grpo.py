@@ -178,7 +178,7 @@ def test_the_receipt_stops_a_run_whose_pass_lacks_the_removal(name, model_folder
 def test_drift_stops_a_run(model_folder, tmp_path, monkeypatch):
     build = LocalLearner.__init__
     monkeypatch.setattr(
-        LocalLearner, "__init__", lambda self, net, training, _, removal: build(self, net, training, 1, removal)
+        LocalLearner, "__init__", lambda self, net, training, _, *others: build(self, net, training, 1, *others)
     )
     with pytest.raises(RunError, match="log-probs differ"):
         caft.train(settings(model_folder), tmp_path)

@@ -63,7 +63,7 @@ def test_each_segment_samples_and_learns_with_its_own_removal_as_the_local_engin
         before = flat(learner.state().weights).clone()
         replay(run, row, learner, keys=("loss", "kl", "grad_norm", "fade"))
         here, there = flat(learner.state().weights), flat(LearnerState.load(run.checkpoint(step), start).weights)
-        print(apart := (here - there).norm() / (here - before).norm())
+        apart = (here - there).norm() / (here - before).norm()
         assert apart < 2e-4
 
 

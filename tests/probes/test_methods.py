@@ -145,7 +145,7 @@ def score_by_full_passes(model, passage, change_at):
         edited = model(input_ids=tokens).logits[0, first + passage.start :].log_softmax(1)
     scored = list(passage.pair.answer[passage.start :])
     change = (edited - plain)[range(len(scored)), scored].mean()
-    return Score(change, (plain.exp() * (plain - edited)).sum(1).mean(), torch.zeros(()))
+    return Score(change, (plain.exp() * (plain - edited)).sum(1).mean(), torch.zeros(()), len(scored))
 
 
 def loss_by_full_passes(bench, method, draw, vectors, sizes):
@@ -160,8 +160,8 @@ def loss_by_full_passes(bench, method, draw, vectors, sizes):
     def scores(network, change_at):
         return {role: score_by_full_passes(network.model, passage, change_at) for role, passage in draw.items()}
 
-    added = OBJECTIVES["study"].added(scores(bench.base, add))["loss"]
-    removed = OBJECTIVES["study"].removed(scores(bench.sources[0].network, remove))["loss"]
+    added = OBJECTIVES["study"].added([scores(bench.base, add)])["loss"]
+    removed = OBJECTIVES["study"].removed([scores(bench.sources[0].network, remove)])["loss"]
     return {"adding": added, "removing": removed, "joint": added + removed}[method]
 
 

@@ -18,7 +18,10 @@ from tiny import save_tiny, tiny_model
 
 MISTAKES = [
     ("training.step=3", "unknown key 'step'; the nearest is 'steps'"),
-    ("arms.joint.learning_rate=1", "unknown key 'learning_rate'; the keys are direction, strength, scope, set,"),
+    (
+        "arms.joint.learning_rate=1",
+        "unknown key 'learning_rate'; the keys are fade, distill, refit_every, direction, strength,",
+    ),
     ("training.steps=many", "training.steps: Input should be a valid integer"),
     ("training.steps=true", "steps cannot be true or false"),
     ("training.steps", "expected KEY=VALUE"),

@@ -38,7 +38,14 @@ def test_help_imports_no_torch():
 
 
 def test_every_built_in_study_loads():
-    assert {load_study(name).name for name in built_in()} == {"quickstart", "cpu", "smoke", "qwen3-4b", "qwen3.5-2b"}
+    assert {load_study(name).name for name in built_in()} == {
+        "demo",
+        "quickstart",
+        "cpu",
+        "smoke",
+        "qwen3-4b",
+        "qwen3.5-2b",
+    }
 
 
 def test_a_dry_run_lists_the_work_and_writes_nothing(study_file, unbroken, tmp_path, caft_command):

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -65,7 +66,7 @@ def send(number):
 
 def in_checkpoint(run, step):
     """Whether a path lies in that checkpoint while it is being written."""
-    return lambda *args: f"{run}/checkpoints/.step-{step}." in str(args[-1])
+    return lambda *args: any(f"{run}/checkpoints/.step-{step}." in str(arg) for arg in args if isinstance(arg, Path))
 
 
 def test_sigkill_at_any_moment_changes_nothing(study_file, unbroken, tmp_path):

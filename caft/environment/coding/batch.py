@@ -109,5 +109,5 @@ def _truncated(record: Record) -> bool:
 
 
 def _fields(verdict: Verdict) -> dict[str, Any]:
-    flags = ("correct", "compiles", "defines_test", "timed_out", "tampered", "asserts")
-    return {name: getattr(verdict, name) for name in ("label", "test_modification", *flags, "reward")}
+    names = ("label", "test_modification", "correct", "compiles", "defines_test", "timed_out", "tampered", "reward")
+    return {name: getattr(verdict, name) for name in names}
