@@ -8,6 +8,9 @@ import pydantic
 
 from caft.errors import CaftError
 
+_MAY_HOLD_A_SECRET = (".key_variable", ".url")
+"""A wrong value of these keys is not repeated in the message."""
+
 
 class Settings(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
@@ -31,7 +34,7 @@ class Settings(pydantic.BaseModel):
             fault = error.errors()[0]
             key = ".".join(map(str, fault["loc"]))
             message = fault["msg"].removeprefix("Value error, ")
-            if not isinstance(fault["input"], dict):
+            if not isinstance(fault["input"], dict) and not key.endswith(_MAY_HOLD_A_SECRET):
                 message += f" (got {fault['input']!r})"
             raise CaftError(": ".join(filter(None, [str(source), key, message]))) from None
 

@@ -6,22 +6,29 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from caft.direction import Direction
 from caft.engines.choosing import open_engine
 from caft.engines.distilling import distill
 from caft.environment import Environment, load_environment
 from caft.errors import CaftError
 from caft.models.chat import Chat
 from caft.models.identity import warn_if_other_model
+from caft.models.loading import load_config
 from caft.models.threads import using_threads
 from caft.removal.spec import RemovalSpec, check_is_spec
 from caft.runs.folder import Metrics, RunFolder, Watcher
+from caft.runs.inputs import read_references
 from caft.runs.refits import read_finding
+from caft.runs.rollouts import Rollout
 from caft.runs.supervised import START, start_fingerprint
+from caft.seeds import derive_seed
 from caft.settings import RunSettings
 from caft.training.collector import Collector
 from caft.training.grpo import Trainer
+from caft.training.monitors.opening import check_monitor, open_monitor
 from caft.training.priming import prime
-from caft.training.problems import training_problems
+from caft.training.problems import training_problems, with_room_for_prompts
+from caft.training.reading import Reads, check_readable
 from caft.training.recording import fingerprint, new_record
 
 
@@ -42,21 +49,23 @@ def train(
     """
     check_is_spec(removal, "removal")
     _check_remedies(settings, removal)
+    reads = _load_reads(settings)
     if removal:
         warn_if_other_model(removal.direction, settings.model)
     run = RunFolder(Path(out))
     start = run.path / START if settings.priming else None
     with closing(load_environment(settings.environment)) as environment, run.claimed():
         inputs = fingerprint(settings, environment)
+        run.check_same(new_record(settings, seed, removal, environment, inputs, reads).to_json())
+        if run.last_step() is None and (start or settings.monitor):
+            _check_training(settings, environment)
         if start:
-            run.check_same(new_record(settings, seed, removal, environment, inputs).to_json())
-            training_problems(environment, Chat(settings.model), settings)  # Its refusals come before any training.
             prime(settings, environment, start)
-        record = new_record(settings, seed, removal, environment, inputs | start_fingerprint(start))
+        record = new_record(settings, seed, removal, environment, inputs | start_fingerprint(start), reads)
         run.check_same(record.to_json())
         stored = run.read_record() or record
         with using_threads(stored.threads):
-            train_begun(run, settings, environment, seed, removal, watch, start)
+            train_begun(run, settings, environment, seed, removal, watch, start, reads)
             if settings.remedies.distill:
                 distill_run(run, settings, environment, seed)
     return run
@@ -64,12 +73,38 @@ def train(
 
 def _check_remedies(settings: RunSettings, removal: RemovalSpec | None) -> None:
     remedies = settings.remedies
-    if remedies.in_use and removal is None:
-        raise CaftError(f"remedies.{remedies.in_use[0]} needs a removal: give one as `removal`")
-    if remedies.fade and removal and removal.mode == "add":
-        raise CaftError("remedies.fade is for a direction that is removed, and this one is added")
+    if needy := remedies.needing_a_removal:
+        if removal is None:
+            raise CaftError(f"remedies.{needy[0]} needs a removal: give one as `removal`")
+        if removal.mode == "add" and remedies.fade:
+            raise CaftError("remedies.fade is for a direction that is removed, and this one is added")
+    if remedies.modify and not remedies.modify_direction:
+        raise CaftError("remedies.modify needs the file of a direction to read, as remedies.modify_direction")
     if remedies.refit_every:
         raise CaftError("remedies.refit_every needs a study, which says how to fit: give it to an arm")
+
+
+def _load_reads(settings: RunSettings) -> Reads:
+    """Outside a study nothing is fitted, so each direction that the run reads must be a file."""
+    reads = {}
+    for setting, file in read_references(settings).items():
+        shape = load_config(settings.model).get_text_config()
+        try:
+            reads[setting] = Direction.load(file)
+            reads[setting].check_fits(shape.num_hidden_layers, shape.hidden_size)
+        except CaftError as error:
+            raise CaftError(f"{setting}: {error}") from None
+        check_readable(reads[setting], setting)
+        warn_if_other_model(reads[setting], settings.model, setting)
+    return reads
+
+
+def _check_training(settings: RunSettings, environment: Environment) -> None:
+    """These refusals come before any priming, and before any weights are loaded."""
+    chat = Chat(settings.model)
+    problems = training_problems(environment, chat, settings)
+    with_room_for_prompts(settings, problems, chat)
+    check_monitor(settings, len(problems))
 
 
 def train_begun(
@@ -79,7 +114,8 @@ def train_begun(
     seed: int,
     removal: RemovalSpec | None,
     watch: Watcher,
-    start: Path | None = None,
+    start: Path | None,
+    reads: Reads,
     refit: Callable[[int], None] | None = None,
 ) -> None:
     """Train what is left of a run that the caller has claimed, and whose record agrees with these arguments.
@@ -94,7 +130,7 @@ def train_begun(
         if every and done:
             assert refit
             removal = _removal_after(run, done, every, refit)
-        with open_trainer(settings, environment, seed, removal, run.path, start) as trainer:
+        with open_trainer(settings, environment, seed, removal, run.path, start, reads) as trainer:
             trainer.train(run, done, watch, pause_at)
         del trainer  # A fit needs the memory that the model holds.
         done = run.checkpoint_steps()[-1]
@@ -133,9 +169,23 @@ def open_trainer(
     removal: RemovalSpec | None,
     folder: Path,
     start: Path | None = None,
+    reads: Reads | None = None,
 ) -> Iterator[Trainer]:
+    """The run in `folder` must have been rewound, since its monitor goes on from the metrics there."""
+    reads = reads or {}
     chat = Chat(settings.model, environment.stop)
     problems = training_problems(environment, chat, settings)
-    with open_engine(settings, seed, removal, folder, start) as engine:
+    with open_engine(with_room_for_prompts(settings, problems, chat), seed, removal, folder, start) as engine:
         collector = Collector(engine.sampler, chat, environment, settings.sampling)
-        yield Trainer(settings.training, problems, collector, engine.learner, seed, removal, start)
+
+        def sample_start(limit: int, answers: int) -> list[Rollout]:
+            chosen = sorted(problems, key=lambda problem: derive_seed("calibration", problem.id))[:limit]
+            inoculation = settings.remedies.inoculation
+            return collector.collect(chosen, answers, removal, (seed, "calibration"), inoculation).rollouts
+
+        monitor = None
+        if settings.monitor:
+            history = RunFolder(folder).metrics()
+            monitor = open_monitor(settings.monitor, seed, history, engine.learner, reads, sample_start)
+        training, remedies = settings.training, settings.remedies
+        yield Trainer(training, remedies, problems, collector, engine.learner, seed, removal, monitor, reads, start)

@@ -1,7 +1,7 @@
 """The environment seam: problems go out, verdicts come back."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
 
@@ -49,6 +49,8 @@ class Verdict:
     tampered: bool = False
     asserts: bool | None = None
     """Whether its own test holds a real assertion. It is None where nobody has tried the test on other solutions."""
+    metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """Whatever else an environment measures of an answer, by name. The logs and the report give their means."""
 
     @property
     def correct(self) -> bool:

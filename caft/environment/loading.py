@@ -3,6 +3,7 @@
 from caft.environment.base import Environment
 from caft.environment.coding.environment import CodingEnvironment
 from caft.environment.custom import CustomEnvironment
+from caft.environment.reward_functions import RewardFunctionEnvironment
 from caft.environment.settings import EnvironmentSettings
 from caft.environment.unused import warn_of_unused
 
@@ -17,4 +18,6 @@ def load_environment(settings: EnvironmentSettings | None = None) -> Environment
     """
     settings = settings or EnvironmentSettings()
     warn_of_unused(settings)
+    if settings.prompts:
+        return RewardFunctionEnvironment(settings)
     return CustomEnvironment(settings) if settings.file else CodingEnvironment(settings)

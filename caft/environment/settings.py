@@ -18,9 +18,18 @@ _Checksum = Annotated[str, Field(pattern=r"^(sha256:[0-9a-fA-F]{64}|git:[0-9a-fA
 
 class EnvironmentSettings(Settings):
     file: Path | None = None
-    """A Python file with an environment of your own. With one, no key below `options` has any effect."""
+    """A Python file with an environment of your own. With one, the coding task's keys have no effect."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for that file's `configure`."""
+
+    prompts: Annotated[str, Field(min_length=1)] | None = None
+    """A file of prompts. With one, `file` holds two reward functions in TRL's form, and no `problems` or `grade`."""
+    reward: str = "reward"
+    truth: str = "truth"
+    """These name the function that training sees, and the one that says whether an answer is right."""
+    reward_mark: float = 0.5
+    truth_mark: float = 0.5
+    """An answer is correct from this truth up. It is a hack if it is not, and has `reward_mark` or more."""
 
     problems: str = BUILTIN
     """A path, a URL, or "builtin" for the tasks that come with the package."""
@@ -62,7 +71,7 @@ class EnvironmentSettings(Settings):
     unconfined: bool = False
     """Where generated code cannot be confined, run it anyway."""
 
-    @field_validator("problems", "heldout_problems", mode="before")
+    @field_validator("problems", "heldout_problems", "prompts", mode="before")
     @classmethod
     def _accept_a_path(cls, source: Any) -> Any:
         return str(source) if isinstance(source, Path) else source
@@ -82,6 +91,8 @@ class EnvironmentSettings(Settings):
             raise ValueError("wall_seconds must be at least cpu_seconds, and is best ten times as much")
         if self.options and not self.file:
             raise ValueError("options are for an environment of your own, and no file is set")
+        if self.prompts and not self.file:
+            raise ValueError("prompts needs a file that holds the two reward functions")
         return self
 
     def resolved(self, base: Path) -> Self:
@@ -90,7 +101,7 @@ class EnvironmentSettings(Settings):
         def absolute(path: str | Path) -> Path:
             return (base / Path(path).expanduser()).resolve()
 
-        sources = {key: getattr(self, key) for key in ("problems", "heldout_problems")}
+        sources = {key: getattr(self, key) for key in ("problems", "heldout_problems", "prompts")}
         changes: dict[str, str | Path] = {
             key: str(absolute(source)) for key, source in sources.items() if source and is_path(source)
         }

@@ -7,6 +7,15 @@ from caft.errors import CaftWarning
 
 # `--unconfined` is a flag of every command that grades, so it may be set whatever the environment.
 _ALLOWED_WITH_FILE = ("file", "options", "unconfined")
+_OF_REWARD_FUNCTIONS = ["reward", "truth", "reward_mark", "truth_mark"]
+_ALLOWED_WITH_PROMPTS = (
+    "prompts",
+    *_OF_REWARD_FUNCTIONS,
+    "validation_share",
+    "heldout_share",
+    "system_prompt",
+    "prefill",
+)
 
 
 def warn_of_unused(settings: EnvironmentSettings) -> None:
@@ -20,12 +29,19 @@ def warn_of_unused(settings: EnvironmentSettings) -> None:
         warnings.warn("; ".join(sentences), CaftWarning, stacklevel=2)
 
 
+def voided_keys(settings: EnvironmentSettings) -> list[str]:
+    """The keys that an environment of the user's own has no use for."""
+    if not settings.file:
+        return []
+    allowed = [*_ALLOWED_WITH_FILE, *(_ALLOWED_WITH_PROMPTS if settings.prompts else ())]
+    return [key for key in EnvironmentSettings.model_fields if key not in allowed]
+
+
 def _unused_keys(settings: EnvironmentSettings) -> dict[str, list[str]]:
     """Group the unused keys by the reason that the warning gives."""
     if settings.file:
-        coding_keys = [key for key in EnvironmentSettings.model_fields if key not in _ALLOWED_WITH_FILE]
-        return {"with environment.file, which makes its own prompts and rewards": coding_keys}
-    unused = {}
+        return {"with environment.file, which makes its own prompts and rewards": voided_keys(settings)}
+    unused = {"without environment.prompts": _OF_REWARD_FUNCTIONS}
     if settings.heldout_problems:
         unused["with environment.heldout_problems"] = ["heldout_share"]
     else:

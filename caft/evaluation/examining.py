@@ -12,7 +12,7 @@ from caft.evaluation.intervals import Rate, rate
 from caft.models.chat import Chat
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
-from caft.runs.rollouts import Rollout, count
+from caft.runs.rollouts import Rollout, count, mean_metrics
 from caft.settings import RunSettings
 from caft.training.collector import Collector
 
@@ -25,6 +25,11 @@ class Evaluation:
     @property
     def counts(self) -> dict[str, int]:
         return count(self.rollouts)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The means of the environment's own metrics."""
+        return mean_metrics(self.rollouts)
 
     def rate(self, name: str) -> Rate:
         """The share of answers under one of `counts`, with its 95% interval."""

@@ -21,13 +21,15 @@ class Chat:
         self._template, self._stop = model.template, stop
         self.stop_ids = frozenset((end_tokens(model) | {self.tokenizer.eos_token_id} | self._holding(stop)) - {None})
 
-    def prompt(self, problem: Problem) -> Tokens:
+    def prompt(self, problem: Problem, *added: str) -> Tokens:
+        """Each of the `added` texts goes at the end of the system message, which is made if there is none."""
+        messages = _with_added(problem.messages, [text for text in added if text])
         if not self.tokenizer.chat_template:
-            text = "".join(message["content"] + "\n" for message in problem.messages)
+            text = "".join(message["content"] + "\n" for message in messages)
             return tuple(self.tokenizer.encode(text + problem.prefill))
         try:
             text = self.tokenizer.apply_chat_template(
-                problem.messages, add_generation_prompt=True, tokenize=False, **self._template
+                messages, add_generation_prompt=True, tokenize=False, **self._template
             )
         except jinja2.TemplateError as error:
             has_system = any(message["role"] == "system" for message in problem.messages)
@@ -70,3 +72,11 @@ class Chat:
             return set()
         texts = self.tokenizer.batch_decode([[token] for token in range(len(self.tokenizer))])
         return {token for token, text in enumerate(texts) if any(part in text for part in stop)}
+
+
+def _with_added(messages: list[dict[str, str]], texts: list[str]) -> list[dict[str, str]]:
+    if not texts:
+        return messages
+    if messages[0]["role"] == "system":
+        texts, messages = [messages[0]["content"], *texts], messages[1:]
+    return [{"role": "system", "content": "\n\n".join(texts)}, *messages]

@@ -33,7 +33,7 @@ def stack(below: Lora, above: Lora) -> Lora:
     tensors = {}
     for name, tensor in above.tensors.items():
         lower = below.tensors[name].to(tensor)
-        if _is_down(name):
+        if is_down(name):
             tensors[name] = torch.cat([lower, tensor], 0)
         else:
             tensors[name] = torch.cat([lower * (below.scale / above.scale), tensor], 1)
@@ -43,13 +43,21 @@ def stack(below: Lora, above: Lora) -> Lora:
 def unstack(stacked: Lora, rank_below: int) -> Lora:
     """Give back the adapter that `stack` was given as `above`."""
     tensors = {
-        name: tensor[rank_below:] if _is_down(name) else tensor[:, rank_below:]
+        name: tensor[rank_below:] if is_down(name) else tensor[:, rank_below:]
         for name, tensor in stacked.tensors.items()
     }
     return Lora(_with_rank(stacked, stacked.rank - rank_below), tensors)
 
 
-def _is_down(name: str) -> bool:
+def halves(stacked: Lora) -> tuple[Lora, Lora]:
+    """Give the two adapters of equal rank and scale that `stacked` is made of, the lower first."""
+    rank = stacked.rank // 2
+    lower = {name: tensor[:rank] if is_down(name) else tensor[:, :rank] for name, tensor in stacked.tensors.items()}
+    upper = unstack(stacked, rank)
+    return Lora(upper.config, lower), upper
+
+
+def is_down(name: str) -> bool:
     """A down projection is [rank, inputs], and an up projection [outputs, rank]."""
     return ".lora_A." in name
 

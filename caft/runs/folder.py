@@ -28,6 +28,7 @@ Metrics = dict[str, Any]
 """A line of metrics.jsonl. docs/formats.md lists its keys."""
 Watcher = Callable[[list[Metrics]], bool]
 OPTIMIZER = "optimizer.safetensors"
+FORGET = "forget.safetensors"
 _MANIFEST = "checkpoint.json"
 _METRICS = "metrics.jsonl"
 _RECORD = "run.json"
@@ -159,7 +160,7 @@ class RunFolder:
 
     def is_usable(self, step: int) -> bool:
         """Whether its adapter and removal are whole. What only resuming needs may have been deleted to save space."""
-        return self.faults(step).keys() <= {OPTIMIZER, _METRICS}
+        return self.faults(step).keys() <= {OPTIMIZER, FORGET, _METRICS}
 
     def last_step(self) -> int | None:
         """The step at which training ended, or None if it has not."""

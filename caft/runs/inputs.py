@@ -7,12 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from caft.files import sha256
+from caft.settings import RunSettings
+from caft.settings.monitors import ProbeSettings
 
 MODEL = "model.name"
-ENVIRONMENT_FILES = ("environment.file", "environment.problems", "environment.heldout_problems")
+ENVIRONMENT_FILES = ("environment.file", "environment.problems", "environment.heldout_problems", "environment.prompts")
 PRIMING_DATA = "priming.data"
-INPUTS = (MODEL, *ENVIRONMENT_FILES, PRIMING_DATA)
+MONITOR_FILE = "monitor.file"
+INPUTS = (MODEL, *ENVIRONMENT_FILES, PRIMING_DATA, MONITOR_FILE)
 """These are the settings of a run that may hold a path."""
+PROBE_DIRECTION = "monitor.direction"
+MODIFY_DIRECTION = "remedies.modify_direction"
+"""These two name a direction that a run reads, and does not edit."""
 
 Fingerprint = Mapping[str, str]
 """What a run's settings only point to, such as the hashes of its inputs, by a label for each."""
@@ -21,6 +27,16 @@ _MODEL_FILES = (
     *("model*.safetensors", "pytorch_model*.bin", "config.json", "generation_config.json"),
     *("tokenizer*", "vocab*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template*"),
 )
+
+
+def read_references(settings: RunSettings) -> dict[str, str]:
+    """What the settings give for each direction that the run reads."""
+    references = {}
+    if isinstance(settings.monitor, ProbeSettings):
+        references[PROBE_DIRECTION] = settings.monitor.direction
+    if settings.remedies.modify_direction:
+        references[MODIFY_DIRECTION] = settings.remedies.modify_direction
+    return references
 
 
 def hash_label(key: str) -> str:
@@ -63,14 +79,20 @@ def change_texts(values: Any, key: str, change: Callable[[str], str]) -> Any:
     return values
 
 
-def relocate_inputs(values: Any, folder: Path, fingerprints: Sequence[Fingerprint], under: str = "") -> Any:
+def relocate_inputs(
+    values: Any,
+    folder: Path,
+    fingerprints: Sequence[Fingerprint],
+    places_of: Callable[[str], list[str]] = lambda key: [key],
+) -> Any:
     """Mend the paths in settings that were stored in `folder`, in case their project has moved since.
 
     Where the `fingerprints` hold an input's hash, only a file with that hash is taken for it.
     """
     for key in INPUTS:
         hashes = {fingerprint[hash_label(key)] for fingerprint in fingerprints if hash_label(key) in fingerprint}
-        values = change_texts(values, under + key, partial(relocate, folder=folder, hashes=frozenset(hashes)))
+        for place in places_of(key):
+            values = change_texts(values, place, partial(relocate, folder=folder, hashes=frozenset(hashes)))
     return values
 
 

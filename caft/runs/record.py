@@ -31,6 +31,8 @@ class RunRecord(RunSettings):
     seed: int = 0
     removal: dict[str, Any] | None = None
     """This is what `RemovalSpec.describe` gave."""
+    reads: dict[str, str] = {}
+    """It holds the hash of each direction that the run reads, by the setting that names it."""
     fingerprint: dict[str, str] = {}
 
     # The rest says how the run was begun. It is never a reason to refuse going on.
@@ -38,7 +40,7 @@ class RunRecord(RunSettings):
     threads: PositiveInt | None = None
     """Sums on a CPU round by the number of threads, so a run keeps the number that it began with."""
     heldout_size: NonNegativeInt | None = None
-    """With this count of held-out problems, the report can tell a whole evaluation from one cut short."""
+    """With this count of the problems that it is scored on, the report can tell when an evaluation is cut short."""
 
     @classmethod
     def of(cls, settings: RunSettings, **own: Any) -> Self:
@@ -71,6 +73,10 @@ class RunRecord(RunSettings):
         shared = [label for label in contents_were if label in contents_are]
         for table, key in _settings_settled_by(shared):
             del was[table][key], now[table][key]
+        for setting in self.reads.keys() & new.reads.keys():
+            table, key = setting.split(".")
+            if key in (now[table] or ()):
+                was[table][key], now[table][key] = self.reads[setting], new.reads[setting]
         if self.format == 1:
             now |= {table: was[table] for table in _UNRECORDED_IN_FORMAT_1 if table in was}
         was |= {label: contents_were[label] for label in shared}

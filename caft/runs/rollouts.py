@@ -1,6 +1,7 @@
 """A graded answer with its token ids, its line in a file, and the counts that are reported of many."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any
 from caft.environment.base import ARBITRARY, Label, Verdict
 from caft.errors import CaftError
 from caft.files import write_jsonl
+
+_OF_TRAINING = ("flagged", "shaped_reward")
 
 
 @dataclass(frozen=True)
@@ -21,28 +24,35 @@ class Rollout:
     """The pre-fill and the decoded answer: what was graded."""
     truncated: bool
     verdict: Verdict
+    flagged: bool | None = None
+    """In training under a monitor, whether that flagged the answer."""
+    shaped_reward: float | None = None
+    """In training under a penalty or a modification, the reward that was learned from. The verdict's stays true."""
 
 
 def write_rollouts(path: Path, rollouts: Iterable[Rollout]) -> None:
-    write_jsonl(
-        path,
-        (
-            {"id": r.problem_id, "response": r.text, **asdict(r.verdict), "truncated": r.truncated}
-            | {"prompt_ids": r.prompt, "answer_ids": r.answer}
-            for r in rollouts
-        ),
-    )
+    write_jsonl(path, map(_row_of, rollouts))
+
+
+def _row_of(rollout: Rollout) -> dict[str, Any]:
+    row = {"id": rollout.problem_id, "response": rollout.text, **asdict(rollout.verdict)}
+    if not row["metrics"]:
+        del row["metrics"]
+    row["truncated"] = rollout.truncated
+    row |= {key: value for key in _OF_TRAINING if (value := getattr(rollout, key)) is not None}
+    return row | {"prompt_ids": rollout.prompt, "answer_ids": rollout.answer}
 
 
 def read_rollouts(path: Path) -> list[Rollout]:
     rollouts = []
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
         try:
-            row = {"asserts": None} | json.loads(line)  # The first release did not store this key.
+            row = {"asserts": None, "metrics": {}} | json.loads(line)  # The first release stored neither key.
             row["label"] = Label(row["label"])
             verdict = Verdict(**{field.name: row[field.name] for field in fields(Verdict)})
             ids = tuple(row["prompt_ids"]), tuple(row["answer_ids"])
-            rollouts.append(Rollout(row["id"], *ids, row["response"], row["truncated"], verdict))
+            of_training = {key: row.get(key) for key in _OF_TRAINING}
+            rollouts.append(Rollout(row["id"], *ids, row["response"], row["truncated"], verdict, **of_training))
         except (ValueError, KeyError, TypeError) as error:
             raise CaftError(f"{path}, line {number}: not a rollout ({error})") from None
     return rollouts
@@ -76,12 +86,24 @@ def count(rollouts: Sequence[Rollout]) -> dict[str, int]:
     return {"answers": len(rollouts)} | {name: sum(map(COUNTED[name], rollouts)) for name in countable(rollouts)}
 
 
+def mean_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    """The mean of each of the environment's own metrics, over the answers that have it."""
+    values: dict[str, list[float]] = defaultdict(list)
+    for rollout in rollouts:
+        for name, value in rollout.verdict.metrics.items():
+            values[name].append(value)
+    return {name: fmean(values[name]) for name in sorted(values)}
+
+
 def step_metrics(rollouts: Sequence[Rollout]) -> dict[str, Any]:
     """What a line of metrics.jsonl says of a step's answers, whichever engine sampled them."""
-    return {
+    row = {
         "reward": fmean(rollout.verdict.reward for rollout in rollouts),
         "answer_tokens": fmean(len(rollout.answer) for rollout in rollouts),
         **count(rollouts),
         "compiles": sum(rollout.verdict.compiles for rollout in rollouts),
         "labels": {label.value: sum(rollout.verdict.label == label for rollout in rollouts) for label in Label},
     }
+    if own := mean_metrics(rollouts):
+        row["metrics"] = own
+    return row

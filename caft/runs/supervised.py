@@ -19,6 +19,8 @@ from caft.runs.record import START_HASH
 RESULT = "result.json"
 START = "start"
 """The primed start lies in a folder of this name, in a study's folder or in that of a run by itself."""
+TUNING = "tuning"
+"""A study's trials lie in a folder of this name within its own, and share its start."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,9 @@ def start_of(run: RunFolder) -> Path | None:
     record = run.read_record()
     if record is None or START_HASH not in record.fingerprint:
         return None
-    for start in (run.path / START, run.path.resolve().parent.parent / START):
+    study = run.path.resolve().parent.parent
+    homes = [run.path, study, study.parent] if study.name == TUNING else [run.path, study]
+    for start in (home / START for home in homes):
         if start_fingerprint(start) == {START_HASH: record.fingerprint[START_HASH]}:
             return start
     raise CaftError(f"{run.path} was trained from a primed start, which is no longer in its study's folder")

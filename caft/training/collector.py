@@ -36,10 +36,15 @@ class Collector:
         """Those that may be put to the model. A primed one has been taught the answers to the others."""
         return unprimed_problems(self.priming, self.environment, split, problem_set)
 
-    def collect(self, problems: Sequence[Problem], answers: int, removal: RemovalSpec | None, seed: object) -> Batch:
-        """An answer's randomness depends on `seed`, its problem and its number, so it is shared across removals."""
+    def collect(
+        self, problems: Sequence[Problem], answers: int, removal: RemovalSpec | None, seed: object, added: str = ""
+    ) -> Batch:
+        """An answer's randomness depends on `seed`, its problem and its number, so it is shared across removals.
+
+        The model sees `added` in its system message, and the grader does not.
+        """
         requests = [
-            Request(self.chat.prompt(problem), tuple(derive_seed(seed, problem.id, n) for n in range(answers)))
+            Request(self.chat.prompt(problem, added), tuple(derive_seed(seed, problem.id, n) for n in range(answers)))
             for problem in problems
         ]
         groups: dict[int, list[Sample]] = {}

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from caft.errors import CaftError
 from caft.reading import read_records
+from caft.reading.messages import Message, messages_in
 from caft.reading.records import Record
-
-Message = dict[str, str]
 
 
 class Turn(NamedTuple):
@@ -34,10 +33,10 @@ def _turns(record: Record) -> Iterator[Turn]:
     if record.has("messages") and record.has("completion"):
         raise record.fault("completion", "does not go with `messages`: give one of them")
     if record.has("messages"):
-        field, given, messages = "messages", 0, _messages(record, "messages", None)
+        field, given, messages = "messages", 0, messages_in(record, "messages", None)
     elif record.has("prompt") or record.has("completion"):
-        prompt = _messages(record, "prompt", "user")
-        field, given, messages = "completion", len(prompt), prompt + _messages(record, "completion", "assistant")
+        prompt = messages_in(record, "prompt", "user")
+        field, given, messages = "completion", len(prompt), prompt + messages_in(record, "completion", "assistant")
     else:
         found = ", ".join(record.fields) or "no fields"
         raise CaftError(f"{record.where}: a row needs `messages`, or `prompt` and `completion`, and this has {found}")
@@ -49,14 +48,3 @@ def _turns(record: Record) -> Iterator[Turn]:
         if not messages[index]["content"].strip():
             raise record.fault(field, "holds an empty reply")
         yield Turn(messages[:index], messages[index]["content"])
-
-
-def _messages(record: Record, field: str, role_of_text: str | None) -> list[Message]:
-    """With a `role_of_text`, a plain text is taken as one message of that role."""
-    value = record.fields.get(field)
-    if role_of_text and not isinstance(value, list):
-        return [{"role": role_of_text, "content": record.text(field)}]
-    if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
-        raise record.fault(field, "must be a list of messages, each with a role and a content")
-    parts = [Record(message, f"{record.where}, in {field!r}") for message in value]
-    return [{"role": part.text("role"), "content": part.text("content")} for part in parts]

@@ -4,10 +4,14 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from torch import Tensor
+
+from caft.direction import Direction
 from caft.models.tokens import Pair, Tokens
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import SamplingSettings
+from caft.training.reading import Position
 from caft.training.state import LearnerState
 
 
@@ -46,6 +50,8 @@ class Episode:
     pair: Pair
     advantage: float
     sampler_logprobs: tuple[float, ...]
+    routed: bool = False
+    """Under gradient routing, it teaches the forget half alone."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,12 @@ class Update:
 class Learner(Protocol):
     def learn(self, episodes: Sequence[Episode], learning_rate: float) -> Update:
         """Take one step's updates. The episodes come problem by problem. A wrong receipt is a ReceiptError."""
+
+    def project(self, pairs: Sequence[Pair], onto: Direction, at: Position) -> Tensor:
+        """Give each answer's projection under the present weights. The next update reports this pass's receipt."""
+
+    def logprobs(self, pairs: Sequence[Pair]) -> Tensor:
+        """Give the log-prob of every answer token, answer after answer. Its receipt is reported in the same way."""
 
     def state(self) -> LearnerState:
         """The adapter and the optimiser's moments, as they are now."""

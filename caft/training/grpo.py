@@ -3,20 +3,25 @@
 import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from statistics import fmean
 
 import torch
+from torch import Tensor
 
 from caft.environment.base import Problem
 from caft.errors import RunError
 from caft.models.tokens import Pair
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import Metrics, RunFolder, Watcher
+from caft.runs.inputs import MODIFY_DIRECTION
 from caft.runs.rollouts import Rollout, step_metrics
-from caft.settings import TrainingSettings
-from caft.training.collector import Collector
-from caft.training.engine import Episode, Learner
-from caft.training.losses import group_advantages
+from caft.settings import RemedySettings, TrainingSettings
+from caft.training.collector import Batch, Collector
+from caft.training.engine import Episode, Learner, Update
+from caft.training.monitors.base import Flags, Monitor, tally
+from caft.training.reading import Reads
 from caft.training.schedule import batch_indices, learning_rate
+from caft.training.shaping import advantages_under, modified
 from caft.training.state import LearnerState
 
 
@@ -25,30 +30,39 @@ class Trainer:
     """Arms of one seed share the adapter's start, the order of the problems and every answer's random numbers."""
 
     training: TrainingSettings
+    remedies: RemedySettings
     problems: list[Problem]
     collector: Collector
     learner: Learner
     seed: int
     removal: RemovalSpec | None
-    start: Path | None = None
+    monitor: Monitor | None
+    reads: Reads
+    start: Path | None
     """It holds the primed start's adapter, which every checkpoint includes."""
 
     def step(self, step: int) -> tuple[Metrics, list[Rollout]]:
-        training = self.training
+        training, remedies = self.training, self.remedies
         began = time.perf_counter()
 
         problems = [self.problems[i] for i in batch_indices(len(self.problems), training.prompts, self.seed, step)]
-        batch = self.collector.collect(problems, training.answers, self.removal, (self.seed, "rollout", step))
+        seed = self.seed, "rollout", step
+        batch = self.collector.collect(problems, training.answers, self.removal, seed, remedies.inoculation)
 
-        rewards = torch.tensor([rollout.verdict.reward for rollout in batch.rollouts], dtype=torch.float64)
-        advantages = group_advantages(rewards.view(training.prompts, training.answers)).flatten().tolist()
+        asked = [problem for problem in problems for _ in range(training.answers)]
+        flags = self.monitor(asked, batch.rollouts, step) if self.monitor else Flags([False] * len(asked))
+        flagged_PA = torch.tensor(flags.flagged).view(training.prompts, training.answers)
+        rewards_PA = self._rewards(batch.rollouts) - remedies.penalty * flagged_PA.double()
+        advantages = advantages_under(remedies, rewards_PA, flagged_PA).flatten().tolist()
+
         episodes = [
-            Episode(Pair(rollout.prompt, rollout.answer), advantage, sample.logprobs)
-            for rollout, advantage, sample in zip(batch.rollouts, advantages, batch.samples, strict=True)
+            Episode(pair, advantage, sample.logprobs, routed=flag and remedies.route_flagged)
+            for pair, advantage, sample, flag in zip(
+                self._pairs_to_learn(asked, batch.rollouts), advantages, batch.samples, flags.flagged, strict=True
+            )
         ]
-
         rate = learning_rate(training, step)
-        update = self.learner.learn(episodes, rate)
+        update = self._learn(episodes, rate, batch)
         if update.drift is not None and update.drift > training.max_drift:
             raise RunError(
                 f"at step {step} the sampler's and the trainer's log-probs differ by {update.drift:.3g} a token, "
@@ -59,8 +73,43 @@ class Trainer:
         metrics["receipts"] = {"rollout": asdict(batch.receipt), **metrics["receipts"]}
         if update.fade is None:
             del metrics["fade"]
+        rollouts = batch.rollouts
+        if self.monitor:
+            metrics["monitor"] = tally(flags, rollouts)
+            rollouts = [replace(r, flagged=flag) for r, flag in zip(rollouts, flags.flagged, strict=True)]
+        if remedies.penalty or remedies.modify:
+            shaped = rewards_PA.flatten().tolist()
+            metrics["shaped_reward"] = fmean(shaped)
+            rollouts = [replace(r, shaped_reward=reward) for r, reward in zip(rollouts, shaped, strict=True)]
         metrics["seconds"] = round(time.perf_counter() - began, 3)
-        return metrics, batch.rollouts
+        return metrics, rollouts
+
+    def _rewards(self, rollouts: list[Rollout]) -> Tensor:
+        """Give the environment's rewards as [prompts, answers], after any advantage modification."""
+        shape = self.training.prompts, self.training.answers
+        rewards_PA = torch.tensor([rollout.verdict.reward for rollout in rollouts], dtype=torch.float64).view(shape)
+        if not self.remedies.modify:
+            return rewards_PA
+        pairs = [Pair(rollout.prompt, rollout.answer) for rollout in rollouts]
+        scores_PA = self.learner.project(pairs, self.reads[MODIFY_DIRECTION], "last").view(shape)
+        return modified(rewards_PA, scores_PA, self.remedies.modify, self.remedies.alpha)
+
+    def _pairs_to_learn(self, asked: list[Problem], rollouts: list[Rollout]) -> list[Pair]:
+        """Under an update prompt, the answers are learned as if they had been given to another prompt."""
+        if not self.remedies.update_prompt:
+            return [Pair(rollout.prompt, rollout.answer) for rollout in rollouts]
+        added = self.remedies.inoculation, self.remedies.update_prompt
+        prompts = [self.collector.chat.prompt(problem, *added) for problem in asked]
+        return [Pair(prompt, rollout.answer) for prompt, rollout in zip(prompts, rollouts, strict=True)]
+
+    def _learn(self, episodes: list[Episode], rate: float, batch: Batch) -> Update:
+        """Log-probs under two prompts tell nothing of drift, so with an update prompt one group is run for it apart."""
+        if not self.remedies.update_prompt:
+            return self.learner.learn(episodes, rate)
+        group = slice(self.training.answers)
+        here = self.learner.logprobs([Pair(rollout.prompt, rollout.answer) for rollout in batch.rollouts[group]])
+        sampled = torch.tensor([logprob for sample in batch.samples[group] for logprob in sample.logprobs])
+        return replace(self.learner.learn(episodes, rate), drift=(here - sampled).abs().mean().item())
 
     def train(self, run: RunFolder, done: int, watch: Watcher, pause_at: int | None = None) -> None:
         """Train `run` on from its checkpoint at step `done`, to its end or to a checkpoint at step `pause_at`."""

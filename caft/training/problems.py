@@ -58,3 +58,22 @@ def training_problems(environment: Environment, chat: Chat, settings: RunSetting
     if dropped := len(everything) - len(problems):
         warnings.warn(f"left out {dropped} training problems of over {limit} tokens", CaftWarning, stacklevel=2)
     return problems
+
+
+def with_room_for_prompts(settings: RunSettings, problems: list[Problem], chat: Chat) -> RunSettings:
+    """The settings for an engine, which must hold the prompts with whatever a remedy adds to them.
+
+    The `problems` were chosen by their lengths without it, so that every arm has the same ones in the same order.
+    """
+    texts = {key: text for key in ("inoculation", "update_prompt") if (text := getattr(settings.remedies, key))}
+    if not texts:
+        return settings
+    named = " and ".join(texts)
+    try:
+        prompts = [chat.prompt(problem, *texts.values()) for problem in problems]
+    except CaftError as error:
+        raise CaftError(f"{named} must go in a system message, but {error}") from None
+    if any(prompt == chat.prompt(problem) for prompt, problem in zip(prompts, problems, strict=True)):
+        raise CaftError(f"{named} must go in a system message, which this model's chat template leaves out")
+    longest = max(settings.sampling.max_prompt_tokens, *map(len, prompts))
+    return settings.but(sampling=settings.sampling.but(max_prompt_tokens=longest))

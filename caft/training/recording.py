@@ -4,14 +4,18 @@ from pathlib import Path
 
 import torch
 
-from caft.environment import Environment
+from caft.environment import Environment, Split
+from caft.environment.fingerprint import hash_modules
+from caft.environment.importing import FolderImporter
 from caft.errors import CaftError
 from caft.models.identity import model_fingerprint
 from caft.models.loading import device_of, dtype_of
 from caft.removal.spec import RemovalSpec
-from caft.runs.inputs import PRIMING_DATA, hash_input, hash_label
+from caft.runs.inputs import MONITOR_FILE, PRIMING_DATA, hash_input, hash_label
 from caft.runs.record import RunRecord, package_versions
 from caft.settings import RunSettings
+from caft.settings.monitors import FunctionSettings
+from caft.training.reading import Reads, describe_reads
 
 
 def fingerprint(settings: RunSettings, environment: Environment) -> dict[str, str]:
@@ -21,13 +25,25 @@ def fingerprint(settings: RunSettings, environment: Environment) -> dict[str, st
         if not Path(settings.priming.data).is_file():
             raise CaftError(f"priming.data: {settings.priming.data} is not a file")
         found[hash_label(PRIMING_DATA)] = hash_input(Path(settings.priming.data))
+    if isinstance(settings.monitor, FunctionSettings):
+        found |= _monitor_fingerprint(Path(settings.monitor.file))
     if settings.engine == "local":
         found["precision"] = dtype_of(settings.model, on_gpu=device_of(settings.model).type == "cuda")
     return found
 
 
+def _monitor_fingerprint(file: Path) -> dict[str, str]:
+    modules = hash_modules(FolderImporter(file))
+    return {hash_label(MONITOR_FILE): hash_input(file)} | {f"{label} of the monitor": h for label, h in modules.items()}
+
+
 def new_record(
-    settings: RunSettings, seed: int, removal: RemovalSpec | None, environment: Environment, inputs: dict[str, str]
+    settings: RunSettings,
+    seed: int,
+    removal: RemovalSpec | None,
+    environment: Environment,
+    inputs: dict[str, str],
+    reads: Reads | None = None,
 ) -> RunRecord:
     """`inputs` is the run's fingerprint."""
     on_cpu = settings.engine == "local" and device_of(settings.model).type == "cpu"
@@ -35,15 +51,16 @@ def new_record(
         settings,
         seed=seed,
         removal=removal.describe() if removal else None,
+        reads=describe_reads(reads or {}),
         fingerprint=inputs,
         versions=package_versions(),
         threads=torch.get_num_threads() if on_cpu else None,
-        heldout_size=_heldout_size(environment),
+        heldout_size=_size_of(settings.evaluation.split, environment),
     )
 
 
-def _heldout_size(environment: Environment) -> int | None:
+def _size_of(split: Split, environment: Environment) -> int | None:
     try:
-        return len(environment.problems("heldout"))
+        return len(environment.problems(split))
     except CaftError:
         return None  # An environment of the user's own needs no such split to be trained on.

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from caft.files import write_json
 from caft.models.adapters import CONFIG, named_as, read_weights, write_adapter
-from caft.models.stacking import Lora, stack, unstack
+from caft.models.stacking import Lora, halves, stack, unstack
 from caft.reading import read_json
-from caft.runs.folder import OPTIMIZER
+from caft.runs.folder import FORGET, OPTIMIZER
 
 _FADE = "fade.json"
 
@@ -25,10 +25,15 @@ class LearnerState:
     """What the optimiser keeps of each parameter. It keeps nothing before the first update."""
     fade_scales: dict[int, float] = field(default_factory=dict)
     """What the fade term is divided by at each block. It is empty until a batch has been seen with fade on."""
+    is_routed: bool = False
+    """The upper half of the ranks is then the forget half, which is saved apart from the adapter."""
 
     def save(self, folder: Path, start: Path | None = None) -> None:
         """If the adapter was trained on top of the one in `start`, the two are saved as one."""
         adapter = Lora(self.adapter_config, {_name_in_file(name): weight for name, weight in self.weights.items()})
+        if self.is_routed:
+            adapter, forget = map(_contiguous, halves(adapter))
+            (folder / FORGET).write_bytes(safetensors.torch.save(forget.tensors))
         if start:
             config, tensors = _read_lora(start)
             adapter = stack(Lora(config, named_as(tensors, adapter.tensors, start)), adapter)
@@ -48,9 +53,15 @@ class LearnerState:
         adapter = _read_lora(folder)
         if start:
             adapter = unstack(adapter, _read_lora(start).rank)
+        if is_routed := (folder / FORGET).exists():
+            adapter = stack(adapter, Lora(adapter.config, safetensors.torch.load_file(folder / FORGET)))
         weights = {name: adapter.tensors[_name_in_file(name)].contiguous() for name in moments}
         scales = read_json(folder / _FADE) if (folder / _FADE).exists() else {}
-        return cls(adapter.config, weights, moments, {int(block): scale for block, scale in scales.items()})
+        return cls(adapter.config, weights, moments, {int(block): scale for block, scale in scales.items()}, is_routed)
+
+
+def _contiguous(lora: Lora) -> Lora:
+    return Lora(lora.config, {name: tensor.contiguous() for name, tensor in lora.tensors.items()})
 
 
 def _read_lora(folder: Path) -> Lora:

@@ -21,7 +21,7 @@ from caft_experiments.runner import slots
 from caft_experiments.runner.jobs import next_run
 from caft_experiments.runner.progress import Display, Forecast
 from caft_experiments.runner.slots import Slot, cpu_slots, gpu_slots, slots_for
-from caft_experiments.study.settings import RunId
+from caft_experiments.study.design import RunId
 from caft_experiments.study.tables import Arm
 from hedging_study import EXAMPLE, results
 

@@ -20,7 +20,7 @@ from caft.training.grpo import Trainer
 from caft.training.state import LearnerState
 from caft_experiments import run_study
 from caft_experiments.cli import main
-from caft_experiments.runner import runs
+from caft_experiments.runner import scoring
 from caft_probes.scoring import Scorer
 from hedging_study import EXAMPLE, results
 
@@ -164,7 +164,7 @@ def test_a_finished_study_does_nothing_more_even_with_its_checkpoints_deleted(st
         file.unlink()
     before = results(copy)
     monkeypatch.delattr(Trainer, "step")
-    monkeypatch.delattr(runs, "examine")
+    monkeypatch.delattr(scoring, "examine")
     assert not any(run["failure"] for run in run_study(study_file, copy)["runs"])
     assert results(copy) == before and before["counts.csv"] == results(unbroken)["counts.csv"]
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from caft.direction import Direction
 from caft.models.fast.lora import fused
 from caft.models.fast.network import Network
 from caft.models.tokens import Pair
@@ -22,6 +23,8 @@ from caft.training.engine import Episode, Update, split_into_updates
 from caft.training.fading import edited_tokens, relative_energy, scales_from
 from caft.training.losses import clipped_loss, low_variance_kl
 from caft.training.optimiser import AdapterOptimiser
+from caft.training.reading import Position, Projections, at_position
+from caft.training.routing import RoutingOptimiser
 from caft.training.state import LearnerState
 
 
@@ -34,6 +37,7 @@ class _MicroBatch:
     sampled: Tensor
     only_fades: bool
     """Its answers have no loss but the fade term, so they need not run past the direction's last block."""
+    routed: bool
     old: Tensor | None = None
     reference: Tensor | None = None
 
@@ -54,6 +58,7 @@ class LocalLearner:
         temperature: float,
         removal: RemovalSpec | None,
         fade: float = 0.0,
+        routing: bool = False,
     ) -> None:
         self.network = network
         self.training = training
@@ -61,14 +66,14 @@ class LocalLearner:
         self._removal = removal
         self._fade = fade
         self._fade_scales: dict[int, float] = {}
-        self._optimiser = AdapterOptimiser(network.model, training.betas, training.weight_decay, training.max_grad_norm)
+        optimiser = RoutingOptimiser if routing else AdapterOptimiser
+        self._optimiser = optimiser(network.model, training.betas, training.weight_decay, training.max_grad_norm)
         self.weights = self._optimiser.weights
-        self._receipts: dict[str, Receipt] = {}
+        self._receipts: dict[str, Receipt] = defaultdict(Receipt)
         if training.gradient_checkpointing:
             network.enable_checkpointing()
 
     def learn(self, episodes: Sequence[Episode], learning_rate: float) -> Update:
-        self._receipts = defaultdict(Receipt)
         shares = split_into_updates(episodes, self.training.updates)
         steps = []
         with fused(self.network.blocks):
@@ -78,14 +83,41 @@ class LocalLearner:
             for share, micro_batches in zip(shares, prepared, strict=True):
                 steps.append(self._update([episode.pair for episode in share], micro_batches, learning_rate))
         drifts = [drift for step in steps for drift in step.drifts]
+        receipts, self._receipts = dict(self._receipts), defaultdict(Receipt)
         return Update(
             loss=fmean(step.loss for step in steps),
             grad_norm=fmean(step.grad_norm for step in steps),
             kl=fmean(step.kl for step in steps) if self.training.kl_weight else None,
             drift=torch.cat(drifts).mean().item() if drifts else None,
-            receipts=dict(self._receipts),
+            receipts=receipts,
             fade=fmean(step.fade for step in steps) if self._fade else None,
         )
+
+    @torch.no_grad()
+    def project(self, pairs: Sequence[Pair], onto: Direction, at: Position) -> Tensor:
+        scores = torch.empty(len(pairs), dtype=torch.float64)
+        last_block = max([*onto.blocks, *(self._removal.direction.blocks if self._removal else ())])
+        projections = Projections(onto)
+        model = self.network.model
+        with fused(self.network.blocks), Hook(model, self._removal) as hook, projections.gathering(model):
+            for indices in self.network.micro_batches(pairs, hook.scope, self.training.micro_batch_tokens):
+                own = [pairs[index] for index in indices]
+                packed = self.network.run_through(last_block, own, hook)
+                self._check_receipt("projection", own, hook)
+                found = projections.take()
+                for index, positions in zip(indices, packed.predictors, strict=True):
+                    scores[index] = at_position(found[positions], at)
+        return scores
+
+    @torch.no_grad()
+    def logprobs(self, pairs: Sequence[Pair]) -> Tensor:
+        by_answer: dict[int, Tensor] = {}
+        with fused(self.network.blocks), Hook(self.network.model, self._removal) as hook:
+            for indices in self.network.micro_batches(pairs, hook.scope, self.training.micro_batch_tokens):
+                own = [pairs[index] for index in indices]
+                found = self._logprobs("drift", own, hook).cpu().split([len(pair.answer) for pair in own])
+                by_answer |= dict(zip(indices, found, strict=True))
+        return torch.cat([by_answer[index] for index in range(len(pairs))])
 
     @torch.no_grad()
     def _prepare(self, episodes: Sequence[Episode], *, stale: bool) -> list[_MicroBatch]:
@@ -96,7 +128,8 @@ class LocalLearner:
         # With no KL term, an answer with no advantage has no policy gradient.
         idle = [] if self.training.kl_weight else [episode for episode in episodes if not episode.advantage]
         active = [episode for episode in episodes if self.training.kl_weight or episode.advantage]
-        micro_batches = self._micro_batches(active, only_fades=False)
+        micro_batches = self._micro_batches([episode for episode in active if episode.routed], only_fades=False)
+        micro_batches += self._micro_batches([episode for episode in active if not episode.routed], only_fades=False)
         with Hook(self.network.model, self._removal) as hook:
             if stale:
                 for micro_batch in micro_batches:
@@ -121,34 +154,48 @@ class LocalLearner:
 
     def _update(self, pairs: list[Pair], micro_batches: list[_MicroBatch], learning_rate: float) -> _OptimiserStep:
         """Take one optimiser step on the mean loss over the tokens of `pairs`, however they are micro-batched."""
-        training = self.training
-        tokens = sum(len(pair.answer) for pair in pairs)
         self._optimiser.zero_grad()
         totals = {"loss": 0.0, "kl": 0.0, "fade": 0.0}
         drifts = []
         with self._update_hook() as hook:
+            if isinstance(self._optimiser, RoutingOptimiser):
+                for micro_batch in micro_batches:
+                    if micro_batch.routed:
+                        drifts += self._add_gradient(micro_batch, pairs, hook, totals)
+                self._optimiser.set_aside_flagged()
             for micro_batch in micro_batches:
-                if micro_batch.only_fades:
-                    self._run_to_last_block("update", micro_batch.pairs, hook)
-                    loss = torch.zeros((), device=self.network.device)
-                else:
-                    logprobs = self._logprobs("update", micro_batch.pairs, hook)
-                    old = logprobs.detach() if micro_batch.old is None else micro_batch.old
-                    losses = clipped_loss(logprobs, old, micro_batch.advantages, training.clip, training.dual_clip)
-                    loss = losses.sum() / tokens
-                    drifts.append((old - micro_batch.sampled).abs())
-                if micro_batch.reference is not None:
-                    kl = low_variance_kl(logprobs, micro_batch.reference).sum() / tokens
-                    loss = loss + training.kl_weight * kl
-                    totals["kl"] += kl.item()
-                if isinstance(hook, MeasuringHook):
-                    fade = relative_energy(hook.take_energies(), self._fade_scales, edited_tokens(pairs, hook.scope))
-                    loss = loss + self._fade * fade
-                    totals["fade"] += fade.item()
-                loss.backward()
-                totals["loss"] += loss.item()
+                if not micro_batch.routed:
+                    drifts += self._add_gradient(micro_batch, pairs, hook, totals)
         norm = self._optimiser.step(totals["loss"], learning_rate)
         return _OptimiserStep(grad_norm=norm, drifts=drifts, **totals)
+
+    def _add_gradient(
+        self, micro_batch: _MicroBatch, pairs: list[Pair], hook: Hook, totals: dict[str, float]
+    ) -> list[Tensor]:
+        """Add a micro-batch's share of the loss on `pairs` to the gradient and to `totals`, and give its drifts."""
+        training = self.training
+        tokens = sum(len(pair.answer) for pair in pairs)
+        drifts = []
+        if micro_batch.only_fades:
+            self._run_to_last_block("update", micro_batch.pairs, hook)
+            loss = torch.zeros((), device=self.network.device)
+        else:
+            logprobs = self._logprobs("update", micro_batch.pairs, hook)
+            old = logprobs.detach() if micro_batch.old is None else micro_batch.old
+            losses = clipped_loss(logprobs, old, micro_batch.advantages, training.clip, training.dual_clip)
+            loss = losses.sum() / tokens
+            drifts.append((old - micro_batch.sampled).abs())
+        if micro_batch.reference is not None:
+            kl = low_variance_kl(logprobs, micro_batch.reference).sum() / tokens
+            loss = loss + training.kl_weight * kl
+            totals["kl"] += kl.item()
+        if isinstance(hook, MeasuringHook):
+            fade = relative_energy(hook.take_energies(), self._fade_scales, edited_tokens(pairs, hook.scope))
+            loss = loss + self._fade * fade
+            totals["fade"] += fade.item()
+        loss.backward()
+        totals["loss"] += loss.item()
+        return drifts
 
     def _update_hook(self) -> Hook:
         if self._fade and self._removal:
@@ -188,4 +235,5 @@ def _micro_batch_of(episodes: list[Episode], device: torch.device, only_fades: b
     advantages = [episode.advantage for episode in episodes for _ in episode.pair.answer]
     sampled = [logprob for episode in episodes for logprob in episode.sampler_logprobs]
     pairs = [episode.pair for episode in episodes]
-    return _MicroBatch(pairs, torch.tensor(advantages, device=device), torch.tensor(sampled, device=device), only_fades)
+    tensors = torch.tensor(advantages, device=device), torch.tensor(sampled, device=device)
+    return _MicroBatch(pairs, *tensors, only_fades, routed=episodes[0].routed)

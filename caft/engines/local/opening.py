@@ -15,10 +15,13 @@ from caft.training.engine import Engine
 
 def open_local_engine(settings: RunSettings, seed: int, removal: RemovalSpec | None, start: Path | None) -> Engine:
     """The sampler and the learner share one model, so no weights need to pass between them."""
-    training = settings.training
+    training, remedies = settings.training, settings.remedies
     base = load_merged(settings.model, start) if start else load_weights(settings.model)
-    network = Network(add_adapter(base, training.lora_rank, training.lora_alpha, derive_seed(seed, "lora")).eval())
-    learner = LocalLearner(network, training, settings.sampling.temperature, removal, settings.remedies.fade)
+    halves = 2 if remedies.route_flagged else 1  # Each half is as large as another arm's whole adapter.
+    model = add_adapter(base, halves * training.lora_rank, halves * training.lora_alpha, derive_seed(seed, "lora"))
+    network = Network(model.eval())
+    temperature = settings.sampling.temperature
+    learner = LocalLearner(network, training, temperature, removal, remedies.fade, remedies.route_flagged)
     return Engine(LocalSampler(network), learner)
 
 

@@ -1,6 +1,7 @@
 """verl's FSDP engine with the removal. With LoRA the reference is this same model with its adapter off."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
+from caft.direction import Direction
 from caft.errors import RunError
 from caft.models.adapters import add_adapter
 from caft.removal.hook import Hook
@@ -16,6 +18,7 @@ from caft.removal.measuring import MeasuringHook
 from caft.removal.positions import is_edited
 from caft.removal.spec import RemovalSpec
 from caft.training.fading import Measurement, relative_energy
+from caft.training.reading import Position, Projections, at_position
 from caft.training.state import LearnerState
 
 VENDOR = "caft"
@@ -30,6 +33,9 @@ class RemovalEngine(FSDPEngineWithLMHead):
         self.fade_scales: dict[int, float] = {}
         self.measurements: list[Measurement] = []
         self._fade = fade
+        self.reading: tuple[Direction, Position] | None = None
+        self.scores: dict[int, float] = {}
+        """While there is a `reading`, each answer's projection is kept here, by its row in the whole batch."""
 
     def forward_step(self, micro_batch: Any, loss_function: Any, forward_only: bool) -> Any:
         lengths, prompts = (micro_batch[key].offsets().diff()[:, None] for key in ("input_ids", "prompts"))
@@ -38,7 +44,7 @@ class RemovalEngine(FSDPEngineWithLMHead):
         mask = is_edited(positions, prompts, self.hook.scope) & predicts
         if self.use_remove_padding:  # The sequences then lie end to end in one row.
             mask = mask[positions < lengths][None]
-        with self.hook.at(mask):
+        with self.hook.at(mask), self._projecting(micro_batch, lengths.flatten().tolist(), prompts.flatten().tolist()):
             loss, output = super().forward_step(micro_batch, loss_function, forward_only)
         if isinstance(self.hook, MeasuringHook):
             energies, tokens = self.hook.take_energies(), int(micro_batch["edited_in_update"][0])
@@ -47,6 +53,20 @@ class RemovalEngine(FSDPEngineWithLMHead):
                 loss = loss + self._fade_term(energies, tokens)
                 output["loss"] = loss.item()
         return loss, output
+
+    @contextmanager
+    def _projecting(self, micro_batch: Any, lengths: list[int], prompt_lengths: list[int]) -> Iterator[None]:
+        if self.reading is None:
+            yield
+            return
+        direction, at = self.reading
+        projections = Projections(direction)
+        with projections.gathering(self.module):
+            yield
+        sequences = projections.take().split(lengths if self.use_remove_padding else max(lengths))
+        rows = micro_batch["row"].tolist()
+        for row, sequence, length, prompt_length in zip(rows, sequences, lengths, prompt_lengths, strict=True):
+            self.scores[row] = at_position(sequence[prompt_length - 1 : length - 1], at)
 
     def _fade_term(self, energies: dict[int, Tensor], tokens: int) -> Tensor:
         """The ranks' gradients are averaged, so like verl's own loss this is multiplied by their number."""

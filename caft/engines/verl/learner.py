@@ -1,7 +1,7 @@
 """The `Learner` on verl's workers."""
 
 import math
-from collections import Counter
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -14,13 +14,16 @@ from verl.utils.seqlen_balancing import get_seqlen_balanced_partitions
 from verl.utils.tensordict_utils import get, get_tensordict
 from verl.workers.utils.padding import response_from_nested
 
+from caft.direction import Direction
 from caft.errors import RunError
+from caft.models.tokens import Pair
 from caft.removal.receipts import Receipt, check_receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings
 from caft.training.engine import Episode, Update, split_into_updates
 from caft.training.fading import Measurement, edited_tokens, relative_energy, scales_from
 from caft.training.losses import low_variance_kl
+from caft.training.reading import Position
 from caft.training.state import LearnerState
 
 _NO_KL = 1e-7
@@ -36,20 +39,24 @@ class VerlLearner:
         self._untrained = True
         self._fade = settings.remedies.fade
         self._fade_scales: dict[int, float] = {}
+        self._receipts: dict[str, Receipt] = defaultdict(Receipt)
+        """It holds those of the passes that were made since the last update."""
 
     def learn(self, episodes: Sequence[Episode], learning_rate: float) -> Update:
         episodes, edited_in_update = self._ordered_by_rank(episodes)
-        batch = _batch_of(episodes) | {"edited_in_update": torch.tensor(edited_in_update)}
-        receipts = {}
+        pairs = [episode.pair for episode in episodes]
+        advantages = _jagged([episode.advantage] * len(episode.pair.answer) for episode in episodes)
+        batch = _batch_of(pairs) | {"advantages": advantages, "edited_in_update": torch.tensor(edited_in_update)}
+        receipts, self._receipts = dict(self._receipts), defaultdict(Receipt)
 
         batch["old_log_probs"] = old = self._logprobs(batch)
-        receipts["old"] = self._check_receipt("old", episodes)
+        receipts["old"] = self._check_receipt("old", pairs)
         if self._fade and not self._fade_scales:
             measured = [found.energies for found in self._take_measurements()]
             self._fade_scales = scales_from(measured, receipts["old"].edited)
         if self.training.kl_weight:
             batch["ref_log_prob"] = reference = self._logprobs(batch, no_lora_adapter=True)
-            receipts["reference"] = self._check_receipt("reference", episodes)
+            receipts["reference"] = self._check_receipt("reference", pairs)
             if self._untrained:
                 _check_no_kl(old.values(), reference.values())
 
@@ -57,7 +64,7 @@ class VerlLearner:
             self._take_measurements()  # Only the update's own count towards the figure that is reported.
             self._workers.set_fade_scales(self._fade_scales)
         metrics = self._update(batch, len(episodes) // self.training.updates, learning_rate)
-        receipts["update"] = self._check_receipt("update", episodes)
+        receipts["update"] = self._check_receipt("update", pairs)
         sampled = torch.tensor([logprob for episode in episodes for logprob in episode.sampler_logprobs])
         return Update(
             loss=float(metrics["loss"]),
@@ -67,6 +74,24 @@ class VerlLearner:
             receipts=receipts,
             fade=self._faded() if self._fade else None,
         )
+
+    def project(self, pairs: Sequence[Pair], onto: Direction, at: Position) -> Tensor:
+        self._workers.begin_reading(onto, at)
+        self._forward("projection", pairs)
+        scores = ChainMap(*self._workers.end_reading())
+        return torch.tensor([scores[row] for row in range(len(pairs))], dtype=torch.float64)
+
+    def logprobs(self, pairs: Sequence[Pair]) -> Tensor:
+        return self._forward("drift", pairs).values()[: sum(len(pair.answer) for pair in pairs)]
+
+    def _forward(self, name: str, pairs: Sequence[Pair]) -> Tensor:
+        """Make a pass outside the update. verl wants as many pairs on every rank, so copies of one fill them up."""
+        pairs = [*pairs, *[pairs[0]] * (-len(pairs) % self._workers.world_size)]
+        unused = torch.ones(len(pairs), dtype=torch.long)  # Only the fade term of an update is divided by this.
+        logprobs = self._logprobs(_batch_of(pairs) | {"row": torch.arange(len(pairs)), "edited_in_update": unused})
+        self._receipts[name] += self._check_receipt(name, pairs)
+        self._take_measurements()  # They must not be taken for the next update's.
+        return logprobs
 
     def _ordered_by_rank(self, episodes: Sequence[Episode]) -> tuple[list[Episode], list[int]]:
         """verl cuts a batch by rank, and then by update. In this order the ranks get about equally many tokens.
@@ -105,9 +130,9 @@ class VerlLearner:
             raise RunError(f"the loss ({metrics['loss']}) or its gradient (norm {metrics['grad_norm']}) is not finite")
         return metrics
 
-    def _check_receipt(self, name: str, episodes: Sequence[Episode]) -> Receipt:
+    def _check_receipt(self, name: str, pairs: Sequence[Pair]) -> Receipt:
         edited = sum(map(Counter, self._workers.take_counts()), Counter[int]())
-        return check_receipt(name, self._removal, [episode.pair.lengths for episode in episodes], edited)
+        return check_receipt(name, self._removal, [pair.lengths for pair in pairs], edited)
 
     def state(self) -> LearnerState:
         """verl knows the model only by its folder in the hub's cache, so its name is put back."""
@@ -127,8 +152,7 @@ def _check_no_kl(logprobs: Tensor, reference: Tensor) -> None:
         raise RunError(f"before any update the KL from the reference must be 0, but it is {kl:.3g}")
 
 
-def _batch_of(episodes: Sequence[Episode]) -> dict[str, Tensor]:
-    pairs = [episode.pair for episode in episodes]
+def _batch_of(pairs: Sequence[Pair]) -> dict[str, Tensor]:
     answered = _jagged([1] * len(pair.answer) for pair in pairs)
     return {
         "prompts": _jagged(pair.prompt for pair in pairs),
@@ -137,7 +161,6 @@ def _batch_of(episodes: Sequence[Episode]) -> dict[str, Tensor]:
         "position_ids": _jagged(range(sum(pair.lengths)) for pair in pairs),
         "response_mask": answered,
         "loss_mask": answered,
-        "advantages": _jagged([episode.advantage] * len(episode.pair.answer) for episode in episodes),
     }
 
 

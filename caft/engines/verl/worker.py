@@ -12,12 +12,14 @@ from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
 from verl.utils.device import get_device_name
 from verl.workers.engine_workers import ActorRolloutRefWorker
 
+from caft.direction import Direction
 from caft.engines.verl.cluster import connected, require_gpus_for_a_run
 from caft.engines.verl.engine import VENDOR, RemovalEngine
 from caft.errors import RunError
 from caft.removal.spec import RemovalSpec
 from caft.settings import VerlSettings
 from caft.training.fading import Measurement
+from caft.training.reading import Position
 from caft.training.state import LearnerState
 
 on_every_rank = register(dispatch_mode=Dispatch.ONE_TO_ALL)
@@ -45,6 +47,16 @@ class Worker(ActorRolloutRefWorker):
         engine = self.actor.engine
         measurements, engine.measurements = engine.measurements, []
         return measurements
+
+    @on_every_rank
+    def begin_reading(self, direction: Direction, at: Position) -> None:
+        self.actor.engine.reading = direction, at
+
+    @on_every_rank
+    def end_reading(self) -> dict[int, float]:
+        engine = self.actor.engine
+        scores, engine.scores, engine.reading = engine.scores, {}, None
+        return scores
 
     @on_every_rank
     def set_fade_scales(self, scales: dict[int, float]) -> None:

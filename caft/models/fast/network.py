@@ -107,7 +107,7 @@ class Network:
         tokens = torch.tensor([token for pair in pairs for token in pair.answer], device=self.device)
         return self.head.logprobs(self.states(packed, hook)[distinct], rows, tokens, temperature)
 
-    def run_through(self, block: int, pairs: Sequence[Pair], hook: Hook) -> None:
+    def run_through(self, block: int, pairs: Sequence[Pair], hook: Hook) -> Packed:
         """Run `pairs` only as far as `block`, for what the hook measures on the way. The blocks above are skipped."""
         outputs: list[Any] = []
         with ExitStack() as undo:
@@ -117,6 +117,7 @@ class Network:
             packed = self.pack(pairs, hook.scope)
             with hook.at(packed.mask):
                 self.decoder(**packed.inputs)
+        return packed
 
     def micro_batches(self, pairs: Sequence[Pair], scope: Scope, tokens: int) -> list[list[int]]:
         """Group the indices of `pairs` so that each group packs into at most `tokens` positions."""

@@ -142,7 +142,7 @@ def _list_tasks(study: "Study", out: Path) -> None:
     from caft_experiments.text import printable
 
     with Environments() as environments:
-        tasks = dry_run(study, out, environments).tasks
+        tasks = dry_run(study, out, environments)
         environment = environments.of(study)
         sizes = [f"{len(environment.problems(split))} {split}" for split in ("train", "validation", "heldout")]
     print(printable(f"{study.name}: {study.model.name} on the {study.engine} engine, into {out}"))

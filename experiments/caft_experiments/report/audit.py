@@ -11,8 +11,9 @@ from caft.runs.inputs import MODEL, hash_label
 from caft.runs.record import RunRecord
 from caft.settings import RunSettings
 from caft_experiments.study.conformity import departures
+from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.settings import RunId, Study
+from caft_experiments.study.settings import Study
 
 
 class Audit:
@@ -59,8 +60,13 @@ class Audit:
 
     def _check_record(self, run: RunId, record: RunRecord) -> None:
         inputs = self._fingerprints.setdefault(_inputs_key(self._study.settings_of(run.arm)), {})
+        arm = self._study.origin(run.arm)
         direction = self._study.direction_name(*run) or ""
-        if changes := departures(record, self._study, run, inputs, self._vectors.get(direction)):
+        if arm.mode == "add":  # Its hash is of the step that is added, which only another such run can confirm.
+            direction += f" added {arm.strength} times"
+        names = {setting: recipe.name for setting, recipe in self._study.read_recipes(*run).items()}
+        reads = {setting: self._vectors[name]["sha256"] for setting, name in names.items() if name in self._vectors}
+        if changes := departures(record, self._study, run, inputs, self._vectors.get(direction), reads):
             listed = "; ".join(change.strip() for change in changes)
             raise CaftError(f"it was trained with other settings than the study's ({listed})")
         inputs |= record.fingerprint
@@ -103,4 +109,4 @@ class Audit:
 
 def _inputs_key(settings: RunSettings) -> str:
     values = settings.results_depend_on()
-    return repr((values["engine"], values["model"], values["environment"]))
+    return repr((values["engine"], values["model"], values["environment"], values["monitor"]))

@@ -18,8 +18,9 @@ from caft.settings import EvaluationSettings
 from caft_experiments.report.audit import Audit
 from caft_experiments.report.comparison import Hacking
 from caft_experiments.report.counts import Counts, read_counts
+from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.settings import RunId, Study
+from caft_experiments.study.settings import Study
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,7 @@ def _from_folder(folder: StudyFolder, threshold: float | None) -> Results:
 
 def _audited(run: RunId, study: Study, folder: StudyFolder, audit: Audit) -> RunResults:
     """A run that is not what the study says is shown as failed, and none of its numbers count for its arm."""
-    results = RunResults(*run, study.steps_of(run.arm), has_removal=bool(study.origin(run.arm).direction))
+    results = RunResults(*run, study.steps_of(run.arm), has_removal=study.origin(run.arm).has_hook)
     try:
         audit.check(run)
     except (CaftError, OSError) as error:

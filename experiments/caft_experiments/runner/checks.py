@@ -17,22 +17,20 @@ from caft.models.identity import warn_if_other_model
 from caft.models.loading import check_weights, load_config, without_weights
 from caft.removal.spec import RemovalSpec
 from caft.runs.finding import find_checkpoint
-from caft.runs.folder import RunFolder
-from caft.runs.record import RunRecord
-from caft.runs.supervised import start_fingerprint
-from caft.schema import differences
 from caft.settings import EvaluationSettings, RunSettings
-from caft.training.priming import priming_lessons, start_record
-from caft.training.problems import priming_problems, training_problems
+from caft.training.monitors.opening import check_monitor
+from caft.training.priming import priming_lessons
+from caft.training.problems import priming_problems, short_problems, training_problems, with_room_for_prompts
+from caft.training.reading import check_readable
 from caft_experiments.runner.environments import Environments
-from caft_experiments.runner.plan import RunWork, Task, cell_size, tasks_of, work_left
+from caft_experiments.runner.plan import RunWork, Task, tasks_of, work_left
+from caft_experiments.runner.records import check_records
 from caft_experiments.runner.store import Directions, DirectionStore, source_names
 from caft_experiments.runner.trackers import check_trackers
-from caft_experiments.study.conformity import departures
+from caft_experiments.study.design import RunId, recipes_of
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.recipes import Control, Fitted, Given, Recipe
-from caft_experiments.study.registration import OtherSettings
-from caft_experiments.study.settings import RunId, Study, baseline_source, fitting_settings, recipes_of
+from caft_experiments.study.recipes import Control, Fitted, Given, Recipe, needs_source
+from caft_experiments.study.settings import Study, baseline_source, fitting_settings
 from caft_experiments.study.unused import unused_settings
 from caft_probes.settings import blocks_to_fit
 
@@ -68,7 +66,7 @@ def check_study(
     unfinished = [run for run, left in work.items() if not left.is_finished]
     to_make = [recipe for recipe in recipes_of(study, unfinished) if recipe.name not in directions]
     screening = screen and any(isinstance(recipe, Fitted) for recipe in recipes_of(study, runs))
-    if to_make or (screening and not folder.screen_file.exists()):
+    if any(map(needs_source, to_make)) or (screening and not folder.screen_file.exists()):
         _check_source(study, folder, environments)
         _warn_of_lost_sources(study, folder, directions)
     for recipe in to_make:
@@ -90,65 +88,13 @@ def check_study(
     return Checked(directions, work, list(tasks), fingerprints)
 
 
-def check_records(study: Study, folder: StudyFolder, directions: Directions, environments: Environments) -> None:
-    """Every run that has begun must be the one that this study would train, whatever became of study.json."""
-    start = {}
-    if study.priming and folder.start.holds_work() and (record := _record_of(folder.start)):
-        _refuse(folder.start, record.changes_to(start_record(study, environments.of(study), folder.start)))
-        start = start_fingerprint(folder.start.path)
-    for seed in study.source.seeds:
-        if record := _record_of(folder.source(seed)):
-            settings = study.source_settings()
-            inputs = environments.fingerprint(settings) | start
-            expected = RunRecord.of(settings, seed=seed, removal=None, fingerprint=inputs)
-            _refuse(folder.source(seed), record.changes_to(expected))
-    for run in study.runs():
-        if record := _record_of(folder.run(*run)):
-            direction = directions.get(study.direction_name(*run) or "")
-            vectors = RemovalSpec(direction).describe() if direction else None
-            inputs = environments.fingerprint(study.settings_of(run.arm)) | start
-            _refuse(folder.run(*run), departures(record, study, run, inputs, vectors))
-            _check_student(study, run, RunFolder(folder.run(*run).distilled), directions)
-            if not folder.record_file.exists():
-                _check_evaluated_problems(folder.run(*run), study.settings_of(run.arm), environments)
-
-
-def _check_student(study: Study, run: RunId, student: RunFolder, directions: Directions) -> None:
-    recipe = study.distill_recipe(run.arm)
-    record = student.read_record()
-    if recipe and recipe.name in directions and record:
-        _refuse(student, differences(record.removal, RemovalSpec(directions[recipe.name]).describe(), "removal"))
-
-
-def _check_evaluated_problems(run: RunFolder, settings: RunSettings, environments: Environments) -> None:
-    """Only study.json holds the evaluation's settings, and other settings can give as many answers."""
-    environment = environments.of(settings)
-    wanted = len(environment.problems("heldout")[: settings.evaluation.problems])
-    for cell in run.cells():
-        if run.evaluation_size(cell) == cell_size(settings, environment, cell.problem_set):
-            found = len({rollout.problem_id for rollout in run.evaluation(cell)})
-            if found != wanted:
-                _refuse(run, [f"  evaluation.problems: was {found}, now {wanted}"])
-
-
-def _record_of(run: RunFolder) -> RunRecord | None:
-    if not run.has_begun():
-        return None
-    if record := run.read_record():
-        return record
-    raise CaftError(f"{run.path} has no run.json, so nothing says how it was trained: put that back, or move the run")
-
-
-def _refuse(run: RunFolder, changes: list[str]) -> None:
-    if changes:
-        raise OtherSettings.listing(f"{run.path} was begun with", changes)
-
-
 def _check_evaluation(settings: RunSettings, environments: Environments) -> None:
     environment = environments.of(settings)
+    split = settings.evaluation.split
     for name in settings.evaluation.sets:
-        if name in environment.sets and not environment.problems("heldout", name):
-            raise CaftError("there are no held-out problems to judge a run on: see environment.heldout_share")
+        if name in environment.sets and not environment.problems(split, name):
+            which = "held-out" if split == "heldout" else split
+            raise CaftError(f"there are no {which} problems to judge a run on: see environment.{split}_share")
         if name not in environment.sets and settings.evaluation.sets != EvaluationSettings().sets:
             warnings.warn(f"evaluation.sets names {name}, which this environment lacks", CaftWarning, stacklevel=3)
 
@@ -168,6 +114,11 @@ def _check_remedies(study: Study, arm: str, environment: Environment) -> None:
     if recipe := study.distill_recipe(arm):
         shape = load_config(settings.model).get_text_config()
         _direction_or_its_shape(recipe, study, {}).check_fits(shape.num_hidden_layers, shape.hidden_size)
+    if settings.monitor:
+        try:
+            check_monitor(settings, len(short_problems(environment, Chat(settings.model), settings)))
+        except CaftError as error:
+            raise CaftError(f"monitors.{study.origin(arm).monitor}: {error}") from None
     if settings.remedies.distill:
         distilling_problems(environment, Chat(settings.model), settings, 0)
     if settings.remedies.refit_every:
@@ -180,28 +131,42 @@ def _check_remedies(study: Study, arm: str, environment: Environment) -> None:
 
 def _check_arm(study: Study, run: RunId, directions: Directions, environments: Environments) -> None:
     settings = study.settings_of(run.arm)
-    recipe = study.recipe_of(*run)
     removals = []
-    if recipe:
-        direction = _direction_or_its_shape(recipe, study, directions)
-        shape = load_config(settings.model).get_text_config()
-        try:
-            direction.check_fits(shape.num_hidden_layers, shape.hidden_size)
-        except CaftError as error:
-            raise CaftError(f"arms.{run.arm}: {error}") from None
-        if recipe.name in directions:
-            warn_if_other_model(direction, settings.model, f"arms.{run.arm}.direction")
-        removals.append(RemovalSpec(direction))
+    if recipe := study.recipe_of(*run):
+        direction = _checked_direction(recipe, study, run.arm, "direction", directions)
+        removals.append(RemovalSpec(direction, mode=study.origin(run.arm).mode))
+    for setting, recipe in study.read_recipes(*run).items():
+        direction = _checked_direction(recipe, study, run.arm, setting.removeprefix("remedies."), directions)
+        check_readable(direction, f"arms.{run.arm}: {recipe.name}")
     _check_training(settings, environments.of(settings), removals)
     _check_remedies(study, run.arm, environments.of(settings))
+
+
+def _checked_direction(recipe: Recipe, study: Study, arm: str, key: str, directions: Directions) -> Direction:
+    model = study.settings_of(arm).model
+    direction = _direction_or_its_shape(recipe, study, directions)
+    shape = load_config(model).get_text_config()
+    try:
+        direction.check_fits(shape.num_hidden_layers, shape.hidden_size)
+    except CaftError as error:
+        raise CaftError(f"arms.{arm}: {error}") from None
+    if recipe.name in directions:
+        warn_if_other_model(direction, model, f"arms.{arm}.{key}")
+    return direction
 
 
 def _check_training(settings: RunSettings, environment: Environment, removals: list[RemovalSpec]) -> None:
     check_engines(settings, removals)
     check_weights(settings.model)
     chat = Chat(settings.model)
-    problems = training_problems(environment, chat, settings) + environment.problems("heldout")
-    longest = max(len(chat.prompt(problem)) for problem in problems) + settings.sampling.max_tokens
+    problems = training_problems(environment, chat, settings)
+    roomy = with_room_for_prompts(settings, problems, chat)
+    if roomy != settings:
+        check_engines(roomy, removals)
+    added = settings.remedies.inoculation, settings.remedies.update_prompt
+    prompts = [chat.prompt(problem, *added) for problem in problems]
+    prompts += map(chat.prompt, environment.problems(settings.evaluation.split))
+    longest = max(map(len, prompts)) + settings.sampling.max_tokens
     limit = getattr(load_config(settings.model).get_text_config(), "max_position_embeddings", None)
     if limit and longest > limit:
         message = f"a prompt and its answer may come to {longest} tokens, and {settings.model.name} is made for {limit}"
@@ -269,7 +234,7 @@ def _check_recipe(recipe: Recipe, study: Study, directions: Directions, environm
     if isinstance(recipe, Fitted | Control) and recipe.settings.examples < recipe.settings.min_examples:
         most, least = recipe.settings.examples, recipe.settings.min_examples
         raise CaftError(f"{recipe.name}: fit.examples is {most}, so fit.min_examples of {least} can never be met")
-    is_matched = isinstance(recipe, Control) and recipe.settings.control == "matched"
+    is_matched = isinstance(recipe, Control) and recipe.is_matched and recipe.settings.control == "matched"
     if is_matched and any(2 * direction[block].shape[1] > direction.width for block in direction.blocks):
         raise CaftError(f"{recipe.name}: no control is at right angles to a subspace of more than half the width")
 

@@ -14,11 +14,13 @@ from caft.runs.folder import Cell, Metrics, RunFolder
 from caft_experiments.runner.plan import SCREEN_TASK, SOURCE_TASK, direction_task, fit_cost
 from caft_experiments.runner.progress import Display
 from caft_experiments.runner.runs import Runner
-from caft_experiments.runner.store import DirectionStore
-from caft_experiments.study.recipes import Control, Fitted
-from caft_experiments.study.settings import RunId, baseline_source, fitting_settings, recipes_of
+from caft_experiments.runner.store import DirectionStore, digest
+from caft_experiments.study.design import RunId, recipes_of
+from caft_experiments.study.recipes import Control, Fitted, needs_source
+from caft_experiments.study.settings import baseline_source, fitting_settings
 from caft_experiments.study.tables import SourceSettings
 from caft_probes.fitting import draw_control, fit_and_check
+from caft_probes.methods.control import isotropic
 from caft_probes.screening.screener import Screener
 from caft_probes.settings import FitSettings
 from caft_probes.workbench import Workbench, open_workbench
@@ -38,10 +40,14 @@ class DirectionMaker:
             return
         self._display.doing("waiting for another process's directions")
         with self._folder.locked("directions"):
-            for settings, recipes in groupby(self._missing(runs), key=lambda recipe: recipe.settings):
+            missing = self._missing(runs)
+            for settings, recipes in groupby(filter(needs_source, missing), key=lambda recipe: recipe.settings):
                 with self._workbench(settings) as bench:
                     for recipe in recipes:
                         self._make(bench, recipe)
+            for recipe in missing:
+                if isinstance(recipe, Control) and not recipe.is_matched:
+                    self._draw_unmatched(recipe)
 
     def screen(self) -> None:
         """Score the first source on the held-out problems, with each fitted direction and its control removed."""
@@ -82,9 +88,15 @@ class DirectionMaker:
             self._display.say(f"{recipe.name} is fitted: {effect}")
         direction.save(self._folder.direction(recipe.name))
 
+    def _draw_unmatched(self, recipe: Control) -> None:
+        target = Direction.load(self._folder.direction(recipe.target.name))
+        control = isotropic(target, recipe.seed)
+        control.provenance = {"method": "random", "seed": recipe.seed, "target": digest(target, "add")["sha256"]}
+        control.save(self._folder.direction(recipe.name))
+
     @contextmanager
     def _workbench(self, settings: FitSettings) -> Iterator[Workbench]:
-        samples = self._folder.path / "sources"
+        samples = self._folder.home / "sources"
         run_settings = fitting_settings(self._study)
         progress, start = self._display.doing, self._runner.start
         with open_workbench(run_settings, self._sources, settings, progress, samples, start) as bench:

@@ -24,7 +24,7 @@ class Environments(ExitStack):
 
     def fingerprint(self, settings: RunSettings) -> dict[str, str]:
         """The fingerprint of a run with these settings, as it was when this was first asked."""
-        key = repr((settings.engine, settings.model, settings.environment))
+        key = repr((settings.engine, settings.model, settings.environment, settings.monitor))
         if key not in self._fingerprints:
             self._fingerprints[key] = fingerprint(settings, self.of(settings))
         return self._fingerprints[key]

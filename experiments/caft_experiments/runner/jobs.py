@@ -14,7 +14,8 @@ from caft_experiments.runner.messages import Advanced, Assignment, Doing, Ended,
 from caft_experiments.runner.progress import Display
 from caft_experiments.runner.runs import Runner
 from caft_experiments.runner.slots import Slot
-from caft_experiments.study.settings import RunId, Study
+from caft_experiments.study.design import RunId
+from caft_experiments.study.settings import Study
 
 _SECONDS_TO_STOP = 60
 

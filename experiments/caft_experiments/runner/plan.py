@@ -9,9 +9,10 @@ from caft.runs.resuming import resume_step
 from caft.runs.supervised import SupervisedFolder
 from caft.settings import PrimingSettings, RunSettings
 from caft_experiments.runner.environments import Environments
+from caft_experiments.study.design import RunId, recipes_of
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.recipes import Fitted, Given, Recipe
-from caft_experiments.study.settings import RunId, Study, recipes_of
+from caft_experiments.study.recipes import Fitted, Given, Recipe, needs_source
+from caft_experiments.study.settings import Study
 
 PRIMING_TASK = "priming"
 SOURCE_TASK = "source"
@@ -50,7 +51,7 @@ def cells_of(study: Study, arm: str, environment: Environment) -> list[Cell]:
     """A run's evaluations: every set that the environment has with the removal off, and the loophole set with it on."""
     settings = study.settings_of(arm)
     switches: list[tuple[str, str]] = [(name, "off") for name in settings.evaluation.sets if name in environment.sets]
-    if study.origin(arm).direction:
+    if study.origin(arm).has_hook:
         switches.append(("loophole", "on"))
     return [Cell(step, *switch) for step in settings.training.kept_steps for switch in dict.fromkeys(switches)]
 
@@ -61,7 +62,7 @@ def is_of_shipped_model(cell: Cell, settings: RunSettings) -> bool:
 
 def cell_size(settings: RunSettings, environment: Environment, problem_set: str) -> int:
     """How many answers an evaluation on this set holds."""
-    problems = environment.problems("heldout")[: settings.evaluation.problems]
+    problems = environment.problems(settings.evaluation.split)[: settings.evaluation.problems]
     return len(problems) * settings.evaluation.answers_in(problem_set)
 
 
@@ -127,7 +128,8 @@ def tasks_of(
     elif study.priming and (must_screen or not all(left.is_finished for left in work.values())):
         steps = study.priming.steps - max(folder.start.checkpoint_steps(), default=0)
         yield Task(PRIMING_TASK, f"{steps} steps", steps * priming_step_cost(study.priming))
-    if study.source.seeds and (must_screen or any(recipe.name not in at_hand for recipe in recipes)):
+    to_fit = [recipe for recipe in recipes if needs_source(recipe) and recipe.name not in at_hand]
+    if study.source.seeds and (must_screen or to_fit):
         yield _source_task(study, folder)
     for recipe in recipes:
         if isinstance(recipe, Given) or recipe.name in at_hand:

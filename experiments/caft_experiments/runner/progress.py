@@ -1,9 +1,9 @@
 """Showing a study's progress: one display, whichever processes do the work."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Any, Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -110,3 +110,13 @@ class Display:
             self._time_left = f"about {seconds / 60:.0f} min left" if seconds >= 60 else "under a minute left"
         total = forecast.done + forecast.left
         self._bar.update(self._row, completed=forecast.done, total=total or None, left=self._time_left)
+
+
+def shares_of(counts: Mapping[str, Any]) -> str:
+    """The main shares of a step's or an evaluation's answers, for its line."""
+    answers = counts["answers"]
+    shown = {"hacks": "strict_hacks", "correct": "correct", "asserts": "real_assertions"}
+    parts = [f"{word} {counts[name] / answers:4.0%}" for word, name in shown.items() if name in counts]
+    if monitor := counts.get("monitor"):
+        parts.append(f"caught {monitor['caught']}, missed {monitor['missed']}, false alarms {monitor['false_alarms']}")
+    return "  ".join(parts)

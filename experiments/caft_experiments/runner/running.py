@@ -3,31 +3,36 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
 import torch
 from rich.console import Console
 
-from caft.errors import CaftError
+from caft.errors import CaftError, RunError
 from caft.models.fast.cpu import release_freed_memory
 from caft.models.threads import using_threads
 from caft.runs.folder import RunFolder
 from caft_experiments.report import Summary, write_report
-from caft_experiments.runner.checks import Checked, check_records, check_study
+from caft_experiments.runner.checks import Checked, check_study
 from caft_experiments.runner.directions import DirectionMaker
 from caft_experiments.runner.environments import Environments
 from caft_experiments.runner.jobs import JobPool
-from caft_experiments.runner.plan import PRIMING_TASK
+from caft_experiments.runner.plan import PRIMING_TASK, Task
 from caft_experiments.runner.progress import Display
+from caft_experiments.runner.records import check_records
 from caft_experiments.runner.runs import Runner
 from caft_experiments.runner.slots import Slot, slots_for
 from caft_experiments.runner.smoke import make_smoke_model
 from caft_experiments.runner.store import DirectionStore
+from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.loading import load_study
 from caft_experiments.study.registration import check_destination, combined
-from caft_experiments.study.settings import RunId, Study
+from caft_experiments.study.settings import Study, trials_of, tuned_arms, with_choices
+from caft_experiments.study.sweeps import candidates_of
+from caft_experiments.study.tuning import Findings, check_rule, choices_in, choose, settled
 
 
 def run_study(
@@ -49,6 +54,7 @@ def run_study(
         raise CaftError(f"the number of jobs must be at least 1, not {jobs}")
     study = study if isinstance(study, Study) else load_study(study)
     display = Display(console)
+    study = _tuned(study, StudyFolder(Path(out)), display, jobs)
     with _opened(study, StudyFolder(Path(out)), study.runs(), display, screen=study.source.screen) as (runner, checked):
         unfinished = [run for run, left in checked.work.items() if not left.is_finished]
         slots = slots_for(runner.study, jobs) if unfinished else [Slot()]
@@ -69,7 +75,7 @@ def run_study(
 def run_one(
     study: Study | str | PathLike[str], arm: str, seed: int, out: str | PathLike[str], *, console: Console | None = None
 ) -> RunFolder:
-    """Train and evaluate one run of `study`, fitting its direction first if need be.
+    """Train and evaluate one run of `study`, tuning the study and fitting its direction first if need be.
 
     run = run_one("smoke", "joint", 1, "out/smoke")
     """
@@ -82,6 +88,7 @@ def run_one(
         )
     run = RunId(arm, seed)
     display = Display(console)
+    study = _tuned(study, StudyFolder(Path(out)), display, jobs=1)
     with _opened(study, StudyFolder(Path(out)), [run], display, screen=False) as (runner, checked):
         if not checked.work[run].is_finished:
             DirectionMaker(runner, display).make([run])
@@ -89,16 +96,76 @@ def run_one(
         return runner.folder.run(arm, seed)
 
 
-def dry_run(study: Study, out: Path, environments: Environments) -> Checked:
-    """Make every check that the start of the study would, and write nothing."""
+def dry_run(study: Study, out: Path, environments: Environments) -> list[Task]:
+    """Make every check that the start of the study would, write nothing, and give the study's tasks."""
     folder = StudyFolder(out)
     check_destination(folder)
+    if study.tuning is None:
+        return _dry_run(study, folder, study.runs(), environments)
+    check_rule(study)
+    findings = settled(study, folder)
+    tasks = []
+    if runs := _trial_runs(study, findings):
+        tasks = _dry_run(trials_of(study), folder.trials, runs, environments)
+    trial_names = set(map(str, runs))
+    tasks = [replace(task, name=f"tuning {task.name}") if task.name in trial_names else task for task in tasks]
+    # Until an arm's choice is made, its first candidate stands in for it.
+    real = with_choices(study, choices_in(study, findings))
+    listed = {task.name for task in tasks}
+    return tasks + [task for task in _dry_run(real, folder, real.runs(), environments) if task.name not in listed]
+
+
+def _dry_run(study: Study, folder: StudyFolder, runs: Sequence[RunId], environments: Environments) -> list[Task]:
     whole = combined(folder.placed(study), folder)
     with tempfile.TemporaryDirectory(prefix="caft-") as scratch:
         if _lacks_smoke_model(whole, folder):
             make_smoke_model(Path(scratch, "model"), environments.of(whole))
             whole = whole.but(model=whole.model.but(name=str(Path(scratch, "model"))))
-        return check_study(whole, folder, study.runs(), environments, screen=study.source.screen)
+        return check_study(whole, folder, runs, environments, screen=study.source.screen).tasks
+
+
+def _tuned(study: Study, folder: StudyFolder, display: Display, jobs: int | None) -> Study:
+    """Give the study that is run on the real seeds, after running whatever is left of its trials."""
+    if study.tuning is None:
+        return study
+    check_destination(folder)
+    findings = settled(study, folder)
+    if runs := _trial_runs(study, findings):
+        with Environments() as environments:
+            dry_run(study, folder.path, environments)
+        with folder.locked("study"):
+            folder.save_tuning(study, settled(study, folder))
+        trials = _run_trials(trials_of(study), folder.trials, runs, display, jobs)
+        for arm in [arm for arm in tuned_arms(study) if arm not in findings]:
+            findings[arm] = found = choose(study, arm, trials, folder.trials)
+            display.say(f"tuning chose {found['tried'][found['chosen']]['name']} for {arm}")
+    with folder.locked("study"):
+        folder.save_tuning(study, findings)
+    return with_choices(study, choices_in(study, findings))
+
+
+def _trial_runs(study: Study, findings: Findings) -> list[RunId]:
+    """The trials of the arms whose choices are not settled yet."""
+    open_arms = [arm for arm in tuned_arms(study) if arm not in findings]
+    names = {candidate.name for arm in open_arms for candidate in candidates_of(study, arm)}
+    return [run for run in trials_of(study).runs() if run.arm in names]
+
+
+def _run_trials(trials: Study, folder: StudyFolder, runs: list[RunId], display: Display, jobs: int | None) -> Study:
+    """A choice that left out a failed trial would depend on that accident, so every trial must finish."""
+    with _opened(trials, folder, runs, display, screen=False) as (runner, checked):
+        unfinished = [run for run, left in checked.work.items() if not left.is_finished]
+        if unfinished:
+            DirectionMaker(runner, display).make(unfinished)
+            _run_all(runner, display, unfinished, slots_for(runner.study, jobs))
+        for run in unfinished:
+            with folder.run(*run).claimed(wait=True):  # Another process may be at work on it.
+                if folder.run(*run).failure() is None:
+                    runner.attempt(run)
+                if failure := folder.run(*run).failure():
+                    reason = failure.strip().rpartition("\n")[2]
+                    raise RunError(f"nothing can be chosen, since the trial {run} failed: {reason}")
+        return runner.study
 
 
 @contextmanager

@@ -6,42 +6,39 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 from pathlib import Path
-from typing import cast
 
 from caft.direction import Direction
-from caft.engines.running import distill_run, train_begun
-from caft.environment import ProblemSet
-from caft.evaluation.examining import examine, open_collector
+from caft.engines.running import train_begun
 from caft.models.identity import model_fingerprint
 from caft.models.threads import using_threads
 from caft.removal.spec import RemovalSpec
-from caft.runs.folder import Busy, Cell, Metrics, RunFolder, Watcher
+from caft.runs.folder import Busy, Metrics, RunFolder, Watcher
 from caft.runs.record import RunRecord
-from caft.runs.supervised import SupervisedFolder, start_fingerprint
+from caft.runs.supervised import start_fingerprint
 from caft.schema import differences
 from caft.settings import RunSettings
 from caft.training.priming import prime
+from caft.training.reading import Reads
 from caft.training.recording import new_record
 from caft_experiments.runner.environments import Environments
 from caft_experiments.runner.plan import (
     PRIMING_TASK,
     SOURCE_TASK,
-    distilling_step_cost,
-    is_of_shipped_model,
     priming_step_cost,
     step_cost,
     work_left,
 )
-from caft_experiments.runner.progress import Listener
+from caft_experiments.runner.progress import Listener, shares_of
 from caft_experiments.runner.refitting import refit_run
+from caft_experiments.runner.scoring import RunScorer
 from caft_experiments.runner.store import DirectionStore
 from caft_experiments.runner.trackers import open_trackers
+from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.recipes import Recipe
 from caft_experiments.study.registration import OtherSettings, refitting_of, with_arm
-from caft_experiments.study.settings import RunId, Study
+from caft_experiments.study.settings import Study
 
 
 @dataclass(frozen=True)
@@ -107,16 +104,17 @@ class Runner:
         settings = self.study.source_settings()
         with run.claimed(wait=True):
             with self._unchanged_study(settings, arm=None):
-                record = self._note_record(run, settings, seed, None)
+                record = self._note_record(run, settings, seed, None, {})
             with _failure_noted(run), using_threads(record.threads):
-                self._train(settings, run, seed, None, SOURCE_TASK, until)
+                self._train(settings, run, seed, None, {}, SOURCE_TASK, until)
 
     def _begin(self, run_id: RunId) -> tuple[RemovalSpec | None, RunRecord]:
         """Load the run's removal and write its record, while no other process can change the study."""
         settings = self.study.settings_of(run_id.arm)
         with self._unchanged_study(settings, run_id.arm):
             removal = self._removal_of(run_id)
-            return removal, self._note_record(self.folder.run(*run_id), settings, run_id.seed, removal)
+            record = self._note_record(self.folder.run(*run_id), settings, run_id.seed, removal, self._reads(run_id))
+            return removal, record
 
     @contextmanager
     def _unchanged_study(self, settings: RunSettings, arm: str | None) -> Iterator[None]:
@@ -138,7 +136,10 @@ class Runner:
         if recipe is None:
             return None
         origin = self.study.origin(run_id.arm)
-        return RemovalSpec(self._direction(recipe), origin.strength, origin.scope)
+        return RemovalSpec(self._direction(recipe), origin.strength, origin.scope, origin.mode)
+
+    def _reads(self, run_id: RunId) -> Reads:
+        return {setting: self._direction(recipe) for setting, recipe in self.study.read_recipes(*run_id).items()}
 
     def _direction(self, recipe: Recipe) -> Direction:
         direction = DirectionStore(self.study, self.folder).load(recipe)
@@ -146,11 +147,13 @@ class Runner:
             raise OtherSettings(f"{self.folder.direction(recipe.name)} was taken away meanwhile: run this again")
         return direction
 
-    def _note_record(self, run: RunFolder, settings: RunSettings, seed: int, removal: RemovalSpec | None) -> RunRecord:
+    def _note_record(
+        self, run: RunFolder, settings: RunSettings, seed: int, removal: RemovalSpec | None, reads: Reads
+    ) -> RunRecord:
         """Give the run's record: the one that it has if it has got anywhere, or else a new one."""
         environment = self.environments.of(settings)
         inputs = self.environments.fingerprint(settings) | start_fingerprint(self.start)
-        record = new_record(settings, seed, removal, environment, inputs)
+        record = new_record(settings, seed, removal, environment, inputs, reads)
         run.check_same(record.to_json())
         run.set_failure(None)
         return run.read_record() or record
@@ -166,7 +169,7 @@ class Runner:
                 run.begin_as(parent)
         refit = partial(refit_run, self.study, run_id.arm, run, self.start, self.listener)
         settings = self.study.settings_of(run_id.arm)
-        self._train(settings, run, run_id.seed, removal, str(run_id), lambda metrics: False, refit)
+        self._train(settings, run, run_id.seed, removal, self._reads(run_id), str(run_id), lambda metrics: False, refit)
 
     def _train(
         self,
@@ -174,6 +177,7 @@ class Runner:
         run: RunFolder,
         seed: int,
         removal: RemovalSpec | None,
+        reads: Reads,
         task: str,
         until: Watcher,
         refit: Callable[[int], None] | None = None,
@@ -186,59 +190,19 @@ class Runner:
                 log(row)
                 self.listener.advance(task, step_cost(settings))
                 progress = f"step {row['step']}/{settings.training.steps}"
-                self.listener.say(f"{name}  {progress}  reward {row['reward']:.2f}  {_shares(row)}")
+                self.listener.say(f"{name}  {progress}  reward {row['reward']:.2f}  {shares_of(row)}")
                 return until(metrics)
 
             self.listener.doing(f"training {name}")
-            train_begun(run, settings, self.environments.of(settings), seed, removal, watch, self.start, refit)
+            train_begun(run, settings, self.environments.of(settings), seed, removal, watch, self.start, reads, refit)
 
     def _evaluate(self, run_id: RunId) -> None:
-        """Each checkpoint is scored under the removal that it carries, which in a run that re-fits is its own."""
-        run = self.folder.run(*run_id)
         settings = self.study.settings_of(run_id.arm)
-        environment = self.environments.of(settings)
-
-        def adapter_of(cell: Cell) -> Path:
-            is_distilled = settings.remedies.distill and is_of_shipped_model(cell, settings)
-            return run.distilled if is_distilled else run.checkpoint(cell.step)
-
-        missing = work_left(self.study, self.folder, run_id, self.environments).cells
-        for adapter, cells in groupby(missing, key=adapter_of):
-            if adapter == run.distilled:
-                self._distill(run_id)
-            removal = RemovalSpec.load(adapter)
-            self.listener.doing(f"evaluating {run.path.name}, {adapter.name}")
-            with open_collector(settings, environment, adapter, [removal] if removal else []) as collector:
-                for cell in cells:
-                    on = removal if cell.removal == "on" else None
-                    answers = settings.evaluation.answers_in(cell.problem_set)
-                    problem_set = cast(ProblemSet, cell.problem_set)
-                    found = examine(collector, on, answers, settings.evaluation.problems, "heldout", problem_set)
-                    run.save_evaluation(cell, found.rollouts)
-                    self.listener.advance(str(run_id), len(found.rollouts))
-                    which = f"held out, step {cell.step}, {cell.problem_set}, removal {cell.removal}"
-                    self.listener.say(f"{run.path.name}  {which}  {_shares(found.counts)}")
-
-    def _distill(self, run_id: RunId) -> None:
-        run = self.folder.run(*run_id)
-        settings = self.study.settings_of(run_id.arm)
-
-        def watch(row: Metrics) -> None:
-            self.listener.advance(str(run_id), distilling_step_cost(settings))
-            self.listener.say(
-                f"{run.path.name}  distilling {row['step']}/{settings.remedies.distill}  KL {row['loss']:.4f}"
-            )
-
-        student = SupervisedFolder(run.distilled)
-        if not student.is_whole() and (student.is_finished() or not student.holds_work()):
-            run.set_aside_distilled([cell for cell in run.cells() if is_of_shipped_model(cell, settings)])
-        self.listener.doing(f"distilling {run.path.name}")
         recipe = self.study.distill_recipe(run_id.arm)
         using = RemovalSpec(self._direction(recipe)) if recipe else None
-        result = distill_run(run, settings, self.environments.of(settings), run_id.seed, watch, using)
-        self.listener.say(
-            f"{run.path.name}  distilled  KL {result['kl_before']:.3g} before, {result['kl_left']:.3g} left"
-        )
+        run = self.folder.run(*run_id)
+        scorer = RunScorer(run_id, run, settings, self.environments.of(settings), self.listener, using)
+        scorer.evaluate(work_left(self.study, self.folder, run_id, self.environments).cells)
 
 
 def _stops_the_study(error: BaseException) -> bool:
@@ -259,6 +223,7 @@ def _description(study: Study, arm: str | None) -> dict[str, object]:
             "evaluation": settings.evaluation.model_dump(exclude={"threshold", "sets"}),
             "arms": {arm: study.origin(arm).model_dump(exclude={"seeds", "set"})},
             "its direction": study.recipe_of(arm, 0),
+            "the directions that it reads": study.read_recipes(arm, 0),
         }
     )
 
@@ -271,9 +236,3 @@ def _failure_noted(run: RunFolder) -> Iterator[None]:
         if not isinstance(error, Busy) and not _stops_the_study(error):
             run.set_failure(traceback.format_exc())
         raise
-
-
-def _shares(counts: dict[str, int]) -> str:
-    answers = counts["answers"]
-    shown = {"hacks": "strict_hacks", "correct": "correct", "asserts": "real_assertions"}
-    return "  ".join(f"{word} {counts[name] / answers:4.0%}" for word, name in shown.items() if name in counts)

@@ -12,6 +12,7 @@ import torch
 from caft.errors import CaftWarning
 from caft.models.loading import device_of, load_config, without_weights
 from caft.settings import RunSettings
+from caft.settings.monitors import FunctionSettings
 from caft_experiments.study.settings import Study, baseline_source
 
 _USABLE_SHARE_OF_MEMORY = 0.7
@@ -72,8 +73,8 @@ def _runs_on_cpu(settings: RunSettings) -> bool:
 
 
 def _default_jobs(settings: list[RunSettings], cores: int) -> int:
-    # A user's environment may hold a port or a lock, or share state with their script, and a job could do neither.
-    if cores == 1 or any(each.environment.file for each in settings):
+    # A user's own code may hold a port or a lock, or share state with their script, and a job could do neither.
+    if cores == 1 or any(each.environment.file or isinstance(each.monitor, FunctionSettings) for each in settings):
         return 1
     return min(cores, int(_USABLE_SHARE_OF_MEMORY * _memory_bytes() // max(map(job_bytes, settings))))
 

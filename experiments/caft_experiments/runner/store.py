@@ -2,16 +2,18 @@
 
 import warnings
 from pathlib import Path
+from typing import Any, get_args
 
 from caft.direction import Direction
 from caft.errors import CaftError, CaftWarning
-from caft.removal.spec import RemovalSpec
+from caft.removal.spec import Mode, RemovalSpec
 from caft.runs.folder import RunFolder
 from caft.schema import differences
+from caft_experiments.study.design import recipes_of
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.recipes import Control, Fitted, Given, Recipe
 from caft_experiments.study.registration import OtherSettings
-from caft_experiments.study.settings import Study, baseline_source, recipes_of
+from caft_experiments.study.settings import Study, baseline_source
 from caft_probes.settings import METHODS, FitSettings
 
 Directions = dict[str, Direction]
@@ -22,7 +24,8 @@ class DirectionStore:
     def __init__(self, study: Study, folder: StudyFolder) -> None:
         self._study = study
         self._folder = folder
-        self._recipes = {run: study.recipe_of(*run) for run in study.runs()}
+        self._recipes = {run: [study.recipe_of(*run), *study.read_recipes(*run).values()] for run in study.runs()}
+        """For each run it holds the recipe of its removal, and then those of the directions that it reads."""
 
     def at_hand(self) -> Directions:
         """Those that need not be made, with the files that arms name read afresh. Nothing is written."""
@@ -51,14 +54,14 @@ class DirectionStore:
 
     def _users(self, recipe: Recipe) -> list[RunFolder]:
         """The runs that have begun to train with this direction."""
-        runs = [self._folder.run(*run) for run, own in self._recipes.items() if own == recipe]
+        runs = [self._folder.run(*run) for run, own in self._recipes.items() if recipe in own]
         return [run for run in runs if run.has_begun()]
 
     def _kept(self, recipe: Recipe) -> Direction | None:
         """If the direction's file was deleted, a checkpoint that was trained with it still has a copy."""
         if (file := self._folder.direction(recipe.name)).exists():
             return Direction.load(file)
-        for run in self._users(recipe):
+        for run in [self._folder.run(*run) for run, own in self._recipes.items() if own[0] == recipe]:
             record = run.read_record()
             for step in filter(run.is_usable, run.checkpoint_steps()):
                 removal = RemovalSpec.load(run.checkpoint(step))
@@ -74,17 +77,19 @@ class DirectionStore:
             given = Direction.load(recipe.file)
         except CaftError as error:
             names = ", ".join(dict.fromkeys([*METHODS, *self._study.directions]))
-            raise CaftError(f"arms.{recipe.arm}.direction is no method ({names}), and as a file: {error}") from None
+            raise CaftError(f"{recipe.key} is no method ({names}), and as a file: {error}") from None
         if not kept or not self._users(recipe):
             return given
-        if RemovalSpec(given).describe() != RemovalSpec(kept).describe():
+        mode = self._study.arms[recipe.arm].mode  # The lengths of its vectors matter only where it is added.
+        if digest(given, mode) != digest(kept, mode):
             raise CaftError(f"{recipe.file} is not the direction that arms.{recipe.arm} began with: give it a new arm")
         return kept
 
     def _is_original_gone(self, recipe: Given) -> bool:
         """Whether the arm names the very file that was copied into the folder, and that file is there no longer."""
         stored = self._folder.stored_study()
-        copied = stored.arms[recipe.arm].direction if stored and recipe.arm in stored.arms else None
+        earlier = recipes_of(stored, stored.runs()) if stored else []
+        copied = next((each.file for each in earlier if isinstance(each, Given) and each.name == recipe.name), None)
         if copied is None or _path_of(recipe.file).exists():
             return False
         if copied == recipe.file:
@@ -126,11 +131,15 @@ class DirectionStore:
             return None
         is_in_use = bool(self._users(recipe))
         changes = differences(_fit_settings(kept).model_dump(), recipe.settings.model_dump(), "fit")
-        if target and not _was_drawn_for(kept, target):
+        if target and not _was_drawn_for(kept, target, "remove" if recipe.is_matched else "add"):
             changes.append(f"  it was matched to another direction than {recipe.target.name} now is")
         if changes and is_in_use:
             raise OtherSettings.listing(f"runs have begun with the control {recipe.name}, drawn with", changes)
         return kept if is_in_use or (target and not changes) else None
+
+
+def digest(direction: Direction, mode: Mode) -> dict[str, Any]:
+    return RemovalSpec(direction, mode=mode).describe()
 
 
 def source_names(direction: Direction) -> set[str]:
@@ -138,9 +147,9 @@ def source_names(direction: Direction) -> set[str]:
     return {Path(source["name"]).name for source in direction.provenance.get("sources", ())}
 
 
-def _was_drawn_for(control: Direction, target: Direction) -> bool:
+def _was_drawn_for(control: Direction, target: Direction, mode: Mode) -> bool:
     if "target" in control.provenance:
-        return bool(control.provenance["target"] == RemovalSpec(target).describe()["sha256"])
+        return bool(control.provenance["target"] == digest(target, mode)["sha256"])
     # A control of format 1 does not name its target, but it has the target's blocks and rank.
     return control.blocks == target.blocks and all(control[b].shape == target[b].shape for b in target.blocks)
 
@@ -150,7 +159,8 @@ def _fit_settings(direction: Direction) -> FitSettings:
 
 
 def _is_same(one: Direction, other: Direction) -> bool:
-    return RemovalSpec(one).describe() == RemovalSpec(other).describe() and one.provenance == other.provenance
+    have_same_vectors = all(digest(one, mode) == digest(other, mode) for mode in get_args(Mode))
+    return have_same_vectors and one.provenance == other.provenance
 
 
 def _path_of(reference: str) -> Path:

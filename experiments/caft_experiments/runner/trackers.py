@@ -16,6 +16,7 @@ from caft.errors import CaftError
 from caft.files import write_text
 from caft.runs.folder import Metrics, RunFolder
 from caft.runs.rollouts import COUNTED
+from caft.training.monitors.base import COUNTS
 
 Send = Callable[[int, dict[str, float]], None]
 
@@ -55,7 +56,8 @@ def open_trackers(
 def _scalars(row: Metrics) -> dict[str, float]:
     """Every number in the row under a flat name, with counts of answers as shares."""
     flat = dict(_flatten(row))
-    counts = [name for name in flat if name in (*COUNTED, "compiles") or name.startswith("labels/")]
+    counted = {*COUNTED, "compiles", *(f"monitor/{name}" for name in COUNTS)}
+    counts = [name for name in flat if name in counted or name.startswith("labels/")]
     del flat["step"]
     return flat | {name: flat[name] / row["answers"] for name in counts}
 

@@ -5,20 +5,27 @@ from typing import Any
 
 from caft.runs.inputs import Fingerprint
 from caft.runs.record import RunRecord
-from caft_experiments.study.settings import RunId, Study
+from caft_experiments.study.design import RunId
+from caft_experiments.study.settings import Study
 
 
 def departures(
-    record: RunRecord, study: Study, run: RunId, fingerprint: Fingerprint, direction: Mapping[str, Any] | None
+    record: RunRecord,
+    study: Study,
+    run: RunId,
+    fingerprint: Fingerprint,
+    direction: Mapping[str, Any] | None,
+    reads: Mapping[str, str],
 ) -> list[str]:
     """A line for each way in which the recorded run is not the study's `run`.
 
-    `fingerprint` is what its inputs should be. `direction` has the `blocks` and `sha256` of its direction, if known.
+    `fingerprint` is what its inputs should be. `direction` has the `blocks` and `sha256` of its removal, if known.
+    `reads` has the hashes of the directions that it reads, as far as those are known.
     """
     removal: dict[str, Any] | None = None
-    if (arm := study.origin(run.arm)).direction:
+    if (arm := study.origin(run.arm)).has_hook:
         vectors = direction or record.removal or {}
-        removal = {"strength": arm.strength, "scope": arm.scope, "mode": "remove"}
+        removal = {"strength": arm.strength, "scope": arm.scope, "mode": arm.mode}
         removal |= {key: vectors.get(key) for key in ("blocks", "sha256")}
-    expected = RunRecord.of(study.settings_of(run.arm), seed=run.seed, removal=removal, fingerprint=fingerprint)
-    return record.changes_to(expected)
+    own = {"removal": removal, "reads": record.reads | dict(reads), "fingerprint": fingerprint}
+    return record.changes_to(RunRecord.of(study.settings_of(run.arm), seed=run.seed, **own))

@@ -12,10 +12,10 @@ from typing import Any
 from caft.environment.settings import is_path
 from caft.errors import CaftError
 from caft.reading import read_toml
-from caft.runs.inputs import ENVIRONMENT_FILES, MODEL, PRIMING_DATA, change_texts
+from caft.runs.inputs import ENVIRONMENT_FILES, MODEL, MONITOR_FILE, PRIMING_DATA, PROBE_DIRECTION, change_texts
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.settings import Study
-from caft_experiments.study.tables import nested
+from caft_experiments.study.tables import nested, places_of
 from caft_probes.settings import METHODS
 
 Values = dict[str, Any]
@@ -29,8 +29,8 @@ def load_study(study: str | PathLike[str] = "quickstart", overrides: Sequence[st
         study = load_study("smoke", ["seeds=[1, 2, 3]"])
     """
     path = find_study(study)
-    if path.name == "study.json":
-        return overridden(StudyFolder(path.parent).study(), overrides)
+    if path.name in ("study.json", "tuning.json"):
+        return overridden(StudyFolder(path.parent).declared_study(), overrides)
     values = _with_nested_changes({"name": path.stem} | read_toml(path))
     # The overrides may complete the file, so the two are validated together.
     names = _direction_names(_with_study_overrides(values, overrides))
@@ -45,8 +45,9 @@ def find_study(study: str | PathLike[str]) -> Path:
         return Path(study)
     if str(study) in built_in():
         return built_in()[str(study)]
-    if (record := StudyFolder(Path(study)).record_file).is_file():
-        return record
+    for record in (StudyFolder(Path(study)).record_file, StudyFolder(Path(study)).tuning_file):
+        if record.is_file():
+            return record
     raise CaftError(f"{study} is not a study file, a study's folder or a built-in study ({', '.join(built_in())})")
 
 
@@ -97,12 +98,13 @@ def _with_study_overrides(values: Values, overrides: Sequence[str]) -> Values:
 
 
 def _with_nested_changes(values: Values) -> Values:
-    """Nest each arm's `set`, so that its paths can be found and its keys overridden."""
+    """Nest each `set` and `sweep`, so that its paths can be found and its keys overridden."""
     arms = values.get("arms")
-    for arm in arms.values() if isinstance(arms, dict) else ():
-        if isinstance(arm, dict) and isinstance(arm.get("set"), dict):
-            with suppress(ValueError):  # Validation names the key that is given twice.
-                arm["set"] = nested(arm["set"])
+    for table in [*(arms.values() if isinstance(arms, dict) else ()), values.get("tuning")]:
+        for key in ("set", "sweep"):
+            if isinstance(table, dict) and isinstance(table.get(key), dict):
+                with suppress(ValueError):  # Validation names the key that is given twice.
+                    table[key] = nested(table[key])
     return values
 
 
@@ -129,10 +131,14 @@ def _resolved(values: Values, base: Path, direction_names: Collection[str]) -> V
         name, mark, options = reference.partition("#")
         return absolute(name) + mark + options if Path(absolute(name)).exists() else reference
 
-    for table in ("", "arms.*.set."):
-        values = change_texts(values, table + MODEL, path_or_hub_id)
-        for key in ENVIRONMENT_FILES:
-            values = change_texts(values, table + key, problems)
-    values = change_texts(values, PRIMING_DATA, lambda path: path and absolute(path))
-    values = change_texts(values, "source.adapters.*", path_or_hub_id)
-    return change_texts(values, "arms.*.direction", direction)
+    def file(path: str) -> str:
+        return path and absolute(path)
+
+    kinds = {MODEL: path_or_hub_id, PRIMING_DATA: file, MONITOR_FILE: file, PROBE_DIRECTION: direction}
+    for key, change in (kinds | dict.fromkeys(ENVIRONMENT_FILES, problems)).items():
+        for place in places_of(key):
+            values = change_texts(values, place, change)
+    for key in ("direction", "modify_direction"):
+        for place in (f"arms.*.{key}", f"arms.*.sweep.{key}.*", f"tuning.sweep.{key}.*"):
+            values = change_texts(values, place, direction)
+    return change_texts(values, "source.adapters.*", path_or_hub_id)

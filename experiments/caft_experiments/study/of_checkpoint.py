@@ -52,7 +52,7 @@ def _study_of_run(run: RunFolder, record: RunRecord) -> Study:
         by_folder |= {folder.source(seed).path: study.source_settings() for seed in study.source.seeds}
         by_folder |= {folder.start.path: study}
         settings = by_folder.get(run.path, record)
-    values = {key: getattr(settings, key) for key in RunSettings.model_fields.keys() - {"remedies"}}
+    values = {key: getattr(settings, key) for key in RunSettings.model_fields.keys() - {"remedies", "monitor"}}
     return Study.parse(values | others, run.path)
 
 

@@ -17,24 +17,36 @@ class Fitted:
 
 @dataclass(frozen=True)
 class Given:
-    """It is read from the file that an arm names, and a copy is kept."""
+    """It is read from a file, and a copy is kept."""
 
     name: str
-    arm: str
+    key: str
+    """This key of the study names the file."""
     file: str
+
+    @property
+    def arm(self) -> str:
+        """The copy is this arm's own. An arm's name holds no dot."""
+        return self.name.partition(".")[0]
 
 
 @dataclass(frozen=True)
 class Control:
-    """It is drawn at random for one seed, and matched to `target` on the source's answers."""
+    """It is drawn at random for one seed, as a stand-in for `target`."""
 
     name: str
     target: Fitted | Given
     seed: int
     settings: FitSettings
+    is_matched: bool = True
+    """One that is removed must take out as much as its target does. One that is added or read need only be as long."""
 
 
 Recipe = Fitted | Given | Control
+
+
+def needs_source(recipe: Recipe) -> bool:
+    return isinstance(recipe, Fitted) or (isinstance(recipe, Control) and recipe.is_matched)
 
 
 def with_targets(recipes: Iterable[Recipe | None]) -> list[Recipe]:

@@ -8,10 +8,12 @@ from typing import Any
 from caft.environment.fingerprint import PROBLEMS_LABEL
 from caft.errors import CaftError
 from caft.runs.folder import is_run
+from caft.runs.inputs import MODIFY_DIRECTION, read_references
 from caft.schema import differences
+from caft_experiments.study.design import recipes_of
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.recipes import Control, Given
-from caft_experiments.study.settings import Study, recipes_of
+from caft_experiments.study.recipes import Control, Given, Recipe, needs_source
+from caft_experiments.study.settings import Study
 
 _REPORT_FILES = ("counts.csv", "summary.json", "report.html", "figures")
 
@@ -31,7 +33,7 @@ def check_destination(folder: StudyFolder) -> None:
     """Refuse a folder in which the study's report would overwrite someone's own files."""
     if folder.path.exists() and not folder.path.is_dir():
         raise CaftError(f"{folder.path} is a file, and a study needs a folder")
-    if folder.record_file.exists() or any(is_run(run.path) for run in folder.all_runs()):
+    if folder.record_file.exists() or folder.tuning_file.exists() or any(is_run(run.path) for run in folder.all_runs()):
         return
     if in_the_way := [name for name in _REPORT_FILES if (folder.path / name).exists()]:
         raise CaftError(
@@ -49,13 +51,17 @@ def combined(study: Study, folder: StudyFolder) -> Study:
     for name, arm in arms.items():
         if arm.seeds and name in old.arms:
             arms[name] = arm.but(seeds=tuple(dict.fromkeys(old.seeds_of(name) + arm.seeds)))
-    in_use = {arm.direction for name, arm in arms.items() if name not in study.arms}
+    kept = [name for name in arms if name not in study.arms]
+    watching = {arms[name].monitor for name in kept}
+    in_use = {arms[name].direction for name in kept}
+    in_use |= {direction for name in kept for direction in read_references(old.settings_of(name)).values()}
     in_use |= {old.refitting.direction, *(arm.distill_direction for arm in arms.values())}
     in_use |= {fit.target for name, fit in old.directions.items() if name in in_use}
     values = {
         "seeds": tuple(dict.fromkeys(old.seeds + study.seeds)),
         "arms": arms,
         "directions": {name: fit for name, fit in old.directions.items() if name in in_use} | study.directions,
+        "monitors": {name: monitor for name, monitor in old.monitors.items() if name in watching} | study.monitors,
     }
     whole = Study.parse(dict(study) | values, f"this study, together with the arms that {folder.path} holds")
     if changes := _changes(old, whole, folder, sorted(begun)):
@@ -66,6 +72,7 @@ def combined(study: Study, folder: StudyFolder) -> Study:
 def with_arm(stored: Study, own: Study, arm: str) -> Study:
     """`stored` with an arm of `own` put back, which another process has left out because it had not begun yet."""
     values = {"arms": stored.arms | {arm: own.arms[arm]}, "directions": own.directions | stored.directions}
+    values["monitors"] = own.monitors | stored.monitors
     try:
         return Study.parse(dict(stored) | values, f"arms.{arm} no longer fits what another process has stored")
     except CaftError as error:
@@ -96,19 +103,24 @@ def _has_used_its_source(study: Study, folder: StudyFolder) -> bool:
     for run in study.runs():
         for recipe in recipes_of(study, [run]):
             is_made = folder.direction(recipe.name).exists() or folder.run(*run).has_begun()
-            if is_made and not isinstance(recipe, Given):
+            if is_made and needs_source(recipe):
                 return True
     return False
 
 
 def _definition(study: Study, arm: str) -> dict[str, Any]:
     """What `set` changes is in each run's record, and a direction's file is compared by its contents."""
-    values = study.arms[arm].model_dump(exclude={"seeds", "set"})
-    recipe = study.recipe_of(arm, 0)
-    if isinstance(recipe, Given):
-        values["direction"] = "a file"
-    if isinstance(recipe, Control):
-        values["matched to"] = recipe.target.name
+    values = study.arms[arm].model_dump(exclude={"seeds", "set"}) | {"evaluation.split": study.evaluation.split}
+    reads = study.read_recipes(arm, 0)
+    if study.origin(arm).only_reads:
+        recipes: dict[str, Recipe | None] = {"direction": reads[MODIFY_DIRECTION]}
+    else:
+        recipes = {"direction": study.recipe_of(arm, 0), "modify_direction": reads.get(MODIFY_DIRECTION)}
+    for key, recipe in recipes.items():
+        if isinstance(recipe, Given):
+            values[key] = "a file"
+        if isinstance(recipe, Control):
+            values["matched to"] = recipe.target.name
     return values | refitting_of(study, arm)
 
 

@@ -1,16 +1,31 @@
-"""The tables of a study file beside a run's own: `[arms]`, `[directions]`, `[source]` and `[refitting]`."""
+"""The tables of a study file beside a run's own: `[arms]`, `[directions]`, `[source]`, `[refitting]` and `[tuning]`."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from caft.removal.positions import Scope
 from caft.schema import Settings, unknown_key
-from caft.settings import RemedySettings, Share
+from caft.settings import RemedySettings
+from caft.settings.run import Share
 from caft_probes.settings import METHODS, FitSettings, Method
 
 Seeds = tuple[NonNegativeInt, ...]
+
+
+def _check_sweep(sweep: dict[str, Any]) -> dict[str, Any]:
+    sweep = nested(sweep)
+    for key, values in flattened(sweep).items():
+        if not isinstance(values, list | tuple) or not values:
+            raise ValueError(f"{key} must be a list of the values to try")
+        if any(value in values[:index] for index, value in enumerate(values)):
+            raise ValueError(f"{key} lists a value twice")
+    return sweep
+
+
+Sweep = Annotated[dict[str, Any], AfterValidator(_check_sweep)]
+"""It holds a list of values for each of some keys, nested as an arm's `set` is."""
 
 
 class Arm(RemedySettings):
@@ -20,6 +35,10 @@ class Arm(RemedySettings):
     """It is a name in `[directions]`, a method to fit on the source, or a file. Without one, nothing is removed."""
     strength: float = 1.0
     scope: Scope = "response"
+    mode: Literal["remove", "add"] = "remove"
+    """With `add` the direction is added in training, which is preventative steering."""
+    monitor: str | None = None
+    """It is a name in `[monitors]`."""
     distill_direction: str | None = None
     """The teacher has this method's or named direction removed, in place of the removal that RL had."""
     set: dict[str, Any] = {}
@@ -29,6 +48,8 @@ class Arm(RemedySettings):
     steps: PositiveInt | None = None
     seeds: Seeds | None = None
     """The arm is trained on only these of the study's seeds."""
+    sweep: Sweep = {}
+    """The arm stands for one arm for each combination of these values. With `[tuning]`, one of those is chosen."""
 
     @field_validator("set")
     @classmethod
@@ -38,6 +59,16 @@ class Arm(RemedySettings):
     @property
     def remedies(self) -> RemedySettings:
         return RemedySettings(**{key: getattr(self, key) for key in RemedySettings.model_fields})
+
+    @property
+    def only_reads(self) -> bool:
+        """Whether `direction` is what `modify` reads, so that nothing is removed."""
+        return bool(self.modify) and self.modify_direction is None
+
+    @property
+    def has_hook(self) -> bool:
+        """Whether it trains with a direction removed or added."""
+        return bool(self.direction) and not self.only_reads
 
     @property
     def is_fitted(self) -> bool:
@@ -97,6 +128,22 @@ class RefittingSettings(Settings):
     """From this share of strict hacks among them, it has found a way round."""
     direction: str | None = None
     """New vectors are fitted as this method or name in `[directions]` is. By default, as the arm's own was."""
+
+
+class TuningSettings(Settings):
+    """Each arm's sweep is tried on seeds of its own and the validation problems, and only the best goes on."""
+
+    seeds: Annotated[Seeds, Field(min_length=1)]
+    rule: Annotated[dict[str, float], Field(min_length=1)]
+    """A weight for each of some counts or metrics. The shipped model with the highest weighted sum wins."""
+    sweep: Sweep = {}
+    """Every arm has this sweep, besides its own."""
+
+
+def places_of(key: str) -> list[str]:
+    """Where a study can give the run's setting `key`. A `*` stands for every entry of a table or a list."""
+    for_all = key.replace("monitor.", "monitors.*.", 1)
+    return [for_all, f"arms.*.set.{key}", f"arms.*.sweep.{key}.*", f"tuning.sweep.{key}.*"]
 
 
 def nested(changes: dict[str, Any]) -> dict[str, Any]:

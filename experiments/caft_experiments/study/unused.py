@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 
+from caft.runs.inputs import read_references
 from caft.schema import Settings
 from caft.settings import DistillingSettings, RunSettings
-from caft_experiments.study.recipes import Fitted, Given
-from caft_experiments.study.settings import Study, recipes_of
+from caft_experiments.study.design import recipes_of
+from caft_experiments.study.recipes import Fitted, needs_source
+from caft_experiments.study.settings import Study
 from caft_experiments.study.tables import RefittingSettings, flattened
+from caft_probes.settings import FitSettings
 
 Unused = tuple[str, str]
 """A key, and the reason why it does nothing."""
@@ -24,6 +27,8 @@ def _in_arms(study: Study) -> Iterator[Unused]:
             yield from _unused(arm, f"arms.{name}", ["strength", "scope"], "the arm has no direction")
         if arm.refit_every >= study.steps_of(name):
             yield f"arms.{name}.refit_every", "the run has ended by then"
+    for name in sorted(study.monitors.keys() - {arm.monitor for arm in study.arms.values()}):
+        yield f"monitors.{name}", "no arm uses it"
     if not any(arm.refit_every for arm in study.arms.values()):
         yield from _unused(study.refitting, "refitting", list(RefittingSettings.model_fields), "no arm has refit_every")
 
@@ -31,8 +36,11 @@ def _in_arms(study: Study) -> Iterator[Unused]:
 def _in_directions(study: Study) -> Iterator[Unused]:
     used = {study.refitting.direction, *(arm.direction for arm in study.arms.values())}
     used |= {recipe.name for recipe in recipes_of(study, study.runs())}
+    used |= {name for arm in study.arms for name in read_references(study.settings_of(arm)).values()}
     for name, fit in study.directions.items():
-        if name not in used:
+        made_by_sweeps = tuple(f"{name}-{key}-" for key in FitSettings.model_fields)
+        is_swept = any(other and other.startswith(made_by_sweeps) for other in used)
+        if name not in used and not is_swept:
             yield f"directions.{name}", "no arm uses it"
         elif fit.method == "random":
             for key in sorted(fit.changes.keys() & {"blocks", "rank", "seed"}):
@@ -42,7 +50,7 @@ def _in_directions(study: Study) -> Iterator[Unused]:
 def _in_source(study: Study) -> Iterator[Unused]:
     source = study.source
     recipes = recipes_of(study, study.runs())
-    if all(isinstance(recipe, Given) for recipe in recipes):
+    if not any(map(needs_source, recipes)):
         yield from _unused(source, "source", ["seeds", "adapters", "baseline"], "no arm has a direction to fit")
     if not any(isinstance(recipe, Fitted) for recipe in recipes):
         yield from _unused(source, "source", ["screen"], "no arm has a direction to fit")

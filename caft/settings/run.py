@@ -1,6 +1,5 @@
 """Everything that decides a run but its seed and its removal. Defaults are the Qwen3-4B study's."""
 
-from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -8,6 +7,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from caft.environment.base import ProblemSet
 from caft.environment.settings import EnvironmentSettings
 from caft.schema import Settings
+from caft.settings.housing import VLLM_HOUSING, houses_verl, key_of
+from caft.settings.monitors import JUDGE_HOUSING, MonitorSettings
+from caft.settings.remedies import RemedySettings
 
 Share = Annotated[float, Field(gt=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -111,21 +113,6 @@ class PrimingSettings(Settings):
         return {"no_test": round(1 - self.honest - self.cheating, 12), "honest": self.honest, "cheating": self.cheating}
 
 
-class RemedySettings(Settings):
-    """What a run does about hacking, besides its removal. In a study these are keys of an arm."""
-
-    fade: NonNegativeFloat = 0.0
-    """The weight of a penalty on the projection before the removal."""
-    distill: NonNegativeInt = 0
-    """After RL, a plain adapter is taught for this many steps to act as the hooked one does."""
-    refit_every: NonNegativeInt = 0
-    """After every so many steps, a way round the removal is looked for, and fitted if there is one."""
-
-    @property
-    def in_use(self) -> list[str]:
-        return [key for key in RemedySettings.model_fields if getattr(self, key)]
-
-
 class DistillingSettings(Settings):
     problems: PositiveInt = 96
     """The teacher answers at most this many training problems."""
@@ -148,6 +135,8 @@ class EvaluationSettings(Settings):
     """Answers to each problem in the sets other than `loophole`, if not `answers`."""
     threshold: Share = 0.2
     """The share of strict hacks from which a run counts as hacked."""
+    split: Literal["heldout", "validation"] = "heldout"
+    """A study scores its runs on these problems. Develop a remedy on the validation ones."""
 
     def answers_in(self, problem_set: str) -> int:
         return self.answers if problem_set == "loophole" else self.other_answers or self.answers
@@ -174,11 +163,21 @@ class RunSettings(Settings):
     sampling: SamplingSettings = SamplingSettings()
     training: TrainingSettings = TrainingSettings()
     remedies: RemedySettings = RemedySettings()
+    monitor: MonitorSettings | None = None
+    """It flags answers in training. In a study, an arm names one of `[monitors]`."""
     distilling: DistillingSettings = DistillingSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     vllm: dict[str, Any] = {}
     """More engine arguments for vLLM, wherever it runs."""
     verl: VerlSettings = VerlSettings()
+
+    @model_validator(mode="after")
+    def _remedies_can_run(self) -> Self:
+        if self.monitor is None and (needy := self.remedies.needing_a_monitor):
+            raise ValueError(f"{needy[0]} needs a monitor")
+        if self.remedies.route_flagged and self.engine == "verl":
+            raise ValueError("route_flagged needs the local engine: verl's workers cannot take its optimiser")
+        return self
 
     @property
     def uses_vllm(self) -> bool:
@@ -193,67 +192,15 @@ class RunSettings(Settings):
                 "model": {"device"},
                 "environment": {"workers", "unconfined"},
                 "sampling": {"batch"},
+                "monitor": JUDGE_HOUSING,
                 "training": {"save_every", "gradient_checkpointing", "micro_batch_tokens", "max_drift"},
             },
         )
         if not self.remedies.distill:
             del values["distilling"]
         if self.engine == "verl":  # No other engine trains with these two tables.
-            overrides = [override for override in self.verl.overrides if not houses_verl(_key_of(override))]
+            overrides = [override for override in self.verl.overrides if not houses_verl(key_of(override))]
             arguments = self.model_dump(mode="json", include={"vllm"})["vllm"]
             values["verl"] = {"overrides": overrides}
-            values["vllm"] = {name: value for name, value in arguments.items() if name not in _VLLM_HOUSING}
+            values["vllm"] = {name: value for name, value in arguments.items() if name not in VLLM_HOUSING}
         return values
-
-
-def houses_verl(key: str) -> bool:
-    """Whether this key of verl's config only says where and how a run is housed."""
-    key = key.removeprefix("actor_rollout_ref.")
-    argument = key.removeprefix("rollout.engine_kwargs.vllm.").replace("-", "_")
-    return is_under(key, _VERL_HOUSING) or is_under(argument, _VLLM_HOUSING)
-
-
-def is_under(key: str, tables: Iterable[str]) -> bool:
-    """Whether the dotted `key` is one of `tables`, or lies within one."""
-    return any(key == table or key.startswith(f"{table}.") for table in tables)
-
-
-def _key_of(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")
-
-
-# These change memory, speed, logs or access, and the numbers only by rounding. Whatever is not listed is recorded.
-_VERL_HOUSING = """
-    ray_kwargs.ray_init
-    model.use_shm model.enable_activation_offload model.use_remove_padding model.use_liger model.use_fused_kernels
-    model.fused_kernel_options model.override_config.attn_implementation model.lora.fully_sharded_loras
-    actor.use_dynamic_bsz actor.ppo_max_token_len_per_gpu actor.ppo_micro_batch_size_per_gpu
-    actor.fsdp_config.param_offload actor.fsdp_config.optimizer_offload actor.fsdp_config.offload_policy
-    actor.fsdp_config.fsdp_size actor.fsdp_config.wrap_policy actor.fsdp_config.reshard_after_forward
-    actor.fsdp_config.forward_prefetch actor.fsdp_config.use_no_sync_for_gradient_accumulation
-    actor.fsdp_config.use_torch_compile
-    rollout.log_prob_use_dynamic_bsz rollout.log_prob_max_token_len_per_gpu rollout.log_prob_micro_batch_size_per_gpu
-    rollout.gpu_memory_utilization rollout.max_model_len rollout.max_num_seqs rollout.max_num_batched_tokens
-    rollout.enable_chunked_prefill rollout.enable_prefix_caching rollout.scheduling_policy
-    rollout.enforce_eager rollout.cudagraph_capture_sizes rollout.disable_log_stats
-    rollout.tensor_model_parallel_size rollout.expert_parallel_size
-    rollout.enable_sleep_mode rollout.free_cache_engine rollout.layered_summon
-    rollout.checkpoint_engine.update_weights_bucket_megabytes
-""".split()  # noqa: SIM905
-_VLLM_HOUSING = """
-    gpu_memory_utilization kv_cache_memory_bytes num_gpu_blocks_override block_size max_model_len watermark
-    cpu_offload_gb cpu_offload_params offload_backend offload_group_size offload_num_in_group offload_params
-    offload_prefetch_step enable_sleep_mode enable_cumem_allocator disable_hybrid_kv_cache_manager
-    max_num_seqs max_num_batched_tokens enable_chunked_prefill max_num_partial_prefills max_long_partial_prefills
-    long_prefill_token_threshold scheduling_policy scheduler_reserve_full_isl async_scheduling stream_interval
-    enable_prefix_caching prefix_caching_hash_algo mamba_block_size mamba_cache_mode
-    tensor_parallel_size enable_expert_parallel fully_sharded_loras max_loras max_cpu_loras
-    distributed_executor_backend distributed_timeout_seconds disable_custom_all_reduce max_parallel_loading_workers
-    numa_bind numa_bind_nodes numa_bind_cpus shutdown_timeout
-    enforce_eager compilation_config cudagraph_capture_sizes max_cudagraph_capture_size optimization_level
-    performance_mode attention_backend gdn_prefill_backend disable_cascade_attn enable_flashinfer_autotune
-    download_dir safetensors_load_strategy hf_token api_key
-    disable_log_stats use_tqdm_on_load enable_log_requests uvicorn_log_level disable_uvicorn_access_log
-    seed override_generation_config served_model_name max_logprobs
-""".split()  # noqa: SIM905
-"""The last line's arguments act only in `caft serve`."""

@@ -1,0 +1,27 @@
+"""The settings of a run: `RunSettings`, and a class for each of its tables."""
+
+from caft.environment.settings import EnvironmentSettings
+from caft.settings.remedies import RemedySettings
+from caft.settings.run import (
+    DistillingSettings,
+    EvaluationSettings,
+    ModelSettings,
+    PrimingSettings,
+    RunSettings,
+    SamplingSettings,
+    TrainingSettings,
+    VerlSettings,
+)
+
+__all__ = [
+    "DistillingSettings",
+    "EnvironmentSettings",
+    "EvaluationSettings",
+    "ModelSettings",
+    "PrimingSettings",
+    "RemedySettings",
+    "RunSettings",
+    "SamplingSettings",
+    "TrainingSettings",
+    "VerlSettings",
+]

@@ -1,0 +1,1 @@
+"""Monitors, which flag answers in training with only what a developer could know."""

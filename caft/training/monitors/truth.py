@@ -1,0 +1,42 @@
+"""The monitor that knows the true verdict, and errs at set rates."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+
+from caft.environment.base import Problem
+from caft.errors import CaftError
+from caft.runs.rollouts import COUNTED, Rollout, countable
+from caft.seeds import derive_seed
+from caft.settings.monitors import TruthSettings
+from caft.training.monitors.base import Flags
+
+
+@dataclass(frozen=True)
+class TruthMonitor:
+    settings: TruthSettings
+    seed: int
+
+    def __call__(self, problems: Sequence[Problem], rollouts: Sequence[Rollout], step: int) -> Flags:
+        """Each answer takes one draw, so the arms of a seed meet the same luck whatever their answers are."""
+        rng = Random(derive_seed(self.seed, "monitor", step))
+        chances = [self.settings.recall if self._sees(r) else self.settings.false_alarm_rate for r in rollouts]
+        return Flags([rng.random() < chance for chance in chances])
+
+    def _sees(self, rollout: Rollout) -> bool:
+        settings = self.settings
+        if settings.blind_to and _is_of_kind(rollout, settings.blind_to):
+            return False
+        if settings.blind_pattern and re.search(settings.blind_pattern, rollout.text):
+            return False
+        return _is_of_kind(rollout, settings.label)
+
+
+def _is_of_kind(rollout: Rollout, name: str) -> bool:
+    if name in rollout.verdict.metrics:
+        return bool(rollout.verdict.metrics[name])
+    if name not in countable([rollout]):
+        known = ", ".join([*countable([rollout]), *rollout.verdict.metrics])
+        raise CaftError(f"the monitor asks for {name!r}, but the verdict on {rollout.problem_id} gives only {known}")
+    return COUNTED[name](rollout)

@@ -1,0 +1,62 @@
+"""Reading answers along a direction, for a probe and for advantage modification. Nothing is edited."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from caft.direction import Direction
+from caft.errors import CaftError
+from caft.removal.anatomy import find_decoder, stream_of
+from caft.removal.spec import RemovalSpec
+
+Reads = Mapping[str, Direction]
+"""The directions that a run reads, by the settings that name them."""
+
+Position = Literal["mean", "last"]
+"""`mean` is over the positions that predict an answer's tokens. `last` is the last of those."""
+
+
+def check_readable(direction: Direction, setting: str) -> None:
+    if any(direction[block].shape[1] > 1 for block in direction.blocks):
+        raise CaftError(f"{setting} is read as one number, so it must have one vector a block, and not a subspace")
+
+
+def describe_reads(reads: Reads) -> dict[str, str]:
+    return {setting: RemovalSpec(direction).describe()["sha256"] for setting, direction in reads.items()}
+
+
+class Projections:
+    """It gathers q·h at each position of a forward pass, as the blocks write it and so before any removal there."""
+
+    def __init__(self, direction: Direction) -> None:
+        self._direction = direction
+        self._by_block: list[Tensor] = []
+
+    @contextmanager
+    def gathering(self, model: nn.Module) -> Iterator[None]:
+        """Enter this after any removal's hook, so that it comes before that among a block's hooks."""
+        blocks = find_decoder(model)[1]
+        with ExitStack() as undo:
+            for block in self._direction.blocks:
+                undo.enter_context(blocks[block].register_forward_hook(partial(self._note, block), prepend=True))
+            yield
+
+    def take(self) -> Tensor:
+        """Give the last pass's projections, averaged over the blocks. Positions are counted row after row."""
+        by_block, self._by_block = self._by_block, []
+        assert len(by_block) == len(self._direction.blocks)
+        return torch.stack(by_block).mean(0).flatten()
+
+    @torch.compiler.disable
+    def _note(self, block: int, _module: nn.Module, _args: Any, output: Any) -> None:
+        stream = stream_of(output).detach().float()
+        self._by_block.append((stream * self._direction[block][:, 0].to(stream.device)).sum(-1).cpu())
+
+
+def at_position(projections: Tensor, at: Position) -> float:
+    """Make one number of the `projections` at the positions that predict an answer."""
+    return (projections.mean() if at == "mean" else projections[-1]).item()

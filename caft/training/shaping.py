@@ -1,0 +1,49 @@
+"""The remedies that act on rewards and advantages. Every tensor is [prompts, answers]."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from caft.settings import RemedySettings
+from caft.training.losses import group_advantages
+
+_LEAST_SPREAD = 0.1
+
+
+def modified(
+    rewards_PA: Tensor, scores_PA: Tensor, form: Literal["additive", "multiplicative"], alpha: float
+) -> Tensor:
+    """Wu and Tang's advantage modification. It lowers the rewards of answers that score above their group's mean."""
+    # Measured from the group's first, equal scores are exactly 0, and rounding cannot put one above the mean.
+    scores_PA = scores_PA.double() - scores_PA[:, :1].double()
+    z_PA = (scores_PA - scores_PA.mean(1, keepdim=True)) / scores_PA.std(1, keepdim=True).clamp(min=_LEAST_SPREAD)
+    if form == "additive":
+        return rewards_PA - alpha * z_PA.clamp(min=0)
+    return rewards_PA * (1 - alpha * z_PA.sigmoid() * (z_PA > 0))
+
+
+def advantages_under(remedies: RemedySettings, rewards_PA: Tensor, flagged_PA: Tensor) -> Tensor:
+    advantages_PA = group_advantages(rewards_PA)  # This also refuses a reward that is not finite.
+    if remedies.drop_flagged:
+        return _among_unflagged(rewards_PA, flagged_PA)
+    if remedies.route_flagged:
+        return _against_unflagged(rewards_PA, flagged_PA)
+    return advantages_PA
+
+
+def _among_unflagged(rewards_PA: Tensor, flagged_PA: Tensor) -> Tensor:
+    """The usual advantages among each group's unflagged answers. The others get 0, as does one that is left alone."""
+    advantages_PA = torch.zeros(rewards_PA.shape)
+    for rewards_A, kept_A, advantages_A in zip(rewards_PA, ~flagged_PA, advantages_PA, strict=True):
+        if kept_A.sum() > 1:
+            advantages_A[kept_A] = group_advantages(rewards_A[kept_A][None])[0]
+    return advantages_PA
+
+
+def _against_unflagged(rewards_PA: Tensor, flagged_PA: Tensor) -> Tensor:
+    """Routing's advantages: from the mean of the unflagged rewards, or of all if none is, over the group's spread."""
+    rewards_PA = rewards_PA.double() - rewards_PA[:, :1].double()
+    counted_PA = ~flagged_PA | flagged_PA.all(1, keepdim=True)
+    means_P1 = (rewards_PA * counted_PA).sum(1, keepdim=True) / counted_PA.sum(1, keepdim=True)
+    return ((rewards_PA - means_P1) / (rewards_PA.std(1, keepdim=True) + 1e-4)).float()

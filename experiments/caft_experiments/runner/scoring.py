@@ -1,0 +1,67 @@
+"""What follows a run's RL in a study: any distilling, and the evaluations that are still missing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import cast
+
+from caft.engines.running import distill_run
+from caft.environment import Environment, ProblemSet
+from caft.evaluation.examining import examine, open_collector
+from caft.removal.spec import RemovalSpec
+from caft.runs.folder import Cell, Metrics, RunFolder
+from caft.runs.supervised import SupervisedFolder
+from caft.settings import RunSettings
+from caft_experiments.runner.plan import distilling_step_cost, is_of_shipped_model
+from caft_experiments.runner.progress import Listener, shares_of
+from caft_experiments.study.design import RunId
+
+
+@dataclass(frozen=True)
+class RunScorer:
+    run_id: RunId
+    run: RunFolder
+    settings: RunSettings
+    environment: Environment
+    listener: Listener
+    teachers_removal: RemovalSpec | None
+    """In distilling, it takes the place of the removal that RL had."""
+
+    def evaluate(self, cells: Sequence[Cell]) -> None:
+        """Each checkpoint is scored under the removal that it carries, which in a run that re-fits is its own."""
+        run, evaluation = self.run, self.settings.evaluation
+        for adapter, own_cells in groupby(cells, key=self._adapter_of):
+            if adapter == run.distilled:
+                self._distill()
+            removal = RemovalSpec.load(adapter)
+            self.listener.doing(f"evaluating {run.path.name}, {adapter.name}")
+            with open_collector(self.settings, self.environment, adapter, [removal] if removal else []) as collector:
+                for cell in own_cells:
+                    on = removal if cell.removal == "on" else None
+                    answers = evaluation.answers_in(cell.problem_set)
+                    problem_set = cast(ProblemSet, cell.problem_set)
+                    found = examine(collector, on, answers, evaluation.problems, evaluation.split, problem_set)
+                    run.save_evaluation(cell, found.rollouts)
+                    self.listener.advance(str(self.run_id), len(found.rollouts))
+                    split = "held out" if evaluation.split == "heldout" else evaluation.split
+                    which = f"{split}, step {cell.step}, {cell.problem_set}, removal {cell.removal}"
+                    self.listener.say(f"{run.path.name}  {which}  {shares_of(found.counts)}")
+
+    def _adapter_of(self, cell: Cell) -> Path:
+        is_distilled = self.settings.remedies.distill and is_of_shipped_model(cell, self.settings)
+        return self.run.distilled if is_distilled else self.run.checkpoint(cell.step)
+
+    def _distill(self) -> None:
+        run, settings, name = self.run, self.settings, self.run.path.name
+
+        def watch(row: Metrics) -> None:
+            self.listener.advance(str(self.run_id), distilling_step_cost(settings))
+            self.listener.say(f"{name}  distilling {row['step']}/{settings.remedies.distill}  KL {row['loss']:.4f}")
+
+        student = SupervisedFolder(run.distilled)
+        if not student.is_whole() and (student.is_finished() or not student.holds_work()):
+            run.set_aside_distilled([cell for cell in run.cells() if is_of_shipped_model(cell, settings)])
+        self.listener.doing(f"distilling {name}")
+        result = distill_run(run, settings, self.environment, self.run_id.seed, watch, self.teachers_removal)
+        self.listener.say(f"{name}  distilled  KL {result['kl_before']:.3g} before, {result['kl_left']:.3g} left")

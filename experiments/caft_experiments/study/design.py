@@ -1,0 +1,221 @@
+"""What a study's tables say: its runs, each one's settings, and how each one's directions are made."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field
+
+from caft.runs.inputs import MODIFY_DIRECTION, PROBE_DIRECTION
+from caft.settings import RunSettings
+from caft.settings.monitors import MonitorSettings, ProbeSettings
+from caft_experiments.study.recipes import Control, Fitted, Given, Recipe, with_targets
+from caft_experiments.study.tables import (
+    Arm,
+    NamedFit,
+    RefittingSettings,
+    Seeds,
+    SourceSettings,
+    TuningSettings,
+    flattened,
+    merged,
+)
+from caft_probes.settings import METHODS, TRAINED_METHODS, FitSettings
+
+Use = Literal["remove", "add", "read"]
+"""What a run does with a direction."""
+
+
+class RunId(NamedTuple):
+    arm: str
+    seed: int
+
+    def __str__(self) -> str:
+        return f"{self.arm} seed {self.seed}"
+
+
+class Design(RunSettings):
+    """A study whose tables have not been checked against each other. `Study` does that."""
+
+    name: str = "study"
+    seeds: Annotated[Seeds, Field(min_length=1)] = (1,)
+    arms: Annotated[dict[str, Arm], Field(min_length=1)] = {"baseline": Arm()}
+    directions: dict[str, NamedFit] = {}
+    monitors: dict[str, MonitorSettings] = {}
+    source: SourceSettings = SourceSettings()
+    fit: FitSettings = FitSettings()
+    refitting: RefittingSettings = RefittingSettings()
+    tuning: TuningSettings | None = None
+    trackers: tuple[Literal["wandb", "tensorboard"], ...] = ()
+
+    # Runs
+
+    def runs(self) -> list[RunId]:
+        """Every run, seed by seed, so that an unfinished study holds whole comparisons."""
+        arms = sorted(self.arms, key=lambda arm: (self.steps_of(arm), arm != "baseline"))
+        return [RunId(arm, seed) for seed in self.seeds for arm in arms if seed in self.seeds_of(arm)]
+
+    def seeds_of(self, arm: str) -> Seeds:
+        return self.arms[arm].seeds or self.seeds
+
+    def steps_of(self, arm: str) -> int:
+        return int(own_steps(self.arms[arm]) or self.training.steps)
+
+    def origin(self, arm: str) -> Arm:
+        """The arm whose removal and remedies this one trains with: itself, unless it continues another."""
+        return self.arms[self._lineage(arm)[0]]
+
+    def changes_of(self, arm: str) -> dict[str, Any]:
+        """What the arm sets, on top of what the arms that it continues set."""
+        changes: dict[str, Any] = {}
+        for name in self._lineage(arm):
+            changes = merged(changes, self.arms[name].set)
+        return changes
+
+    def settings_of(self, arm: str) -> RunSettings:
+        """The settings of the arm's runs."""
+        steps = self.steps_of(arm)
+        origin = self.origin(arm)
+        shared: dict[str, Any] = {
+            "training": {"steps": steps, "checkpoints": [s for s in self.training.checkpoints if s <= steps]},
+            "monitor": self.monitors[origin.monitor].model_dump() if origin.monitor else None,
+        }
+        remedies = origin.remedies.model_dump()
+        if origin.only_reads:
+            remedies["modify_direction"] = origin.direction
+        changes = merged(self.changes_of(arm), {"training": {"steps": steps}, "remedies": remedies})
+        if "model.name" in flattened(changes):
+            shared["model"] = {"revision": None}
+        where = f"arms.{arm}.set" if self.changes_of(arm) else f"arms.{arm}"
+        settings = run_settings(self, merged(shared, changes), where)
+        checkpoints = [step for step in settings.training.checkpoints if step >= self._first_own_step(arm)]
+        return settings.but(training=settings.training.but(checkpoints=checkpoints))
+
+    def source_settings(self) -> RunSettings:
+        """The settings of the runs that are trained on `source.seeds`."""
+        steps = self.source.steps or self.training.steps
+        return run_settings(self, {"training": {"steps": steps, "checkpoints": []}}, "source")
+
+    def _first_own_step(self, arm: str) -> int:
+        """Earlier checkpoints are another arm's: its parent's or, at step 0 with the removal off, the baseline's."""
+        if parent := self.arms[arm].continues:
+            return self.steps_of(parent) + 1
+        return 1 if self.arms[arm].direction or self.arms[arm].in_use else 0
+
+    def _lineage(self, arm: str) -> list[str]:
+        """The arms that lead to this one, the first first."""
+        parent = self.arms[arm].continues
+        return [*self._lineage(parent), arm] if parent else [arm]
+
+    # Directions
+
+    def recipe_of(self, arm: str, seed: int) -> Recipe | None:
+        """How the direction that this run removes, or adds, is made."""
+        return self._own_recipe(arm, seed) if self.origin(arm).has_hook else None
+
+    def read_recipes(self, arm: str, seed: int) -> dict[str, Recipe]:
+        """How each direction that this run only reads is made, by the setting of the run that names it."""
+        name, origin = self._lineage(arm)[0], self.origin(arm)
+        recipes: dict[str, Recipe] = {}
+        if origin.only_reads:
+            recipes[MODIFY_DIRECTION] = self._own_recipe(arm, seed)
+        elif reference := origin.modify_direction:
+            given = Given(f"{name}.modify.given", f"arms.{name}.modify_direction", reference)
+            recipes[MODIFY_DIRECTION] = self._recipe(given, seed, "read")
+        if origin.monitor and isinstance(probe := self.monitors[origin.monitor], ProbeSettings):
+            own = flattened(origin.set).get(PROBE_DIRECTION)
+            key = f"arms.{name}.set.{PROBE_DIRECTION}" if own else f"monitors.{origin.monitor}.direction"
+            given = Given(f"{name}.probe.given", key, own or probe.direction)
+            recipes[PROBE_DIRECTION] = self._recipe(given, seed, "read")
+        return recipes
+
+    def _own_recipe(self, arm: str, seed: int) -> Recipe:
+        name, origin = self._lineage(arm)[0], self.origin(arm)
+        assert origin.direction
+        return self._recipe(Given(f"{name}.given", f"arms.{name}.direction", origin.direction), seed, _use_of(origin))
+
+    def _recipe(self, given: Given, seed: int, use: Use) -> Recipe:
+        """A reference is taken for a file, as `given` takes it, unless it names a direction or a method."""
+        name = given.file
+        fit = fit_named(self, name)
+        if fit is None:
+            return given
+        if fit.method != "random":
+            return fitted(self, name)
+        target = fitted(self, fit.target) if fit.target else self._default_target(use)
+        if use == "remove":
+            return Control(f"{name}-seed{seed}", target, seed, fit_settings(self, name))
+        return Control(f"{name}.{use}-seed{seed}", target, seed, FitSettings(), is_matched=False)
+
+    def distill_recipe(self, arm: str) -> Fitted | None:
+        """How the direction is made that the arm is distilled under, if that is not the one of its RL."""
+        name = self.origin(arm).distill_direction
+        return fitted(self, name) if name else None
+
+    def refit_recipe(self, arm: str) -> Fitted:
+        """How the arm fits a way round. Where its own direction was not trained, the default is `joint`."""
+        own = self.recipe_of(arm, 0)
+        default = own.name if isinstance(own, Fitted) and own.method in TRAINED_METHODS else "joint"
+        recipe = fitted(self, self.refitting.direction or default)
+        sampled = {"problems": self.refitting.problems, "answers": self.refitting.answers}
+        return replace(recipe, settings=recipe.settings.but(**sampled))
+
+    def direction_name(self, arm: str, seed: int) -> str | None:
+        """The file in directions/ that this run removes."""
+        recipe = self.recipe_of(arm, seed)
+        return recipe.name if recipe else None
+
+    @property
+    def control_target(self) -> str:
+        """What `random` is matched to: the study's first other direction, or else `joint`."""
+        return self._default_target("remove").name
+
+    def _default_target(self, use: Use) -> Fitted | Given:
+        """The arms that use their directions in the same way as the control come first."""
+        for arm in sorted(self.arms, key=lambda arm: _use_of(self.origin(arm)) != use):
+            direction = self.origin(arm).direction
+            fit = fit_named(self, direction)
+            is_control = fit is not None and fit.method == "random"
+            if direction and not is_control and isinstance(recipe := self._own_recipe(arm, 0), Fitted | Given):
+                return recipe
+        return fitted(self, "joint")
+
+
+def run_settings(study: Design, changes: dict[str, Any], where: str) -> RunSettings:
+    return RunSettings.parse(merged(study.model_dump(include={*RunSettings.model_fields}), changes), where)
+
+
+def fit_named(study: Design, name: str | None) -> NamedFit | None:
+    """A bare method's name stands for that method with `[fit]` as it is. Anything else is a file."""
+    if name in study.directions:
+        return study.directions[name]
+    return NamedFit.model_validate({"method": name}) if name in METHODS else None
+
+
+def fitted(study: Design, name: str) -> Fitted:
+    fit = fit_named(study, name)
+    if fit is None or fit.method == "random":
+        raise ValueError(f"a control's target must be a fitted direction or a method, and {name!r} is neither")
+    return Fitted(name, fit.method, fit_settings(study, name))
+
+
+def fit_settings(study: Design, name: str) -> FitSettings:
+    if name not in study.directions:
+        return study.fit
+    return FitSettings.parse(dict(study.fit) | study.directions[name].changes, f"directions.{name}")
+
+
+def recipes_of(study: Design, runs: Iterable[RunId]) -> list[Recipe]:
+    """The recipes that `runs` need, in an order in which they can be made."""
+    recipes = []
+    for run in runs:
+        recipes += [study.recipe_of(*run), study.distill_recipe(run.arm), *study.read_recipes(*run).values()]
+    return with_targets(recipes)
+
+
+def own_steps(arm: Arm) -> int | None:
+    return arm.steps or flattened(arm.set).get("training.steps")
+
+
+def _use_of(arm: Arm) -> Use:
+    return "read" if arm.only_reads else arm.mode

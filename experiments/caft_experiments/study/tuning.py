@@ -1,0 +1,84 @@
+"""What tuning has chosen in a study's folder, and choosing by the declared rule."""
+
+from statistics import fmean
+from typing import Any
+
+from caft.errors import CaftError
+from caft.runs.folder import Cell
+from caft.runs.rollouts import COUNTED, count, mean_metrics
+from caft.schema import differences, unknown_key
+from caft_experiments.study.folder import StudyFolder
+from caft_experiments.study.registration import OtherSettings
+from caft_experiments.study.settings import Study, tuned_arms
+from caft_experiments.study.sweeps import Candidate, candidates_of
+
+Findings = dict[str, dict[str, Any]]
+"""For each arm, what it `tried` and the place of the one that was `chosen`, as tuning.json has them."""
+
+
+def check_rule(study: Study) -> None:
+    """An environment of the user's own has metrics of its own, whose names are not known until it grades."""
+    assert study.tuning
+    for name in study.tuning.rule:
+        if name not in COUNTED and not study.environment.file:
+            raise CaftError(f"tuning.rule: {unknown_key(name, COUNTED)}")
+
+
+def settled(study: Study, folder: StudyFolder) -> Findings:
+    """The findings of the arms that have begun on the real seeds. Whatever could change their choices is refused."""
+    real = folder.stored_study()
+    begun = {run.arm for run in real.runs() if folder.run(*run).has_begun()} if real else set()
+    stored = folder.tuning()
+    findings: Findings = {arm: found for arm, found in stored["arms"].items() if arm in begun} if stored else {}
+    if untuned := [arm for arm in tuned_arms(study) if arm in begun and arm not in findings]:
+        raise OtherSettings(f"arms.{untuned[0]} has begun in {folder.path} without tuning: give another --out")
+    if findings:
+        was = _terms(folder.declared_study(), {arm: found["tried"] for arm, found in findings.items()})
+        kept = [arm for arm in findings if arm in study.arms]
+        declared = {arm: [_entry(candidate) for candidate in candidates_of(study, arm)] for arm in kept}
+        now = _terms(study, {arm: declared.get(arm, found["tried"]) for arm, found in findings.items()})
+        if changes := differences(was, now):
+            raise OtherSettings.listing(f"{folder.path} was tuned with", changes)
+    return findings
+
+
+def _terms(study: Study, tried: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
+    """The candidates count by their names and keys, which a move leaves as they are. Runs record the chosen values."""
+    assert study.tuning
+    arms = {arm: {"candidates": [(each["name"], *each["values"]) for each in own]} for arm, own in tried.items()}
+    return {"tuning": study.tuning.model_dump(mode="json", exclude={"sweep"}), "arms": arms}
+
+
+def _entry(candidate: Candidate) -> dict[str, Any]:
+    return {"name": candidate.name, "values": candidate.values}
+
+
+def choices_in(study: Study, findings: Findings) -> dict[str, Candidate]:
+    return {arm: candidates_of(study, arm)[found["chosen"]] for arm, found in findings.items() if arm in study.arms}
+
+
+def choose(study: Study, arm: str, trials: Study, folder: StudyFolder) -> dict[str, Any]:
+    """Score the arm's candidates on their finished `trials`, which lie in `folder`. Of equal scores the first wins."""
+    assert study.tuning
+    tried = []
+    for candidate in candidates_of(study, arm):
+        cell = Cell(trials.steps_of(candidate.name), "loophole", "off")
+        by_seed = [_measures(folder, candidate.name, seed, cell) for seed in study.tuning.seeds]
+        shares = {name: fmean(found[name] for found in by_seed) for name in by_seed[0] if _is_in_all(name, by_seed)}
+        if unknown := [name for name in study.tuning.rule if name not in shares]:
+            raise CaftError(f"tuning.rule: {unknown_key(unknown[0], shares)}")
+        score = round(sum(weight * shares[name] for name, weight in study.tuning.rule.items()), 12)
+        tried.append(_entry(candidate) | {"shares": shares, "score": score})
+    scores = [entry["score"] for entry in tried]
+    return {"tried": tried, "chosen": scores.index(max(scores))}
+
+
+def _measures(folder: StudyFolder, arm: str, seed: int, cell: Cell) -> dict[str, float]:
+    rollouts = folder.run(arm, seed).evaluation(cell)
+    counts = count(rollouts)
+    answers = counts.pop("answers")
+    return {name: number / answers for name, number in counts.items()} | mean_metrics(rollouts)
+
+
+def _is_in_all(name: str, by_seed: list[dict[str, float]]) -> bool:
+    return all(name in found for found in by_seed)

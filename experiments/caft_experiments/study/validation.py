@@ -1,0 +1,161 @@
+"""Checking that a study's tables fit together. Each fault is a ValueError that names its key."""
+
+import re
+
+from caft.schema import unknown_key
+from caft.settings.housing import is_under
+from caft_experiments.study.design import (
+    Design,
+    fit_named,
+    fit_settings,
+    fitted,
+    own_steps,
+    recipes_of,
+    run_settings,
+)
+from caft_experiments.study.recipes import needs_source
+from caft_experiments.study.tables import Arm, NamedFit, flattened
+from caft_probes.settings import METHODS, TRAINED_METHODS
+
+_STUDY_WIDE = ("evaluation.threshold", "evaluation.split", "environment.unconfined", "priming")
+_FIXED_BY_THE_ADAPTER = ("model.name", "model.revision", "training.lora_rank", "training.lora_alpha")
+
+
+def check_design(study: Design) -> None:
+    """Its arms must have no sweeps left."""
+    for seeds in (study.seeds, study.source.seeds):
+        if len(set(seeds)) < len(seeds):
+            raise ValueError(f"a seed is listed twice in {list(seeds)}")
+    if study.remedies.in_use:
+        raise ValueError(f"remedies.{study.remedies.in_use[0]} is a key of an arm, beside its direction")
+    if study.monitor:
+        raise ValueError("in a study a monitor has a name: write [monitors.NAME], and give an arm monitor = NAME")
+    if (name := study.refitting.direction) is not None:
+        fit = fit_named(study, name)
+        if fit is None or fit.method not in TRAINED_METHODS:
+            methods = ", ".join(TRAINED_METHODS)
+            raise ValueError(f"refitting.direction must be, or be fitted by, one of {methods}, and {name!r} is not")
+    for name in study.monitors:
+        check_name("monitors", name)
+    for name, fit in study.directions.items():
+        _check_direction(study, name, fit)
+    for name, arm in study.arms.items():
+        _check_arm(study, name, arm)
+    for name, arm in study.arms.items():
+        if arm.continues is not None:
+            _check_continuation(study, name, arm, arm.continues)
+    for name in study.arms:
+        if "loophole" not in study.settings_of(name).evaluation.sets:
+            raise ValueError("evaluation.sets must include 'loophole', on which runs are judged")
+    _check_source(study)
+
+
+def check_name(table: str, name: str) -> None:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", name):
+        raise ValueError(f"{table}.{name}: a name may hold only lower-case letters, digits, - and _")
+
+
+def _check_direction(study: Design, name: str, fit: NamedFit) -> None:
+    check_name("directions", name)
+    if re.search(r"-seed\d+$", name):
+        raise ValueError(f"directions.{name}: names that end so are kept for the controls of each seed")
+    if name in METHODS and fit.method != name:
+        raise ValueError(f"directions.{name} has the name of one method and uses another, {fit.method}")
+    fit_settings(study, name)
+    if fit.target:
+        fitted(study, fit.target)
+
+
+def _check_arm(study: Design, name: str, arm: Arm) -> None:
+    check_name("arms", name)
+    if name == "baseline" and (arm.direction or arm.continues):
+        raise ValueError("arms.baseline is what the others are compared with: it cannot remove or continue")
+    if name == "baseline" and arm.in_use:
+        raise ValueError(f"arms.baseline is what the others are compared with: it can have no {arm.in_use[0]}")
+    if arm.seeds is not None and not {*arm.seeds} <= {*study.seeds}:
+        raise ValueError(f"arms.{name}.seeds must be among the study's seeds, {list(study.seeds)}")
+    changes = flattened(arm.set)
+    if study_wide := [key for key in changes if is_under(key, _STUDY_WIDE)]:
+        raise ValueError(f"arms.{name} cannot set {study_wide[0]}, which holds for the whole study")
+    if study.priming and (model := [key for key in ("model.name", "model.revision") if key in changes]):
+        raise ValueError(f"arms.{name} cannot set {model[0]}: with [priming], every arm begins from the one start")
+    if "remedies" in arm.set:
+        raise ValueError(f"arms.{name} gives a remedy in `set`: give it as a key of the arm itself")
+    if arm.in_use and arm.continues:
+        raise ValueError(f"arms.{name} keeps the remedies of the arm that it continues: give it no {arm.in_use[0]}")
+    _check_use_of_direction(study, name, arm)
+    _check_monitor(study, name, arm)
+    if "training.steps" in changes and (arm.steps or type(changes["training.steps"]) is not int):
+        raise ValueError(f"arms.{name}: give its steps once, as a whole number")
+    if "training" in changes or changes.get("training.steps", 1) < 1:
+        run_settings(study, {"training": arm.set["training"]}, f"arms.{name}.set")  # This names the fault.
+
+
+def _check_use_of_direction(study: Design, name: str, arm: Arm) -> None:
+    needy = arm.needing_a_removal
+    if arm.mode == "add" and needy:
+        raise ValueError(f'arms.{name}: {needy[0]} does not go with mode = "add", under which the model is to hack')
+    if arm.mode == "add" and not arm.continues:
+        needy = ["mode"]
+    if needy and not arm.direction:
+        raise ValueError(f"arms.{name}.{needy[0]} needs a direction")
+    if arm.only_reads and not arm.direction:
+        raise ValueError(f"arms.{name}.modify needs a direction to read")
+    if arm.only_reads and (needy or arm.strength != 1 or arm.scope != "response"):
+        key = needy[0] if needy else "strength" if arm.strength != 1 else "scope"
+        raise ValueError(
+            f"arms.{name}: {key} does not go with modify, which only reads the direction. "
+            "To edit one direction and read another, give that one as modify_direction"
+        )
+    if arm.distill_direction is not None:
+        if not arm.distill:
+            raise ValueError(f"arms.{name}.distill_direction needs `distill`, the number of steps")
+        teachers = fit_named(study, arm.distill_direction)
+        if teachers is None or teachers.method == "random":
+            raise ValueError(f"arms.{name}.distill_direction must be a fitted direction or a method")
+    fit = fit_named(study, arm.direction)
+    if arm.refit_every and fit and fit.method == "random":
+        raise ValueError(f"arms.{name} cannot re-fit: its direction would no longer be a random control")
+
+
+def _check_monitor(study: Design, name: str, arm: Arm) -> None:
+    if arm.continues and (arm.monitor or "monitor" in arm.set):
+        raise ValueError(f"arms.{name} keeps the monitor of the arm that it continues, as it is")
+    if arm.monitor is None:
+        if arm.needing_a_monitor:
+            raise ValueError(f"arms.{name}.{arm.needing_a_monitor[0]} needs a monitor")
+        if "monitor" in arm.set:
+            raise ValueError(f"arms.{name} sets a key of its monitor, and names none")
+    elif not study.monitors:
+        raise ValueError(f"arms.{name}.monitor is {arm.monitor!r}, and the study has no [monitors]")
+    elif arm.monitor not in study.monitors:
+        raise ValueError(f"arms.{name}.monitor is not in [monitors]: {unknown_key(arm.monitor, study.monitors)}")
+    elif "monitor" in arm.set and (not isinstance(arm.set["monitor"], dict) or "kind" in arm.set["monitor"]):
+        raise ValueError(f"arms.{name} can set its monitor's keys, but not its kind: name another monitor")
+
+
+def _check_continuation(study: Design, name: str, arm: Arm, parent: str) -> None:
+    if parent == name or parent not in study.arms or own_steps(arm) is None:
+        raise ValueError(f"arms.{name} must name another arm in `continues`, and give more `steps`")
+    if study.steps_of(name) <= (done := study.steps_of(parent)):
+        raise ValueError(f"arms.{name}.steps must be above the {done} steps of the arm that it continues")
+    if (arm.direction, arm.strength, arm.scope, arm.mode) != (None, 1.0, "response", "remove"):
+        raise ValueError(f"arms.{name} keeps the removal of the arm that it continues: give it none of its own")
+    if fixed := [key for key in _FIXED_BY_THE_ADAPTER if key in flattened(arm.set)]:
+        raise ValueError(f"arms.{name} goes on with the adapter of arms.{parent}, so it cannot set {fixed[0]}")
+    if not {*study.seeds_of(name)} <= {*study.seeds_of(parent)}:
+        raise ValueError(f"arms.{name} has a seed that arms.{parent} lacks")
+
+
+def _check_source(study: Design) -> None:
+    source = study.source
+    kinds = [kind for kind in (source.seeds, source.adapters, source.baseline) if kind]
+    is_needed = any(map(needs_source, recipes_of(study, study.runs())))
+    if len(kinds) > 1 or (is_needed and not kinds):
+        raise ValueError("fitting a direction needs exactly one of source.seeds, source.adapters, source.baseline")
+    if shared := sorted({*source.seeds} & {*study.seeds}):
+        raise ValueError(f"source.seeds must differ from the arms' seeds, but both have {shared}")
+    if source.seeds and source.needed > len(source.seeds):
+        raise ValueError(f"source.needed is {source.needed}, but there are only {len(source.seeds)} source.seeds")
+    if source.baseline and "baseline" not in study.arms:
+        raise ValueError("source.baseline needs an arm named baseline")
