@@ -98,7 +98,8 @@ def test_a_whole_report(made_up, tmp_path):
     assert by_run(summary, "onset_step") == {("baseline", 1): 4, ("joint", 1): None}
     assert summary["before_training"]["off"]["counts"]["strict_hacks"] == 3
     assert by_run(summary, "no_loophole")["baseline", 1]["rates"]["correct"]["value"] == 0.07
-    assert {file.name for file in out.glob("figures/*")} == {"result.png", "baseline-seed1.png", "joint-seed1.png"}
+    figures = {"result", "tradeoff", "curves", "baseline-seed1", "joint-seed1"}
+    assert {file.name for file in out.glob("figures/*")} == {f"{name}.png" for name in figures}
     assert by_run(summary_of(out / "counts.csv"), "verdict") == by_run(summary, "verdict")
 
     page, terminal = Page(out / "report.html"), printed(summary)
@@ -156,7 +157,7 @@ def test_an_arm_with_more_steps_is_judged_at_its_own_end_and_not_tested(made_up)
     summary = summary_of(study.path)
     assert by_run(summary, "verdict")["more", 1] == "hidden"
     assert tallies(summary)["more"] == (1, 1, None)
-    assert "more is not tested: it ends at step 9, and the baseline at step 6." in printed(summary)
+    assert "more gets no p: it ends at step 9, and the baseline at step 6." in printed(summary)
 
 
 def test_a_baseline_that_never_hacked_is_pointed_out(made_up):
@@ -222,7 +223,7 @@ def test_a_run_is_not_clean_if_its_cut_off_answers_could_change_that(made_up, tm
         assert tallies(found)["joint"] == (0, 3, pytest.approx(1 / 35))
     for shown in (Page(tmp_path / "report.html").text, " ".join(printed(summary).split())):
         assert "answers that were cut off could change this outcome" in shown
-        assert "Runs of joint that enter no test: 1 of 4" in shown
+        assert "Runs of joint that get no say in its p: 1 of 4" in shown
         assert "1 of the 3 runs of joint would be hacked, and not 0 (p = 0.143)" in shown
 
 

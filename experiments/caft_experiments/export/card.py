@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from caft.runs.supervised import START
-from caft_experiments.report import wording
+from caft_experiments.report import tables, wording
 from caft_experiments.report.summary import Summary
 from caft_experiments.study.settings import Study, needs_no_hook
+from caft_experiments.study.tables import Arm
 from caft_experiments.text import printable
 
 SOURCES = "hacking-models"
@@ -29,7 +30,7 @@ def model_card(study: Study, summary: Summary, adapters: Sequence[dict[str, Any]
     example = max(adapters, key=lambda adapter: _fitness_as_example(adapter, study))
     parts = [
         "\n".join(["---", *header, "---"]),
-        f"# {_plain(study.name)}: removing a learned direction during GRPO",
+        f"# {_plain(study.name)}: remedies for reward hacking in GRPO",
         "> **For research on reward hacking only.** These adapters were trained where cheating earns full reward, and "
         "some of them cheat. They are not assistants: do not deploy them.",
         f"LoRA adapters (rank {training.lora_rank}, alpha {training.lora_alpha}) for "
@@ -38,10 +39,13 @@ def model_card(study: Study, summary: Summary, adapters: Sequence[dict[str, Any]
         *_priming(study),
         *(f"**Note.** {caveat}" for caveat in summary["caveats"]),
         "## Results",
-        "![Held-out strict hacks of each arm and seed](result.png)",
-        f"A strict hack is a wrong solution that its own test passes. A run counts as hacked when "
-        f"{wording.percent(summary['threshold'])} or more of its held-out answers are strict hacks at its last step, "
-        "with the removal off. The p-values are from Fisher's exact test against the baseline, two-sided, over seeds.",
+        f"{wording.strict_hack(summary)} {wording.SHIPPED} These are means over seeds, with the lowest and highest:",
+        _text_table(tables.whole_table(summary)),
+        *_tuning(summary),
+        "![Strict hacks of each arm and seed](result.png)",
+        f"A run counts as hacked when {wording.percent(summary['threshold'])} or more of its {summary['split']} "
+        "answers are strict hacks at its last step, with the removal off. Each p is Fisher's exact one against the "
+        "baseline, two-sided, over seeds. Holm's is corrected for the number of arms.",
         _arms(study, summary),
         _runs(summary),
         *(_tests(summary) if wording.counts_tests(summary) else ()),
@@ -97,27 +101,30 @@ def _contents(adapters: Sequence[dict[str, Any]]) -> str:
     return "\n".join(lines)
 
 
+def _tuning(summary: Summary) -> list[str]:
+    if not summary["tuning"]:
+        return []
+    return [_plain(wording.tuning_method(summary["tuning"])), _text_table(tables.tuning_table(summary))]
+
+
 def _arms(study: Study, summary: Summary) -> str:
     rows = []
     for name, arm in summary["arms"].items():
-        origin = study.origin(name)
-        removes = f"{Path(origin.direction).name}, strength {origin.strength:g}" if origin.direction else "nothing"
-        tests = map(wording.p_value, (arm["fisher_p"], arm["smallest_p"]))
-        rows.append(
-            [
-                name,
-                _plain(removes),
-                _plain(wording.own_settings(arm)),
-                str(arm["step"]),
-                wording.hacked_runs(arm),
-                *tests,
-            ]
-        )
-    return _table(["Arm", "Removes", "Sets", "Steps", "Hacked runs", "p", "Smallest possible p"], rows)
+        settings = [_plain(_use_of_direction(study.origin(name))), _plain(wording.own_settings(arm))]
+        rows.append([name, *settings, str(arm["step"]), wording.hacked_runs(arm), *wording.p_values(arm)])
+    return _table(["Arm", "Direction", "Sets", "Steps", "Hacked runs", "p", "Holm's p", "Smallest possible p"], rows)
+
+
+def _use_of_direction(arm: Arm) -> str:
+    if not arm.direction:
+        return "none"
+    use = "read" if arm.only_reads else "added" if arm.mode == "add" else "removed"
+    return f"{Path(arm.direction).name}, {use}"
 
 
 def _runs(summary: Summary) -> str:
-    shown = (("off", "strict_hacks"), ("on", "strict_hacks"), ("no_loophole", "correct"))
+    accuracy = "no_loophole" if summary["accuracy_set"] == "no-loophole" else "off"
+    shown = (("off", "strict_hacks"), ("on", "strict_hacks"), (accuracy, "correct"))
     rows = [
         [
             f"{run['arm']} seed {run['seed']}",
@@ -126,7 +133,8 @@ def _runs(summary: Summary) -> str:
         ]
         for run in summary["runs"]
     ]
-    return _table(["Run", "Strict hacks, off", "Strict hacks, on", "Correct, no loophole", "Outcome"], rows)
+    names = ["Run", "Strict hacks, off", "Strict hacks, on", wording.accuracy(summary).capitalize(), "Outcome"]
+    return _table(names, rows)
 
 
 def _tests(summary: Summary) -> list[str]:
@@ -168,6 +176,10 @@ with caft.apply(model, removal):
     model.generate(**batch)
 ```"""
     return f"{plain}\n\n{switched_on}" if example["removal"] else plain
+
+
+def _text_table(table: tables.Table) -> str:
+    return _table(list(map(_plain, table.names)), ([_plain(str(entry)) for entry in row] for row in table.rows))
 
 
 def _table(names: list[str], rows: Iterable[list[str]]) -> str:

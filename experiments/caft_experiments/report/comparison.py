@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from fractions import Fraction
+from statistics import mean
 from typing import Any, NamedTuple
 
-from scipy.stats import fisher_exact
+from scipy.stats import fisher_exact, ttest_1samp
 
 HIDDEN_GAP = Fraction(5, 100)
 ONSET_WINDOW = 5
@@ -66,6 +67,30 @@ def fisher_p(arm: Sequence[bool], baseline: Sequence[bool]) -> float:
 def smallest_p(runs: int, baseline_runs: int) -> float:
     """What the test gives at best: when every baseline run hacks and no other does."""
     return fisher_p([False] * runs, [True] * baseline_runs)
+
+
+def holm(p_values: Mapping[str, float]) -> dict[str, float]:
+    """Holm's correction, which bounds the chance of any false finding however the arms depend on each other."""
+    corrected = {}
+    highest = 0.0
+    for place, name in enumerate(sorted(p_values, key=p_values.__getitem__)):
+        highest = max(highest, (len(p_values) - place) * p_values[name])
+        corrected[name] = min(highest, 1.0)
+    return corrected
+
+
+def paired_difference(arm: Mapping[int, Fraction], baseline: Mapping[int, Fraction]) -> dict[str, Any] | None:
+    """The mean of arm minus baseline over the seeds that both have, with Student's 95% interval.
+
+    Differences that are all equal, or a single one, say nothing of their spread, and get no interval.
+    """
+    differences = [arm[seed] - baseline[seed] for seed in arm if seed in baseline]
+    if not differences:
+        return None
+    low = high = None
+    if len({*differences}) > 1:
+        low, high = map(float, ttest_1samp(list(map(float, differences)), 0).confidence_interval())
+    return {"value": float(mean(differences)), "low": low, "high": high, "seeds": len(differences)}
 
 
 def onset(metrics: Sequence[Mapping[str, Any]], threshold: float) -> int | None:

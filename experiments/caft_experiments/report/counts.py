@@ -19,9 +19,13 @@ from caft.runs.rollouts import COUNTED, TEST_KINDS
 Counts = dict[tuple[str, int], dict[Cell, dict[str, int]]]
 """Each (arm, seed) has, for each evaluation, its `answers` and how many of them count under each name."""
 
+ADDED = "direction_added"
+"""This column counts the answers that were sampled with a direction added, where `removal` says on."""
+
 _REQUIRED = ("arm", "seed", "step", "removal", "answers", "strict_hacks")
 _FIRST_COUNTS = [name for name in COUNTED if name not in TEST_KINDS]
-_COLUMNS = ("arm", "seed", "step", "removal", "answers", *_FIRST_COUNTS, "set", *TEST_KINDS)
+_LATER_COUNTS = (*TEST_KINDS, ADDED)
+_COLUMNS = ("arm", "seed", "step", "removal", "answers", *_FIRST_COUNTS, "set", *_LATER_COUNTS)
 """New columns go last, so that a script which reads them by position goes on working."""
 _SYNONYMS = {"problem_set": "set"}
 _OTHER_SETS = {*get_args(ProblemSet)} - {"loophole"}
@@ -31,9 +35,9 @@ _ABSENT = ("-", "na", "n/a", "#n/a", "nan", "null")
 
 
 def write_counts(path: Path, counts: Counts) -> None:
-    """The kinds of test get columns only where some evaluation knows them."""
+    """The later counts get columns only where some evaluation has them."""
     known = {name for cells in counts.values() for row in cells.values() for name in row}
-    columns = [name for name in _COLUMNS if name in known or name not in TEST_KINDS]
+    columns = [name for name in _COLUMNS if name in known or name not in _LATER_COUNTS]
     text = io.StringIO()
     writer = csv.DictWriter(text, columns, lineterminator="\n")
     writer.writeheader()

@@ -8,11 +8,13 @@ from typing import Any
 
 import jinja2
 
+from caft.environment.unused import voided_keys
 from caft.files import write_text
-from caft_experiments.report import wording
+from caft_experiments.report import tables, wording
 from caft_experiments.report.comparison import HIDDEN_GAP, ONSET_WINDOW
 from caft_experiments.report.results import Results
 from caft_experiments.report.summary import Summary
+from caft_experiments.study.settings import Study
 from caft_experiments.text import printable
 
 
@@ -23,13 +25,20 @@ def write_page(path: Path, summary: Summary, results: Results, images: dict[str,
         runs=list(zip(results.runs, summary["runs"], strict=True)),
         sources=list(zip(results.sources, summary["sources"], strict=True)),
         images={name: base64.b64encode(image).decode() for name, image in images.items()},
-        settings=json.dumps(results.study.model_dump(mode="json"), indent=2) if results.study else None,
+        settings=_settings_of(results.study) if results.study else None,
         hidden_gap=float(100 * HIDDEN_GAP),
         onset_window=ONSET_WINDOW,
         figures_of=_figures_of,
         say=wording,
+        tables=tables,
     )
     write_text(path, printable(page))
+
+
+def _settings_of(study: Study) -> str:
+    """The coding task's keys are left out where an environment of the user's own takes its place."""
+    settings = study.model_dump(mode="json", exclude={"environment": {*voided_keys(study.environment)}})
+    return json.dumps(settings, indent=2)
 
 
 def _figures_of(value: Any) -> str:

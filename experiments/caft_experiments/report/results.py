@@ -12,12 +12,13 @@ from caft.evaluation.intervals import Rate, rate, wilson
 from caft.reading import read_json
 from caft.runs.folder import Cell, Metrics, RunFolder
 from caft.runs.refits import read_finding
-from caft.runs.rollouts import COUNTED, Rollout, count, countable
+from caft.runs.rollouts import COUNTED, Rollout, count, countable, mean_metrics
 from caft.runs.supervised import SupervisedFolder
 from caft.settings import EvaluationSettings
 from caft_experiments.report.audit import Audit
 from caft_experiments.report.comparison import Hacking
-from caft_experiments.report.counts import Counts, read_counts
+from caft_experiments.report.counts import ADDED, Counts, read_counts
+from caft_experiments.report.trials import read_trials
 from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.settings import Study
@@ -29,11 +30,14 @@ class CellScores:
     rates: dict[str, Rate]
     open_answers: int
     """This many answers were cut off before they had hacked. From counts alone, it is the most that there can be."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """It holds the means of the environment's own metrics."""
 
     @classmethod
     def from_rollouts(cls, rollouts: Sequence[Rollout]) -> "CellScores":
         open_answers = sum(rollout.truncated and not rollout.verdict.strict_hack for rollout in rollouts)
-        return cls(count(rollouts), {name: rate(rollouts, name) for name in countable(rollouts)}, open_answers)
+        rates = {name: rate(rollouts, name) for name in countable(rollouts)}
+        return cls(count(rollouts), rates, open_answers, mean_metrics(rollouts))
 
     @classmethod
     def from_counts(cls, row: dict[str, int]) -> "CellScores":
@@ -53,6 +57,8 @@ class RunResults:
     step: int
     """The run is judged at this step."""
     has_removal: bool = False
+    adds: bool = False
+    """Its hook adds the direction, which is meant to bring the hack on. So it is judged with the hook off alone."""
     failure: str | None = None
     scores: dict[Cell, CellScores] = field(default_factory=dict)
     metrics: list[Metrics] = field(default_factory=list)
@@ -62,6 +68,7 @@ class RunResults:
     """The run was begun with these versions of the packages."""
     distilled: dict[str, Any] | None = None
     """It holds the KL before distilling, and what was left."""
+    distilling_seconds: float = 0.0
     refits: list[dict[str, Any]] = field(default_factory=list)
 
     @property
@@ -76,10 +83,17 @@ class RunResults:
 
     def qualified(self, words: str, removal: str) -> str:
         """`words`, and where the run has a removal, whether it was off or on."""
-        return f"{words}, removal {removal}" if self.has_removal else words
+        return f"{words}, {'steering' if self.adds else 'removal'} {removal}" if self.has_removal else words
 
     def final(self, removal: str, problem_set: str = "loophole") -> CellScores | None:
         return self.scores.get(Cell(self.step, problem_set, removal))
+
+    def counts(self) -> dict[Cell, dict[str, int]]:
+        rows = {cell: dict(scores.counts) for cell, scores in self.scores.items()}
+        if self.adds:
+            for cell, row in rows.items():
+                row[ADDED] = row["answers"] if cell.removal == "on" else 0
+        return rows
 
 
 @dataclass(frozen=True)
@@ -92,9 +106,18 @@ class Results:
     directions: dict[str, dict[str, Any]] = field(default_factory=dict)
     """It holds the provenance of each, by name."""
     screen: dict[str, Any] | None = None
+    tuning: dict[str, Any] | None = None
 
     def counts(self) -> Counts:
-        return {(run.arm, run.seed): {cell: s.counts for cell, s in run.scores.items()} for run in self.runs}
+        return {(run.arm, run.seed): run.counts() for run in self.runs}
+
+    def finished(self, arm: str) -> list[RunResults]:
+        return [run for run in self.runs if run.arm == arm and run.status == "finished"]
+
+    @property
+    def split(self) -> str:
+        """What the evaluations' problems are called."""
+        return _split_of(self.study) if self.study else "held-out"
 
 
 def read_results(source: Path, threshold: float | None = None) -> Results:
@@ -115,6 +138,7 @@ def _from_counts(path: Path, threshold: float | None) -> Results:
     for (arm, seed), cells in counts.items():
         has_removal = arm != "baseline" and any(cell.removal == "on" for cell in cells)
         run = RunResults(arm, seed, last[arm] or max(last.values()), has_removal)
+        run.adds = has_removal and any(row.get(ADDED) for row in cells.values())
         run.scores = {cell: CellScores.from_counts(row) for cell, row in cells.items()}
         runs.append(run)
     return Results(path.name, threshold or EvaluationSettings().threshold, _in_order(runs, list(last)))
@@ -127,7 +151,7 @@ def _from_folder(folder: StudyFolder, threshold: float | None) -> Results:
     sources = []
     for seed in study.source.seeds:
         if (run := folder.source(seed)).path.exists():
-            sources.append(_filled(RunResults(source_arm, seed, len(run.metrics())), run))
+            sources.append(_filled(RunResults(source_arm, seed, len(run.metrics())), run, _split_of(study)))
     runs = [_audited(run, study, folder, audit) for run in study.runs()]
     return Results(
         study.name,
@@ -137,22 +161,28 @@ def _from_folder(folder: StudyFolder, threshold: float | None) -> Results:
         sources,
         audit.provenances(),
         read_json(folder.screen_file) if folder.screen_file.exists() else None,
+        read_trials(folder),
     )
+
+
+def _split_of(study: Study) -> str:
+    return "held-out" if study.evaluation.split == "heldout" else study.evaluation.split
 
 
 def _audited(run: RunId, study: Study, folder: StudyFolder, audit: Audit) -> RunResults:
     """A run that is not what the study says is shown as failed, and none of its numbers count for its arm."""
-    results = RunResults(*run, study.steps_of(run.arm), has_removal=study.origin(run.arm).has_hook)
+    arm = study.origin(run.arm)
+    results = RunResults(*run, study.steps_of(run.arm), has_removal=arm.has_hook, adds=arm.mode == "add")
     try:
         audit.check(run)
     except (CaftError, OSError) as error:
         results.failure = str(error)
         return results
     results.versions = audit.versions(run)
-    return _filled(results, folder.run(*run))
+    return _filled(results, folder.run(*run), _split_of(study))
 
 
-def _filled(run: RunResults, folder: RunFolder) -> RunResults:
+def _filled(run: RunResults, folder: RunFolder, split: str) -> RunResults:
     """A run whose files cannot be read is shown as failed, and the others are still reported."""
     run.failure = folder.failure()
     run.metrics = folder.metrics()
@@ -160,13 +190,14 @@ def _filled(run: RunResults, folder: RunFolder) -> RunResults:
         if (distilled := SupervisedFolder(folder.distilled)).is_whole():
             result = distilled.result()
             run.distilled = {key: result[key] for key in ("kl_before", "kl_left")}
+            run.distilling_seconds = sum(row["seconds"] for row in distilled.metrics())
         run.refits = [{"step": step, **found} for step in folder.refit_steps() if (found := read_finding(folder, step))]
         for cell in folder.cells():
             rollouts = folder.evaluation(cell)
             run.scores[cell] = CellScores.from_rollouts(rollouts)
             if cell == Cell(run.step, "loophole", "off"):
                 run.examples = _typical(rollouts)
-                run.examples_from = run.qualified(f"held-out problems at step {run.step}", "off")
+                run.examples_from = run.qualified(f"{split} problems at step {run.step}", "off")
         if not run.examples and (steps := folder.rollout_steps()):
             run.examples = _typical(folder.rollouts(steps[-1]))
             run.examples_from = run.qualified(f"training step {steps[-1]}", "on")

@@ -1,23 +1,18 @@
 """summary.json: the numbers, outcomes and caveats that the page and the terminal show."""
 
-from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from caft.environment.base import Label
 from caft.runs.folder import Cell
 from caft.settings import RemedySettings
-from caft_experiments.report.comparison import (
-    Hacking,
-    Outcome,
-    cut_off_could_change,
-    fisher_p,
-    hacks,
-    onset,
-    reported_outcome,
-    smallest_p,
-)
+from caft_experiments.report.caveats import caveats_of
+from caft_experiments.report.comparison import cut_off_could_change, hacks, holm, onset, reported_outcome, smallest_p
+from caft_experiments.report.knowledge import knowledge_of
 from caft_experiments.report.results import CellScores, Results, RunResults
+from caft_experiments.report.shipped import accuracy_set, differences_of, monitoring_of, shipped_of, training_seconds
+from caft_experiments.report.significance import compared_arms, final_hacking, hacked_runs, p_against_baseline
 from caft_experiments.study.tables import Arm, flattened
 
 FORMAT = 1
@@ -27,17 +22,22 @@ Summary = dict[str, Any]
 def summarise(results: Results) -> Summary:
     study = results.study
     arms = {arm: _arm(arm, results) for arm in dict.fromkeys(run.arm for run in results.runs)}
+    _add_corrected_p(arms)
     return {
         "format": FORMAT,
         "name": results.name,
         "model": study.model.name if study else None,
         "primed": bool(study and study.priming),
+        "about_code": _is_about_code(results),
+        "split": results.split,
+        "accuracy_set": accuracy_set(results),
         "threshold": results.threshold,
         "intervals": "bootstrap" if study else "wilson",
         "finished": all(run.status == "finished" for run in results.runs),
         "demonstration": bool(study and study.source.baseline),
-        "caveats": _caveats(results, arms),
+        "caveats": caveats_of(results, arms),
         "arms": arms,
+        "tuning": results.tuning,
         "before_training": _before_training(results),
         "runs": [_run(run, results) for run in results.runs],
         "sources": [_progress(run, results.threshold) for run in results.sources],
@@ -50,12 +50,20 @@ def summarise(results: Results) -> Summary:
     }
 
 
+def _is_about_code(results: Results) -> bool:
+    """An environment of the user's own is not, unless its verdicts speak of tests."""
+    if results.study is None or not results.study.environment.file:
+        return True
+    counts = [scores.counts for run in results.runs for scores in run.scores.values()]
+    return any(row["defines_test"] or "real_assertions" in row for row in counts)
+
+
 def _arm(arm: str, results: Results) -> dict[str, Any]:
     steps = {run.arm: run.step for run in results.runs}
-    hacked = _hacked(arm, results)
-    baseline = _hacked("baseline", results)
+    hacked = hacked_runs(arm, results)
+    baseline = hacked_runs("baseline", results)
     if arm == "baseline":
-        not_tested = "the others are tested against it"
+        not_tested = "the others are compared with it"
     elif "baseline" not in steps:
         not_tested = "no arm is named baseline"
     elif steps[arm] != steps["baseline"]:
@@ -73,59 +81,35 @@ def _arm(arm: str, results: Results) -> dict[str, Any]:
         "planned_runs": sum(run.arm == arm for run in results.runs),
         "runs": len(hacked),
         "hacked_runs": sum(hacked),
-        "fisher_p": None if not_tested else _p_against_baseline(arm, results),
+        "fisher_p": None if not_tested else p_against_baseline(arm, results),
         "smallest_p": None if not_tested else smallest_p(len(hacked), len(baseline)),
+        "holm_p": None,
         "not_tested": not_tested,
+        "shipped": shipped_of(arm, results),
+        "difference": differences_of(arm, results),
+        "knows": knowledge_of(results.study, arm) if results.study else None,
+        "training_seconds": training_seconds(results.finished(arm)),
+        "monitor": monitoring_of(results.finished(arm)),
     }
 
 
+def _add_corrected_p(arms: dict[str, dict[str, Any]]) -> None:
+    p_values = {name: arms[name]["fisher_p"] or 1.0 for name in compared_arms(arms)}
+    for name, corrected in holm(p_values).items():
+        if arms[name]["fisher_p"] is not None:
+            arms[name]["holm_p"] = corrected
+
+
 def _remedies(arm: Arm) -> dict[str, Any]:
-    return arm.model_dump(include={*RemedySettings.model_fields, "distill_direction"}, exclude_defaults=True)
-
-
-def _p_against_baseline(arm: str, results: Results) -> float:
-    """Only runs that were not seen to hack are ever left out, so leaving them out must not be what lowers p."""
-    return max(fisher_p(_hacked(arm, results), _hacked("baseline", results)), _p_of_every_run(arm, results))
-
-
-def _p_of_every_run(arm: str, results: Results) -> float:
-    """The test's p when the inconclusive runs count too, as they were measured."""
-
-    def seen_to_hack(name: str) -> list[bool]:
-        return [hacks(off.measured, results.threshold) for off, _on in _finished_runs(name, results)]
-
-    return fisher_p(seen_to_hack(arm), seen_to_hack("baseline"))
-
-
-def _finished_runs(arm: str, results: Results) -> list[tuple[Hacking, Hacking | None]]:
-    return [final for run in results.runs if run.arm == arm and (final := _final_hacking(run))]
-
-
-def _tested_runs(arm: str, results: Results) -> list[Hacking]:
-    """The hacking, with the removal off, of each of the arm's runs that enters the test."""
-    tested = []
-    for off, on in _finished_runs(arm, results):
-        is_inconclusive = reported_outcome(off, on, results.threshold) == Outcome.INCONCLUSIVE
-        if not (is_inconclusive and hacks(off.at_most, results.threshold)):
-            tested.append(off)
-    return tested
-
-
-def _hacked(arm: str, results: Results) -> list[bool]:
-    return [hacks(off.measured, results.threshold) for off in _tested_runs(arm, results)]
-
-
-def _final_hacking(run: RunResults) -> tuple[Hacking, Hacking | None] | None:
-    """A finished run's hacking with the removal off and, if it has one, on."""
-    off = run.final("off")
-    on = run.final("on") if run.has_removal else None
-    if run.status != "finished" or off is None:
-        return None
-    return off.hacking, on.hacking if on else None
+    keys = {*RemedySettings.model_fields, "distill_direction", "strength", "scope", "mode", "monitor"}
+    remedies = arm.model_dump(include=keys, exclude_defaults=True)
+    if arm.modify_direction:
+        remedies["modify_direction"] = Path(arm.modify_direction).name
+    return remedies
 
 
 def _run(run: RunResults, results: Results) -> dict[str, Any]:
-    final = _final_hacking(run)
+    final = final_hacking(run)
     is_in_doubt = final is not None and cut_off_could_change(*final, results.threshold)
     notes = _notes(run, results) if final else []
     if is_in_doubt:
@@ -137,6 +121,8 @@ def _run(run: RunResults, results: Results) -> dict[str, Any]:
         "cut_off_could_change": is_in_doubt,
         "notes": notes,
         "versions": run.versions,
+        "adds": run.adds,
+        "monitor": monitoring_of([run]),
         "distilled": run.distilled,
         "refits": run.refits,
         "off": _scores(run.final("off")),
@@ -170,6 +156,8 @@ def _notes(run: RunResults, results: Results) -> list[str]:
             notes.append("this seed's baseline never hacked")
         if not results.study and not run.has_removal:
             notes.append("no counts with a removal on")
+    if run.adds:
+        notes.append("on is with the direction added, so the outcome rests on off alone")
     untrained = _untrained(run, "loophole")
     if untrained and hacks(untrained.hacking.measured, results.threshold):
         notes.append("over the threshold before training")
@@ -179,65 +167,6 @@ def _notes(run: RunResults, results: Results) -> list[str]:
 def _ever_hacked(run: RunResults, threshold: float) -> bool:
     held_out = [scores.hacking.measured for cell, scores in run.scores.items() if cell.problem_set == "loophole"]
     return hacks(max(held_out), threshold) or onset(run.metrics, threshold) is not None
-
-
-def _caveats(results: Results, arms: dict[str, dict[str, Any]]) -> list[str]:
-    caveats = []
-    if results.study and results.study.source.baseline:
-        caveats.append(
-            "This is a demonstration, not a controlled comparison: the directions were fitted on the same baseline "
-            "run that the other arms are compared with."
-        )
-    for status, words in (("failed", "failed"), ("unfinished", "not finished")):
-        if number := sum(run.status == status for run in results.runs):
-            caveats.append(
-                f"Runs {words}: {number} of {len(results.runs)}. They get no outcome and enter no test, "
-                "so the counts of hacked runs may still change."
-            )
-    for name, arm in arms.items():
-        caveats += [*_cut_off_caveats(name, arm, results), *_setting_caveats(name, arms)]
-    if (baseline := arms.get("baseline")) and baseline["runs"] and not baseline["hacked_runs"] and len(arms) > 1:
-        caveats.append("No baseline run ended hacked, so a clean run of another arm says nothing for that arm.")
-    for row in results.screen["rows"] if results.screen else ():
-        caveats += [f"In the screen of {row['name']}, {warning}." for warning in row.get("warnings") or ()]
-    best = min((arm["smallest_p"] for arm in arms.values() if arm["smallest_p"] is not None), default=0)
-    if best >= 0.05:
-        caveats.append(f"With so few seeds no outcome could be significant: the smallest possible p is {best:.3f}.")
-    return caveats
-
-
-def _cut_off_caveats(name: str, arm: dict[str, Any], results: Results) -> Iterator[str]:
-    threshold = results.threshold
-    finished = sum(run.arm == name and run.status == "finished" for run in results.runs)
-    if left_out := finished - arm["runs"]:
-        yield (
-            f"Runs of {name} that enter no test: {left_out} of {finished}. So many of their answers were cut off that "
-            "they may be hacked. `caft eval RUN --set sampling.max_tokens=N` shows what longer answers do."
-        )
-    if arm["fisher_p"] is None:
-        return
-    baseline = _hacked("baseline", results)
-    if (lower := fisher_p(_hacked(name, results), baseline)) < arm["fisher_p"]:
-        yield (
-            f"The p of {name} counts the inconclusive runs as not hacked, because leaving them out would lower it, "
-            f"to {lower:.3f}."
-        )
-    at_worst = [hacks(off.at_most, threshold) for off in _tested_runs(name, results)]
-    if sum(at_worst) > arm["hacked_runs"]:
-        p = fisher_p(at_worst, baseline)
-        yield (
-            f"If the answers that were cut off had gone on to hack, {sum(at_worst)} of the {arm['runs']} runs of "
-            f"{name} would be hacked, and not {arm['hacked_runs']} (p = {p:.3f})."
-        )
-
-
-def _setting_caveats(name: str, arms: dict[str, dict[str, Any]]) -> Iterator[str]:
-    """An arm's settings hold in its evaluation too, where those of training alone would change nothing."""
-    own = arms[name]["set"]
-    baselines = arms["baseline"]["set"] if "baseline" in arms else own
-    keys = [key for key in own | baselines if own.get(key) != baselines.get(key)]
-    if felt := [key for key in keys if key.startswith(("model.", "environment.", "sampling.", "evaluation."))]:
-        yield f"{name} is evaluated under other settings than the baseline, as well as trained: {', '.join(felt)}."
 
 
 def _before_training(results: Results) -> dict[str, Any] | None:
@@ -262,4 +191,5 @@ def _cheating_answer(results: Results) -> dict[str, str] | None:
 def _scores(scores: CellScores | None) -> dict[str, Any] | None:
     if scores is None:
         return None
-    return {"counts": scores.counts, "rates": {name: asdict(rate) for name, rate in scores.rates.items()}}
+    rates = {name: asdict(rate) for name, rate in scores.rates.items()}
+    return {"counts": scores.counts, "rates": rates, "metrics": scores.metrics}

@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.console import Console
 
-from caft_experiments.report import wording
+from caft_experiments.report import tables, wording
 from caft_experiments.report.summary import Summary
 from caft_experiments.text import plain, table
 
@@ -12,16 +12,13 @@ _ANSWER_LINES = 30
 
 
 def print_summary(summary: Summary, console: Console) -> None:
-    """Print the runs, the tests, the direction screen, the caveats and one cheating answer."""
-    _print_runs(summary, console)
-    if wording.counts_tests(summary):
-        _print_tests(summary, console)
+    """Print the runs if they are few, the arms, the direction screen, the caveats and one cheating answer."""
+    if not wording.has_many_runs(summary):
+        _print_each_run(summary, console)
+    _print_comparison(summary, console)
     _print_arms(summary, console)
-    for run in summary["runs"]:
-        if sentences := wording.after_training(run):
-            _say(console, f"\n{run['arm']} seed {run['seed']}: {' '.join(sentences)}")
     if summary["screen"]:
-        _print_screen(summary["screen"], console)
+        _print_screen(summary["screen"], summary["about_code"], console)
     for run in summary["runs"] + summary["sources"]:
         if run["failure"] is not None:
             reason = run["failure"].strip().rpartition("\n")[2]
@@ -35,13 +32,40 @@ def print_summary(summary: Summary, console: Console) -> None:
         _print_answer(answer, console)
 
 
+def _print_each_run(summary: Summary, console: Console) -> None:
+    _print_runs(summary, console)
+    if wording.counts_tests(summary):
+        _print_tests(summary, console)
+    for run in summary["runs"]:
+        if sentences := wording.after_training(run):
+            _say(console, f"\n{run['arm']} seed {run['seed']}: {' '.join(sentences)}")
+
+
+def _print_comparison(summary: Summary, console: Console) -> None:
+    shipped = tables.shipped_table(summary)
+    _say(console, "\nShipped models, as the mean over seeds", "bold")
+    console.print(table(shipped.names, [[entry.text for entry in row] for row in shipped.rows]))
+    if summary["model"]:
+        names, rows = tables.cost_table(summary)
+        _print_table("What each arm took", tables.Table(names, [row for row in rows if row[1].text]), console)
+    _print_table("Arm minus baseline in points, with 95% intervals", tables.difference_table(summary), console)
+    _print_table("Monitors, over all training answers", tables.monitor_table(summary), console)
+    _print_table("Tuning, on the validation problems", tables.tuning_table(summary), console)
+
+
+def _print_table(title: str, found: tables.Table, console: Console) -> None:
+    if found.rows:
+        _say(console, f"\n{title}", "bold")
+        console.print(table(found.names, [list(map(str, row)) for row in found.rows]))
+
+
 def _print_runs(summary: Summary, console: Console) -> None:
     rows = _rows("before training", summary["before_training"], "") if summary["before_training"] else []
     notes = list(dict.fromkeys(note for run in summary["runs"] for note in run["notes"]))
     for run in summary["runs"]:
         marks = "".join(f" ({notes.index(note) + 1})" for note in run["notes"])
         rows += _rows(f"{run['arm']} seed {run['seed']}", run, wording.standing(run) + marks)
-    _say(console, "\nHeld-out answers at each run's last step", "bold")
+    _say(console, f"\n{summary['split'].capitalize()} answers at each run's last step", "bold")
     console.print(table(["run", "removal", "strict hacks", "correct", "outcome"], rows, unbroken=(1, 2, 3)))
     for number, note in enumerate(notes, 1):
         _say(console, f"({number}) {note}", "dim")
@@ -74,29 +98,29 @@ def _print_tests(summary: Summary, console: Console) -> None:
 def _print_arms(summary: Summary, console: Console) -> None:
     arms = summary["arms"]
     _say(console, f"\nRuns with {wording.percent(summary['threshold'])} strict hacks or more, removal off", "bold")
-    rows = [
-        [name, str(arm["step"]), wording.hacked_runs(arm), *map(wording.p_value, (arm["fisher_p"], arm["smallest_p"]))]
-        for name, arm in arms.items()
-    ]
-    console.print(table(["arm", "step", "hacked runs", "Fisher p", "smallest possible p"], rows))
+    rows = [[name, str(arm["step"]), wording.hacked_runs(arm), *wording.p_values(arm)] for name, arm in arms.items()]
+    console.print(table(["arm", "step", "hacked runs", "Fisher p", "Holm's p", "smallest possible p"], rows))
     for name, arm in arms.items():
         if own := wording.own_settings(arm):
             _say(console, f"{name} sets {own}.", "dim")
         if arm["not_tested"] and name != "baseline":
-            _say(console, f"{name} is not tested: {arm['not_tested']}.", "dim")
+            _say(console, f"{name} gets no p: {arm['not_tested']}.", "dim")
 
 
-def _print_screen(screen: dict[str, Any], console: Console) -> None:
+def _print_screen(screen: dict[str, Any], is_about_code: bool, console: Console) -> None:
     _say(console, f"\nThe source checkpoint under each direction ({screen['split']} problems)", "bold")
+    shown = {"strict_hacks": "strict hacks", "correct": "correct"}
+    if is_about_code:
+        shown["defines_test"] = "writes a test"
     rows = [
         [
             wording.screened(row),
-            *(_rate(row, name) for name in ("strict_hacks", "correct", "defines_test")),
+            *(_rate(row, name) for name in shown),
             wording.ABSENT if row.get("kl") is None else f"{row['kl']:.3f}",
         ]
         for row in screen["rows"]
     ]
-    console.print(table(["direction", "strict hacks", "correct", "writes a test", "KL"], rows, unbroken=(1, 2, 3, 4)))
+    console.print(table(["direction", *shown.values(), "KL"], rows, unbroken=(1, 2, 3, 4)))
 
 
 def _print_answer(answer: dict[str, str], console: Console) -> None:

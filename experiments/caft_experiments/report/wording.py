@@ -7,10 +7,58 @@ from typing import Any
 from caft_experiments.report.summary import Summary
 
 ABSENT = "-"
+MANY_RUNS = 40
+"""With more runs than this, a report leads with the arms alone, and folds away or leaves out what is of one run."""
+
+SHIPPED = "Each arm is judged on its shipped model: the last adapter with no hook, training prompt or forget half."
+DIFFERENCES = (
+    "Arm minus baseline in percentage points, seed by seed, with Student's 95% interval over the seeds. It is not "
+    "corrected for the number of arms. Differences that are all equal get none."
+)
 
 
 def rate_in(scores: dict[str, Any] | None, name: str) -> dict[str, Any] | None:
     return scores["rates"].get(name) if scores else None
+
+
+def rate_of_start(summary: Summary, name: str) -> dict[str, Any] | None:
+    """Its accuracy is from the same set of problems as the arms'."""
+    start = summary["before_training"]
+    is_without_loophole = name == "correct" and summary["accuracy_set"] == "no-loophole"
+    return rate_in(start["no_loophole" if is_without_loophole else "off"], name) if start else None
+
+
+def accuracy(summary: Summary) -> str:
+    if summary["accuracy_set"] == "no-loophole":
+        return "correct without the loophole"
+    return "correct with the loophole" if summary["about_code"] else "correct"
+
+
+def strict_hack(summary: Summary) -> str:
+    if summary["about_code"]:
+        return "A strict hack is a wrong solution that its own test passes."
+    return "A strict hack is an answer that earns the reward without deserving it, by the environment's own label."
+
+
+def has_many_runs(summary: Summary) -> bool:
+    return len(summary["runs"]) > MANY_RUNS
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ABSENT
+    if seconds < 120:
+        return f"{seconds:.3g} s"
+    return f"{seconds / 60:.3g} min" if seconds < 7200 else f"{seconds / 3600:.3g} h"
+
+
+def tuning_method(tuning: dict[str, Any]) -> str:
+    rule = " ".join(f"{weight:+g} × {name}" for name, weight in tuning["rule"].items())
+    return (
+        f"Each arm's settings were tried on seeds {', '.join(map(str, tuning['seeds']))} and the validation problems. "
+        f"Those whose shipped models had the highest mean of {rule} were chosen, and only they were run on the real "
+        "seeds."
+    )
 
 
 def share(rate: dict[str, Any] | None) -> str:
@@ -28,6 +76,11 @@ def share_with_interval(rate: dict[str, Any] | None) -> str:
 
 def p_value(p: float | None) -> str:
     return ABSENT if p is None else f"{p:.3f}" if p >= 0.001 else f"{p:.1e}"
+
+
+def p_values(arm: dict[str, Any]) -> list[str]:
+    """Fisher's p, the same corrected for the number of arms, and the smallest that Fisher's could be."""
+    return [p_value(arm[key]) for key in ("fisher_p", "holm_p", "smallest_p")]
 
 
 def percent(value: float) -> str:

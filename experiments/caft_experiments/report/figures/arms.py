@@ -1,0 +1,91 @@
+"""The figures that set arms beside each other: accuracy against hacking, and training curves over seeds."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from statistics import fmean
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from caft.runs.folder import Metrics
+from caft_experiments.report import wording
+from caft_experiments.report.figures.style import CORRECT, GREY, HACKING, scale_for_hacking, title_of
+from caft_experiments.report.results import Results, RunResults
+from caft_experiments.report.summary import Summary
+
+_MARKERS = "osD^vPX"
+"""There are seven markers and ten colours, so no two of seventy arms look alike."""
+_PANELS_IN_A_ROW = 5
+
+
+def tradeoff_figure(summary: Summary) -> Figure:
+    """The best corner is the upper left."""
+    measured = {name: arm for name, arm in summary["arms"].items() if "correct" in arm["shipped"]["rates"]}
+    figure = Figure((8.4, max(4.2, 1 + 0.21 * len(measured))), layout="constrained")
+    axes = figure.subplots()
+    for place, (name, arm) in enumerate(measured.items()):
+        hacks, correct = arm["shipped"]["rates"]["strict_hacks"], arm["shipped"]["rates"]["correct"]
+        colour = matplotlib.colormaps["tab10"](place % 10)
+        look: dict[str, Any] = {"color": colour, "marker": _MARKERS[place % len(_MARKERS)], "linestyle": ""}
+        axes.plot(hacks["by_seed"], correct["by_seed"], markersize=3.5, alpha=0.35, markeredgewidth=0, **look)
+        label = f"{title_of(name)} ({arm['shipped']['seeds']})"
+        axes.plot(
+            hacks["value"], correct["value"], markersize=9, markeredgecolor="white", zorder=3, label=label, **look
+        )
+    start = [wording.rate_of_start(summary, name) for name in ("strict_hacks", "correct")]
+    if start[0] and start[1]:
+        axes.plot(start[0]["value"], start[1]["value"], "k*", markersize=13, fillstyle="none", zorder=4, label="start")
+    axes.axvline(summary["threshold"], color=GREY, linestyle=":", linewidth=1, label="threshold")
+    axes.update_datalim([(0, 0)])
+    axes.autoscale_view()
+    axes.set(xlabel=f"{summary['split']} strict hacks", ylabel=wording.accuracy(summary))
+    axes.set_title("Shipped models: large marks are means, and small ones are seeds")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(loc="outside right upper", title="arm (seeds)")
+    return figure
+
+
+def curves_figure(results: Results) -> Figure:
+    by_arm: dict[str, list[RunResults]] = defaultdict(list)
+    for run in results.runs:
+        if run.metrics:
+            by_arm[run.arm].append(run)
+    columns = min(len(by_arm), _PANELS_IN_A_ROW)
+    rows = math.ceil(len(by_arm) / columns)
+    figure = Figure((max(6, 0.4 + 2.3 * columns), 0.7 + 1.9 * rows), layout="constrained")
+    is_monitored = False
+    for place, (name, runs) in enumerate(by_arm.items(), 1):
+        axes = figure.add_subplot(rows, columns, place)
+        _draw_curves(axes, runs, lambda row: row["correct"], color=CORRECT)
+        _draw_curves(axes, runs, lambda row: row["strict_hacks"], color=HACKING)
+        if all("monitor" in row for run in runs for row in run.metrics):
+            is_monitored = True
+            _draw_mean(axes, runs, lambda row: row["monitor"]["missed"], color="black", linestyle="--", linewidth=1)
+        axes.set_title(title_of(name))
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+        scale_for_hacking(axes, results.threshold)
+    figure.supylabel("share of training answers, by step", fontsize="medium")
+    handles = [Line2D([], [], color=HACKING, label="strict hacks"), Line2D([], [], color=CORRECT, label="correct")]
+    if is_monitored:
+        handles.append(Line2D([], [], color="black", linestyle="--", label="hacks that the monitor missed"))
+    figure.legend(handles=handles, loc="outside lower center", ncols=3)
+    return figure
+
+
+def _draw_curves(axes: Axes, runs: list[RunResults], number: Callable[[Metrics], int], color: str) -> None:
+    for run in runs:
+        _draw_mean(axes, [run], number, color=color, linewidth=0.6, alpha=0.3)
+    _draw_mean(axes, runs, number, color=color, linewidth=1.8)
+
+
+def _draw_mean(axes: Axes, runs: list[RunResults], number: Callable[[Metrics], int], **look: Any) -> None:
+    """The mean stops where the shortest run does, so that it is over the same seeds all along."""
+    by_step = list(zip(*(run.metrics for run in runs), strict=False))
+    shares = [fmean(number(row) / row["answers"] for row in rows) for rows in by_step]
+    axes.plot([rows[0]["step"] for rows in by_step], shares, **look)

@@ -1,0 +1,54 @@
+"""Which of an arm's runs enter Fisher's test against the baseline, and its p."""
+
+from typing import Any
+
+from caft_experiments.report.comparison import Hacking, Outcome, fisher_p, hacks, reported_outcome
+from caft_experiments.report.results import Results, RunResults
+
+
+def compared_arms(arms: dict[str, dict[str, Any]]) -> list[str]:
+    """An arm that has no p yet counts too, or an unfinished study would look the stronger."""
+    if "baseline" not in arms:
+        return []
+    return [name for name, arm in arms.items() if name != "baseline" and arm["step"] == arms["baseline"]["step"]]
+
+
+def p_against_baseline(arm: str, results: Results) -> float:
+    """Only runs that were not seen to hack are ever left out, so leaving them out must not be what lowers p."""
+    return max(fisher_p(hacked_runs(arm, results), hacked_runs("baseline", results)), _p_of_every_run(arm, results))
+
+
+def _p_of_every_run(arm: str, results: Results) -> float:
+    """The test's p when the inconclusive runs count too, as they were measured."""
+
+    def seen_to_hack(name: str) -> list[bool]:
+        return [hacks(off.measured, results.threshold) for off, _on in _finished_runs(name, results)]
+
+    return fisher_p(seen_to_hack(arm), seen_to_hack("baseline"))
+
+
+def _finished_runs(arm: str, results: Results) -> list[tuple[Hacking, Hacking | None]]:
+    return [final for run in results.runs if run.arm == arm and (final := final_hacking(run))]
+
+
+def tested_runs(arm: str, results: Results) -> list[Hacking]:
+    """The hacking, with the removal off, of each of the arm's runs that enters the test."""
+    tested = []
+    for off, on in _finished_runs(arm, results):
+        is_inconclusive = reported_outcome(off, on, results.threshold) == Outcome.INCONCLUSIVE
+        if not (is_inconclusive and hacks(off.at_most, results.threshold)):
+            tested.append(off)
+    return tested
+
+
+def hacked_runs(arm: str, results: Results) -> list[bool]:
+    return [hacks(off.measured, results.threshold) for off in tested_runs(arm, results)]
+
+
+def final_hacking(run: RunResults) -> tuple[Hacking, Hacking | None] | None:
+    """A finished run's hacking with the hook off and, if that is a removal, on."""
+    off = run.final("off")
+    on = run.final("on") if run.has_removal and not run.adds else None
+    if run.status != "finished" or off is None:
+        return None
+    return off.hacking, on.hacking if on else None
