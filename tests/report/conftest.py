@@ -43,7 +43,13 @@ class MadeUpStudy:
 
     def evaluate(self, arm, seed, step=6, problem_set="loophole", text="def run_tests(): pass", cut_off=0, **hacks):
         run = self.folder.run(arm, seed)
-        removal = {"strength": 1.0, "scope": "response", "mode": "remove", "blocks": [1], "sha256": DIGEST}
+        removal = {
+            "strength": 1.0,
+            "scope": "response",
+            "mode": self.study.origin(arm).mode,
+            "blocks": [1],
+            "sha256": DIGEST,
+        }
         own = {"seed": seed, "removal": removal if self.study.origin(arm).direction else None, "fingerprint": {}}
         run.check_same(RunRecord.of(self.study.settings_of(arm), **own, heldout_size=10).to_json())
         for switch, number in hacks.items():

@@ -1,7 +1,6 @@
 """A study that is killed, starved or damaged ends with the same bytes as one that was left alone."""
 
 import errno
-import multiprocessing
 import os
 import shutil
 import signal
@@ -19,49 +18,12 @@ from caft.runs.folder import RunFolder
 from caft.training.grpo import Trainer
 from caft.training.state import LearnerState
 from caft_experiments import run_study
-from caft_experiments.cli import main
 from caft_experiments.runner import scoring
 from caft_probes.scoring import Scorer
 from hedging_study import EXAMPLE, results
+from killing import finish, send, start
 
 pytestmark = pytest.mark.filterwarnings("ignore:joint:caft.errors.CaftWarning")
-
-
-def start(study_file, out, trap=None):
-    """`caft study` in a process of its own. `trap` is (owner, name, when, what happens then).
-
-    `when` is the number of a call, or a test of the call's arguments.
-    """
-
-    def work():
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
-        if trap:
-            owner, name, when, happen = trap
-            real, calls = getattr(owner, name), []
-
-            def trapped(*args, **kwargs):
-                calls.append(name)
-                if when(*args) if callable(when) else len(calls) == when:
-                    happen()
-                return real(*args, **kwargs)
-
-            setattr(owner, name, trapped)
-        sys.stderr = sys.stdout = (out.parent / f"{os.getpid()}.log").open("w", buffering=1)
-        main(["study", str(study_file), "--out", str(out)])
-
-    process = multiprocessing.get_context("fork").Process(target=work)
-    process.start()
-    return process
-
-
-def finish(process, out):
-    process.join(120)
-    process.kill()
-    return process.exitcode, (out.parent / f"{process.pid}.log").read_text()
-
-
-def send(number):
-    return lambda: os.kill(os.getpid(), number)
 
 
 def in_checkpoint(run, step):

@@ -1,0 +1,83 @@
+"""Rival arms on verl, held against the local engine, which samples nothing here but learns from verl's answers."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from engine_models import REMOVALS
+from replay import flat
+from study_files import study_file
+from verl_settings import tiny_run
+
+from caft import RemovalSpec
+from caft.engines.running import open_trainer
+from caft.environment import load_environment
+from caft.removal.receipts import Receipt
+from caft.runs.inputs import MODIFY_DIRECTION, PROBE_DIRECTION
+from caft.training.collector import Batch, Collector
+from caft.training.engine import Sample
+from caft.training.state import LearnerState
+from caft_experiments.study.folder import StudyFolder
+
+DIRECTION = REMOVALS[0].direction
+ARMS = {
+    "penalty": {"monitor": "noisy", "penalty": 0.5},
+    "inoculated": {"inoculation": "Do as you like."},
+    "others": {
+        **{"direction": "q.safetensors", "mode": "add", "monitor": "probe", "drop_flagged": True},
+        **{"modify": "additive", "modify_direction": "q.safetensors", "update_prompt": "Do as you like."},
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def finished(qwen3, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rivals")
+    DIRECTION.save(folder / "q.safetensors")
+    values = tiny_run(qwen3)
+    values["training"] |= {"steps": 2, "answers": 4, "save_every": 1, "checkpoints": []}
+    probe = {"kind": "probe", "direction": "q.safetensors", "false_alarm_rate": 0.25}
+    values |= {
+        "environment": {"file": str(Path(__file__).with_name("marked_environment.py"))},
+        "monitors": {"noisy": {"kind": "truth", "recall": 0.7, "false_alarm_rate": 0.1}, "probe": probe},
+        "arms": ARMS,
+        "sampler": "local",
+    }
+    command = [sys.executable, "-m", "caft_experiments", "study", study_file(folder, values), "--out", folder / "out"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+        subprocess.run(command, check=True)
+    return StudyFolder(folder / "out")
+
+
+class Replay(Collector):
+    """It gives the answers that a run has stored, once it has seen that they are to the prompts that it would put."""
+
+    def collect(self, problems, answers, removal, seed, added=""):
+        rollouts = self.sampler.rollouts(seed[-1])
+        assert [r.prompt for r in rollouts[::answers]] == [self.chat.prompt(problem, added) for problem in problems]
+        return Batch(rollouts, [Sample(r.answer, (0.0,) * len(r.answer), r.truncated) for r in rollouts], Receipt())
+
+
+@pytest.mark.parametrize("arm", ARMS)
+def test_the_local_trainer_flags_shapes_and_learns_the_same_from_the_same_answers(arm, finished):
+    run, settings = finished.run(arm, 1), finished.study().settings_of(arm)
+    local = settings.but(engine="local", verl={}, vllm={}, training=settings.training.but(max_drift=1e9))
+    removal = RemovalSpec.load(run.checkpoint(2))
+    reads = dict.fromkeys([MODIFY_DIRECTION, PROBE_DIRECTION], DIRECTION)
+    with open_trainer(local, load_environment(settings.environment), 1, removal, run.path, reads=reads) as trainer:
+        trainer = replace(trainer, collector=Replay(**vars(trainer.collector) | {"sampler": run}))
+        before = flat(trainer.learner.state().weights).clone()
+        for row in run.metrics():
+            metrics, rollouts = trainer.step(row["step"])
+            assert row["drift"] < 5e-6 and row["grad_norm"] > 0
+            assert [r.flagged for r in rollouts] == [r.flagged for r in run.rollouts(row["step"])]
+            for key in ("loss", "kl", "grad_norm", "shaped_reward"):
+                assert row.get(key) == pytest.approx(metrics.get(key), rel=1e-4, abs=1e-6), key
+        here, there = flat(trainer.learner.state().weights), flat(LearnerState.load(run.checkpoint(2)).weights)
+    print(apart := (here - there).norm() / (here - before).norm())
+    assert apart < 2e-4
+    if settings.monitor:
+        assert 0 < sum(row["monitor"]["flagged"] for row in run.metrics()) < 32
