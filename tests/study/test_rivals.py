@@ -58,7 +58,7 @@ def test_every_kind_of_arm_survives_sigkill_bit_for_bit(rivals_file, finished, t
     out, resumed = tmp_path / "study", set()
 
     def is_second_step_of_a_new_arm(trainer, step):
-        return step == 2 and len(list(out.glob("runs/*/checkpoints/step-1"))) > len(resumed)
+        return step == 2 and len(list(out.glob("runs/*/rollouts/step-1.jsonl"))) > len(resumed)
 
     while len(resumed) < 8:
         trap = Trainer, "step", is_second_step_of_a_new_arm, send(signal.SIGKILL)
@@ -81,7 +81,7 @@ def test_each_arm_trains_differently_on_the_same_problems_and_is_evaluated_on_th
 def test_the_control_for_adding_adds_as_much_in_another_direction(finished):
     steered, control = (RemovalSpec.load(finished.run(arm, 1).checkpoint(3)) for arm in ("steered", "control"))
     assert (steered.mode, steered.strength) == (control.mode, control.strength) == ("add", 0.5)
-    assert control.direction.scales == pytest.approx(steered.direction.scales)
+    assert control.step(1).norm().item() == pytest.approx(steered.step(1).norm().item())
     assert abs(control.direction[1][:, 0] @ Direction.load(finished.direction("mean-diff"))[1][:, 0]) < 0.6
 
 

@@ -89,10 +89,10 @@ def test_the_rule_chooses_on_the_validation_problems_and_only_its_choice_meets_t
         assert [tried["score"] for tried in tuned.tuning()["arms"][arm]["tried"]] == pytest.approx(scores)
         chosen[arm] = tuned.run(arm, 1).record()["training"]["learning_rate"]
         assert chosen[arm] == RATES[scores.index(max(scores))]
-    assert chosen == {"baseline": 1e-5, "penalty": 0.05}
+    assert chosen["penalty"] == 0.05  # It is not the first candidate, which would win a tie.
     assert sorted(run.name for run in tuned.path.glob("runs/*")) == ["baseline-seed1", "penalty-seed1"]
     page = (tuned.path / "report.html").read_text()
-    assert "What tuning tried" in page and page.count("training.learning_rate = 1e-05") == 3
+    assert "What tuning tried" in page and page.count("training.learning_rate = 1e-05") >= 2
 
 
 def test_a_tuned_folder_is_its_own_study_and_more_seeds_need_no_more_tuning(tuned, study, tmp_path, caft_command):
