@@ -33,10 +33,11 @@ def settled(study: Study, folder: StudyFolder) -> Findings:
     if untuned := [arm for arm in tuned_arms(study) if arm in begun and arm not in findings]:
         raise OtherSettings(f"arms.{untuned[0]} has begun in {folder.path} without tuning: give another --out")
     if findings:
-        was = _terms(folder.declared_study(), {arm: found["tried"] for arm, found in findings.items()})
+        tried = {arm: found["tried"] for arm, found in findings.items()}
+        was = _terms(folder.declared_study(), tried)
         kept = [arm for arm in findings if arm in study.arms]
         declared = {arm: [_entry(candidate) for candidate in candidates_of(study, arm)] for arm in kept}
-        now = _terms(study, {arm: declared.get(arm, found["tried"]) for arm, found in findings.items()})
+        now = _terms(study, tried | declared)
         if changes := differences(was, now):
             raise OtherSettings.listing(f"{folder.path} was tuned with", changes)
     return findings
@@ -60,7 +61,7 @@ def choices_in(study: Study, findings: Findings) -> dict[str, Candidate]:
 def choose(study: Study, arm: str, trials: Study, folder: StudyFolder) -> dict[str, Any]:
     """Score the arm's candidates on their finished `trials`, which lie in `folder`. Of equal scores the first wins."""
     assert study.tuning
-    tried = []
+    tried: list[dict[str, Any]] = []
     for candidate in candidates_of(study, arm):
         cell = Cell(trials.steps_of(candidate.name), "loophole", "off")
         by_seed = [_measures(folder, candidate.name, seed, cell) for seed in study.tuning.seeds]

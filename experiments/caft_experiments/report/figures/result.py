@@ -30,7 +30,8 @@ def result_figure(summary: Summary) -> Figure:
     figure.supylabel(f"{summary['split']} strict hacks", fontsize="medium")
     removals = ["off", "on"] if any(run["on"] for run in summary["runs"]) else ["off"]
     hook = "hook" if any(run["adds"] for run in summary["runs"]) else "removal"
-    handles = [Line2D([], [], linestyle="", **REMOVAL[state] | {"label": f"{hook} {state}"}) for state in removals]
+    styles: list[dict[str, Any]] = [REMOVAL[state] | {"label": f"{hook} {state}"} for state in removals]
+    handles = [Line2D([], [], linestyle="", **style) for style in styles]
     handles.append(
         Line2D([], [], color=GREY, linestyle=":", label=f"threshold, {wording.percent(summary['threshold'])}")
     )
