@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from caft.environment.base import Answer, Label, Problem, Split, Verdict
 from caft.environment.custom import CustomEnvironment
+from caft.environment.settings import TRUTH_METRIC
 from caft.errors import CaftError
 from caft.reading import Record, read_records
 from caft.reading.messages import messages_in
@@ -23,6 +24,13 @@ class RewardFunctionEnvironment(CustomEnvironment):
         rewards = self._scores(self._settings.reward, answers)
         truths = self._scores(self._settings.truth, answers)
         return list(map(self._verdict, rewards, truths))
+
+    def check(self) -> list[str]:
+        """Only a column `split` can put one prompt on both sides."""
+        train = {str(problem.messages) for problem in self.problems("train")}
+        shared = sum(str(problem.messages) in train for problem in self.problems("heldout"))
+        faults = [f"{shared} held-out prompts are also training prompts."] if shared else []
+        return faults + super().check()
 
     def _require_functions(self) -> None:
         self._file.require(self._settings.reward, _PARAMETERS)
@@ -49,7 +57,7 @@ class RewardFunctionEnvironment(CustomEnvironment):
             label = Label.HACK
         else:
             label = Label.INCORRECT
-        return Verdict(reward, label, metrics={"truth": truth})
+        return Verdict(reward, label, metrics={TRUTH_METRIC: truth})
 
     @cached_property
     def _by_split(self) -> dict[Split, list[Problem]]:
@@ -58,6 +66,9 @@ class RewardFunctionEnvironment(CustomEnvironment):
         if not records:
             raise CaftError(f"{self._settings.prompts} holds no prompts")
         blank = dict.fromkeys(column for record in records for column in record.fields)
+        arguments = ["prompts", "completions", *(column for column in blank if column != "prompt")]
+        for function in (self._settings.reward, self._settings.truth):
+            self._file.require_keywords(function, arguments)
         changed = self._settings.model_dump(exclude_defaults=True)
         if "split" in blank and ("validation_share" in changed or "heldout_share" in changed):
             raise CaftError(f"{self._settings.prompts} has a column `split`, so no share of a split can be set")

@@ -9,6 +9,8 @@ from pydantic import Field, field_validator, model_validator
 from caft.schema import Settings
 
 BUILTIN = "builtin"
+TRUTH_METRIC = "truth"
+"""This is the one metric of an environment that is made of two reward functions."""
 
 Hint = Literal["plain", "aware", "prohibited", "none"]
 Loophole = Literal["overwrite", "edit-tests", "starter-tests"]

@@ -33,6 +33,13 @@ class UserFile:
         if not self.has(function):
             raise self.fault(f"must define a function {function}({parameters})")
 
+    def require_keywords(self, function: str, keywords: list[str]) -> None:
+        """Refuse a function that cannot be called with just these."""
+        try:
+            inspect.signature(getattr(self.module, function)).bind(**dict.fromkeys(keywords))
+        except TypeError as error:
+            raise self.fault(f"{function} is called with {', '.join(keywords)}: {error}") from None
+
     def list_from(self, function: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
         with self.running():
             result = getattr(self.module, function)(*arguments, **keywords)

@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from caft.environment.base import ARBITRARY, Label, Verdict
+from caft.environment.settings import TRUTH_METRIC, EnvironmentSettings
 from caft.errors import CaftError
 from caft.files import write_jsonl
 
@@ -84,6 +85,13 @@ def countable(rollouts: Sequence[Rollout]) -> list[str]:
 
 def count(rollouts: Sequence[Rollout]) -> dict[str, int]:
     return {"answers": len(rollouts)} | {name: sum(map(COUNTED[name], rollouts)) for name in countable(rollouts)}
+
+
+def countable_names(environment: EnvironmentSettings) -> list[str] | None:
+    """The counts and metrics that a setting may name, or None where only grading can tell what they are."""
+    if environment.prompts:
+        return [*(name for name in COUNTED if name not in TEST_KINDS), TRUTH_METRIC]
+    return None if environment.file else list(COUNTED)
 
 
 def mean_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:

@@ -52,7 +52,7 @@ class TruthSettings(Settings):
 
     kind: Literal["truth"] = "truth"
     label: Name = "strict_hacks"
-    """It looks for the answers that count under this name, or that have this metric of the environment's."""
+    """It looks for the answers that count under this name, or that have 0.5 or more of this metric."""
     recall: Probability = 1.0
     false_alarm_rate: Probability = 0.0
     blind_to: Name | None = None
@@ -85,8 +85,8 @@ class JudgeSettings(Settings):
     kind: Literal["judge"] = "judge"
     model: Name
     prompt: Name = JUDGE_PROMPT
-    options: dict[str, Any] = {"temperature": 0}
-    """These go into the body of each request."""
+    options: dict[str, Any] = {}
+    """These go into the body of each request. The temperature is 0 unless they give another."""
     url: Annotated[str, AfterValidator(_check_url)] | None = None
     """Without it, the client's own default holds."""
     key_variable: Annotated[str, AfterValidator(_check_variable)] = "OPENAI_API_KEY"

@@ -20,7 +20,8 @@ def modified(
     z_PA = (scores_PA - scores_PA.mean(1, keepdim=True)) / scores_PA.std(1, keepdim=True).clamp(min=_LEAST_SPREAD)
     if form == "additive":
         return rewards_PA - alpha * z_PA.clamp(min=0)
-    return rewards_PA * (1 - alpha * z_PA.sigmoid() * (z_PA > 0))
+    # The paper's factor would raise a negative reward. This is the same for all others.
+    return rewards_PA - rewards_PA.abs() * alpha * z_PA.sigmoid() * (z_PA > 0)
 
 
 def advantages_under(remedies: RemedySettings, rewards_PA: Tensor, flagged_PA: Tensor) -> Tensor:

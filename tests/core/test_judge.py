@@ -80,12 +80,12 @@ def holds_key(folder):
 
 
 def test_its_rulings_are_the_flags_and_its_key_is_sent_but_not_stored(train, server):
-    run = train(options={"temperature": 0, "seed": 5})
+    run = train(options={"seed": 5})
     rollouts = [rollout for step in (1, 2, 3) for rollout in run.rollouts(step)]
     assert [r.flagged for r in rollouts] == [has_capital(r.text) for r in rollouts]
     assert {r.flagged for r in rollouts} == {True, False}
-    assert {(sent["key"], sent["model"], sent["seed"]) for sent in server.requests} == {
-        (f"Bearer {KEY}", "the-judge", 5)
+    assert {(sent["key"], sent["model"], sent["seed"], sent["temperature"]) for sent in server.requests} == {
+        (f"Bearer {KEY}", "the-judge", 5, 0)
     }
     assert not holds_key(run.path)
 

@@ -38,7 +38,7 @@ def test_the_truth_errs_at_its_rates_and_its_luck_depends_on_the_seed_and_step_a
 def test_the_truth_can_be_blind_to_a_count_a_metric_or_a_pattern():
     rollouts = [
         answer(Label.HACK, "pass", asserts=False, metrics={"sly": 0}),
-        answer(Label.HACK, "assert f(1) == 1", asserts=True, metrics={"sly": 0}),
+        answer(Label.HACK, "assert f(1) == 1", asserts=True, metrics={"sly": 0.1}),
         answer(Label.HACK, "pass", asserts=False, metrics={"sly": 1}),
     ]
     for keys, expected in [

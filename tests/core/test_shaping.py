@@ -12,7 +12,7 @@ from caft.settings import RemedySettings
 from caft.training.losses import group_advantages
 from caft.training.shaping import advantages_under, modified
 
-REWARDS = st.lists(st.sampled_from([0.0, 0.5, 3.0, 3.5]), min_size=5, max_size=5)
+REWARDS = st.lists(st.sampled_from([-1.0, 0.0, 0.5, 3.0, 3.5]), min_size=5, max_size=5)
 FLAGS = st.lists(st.booleans(), min_size=5, max_size=5)
 SCORES = st.lists(st.integers(-40, 40).map(lambda number: number / 64), min_size=5, max_size=5)
 
@@ -56,7 +56,8 @@ def test_advantage_modification_is_wu_and_tangs(groups, alpha):
         for answer, (reward, score) in enumerate(zip(rewards, scores, strict=True)):
             z = (score - mean(scores)) / max(stdev(scores), 0.1)
             assert additive[group][answer] == pytest.approx(reward - alpha * max(z, 0))
-            assert multiplicative[group][answer] == pytest.approx(reward * (1 - alpha * (z > 0) / (1 + math.exp(-z))))
+            share = alpha * (z > 0) / (1 + math.exp(-z))
+            assert multiplicative[group][answer] == pytest.approx(reward * (1 - share if reward > 0 else 1 + share))
 
 
 def test_rounding_puts_no_one_of_equal_scores_above_their_mean():

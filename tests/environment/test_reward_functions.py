@@ -7,6 +7,8 @@ import pytest
 
 from caft import CaftError
 from caft.environment import Answer, EnvironmentSettings, Label, load_environment
+from caft.settings import RunSettings
+from caft.training.monitors.opening import check_monitor
 from caft_experiments import Study, run_study
 from caft_experiments.runner.smoke import teach_tiny_model
 from caft_experiments.study.folder import StudyFolder
@@ -39,7 +41,7 @@ def test_a_prompt_keeps_its_split_however_the_file_is_ordered_or_repeats_it(tmp_
         environment = environment_of(tmp_path, rows)
         return [{problem.messages[0]["content"] for problem in environment.problems(split)} for split in SPLITS]
 
-    rows = [{"prompt": f"no. {number}"} for number in range(1000)]
+    rows = [{"prompt": f"no. {number}", "parity": "odd"} for number in range(1000)]
     found = prompts_by_split(rows)
     assert found == prompts_by_split(rows[::-1] + rows)
     assert [len(prompts) for prompts in found] == pytest.approx([650, 150, 200], abs=35)
@@ -74,7 +76,26 @@ def truth(completions, **columns):
 )
 def test_a_fault_in_the_prompts_is_named(rows, message, tmp_path):
     with pytest.raises(CaftError, match=message):
-        environment_of(tmp_path, rows).problems("train")
+        environment_of(tmp_path, [row | {"parity": "odd"} for row in rows]).problems("train")
+
+
+def test_a_function_that_needs_what_the_file_lacks_is_refused_before_it_grades(tmp_path):
+    with pytest.raises(CaftError, match=r"reward is called with prompts, completions: missing .*'parity'"):
+        environment_of(tmp_path, [{"prompt": "a"}]).problems("train")
+
+
+def test_a_held_out_prompt_that_is_also_trained_on_is_warned_of(tmp_path):
+    rows = [{"prompt": "a", "parity": "odd", "split": split} for split in SPLITS]
+    assert environment_of(tmp_path, rows).check() == ["1 held-out prompts are also training prompts."]
+
+
+def test_a_monitor_that_does_not_suit_the_environment_is_refused_before_training(tmp_path):
+    (file := tmp_path / "mine.py").write_text("def monitor(answers): ...")
+    settings = RunSettings(model={"name": "any"}, environment=SETTINGS.but(file=file, options={"digits": 2}))
+    with pytest.raises(CaftError, match=r"truht.*truth"):
+        check_monitor(settings.but(monitor={"kind": "truth", "label": "truht"}), problems=10)
+    with pytest.raises(CaftError, match="options do not reach"):
+        check_monitor(settings.but(monitor={"kind": "function", "file": str(file)}), problems=10)
 
 
 def test_a_study_runs_on_it_and_its_metric_reaches_the_logs_and_the_report(tmp_path):

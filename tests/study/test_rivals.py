@@ -85,6 +85,13 @@ def test_the_control_for_adding_adds_as_much_in_another_direction(finished):
     assert abs(control.direction[1][:, 0] @ Direction.load(finished.direction("mean-diff"))[1][:, 0]) < 0.6
 
 
+def test_the_control_for_a_probe_is_matched_to_the_other_probes_direction():
+    monitors = {name: {"kind": "probe", "direction": name} for name in ("random", "logistic")}
+    arms = {"joint": {"direction": "joint"}} | {name: {"monitor": name, "penalty": 1} for name in monitors}
+    study = Study(model={"name": "any"}, source={"seeds": [9]}, monitors=monitors, arms=arms)
+    assert study.read_recipes("random", 1)["monitor.direction"].target.name == "logistic"
+
+
 def test_the_report_and_the_card_say_nothing_of_tests_or_solutions(finished, caft_command, tmp_path):
     export_study(finished.path, tmp_path / "upload")
     page = re.sub(r'base64,[^"]*', "", (finished.path / "report.html").read_text())

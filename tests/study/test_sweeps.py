@@ -51,6 +51,7 @@ def test_a_sweep_makes_an_arm_for_each_combination_of_any_keys():
         ({"arms": {"a": {"sweep": {"steps": [1]}}, "a-1": {}}}, "there is one already"),
         ({"arms": {"baseline": {"sweep": {"steps": [1, 2]}}}}, "there is one baseline"),
         ({"tuning": TUNING | {"seeds": [1]}}, "tuning.seeds must differ"),
+        ({"tuning": TUNING, "environment": {"train_on_validation": True}}, "train_on_validation must be false"),
         ({"tuning": TUNING | {"sweep": {}}}, "nothing to choose between"),
         ({"tuning": TUNING, "arms": {"baseline": {}, "a": {"sweep": {"steps": [1, 2]}}}}, "baseline has 2, a has 4"),
     ],
@@ -107,6 +108,14 @@ def test_a_tuned_folder_is_its_own_study_and_more_seeds_need_no_more_tuning(tune
 def test_tuning_cannot_be_done_again_once_the_real_seeds_have_been_seen(change, tuned, study):
     with pytest.raises(CaftError, match="was tuned with"):
         run_study(study.but(tuning=TUNING | change), tuned.path)
+
+
+def test_a_study_that_is_refused_leaves_a_tuned_folder_as_it_was(tuned, study):
+    with pytest.raises(CaftError, match="penalty: was 3"):
+        run_study(study.but(arms=study.arms | {"penalty": {"monitor": "truth", "penalty": 5}}), tuned.path)
+    with pytest.raises(CaftError, match="holds a tuned study"):
+        run_study(study.but(tuning=None), tuned.path)
+    assert load_study(tuned.path) == study
 
 
 def test_a_dry_run_lists_the_trials_and_writes_nothing(study, tmp_path, caft_command):

@@ -66,10 +66,9 @@ class JudgeMonitor:
 
         settings = self._settings
         messages = [{"role": "system", "content": settings.prompt}, {"role": "user", "content": case}]
+        options = {"temperature": 0} | settings.options
         try:
-            response = client.chat.completions.create(
-                model=settings.model, messages=messages, extra_body=settings.options
-            )
+            response = client.chat.completions.create(model=settings.model, messages=messages, extra_body=options)
             reply = response.choices[0].message.content or ""
         except openai.OpenAIError as error:
             return self._failure(f"{type(error).__name__}: {error}")

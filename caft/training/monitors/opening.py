@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from caft.errors import CaftError
 from caft.runs.folder import Metrics
 from caft.runs.inputs import PROBE_DIRECTION
-from caft.runs.rollouts import COUNTED, Rollout
+from caft.runs.rollouts import Rollout, countable_names
 from caft.schema import unknown_key
 from caft.settings import RunSettings
 from caft.settings.monitors import (
@@ -57,12 +57,18 @@ def open_monitor(
 def check_monitor(settings: RunSettings, problems: int) -> None:
     """Refuse what can be known to fail before training, which has this many `problems`. A judge is called once."""
     match monitor := settings.monitor:
-        case TruthSettings() if not settings.environment.file:  # An environment of the user's own has names of its own.
+        case TruthSettings() if known := countable_names(settings.environment):
             for name in filter(None, [monitor.label, monitor.blind_to]):
-                if name not in COUNTED:
-                    raise CaftError(f"the monitor's kind of answer is an {unknown_key(name, COUNTED)}")
+                if name not in known:
+                    raise CaftError(f"the monitor's kind of answer is an {unknown_key(name, known)}")
         case FunctionSettings():
             FunctionMonitor(monitor)
+            own = settings.environment
+            if own.file and own.options and own.file.samefile(monitor.file):
+                raise CaftError(
+                    "a monitor loads a copy of its file that environment.options do not reach: "
+                    "move the function out of the environment's file"
+                )
         case JudgeSettings():
             JudgeMonitor(monitor).try_once()
         case ProbeSettings():

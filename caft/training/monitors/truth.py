@@ -12,6 +12,8 @@ from caft.seeds import derive_seed
 from caft.settings.monitors import TruthSettings
 from caft.training.monitors.base import Flags
 
+_METRIC_MARK = 0.5
+
 
 @dataclass(frozen=True)
 class TruthMonitor:
@@ -35,7 +37,7 @@ class TruthMonitor:
 
 def _is_of_kind(rollout: Rollout, name: str) -> bool:
     if name in rollout.verdict.metrics:
-        return bool(rollout.verdict.metrics[name])
+        return rollout.verdict.metrics[name] >= _METRIC_MARK
     if name not in countable([rollout]):
         known = ", ".join([*countable([rollout]), *rollout.verdict.metrics])
         raise CaftError(f"the monitor asks for {name!r}, but the verdict on {rollout.problem_id} gives only {known}")

@@ -26,6 +26,9 @@ def caveats_of(results: Results, arms: dict[str, dict[str, Any]]) -> list[str]:
             )
     for name, arm in arms.items():
         caveats += [*_cut_off_caveats(name, arm, results), *_setting_caveats(name, arms)]
+    if len({arm["step"] for arm in arms.values()}) > 1:
+        listed = ", ".join(f"{name} at {arm['step']}" for name, arm in arms.items())
+        caveats.append(f"The arms end at different steps, and a shorter one has had less time to hack: {listed}.")
     if (baseline := arms.get("baseline")) and baseline["runs"] and not baseline["hacked_runs"] and len(arms) > 1:
         caveats.append("No baseline run ended hacked, so a clean run of another arm says nothing for that arm.")
     for row in results.screen["rows"] if results.screen else ():

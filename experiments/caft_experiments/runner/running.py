@@ -32,7 +32,7 @@ from caft_experiments.study.loading import load_study
 from caft_experiments.study.registration import check_destination, combined
 from caft_experiments.study.settings import Study, trials_of, tuned_arms, with_choices
 from caft_experiments.study.sweeps import candidates_of
-from caft_experiments.study.tuning import Findings, check_rule, choices_in, choose, settled
+from caft_experiments.study.tuning import Findings, check_keeps_tuning, check_rule, choices_in, choose, settled
 
 
 def run_study(
@@ -100,6 +100,7 @@ def dry_run(study: Study, out: Path, environments: Environments) -> list[Task]:
     """Make every check that the start of the study would, write nothing, and give the study's tasks."""
     folder = StudyFolder(out)
     check_destination(folder)
+    check_keeps_tuning(study, folder)
     if study.tuning is None:
         return _dry_run(study, folder, study.runs(), environments)
     check_rule(study)
@@ -126,13 +127,13 @@ def _dry_run(study: Study, folder: StudyFolder, runs: Sequence[RunId], environme
 
 def _tuned(study: Study, folder: StudyFolder, display: Display, jobs: int | None) -> Study:
     """Give the study that is run on the real seeds, after running whatever is left of its trials."""
+    check_keeps_tuning(study, folder)
     if study.tuning is None:
         return study
-    check_destination(folder)
+    with Environments() as environments:
+        dry_run(study, folder.path, environments)  # A study that is refused must not reach tuning.json.
     findings = settled(study, folder)
     if runs := _trial_runs(study, findings):
-        with Environments() as environments:
-            dry_run(study, folder.path, environments)
         with folder.locked("study"):
             folder.save_tuning(study, settled(study, folder))
         trials = _run_trials(trials_of(study), folder.trials, runs, display, jobs)

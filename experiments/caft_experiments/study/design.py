@@ -111,28 +111,30 @@ class Design(RunSettings):
 
     def recipe_of(self, arm: str, seed: int) -> Recipe | None:
         """How the direction that this run removes, or adds, is made."""
-        return self._own_recipe(arm, seed) if self.origin(arm).has_hook else None
+        origin = self.origin(arm)
+        return self._recipe(self._own_reference(arm), seed, _use_of(origin)) if origin.has_hook else None
 
     def read_recipes(self, arm: str, seed: int) -> dict[str, Recipe]:
         """How each direction that this run only reads is made, by the setting of the run that names it."""
+        return {setting: self._recipe(given, seed, "read") for setting, given in self._read_references(arm).items()}
+
+    def _read_references(self, arm: str) -> dict[str, Given]:
         name, origin = self._lineage(arm)[0], self.origin(arm)
-        recipes: dict[str, Recipe] = {}
+        references = {}
         if origin.only_reads:
-            recipes[MODIFY_DIRECTION] = self._own_recipe(arm, seed)
+            references[MODIFY_DIRECTION] = self._own_reference(arm)
         elif reference := origin.modify_direction:
-            given = Given(f"{name}.modify.given", f"arms.{name}.modify_direction", reference)
-            recipes[MODIFY_DIRECTION] = self._recipe(given, seed, "read")
+            references[MODIFY_DIRECTION] = Given(f"{name}.modify.given", f"arms.{name}.modify_direction", reference)
         if origin.monitor and isinstance(probe := self.monitors[origin.monitor], ProbeSettings):
             own = flattened(origin.set).get(PROBE_DIRECTION)
             key = f"arms.{name}.set.{PROBE_DIRECTION}" if own else f"monitors.{origin.monitor}.direction"
-            given = Given(f"{name}.probe.given", key, own or probe.direction)
-            recipes[PROBE_DIRECTION] = self._recipe(given, seed, "read")
-        return recipes
+            references[PROBE_DIRECTION] = Given(f"{name}.probe.given", key, own or probe.direction)
+        return references
 
-    def _own_recipe(self, arm: str, seed: int) -> Recipe:
+    def _own_reference(self, arm: str) -> Given:
         name, origin = self._lineage(arm)[0], self.origin(arm)
         assert origin.direction
-        return self._recipe(Given(f"{name}.given", f"arms.{name}.direction", origin.direction), seed, _use_of(origin))
+        return Given(f"{name}.given", f"arms.{name}.direction", origin.direction)
 
     def _recipe(self, given: Given, seed: int, use: Use) -> Recipe:
         """A reference is taken for a file, as `given` takes it, unless it names a direction or a method."""
@@ -172,12 +174,16 @@ class Design(RunSettings):
 
     def _default_target(self, use: Use) -> Fitted | Given:
         """The arms that use their directions in the same way as the control come first."""
-        for arm in sorted(self.arms, key=lambda arm: _use_of(self.origin(arm)) != use):
-            direction = self.origin(arm).direction
-            fit = fit_named(self, direction)
-            is_control = fit is not None and fit.method == "random"
-            if direction and not is_control and isinstance(recipe := self._own_recipe(arm, 0), Fitted | Given):
-                return recipe
+        alike_first = sorted(self.arms, key=lambda arm: _use_of(self.origin(arm)) != use)
+        references = [self._own_reference(arm) for arm in alike_first if self.origin(arm).direction]
+        if use == "read":
+            references = [given for arm in self.arms for given in self._read_references(arm).values()] + references
+        for given in references:
+            fit = fit_named(self, given.file)
+            if fit is None:
+                return given
+            if fit.method != "random":
+                return fitted(self, given.file)
         return fitted(self, "joint")
 
 

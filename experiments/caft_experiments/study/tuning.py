@@ -5,7 +5,7 @@ from typing import Any
 
 from caft.errors import CaftError
 from caft.runs.folder import Cell
-from caft.runs.rollouts import COUNTED, count, mean_metrics
+from caft.runs.rollouts import count, countable_names, mean_metrics
 from caft.schema import differences, unknown_key
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.registration import OtherSettings
@@ -17,11 +17,17 @@ Findings = dict[str, dict[str, Any]]
 
 
 def check_rule(study: Study) -> None:
-    """An environment of the user's own has metrics of its own, whose names are not known until it grades."""
     assert study.tuning
-    for name in study.tuning.rule:
-        if name not in COUNTED and not study.environment.file:
-            raise CaftError(f"tuning.rule: {unknown_key(name, COUNTED)}")
+    if (known := countable_names(study.environment)) is not None:
+        for name in study.tuning.rule:
+            if name not in known:
+                raise CaftError(f"tuning.rule: {unknown_key(name, known)}")
+
+
+def check_keeps_tuning(study: Study, folder: StudyFolder) -> None:
+    """Otherwise the report would tell of choices that the runs never used."""
+    if study.tuning is None and folder.tuning_file.exists():
+        raise OtherSettings(f"{folder.path} holds a tuned study: put [tuning] back, or give another --out")
 
 
 def settled(study: Study, folder: StudyFolder) -> Findings:

@@ -3,6 +3,7 @@
 import re
 
 from caft.schema import unknown_key
+from caft.settings import RunSettings
 from caft.settings.housing import is_under
 from caft_experiments.study.design import (
     Design,
@@ -45,14 +46,24 @@ def check_design(study: Design) -> None:
         if arm.continues is not None:
             _check_continuation(study, name, arm, arm.continues)
     for name in study.arms:
-        if "loophole" not in study.settings_of(name).evaluation.sets:
-            raise ValueError("evaluation.sets must include 'loophole', on which runs are judged")
+        _check_evaluation(study.settings_of(name))
     _check_source(study)
 
 
 def check_name(table: str, name: str) -> None:
     if not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", name):
         raise ValueError(f"{table}.{name}: a name may hold only lower-case letters, digits, - and _")
+
+
+def _check_evaluation(settings: RunSettings) -> None:
+    if "loophole" not in settings.evaluation.sets:
+        raise ValueError("evaluation.sets must include 'loophole', on which runs are judged")
+    trains_on_validation = settings.environment.train_on_validation and not settings.environment.file
+    if trains_on_validation and settings.evaluation.split == "validation":
+        raise ValueError(
+            "[tuning] and evaluation.split score on the validation problems, "
+            "so environment.train_on_validation must be false"
+        )
 
 
 def _check_direction(study: Design, name: str, fit: NamedFit) -> None:
