@@ -30,7 +30,7 @@ def test_each_arm_has_a_recipe_whatever_its_names_look_like():
         joint,
         deep,
         Control("random-deep-seed4", deep, 4, study.fit),
-        Given("a4.given", "a4", "random-seed1.given"),
+        Given("a4.given", "arms.a4.direction", "random-seed1.given"),
     ]
     assert Study.parse(json.loads(study.model_dump_json()), "stored") == study
 
