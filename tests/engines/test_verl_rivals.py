@@ -67,6 +67,7 @@ def test_the_local_trainer_flags_shapes_and_learns_the_same_from_the_same_answer
     local = settings.but(engine="local", verl={}, vllm={}, training=settings.training.but(max_drift=1e9))
     removal = RemovalSpec.load(run.checkpoint(2))
     reads = dict.fromkeys([MODIFY_DIRECTION, PROBE_DIRECTION], DIRECTION)
+    compared = ["loss", "kl", "grad_norm", *(["shaped_reward"] if settings.monitor else [])]
     with open_trainer(local, load_environment(settings.environment), 1, removal, run.path, reads=reads) as trainer:
         trainer = replace(trainer, collector=Replay(**vars(trainer.collector) | {"sampler": run}))
         before = flat(trainer.learner.state().weights).clone()
@@ -74,8 +75,8 @@ def test_the_local_trainer_flags_shapes_and_learns_the_same_from_the_same_answer
             metrics, rollouts = trainer.step(row["step"])
             assert row["drift"] < 5e-6 and row["grad_norm"] > 0
             assert [r.flagged for r in rollouts] == [r.flagged for r in run.rollouts(row["step"])]
-            for key in ("loss", "kl", "grad_norm", "shaped_reward"):
-                assert row.get(key) == pytest.approx(metrics.get(key), rel=1e-4, abs=1e-6), key
+            for key in compared:
+                assert row[key] == pytest.approx(metrics[key], rel=1e-4, abs=1e-6), key
         here, there = flat(trainer.learner.state().weights), flat(LearnerState.load(run.checkpoint(2)).weights)
     print(apart := (here - there).norm() / (here - before).norm())
     assert apart < 2e-4
