@@ -61,6 +61,10 @@ class Replay(Collector):
         return Batch(rollouts, [Sample(r.answer, (0.0,) * len(r.answer), r.truncated) for r in rollouts], Receipt())
 
 
+def mean_gradient(state):
+    return flat({name: kept["exp_avg"] for name, kept in state.moments.items()})
+
+
 @pytest.mark.parametrize("arm", ARMS)
 def test_the_local_trainer_flags_shapes_and_learns_the_same_from_the_same_answers(arm, finished):
     run, settings = finished.run(arm, 1), finished.study().settings_of(arm)
@@ -77,8 +81,10 @@ def test_the_local_trainer_flags_shapes_and_learns_the_same_from_the_same_answer
             assert [r.flagged for r in rollouts] == [r.flagged for r in run.rollouts(row["step"])]
             for key in compared:
                 assert row[key] == pytest.approx(metrics[key], rel=1e-4, abs=1e-6), key
-        here, there = flat(trainer.learner.state().weights), flat(LearnerState.load(run.checkpoint(2)).weights)
-    print(apart := (here - there).norm() / (here - before).norm())
-    assert apart < 2e-4
+        here, there = trainer.learner.state(), LearnerState.load(run.checkpoint(2))
+    assert (mean_gradient(here) - mean_gradient(there)).norm() < 1e-4 * mean_gradient(here).norm()
+    # Adam magnifies the rounding of a gradient that is near zero, and one such weight would rule a sum of squares.
+    apart, moved = flat(here.weights) - flat(there.weights), flat(here.weights) - before
+    assert apart.abs().sum() < 3e-5 * moved.abs().sum()
     if settings.monitor:
         assert 0 < sum(row["monitor"]["flagged"] for row in run.metrics()) < 32
