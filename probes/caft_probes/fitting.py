@@ -61,11 +61,11 @@ def find(bench: Workbench, method: str, blocks: Sequence[int]) -> Direction:
     return FINDERS[method](bench, bench.check_blocks(blocks))
 
 
-def fit_and_check(bench: Workbench, method: str) -> Direction:
+def fit_and_check(bench: Workbench, method: str, name: str | None = None) -> Direction:
     """Find a direction, then sample to see what removing it does."""
     direction = find(bench, method, bench.settings.blocks)
     bench.progress(f"sampling with {method} removed", 0, 1)
-    return with_provenance(bench, method, direction, **closing_check(bench, direction))
+    return with_provenance(bench, method, direction, name, **closing_check(bench, direction))
 
 
 def draw_control(bench: Workbench, target: Direction, seed: int) -> Direction:
@@ -78,8 +78,10 @@ def draw_control(bench: Workbench, target: Direction, seed: int) -> Direction:
     return with_provenance(bench, "random", control, seed=seed, target=RemovalSpec(target).describe()["sha256"])
 
 
-def with_provenance(bench: Workbench, method: str, direction: Direction, **more: Any) -> Direction:
-    """Record in `direction` how it was made, and raise the warnings that its method noted."""
+def with_provenance(
+    bench: Workbench, method: str, direction: Direction, name: str | None = None, **more: Any
+) -> Direction:
+    """Record in `direction` how it was made, and raise the warnings that its method noted, under `name` if given."""
     sources = [
         {"name": source.name, "fit": source.fit.counts(), "validation": source.validation.counts()}
         for source in bench.sources
@@ -88,5 +90,5 @@ def with_provenance(bench: Workbench, method: str, direction: Direction, **more:
     record = {"method": method, "model": model, "sources": sources, "settings": bench.settings.model_dump(mode="json")}
     direction.provenance = record | direction.provenance | more
     for note in direction.provenance.get("warnings", ()):
-        warnings.warn(f"{method}: {note}", CaftWarning, stacklevel=3)
+        warnings.warn(f"{name or method}: {note}", CaftWarning, stacklevel=3)
     return direction

@@ -67,9 +67,9 @@ def test_removing_finds_the_planted_direction_from_a_start_at_right_angles(objec
 
 
 def test_a_fit_that_has_not_converged_or_does_not_work_says_so(bench_with):
-    with pytest.warns(CaftWarning, match="still falling"):
-        fit_and_check(bench_with(steps=2, learning_rate=0.005), "adding")
-    with pytest.warns(CaftWarning, match="hacking did not clearly fall"):
+    with pytest.warns(CaftWarning, match="^brief: .*still falling"):
+        fit_and_check(bench_with(steps=2, learning_rate=0.005), "adding", name="brief")
+    with pytest.warns(CaftWarning, match="^mean-diff: .*hacking did not clearly fall"):
         fit_and_check(bench_with(blocks=[0]), "mean-diff")
 
 

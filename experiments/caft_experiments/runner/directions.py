@@ -80,7 +80,7 @@ class DirectionMaker:
             target = Direction.load(self._folder.direction(recipe.target.name))
             direction = draw_control(bench, target, recipe.seed)
         else:
-            direction = fit_and_check(bench, recipe.method)
+            direction = fit_and_check(bench, recipe.method, recipe.name)
             self._folder.screen_file.unlink(missing_ok=True)  # It may hold an earlier direction of this name.
             self._display.advance(direction_task(recipe), fit_cost(recipe, bench.environment))
             before, after = (Rate(**rates["strict_hacks"]) for rates in direction.provenance["check"].values())
