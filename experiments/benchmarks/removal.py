@@ -49,8 +49,20 @@ def overhead(settings: RunSettings) -> dict[str, float]:
 
     plain, fading = (LocalLearner(network, training, sampling.temperature, removal, fade) for fade in (0, 0.3))
     fading.learn(episodes, 0)  # Only a run's first batch is measured for the scale.
-    ratios = _paired_ratios(partial(plain.learn, episodes, 0), partial(fading.learn, episodes, 0))
-    return figures | {"fade_update_on_over_off": median(ratios), "fade_update_spread": max(ratios) - min(ratios)}
+
+    def step(learner: LocalLearner) -> None:
+        sampler.sample([request], sampling, (), removal, groups.__setitem__)
+        learner.learn(episodes, 0)
+
+    fade_sides: dict[str, list[Callable[[], object]]] = {
+        "update": [partial(learner.learn, episodes, 0) for learner in (plain, fading)],
+        "step": [partial(step, learner) for learner in (plain, fading)],
+    }
+    for name, (off, on) in fade_sides.items():
+        ratios = _paired_ratios(off, on)
+        figures[f"fade_{name}_on_over_off"] = median(ratios)
+        figures[f"fade_{name}_spread"] = max(ratios) - min(ratios)
+    return figures
 
 
 def _paired_ratios(off: Callable[[], object], on: Callable[[], object]) -> list[float]:
