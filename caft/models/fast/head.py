@@ -53,7 +53,9 @@ class Head:
 
     def mix(self, coefficients: Tensor) -> Tensor:
         """Give the gradient of `coefficients · logits` with respect to the state."""
-        return coefficients if self.weight is None else (coefficients.to(self.weight.dtype) @ self.weight).float()
+        if self.weight is None:
+            return coefficients
+        return product(coefficients.to(self.weight.dtype), self.weight.T, None).float()
 
 
 class _LogProbs(torch.autograd.Function):

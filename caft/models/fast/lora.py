@@ -62,7 +62,7 @@ class _Fused(torch.autograd.Function):
         x, weight, down, up, low = ctx.saved_tensors
         rows = upstream.flatten(0, -2)
         low_grad = ctx.scale * (rows @ up)
-        x_grad = (rows @ weight).addmm_(low_grad, down).view_as(x) if ctx.needs_input_grad[0] else None
+        x_grad = product(rows, weight.T, None).addmm_(low_grad, down).view_as(x) if ctx.needs_input_grad[0] else None
         down_grad = low_grad.T @ x.flatten(0, -2)
         up_grad = (low.T @ rows).T
         return x_grad, None, down_grad, up_grad, None
