@@ -87,6 +87,15 @@ def edits_of(removal: RemovalSpec) -> dict[int, Edit]:
     return {block: Edit(removal.direction[block], removal.strength) for block in blocks}
 
 
+def as_spec(value: object, argument: str) -> RemovalSpec | None:
+    """The removal that a public call's `argument` stands for. A bare direction means its plain removal."""
+    if isinstance(value, Direction):
+        return RemovalSpec(value)
+    if value is None or isinstance(value, RemovalSpec):
+        return value
+    raise CaftError(f"`{argument}` takes a caft.Direction or a caft.RemovalSpec, not a {type(value).__name__}")
+
+
 def check_is_spec(value: object, argument: str) -> None:
     """Refuse at once what would otherwise fail deep inside a run, such as a bare direction."""
     if value is not None and not isinstance(value, RemovalSpec):
