@@ -45,14 +45,19 @@ def read_numpy(path: Path, choice: Choice) -> Stored:
     return number(array, replace(choice, key=key))
 
 
-def read_torch(path: Path, choice: Choice) -> Stored:
+def load_torch(path: Path) -> Any:
+    """What a PyTorch file holds, provided that it is only tensors and plain containers."""
     try:
         with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
-            loaded = torch.load(file, map_location="cpu", weights_only=True)
+            return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise CaftError("it is damaged or holds more than tensors, and Python objects are never unpickled") from None
     except Exception:  # PyTorch has no one type of error for a damaged file.
         raise CaftError("the PyTorch data is damaged or cut short") from None
+
+
+def read_torch(path: Path, choice: Choice) -> Stored:
+    loaded = load_torch(path)
     if not isinstance(loaded, Mapping):
         if _PERSONA_NAME.fullmatch(path.name) and not choice.numbering:
             choice = _guessed(choice, "hidden-states", path, "its name suggests a persona vector")

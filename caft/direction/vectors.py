@@ -11,6 +11,8 @@ from torch import Tensor
 from caft.direction.arrays import Choice, Numbering
 from caft.direction.files import read_direction, write_direction
 from caft.direction.record import Stored
+from caft.direction.sae.opening import read_latents
+from caft.direction.unembedding import promoted_tokens
 from caft.errors import CaftError
 
 
@@ -55,6 +57,34 @@ class Direction:
         if self.blocks[-1] >= blocks:
             raise CaftError(f"block {self.blocks[-1]} is out of range: the model has blocks 0 to {blocks - 1}")
 
+    def cosine(self, other: "Direction") -> dict[int, float]:
+        """How alike two directions are, at each block that both have.
+
+        It is signed for two vectors. If either is a subspace, it is the cosine of the smallest angle between them.
+
+            direction.cosine(other)   # {19: 0.83}
+        """
+        if not isinstance(other, Direction):
+            raise CaftError(f"a cosine is taken with another Direction, not with a {type(other).__name__}")
+        if other.width != self.width:
+            raise CaftError(f"the directions differ in width: {self.width} and {other.width}")
+        shared = [block for block in self.blocks if block in other.blocks]
+        if not shared:
+            raise CaftError(f"the directions share no block: one has {self.blocks}, and the other {other.blocks}")
+        return {block: _cosine(self[block], other[block]) for block in shared}
+
+    def top_tokens(self, model: Any, tokenizer: Any, k: int = 10) -> dict[int, list[str]]:
+        """By block, the `k` tokens whose logits the direction raises most, through the final norm and the unembedding.
+
+        What later blocks make of the direction is left out. A subspace has no sign, so it gives the tokens that any
+        one of its unit vectors raises most.
+
+            direction.top_tokens(model, tokenizer, k=3)   # {19: [" tests", " assert", " pass"]}
+        """
+        config = model.config.get_text_config()
+        self.check_fits(config.num_hidden_layers, config.hidden_size)
+        return {block: promoted_tokens(self[block], model, tokenizer, k) for block in self.blocks}
+
     def save(self, path: str | PathLike[str], *, model_hint: str | None = None) -> None:
         """As safetensors, or as a control vector if the name ends in .gguf, for a model type such as `qwen3`."""
         sizes = {block: size.tolist() for block, size in self.sizes.items()}
@@ -85,6 +115,28 @@ class Direction:
         if stored.sizes:
             direction.sizes = {block: torch.tensor(stored.sizes[block]) for block in direction.blocks}
         return direction
+
+    @classmethod
+    def from_sae(cls, path: str | PathLike[str], latents: Sequence[int], block: int | None = None) -> "Direction":
+        """The span of some latents' decoder vectors, from an SAE of the residual stream.
+
+        `path` is the SAE's folder or its weights file, as SAELens, sparsify, Gemma Scope, dictionary_learning or
+        Qwen-Scope saves it. `block` is needed only where the SAE's files do not say which block's output it reads.
+
+            direction = Direction.from_sae("saes/layers.12", latents=[3, 70])
+            direction.provenance["latents"]   # [3, 70]
+        """
+        stored = read_latents(path, latents, block)
+        try:
+            return cls(stored.vectors, stored.provenance)
+        except CaftError as error:
+            raise CaftError(f"{path}, latents {stored.provenance['latents']}: {error}") from None
+
+
+def _cosine(ours: Tensor, theirs: Tensor) -> float:
+    overlaps = ours.double().T @ theirs.double()
+    cosine = overlaps if overlaps.numel() == 1 else torch.linalg.svdvals(overlaps).max()
+    return cosine.clamp(-1, 1).item()
 
 
 def _orthonormalise(given: Any, block: int) -> tuple[Tensor, Tensor]:
