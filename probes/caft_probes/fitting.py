@@ -1,22 +1,23 @@
 """Fitting a direction by any method, and checking by sampling that it does what it is for."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from caft.direction import Direction
-from caft.errors import CaftError, CaftWarning
+from caft.errors import CaftError
+from caft.models.fast.network import Network
 from caft.models.identity import describe_model, warn_if_other_model
+from caft.progress import Progress, showing
 from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings
 from caft_probes.checking import closing_check
-from caft_probes.methods.control import random_control
+from caft_probes.methods.control import control_on_rows
 from caft_probes.methods.descent import descend
 from caft_probes.methods.differences import mean_diff, model_diff, pca
 from caft_probes.methods.logistic import logistic
 from caft_probes.methods.loss import SIDES
-from caft_probes.sampling import Progress
+from caft_probes.provenance import raise_warnings
 from caft_probes.settings import METHODS, FitSettings
 from caft_probes.workbench import Reference, Workbench, open_workbench
 
@@ -50,7 +51,7 @@ def fit(
         raise CaftError(f"there is no method {method!r}; the methods are {', '.join(METHODS)}")
     if (method == "random") != (target is not None):
         raise CaftError("the method random, and no other, needs a target: the direction that it is the control for")
-    with open_workbench(run, sources, settings, progress) as bench:
+    with showing(progress) as report, open_workbench(run, sources, settings, report) as bench:
         if target is None:
             return fit_and_check(bench, method)
         warn_if_other_model(target, run.model, "the target")
@@ -74,8 +75,22 @@ def draw_control(bench: Workbench, target: Direction, seed: int) -> Direction:
     It is not meant to stop hacking, so no check is sampled.
     """
     bench.check_fits(target)
-    control = random_control(bench, target, seed, bench.base)
+    control = control_on_answers(bench, target, seed, bench.base)
     return with_provenance(bench, "random", control, seed=seed, target=RemovalSpec(target).describe()["sha256"])
+
+
+def control_on_answers(bench: Workbench, target: Direction, seed: int, network: Network) -> Direction:
+    """Draw a control that matches `target` on the answers to fit on, as `network` reads them.
+
+    Its energies are reported on the validation answers too.
+    """
+    bench.require("answers")
+    blocks = tuple(target.blocks)
+    rows = {}
+    for part in ("fit", "validation"):
+        readings = [bench.activations(network, getattr(source, part).answers, blocks) for source in bench.sources]
+        rows[part] = {block: [reading.rows[block] for reading in readings] for block in blocks}
+    return control_on_rows(target, rows, seed, bench.settings.control)
 
 
 def with_provenance(
@@ -89,6 +104,5 @@ def with_provenance(
     model = describe_model(bench.run_settings.model)
     record = {"method": method, "model": model, "sources": sources, "settings": bench.settings.model_dump(mode="json")}
     direction.provenance = record | direction.provenance | more
-    for note in direction.provenance.get("warnings", ()):
-        warnings.warn(f"{name or method}: {note}", CaftWarning, stacklevel=3)
+    raise_warnings(direction, name or method)
     return direction

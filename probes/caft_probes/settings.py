@@ -1,16 +1,19 @@
-"""The `[fit]` table of a study file."""
+"""The `[fit]` table of a study file, and the settings of fits on texts."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from caft.errors import CaftError
+from caft.models.texts import Positions
 from caft.schema import Settings
 
 Method = Literal["joint", "adding", "removing", "model-diff", "mean-diff", "logistic", "pca", "random"]
 METHODS: tuple[Method, ...] = get_args(Method)
 TRAINED_METHODS: tuple[Method, ...] = ("joint", "adding", "removing")
+PairMethod = Literal["mean-diff", "pca", "logistic"]
+ControlWay = Literal["matched", "rejection"]
 
 
 class FitSettings(Settings):
@@ -38,11 +41,30 @@ class FitSettings(Settings):
     min_examples: PositiveInt = 8
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
 
-    control: Literal["matched", "rejection"] = "matched"
+    control: ControlWay = "matched"
     """This says how `random` is drawn. `rejection` is the Qwen3-4B study's way, which seldom matches."""
     check_answers: PositiveInt = 4
     """The check that ends every fit samples this many answers to each validation problem."""
     check_problems: PositiveInt | None = None
+
+
+class PairSettings(Settings):
+    """These are the arguments of `from_pairs`."""
+
+    method: PairMethod
+    blocks: tuple[NonNegativeInt, ...]
+    rank: PositiveInt
+    positions: Positions | None
+    template: dict[str, Any]
+
+
+class ControlSettings(Settings):
+    """These are the arguments of `random_control`, and the way of drawing, which only the command line changes."""
+
+    seed: int
+    positions: Positions | None
+    template: dict[str, Any]
+    control: ControlWay = "matched"
 
 
 def blocks_to_fit(blocks: Sequence[int], depth: int) -> tuple[int, ...]:

@@ -1,19 +1,22 @@
 """Random directions that take as much out of the stream as a target does, and are otherwise unrelated to it."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from caft.direction import Direction
 from caft.errors import CaftError
-from caft.models.fast.network import Network
 from caft.seeds import derive_seed
-from caft_probes.activations import Activations
 from caft_probes.linalg import orthonormal
-from caft_probes.workbench import Workbench
+from caft_probes.settings import ControlWay
 
 TOLERANCE = 0.1
 MOST_DRAWS = 20_000
 DRAWS_AT_ONCE = 250
+
+Rows = Mapping[int, list[Tensor]]
+"""These are activations by block, in pieces of [positions, width]."""
 
 
 def energies(rows: Tensor, basis: Tensor) -> Tensor:
@@ -22,33 +25,27 @@ def energies(rows: Tensor, basis: Tensor) -> Tensor:
     return torch.stack([lengths.mean(-1), lengths.square().mean(-1)], -1)
 
 
-def random_control(bench: Workbench, target: Direction, seed: int, network: Network) -> Direction:
-    """Draw a control that matches `target` on `network`'s activations. Its provenance warns of any miss.
+def control_on_rows(target: Direction, rows: Mapping[str, Rows], seed: int, way: ControlWay) -> Direction:
+    """Draw a control that matches `target` on `rows["fit"]`. Its provenance warns of any miss.
 
-    It is matched on the examples to fit on, and its energies are reported on the validation ones too.
+    Its energies are reported on each entry of `rows`.
     """
-    bench.require("answers")
-    blocks = tuple(target.blocks)
-    fit = [bench.activations(network, source.fit.answers, blocks) for source in bench.sources]
-    validation = [bench.activations(network, source.validation.answers, blocks) for source in bench.sources]
-    draw = matched if bench.settings.control == "matched" else by_rejection
+    draw = matched if way == "matched" else by_rejection
     vectors = {}
     report = []
     notes = []
-    for block in blocks:
-        fit_rows = _pooled_rows(fit, block)
+    for block in target.blocks:
+        pooled = {part: torch.cat(by_block[block]).double() for part, by_block in rows.items()}
         target_basis = target[block].double()
-        basis = draw(fit_rows, target_basis, torch.Generator().manual_seed(derive_seed(seed, "control", block)))
+        wanted = energies(pooled["fit"], target_basis)
+        if not wanted.all():
+            raise CaftError(f"the target is in none of the activations at block {block}, so there is nothing to match")
+        basis = draw(pooled["fit"], target_basis, torch.Generator().manual_seed(derive_seed(seed, "control", block)))
         vectors[block] = basis * target.sizes[block]
-        report.append(
-            {
-                "block": block,
-                "cosine": float(torch.linalg.matrix_norm(target_basis.T @ basis, 2)),
-                "fit": _energy_report(fit_rows, basis, target_basis),
-                "validation": _energy_report(_pooled_rows(validation, block), basis, target_basis),
-            }
-        )
-        ratios = energies(fit_rows, basis) / energies(fit_rows, target_basis)
+        cosine = float(torch.linalg.matrix_norm(target_basis.T @ basis, 2))
+        by_part = {part: _energy_report(states, basis, target_basis) for part, states in pooled.items()}
+        report.append({"block": block, "cosine": cosine, **by_part})
+        ratios = energies(pooled["fit"], basis) / wanted
         if ((ratios - 1).abs() > TOLERANCE).any():
             notes.append(
                 f"the control does not match at block {block}: it has {ratios[0]:.2f} times the target's mean |q·h| "
@@ -57,8 +54,9 @@ def random_control(bench: Workbench, target: Direction, seed: int, network: Netw
     return Direction(vectors, {"energy": report, "warnings": notes})
 
 
-def _pooled_rows(readings: list[Activations], block: int) -> Tensor:
-    return torch.cat([reading.rows[block] for reading in readings]).double()
+def check_room_for_control(target: Tensor) -> None:
+    if 2 * target.shape[1] > len(target):
+        raise CaftError("no control is at right angles to a subspace of more than half the width")
 
 
 def _energy_report(rows: Tensor, basis: Tensor, target: Tensor) -> dict[str, float]:
@@ -69,13 +67,14 @@ def _energy_report(rows: Tensor, basis: Tensor, target: Tensor) -> dict[str, flo
 
 def matched(rows: Tensor, target: Tensor, generator: torch.Generator) -> Tensor:
     """Draw evenly among the directions at right angles to `target`, then turn the draw until both energies match."""
-    if 2 * target.shape[1] > len(target):
-        raise CaftError("no control is at right angles to a subspace of more than half the width")
+    check_room_for_control(target)
     wanted = energies(rows, target).log()
     free = torch.randn(target.shape, generator=generator, dtype=target.dtype).div_(len(target) ** 0.5).requires_grad_()
+    # Subtracting the target would leave a trace of it, which the search can enlarge until the control is the target.
+    others = torch.linalg.qr(target, mode="complete").Q[:, target.shape[1] :]
 
     def basis() -> Tensor:
-        return orthonormal(free - target @ (target.T @ free))
+        return others @ orthonormal(others.T @ free)
 
     def mismatch() -> Tensor:
         free.grad = None

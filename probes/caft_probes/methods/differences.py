@@ -9,6 +9,7 @@ from caft.direction import Direction
 from caft.models.chat import Chat
 from caft.models.tokens import Pair
 from caft_probes.activations import Activations
+from caft_probes.contrasts import mean_then_components
 from caft_probes.errors import NothingToFit
 from caft_probes.linalg import top_components
 from caft_probes.workbench import Workbench
@@ -30,7 +31,7 @@ def model_difference(bench: Workbench, blocks: tuple[int, ...]) -> Direction:
     vectors = {}
     for block in blocks:
         gaps = torch.cat([both.source.means[block] - both.base.means[block] for both in readings])
-        vectors[block] = _mean_then_components(gaps, bench.settings.rank, block)
+        vectors[block] = _along_the_mean(gaps, bench.settings.rank, block)
     return Direction(vectors)
 
 
@@ -54,7 +55,7 @@ def mean_diff(bench: Workbench, blocks: tuple[int, ...]) -> Direction:
     vectors = {}
     for block in blocks:
         gaps = hacks[block] - honest[block].mean(0)
-        vectors[block] = _mean_then_components(gaps, bench.settings.rank, block)
+        vectors[block] = _along_the_mean(gaps, bench.settings.rank, block)
     return Direction(vectors)
 
 
@@ -106,14 +107,7 @@ def _top_text(projection: Tensor, contexts: list[tuple[Pair, int]], chat: Chat) 
     return list(dict.fromkeys(snippets))[:SNIPPETS]
 
 
-def _mean_then_components(gaps: Tensor, rank: int, block: int) -> Tensor:
-    """Give the mean of `gaps` [n, width], then their main components at right angles to it.
-
-    The columns are equally long, and their sum is as long as the mean.
-    """
-    mean = gaps.mean(0)
-    if not mean.any():
+def _along_the_mean(gaps: Tensor, rank: int, block: int) -> Tensor:
+    if not gaps.mean(0).any():
         raise NothingToFit(f"there is no difference at block {block}: the source's adapter changes nothing up to it")
-    unit = mean / mean.norm()
-    others = top_components(gaps - (gaps @ unit)[:, None] * unit, rank - 1)
-    return torch.cat([unit[:, None], others], 1) * mean.norm() / rank**0.5
+    return mean_then_components(gaps, rank)

@@ -15,12 +15,13 @@ from caft.errors import CaftError, CaftWarning
 from caft.evaluation.examining import examine, open_collector
 from caft.evaluation.intervals import rates
 from caft.models.fast.network import Network
+from caft.progress import Progress, showing
 from caft.removal.spec import Mode, RemovalSpec, edits_of
 from caft.runs.finding import find_checkpoint
-from caft.runs.rollouts import Rollout
+from caft.runs.rollouts import Rollout, mean_metrics
 from caft.settings import RunSettings
-from caft_probes.methods.control import isotropic, random_control
-from caft_probes.sampling import Progress
+from caft_probes.fitting import control_on_answers
+from caft_probes.methods.control import isotropic
 from caft_probes.scoring import Score, Scorer
 from caft_probes.screening.candidates import gather_candidates
 from caft_probes.screening.result import Row, Screen
@@ -50,7 +51,7 @@ def screen(
     `settings.blocks` in turn. `run` gives the model, the problems and how to sample. The answers are to the
     validation problems.
     """
-    with open_workbench(run, source, settings, progress) as bench:
+    with showing(progress) as report, open_workbench(run, source, settings, report) as bench:
         directions = gather_candidates(bench, candidates)
         return Screener(bench).screen(directions, modes, add_to)
 
@@ -130,7 +131,7 @@ class Screener:
     def _with_control(self, name: str, direction: Direction, mode: Mode) -> _Candidate:
         seed = self._bench.settings.seed
         if mode == "remove":
-            control = random_control(self._bench, direction, seed, self._source.network)
+            control = control_on_answers(self._bench, direction, seed, self._source.network)
         else:
             control = isotropic(direction, seed)
         candidate = _Candidate(name, RemovalSpec(direction, mode=mode), RemovalSpec(control, mode=mode))
@@ -189,4 +190,7 @@ def _control_warnings(candidate: _Candidate) -> list[str]:
 
 
 def _rates(rollouts: list[Rollout]) -> Row:
-    return {"answers": len(rollouts), "rates": rates(rollouts, SHOWN)}
+    row = {"answers": len(rollouts), "rates": rates(rollouts, SHOWN)}
+    if metrics := mean_metrics(rollouts):
+        row["metrics"] = metrics
+    return row
