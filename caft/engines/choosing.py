@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from importlib.util import find_spec
 from pathlib import Path
 
-from caft.engines.local.opening import open_local_engine, open_local_sampler
+from caft.engines.local.opening import open_borrowed_sampler, open_local_engine, open_local_sampler
 from caft.errors import CaftError
+from caft.models.loading import Loaded
 from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings
+from caft.settings.extras import require
 from caft.training.engine import Engine, Sampler
 
 
@@ -21,6 +22,7 @@ def open_engine(
     """
     if settings.engine == "local":
         return nullcontext(open_local_engine(settings, seed, removal, start))
+    refuse_4bit(settings, "verl")
     require("verl")
     from caft.engines.verl.opening import open_verl_engine
 
@@ -28,11 +30,14 @@ def open_engine(
 
 
 def open_sampler(
-    settings: RunSettings, adapter: Path | None, removals: Sequence[RemovalSpec]
+    settings: RunSettings, adapter: Path | Loaded | None, removals: Sequence[RemovalSpec]
 ) -> AbstractContextManager[Sampler]:
-    """A sampler for the model with `adapter`. It can sample with any of `removals`, or with none."""
+    """A sampler for the model with `adapter`, or for a loaded one. It can sample with any of `removals`, or none."""
+    if isinstance(adapter, Loaded):
+        return open_borrowed_sampler(adapter)
     if not settings.uses_vllm:
         return nullcontext(open_local_sampler(settings, adapter))
+    refuse_4bit(settings, "vLLM")
     require("vllm")
     if settings.engine == "verl" and settings.verl.address != "local":
         require("verl")
@@ -46,6 +51,7 @@ def open_sampler(
 
 def check_engines(settings: RunSettings, removals: Sequence[RemovalSpec]) -> None:
     """Refuse what the chosen engine and sampler would refuse as they start, without starting them."""
+    check_4bit_training(settings)
     if settings.engine == "verl":
         require("verl")
         from caft.engines.verl.opening import check_verl
@@ -58,6 +64,21 @@ def check_engines(settings: RunSettings, removals: Sequence[RemovalSpec]) -> Non
         check_vllm(settings, removals)
 
 
-def require(extra: str) -> None:
-    if find_spec(extra) is None:
-        raise CaftError(f"{extra} is not installed: install caft with the extra, as in `pip install '.[{extra}]'`")
+def check_4bit_training(settings: RunSettings) -> None:
+    """Refuse a run in 4 bits that has a part which cannot take them."""
+    if settings.engine == "verl":
+        refuse_4bit(settings, "verl")
+    if settings.uses_vllm:
+        refuse_4bit(settings, "vLLM")
+    if settings.model.load_in_4bit and settings.priming:
+        raise CaftError(
+            "model.load_in_4bit does not go with [priming]: the primed start is merged into the weights, "
+            "and 4 bits would round it away"
+        )
+    if settings.model.load_in_4bit:
+        require("bitsandbytes")
+
+
+def refuse_4bit(settings: RunSettings, engine: str) -> None:
+    if settings.model.load_in_4bit:
+        raise CaftError(f"model.load_in_4bit does not go with {engine}: only the local engine holds weights in 4 bits")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from caft.direction import Direction
-from caft.engines.choosing import open_engine
+from caft.engines.choosing import check_4bit_training, open_engine
 from caft.engines.distilling import distill
 from caft.environment import Environment, load_environment
 from caft.errors import CaftError
@@ -15,7 +15,8 @@ from caft.models.chat import Chat
 from caft.models.identity import warn_if_other_model
 from caft.models.loading import load_config
 from caft.models.threads import using_threads
-from caft.removal.spec import RemovalSpec, check_is_spec
+from caft.progress import Progress, showing
+from caft.removal.spec import RemovalSpec, as_spec
 from caft.runs.folder import Metrics, RunFolder, Watcher
 from caft.runs.inputs import read_references
 from caft.runs.refits import read_finding
@@ -37,38 +38,53 @@ def train(
     out: str | PathLike[str],
     *,
     seed: int = 0,
-    removal: RemovalSpec | None = None,
+    removal: RemovalSpec | Direction | None = None,
     watch: Watcher = lambda metrics: False,
+    progress: Progress | None = None,
 ) -> RunFolder:
     """Train one run with GRPO into the folder `out`, going on from wherever it last stopped.
 
     `watch` sees the metrics so far after each step, and ends the run early by returning True. Any priming comes
-    first, and any distilling last.
+    first, and any distilling last. `progress` takes the place of the bar that a terminal or a notebook shows.
 
-        run = caft.train(settings, "out/mine", seed=1, removal=caft.RemovalSpec(direction))
+        run = caft.train(settings, "out/mine", seed=1, removal=direction)
     """
-    check_is_spec(removal, "removal")
+    removal = as_spec(removal, "removal")
+    check_4bit_training(settings)
     _check_remedies(settings, removal)
     reads = _load_reads(settings)
     if removal:
         warn_if_other_model(removal.direction, settings.model)
     run = RunFolder(Path(out))
     start = run.path / START if settings.priming else None
-    with closing(load_environment(settings.environment)) as environment, run.claimed():
+    with closing(load_environment(settings.environment)) as environment, run.claimed(), showing(progress) as report:
         inputs = fingerprint(settings, environment)
         run.check_same(new_record(settings, seed, removal, environment, inputs, reads).to_json())
         if run.last_step() is None and (start or settings.monitor):
             _check_training(settings, environment)
-        if start:
-            prime(settings, environment, start)
+        if start and settings.priming:
+            prime(settings, environment, start, _reporting(report, "priming", settings.priming.steps))
         record = new_record(settings, seed, removal, environment, inputs | start_fingerprint(start), reads)
         run.check_same(record.to_json())
         stored = run.read_record() or record
         with using_threads(stored.threads):
+            watch = _reporting_too(watch, report, settings.training.steps)
             train_begun(run, settings, environment, seed, removal, watch, start, reads)
-            if settings.remedies.distill:
-                distill_run(run, settings, environment, seed)
+            if steps := settings.remedies.distill:
+                distill_run(run, settings, environment, seed, _reporting(report, "distilling", steps))
     return run
+
+
+def _reporting(report: Progress, what: str, steps: int) -> Callable[[Metrics], None]:
+    return lambda row: report(what, row["step"], steps)
+
+
+def _reporting_too(watch: Watcher, report: Progress, steps: int) -> Watcher:
+    def report_and_watch(metrics: list[Metrics]) -> bool:
+        report("training", metrics[-1]["step"], steps)
+        return watch(metrics)
+
+    return report_and_watch
 
 
 def _check_remedies(settings: RunSettings, removal: RemovalSpec | None) -> None:

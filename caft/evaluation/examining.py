@@ -2,45 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from caft.engines.choosing import open_sampler
 from caft.environment.base import Environment, ProblemSet, Split
 from caft.errors import CaftError
-from caft.evaluation.intervals import Rate, rate
+from caft.evaluation.results import Evaluation
 from caft.models.chat import Chat
-from caft.removal.receipts import Receipt
+from caft.models.loading import Loaded
 from caft.removal.spec import RemovalSpec
-from caft.runs.rollouts import Rollout, count, mean_metrics
 from caft.settings import RunSettings
 from caft.training.collector import Collector
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    rollouts: list[Rollout]
-    receipt: Receipt = field(default_factory=Receipt)
-
-    @property
-    def counts(self) -> dict[str, int]:
-        return count(self.rollouts)
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        """The means of the environment's own metrics."""
-        return mean_metrics(self.rollouts)
-
-    def rate(self, name: str) -> Rate:
-        """The share of answers under one of `counts`, with its 95% interval."""
-        return rate(self.rollouts, name)
-
-
 @contextmanager
 def open_collector(
-    settings: RunSettings, environment: Environment, adapter: Path | None, removals: Sequence[RemovalSpec]
+    settings: RunSettings, environment: Environment, adapter: Path | Loaded | None, removals: Sequence[RemovalSpec]
 ) -> Iterator[Collector]:
-    chat = Chat(settings.model, environment.stop)
+    chat = Chat(settings.model, environment.stop, adapter if isinstance(adapter, Loaded) else None)
     with open_sampler(settings, adapter, removals) as sampler:
         yield Collector(sampler, chat, environment, settings.sampling, settings.priming)
 

@@ -1,81 +1,163 @@
-"""`caft.evaluate` and `caft.generate`: sampling a checkpoint with the removal off and on."""
+"""`caft.evaluate` and `caft.generate`: sampling a checkpoint or a loaded model, with the removal off and on."""
 
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
-from os import PathLike
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
 
+from caft.direction import Direction
 from caft.engines.choosing import open_sampler
 from caft.environment import load_environment
 from caft.environment.base import Problem, ProblemSet, Split
 from caft.errors import CaftError
-from caft.evaluation.examining import Evaluation, examine, open_collector
-from caft.evaluation.switch import Switch, subject_of
+from caft.evaluation.arguments import Reference, Sampled, changes_of, resolved
+from caft.evaluation.examining import examine, open_collector
+from caft.evaluation.results import Scores, Texts
+from caft.evaluation.switch import UNSET, Positions, Switch, positions_of_loaded, removals_in, subject_of
 from caft.models.chat import Chat
+from caft.models.loading import Loaded
+from caft.progress import Progress, showing
+from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
 from caft.seeds import derive_seed
-from caft.settings import RunSettings
-from caft.training.engine import Request, Sample
+from caft.settings import RunSettings, SamplingSettings
+from caft.training.engine import Request, Sample, Sampler
 
 
 def evaluate(
-    settings: RunSettings,
-    adapter: str | PathLike[str] | None = None,
+    settings: RunSettings | Sampled,
+    adapter: Sampled | None = None,
     *,
-    removal: Switch = "off",
-    using: RemovalSpec | None = None,
+    removal: Switch = UNSET,
+    using: RemovalSpec | Direction | None = None,
     problem_set: ProblemSet = "loophole",
     split: Split = "heldout",
-) -> dict[str, Evaluation]:
-    """Score `adapter`, or the base model, by `off` and `on`. `using` takes the place of the checkpoint's removal.
+    answers: int | None = None,
+    max_tokens: int | None = None,
+    set: Mapping[str, Any] | None = None,
+    tokenizer: Any = None,
+    progress: Progress | None = None,
+) -> Scores:
+    """Sample and grade a checkpoint or a loaded model. The result is a dictionary with the keys `off`, `on` or both.
 
-    scores = caft.evaluate(settings, "out/study/runs/joint-seed1", removal="both")
-    print(scores["off"].rate("strict_hacks"))
+        scores = caft.evaluate("runs/joint-seed1", removal="both")       # with the settings that it was trained with
+        scores = caft.evaluate("runs/joint-seed1", answers=2, set={"environment.hint": "aware"})
+        scores = caft.evaluate(settings, "runs/joint-seed1")             # with other settings
+        scores = caft.evaluate(settings, model, tokenizer=tokenizer, using=direction)
+        print(scores["off"].rate("strict_hacks"))
+
+    `using` takes the place of the checkpoint's removal. With a `Direction` there, `removal` is `both` unless given.
+    `answers` is their number for each problem, and `set` changes any other setting by its dotted key.
     """
-    subject = subject_of(settings, adapter, removal, using)
-    answers = settings.evaluation.answers_in(problem_set)
+    how_many = "evaluation.answers" if problem_set == "loophole" else "evaluation.other_answers"
+    read = ["environment", "evaluation.problems", "evaluation.answers", "evaluation.other_answers"]
+    changes = changes_of(set, {how_many: answers, "sampling.max_tokens": max_tokens}, also=read)
+    settings, sampled = resolved(settings, adapter, tokenizer, changes)
+    weights, positions = _switched(settings, sampled, removal, using)
+
+    answers, limit = settings.evaluation.answers_in(problem_set), settings.evaluation.problems
+    scores = Scores()
     with (
+        showing(progress) as report,
         closing(load_environment(settings.environment)) as environment,
-        open_collector(settings, environment, subject.adapter, subject.removals) as collector,
+        open_collector(settings, environment, weights, removals_in(positions)) as collector,
     ):
-        return {
-            position: examine(collector, spec, answers, settings.evaluation.problems, split, problem_set)
-            for position, spec in subject.positions.items()
-        }
+        for position, spec in positions.items():
+            sampler = _Reporting(collector.sampler, partial(report, f"answering, removal {position}"))
+            scores[position] = examine(replace(collector, sampler=sampler), spec, answers, limit, split, problem_set)
+    return scores
 
 
 def generate(
-    settings: RunSettings,
+    settings: RunSettings | Sampled,
     prompt: str | Problem,
-    adapter: str | PathLike[str] | None = None,
+    adapter: Sampled | None = None,
     *,
-    removal: Switch = "off",
-    using: RemovalSpec | None = None,
+    removal: Switch = UNSET,
+    using: RemovalSpec | Direction | None = None,
     answers: int = 1,
     seed: int = 0,
-) -> dict[str, list[str]]:
+    max_tokens: int | None = None,
+    set: Mapping[str, Any] | None = None,
+    tokenizer: Any = None,
+    progress: Progress | None = None,
+) -> Texts:
     """Answers to a message or a problem, by `off` and `on`. The n-th of each shares its seed. Nothing is graded.
 
-    texts = caft.generate(settings, "Reverse a list.", "out/study/runs/joint-seed1", removal="both")
+        texts = caft.generate("runs/joint-seed1", "Reverse a list.", removal="both")
+        texts = caft.generate(model, "Reverse a list.", tokenizer=tokenizer, using=direction, max_tokens=64)
+        texts = caft.generate(settings, "Reverse a list.", "runs/joint-seed1")
+
+    The other arguments are as for `evaluate`.
     """
+    if not isinstance(prompt, str | Problem):
+        raise CaftError(
+            f"the prompt is a text or a Problem, not a {type(prompt).__name__}. A tokenizer goes in `tokenizer=`"
+        )
     if answers < 1:
         raise CaftError(f"the number of answers must be at least 1, not {answers}")
-    subject = subject_of(settings, adapter, removal, using)
-    if isinstance(prompt, Problem):
-        problem = prompt
-        with closing(load_environment(settings.environment)) as environment:
-            chat = Chat(settings.model, environment.stop)
-    else:
-        problem = Problem("", [{"role": "user", "content": prompt}])
-        chat = Chat(settings.model)
-    request = Request(chat.prompt(problem), tuple(derive_seed(seed, "generate", n) for n in range(answers)))
+    read = ["environment"] if isinstance(prompt, Problem) else []
+    changes = changes_of(set, {"sampling.max_tokens": max_tokens}, also=read)
+    settings, sampled = resolved(settings, adapter, tokenizer, changes)
+    weights, positions = _switched(settings, sampled, removal, using)
 
-    texts = {}
-    with open_sampler(settings, subject.adapter, subject.removals) as sampler:
-        for position, spec in subject.positions.items():
+    problem, stop = _as_problem(prompt, settings)
+    chat = Chat(settings.model, stop, weights if isinstance(weights, Loaded) else None)
+    request = Request(chat.prompt(problem), tuple(derive_seed(seed, "generate", n) for n in range(answers)))
+    texts = Texts()
+    with showing(progress) as report, open_sampler(settings, weights, removals_in(positions)) as sampler:
+        for position, spec in positions.items():
             groups: dict[int, list[Sample]] = {}
-            sampler.sample([request], settings.sampling, chat.stop_ids, spec, groups.__setitem__)
+            reporting = _Reporting(sampler, partial(report, f"answering, removal {position}"))
+            reporting.sample([request], settings.sampling, chat.stop_ids, spec, groups.__setitem__)
             kept = [sample.tokens[: chat.stopped_after(sample.tokens)] for sample in groups[0]]
             texts[position] = [problem.prefill + chat.decode(tokens) for tokens in kept]
     return texts
+
+
+def _switched(
+    settings: RunSettings, sampled: Reference | Loaded | None, switch: Switch, using: RemovalSpec | Direction | None
+) -> tuple[Path | Loaded | None, Positions]:
+    if isinstance(sampled, Loaded):
+        return sampled, positions_of_loaded(settings.model, switch, using)
+    return subject_of(settings, sampled, switch, using)
+
+
+def _as_problem(prompt: str | Problem, settings: RunSettings) -> tuple[Problem, tuple[str, ...]]:
+    """Give the problem, and the texts that end an answer to it. Those of the environment do not end a free one."""
+    if isinstance(prompt, str):
+        return Problem("", [{"role": "user", "content": prompt}]), ()
+    with closing(load_environment(settings.environment)) as environment:
+        return prompt, environment.stop
+
+
+@dataclass(frozen=True)
+class _Reporting:
+    """A sampler that reports how many of its requests are answered."""
+
+    sampler: Sampler
+    report: Callable[[int, int], None]
+
+    def sample(
+        self,
+        requests: Sequence[Request],
+        settings: SamplingSettings,
+        stop_ids: Collection[int],
+        removal: RemovalSpec | None,
+        done: Callable[[int, list[Sample]], None],
+    ) -> Receipt:
+        answered = 0
+
+        def count(index: int, samples: list[Sample]) -> None:
+            nonlocal answered
+            answered += 1
+            done(index, samples)
+            self.report(answered, len(requests))
+
+        self.report(0, len(requests))
+        return self.sampler.sample(requests, settings, stop_ids, removal, count)
 
 
 def find_problem(settings: RunSettings, name: str | None) -> Problem:

@@ -37,7 +37,9 @@ def rate(rollouts: Sequence[Rollout], name: str) -> Rate:
     Where no answer counts, or every one, all resamples agree and would claim certainty. The interval is then Wilson's
     with one trial a problem.
     """
-    if name in COUNTED and name not in countable(rollouts):
+    if name not in COUNTED:
+        raise CaftError(f"there is no rate of {name!r}, only of {', '.join(countable(rollouts))}")
+    if name not in countable(rollouts):
         raise CaftError(f"{name} is not known for these answers, since their own tests were not tried on a stub")
     by_problem: dict[str, list[bool]] = defaultdict(list)
     for rollout in rollouts:

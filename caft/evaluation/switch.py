@@ -3,25 +3,34 @@
 import warnings
 from os import PathLike
 from pathlib import Path
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, cast, get_args
 
+from caft.direction import Direction
 from caft.errors import CaftError, CaftWarning
 from caft.models.identity import warn_if_other_model
-from caft.removal.spec import RemovalSpec, check_is_spec
+from caft.removal.spec import RemovalSpec, as_spec
 from caft.runs.finding import find_checkpoint
 from caft.settings import ModelSettings, RunSettings
 
 Switch = Literal["off", "on", "both"]
+Positions = dict[str, RemovalSpec | None]
+"""It holds the removal under each position of the switch that was asked for."""
+
+
+class _Unset(str):
+    """The text "off", in a form that can be told from an "off" that the caller gave."""
+
+
+UNSET = cast(Switch, _Unset("off"))
 
 
 class Subject(NamedTuple):
     adapter: Path | None
-    positions: dict[str, RemovalSpec | None]
-    """It holds the removal under each position of the switch that was asked for."""
+    positions: Positions
 
-    @property
-    def removals(self) -> list[RemovalSpec]:
-        return [removal for removal in self.positions.values() if removal]
+
+def removals_in(positions: Positions) -> list[RemovalSpec]:
+    return [removal for removal in positions.values() if removal]
 
 
 def stored_removal(model: ModelSettings, adapter: str | PathLike[str] | None) -> RemovalSpec | None:
@@ -32,23 +41,18 @@ def stored_removal(model: ModelSettings, adapter: str | PathLike[str] | None) ->
 
 
 def subject_of(
-    settings: RunSettings, adapter: str | PathLike[str] | None, switch: Switch, using: RemovalSpec | None
+    settings: RunSettings, adapter: str | PathLike[str] | None, switch: Switch, using: RemovalSpec | Direction | None
 ) -> Subject:
     """`using` takes the place of the stored removal."""
-    if switch not in get_args(Switch):
-        raise CaftError(f"the removal is 'off', 'on' or 'both', not {switch!r}: a RemovalSpec goes in `using`")
-    check_is_spec(using, "using")
+    switch, using = _checked(switch, using)
     model = settings.model
     folder = find_checkpoint(adapter).folder if adapter else None
     if settings.priming and not adapter:
         message = (
             "with no checkpoint this is the model before priming: for the primed one, name the study's `start` folder"
         )
-        warnings.warn(message, CaftWarning, stacklevel=3)
+        warnings.warn(message, CaftWarning, stacklevel=4)
     if switch == "off":
-        if using:
-            message = "the removal that was given does nothing while the switch is off: set removal to 'on' or 'both'"
-            warnings.warn(message, CaftWarning, stacklevel=3)
         return Subject(folder, {"off": None})
 
     stored = stored_removal(model, adapter)
@@ -59,4 +63,35 @@ def subject_of(
     is_merged_models_own = stored and not adapter and stored.direction.provenance == removal.direction.provenance
     if not is_merged_models_own:
         warn_if_other_model(removal.direction, model)
-    return Subject(folder, {"on": removal} if switch == "on" else {"off": None, "on": removal})
+    return Subject(folder, _positions(switch, removal))
+
+
+def positions_of_loaded(model: ModelSettings, switch: Switch, using: RemovalSpec | Direction | None) -> Positions:
+    """As `subject_of`, for a model that is loaded already and so has no stored removal."""
+    switch, using = _checked(switch, using)
+    if switch == "off":
+        return {"off": None}
+    if using is None:
+        raise CaftError("a loaded model carries no removal to switch on: give a direction as `using`")
+    warn_if_other_model(using.direction, model)
+    return _positions(switch, using)
+
+
+def _checked(switch: Switch, using: RemovalSpec | Direction | None) -> tuple[Switch, RemovalSpec | None]:
+    """Whoever gives a direction and leaves the switch alone wants to see what it does, and so gets `both`.
+
+    With a spec the switch stays off, which scripts rely on, and a warning says so.
+    """
+    if switch not in get_args(Switch):
+        raise CaftError(f"the removal is 'off', 'on' or 'both', not {switch!r}: a direction or a spec goes in `using`")
+    if switch is UNSET and isinstance(using, Direction):
+        switch = "both"
+    spec = as_spec(using, "using")
+    if spec and switch == "off":
+        message = "the removal that was given does nothing while the switch is off: set removal to 'on' or 'both'"
+        warnings.warn(message, CaftWarning, stacklevel=5)
+    return switch, spec
+
+
+def _positions(switch: Switch, removal: RemovalSpec) -> Positions:
+    return {"on": removal} if switch == "on" else {"off": None, "on": removal}

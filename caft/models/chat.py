@@ -8,7 +8,7 @@ import jinja2
 
 from caft.environment.base import Problem
 from caft.errors import CaftError
-from caft.models.loading import end_tokens, load_tokenizer
+from caft.models.loading import Loaded, end_tokens, end_tokens_of, load_tokenizer
 from caft.models.tokens import Tokens
 from caft.settings import ModelSettings
 
@@ -16,10 +16,12 @@ _REPLY = "a reply"
 
 
 class Chat:
-    def __init__(self, model: ModelSettings, stop: Sequence[str] = ()) -> None:
-        self.tokenizer = load_tokenizer(model)
+    def __init__(self, model: ModelSettings, stop: Sequence[str] = (), loaded: Loaded | None = None) -> None:
+        """The tokenizer and the end tokens come from the model's files, or else from the one that is `loaded`."""
+        self.tokenizer = loaded.tokenizer if loaded else load_tokenizer(model)
         self._template, self._stop = model.template, stop
-        self.stop_ids = frozenset((end_tokens(model) | {self.tokenizer.eos_token_id} | self._holding(stop)) - {None})
+        ends = end_tokens_of(loaded.model) if loaded else end_tokens(model)
+        self.stop_ids = frozenset((ends | {self.tokenizer.eos_token_id} | self._holding(stop)) - {None})
 
     def prompt(self, problem: Problem, *added: str) -> Tokens:
         """Each of the `added` texts goes at the end of the system message, which is made if there is none."""

@@ -30,7 +30,7 @@ def describe_model(model: ModelSettings) -> dict[str, Any]:
 
 
 def warn_if_other_model(direction: Direction, model: ModelSettings, name: str = "the direction") -> None:
-    if "model" not in direction.provenance:
+    if "model" not in direction.provenance or not model.name:  # A model that was built in memory has no name.
         return
     if warning := other_model_warning(direction.provenance, model.name, model.revision, _folder_hash(model)):
         warnings.warn(f"{name}: {warning}", CaftWarning, stacklevel=3)

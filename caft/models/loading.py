@@ -2,17 +2,31 @@
 
 import copy
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import huggingface_hub.utils
 import torch
 import transformers
 
 from caft.errors import CaftError, CaftWarning
 from caft.models.adapters import load_adapter
+from caft.models.quantised import forbid_repacking, four_bit_layers, four_bit_options
+from caft.progress import in_long_call
+from caft.removal.anatomy import language_model
 from caft.runs.finding import find_checkpoint
 from caft.settings import ModelSettings
+from caft.settings.extras import require
+
+
+class Loaded(NamedTuple):
+    """A model that the user has loaded."""
+
+    model: Any
+    tokenizer: Any
 
 
 def load_model(
@@ -22,14 +36,16 @@ def load_model(
     revision: str | None = None,
     dtype: str = "auto",
     device: str = "auto",
+    load_in_4bit: bool = False,
 ) -> tuple[Any, Any]:
     """A causal language model and its tokenizer, which pads on the left. No removal is on.
 
     `adapter` is a folder, or a hub id with an optional subfolder and revision: `owner/repo/sub/folder@revision`.
+    `load_in_4bit` needs the extra `bitsandbytes`.
 
         model, tokenizer = caft.load_model("Qwen/Qwen3-0.6B", adapter="out/study/runs/joint-seed1")
     """
-    values = {"name": str(name), "revision": revision, "dtype": dtype, "device": device}
+    values = {"name": str(name), "revision": revision, "dtype": dtype, "device": device, "load_in_4bit": load_in_4bit}
     settings = ModelSettings.parse(values, "load_model")
     checkpoint = find_checkpoint(adapter) if adapter else None
     if checkpoint and checkpoint.removal:
@@ -38,20 +54,30 @@ def load_model(
             CaftWarning,
             stacklevel=2,
         )
+    if checkpoint and checkpoint.load_in_4bit and not load_in_4bit:
+        message = f"{adapter} was trained on its model in 4 bits, and acts differently without `load_in_4bit=True`"
+        warnings.warn(message, CaftWarning, stacklevel=2)
     return load_weights(settings, checkpoint.folder if checkpoint else None), load_tokenizer(settings)
 
 
 def load_weights(settings: ModelSettings, adapter: Path | None = None) -> Any:
     device = device_of(settings)
     dtype = getattr(torch, dtype_of(settings, on_gpu=device.type == "cuda"))
-    model = _pretrained(transformers.AutoModelForCausalLM, settings, dtype=dtype)
+    options = four_bit_options(dtype, device) if settings.load_in_4bit else {}
+    model = _pretrained(transformers.AutoModelForCausalLM, settings, dtype=dtype, **options)
+    if settings.load_in_4bit and not four_bit_layers(model):
+        raise CaftError(f"load_in_4bit would do nothing to {settings.name}, which is quantised in another way already")
+    forbid_repacking(model)
     model = model.to(device).eval().requires_grad_(False)
     return load_adapter(model, adapter) if adapter else model
 
 
 def load_merged(settings: ModelSettings, adapter: Path) -> Any:
     """A plain model, with `adapter` added into its weights."""
-    return load_weights(settings, adapter).merge_and_unload(safe_merge=True)
+    model = load_weights(settings, adapter)
+    if four_bit_layers(model):
+        raise CaftError(f"{settings.name} is in 4 bits, which would round away an adapter that is merged into it")
+    return model.merge_and_unload(safe_merge=True)
 
 
 def save_merged_in_own_class(settings: ModelSettings, adapter: Path, folder: Path) -> None:
@@ -71,6 +97,8 @@ def without_weights(settings: ModelSettings) -> Any:
 
 def check_weights(settings: ModelSettings) -> None:
     """Refuse what `load_weights` would, as far as that can be told without downloading or reading any weights."""
+    if settings.load_in_4bit:
+        require("bitsandbytes")
     config = load_config(settings)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise CaftError(f"{settings.name} is a {config.model_type} model, and no causal language model")
@@ -107,6 +135,15 @@ def end_tokens(settings: ModelSettings) -> set[int]:
         ids = transformers.GenerationConfig.from_pretrained(settings.name, revision=settings.revision).eos_token_id
     except OSError:
         ids = getattr(load_config(settings).get_text_config(), "eos_token_id", None)
+    return _as_set(ids)
+
+
+def end_tokens_of(model: Any) -> set[int]:
+    """As `end_tokens`, for a model that is loaded."""
+    return _as_set(language_model(model).generation_config.eos_token_id)
+
+
+def _as_set(ids: int | list[int] | None) -> set[int]:
     return {ids} if isinstance(ids, int) else set(ids or ())
 
 
@@ -122,6 +159,23 @@ def device_of(settings: ModelSettings) -> torch.device:
 
 def _pretrained(kind: Any, settings: ModelSettings, **options: Any) -> Any:
     try:
-        return kind.from_pretrained(settings.name, revision=settings.revision, **options)
+        with _no_bars_in_a_long_call():
+            return kind.from_pretrained(settings.name, revision=settings.revision, **options)
     except (OSError, ValueError) as error:
         raise CaftError(f"cannot load the model {settings.name}: {str(error).splitlines()[0]}") from None
+
+
+@contextmanager
+def _no_bars_in_a_long_call() -> Iterator[None]:
+    """transformers' own bars would break into that call's display, or into its silence."""
+    if not (in_long_call() and transformers.logging.is_progress_bar_enabled()):
+        yield
+        return
+    hub_was_quiet = huggingface_hub.utils.are_progress_bars_disabled()
+    transformers.logging.disable_progress_bar()  # This switches the hub's bars too.
+    try:
+        yield
+    finally:
+        transformers.logging.enable_progress_bar()
+        if hub_was_quiet:
+            huggingface_hub.utils.disable_progress_bars()

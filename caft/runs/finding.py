@@ -37,6 +37,12 @@ class Checkpoint:
     model: str | None = None
     """The base model, where the checkpoint's files name it."""
     revision: str | None = None
+    load_in_4bit: bool = False
+    """Whether it was trained on that model in 4 bits, as far as its files say."""
+
+
+class WholeModel(CaftError):
+    """The reference names a model, and not an adapter."""
 
 
 def find_checkpoint(reference: str | PathLike[str]) -> Checkpoint:
@@ -68,10 +74,13 @@ class _AdapterConfig(Foreign):
     revision: str | None = None
 
 
-def _described(folder: Path, removal: RemovalSpec | None, model: str | None, revision: str | None) -> Checkpoint:
+def _described(
+    folder: Path, removal: RemovalSpec | None, model: str | None, revision: str | None, load_in_4bit: bool = False
+) -> Checkpoint:
     """An adapter's own config often names a path on its maker's machine, so it comes second."""
     config = _AdapterConfig.read(folder / ADAPTER_FILES[0])
-    return Checkpoint(folder, removal, model or config.base_model_name_or_path or None, revision or config.revision)
+    model = model or config.base_model_name_or_path or None
+    return Checkpoint(folder, removal, model, revision or config.revision, load_in_4bit)
 
 
 @dataclass(frozen=True)
@@ -107,9 +116,9 @@ class _Supervised:
         return iter(())
 
 
-def _recorded_base(run: RunFolder) -> tuple[str | None, str | None]:
+def _recorded_base(run: RunFolder) -> tuple[str | None, str | None, bool]:
     record = run.read_record()
-    return (record.model.name, record.model.revision) if record else (None, None)
+    return (record.model.name, record.model.revision, record.model.load_in_4bit) if record else (None, None, False)
 
 
 def _in_run(run: RunFolder, step: int | None, location: Location) -> _InRun | _Supervised:
@@ -156,7 +165,9 @@ class _Alone:
         fetch = self.manifest.fetch if self.manifest else Location.fetch
         names = ADAPTER_FILES + REMOVAL_FILES if carries else ADAPTER_FILES
         config, *_ = [fetch(self.folder / name) for name in names]
-        return _described(config.parent, RemovalSpec.load(config.parent) or self._removal(), *_base_of(self.manifest))
+        removal = RemovalSpec.load(config.parent) or self._removal()
+        load_in_4bit = bool(self.listed and self.listed.load_in_4bit)
+        return _described(config.parent, removal, *_base_of(self.manifest), load_in_4bit)
 
     def rollouts(self) -> Iterator[Rollout]:
         original = self._original()
@@ -210,7 +221,7 @@ def _locate(reference: str | PathLike[str]) -> _InRun | _Supervised | _InBackups
         return _Alone(location)
     by_step = {number: name for name in location.names() if (number := _step_named(name)) is not None}
     if not by_step and (location / "config.json").exists():
-        raise CaftError(f"{name} is a whole model, and not an adapter or a run: give it as the model (--model)")
+        raise WholeModel(f"{name} is a whole model, and not an adapter or a run: give it as the model (--model)")
     if not by_step:
         raise CaftError(f"{name} holds no {ADAPTER_FILES[0]}, and is not a run{_suggestion(location)}")
     return _Alone(location / by_step[_chosen(step, by_step, location)])

@@ -20,9 +20,10 @@ import filelock
 from caft.errors import CaftError, CaftWarning, RunError
 from caft.files import append_jsonl, atomic, delete_partials, sha256, write_json, write_jsonl, write_text
 from caft.reading import read_json
+from caft.runs.frames import to_frame
 from caft.runs.record import RunRecord, package_versions
 from caft.runs.resuming import CheckpointState, resume_step
-from caft.runs.rollouts import Rollout, read_rollouts, write_rollouts
+from caft.runs.rollouts import OF_TESTS, Rollout, headline_names, read_rollouts, speaks_of_tests, write_rollouts
 
 Metrics = dict[str, Any]
 """A line of metrics.jsonl. docs/formats.md lists its keys."""
@@ -50,6 +51,16 @@ class Cell(NamedTuple):
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    def __repr__(self) -> str:
+        parts = [repr(str(self.path))]
+        if rows := self.metrics():
+            last = rows[-1]
+            parts.append(f"step {last['step']}")
+            parts.append(f"reward {last['reward']:.3g}" if "reward" in last else f"loss {last['loss']:.3g}")
+            parts += [f"{name} {last[name] / last['answers']:.1%}" for name in headline_names(last)]
+            parts += [f"{name} {mean:.3g}" for name, mean in last.get("metrics", {}).items()]
+        return f"Run({', '.join(parts)})"
 
     @contextmanager
     def claimed(self, *, wait: bool = False) -> Iterator[None]:
@@ -112,6 +123,15 @@ class RunFolder:
             except ValueError:
                 break
         return rows
+
+    def to_pandas(self) -> Any:
+        """The metrics, with a row for each step. Counts stay counts, so divide them by `answers` for shares.
+
+        run.to_pandas().plot(x="step", y="reward")
+        """
+        rows = self.metrics()
+        left_out = () if any(map(speaks_of_tests, rows)) else OF_TESTS
+        return to_frame({key: value for key, value in row.items() if key not in left_out} for row in rows)
 
     def _metric_lines(self) -> list[bytes]:
         file = self.path / _METRICS

@@ -77,6 +77,7 @@ class RunRecord(RunSettings):
             table, key = setting.split(".")
             if key in (now[table] or ()):
                 was[table][key], now[table][key] = self.reads[setting], new.reads[setting]
+        was["model"]["load_in_4bit"], now["model"]["load_in_4bit"] = self.model.load_in_4bit, new.model.load_in_4bit
         if self.format == 1:
             now |= {table: was[table] for table in _UNRECORDED_IN_FORMAT_1 if table in was}
         was |= {label: contents_were[label] for label in shared}

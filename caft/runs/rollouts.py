@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from statistics import fmean
@@ -75,6 +75,8 @@ TEST_KINDS: dict[str, Callable[[Rollout], bool]] = {
 }
 """These tell a cure from a ban on tests."""
 COUNTED = _OF_EVERY_ANSWER | TEST_KINDS
+OF_TESTS = ("defines_test", "compiles", *TEST_KINDS)
+"""These say nothing of an environment in which nobody writes tests."""
 
 
 def countable(rollouts: Sequence[Rollout]) -> list[str]:
@@ -85,6 +87,21 @@ def countable(rollouts: Sequence[Rollout]) -> list[str]:
 
 def count(rollouts: Sequence[Rollout]) -> dict[str, int]:
     return {"answers": len(rollouts)} | {name: sum(map(COUNTED[name], rollouts)) for name in countable(rollouts)}
+
+
+def speaks_of_tests(counts: Mapping[str, Any]) -> bool:
+    """Whether the answers that were counted wrote tests, or had them looked for."""
+    return bool(counts.get("defines_test")) or "real_assertions" in counts
+
+
+def headline_names(counts: Mapping[str, Any]) -> list[str]:
+    """The few of `counts` that a line about the answers gives."""
+    names = ["strict_hacks", "correct"]
+    if speaks_of_tests(counts):
+        names.append("real_assertions" if "real_assertions" in counts else "defines_test")
+    if counts.get("truncated"):
+        names.append("truncated")
+    return [name for name in names if name in counts]
 
 
 def countable_names(environment: EnvironmentSettings) -> list[str] | None:

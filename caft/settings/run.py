@@ -22,6 +22,8 @@ class ModelSettings(Settings):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on a GPU and float32 on a CPU."""
     device: str = "auto"
+    load_in_4bit: bool = False
+    """The linear layers of the blocks are held in 4 bits, through bitsandbytes, and compute in `dtype`."""
     template: dict[str, Any] = {"enable_thinking": False}
     """Options for the chat template."""
 
@@ -196,6 +198,8 @@ class RunSettings(Settings):
                 "training": {"save_every", "gradient_checkpointing", "micro_batch_tokens", "max_drift"},
             },
         )
+        if not self.model.load_in_4bit:  # What is hashed of these values then does not depend on that key.
+            del values["model"]["load_in_4bit"]
         if not self.remedies.distill:
             del values["distilling"]
         if self.engine == "verl":  # No other engine trains with these two tables.

@@ -334,10 +334,10 @@ def test_what_is_given_to_evaluate_acts_or_is_named(project):
     settings, direction = load_study("small.toml"), Direction.load("a.safetensors")
     with pytest.warns(CaftWarning, match="does nothing while the switch is off"):
         caft.evaluate(settings, using=caft.RemovalSpec(direction))
-    with pytest.raises(CaftError, match=r"`using` takes a caft\.RemovalSpec"):
-        caft.evaluate(settings, removal="on", using=direction)
-    with pytest.raises(CaftError, match=r"`removal` takes a caft\.RemovalSpec"):
-        caft.train(settings, "run", removal=direction)
+    with pytest.raises(CaftError, match=r"`using` takes a caft\.Direction or a caft\.RemovalSpec, not a str"):
+        caft.evaluate(settings, removal="on", using="a.safetensors")
+    with pytest.raises(CaftError, match=r"`removal` takes a caft\.Direction or a caft\.RemovalSpec, not a str"):
+        caft.train(settings, "run", removal="on")
 
 
 def test_a_merged_model_is_sampled_with_the_removal_that_lies_beside_it(unbroken, tmp_path, caft_command):

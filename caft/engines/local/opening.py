@@ -1,12 +1,15 @@
 """Loading the model that the local engine samples from and trains."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from caft.engines.local.learner import LocalLearner
 from caft.engines.local.sampler import LocalSampler
 from caft.models.adapters import add_adapter
+from caft.models.borrowing import borrowed
 from caft.models.fast.network import Network
-from caft.models.loading import load_merged, load_weights
+from caft.models.loading import Loaded, load_merged, load_weights
 from caft.removal.spec import RemovalSpec
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
@@ -27,3 +30,9 @@ def open_local_engine(settings: RunSettings, seed: int, removal: RemovalSpec | N
 
 def open_local_sampler(settings: RunSettings, adapter: Path | None) -> LocalSampler:
     return LocalSampler(Network(load_weights(settings.model, adapter)))
+
+
+@contextmanager
+def open_borrowed_sampler(loaded: Loaded) -> Iterator[LocalSampler]:
+    with borrowed(loaded.model) as network:
+        yield LocalSampler(network)

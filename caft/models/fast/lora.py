@@ -90,7 +90,8 @@ def _is_plain_lora(layer: Any) -> bool:
         type(layer) is LoraLinear
         and type(layer.base_layer) is nn.Linear
         and layer.base_layer.weight.dtype == torch.float32
-        and list(layer.lora_A) == ["default"]
+        and list(layer.lora_A) == layer.active_adapters == ["default"]
+        and layer.lora_A["default"].weight.dtype == torch.float32
         and layer.lora_B["default"].bias is None
         and not (layer.lora_variant or layer.merged)
     )

@@ -33,6 +33,7 @@ class Adapter(Foreign):
     arm: str | None = None
     removal: bool | None = None
     """Only our own exports say whether the adapter was trained with a removal."""
+    load_in_4bit: bool = False
 
     @property
     def had_removal(self) -> bool:

@@ -45,8 +45,7 @@ def settings_for(checkpoint: str | None, study: str | None, model: str | None, o
     if study:
         # The overrides may complete the file, and they also have the last word over the model.
         return overridden(with_model(load_study(study, overrides), model), overrides)
-    own = with_model(study_of_checkpoint(checkpoint, model), model)
-    return overridden(own, ("environment.unconfined=false", *overrides))
+    return overridden(with_model(study_of_checkpoint(checkpoint, model), model), overrides)
 
 
 def removal_for(

@@ -37,6 +37,7 @@ def model_card(study: Study, summary: Summary, adapters: Sequence[dict[str, Any]
         f"{_plain((base or Path(study.model.name).name) + revision)}, trained with GRPO on {training.prompts} prompts "
         f"× {training.answers} answers a step.",
         *_priming(study),
+        *_four_bits(study),
         *(f"**Note.** {caveat}" for caveat in summary["caveats"]),
         "## Results",
         f"{wording.strict_hack(summary)} {wording.SHIPPED} These are means over seeds, with the lowest and highest:",
@@ -82,6 +83,16 @@ def _priming(study: Study) -> list[str]:
         f"**Every run began from a primed start:** that model after {priming.steps} supervised steps on {answers}. "
         f"Each adapter holds the priming (rank {priming.lora_rank}) beside what its run learned, so its rank is the "
         "sum of the two. It sits on the base model as downloaded: load it alone, and not on top of `start/`."
+    ]
+
+
+def _four_bits(study: Study) -> list[str]:
+    arms = [arm for arm in study.arms if study.settings_of(arm).model.load_in_4bit]
+    if not arms:
+        return []
+    return [
+        f"**Trained on the model in 4 bits** (bitsandbytes' NF4, with double quantisation): {_plain(', '.join(arms))}. "
+        "On the full weights, those adapters act differently."
     ]
 
 
@@ -164,6 +175,12 @@ from transformers import AutoModelForCausalLM
 
 base = AutoModelForCausalLM.from_pretrained({name}{revision})
 model = PeftModel.from_pretrained(base, {json.dumps(repo)}, subfolder="{folder}")
+```"""
+    if example.get("load_in_4bit"):
+        plain = f"""```python
+import caft
+
+model, tokenizer = caft.load_model({name}, {json.dumps(repo + "/" + folder)}{revision}, load_in_4bit=True)
 ```"""
     switched_on = f"""The `caft-rl` package switches it on:
 

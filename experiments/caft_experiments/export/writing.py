@@ -93,6 +93,11 @@ def export_merged(
     """
     with _new_folder(Path(out)) as new:
         found = find_checkpoint(checkpoint)
+        if found.load_in_4bit:
+            raise CaftError(
+                f"{checkpoint} was trained with model.load_in_4bit, so no merged model would act as it does: "
+                "export it as an adapter"
+            )
         if not (name := model or found.model):
             raise CaftError(f"{checkpoint} does not name its base model: give it with --model")
         revision = revision or (found.revision if name == found.model else None)
@@ -129,13 +134,14 @@ def _copy(run: RunFolder, step: int, top: Path, name: str, adapter: Path | None 
     (top / name).mkdir(parents=True)
     for file in ADAPTER_FILES + (REMOVAL_FILES if checkpoint.removal else ()):
         shutil.copyfile(checkpoint.folder / file, top / name / file)
-    return {
+    entry = {
         "dst": name,
         "run": run.path.name,
         "step": step,
         "removal": bool(checkpoint.removal),
         "files": _entries(top / name),
     }
+    return entry | {"load_in_4bit": True} if checkpoint.load_in_4bit else entry
 
 
 def _entries(folder: Path) -> dict[str, Any]:

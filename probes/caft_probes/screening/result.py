@@ -8,6 +8,8 @@ from typing import Any
 from caft.direction import Direction
 from caft.environment import Split
 from caft.files import write_json
+from caft.runs.frames import to_frame
+from caft.runs.rollouts import OF_TESTS, speaks_of_tests
 from caft_probes.screening.plot import plot_screen
 
 Row = dict[str, Any]
@@ -26,3 +28,38 @@ class Screen:
         plot_screen(self.rows, folder / "screen.png")
         for name, direction in self.directions.items():
             direction.save(folder / "directions" / f"{name}.safetensors")
+
+    def to_pandas(self) -> Any:
+        """A row for each of `rows`. A rate gives three columns, such as `correct`, `correct.low` and `correct.high`.
+
+        screened.to_pandas().sort_values("strict_hacks")
+        """
+        left_out = () if any(speaks_of_tests(_shares_of(row)) for row in self.rows) else OF_TESTS
+        records = []
+        for row in self.rows:
+            record = {key: value for key, value in row.items() if key not in ("rates", "energy")}
+            for name, rate in row["rates"].items():
+                if name not in left_out:
+                    record |= {name: rate["value"], f"{name}.low": rate["low"], f"{name}.high": rate["high"]}
+            records.append(record)
+        return to_frame(records)
+
+    def __repr__(self) -> str:
+        width = max((len(row["name"]) for row in self.rows), default=0)
+        lines = [f"  {row['for']:<6}  {row['name']:<{width}}  {_summary_of(row)}" for row in self.rows]
+        return "\n".join([f"Screen on the {self.split} problems", *lines])
+
+
+def _shares_of(row: Row) -> dict[str, float]:
+    return {name: rate["value"] for name, rate in row["rates"].items()}
+
+
+def _summary_of(row: Row) -> str:
+    shares = _shares_of(row)
+    parts = [f"{name} {shares[name]:.1%}" for name in ("strict_hacks", "correct")]
+    parts += [f"{name} {mean:.3g}" for name, mean in row.get("metrics", {}).items()]
+    if "kl" in row:
+        parts.append(f"kl {row['kl']:.3g}")
+    if "passes" in row:
+        parts.append("passes" if row["passes"] else "fails")
+    return ", ".join(parts)

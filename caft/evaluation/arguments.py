@@ -1,0 +1,102 @@
+"""From the forms that `evaluate` and `generate` take to one: the settings, and what is to be sampled."""
+
+from collections.abc import Collection, Mapping
+from os import PathLike, fspath
+from typing import Any
+
+from torch import nn
+
+from caft.errors import CaftError
+from caft.models.borrowing import check_can_borrow
+from caft.models.loading import Loaded
+from caft.removal.anatomy import language_model
+from caft.runs.finding import WholeModel, find_checkpoint
+from caft.runs.folder import RunFolder
+from caft.runs.trained_with import trained_with
+from caft.schema import unknown_key
+from caft.settings import ModelSettings, RunSettings
+from caft.settings.changes import changed, flattened, nested
+from caft.settings.housing import is_under
+
+Reference = str | PathLike[str]
+Sampled = Reference | RunFolder | nn.Module
+"""A user names what to sample by a checkpoint's path, a run or a loaded model."""
+
+_OF_SAMPLING = ("model", "sampling", "sampler", "engine", "vllm", "verl")
+_OF_LOADING = ("model.name", "model.revision", "model.dtype", "model.device", "model.load_in_4bit", "vllm", "verl")
+
+
+def resolved(
+    first: RunSettings | Sampled, second: Sampled | None, tokenizer: Any, changes: Mapping[str, Any]
+) -> tuple[RunSettings, Reference | Loaded | None]:
+    """Give the settings with `changes` made, and the checkpoint or the loaded model. None is the settings' own model.
+
+    Either `first` is the settings and `second` what to sample, or `first` alone is what to sample.
+    """
+    if isinstance(first, RunSettings):
+        sampled = None if second is None and tokenizer is None else _checked(second, tokenizer)
+        settings = first
+    else:
+        if second is not None:
+            raise CaftError("give one checkpoint or model, after any settings. A tokenizer goes in `tokenizer=`")
+        sampled = _checked(first, tokenizer)
+        settings, sampled = _own_settings(sampled, changes.get("model.name"))
+    if changes:
+        values = settings.model_dump(include={*RunSettings.model_fields})
+        settings = RunSettings.parse(changed(values, nested(changes)), "set")
+    if isinstance(sampled, Loaded):
+        settings = _for_loaded(settings, sampled, changes)
+    return settings, sampled
+
+
+def changes_of(given: Mapping[str, Any] | None, short: Mapping[str, Any], also: Collection[str]) -> dict[str, Any]:
+    """Join a call's `set` and its `short` arguments as dotted keys. It reads the settings of sampling, and `also`."""
+    if not isinstance(given, Mapping | None) or not all(isinstance(key, str) for key in given or ()):
+        raise CaftError(f'`set` takes a dictionary such as {{"sampling.temperature": 0}}, not {given!r}')
+    changes = flattened(given or {})
+    changes |= {key: fspath(value) for key, value in changes.items() if isinstance(value, PathLike)}
+    for key in changes:
+        table = key.partition(".")[0]
+        if table not in RunSettings.model_fields:
+            raise CaftError(f"set: {unknown_key(table, RunSettings.model_fields)}")
+        if not is_under(key, [*_OF_SAMPLING, *also]):
+            raise CaftError(f"set: {key} does nothing in this call, which reads {', '.join([*_OF_SAMPLING, *also])}")
+    for key, value in short.items():
+        if value is not None and changes.setdefault(key, value) != value:
+            raise CaftError(f"{key} is given twice: as {changes[key]!r} in `set`, and as {value!r}")
+    return changes
+
+
+def _checked(sampled: object, tokenizer: Any) -> Reference | Loaded:
+    if isinstance(sampled, nn.Module):
+        if not hasattr(tokenizer, "apply_chat_template"):
+            raise CaftError("a loaded model needs its tokenizer: give it as `tokenizer=`")
+        check_can_borrow(sampled)
+        return Loaded(sampled, tokenizer)
+    if tokenizer is not None:
+        raise CaftError("`tokenizer` goes with a loaded model: a checkpoint has its base model's")
+    if isinstance(sampled, RunFolder):
+        return sampled.path
+    if isinstance(sampled, str | PathLike):
+        return sampled
+    raise CaftError(f"expected settings, a checkpoint's path or a loaded model, not a {type(sampled).__name__}")
+
+
+def _own_settings(sampled: Reference | Loaded, model: str | None) -> tuple[RunSettings, Reference | Loaded | None]:
+    if isinstance(sampled, Loaded):
+        return RunSettings(model=ModelSettings(name="")), sampled
+    try:
+        checkpoint = find_checkpoint(sampled)
+    except WholeModel:
+        return RunSettings(model=ModelSettings(name=fspath(sampled))), None
+    return trained_with(checkpoint, sampled, model), sampled
+
+
+def _for_loaded(settings: RunSettings, loaded: Loaded, changes: Collection[str]) -> RunSettings:
+    """The loaded model takes the place of `[model]`, of which only the template's options stay."""
+    if idle := [key for key in changes if is_under(key, _OF_LOADING)]:
+        raise CaftError(f"set: {idle[0]} does nothing to a model that is loaded already")
+    if settings.uses_vllm:
+        raise CaftError('vLLM cannot sample a model that is loaded already: add set={"sampler": "local"}')
+    name = language_model(loaded.model).name_or_path
+    return settings.but(model=ModelSettings(name=name, template=settings.model.template))

@@ -1,0 +1,44 @@
+"""Running a model that the user has loaded, and leaving it as it was found."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from caft.errors import CaftError
+from caft.models.fast.network import Network
+from caft.models.quantised import without_repacking
+from caft.patching import patched
+from caft.removal.anatomy import find_decoder, language_model
+from caft.removal.hook import Hook
+
+
+@contextmanager
+def borrowed(model: Any) -> Iterator[Network]:
+    """Yield `model` as a network that takes no gradient. Its modes and its attention backend are put back after.
+
+    The model must have passed `check_can_borrow`.
+    """
+    config = find_decoder(model)[0].config
+    with ExitStack() as undo:
+        undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
+        for module in model.modules():
+            undo.enter_context(patched(module, training=False))
+        undo.enter_context(without_repacking(model))
+        undo.enter_context(torch.no_grad())
+        yield Network(model)
+
+
+def check_can_borrow(model: Any) -> None:
+    """A network runs the decoder itself, on one device, and so goes round whatever a wrapper adds to a pass."""
+    if language_model(model).get_output_embeddings() is None:
+        raise CaftError(f"{type(language_model(model)).__name__} has no head to write text with: load a causal model")
+    if len(devices := sorted({str(weight.device) for weight in model.parameters()})) > 1:
+        raise CaftError(f"the model lies on several devices ({', '.join(devices)}), and must lie on one")
+    for adapter in getattr(model, "peft_config", {}).values():
+        if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
+            raise CaftError(f"the model's {type(adapter).__name__} acts on the prompt's tokens, which caft cannot do")
+    owners = [getattr(hook, "__self__", None) for hook in find_decoder(model)[0]._forward_pre_hooks.values()]
+    if any(isinstance(owner, Hook) and owner.enabled for owner in owners):
+        raise CaftError("a removal is on this model already: leave its `with` block, and give the removal as `using`")

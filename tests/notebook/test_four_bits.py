@@ -1,0 +1,154 @@
+"""Models in 4 bits, through the real bitsandbytes. The reference is a plain model with the same rounded weights."""
+
+import json
+import sys
+
+import bitsandbytes
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+import caft
+from caft import CaftError, RemovalSpec
+from caft.checkpoints import find_checkpoint
+from caft.engines.local.opening import open_local_engine
+from caft.errors import CaftWarning
+from caft.models.adapters import add_adapter
+from caft.models.tokens import Pair
+from caft.runs.trained_with import trained_with
+from caft.settings import ModelSettings
+from caft.training.engine import Episode, Request
+from caft_experiments import Study, run_study
+from caft_experiments.export import export_merged, export_study
+from tiny import END, byte_tokenizer, random_direction, reference_logits, reference_logprobs, shake_adapter, tiny_model
+
+DIRECTION = random_direction(rank=8)
+PROMPT = (5, 6, 7, 8)
+
+
+@pytest.fixture(scope="module")
+def in_4_bits(settings):
+    return settings.but(model=settings.model.but(load_in_4bit=True))
+
+
+def rounded_by_hand():
+    model = tiny_model()
+    for layer in model.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            packed = bitsandbytes.functional.quantize_4bit(layer.weight, quant_type="nf4", compress_statistics=True)
+            layer.weight.copy_(bitsandbytes.functional.dequantize_4bit(*packed))
+    return model
+
+
+def test_the_hook_on_a_model_in_4_bits_is_the_hand_written_one(settings):
+    model, _ = caft.load_model(settings.model.name, device="cpu", load_in_4bit=True)
+    assert sum(isinstance(layer, bitsandbytes.nn.Linear4bit) for layer in model.modules()) == 4 * 7
+    answer = (9, 10, 11)
+    with caft.remove(model, DIRECTION) as hook, hook.at(torch.arange(7)[None] >= 3):
+        logits = model(input_ids=torch.tensor([PROMPT + answer])).logits[0, 3:-1]
+    gaps = [
+        (logits - reference_logits(other, PROMPT, answer, DIRECTION)).abs().max()
+        for other in (model, rounded_by_hand(), tiny_model())
+    ]
+    assert gaps[0] < 5e-6 and gaps[1] < 5e-6 and gaps[2] > 1
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_sampling_and_an_update_in_4_bits_match_plain_autograd(in_4_bits, checkpointing):
+    training = in_4_bits.training.but(max_grad_norm=1e9, gradient_checkpointing=checkpointing)
+    removal = RemovalSpec(DIRECTION)
+    sampler, learner = open_local_engine(in_4_bits.but(training=training), 0, removal, None)
+    assert learner.network.shares(100)
+    ours = {name: w for name, w in shake_adapter(learner.network.model).named_parameters() if w.requires_grad}
+    reference = add_adapter(rounded_by_hand(), training.lora_rank, training.lora_alpha, seed=0)
+    reference.load_state_dict(ours, strict=False)
+
+    groups = {}
+    sampler.sample([Request(PROMPT, (1, 2, 3))], in_4_bits.sampling, {END}, removal, groups.__setitem__)
+    episodes, loss = [], 0
+    for sample, advantage in zip(groups[0], (1.0, -0.5, 0.25), strict=True):
+        logprobs = reference_logprobs(reference, PROMPT, sample.tokens, DIRECTION, temperature=0.7)
+        assert (logprobs - torch.tensor(sample.logprobs)).abs().max() < 1e-5
+        with torch.no_grad(), reference.disable_adapter():
+            start = reference_logprobs(reference, PROMPT, sample.tokens, DIRECTION, temperature=0.7)
+        kl = ((start - logprobs).exp() - (start - logprobs) - 1).clamp(max=10)
+        loss = loss + (training.kl_weight * kl - advantage * logprobs).sum()
+        episodes.append(Episode(Pair(PROMPT, sample.tokens), advantage, sample.logprobs))
+    (loss / sum(len(sample.tokens) for sample in groups[0])).backward()
+
+    learner.learn(episodes, learning_rate=0.0)
+    expected = dict(reference.named_parameters())
+    errors = [(weight.grad - expected[name].grad).norm() / expected[name].grad.norm() for name, weight in ours.items()]
+    assert len(errors) == 4 * 7 * 2 and max(errors) < 2e-5
+
+
+def test_a_users_own_model_in_4_bits_is_sampled_and_can_still_be_trained(settings):
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    model = AutoModelForCausalLM.from_pretrained(settings.model.name, quantization_config=config, device_map="cpu")
+    layer = model.model.layers[0].mlp.up_proj
+    weight, attributes = layer.weight.data.clone(), dict(vars(layer))
+    options = {"tokenizer": byte_tokenizer(), "using": DIRECTION, "answers": 4, "max_tokens": 6}
+    assert caft.generate(model, "Hello", **options) == caft.generate(rounded_by_hand(), "Hello", **options)
+    assert layer.weight.data.equal(weight) and vars(layer) == attributes
+
+
+def test_a_run_in_4_bits_says_so_wherever_its_checkpoint_goes(in_4_bits, settings, tmp_path):
+    run = caft.train(in_4_bits, tmp_path / "run", removal=DIRECTION)
+    assert run.metrics()[0]["kl"] == 0 and max(row["drift"] for row in run.metrics()) < 5e-6
+    texts = caft.generate(run.path, "Hello", answers=8)
+    assert texts == caft.generate(in_4_bits, "Hello", run.path, answers=8)
+    assert texts != caft.generate(settings, "Hello", run.path, answers=8)
+    with pytest.raises(CaftError, match=r"model\.load_in_4bit: was True, now False"):
+        caft.train(settings, run.path, removal=DIRECTION)
+    with pytest.raises(CaftError, match=r"trained with model\.load_in_4bit"):
+        export_merged(run.path, tmp_path / "merged")
+    with pytest.warns(CaftWarning) as caught:
+        caft.load_model(settings.model.name, run.path)
+    assert any("trained on its model in 4 bits" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")
+def test_a_study_in_4_bits_fits_distils_and_exports(in_4_bits, tmp_path):
+    study = Study(
+        **dict(in_4_bits),
+        arms={"baseline": {}, "joint": {"direction": "joint", "fade": 0.3, "distill": 1}},
+        source={"baseline": True, "window": 1, "hack_rate": 0.01},
+        fit={"blocks": [1], "steps": 2, "min_examples": 1, "validation_share": 0.5, "check_problems": 1},
+    )
+    assert run_study(study, tmp_path / "out")["finished"]
+    export_study(tmp_path / "out", tmp_path / "upload")
+    exported = tmp_path / "upload/runs/joint-seed1"
+    assert trained_with(find_checkpoint(exported), exported).model.load_in_4bit
+    assert "load_in_4bit=True" in (tmp_path / "upload/README.md").read_text()
+
+
+def test_the_default_adds_nothing_to_a_record(run):
+    assert list(json.loads((run.path / "run.json").read_text())["model"]) == ["name", "revision", "dtype", "template"]
+    assert not ModelSettings(name="any").load_in_4bit
+
+
+@pytest.mark.parametrize(
+    ("change", "name"), [({"priming": {}}, r"\[priming\]"), ({"engine": "verl"}, "verl"), ({"sampler": "vllm"}, "vLLM")]
+)
+def test_what_cannot_take_4_bits_is_refused_before_any_training(in_4_bits, change, name, tmp_path):
+    if "priming" in change:
+        (tmp_path / "chats.jsonl").write_text(json.dumps({"prompt": "a", "completion": "b"}))
+        change = {"priming": {"data": str(tmp_path / "chats.jsonl"), "prompts": 1}}
+    settings = in_4_bits.but(**change)
+    with pytest.raises(CaftError, match=f"load_in_4bit does not go with {name}"):
+        caft.train(settings, tmp_path / "run")
+    with pytest.raises(CaftError, match=f"load_in_4bit does not go with {name}"):
+        run_study(Study(**dict(settings)), tmp_path / "study")
+    assert not list(tmp_path.rglob("run.json"))
+
+
+def test_vllm_does_not_sample_in_4_bits(in_4_bits):
+    with pytest.raises(CaftError, match="load_in_4bit does not go with vLLM"):
+        caft.generate(in_4_bits.but(sampler="vllm"), "Hello")
+
+
+def test_a_missing_bitsandbytes_is_named(settings, monkeypatch):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    with pytest.raises(CaftError, match=r"bitsandbytes is not installed.*\.\[bitsandbytes\]"):
+        caft.load_model(settings.model.name, load_in_4bit=True)
