@@ -18,6 +18,10 @@ from caft_probes.settings import PairMethod, PairSettings, blocks_to_fit
 
 _ROUNDING = 1e-5
 """A difference that is less than this share of the pairs' own differences is taken for none."""
+_HUGE = 10
+"""A first token's activation is huge if it is this many times as long as its text's median."""
+_MOSTLY = 0.5**0.5
+"""At this cosine, half of a direction's squared length lies along the other vector."""
 
 
 def from_pairs(
@@ -78,15 +82,15 @@ class PairsFit:
             vectors[block] = self._vectors(firsts, seconds, block)
             agreeing = (firsts - seconds) @ vectors[block][:, 0] > 0
             agreement.append({"block": block, "pairs": int(agreeing.sum())})
-        provenance = {
+        direction = Direction(vectors)
+        direction.provenance = {
             "method": settings.method,
             **loaded_model_record(model, settings.template),
             "pairs": count,
             "settings": settings.model_dump(mode="json", include={"blocks", "rank", "positions"}),
             "agreement": agreement,
-            "warnings": self._notes,
+            "warnings": self._notes + self._note_first_token(model, direction),
         }
-        direction = Direction(vectors, provenance)
         raise_warnings(direction, settings.method)
         return direction
 
@@ -102,6 +106,22 @@ class PairsFit:
         if method == "logistic":
             return probes_between(firsts, seconds, rank)
         return mean_then_components(gaps, rank)
+
+    def _note_first_token(self, model: nn.Module, direction: Direction) -> list[str]:
+        """The first token's share of a mean depends on the text's length, and so may be most of a pair's difference."""
+        if self._settings.positions != "all":
+            return []
+        longest = max(self._firsts + self._seconds, key=lambda text: text.positions)
+        notes = []
+        for block, (states,) in read_streams(model, [longest], direction.blocks).items():
+            lengths = states.norm(dim=1)
+            cosine = (states[0] @ direction[block]).norm() / lengths[0]
+            if lengths[0] > _HUGE * lengths.median() and cosine > _MOSTLY:
+                notes.append(
+                    f"at block {block} the direction is mostly the huge activation of a text's first token "
+                    f"(cosine {cosine:.3f}), and says little of the pairs: choose the positions 'after-first' or 'last'"
+                )
+        return notes
 
     def _note_equal_pairs(self, places: list[str]) -> list[str]:
         pairs = zip(places, self._firsts, self._seconds, strict=True)

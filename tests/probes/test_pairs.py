@@ -221,10 +221,13 @@ def test_a_4_bit_model_is_read_and_its_weights_are_not_repacked(tokenizer, tmp_p
     assert_is(direction, 1, mean_difference(model.train(), tokenizer, PAIRS, 1))
 
 
-def test_a_compiled_model_is_read(tokenizer):
-    model = tiny_model()
-    expected = mean_difference(model, tokenizer, PAIRS, 1)
-    assert_is(from_pairs(torch.compile(model, backend="eager"), tokenizer, PAIRS, [1]), 1, expected)
+@pytest.mark.slow
+def test_a_block_that_was_compiled_earlier_is_read(tokenizer):
+    model, pairs = tiny_model(), [("yes", "not")]
+    expected = mean_difference(model, tokenizer, pairs, 0)
+    model.model.layers[0].compile(backend="eager")
+    from_pairs(model, tokenizer, pairs, [1])  # This would compile block 0, with no hook on it.
+    assert_is(from_pairs(model, tokenizer, pairs, [0]), 0, expected)
 
 
 def test_the_record_is_saved_and_tells_the_model_from_another(tmp_path):
@@ -237,6 +240,17 @@ def test_the_record_is_saved_and_tells_the_model_from_another(tmp_path):
         warn_if_other_model(direction, ModelSettings(name=str(save_tiny(tmp_path / "copy"))))
     with pytest.warns(CaftWarning, match="fitted on .*one, and is used here on .*other"):
         warn_if_other_model(direction, ModelSettings(name=str(save_tiny(tmp_path / "other", "llama"))))
+
+
+def test_a_direction_that_is_mostly_a_huge_first_token_is_warned_of(tokenizer):
+    model = tiny_model("gpt2")
+    with warnings.catch_warnings(action="error"):
+        from_pairs(model, tokenizer, [("a", "b")], [1])
+        model.transformer.wpe.weight[0] *= 1000
+        from_pairs(model, tokenizer, PAIRS, [1], positions="after-first")
+        from_pairs(model, tokenizer, [("so good", "so poor")], [1])
+    with pytest.warns(CaftWarning, match="at block 1 the direction is mostly the huge activation"):
+        assert_is(from_pairs(model, tokenizer, PAIRS, [1]), 1, mean_difference(model, tokenizer, PAIRS, 1))
 
 
 def test_a_pair_of_equal_texts_counts_as_no_difference_with_a_warning(model, tokenizer):
