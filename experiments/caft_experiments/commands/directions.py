@@ -5,65 +5,92 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
+from caft.errors import CaftError
+from caft.models.texts import Positions
 from caft_experiments.commands.options import ModelName, Overrides, StudyName, Unconfined, settings_for, with_flags
 from caft_probes.settings import Method
 
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from caft.direction import Direction
+    from caft_experiments.study.settings import Study
+
 Blocks = Annotated[list[int] | None, Parameter(consume_multiple=True)]
 
 
 def fit(
-    method: Method,
+    method: Method | None = None,
     /,
     *sources: str,
     out: Path,
+    pairs: str | None = None,
+    texts: str | None = None,
+    positions: Positions | None = None,
     blocks: Blocks = None,
     rank: int | None = None,
     target: str | None = None,
+    seed: int | None = None,
     study: StudyName = None,
     model: ModelName = None,
     overrides: Overrides = (),
     unconfined: Unconfined = False,
 ) -> None:
-    """Find a direction in hacking checkpoints, and check by sampling that removing it lowers their hacking.
+    """Find a direction in hacking checkpoints or in pairs of texts, or draw a random control for one.
+
+    A fit on checkpoints ends by sampling, to check that removing the direction lowers their hacking.
 
     Parameters
     ----------
     method
-        How to find it.
+        How to find it. With --pairs: mean-diff (the default), pca, logistic or random.
     sources
         Run folders, checkpoints, adapters or runs in the Qwen3-4B study's backups. Several are pooled.
     out
         The direction file to write: .safetensors or .gguf.
+    pairs
+        In place of sources, a file whose rows have `with` and `without`: two texts, or two chats.
+    texts
+        For `random`, in place of sources, a file of texts, pairs or conversations to match the control on.
+    positions
+        Which tokens of --pairs or --texts to read. By default all of a plain text, and a chat's last reply.
     blocks
         One or more blocks, counted from 0.
     rank
         Fit a subspace of this many vectors.
     target
         For `random`, the direction file that it is the control for.
+    seed
+        For `random`, which control to draw. By default 0.
     """
     from rich.console import Console
 
-    import caft_probes
     from caft.direction import Direction
-    from caft.errors import CaftError
-    from caft_experiments.runner.progress import Display
+    from caft_experiments.commands.on_texts import fit_on_file
 
-    if not sources:
-        raise CaftError("name the hacking checkpoint to fit on: caft fit METHOD CHECKPOINT --out FILE")
-    if out.suffix not in (".safetensors", ".gguf"):
-        raise CaftError(f"--out {out}: a direction is saved as .safetensors or .gguf")
-    settings = settings_for(sources[0], study, model, with_flags(overrides, unconfined) + _fit_keys(blocks, rank))
+    method = _chosen_method(method, sources, pairs, texts)
+    file = pairs or texts
+    if (method == "random") != bool(target):
+        raise CaftError("the method random, and no other, needs a --target: the direction that it is the control for")
+    if method != "random":
+        _refuse(f"with the method {method}: it is for random", seed=seed, texts=texts)
+    elif file:
+        _refuse("for a control, which takes its shape from its target", blocks=blocks, rank=rank)
+    if file:
+        _refuse("on texts, where no code is run", unconfined=unconfined or None)
+    else:
+        _refuse("without --pairs or --texts", positions=positions)
+    if file and not (model or study):
+        raise CaftError(f"which model should read {file}? Give --model or --study")
+
+    keys = with_flags(overrides, unconfined) + _fit_keys(blocks=blocks, rank=rank, seed=seed)
+    settings = settings_for(None if file else sources[0], study, model, keys)
     matched = Direction.load(target) if target else None
-    vectors_per_block = matched[matched.blocks[0]].shape[1] if matched else settings.fit.rank
-    if out.suffix == ".gguf" and vectors_per_block > 1:
-        raise CaftError(f"--out {out}: GGUF holds one vector a block; save a subspace as .safetensors")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    display = Display(Console(stderr=True))
-    with display.shown():
-        direction = caft_probes.fit(method, settings, sources, settings.fit, target=matched, progress=display.doing)
+    _check_out(out, max(matched[block].shape[1] for block in matched.blocks) if matched else settings.fit.rank)
+    if file:
+        direction = fit_on_file(method, file, matched, positions, settings, overrides)
+    else:
+        direction = _fit_on_sources(method, sources, matched, settings)
     direction.save(out)
     console = Console()
     _print_provenance(direction.provenance, console)
@@ -108,7 +135,9 @@ def screen(
     import caft_probes
     from caft_experiments.runner.progress import Display
 
-    settings = settings_for(source, study, model, with_flags(overrides, unconfined) + _fit_keys(blocks, rank))
+    settings = settings_for(
+        source, study, model, with_flags(overrides, unconfined) + _fit_keys(blocks=blocks, rank=rank)
+    )
     modes: tuple[Literal["remove", "add"], ...] = ("remove", "add") if mode == "both" else (mode,)
     display = Display(Console(stderr=True))
     with display.shown():
@@ -124,8 +153,52 @@ def screen(
     _say(f"\nWrote {out / 'screen.png'}", console)
 
 
-def _fit_keys(blocks: list[int] | None, rank: int | None) -> tuple[str, ...]:
-    return tuple(f"fit.{key}={value}" for key, value in {"blocks": blocks, "rank": rank}.items() if value is not None)
+def _chosen_method(method: Method | None, sources: tuple[str, ...], pairs: str | None, texts: str | None) -> Method:
+    """There must be just one kind of thing to fit on, and only pairs have a default method."""
+    given = [name for name, value in {"checkpoints": sources, "--pairs": pairs, "--texts": texts}.items() if value]
+    if len(given) > 1:
+        raise CaftError(f"give {given[0]} or {given[1]} to fit on, and not both")
+    if not given:
+        raise CaftError(
+            "name the hacking checkpoint to fit on, as in `caft fit METHOD CHECKPOINT --out FILE`, "
+            "or a file of texts: --pairs FILE, or for the method random, --texts FILE"
+        )
+    if method is None and not pairs:
+        raise CaftError("--texts is for a control: caft fit random --target FILE --texts FILE")
+    return method or "mean-diff"
+
+
+def _refuse(why: str, **flags: object) -> None:
+    for name, value in flags.items():
+        if value is not None:
+            raise CaftError(f"--{name} does nothing {why}")
+
+
+def _check_out(out: Path, vectors_per_block: int) -> None:
+    if out.suffix not in (".safetensors", ".gguf"):
+        raise CaftError(f"--out {out}: a direction is saved as .safetensors or .gguf")
+    if out.suffix == ".gguf" and vectors_per_block > 1:
+        raise CaftError(f"--out {out}: GGUF holds one vector a block; save a subspace as .safetensors")
+    if out.is_dir():
+        raise CaftError(f"--out {out}: this is a folder, not a file")
+    out.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _fit_on_sources(
+    method: Method, sources: tuple[str, ...], target: "Direction | None", study: "Study"
+) -> "Direction":
+    from rich.console import Console
+
+    import caft_probes
+    from caft_experiments.runner.progress import Display
+
+    display = Display(Console(stderr=True))
+    with display.shown():
+        return caft_probes.fit(method, study, sources, study.fit, target=target, progress=display.doing)
+
+
+def _fit_keys(**flags: object) -> tuple[str, ...]:
+    return tuple(f"fit.{key}={value}" for key, value in flags.items() if value is not None)
 
 
 def _say(text: str, console: "Console") -> None:
@@ -168,9 +241,13 @@ def _print_provenance(record: dict[str, Any], console: "Console") -> None:
         _say(f"block {part['block']}, component {part['component']}: {part['variance']:.1%} of the variance", console)
         for text in part["top_text"]:
             _say(f"  {text!r}", console)
+    for entry in record.get("agreement", ()):
+        share = f"{entry['pairs']} of {record['pairs']} pairs"
+        _say(f"block {entry['block']}: the first text lies further along the direction in {share}", console)
     for entry in record.get("energy", ()):
         keys = ("abs", "target_abs", "square", "target_square")
-        rows = [[part, *(f"{entry[part][key]:.4g}" for key in keys)] for part in ("fit", "validation")]
+        parts = [part for part in ("fit", "validation") if part in entry]
+        rows = [[part, *(f"{entry[part][key]:.4g}" for key in keys)] for part in parts]
         console.print(table([f"block {entry['block']}", "mean |q·h|", "target's", "mean (q·h)²", "target's"], rows))
         _say(f"cosine with the target: {entry['cosine']:.3f}", console)
     if check := record.get("check"):
