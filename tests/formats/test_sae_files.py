@@ -139,6 +139,7 @@ def test_what_is_no_sae_of_a_blocks_output_is_refused_even_with_a_block(build, m
         (partial(old_saelens, activation_fn_str="tanh-relu"), "tanh-relu"),
         (partial(old_saelens, model_from_pretrained_kwargs={"center_writing_weights": True}), "center_writing_weights"),
         (partial(old_saelens, extra={"scaling_factor": torch.full([LATENTS], 2.0)}), "scaling_factor"),
+        (partial(old_saelens, k=6), "a k, but no architecture"),
         (partial(sparsify, activation="groupmax"), "groupmax"),
         (partial(gemma_scope_2, architecture="matryoshka"), "matryoshka"),
         (partial(dictionary_learning, dict_class="MyOwn"), "MyOwn"),

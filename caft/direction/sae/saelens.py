@@ -74,6 +74,8 @@ def _activation(weights: Weights, config: _Config, norms: Tensor | None) -> Acti
             raise CaftError("its cfg.json gives no k")
         signed = config.architecture == "abstopk" or bool(config.signed)
         return top_k(vector("b_enc"), int(config.k), signed=signed, gains=1.0 if norms is None else norms)
+    if config.k is not None and "architecture" not in config.model_fields_set:
+        raise CaftError("its cfg.json gives a k, but no architecture")
     if config.architecture == "standard":
         return relu(vector("b_enc"))
     if config.architecture == "jumprelu":
