@@ -4,6 +4,8 @@ from .errors import CaftError as CaftError
 from .errors import ReceiptError as ReceiptError
 from .evaluation.inference import evaluate as evaluate
 from .evaluation.inference import generate as generate
+from .evaluation.projection import project as project
+from .integrations.attaching import attach as attach
 from .models.loading import load_model as load_model
 from .removal.hook import add as add
 from .removal.hook import apply as apply

@@ -14,7 +14,7 @@ from caft.errors import CaftError
 from caft.patching import patched
 from caft.removal.anatomy import cache_among, find_decoder, language_model, stream_of, text_config, with_stream
 from caft.removal.positions import Scope, is_edited
-from caft.removal.spec import RemovalSpec, check_is_spec, edits_of
+from caft.removal.spec import RemovalSpec, as_spec, edits_of
 
 
 def remove(model: nn.Module, direction: Direction, *, strength: float = 1.0, scope: Scope = "response") -> "Hook":
@@ -37,14 +37,13 @@ def add(model: nn.Module, direction: Direction, *, strength: float = 1.0, scope:
     return Hook(model, RemovalSpec(direction, strength, scope, mode="add"))
 
 
-def apply(model: nn.Module, spec: RemovalSpec | None) -> "Hook":
+def apply(model: nn.Module, spec: RemovalSpec | Direction | None) -> "Hook":
     """As `remove` or `add`, whichever `spec` says. None, which is what a baseline's checkpoint has, edits nothing.
 
     with caft.apply(model, find_checkpoint("runs/joint-seed1").removal):
         model.generate(**batch)
     """
-    check_is_spec(spec, "spec")
-    return Hook(model, spec)
+    return Hook(model, as_spec(spec, "spec"))
 
 
 class Hook:

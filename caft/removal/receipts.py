@@ -1,6 +1,6 @@
 """Receipts: the proof that a pass edited just the tokens that it should have."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from caft.errors import ReceiptError
@@ -28,6 +28,11 @@ def check_receipt(
     if removal:
         expected = sum(count_edited(prompt, answer, removal.scope) for prompt, answer in lengths)
         blocks = removal.direction.blocks
+    return check_counts(name, blocks, expected, edited)
+
+
+def check_counts(name: str, blocks: Collection[int], expected: int, edited: Mapping[int, int]) -> Receipt:
+    """Check that the pass `name` edited `expected` tokens at each of `blocks`, and none at any other."""
     for block in {*blocks, *edited}:
         due = expected if block in blocks else 0
         done = edited.get(block, 0)

@@ -1,0 +1,1 @@
+"""The removal in other people's trainers. Nothing here imports TRL."""

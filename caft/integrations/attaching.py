@@ -1,0 +1,195 @@
+"""`caft.attach`: the removal in transformers' `Trainer`, and in TRL's `SFTTrainer` and `GRPOTrainer`."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+from transformers import TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
+
+from caft.direction import Direction
+from caft.errors import CaftError, ReceiptError
+from caft.integrations.batches import Batch
+from caft.integrations.checkpoints import FadeState, save_removal, scales_to_resume
+from caft.integrations.fading import Fader
+from caft.integrations.passes import Passes
+from caft.integrations.trainers import Window, check_attachable, grpo_window, is_grpo
+from caft.models.identity import warn_if_other_model
+from caft.patching import patched
+from caft.removal.anatomy import language_model
+from caft.removal.positions import Scope
+from caft.removal.receipts import Receipt
+from caft.removal.spec import Mode, RemovalSpec
+from caft.settings import ModelSettings
+
+Method = Callable[..., Any]
+
+
+def attach(
+    trainer: Any,
+    direction: Direction | RemovalSpec,
+    *,
+    strength: float | None = None,
+    scope: Scope | None = None,
+    mode: Mode | None = None,
+    fade: float = 0.0,
+) -> "Attachment":
+    """Keep `direction` removed in every pass that `trainer` makes, for the length of a `with` block.
+
+    The options are those of `RemovalSpec`, with its defaults. A spec that is given in place of a direction has its own.
+
+        with caft.attach(trainer, direction, scope="all"):
+            trainer.train()
+    """
+    given: dict[str, Any] = {"strength": strength, "scope": scope, "mode": mode}
+    options = {name: value for name, value in given.items() if value is not None}
+    if isinstance(direction, RemovalSpec) and options:
+        raise CaftError(f"a RemovalSpec has its own {next(iter(options))}: to give another, attach `spec.direction`")
+    spec = direction if isinstance(direction, RemovalSpec) else RemovalSpec(direction, **options)
+    if not (math.isfinite(fade) and fade >= 0):
+        raise CaftError(f"fade is a weight of 0 or more, not {fade}")
+    if fade and spec.mode == "add":
+        raise CaftError("fade is for a direction that is removed, and this one is added")
+    return Attachment(trainer, spec, fade)
+
+
+class Attachment:
+    """While it is entered, it stands between the trainer and some of its public methods."""
+
+    def __init__(self, trainer: Any, spec: RemovalSpec, fade: float) -> None:
+        check_attachable(trainer, spec)
+        self.spec = spec
+        self.receipts: list[dict[str, Receipt]] = []
+        """For each step so far, it holds the receipts of this process's passes, by their names."""
+        self._trainer = trainer
+        self._policy = Passes(trainer.model, spec, no_gradient_name="scoring", measuring=fade > 0)
+        reference = getattr(trainer, "ref_model", None)
+        self._reference = None if reference is None else Passes(reference, spec, no_gradient_name="reference")
+        self._fader = Fader(fade, self._policy, trainer.accelerator) if fade else None
+        self._window = Window([], 1)
+        self._learned_answers = 0
+        self._undo = ExitStack()
+        if name := language_model(trainer.model).name_or_path:
+            warn_if_other_model(spec.direction, ModelSettings(name=str(name)))
+
+    def __enter__(self) -> Self:
+        trainer = self._trainer
+        if getattr(trainer, "_caft_attachment", None):
+            raise CaftError("this trainer has a removal attached already: put all the vectors in one direction")
+        stand_ins = {
+            "train": self._train,
+            "get_batch_samples": self._get_batch_samples,
+            "compute_loss": self._compute_loss,
+            "log": self._log,
+            "save_model": self._save_model,
+        }
+        with ExitStack() as undo:
+            for passes in self._models:
+                undo.enter_context(passes.watched())
+            undo.enter_context(patched(trainer, _caft_attachment=self, **_wrapped(trainer, stand_ins)))
+            accelerator = trainer.accelerator
+            undo.enter_context(patched(accelerator, **_wrapped(accelerator, {"backward": self._backward})))
+            callback = _EachStep(self._begin_step, self._end_step)
+            trainer.add_callback(callback)
+            undo.callback(trainer.remove_callback, callback)
+            self._undo = undo.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._undo.close()
+
+    @property
+    def _models(self) -> list[Passes]:
+        return [self._policy, self._reference] if self._reference else [self._policy]
+
+    # The trainer's methods
+
+    def _train(self, train: Method, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        folder = resume_from_checkpoint
+        if folder is True:
+            folder = get_last_checkpoint(self._trainer.args.output_dir)
+        fade = self._fader.weight if self._fader else 0.0
+        scales = scales_to_resume(Path(folder), self.spec, fade) if folder else {}
+        if self._fader:
+            self._fader.scales = scales
+        return train(resume_from_checkpoint, *args, **kwargs)
+
+    def _get_batch_samples(self, get_batch_samples: Method, *args: Any, **kwargs: Any) -> Any:
+        batches, items = get_batch_samples(*args, **kwargs)
+        # A loss may take the labels out of its batch, so each is copied. GRPO's hold only prompts as yet.
+        if not is_grpo(self._trainer):
+            self._window = Window([dict(batch) for batch in batches], len(batches))
+        return batches, items
+
+    def _compute_loss(self, compute_loss: Method, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
+        self._policy.update_energies.clear()
+        if model.training and is_grpo(self._trainer):
+            self._check_were_sampled_here(len(inputs["completion_ids"]))
+            self._window = grpo_window(self._trainer)
+        if model.training and self._fader:
+            self._fader.prepare(model, self._window)
+        with ExitStack() as batch:
+            for passes in self._models:
+                batch.enter_context(passes.on(inputs))
+            return compute_loss(model, inputs, *args, **kwargs)
+
+    def _backward(self, backward: Method, loss: Tensor, **kwargs: Any) -> None:
+        passes, self._policy.update_energies = self._policy.update_energies, []
+        if not passes:
+            raise ReceiptError("this update's loss did not come from the model that has the removal")
+        backward(loss + self._fader.term(passes[0]) if self._fader else loss, **kwargs)
+
+    def _log(self, log: Method, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self._fader and "loss" in logs and (fade := self._fader.take_mean()) is not None:
+            logs["fade"] = fade
+        log(logs, *args, **kwargs)
+
+    def _save_model(self, save_model: Method, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        """The removal is written first, so that neither a crash nor an upload finds the weights without it."""
+        if self._trainer.args.should_save:
+            fading = FadeState(fade=self._fader.weight, scales=self._fader.scales) if self._fader else FadeState()
+            save_removal(Path(output_dir or self._trainer.args.output_dir), self.spec, fading)
+        save_model(output_dir, *args, **kwargs)
+
+    # Each step
+
+    def _begin_step(self) -> None:
+        check_attachable(self._trainer, self.spec)
+        reference = self._reference.model if self._reference else None
+        if getattr(self._trainer, "ref_model", None) is not reference:
+            raise ReceiptError("the trainer's ref_model was replaced after attach, so its pass would lack the removal")
+
+    def _check_were_sampled_here(self, answers: int) -> None:
+        """GRPO learns from each answer `num_iterations` times, so any more must have been sampled somewhere else."""
+        self._learned_answers += answers
+        if self._learned_answers > self._policy.sampled_answers * self._trainer.num_iterations:
+            raise ReceiptError("this update's answers were not sampled by the model that has the removal")
+
+    def _end_step(self) -> None:
+        self.receipts.append({name: found for passes in self._models for name, found in passes.take_receipts().items()})
+        if "update" not in self.receipts[-1]:
+            raise ReceiptError("this step took no gradient through the model that has the removal")
+        if self._fader:
+            self._fader.end_step()
+
+
+class _EachStep(TrainerCallback):
+    def __init__(self, begin: Callable[[], None], end: Callable[[], None]) -> None:
+        self._begin = begin
+        self._end = end
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._begin()
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._end()
+
+
+def _wrapped(target: Any, stand_ins: dict[str, Method]) -> dict[str, Method]:
+    """Each stand-in gets the method that it replaces as its first argument, and shows that one's signature."""
+    originals = {name: getattr(target, name) for name in stand_ins}
+    return {name: wraps(original)(partial(stand_ins[name], original)) for name, original in originals.items()}
