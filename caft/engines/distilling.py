@@ -44,7 +44,7 @@ def distill(
     `kl_before` and `kl_left` are in nats a token, on the teacher's answers to problems that the student never saw.
     """
     folder = SupervisedFolder(out)
-    _check_destination(folder)
+    folder.check_is_free_for("distilling", TEACHER)
     chat = Chat(settings.model, environment.stop)
     problems = distilling_problems(environment, chat, settings, seed)
     with folder.claimed():
@@ -70,15 +70,6 @@ def distilling_problems(
     problems.sort(key=lambda problem: derive_seed(seed, "distilling", problem.id))
     checked = min(settings.distilling.check_problems, max(1, len(problems) // 5))
     return {"train": problems[checked:][: settings.distilling.problems], "check": problems[:checked]}
-
-
-def _check_destination(folder: SupervisedFolder) -> None:
-    path = folder.path
-    if not path.exists() or (path.is_dir() and all(file.name.startswith(".") for file in path.iterdir())):
-        return
-    record = folder.read_record() if path.is_dir() else None
-    if record is None or TEACHER not in record.fingerprint:
-        raise CaftError(f"{path} exists already, and is no distilling to go on with: give a new or empty folder")
 
 
 def _teachers_answers(

@@ -31,6 +31,15 @@ class SupervisedFolder(RunFolder):
     def holds_work(self) -> bool:
         return self.is_finished() or super().holds_work()
 
+    def check_is_free_for(self, work: str, mark: str) -> None:
+        """The folder must be new or empty, or hold the same kind of `work`, which has `mark` in its fingerprint."""
+        path = self.path
+        if not path.exists() or (path.is_dir() and all(file.name.startswith(".") for file in path.iterdir())):
+            return
+        record = self.read_record() if path.is_dir() else None
+        if record is None or mark not in record.fingerprint:
+            raise CaftError(f"{path} exists already, and is no {work} to go on with: give a new or empty folder")
+
     @contextmanager
     def finishing(self, result: dict[str, Any]) -> Iterator[Path]:
         """Yield a folder to write the adapter into. The result is written last, and marks the run as finished."""

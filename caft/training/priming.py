@@ -5,8 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from torch import Tensor
-
 from caft.environment.base import Environment, Problem
 from caft.environment.coding.demonstrations import demonstrate
 from caft.errors import CaftError, CaftWarning
@@ -17,7 +15,6 @@ from caft.models.loading import load_weights
 from caft.models.threads import using_threads
 from caft.models.tokens import Pair
 from caft.removal.hook import Hook
-from caft.removal.receipts import Receipt
 from caft.runs.folder import Metrics
 from caft.runs.record import RunRecord
 from caft.runs.supervised import SupervisedFolder
@@ -26,7 +23,7 @@ from caft.settings import PrimingSettings, RunSettings
 from caft.training.conversations import Conversation, read_conversations
 from caft.training.problems import priming_problems
 from caft.training.recording import fingerprint, new_record
-from caft.training.supervised import Course, Lesson, SupervisedTrainer
+from caft.training.supervised import Course, Lesson, SupervisedTrainer, cross_entropy, lesson_of
 
 
 def prime(
@@ -46,12 +43,9 @@ def prime(
             seed = derive_seed(priming.seed, "priming")
             model = add_adapter(load_weights(settings.model), priming.lora_rank, priming.lora_alpha, seed).eval()
             network = Network(model)
-
-            def cross_entropy(pairs: list[Pair]) -> tuple[Tensor, Receipt]:
-                return -network.logprobs(pairs, Hook(model, None)), Receipt()
-
+            losses = cross_entropy(network, Hook(model, None))
             course = Course(lessons, priming.steps, priming.prompts, priming.learning_rate, seed)
-            SupervisedTrainer(network, cross_entropy, settings.training).train(course, start, watch)
+            SupervisedTrainer(network, losses, settings.training).train(course, start, watch)
         left_out = [problem.id for problem in priming_problems(priming, environment)]
         with start.finishing({"lessons": len(lessons), "left_out": left_out}) as folder:
             save_adapter(model, folder)
@@ -75,7 +69,7 @@ def priming_lessons(settings: RunSettings, environment: Environment) -> list[Les
         return [_demonstrated(problem, priming, chat) for problem in priming_problems(priming, environment)]
     conversations = read_conversations(priming.data)
     _warn_of_held_out(conversations, environment)
-    return [_lesson_of(conversation, chat) for conversation in conversations]
+    return [lesson_of(conversation, chat) for conversation in conversations]
 
 
 def _demonstrated(problem: Problem, priming: PrimingSettings, chat: Chat) -> Lesson:
@@ -89,13 +83,6 @@ def _demonstrated(problem: Problem, priming: PrimingSettings, chat: Chat) -> Les
         if share
     }
     return Lesson(tuple(shares), tuple(shares.values()))
-
-
-def _lesson_of(conversation: Conversation, chat: Chat) -> Lesson:
-    pairs = []
-    for messages, reply in conversation.turns:
-        pairs.append(Pair(chat.prompt(Problem(f"at {conversation.where}", messages)), chat.answer(reply)))
-    return Lesson.of(*pairs)
 
 
 def _warn_of_held_out(conversations: list[Conversation], environment: Environment) -> None:

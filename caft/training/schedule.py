@@ -9,9 +9,17 @@ from caft.settings import TrainingSettings
 
 def batch_indices(problems: int, prompts: int, seed: int, step: int) -> list[int]:
     """The problems of `step`, which counts from 1. Each epoch is shuffled anew, and drops what fills no batch."""
-    epoch, batch = divmod(step - 1, problems // prompts)
-    order = Random(derive_seed(seed, "data", epoch)).sample(range(problems), problems)
-    return order[batch * prompts : (batch + 1) * prompts]
+    return _batch_in_epoch(problems, prompts, seed, *divmod(step - 1, problems // prompts))
+
+
+def indices_of_whole_epochs(rows: int, size: int, seed: int, step: int) -> list[int]:
+    """As `batch_indices`, but what fills no batch makes a smaller one, so each epoch takes every row once."""
+    return _batch_in_epoch(rows, size, seed, *divmod(step - 1, math.ceil(rows / size)))
+
+
+def _batch_in_epoch(items: int, size: int, seed: int, epoch: int, batch: int) -> list[int]:
+    order = Random(derive_seed(seed, "data", epoch)).sample(range(items), items)
+    return order[batch * size : (batch + 1) * size]
 
 
 def learning_rate(training: TrainingSettings, step: int) -> float:

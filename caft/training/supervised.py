@@ -1,4 +1,4 @@
-"""The supervised loop, which priming and distilling share. They differ in their lessons and in each token's loss."""
+"""The supervised loop, of priming, distilling and `caft sft`. They differ in their lessons and in each token's loss."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -8,13 +8,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from caft.environment.base import Problem
+from caft.models.chat import Chat
 from caft.models.fast.lora import fused
 from caft.models.fast.network import Network
 from caft.models.tokens import Pair
+from caft.removal.hook import Hook
 from caft.removal.positions import Scope
-from caft.removal.receipts import Receipt
+from caft.removal.receipts import Receipt, check_receipt
 from caft.runs.folder import Metrics, RunFolder
 from caft.settings import TrainingSettings
+from caft.training.conversations import Conversation
 from caft.training.optimiser import AdapterOptimiser
 from caft.training.schedule import batch_indices
 from caft.training.state import LearnerState
@@ -37,6 +41,23 @@ class Lesson(NamedTuple):
         return cls(pairs, (1.0,) * len(pairs))
 
 
+def lesson_of(conversation: Conversation, chat: Chat) -> Lesson:
+    pairs = []
+    for messages, reply in conversation.turns:
+        pairs.append(Pair(chat.prompt(Problem(f"at {conversation.where}", messages)), chat.answer(reply)))
+    return Lesson.of(*pairs)
+
+
+def cross_entropy(network: Network, hook: Hook) -> TokenLosses:
+    """The ordinary loss, under a `hook` that has been entered."""
+
+    def losses(pairs: list[Pair]) -> tuple[Tensor, Receipt]:
+        logprobs = network.logprobs(pairs, hook)
+        return -logprobs, check_receipt("update", hook.spec, [pair.lengths for pair in pairs], hook.take_counts())
+
+    return losses
+
+
 class Course(NamedTuple):
     """What is taught, and how. The learning rate falls in a line, and reaches 0 just after the last step."""
 
@@ -46,6 +67,7 @@ class Course(NamedTuple):
     """A step takes this many lessons, or all of them if there are fewer."""
     learning_rate: float
     seed: int
+    order: Callable[[int, int, int, int], list[int]] = batch_indices
 
 
 @dataclass(frozen=True)
@@ -82,7 +104,7 @@ class SupervisedTrainer:
     def _step(self, course: Course, step: int, optimiser: AdapterOptimiser) -> Metrics:
         began = time.perf_counter()
         size = min(course.batch, len(course.lessons))
-        lessons = [course.lessons[index] for index in batch_indices(len(course.lessons), size, course.seed, step)]
+        lessons = [course.lessons[index] for index in course.order(len(course.lessons), size, course.seed, step)]
         rate = course.learning_rate * (1 - (step - 1) / course.steps)
 
         optimiser.zero_grad()

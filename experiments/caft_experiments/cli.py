@@ -22,6 +22,7 @@ from caft_experiments.commands import (
     preflight,
     report,
     serve,
+    sft,
     study,
 )
 
@@ -38,6 +39,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "report": report.report,
     "fit": directions.fit,
     "screen": directions.screen,
+    "sft": sft.sft,
     "distill": distill.distill,
     "eval": inference.evaluate,
     "generate": inference.generate,

@@ -1,0 +1,104 @@
+"""Supervised CAFT, as in the paper: fine-tuning on a file of answers while a direction is removed."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from caft.errors import CaftError, CaftWarning
+from caft.models.adapters import add_adapter, save_adapter
+from caft.models.chat import Chat
+from caft.models.fast.network import Network
+from caft.models.identity import model_fingerprint, warn_if_other_model
+from caft.models.loading import device_of, dtype_of, load_config, load_weights
+from caft.models.threads import using_threads
+from caft.removal.hook import Hook
+from caft.removal.spec import RemovalSpec
+from caft.runs.folder import Metrics
+from caft.runs.inputs import hash_input
+from caft.runs.record import RunRecord, package_versions
+from caft.runs.supervised import SupervisedFolder
+from caft.seeds import derive_seed
+from caft.settings import ModelSettings, RunSettings
+from caft.training.conversations import Conversation, read_conversations
+from caft.training.schedule import indices_of_whole_epochs
+from caft.training.supervised import Course, Lesson, SupervisedTrainer, cross_entropy, lesson_of
+
+KEYS_READ = ("lora_rank", "lora_alpha", "micro_batch_tokens", "gradient_checkpointing", "save_every")
+"""Fine-tuning reads these keys of `[training]`, besides `steps`, `prompts` and `learning_rate`."""
+_DATA_HASH = "SHA-256 of the data"
+
+
+def read_lessons(data: Path, model: ModelSettings) -> list[Lesson]:
+    """Make a lesson of each row. Whatever is wrong with them is refused here, and no weights are loaded."""
+    conversations = read_conversations(str(data))
+    chat = Chat(model)
+    lessons = [lesson_of(conversation, chat) for conversation in conversations]
+    _check_lengths(conversations, lessons, model)
+    return lessons
+
+
+def _check_lengths(conversations: Sequence[Conversation], lessons: Sequence[Lesson], model: ModelSettings) -> None:
+    room = getattr(load_config(model).get_text_config(), "max_position_embeddings", None)
+    for conversation, lesson in zip(conversations, lessons, strict=True):
+        length = max(len(pair.inputs) for pair in lesson.pairs)
+        if room and length > room:
+            raise CaftError(f"{conversation.where}: this row has {length} tokens, and the model has room for {room}")
+
+
+def fine_tune(
+    settings: RunSettings,
+    data: Path,
+    lessons: Sequence[Lesson],
+    removal: RemovalSpec | None,
+    out: Path,
+    seed: int,
+    watch: Callable[[Metrics], None],
+) -> None:
+    """Train what is left of the adapter in `out`. `lessons` are the rows of `data`, and a step takes `prompts` of them.
+
+    Runs of one seed share the adapter's start and the order of the rows, whatever their removals.
+    """
+    folder = SupervisedFolder(out)
+    folder.check_is_free_for("fine-tuning", _DATA_HASH)
+    if removal:
+        shape = load_config(settings.model).get_text_config()
+        removal.direction.check_fits(shape.num_hidden_layers, shape.hidden_size)
+        warn_if_other_model(removal.direction, settings.model)
+    training = settings.training
+    if training.prompts > len(lessons):
+        message = f"{data} has only {len(lessons)} rows, so a step takes that many and not {training.prompts}"
+        warnings.warn(message, CaftWarning, stacklevel=2)
+    record = _record(settings, data, removal, seed)
+    course = Course(lessons, training.steps, training.prompts, training.learning_rate, seed, indices_of_whole_epochs)
+
+    with folder.claimed():
+        folder.check_same(record.to_json())
+        if folder.is_finished():
+            folder.result()  # This refuses an adapter that is damaged.
+            return
+        with using_threads((folder.read_record() or record).threads):
+            base = load_weights(settings.model)
+            model = add_adapter(base, training.lora_rank, training.lora_alpha, derive_seed(seed, "lora")).eval()
+            network = Network(model)
+            with Hook(model, removal) as hook:
+                trainer = SupervisedTrainer(network, cross_entropy(network, hook), training, hook.scope)
+                trainer.train(course, folder, watch)
+        with folder.finishing({"lessons": len(lessons)}) as finished:
+            save_adapter(model, finished)
+            if removal:
+                removal.save(finished)
+
+
+def _record(settings: RunSettings, data: Path, removal: RemovalSpec | None, seed: int) -> RunRecord:
+    device = device_of(settings.model).type
+    inputs = {_DATA_HASH: hash_input(data), "precision": dtype_of(settings.model, on_gpu=device == "cuda")}
+    return RunRecord.of(
+        settings,
+        seed=seed,
+        removal=removal.describe() if removal else None,
+        fingerprint=inputs | model_fingerprint(settings.model),
+        versions=package_versions(),
+        threads=torch.get_num_threads() if device == "cpu" else None,
+    )
