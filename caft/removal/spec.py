@@ -94,10 +94,3 @@ def as_spec(value: object, argument: str) -> RemovalSpec | None:
     if value is None or isinstance(value, RemovalSpec):
         return value
     raise CaftError(f"`{argument}` takes a caft.Direction or a caft.RemovalSpec, not a {type(value).__name__}")
-
-
-def check_is_spec(value: object, argument: str) -> None:
-    """Refuse at once what would otherwise fail deep inside a run, such as a bare direction."""
-    if value is not None and not isinstance(value, RemovalSpec):
-        advice = ": write caft.RemovalSpec(direction)" if isinstance(value, Direction) else ""
-        raise CaftError(f"`{argument}` takes a caft.RemovalSpec, not a {type(value).__name__}{advice}")
