@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint test-engines bench
+.PHONY: demo test test-slow lint test-engines bench
 
 demo: .venv/installed  ## the demo study, into out/demo
 	$(BIN)/caft study demo
 
 test: lint  ## lint, types and tests; downloads no model
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m 'not slow'
+
+test-slow: .venv/installed  ## whole studies, TRL, sae-lens, bitsandbytes and the notebook; downloads no model
+	$(INSTALL) --editable '.[dev-slow]'
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check
