@@ -1,8 +1,31 @@
+import atexit
+import os
 import signal
+import sys
 
 import psutil
 import pytest
 from engine_models import save_adapter_for, save_model
+
+STATUS = pytest.StashKey[int]()
+
+
+def pytest_sessionfinish(session, exitstatus):
+    session.config.stash[STATUS] = int(exitstatus)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_unconfigure(config):
+    """End with the tests' status, but without finalising the interpreter, which now and then segfaults here.
+
+    This one process has opened and closed several Ray clusters and vLLM engines. That a user's process ends cleanly is
+    checked by the tests that run `caft` as a command.
+    """
+    if STATUS in config.stash:
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(config.stash[STATUS])
 
 
 @pytest.fixture(scope="session", autouse=True)
