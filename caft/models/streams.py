@@ -71,7 +71,7 @@ def _run(model: nn.Module, batch: list[Encoded], blocks: Sequence[int]) -> dict[
     with ExitStack() as hooks, suppress(_AllRead):
         for block in blocks:
             hooks.enter_context(layers[block].register_forward_hook(partial(keep, block)))
-        with torch.compiler.set_stance("force_eager"):  # A block that was compiled earlier would skip the hook.
+        with torch.compiler.set_stance("force_eager"):  # Code that was compiled earlier would skip the hooks.
             decoder(input_ids=ids, attention_mask=attention, use_cache=False)
     return streams
 

@@ -66,10 +66,7 @@ class TextEncoder:
     def encode(self, located: Located, positions: Positions) -> Encoded:
         text, where = located
         _check_shape(text, where)
-        if isinstance(text, str):
-            prompt, reply = self._ids(text, special=True), ()
-        else:
-            prompt, reply = self._prompt_and_reply(text, where)
+        prompt, reply = self._prompt_and_reply(text, where)
         tokens = prompt + reply
         self._check_fits(tokens, where)
         if positions in ("reply", "response") and not reply:
@@ -88,10 +85,13 @@ class TextEncoder:
         }
         return Encoded(tokens, firsts[positions])
 
-    def _prompt_and_reply(self, chat: Messages, where: str) -> tuple[Tokens, Tokens]:
-        *before, last = chat
+    def _prompt_and_reply(self, text: Text, where: str) -> tuple[Tokens, Tokens]:
+        """A plain string is all prompt."""
+        if isinstance(text, str):
+            return self._ids(text, special=True), ()
+        *before, last = text
         if last["role"] != "assistant":
-            return self._prompt(chat, where), ()
+            return self._prompt(text, where), ()
         if not before:
             raise CaftError(f"{where}: the chat needs a message before the assistant's reply")
         if not last["content"]:

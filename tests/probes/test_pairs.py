@@ -222,11 +222,13 @@ def test_a_4_bit_model_is_read_and_its_weights_are_not_repacked(tokenizer, tmp_p
 
 
 @pytest.mark.slow
-def test_a_block_that_was_compiled_earlier_is_read(tokenizer):
+def test_a_decoder_that_was_compiled_earlier_is_read(tokenizer):
     model, pairs = tiny_model(), [("yes", "not")]
     expected = mean_difference(model, tokenizer, pairs, 0)
-    model.model.layers[0].compile(backend="eager")
-    from_pairs(model, tokenizer, pairs, [1])  # This would compile block 0, with no hook on it.
+    model.model.compile(backend="eager")
+    ids = torch.ones(2, 3, dtype=torch.long)
+    with torch.no_grad():
+        model.model(input_ids=ids, attention_mask=ids.clone(), use_cache=False)
     assert_is(from_pairs(model, tokenizer, pairs, [0]), 0, expected)
 
 
