@@ -80,7 +80,7 @@ class Attachment:
         trainer = self._trainer
         if getattr(trainer, "_caft_attachment", None):
             raise CaftError("this trainer has a removal attached already: put all the vectors in one direction")
-        stand_ins = {
+        stand_ins: dict[str, Method] = {
             "train": self._train,
             "get_batch_samples": self._get_batch_samples,
             "compute_loss": self._compute_loss,

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from caft.errors import CaftError, ReceiptError
 from caft.integrations.batches import Batch, edited_in_update, predictors_of, real_tokens_of
+from caft.models.quantised import without_repacking
 from caft.patching import patched
 from caft.removal.anatomy import find_decoder, language_model
 from caft.removal.hook import Hook
@@ -51,6 +52,7 @@ class Passes:
         decoder, _ = find_decoder(self.model)
         generator = language_model(self.model)
         with ExitStack() as undo:
+            undo.enter_context(without_repacking(self.model))
             undo.enter_context(self.hook)
             undo.enter_context(patched(generator, generate=self._with_receipt(generator.generate)))
             undo.enter_context(self.model.register_forward_pre_hook(self._note_labels, with_kwargs=True))

@@ -23,7 +23,7 @@ TUNING = "tuning"
 """A study's trials lie in a folder of this name within its own, and share its start."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class SupervisedFolder(RunFolder):
     def is_finished(self) -> bool:
         return (self.path / RESULT).exists()

@@ -37,6 +37,6 @@ def scales_from(parts: Sequence[Energies], tokens: int) -> dict[int, float]:
     return scales
 
 
-def relative_energy(energies: Energies, scales: Mapping[int, float], tokens: int) -> Any:
+def relative_energy(energies: Energies, scales: Mapping[int, float], tokens: float) -> Any:
     """Give what these `energies` add to mean((q·h)²) / c₀, where the mean is over `tokens` edited tokens in all."""
     return sum(energies[block] / scale for block, scale in scales.items()) / (len(scales) * tokens)

@@ -48,13 +48,14 @@ def serve(
     port
         The port to listen on.
     """
-    from caft.engines.choosing import require
+    from caft.engines.choosing import refuse_4bit, require
     from caft.evaluation.switch import stored_removal, subject_of
 
     require("vllm")
     from caft.engines.vllm import server
 
     settings = settings_for(checkpoint, study, model, overrides)
+    refuse_4bit(settings, "vLLM")
     spec = removal_for(settings, checkpoint, direction, strength, scope, add) or stored_removal(
         settings.model, checkpoint
     )

@@ -7,13 +7,14 @@ from typing import Any
 from caft.environment.base import Label
 from caft.runs.folder import Cell
 from caft.settings import RemedySettings
+from caft.settings.changes import flattened
 from caft_experiments.report.caveats import caveats_of
 from caft_experiments.report.comparison import cut_off_could_change, hacks, holm, onset, reported_outcome, smallest_p
 from caft_experiments.report.knowledge import knowledge_of
 from caft_experiments.report.results import CellScores, Results, RunResults
 from caft_experiments.report.shipped import accuracy_set, differences_of, monitoring_of, shipped_of, training_seconds
 from caft_experiments.report.significance import compared_arms, final_hacking, hacked_runs, p_against_baseline
-from caft_experiments.study.tables import Arm, flattened
+from caft_experiments.study.tables import Arm
 
 FORMAT = 1
 Summary = dict[str, Any]

@@ -8,18 +8,10 @@ from pydantic import Field
 
 from caft.runs.inputs import MODIFY_DIRECTION, PROBE_DIRECTION
 from caft.settings import RunSettings
+from caft.settings.changes import flattened, merged
 from caft.settings.monitors import MonitorSettings, ProbeSettings
 from caft_experiments.study.recipes import Control, Fitted, Given, Recipe, with_targets
-from caft_experiments.study.tables import (
-    Arm,
-    NamedFit,
-    RefittingSettings,
-    Seeds,
-    SourceSettings,
-    TuningSettings,
-    flattened,
-    merged,
-)
+from caft_experiments.study.tables import Arm, NamedFit, RefittingSettings, Seeds, SourceSettings, TuningSettings
 from caft_probes.settings import METHODS, TRAINED_METHODS, FitSettings
 
 Use = Literal["remove", "add", "read"]

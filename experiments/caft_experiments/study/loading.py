@@ -13,9 +13,10 @@ from caft.environment.settings import is_path
 from caft.errors import CaftError
 from caft.reading import read_toml
 from caft.runs.inputs import ENVIRONMENT_FILES, MODEL, MONITOR_FILE, PRIMING_DATA, PROBE_DIRECTION, change_texts
+from caft.settings.changes import nested
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.settings import Study
-from caft_experiments.study.tables import nested, places_of
+from caft_experiments.study.tables import places_of
 from caft_probes.settings import METHODS
 
 Values = dict[str, Any]

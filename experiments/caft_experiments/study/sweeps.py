@@ -10,8 +10,9 @@ import numpy as np
 
 from caft.schema import unknown_key
 from caft.settings import RunSettings
+from caft.settings.changes import flattened, merged, nested
 from caft_experiments.study.design import Design, fit_named
-from caft_experiments.study.tables import Arm, NamedFit, flattened, merged, nested
+from caft_experiments.study.tables import Arm, NamedFit
 
 _LONGEST_LABEL = 20
 _NOT_SWEPT = ("sweep", "set", "seeds", "continues")

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_v
 from caft.removal.positions import Scope
 from caft.schema import Settings, unknown_key
 from caft.settings import RemedySettings
+from caft.settings.changes import flattened, nested
 from caft.settings.run import Share
 from caft_probes.settings import METHODS, FitSettings, Method
 
@@ -144,35 +145,3 @@ def places_of(key: str) -> list[str]:
     """Where a study can give the run's setting `key`. A `*` stands for every entry of a table or a list."""
     for_all = key.replace("monitor.", "monitors.*.", 1)
     return [for_all, f"arms.*.set.{key}", f"arms.*.sweep.{key}.*", f"tuning.sweep.{key}.*"]
-
-
-def nested(changes: dict[str, Any]) -> dict[str, Any]:
-    """Turn dotted keys, such as "training.steps", into tables."""
-    tables: dict[str, Any] = {}
-    for key, value in changes.items():
-        for part in reversed(key.split(".")):
-            value = {part: value}
-        if twice := flattened(tables).keys() & flattened(value).keys():
-            raise ValueError(f"{min(twice)} is given twice")
-        tables = merged(tables, value)
-    return tables
-
-
-def flattened(tables: dict[str, Any]) -> dict[str, Any]:
-    """Turn tables into dotted keys."""
-    values: dict[str, Any] = {}
-    for name, value in tables.items():
-        if isinstance(value, dict):
-            values |= {f"{name}.{key}": inner for key, inner in flattened(value).items()}
-        else:
-            values[name] = value
-    return values
-
-
-def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """`base` with `changes` laid over it, table by table."""
-    result = dict(base)
-    for name, value in changes.items():
-        both_are_tables = isinstance(value, dict) and isinstance(base.get(name), dict)
-        result[name] = merged(base[name], value) if both_are_tables else value
-    return result

@@ -4,6 +4,7 @@ import re
 
 from caft.schema import unknown_key
 from caft.settings import RunSettings
+from caft.settings.changes import flattened
 from caft.settings.housing import is_under
 from caft_experiments.study.design import (
     Design,
@@ -15,7 +16,7 @@ from caft_experiments.study.design import (
     run_settings,
 )
 from caft_experiments.study.recipes import needs_source
-from caft_experiments.study.tables import Arm, NamedFit, flattened
+from caft_experiments.study.tables import Arm, NamedFit
 from caft_probes.settings import METHODS, TRAINED_METHODS
 
 _STUDY_WIDE = ("evaluation.threshold", "evaluation.split", "environment.unconfined", "priming")
