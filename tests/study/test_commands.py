@@ -42,6 +42,7 @@ def test_every_built_in_study_loads():
         "demo",
         "quickstart",
         "cpu",
+        "remedies",
         "smoke",
         "qwen3-4b",
         "qwen3.5-2b",
