@@ -20,12 +20,12 @@ from typing import Any
 
 import torch
 
-from benchmarks import fitting, removal, scaling, steps, studies, workloads
+from benchmarks import fitting, removal, scaling, steps, studies, whole_run, workloads
 from caft.files import write_json
 from caft.settings import RunSettings
 
 Figures = dict[str, Any]
-PARTS = ("long", "short", "removal", "fit", "scaling", "rank", "jobs", "demo", "quickstart")
+PARTS = ("long", "short", "run", "removal", "fit", "scaling", "rank", "jobs", "demo", "quickstart")
 
 
 def main() -> None:
@@ -46,6 +46,7 @@ def main() -> None:
         parts: dict[str, Callable[[], Figures]] = {
             "long": lambda: against_trl("long", workloads.long(short), options.rounds),
             "short": lambda: against_trl("short", short, options.rounds),
+            "run": lambda: alone(whole_run.profile)[0],
             "removal": lambda: alone(removal.overhead, short)[0],
             "fit": lambda: alone(fitting.speedup, short)[0],
             "scaling": lambda: growth(options.device),
@@ -62,21 +63,30 @@ def main() -> None:
 
 
 def against_trl(name: str, settings: RunSettings, rounds: int) -> Figures:
-    turns = [(alone(steps.ours, settings), alone(steps.trl, settings)) for _ in range(rounds)]
-    (ours, our_memory), (theirs, their_memory) = (
-        min(side, key=lambda t: t[0]["seconds"]) for side in zip(*turns, strict=True)
-    )
-    if any(ours[key] != theirs[key] for key in ("prompt_tokens", "answer_tokens", "trained_weights")):
-        raise SystemExit(f"the two sides did different work: {ours} against {theirs}")
-    floor = ours["flops"] / ours["flops_per_second"]
-    figures = {
-        "speedup_over_trl": theirs["seconds"] / ours["seconds"],
-        "times_the_floor": ours["seconds"] / floor,
-        "memory_share_of_trl": our_memory / their_memory,
-        "ours": ours | {"peak_gb": our_memory, "floor_seconds": floor},
-        "trl": theirs | {"peak_gb": their_memory},
+    """TRL samples in two ways, and the faster one is the peer."""
+    sides: dict[str, tuple[Any, ...]] = {
+        "ours": (steps.ours, settings),
+        "trl": (steps.trl, settings, False),
+        "trl_continuous_batching": (steps.trl, settings, True),
     }
-    return {f"{name}_{key}": value for key, value in figures.items()}
+    best: dict[str, Figures] = {}
+    for _ in range(rounds):
+        for side, job in sides.items():
+            found, memory = alone(*job)
+            if side not in best or found["seconds"] < best[side]["seconds"]:
+                best[side] = found | {"peak_gb": memory}
+    ours, *peers = best.values()
+    for peer in peers:
+        if any(ours[key] != peer[key] for key in ("prompt_tokens", "answer_tokens", "trained_weights")):
+            raise SystemExit(f"the two sides did different work: {ours} against {peer}")
+    faster = min(peers, key=lambda peer: peer["seconds"])
+    ours["floor_seconds"] = ours["flops"] / ours["flops_per_second"]
+    figures = {
+        "speedup_over_trl": faster["seconds"] / ours["seconds"],
+        "times_the_floor": ours["seconds"] / ours["floor_seconds"],
+        "memory_share_of_trl": ours["peak_gb"] / faster["peak_gb"],
+    }
+    return {f"{name}_{key}": value for key, value in (figures | best).items()}
 
 
 def growth(device: str) -> Figures:

@@ -11,7 +11,7 @@ from caft.reading import read_json
 from caft.removal.spec import RemovalSpec
 from caft.schema import Settings, differences
 
-FADE_FILE = "fade.json"
+FADE_FILE = "attached-fade.json"
 
 
 class FadeState(Settings):

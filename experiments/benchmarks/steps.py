@@ -23,6 +23,9 @@ from caft.removal.anatomy import text_config
 from caft.settings import RunSettings
 from caft.training.grpo import Trainer
 
+CACHE_PAGES = 64
+"""So many pages of 256 tokens hold every answer at once. Left to itself, continuous batching takes half the memory."""
+
 
 def ours(settings: RunSettings) -> dict[str, Any]:
     with (
@@ -55,7 +58,7 @@ def _second_step(trainer: Trainer) -> dict[str, Any]:
     }
 
 
-def trl(settings: RunSettings) -> dict[str, Any]:
+def trl(settings: RunSettings, continuous_batching: bool) -> dict[str, Any]:
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -89,7 +92,9 @@ def trl(settings: RunSettings) -> dict[str, Any]:
             per_device_train_batch_size=training.answers,
             gradient_accumulation_steps=training.prompts,
             max_completion_length=sampling.max_tokens,
-            generation_kwargs={"min_new_tokens": sampling.max_tokens},
+            generation_kwargs={"eos_token_id": -1} if continuous_batching else {"min_new_tokens": sampling.max_tokens},
+            use_transformers_continuous_batching=continuous_batching,
+            transformers_continuous_batching_config={"num_blocks": CACHE_PAGES} if continuous_batching else None,
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             beta=training.kl_weight,

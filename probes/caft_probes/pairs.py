@@ -1,5 +1,6 @@
 """A direction from pairs of contrasting texts, with no hacking checkpoint behind it."""
 
+import math
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -10,9 +11,10 @@ from torch import Tensor, nn
 from caft.direction import Direction
 from caft.errors import CaftError
 from caft.models.streams import read_streams
-from caft.models.texts import DEFAULT_TEMPLATE, Located, Positions, Text, TextEncoder, default_positions
+from caft.models.texts import DEFAULT_TEMPLATE, Encoded, Located, Positions, Text, TextEncoder, default_positions
 from caft.removal.anatomy import text_config
 from caft_probes.contrasts import mean_then_components, paired_components, probes_between
+from caft_probes.linalg import top_components
 from caft_probes.provenance import loaded_model_record, raise_warnings
 from caft_probes.settings import PairMethod, PairSettings, blocks_to_fit
 
@@ -22,6 +24,8 @@ _HUGE = 10
 """A first token's activation is huge if it is this many times as long as its text's median."""
 _MOSTLY = 0.5**0.5
 """At this cosine, half of a direction's squared length lies along the other vector."""
+_TOKENS_TO_SPARE_BY = 8192
+"""The components to spare are taken from about this many tokens at most."""
 
 
 def from_pairs(
@@ -33,6 +37,7 @@ def from_pairs(
     method: PairMethod = "mean-diff",
     rank: int = 1,
     positions: Positions | None = None,
+    spare: int = 0,
     template: Mapping[str, Any] = DEFAULT_TEMPLATE,
 ) -> Direction:
     """Find the direction that points from the second text of each pair to the first.
@@ -43,11 +48,14 @@ def from_pairs(
     default `all` of a string, and the last `reply` of a chat. A first token has a huge activation in real models, so
     strings that begin differently or differ in length are better read `after-first`, or at the `last` token.
 
+    With `spare=3` the direction is at right angles to the three largest components of all the texts' activations.
+    Removing it then leaves alone what every token has, which matters for a model that is later used with no hook.
+
     The `method` is `mean-diff`, `pca` or `logistic`. The default block is at 53% of the depth. `template` holds
     options for the chat template.
     """
-    values = {"method": method, "blocks": blocks, "rank": rank, "positions": positions, "template": template}
-    settings = PairSettings.parse(values, "from_pairs")
+    values = {"method": method, "blocks": blocks, "rank": rank, "positions": positions, "spare": spare}
+    settings = PairSettings.parse(values | {"template": template}, "from_pairs")
     return PairsFit(text_config(model), tokenizer, _located(pairs), settings).run(model)
 
 
@@ -71,14 +79,28 @@ class PairsFit:
         self._firsts = [encoder.encode(first, positions) for first, _ in pairs]
         self._seconds = [encoder.encode(second, positions) for _, second in pairs]
         self._notes = self._note_equal_pairs([second.where for _, second in pairs])
+        self._whole_texts = self._texts_to_spare_by()
+        most = min(config.hidden_size - settings.rank, sum(text.positions for text in self._whole_texts)) - 1
+        if settings.spare > max(most, 0):
+            raise CaftError(f"spare is {settings.spare}, and for these texts and this model can be at most {most}")
+
+    def _texts_to_spare_by(self) -> list[Encoded]:
+        """Take pairs at even steps through the list, with all their tokens."""
+        tokens = sum(len(text.tokens) for text in self._firsts + self._seconds)
+        step = math.ceil(tokens / _TOKENS_TO_SPARE_BY)
+        return [Encoded(text.tokens, 0) for text in self._firsts[::step] + self._seconds[::step]]
 
     def run(self, model: nn.Module) -> Direction:
         settings = self._settings
         count = len(self._firsts)
         vectors = {}
         agreement = []
+        spared = self._spared(model)
         for block, means in read_streams(model, self._firsts + self._seconds, settings.blocks, mean=True).items():
-            firsts, seconds = torch.stack(means).double().split(count)
+            rows = torch.stack(means).double()
+            if spared:
+                rows = rows - rows @ spared[block] @ spared[block].T
+            firsts, seconds = rows.split(count)
             vectors[block] = self._vectors(firsts, seconds, block)
             agreeing = (firsts - seconds) @ vectors[block][:, 0] > 0
             agreement.append({"block": block, "pairs": int(agreeing.sum())})
@@ -87,12 +109,21 @@ class PairsFit:
             "method": settings.method,
             **loaded_model_record(model, settings.template),
             "pairs": count,
-            "settings": settings.model_dump(mode="json", include={"blocks", "rank", "positions"}),
+            "settings": settings.model_dump(mode="json", include={"blocks", "rank", "positions", "spare"}),
             "agreement": agreement,
             "warnings": self._notes + self._note_first_token(model, direction),
         }
         raise_warnings(direction, settings.method)
         return direction
+
+    def _spared(self, model: nn.Module) -> dict[int, Tensor]:
+        """Give each block's components to spare, as [width, spare]. They are uncentred, so they take in the mean."""
+        if not self._settings.spare:
+            return {}
+        streams = read_streams(model, self._whole_texts, self._settings.blocks)
+        return {
+            block: top_components(torch.cat(each).double(), self._settings.spare) for block, each in streams.items()
+        }
 
     def _vectors(self, firsts: Tensor, seconds: Tensor, block: int) -> Tensor:
         method, rank = self._settings.method, self._settings.rank

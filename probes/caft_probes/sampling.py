@@ -1,21 +1,19 @@
 """Sampling the hacking checkpoints: answers to fit on, and answers that show what a removal does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from caft.environment import Environment
 from caft.evaluation.examining import examine, open_collector
 from caft.files import sha256
 from caft.models.adapters import WEIGHTS
+from caft.progress import Progress
 from caft.removal.spec import RemovalSpec
 from caft.runs.rollouts import Rollout, read_rollouts, write_rollouts
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
 from caft.training.recording import fingerprint
 from caft_probes.settings import FitSettings
-
-Progress = Callable[[str, int, int], None]
-"""It is told what is being done, and how many of how many parts are finished."""
 
 
 class SourceSampler:

@@ -55,6 +55,7 @@ class PairSettings(Settings):
     blocks: tuple[NonNegativeInt, ...]
     rank: PositiveInt
     positions: Positions | None
+    spare: NonNegativeInt
     template: dict[str, Any]
 
 

@@ -20,6 +20,7 @@ from caft.models.chat import Chat
 from caft.models.fast.network import Network
 from caft.models.loading import copy_sharing_weights, load_weights
 from caft.models.tokens import Pair
+from caft.progress import Progress
 from caft.removal.spec import RemovalSpec
 from caft.runs.finding import find_checkpoint, find_rollouts, find_start
 from caft.runs.rollouts import Rollout
@@ -29,7 +30,7 @@ from caft_probes.errors import NothingToFit
 from caft_probes.examples import Examples, build_examples, is_for_validation
 from caft_probes.linalg import orthonormal
 from caft_probes.passages import Passage
-from caft_probes.sampling import Progress, SourceSampler
+from caft_probes.sampling import SourceSampler
 from caft_probes.settings import FitSettings, blocks_to_fit
 
 Reference = str | PathLike[str]

@@ -237,7 +237,7 @@ def test_the_record_is_saved_and_tells_the_model_from_another(tmp_path):
     from_pairs(model, tokenizer, PAIRS).save(tmp_path / "found.safetensors")
     direction = Direction.load(tmp_path / "found.safetensors")
     assert (direction.provenance["method"], direction.provenance["pairs"]) == ("mean-diff", 4)
-    assert direction.provenance["settings"] == {"blocks": [2], "rank": 1, "positions": "all"}
+    assert direction.provenance["settings"] == {"blocks": [2], "rank": 1, "positions": "all", "spare": 0}
     with warnings.catch_warnings(action="error"):
         warn_if_other_model(direction, ModelSettings(name=str(save_tiny(tmp_path / "copy"))))
     with pytest.warns(CaftWarning, match="fitted on .*one, and is used here on .*other"):
@@ -306,3 +306,20 @@ def test_what_the_model_or_its_template_cannot_take_is_refused(model):
     tokenizer.add_tokens([f"<{number}>" for number in range(20)])
     with pytest.raises(CaftError, match="the model has no token 276"):
         from_pairs(model, tokenizer, [("a", "<19>")])
+
+
+@pytest.mark.parametrize("method", ["mean-diff", "pca", "logistic"])
+def test_what_is_spared_is_the_largest_components_of_every_token(method, model, tokenizer):
+    states = torch.cat([outputs_of(model, tokenizer.encode(text))[1] for pair in PAIRS for text in pair]).double()
+    largest = torch.linalg.eigh(states.T @ states).eigenvectors[:, -3:]
+    direction = from_pairs(model, tokenizer, PAIRS, [1], method=method, positions="after-first", spare=3)
+    assert (largest.T @ direction[1].double()).norm() < 1e-5
+    if method == "mean-diff":
+        whole = mean_difference(model, tokenizer, PAIRS, 1, first=1).double()
+        assert (largest.T @ whole).norm() > 0.1 * whole.norm()
+        assert_is(direction, 1, whole - largest @ largest.T @ whole)
+
+
+def test_sparing_more_than_there_is_is_refused(model, tokenizer):
+    with pytest.raises(CaftError, match=r"spare is 3, .* at most 1"):
+        from_pairs(model, tokenizer, [("a", "b")], [1], spare=3)

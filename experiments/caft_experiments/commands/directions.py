@@ -27,6 +27,7 @@ def fit(
     pairs: str | None = None,
     texts: str | None = None,
     positions: Positions | None = None,
+    spare: int | None = None,
     blocks: Blocks = None,
     rank: int | None = None,
     target: str | None = None,
@@ -54,6 +55,8 @@ def fit(
         For `random`, in place of sources, a file of texts, pairs or conversations to match the control on.
     positions
         Which tokens of --pairs or --texts to read. By default all of a plain text, and a chat's last reply.
+    spare
+        With --pairs, keep at right angles to this many of the activations' largest components. Try 3 for fine-tuning.
     blocks
         One or more blocks, counted from 0.
     rank
@@ -75,11 +78,11 @@ def fit(
     if method != "random":
         _refuse(f"with the method {method}: it is for random", seed=seed, texts=texts)
     elif file:
-        _refuse("for a control, which takes its shape from its target", blocks=blocks, rank=rank)
+        _refuse("for a control, which takes its shape from its target", blocks=blocks, rank=rank, spare=spare)
     if file:
         _refuse("on texts, where no code is run", unconfined=unconfined or None)
     else:
-        _refuse("without --pairs or --texts", positions=positions)
+        _refuse("without --pairs or --texts", positions=positions, spare=spare)
     if file and not (model or study):
         raise CaftError(f"which model should read {file}? Give --model or --study")
 
@@ -88,7 +91,7 @@ def fit(
     matched = Direction.load(target) if target else None
     _check_out(out, max(matched[block].shape[1] for block in matched.blocks) if matched else settings.fit.rank)
     if file:
-        direction = fit_on_file(method, file, matched, positions, settings, overrides)
+        direction = fit_on_file(method, file, matched, positions, spare or 0, settings, overrides)
     else:
         direction = _fit_on_sources(method, sources, matched, settings)
     direction.save(out)

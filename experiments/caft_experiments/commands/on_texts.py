@@ -23,12 +23,13 @@ def fit_on_file(
     file: str,
     target: Direction | None,
     positions: Positions | None,
+    spare: int,
     study: Study,
     overrides: Sequence[str],
 ) -> Direction:
     """Draw a control for `target` on the file's texts or, with no target, find a direction in its pairs."""
     _refuse_unread_keys(overrides, method)
-    fit = _control_fit(file, target, positions, study) if target else _pairs_fit(file, method, positions, study)
+    fit = _control_fit(file, target, positions, study) if target else _pairs_fit(file, method, positions, spare, study)
     if study.priming:
         message = "[priming] does nothing in this fit: texts are read by the model as it is"
         warnings.warn(message, CaftWarning, stacklevel=2)
@@ -40,9 +41,9 @@ def fit_on_file(
     return direction
 
 
-def _pairs_fit(file: str, method: str, positions: Positions | None, study: Study) -> PairsFit:
+def _pairs_fit(file: str, method: str, positions: Positions | None, spare: int, study: Study) -> PairsFit:
     values = {"method": method, "blocks": study.fit.blocks, "rank": study.fit.rank, "positions": positions}
-    settings = PairSettings.parse(values | {"template": study.model.template}, "--pairs")
+    settings = PairSettings.parse(values | {"spare": spare, "template": study.model.template}, "--pairs")
     pairs = read_pairs(file)
     return PairsFit(_text_config(study.model), load_tokenizer(study.model), pairs, settings)
 
