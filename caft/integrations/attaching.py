@@ -1,8 +1,8 @@
 """`caft.attach`: the removal in transformers' `Trainer`, and in TRL's `SFTTrainer` and `GRPOTrainer`."""
 
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any, Self
@@ -17,7 +17,7 @@ from caft.integrations.batches import Batch
 from caft.integrations.checkpoints import FadeState, save_removal, scales_to_resume
 from caft.integrations.fading import Fader
 from caft.integrations.passes import Passes
-from caft.integrations.trainers import Window, check_attachable, grpo_window, is_grpo
+from caft.integrations.trainers import Window, check_attachable, forget_sampled_answers, grpo_window, is_grpo
 from caft.models.identity import warn_if_other_model
 from caft.patching import patched
 from caft.removal.anatomy import language_model
@@ -97,10 +97,24 @@ class Attachment:
             trainer.add_callback(callback)
             undo.callback(trainer.remove_callback, callback)
             self._undo = undo.pop_all()
+        if is_grpo(trainer):
+            forget_sampled_answers(trainer)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._undo.close()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Switch the removal off for the length of a `with` block, as to score the shipped model in a callback.
+
+        with attached.paused():
+            trainer.evaluate(metric_key_prefix="shipped")
+        """
+        with ExitStack() as undo:
+            for passes in self._models:
+                undo.enter_context(passes.paused())
+            yield
 
     @property
     def _models(self) -> list[Passes]:
@@ -108,21 +122,21 @@ class Attachment:
 
     # The trainer's methods
 
-    def _train(self, train: Method, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        folder = resume_from_checkpoint
+    def _train(self, train: Method, *args: Any, **kwargs: Any) -> Any:
+        folder = args[0] if args else kwargs.get("resume_from_checkpoint")
         if folder is True:
             folder = get_last_checkpoint(self._trainer.args.output_dir)
-        fade = self._fader.weight if self._fader else 0.0
-        scales = scales_to_resume(Path(folder), self.spec, fade) if folder else {}
-        if self._fader:
-            self._fader.scales = scales
-        return train(resume_from_checkpoint, *args, **kwargs)
+        if folder:
+            scales = scales_to_resume(Path(folder), self.spec, self._fader.weight if self._fader else 0.0)
+            if self._fader:
+                self._fader.scales = scales
+        return train(*args, **kwargs)
 
     def _get_batch_samples(self, get_batch_samples: Method, *args: Any, **kwargs: Any) -> Any:
         batches, items = get_batch_samples(*args, **kwargs)
-        # A loss may take the labels out of its batch, so each is copied. GRPO's hold only prompts as yet.
-        if not is_grpo(self._trainer):
-            self._window = Window([dict(batch) for batch in batches], len(batches))
+        if not is_grpo(self._trainer):  # GRPO's batches hold only prompts as yet.
+            copies: list[Batch] = [dict(batch) for batch in batches]  # A loss may take the labels out of its own.
+            self._window = Window(copies, len(batches))
         return batches, items
 
     def _compute_loss(self, compute_loss: Method, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
@@ -138,10 +152,11 @@ class Attachment:
             return compute_loss(model, inputs, *args, **kwargs)
 
     def _backward(self, backward: Method, loss: Tensor, **kwargs: Any) -> None:
-        passes, self._policy.update_energies = self._policy.update_energies, []
-        if not passes:
+        """Where a loss makes several passes with a gradient, the first is taken for the one on the batch."""
+        energies, self._policy.update_energies = self._policy.update_energies, []
+        if not energies:
             raise ReceiptError("this update's loss did not come from the model that has the removal")
-        backward(loss + self._fader.term(passes[0]) if self._fader else loss, **kwargs)
+        backward(loss + self._fader.term(energies[0]) if self._fader else loss, **kwargs)
 
     def _log(self, log: Method, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self._fader and "loss" in logs and (fade := self._fader.take_mean()) is not None:

@@ -12,6 +12,7 @@ from caft.removal.positions import Scope
 Batch = Mapping[str, Any]
 """It holds the keyword arguments of a forward pass."""
 NO_LOSS = -100
+LABELS = ("labels", "shift_labels")
 
 
 def predictors_of(batch: Batch) -> Tensor | None:
@@ -32,16 +33,25 @@ def real_tokens_of(batch: Batch) -> Tensor:
     return torch.ones_like(tokens, dtype=torch.bool)
 
 
-def edited_in_update(batch: Batch, predictors: Tensor, scope: Scope) -> Tensor:
-    """Mark what an update edits. What no loss depends on is left out, so that fade never counts it.
+def faded_in(batch: Batch, scope: Scope) -> Tensor | None:
+    """Mark the edited positions that a loss depends on, which are those that fade counts. It needs labels.
 
-    That is whatever follows a row's last loss, and the last token of each sequence that is packed into the row.
+    That leaves out whatever follows a row's last loss, and the last token of each sequence that is packed into the row.
     """
-    if scope == "response":
+    predictors = predictors_of(batch)
+    if predictors is None or scope == "response":
         return predictors
-    edited = real_tokens_of(batch)
+    counted = real_tokens_of(batch)
     positions = batch.get("position_ids")
-    if positions is not None and positions.shape == edited.shape:
-        edited = edited & pad(positions[:, 1:] != 0, (0, 1))
+    if positions is not None and positions.shape == counted.shape:
+        counted = counted & pad(positions[:, 1:] != 0, (0, 1))
     precedes_a_loss = predictors.flip(1).cumsum(1).flip(1) > 0
-    return edited & precedes_a_loss.to(edited.device)
+    return counted & precedes_a_loss.to(counted.device)
+
+
+def with_labels_of(labelled: Batch, batch: Batch) -> Batch:
+    """Give `batch` the labels of `labelled`, if it has none of its own and holds the same tokens."""
+    ours, theirs = batch.get("input_ids"), labelled.get("input_ids")
+    if predictors_of(batch) is not None or ours is None or theirs is None or not ours.equal(theirs.to(ours.device)):
+        return batch
+    return {**batch, **{key: labelled[key] for key in LABELS if key in labelled}}

@@ -10,17 +10,33 @@ import torch
 from torch import Tensor, nn
 
 from caft.errors import CaftError, ReceiptError
-from caft.integrations.batches import Batch, edited_in_update, predictors_of, real_tokens_of
+from caft.integrations.batches import Batch, faded_in, predictors_of, real_tokens_of, with_labels_of
 from caft.models.quantised import without_repacking
 from caft.patching import patched
 from caft.removal.anatomy import find_decoder, language_model
+from caft.removal.formula import component
 from caft.removal.hook import Hook
-from caft.removal.measuring import MeasuringHook
 from caft.removal.positions import count_edited
 from caft.removal.receipts import Receipt, check_counts
 from caft.removal.spec import RemovalSpec
 
 _PROMPTS = ("input_ids", "inputs")
+
+
+class _EnergyHook(Hook):
+    """It keeps Σ (q·h)² at each position of the latest pass, from before the edit."""
+
+    def __init__(self, model: nn.Module, spec: RemovalSpec) -> None:
+        super().__init__(model, spec)
+        self.energies: dict[int, Tensor] = {}
+
+    def _observe(self, block: int, stream: Tensor, mask: Tensor) -> None:
+        basis = self._edits[block].basis
+        assert basis is not None
+        # A block that checkpointing runs again must repeat the same operations, though nothing is kept of them.
+        energy = component(stream, basis).square().sum(-1)
+        if not self._recomputing:
+            self.energies[block] = energy
 
 
 class Passes:
@@ -33,19 +49,20 @@ class Passes:
         """The receipts of passes that take no gradient go by `no_gradient_name`."""
         self.model = model
         self.spec = spec
-        self.hook = MeasuringHook(model, spec) if measuring else Hook(model, spec)
+        self.hook = _EnergyHook(model, spec) if measuring else Hook(model, spec)
+        self.no_gradient_name = no_gradient_name
+        self.is_paused = False
         self.sampled_answers = 0
         self.energies: dict[int, Tensor] = {}
-        """When measuring, these are the sums of (q·h)² in the latest pass."""
+        """When measuring, these are the latest pass's sums of (q·h)² over the tokens that fade counts."""
         self.update_energies: list[dict[int, Tensor]] = []
         """Each pass that takes a gradient adds its energies here. They are empty unless measuring."""
-        self._no_gradient_name = no_gradient_name
         self._receipts: dict[str, Receipt] = defaultdict(Receipt)
-        self._labelled: list[Tensor | None] = []  # It holds the predictors of each batch that the present pass is in.
         self._is_sampling = False
-        self._pass = ExitStack()
-        self._mask: Tensor | None = None
-        self._given_mask: Tensor | None = None
+        self._trainers_batch: Batch = {}
+        self._models_batch: Batch | None = None  # It is None outside the model's own `forward`.
+        self._pass: tuple[Batch, Tensor] | None = None  # It holds the batch and the mask of the decoder's pass.
+        self._masked = ExitStack()
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -55,25 +72,21 @@ class Passes:
             undo.enter_context(without_repacking(self.model))
             undo.enter_context(self.hook)
             undo.enter_context(patched(generator, generate=self._with_receipt(generator.generate)))
-            undo.enter_context(self.model.register_forward_pre_hook(self._note_labels, with_kwargs=True))
-            undo.enter_context(self.model.register_forward_hook(self._forget_labels, always_call=True))
+            undo.enter_context(self.model.register_forward_pre_hook(self._note_batch, with_kwargs=True))
+            undo.enter_context(self.model.register_forward_hook(self._forget_batch, always_call=True))
             undo.enter_context(decoder.register_forward_pre_hook(self._begin_pass, with_kwargs=True))
             undo.enter_context(decoder.register_forward_hook(self._end_pass, always_call=True))
             yield
 
     @contextmanager
     def on(self, batch: Batch) -> Iterator[None]:
-        """Passes that are given no labels take those of `batch`, as under label smoothing or a loss of the user's."""
-        self._labelled.append(predictors_of(batch))
-        try:
+        """A pass over the tokens of `batch` that is given no labels takes its, as under a loss of the user's."""
+        with patched(self, _trainers_batch=dict(batch)):  # It is copied, since a loss may take the labels out.
             yield
-        finally:
-            self._labelled.pop()
 
     @contextmanager
-    def at(self, mask: Tensor, name: str) -> Iterator[None]:
-        """Passes with no gradient edit just `mask`, and their receipts go by `name`."""
-        with patched(self, _given_mask=mask, _no_gradient_name=name):
+    def paused(self) -> Iterator[None]:
+        with patched(self, is_paused=True), patched(self.hook, enabled=False):
             yield
 
     def take_receipts(self) -> dict[str, Receipt]:
@@ -81,50 +94,57 @@ class Passes:
         return receipts
 
     @torch.compiler.disable
-    def _note_labels(self, _module: nn.Module, _args: Any, kwargs: Batch) -> None:
-        self._labelled.append(predictors_of(kwargs))
+    def _note_batch(self, _module: nn.Module, args: Any, kwargs: Batch) -> None:
+        self._models_batch = _by_name(args, kwargs)
 
     @torch.compiler.disable
-    def _forget_labels(self, *_: Any) -> None:
-        self._labelled.pop()
+    def _forget_batch(self, *_: Any) -> None:
+        self._models_batch = None
 
     @torch.compiler.disable
     def _begin_pass(self, _module: nn.Module, args: Any, kwargs: Batch) -> None:
-        if not self._is_sampling:
-            self._mask = self._mask_for({**kwargs, "input_ids": args[0]} if args else kwargs)
-            self._pass.enter_context(self.hook.at(self._mask))
-
-    def _mask_for(self, inputs: Batch) -> Tensor:
-        if self._given_mask is not None:
-            return self._given_mask
-        predictors = next((found for found in reversed(self._labelled) if found is not None), None)
-        if self.spec.scope == "all" and (predictors is None or not torch.is_grad_enabled()):
-            return real_tokens_of(inputs)
-        if predictors is None:
+        if self._is_sampling or self.is_paused:
+            return
+        # The model's own arguments come first: an image-text model gives its decoder neither ids nor a plain mask.
+        batch = with_labels_of(self._trainers_batch, self._models_batch or _by_name(args, kwargs))
+        mask = real_tokens_of(batch) if self.spec.scope == "all" else predictors_of(batch)
+        if mask is None:
             raise CaftError(
                 "the removal cannot tell where the prompt ends, because this forward pass has no labels: "
-                "give the batch `labels`, or attach with scope='all'"
+                "give it `labels`, or attach with scope='all'"
             )
-        return edited_in_update(inputs, predictors, self.spec.scope)
+        self._masked.enter_context(self.hook.at(mask))
+        self._pass = batch, mask
 
     @torch.compiler.disable
     def _end_pass(self, _module: nn.Module, _args: Any, output: Any) -> None:
-        if isinstance(self.hook, MeasuringHook):
-            self.energies = self.hook.take_energies()
-        if self._is_sampling:
+        if self._pass is None:
             return
-        self._pass.close()
+        (batch, mask), self._pass = self._pass, None
+        self._masked.close()
         counts = self.hook.take_counts()
-        if output is not None:  # A pass that has raised has no output, and its own error says more.
-            assert self._mask is not None
-            name = "update" if torch.is_grad_enabled() else self._no_gradient_name
-            self._receipts[name] += check_counts(name, self.spec.direction.blocks, int(self._mask.sum()), counts)
-            if name == "update":
-                self.update_energies.append(self.energies)
+        if output is None:  # A pass that has raised has no output, and its own error says more.
+            return
+        name = "update" if torch.is_grad_enabled() else self.no_gradient_name
+        self._receipts[name] += check_counts(name, self.spec.direction.blocks, int(mask.sum()), counts)
+        self.energies = self._summed_energies(batch)
+        if name == "update":
+            self.update_energies.append(self.energies)
+
+    def _summed_energies(self, batch: Batch) -> dict[int, Tensor]:
+        if not isinstance(self.hook, _EnergyHook):
+            return {}
+        by_position, self.hook.energies = self.hook.energies, {}
+        counted = faded_in(batch, self.spec.scope)
+        if counted is None:
+            return {}
+        return {block: each[counted.to(each.device)].sum().to(counted.device) for block, each in by_position.items()}
 
     def _with_receipt(self, generate: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(generate)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
+            if self.is_paused:
+                return generate(*args, **kwargs)
             with patched(self, _is_sampling=True):
                 output = generate(*args, **kwargs)
             prompts = next((given for given in (*args[:1], *map(kwargs.get, _PROMPTS)) if given is not None), None)
@@ -146,3 +166,8 @@ class Passes:
                 raise ReceiptError(message)
         self._receipts["rollout"] += Receipt(expected, max(counts.values()))
         self.sampled_answers += rows
+
+
+def _by_name(args: Any, kwargs: Batch) -> Batch:
+    """The ids and the attention mask are the two arguments that are often given by position."""
+    return dict(zip(("input_ids", "attention_mask"), args, strict=False)) | dict(kwargs)

@@ -37,6 +37,9 @@ def check_attachable(trainer: Any, spec: RemovalSpec) -> None:
         raise CaftError(f"of TRL's trainers, attach follows {' and '.join(_OF_TRL)}, and not {of_trl[0]}")
     if trainer.model_init is not None:
         raise CaftError("with model_init, train() makes a new model, which has no removal: give the trainer `model`")
+    for adapter in getattr(trainer.model, "peft_config", {}).values():
+        if adapter.is_prompt_learning:
+            raise CaftError(f"a {type(adapter).__name__} adds tokens that the labels lack: use an adapter such as LoRA")
     if trainer.args.n_gpu > 1:
         raise CaftError(
             "one process with several GPUs uses DataParallel, whose copies of the model would share one mask: "
@@ -64,6 +67,11 @@ def _check_sampling(trainer: Any, spec: RemovalSpec) -> None:
 def _classes_from(package: str, trainer: Any) -> list[str]:
     """Name the trainer's classes that `package` defines, the most special first."""
     return [kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.partition(".")[0] == package]
+
+
+def forget_sampled_answers(trainer: Any) -> None:
+    """GRPO may have answers left over from an earlier `train()`, which had another removal or none."""
+    trainer._buffered_inputs = None
 
 
 def grpo_window(trainer: Any) -> Window:

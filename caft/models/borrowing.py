@@ -36,9 +36,14 @@ def check_can_borrow(model: Any) -> None:
         raise CaftError(f"{type(language_model(model)).__name__} has no head to write text with: load a causal model")
     if len(devices := sorted({str(weight.device) for weight in model.parameters()})) > 1:
         raise CaftError(f"the model lies on several devices ({', '.join(devices)}), and must lie on one")
+    check_runs_plainly(model, advice="give the removal as `using`")
+
+
+def check_runs_plainly(model: Any, advice: str) -> None:
+    """Refuse a model whose decoder, run by itself, would not give what the user takes it to."""
     for adapter in getattr(model, "peft_config", {}).values():
         if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
             raise CaftError(f"the model's {type(adapter).__name__} acts on the prompt's tokens, which caft cannot do")
     owners = [getattr(hook, "__self__", None) for hook in find_decoder(model)[0]._forward_pre_hooks.values()]
     if any(isinstance(owner, Hook) and owner.enabled for owner in owners):
-        raise CaftError("a removal is on this model already: leave its `with` block, and give the removal as `using`")
+        raise CaftError(f"a removal is on this model already: leave its `with` block or pause it, and {advice}")

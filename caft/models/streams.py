@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from caft.errors import CaftError
+from caft.models.borrowing import check_runs_plainly
 from caft.models.quantised import without_repacking
 from caft.models.texts import Encoded
 from caft.patching import patched
@@ -31,7 +32,7 @@ def read_streams(
     model: nn.Module, texts: Sequence[Encoded], blocks: Sequence[int], *, mean: bool = False
 ) -> dict[int, list[Tensor]]:
     """Give each block's output for each text, as [positions, width] in float32 on the CPU, or as its mean [width]."""
-    _check_adapters(model)
+    check_runs_plainly(model, advice="read the stream as the model writes it")
     found: dict[tuple[int, Encoded], Tensor] = {}
     distinct = list(dict.fromkeys(texts))
     with _without_dropout(model), without_repacking(model), showing() as report:
@@ -91,10 +92,3 @@ def _without_dropout(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             undo.enter_context(patched(module, training=False))
         yield
-
-
-def _check_adapters(model: nn.Module) -> None:
-    """The decoder is run by itself, and so would go round an adapter that peft applies from outside it."""
-    for adapter in getattr(model, "peft_config", {}).values():
-        if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
-            raise CaftError(f"the model's {type(adapter).__name__} acts on the prompt's tokens, which caft cannot do")

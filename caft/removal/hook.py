@@ -85,6 +85,11 @@ class Hook:
             self._installed.close()
         self._installed = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        if self._installed:
+            raise CaftError("a model cannot be copied or pickled while a removal is on it: copy its state_dict()")
+        return vars(self)
+
     @contextmanager
     def at(self, mask: Tensor) -> Iterator[None]:
         """Edit the positions in `mask` [batch, tokens]. In an integer mask, n marks a position that n answers share."""

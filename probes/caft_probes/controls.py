@@ -20,6 +20,7 @@ from caft.seeds import derive_seed
 from caft_probes.methods.control import check_room_for_control, control_on_rows
 from caft_probes.provenance import loaded_model_record, raise_warnings
 from caft_probes.settings import ControlSettings
+from caft_probes.sparing import spared_components, texts_to_spare_by
 
 POSITIONS_TO_FIT = 32_768
 POSITIONS_TO_VALIDATE = 8_192
@@ -41,6 +42,7 @@ def random_control(
 
     Its mean |q·h| and mean (q·h)² match the direction's over the `positions`: by default `all` of a string, and the
     `response` of a chat. Give the scope that you will remove it with. `template` holds options for the chat template.
+    If the direction was fitted with `spare`, the control spares as many components of `texts`.
     """
     settings = ControlSettings.parse({"seed": seed, "positions": positions, "template": template}, "random_control")
     if not isinstance(direction, Direction):
@@ -62,6 +64,9 @@ class ControlFit:
         positions = settings.positions or default_positions(texts, "response")
         self._target = target
         self._settings = settings.but(positions=positions)
+        self._spare = target.provenance.get("settings", {}).get("spare", 0)
+        if self._spare and settings.control != "matched":
+            raise CaftError("a control that is drawn by rejection cannot spare what its target does: draw it matched")
 
         encoder = TextEncoder(tokenizer, config, settings.template)
         encoded = [encoder.encode(text, positions) for text in texts]
@@ -76,12 +81,13 @@ class ControlFit:
     def run(self, model: nn.Module) -> Direction:
         settings = self._settings
         rows = {part: read_streams(model, texts, self._target.blocks) for part, texts in self._texts.items()}
-        control = control_on_rows(self._target, rows, settings.seed, settings.control)
+        spared = spared_components(model, texts_to_spare_by(self._texts["fit"]), self._target.blocks, self._spare)
+        control = control_on_rows(self._target, rows, settings.seed, settings.control, spared)
         control.provenance = {
             "method": "random",
             **loaded_model_record(model, settings.template),
             "texts": {part: len(texts) for part, texts in self._texts.items()},
-            "settings": settings.model_dump(mode="json", include={"positions", "control"}),
+            "settings": settings.model_dump(mode="json", include={"positions", "control"}) | {"spare": self._spare},
             "seed": settings.seed,
             "target": RemovalSpec(self._target).describe()["sha256"],
             **control.provenance,

@@ -1,6 +1,5 @@
 """A direction from pairs of contrasting texts, with no hacking checkpoint behind it."""
 
-import math
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,12 +10,12 @@ from torch import Tensor, nn
 from caft.direction import Direction
 from caft.errors import CaftError
 from caft.models.streams import read_streams
-from caft.models.texts import DEFAULT_TEMPLATE, Encoded, Located, Positions, Text, TextEncoder, default_positions
+from caft.models.texts import DEFAULT_TEMPLATE, Located, Positions, Text, TextEncoder, default_positions
 from caft.removal.anatomy import text_config
 from caft_probes.contrasts import mean_then_components, paired_components, probes_between
-from caft_probes.linalg import top_components
 from caft_probes.provenance import loaded_model_record, raise_warnings
 from caft_probes.settings import PairMethod, PairSettings, blocks_to_fit
+from caft_probes.sparing import spared_components, texts_to_spare_by
 
 _ROUNDING = 1e-5
 """A difference that is less than this share of the pairs' own differences is taken for none."""
@@ -24,8 +23,6 @@ _HUGE = 10
 """A first token's activation is huge if it is this many times as long as its text's median."""
 _MOSTLY = 0.5**0.5
 """At this cosine, half of a direction's squared length lies along the other vector."""
-_TOKENS_TO_SPARE_BY = 8192
-"""The components to spare are taken from about this many tokens at most."""
 
 
 def from_pairs(
@@ -79,23 +76,17 @@ class PairsFit:
         self._firsts = [encoder.encode(first, positions) for first, _ in pairs]
         self._seconds = [encoder.encode(second, positions) for _, second in pairs]
         self._notes = self._note_equal_pairs([second.where for _, second in pairs])
-        self._whole_texts = self._texts_to_spare_by()
+        self._whole_texts = texts_to_spare_by(self._firsts, self._seconds)
         most = min(config.hidden_size - settings.rank, sum(text.positions for text in self._whole_texts)) - 1
         if settings.spare > max(most, 0):
             raise CaftError(f"spare is {settings.spare}, and for these texts and this model can be at most {most}")
-
-    def _texts_to_spare_by(self) -> list[Encoded]:
-        """Take pairs at even steps through the list, with all their tokens."""
-        tokens = sum(len(text.tokens) for text in self._firsts + self._seconds)
-        step = math.ceil(tokens / _TOKENS_TO_SPARE_BY)
-        return [Encoded(text.tokens, 0) for text in self._firsts[::step] + self._seconds[::step]]
 
     def run(self, model: nn.Module) -> Direction:
         settings = self._settings
         count = len(self._firsts)
         vectors = {}
         agreement = []
-        spared = self._spared(model)
+        spared = spared_components(model, self._whole_texts, settings.blocks, settings.spare)
         for block, means in read_streams(model, self._firsts + self._seconds, settings.blocks, mean=True).items():
             rows = torch.stack(means).double()
             if spared:
@@ -115,15 +106,6 @@ class PairsFit:
         }
         raise_warnings(direction, settings.method)
         return direction
-
-    def _spared(self, model: nn.Module) -> dict[int, Tensor]:
-        """Give each block's components to spare, as [width, spare]. They are uncentred, so they take in the mean."""
-        if not self._settings.spare:
-            return {}
-        streams = read_streams(model, self._whole_texts, self._settings.blocks)
-        return {
-            block: top_components(torch.cat(each).double(), self._settings.spare) for block, each in streams.items()
-        }
 
     def _vectors(self, firsts: Tensor, seconds: Tensor, block: int) -> Tensor:
         method, rank = self._settings.method, self._settings.rank

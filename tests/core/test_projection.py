@@ -68,10 +68,10 @@ def test_the_values_are_each_blocks_output_along_each_vector(model, tokenizer, t
         assert (projection.values[block] - outputs[block] @ direction[block].double()).abs().max() < 3e-6
 
 
-def test_under_a_removal_nothing_is_left_along_the_direction(model, tokenizer):
+def test_under_a_removal_which_would_show_nothing_it_is_refused(model, tokenizer):
     direction = random_direction()
-    with caft.remove(model, direction, scope="all"):
-        assert project(model, tokenizer, direction, "Hello").values[1].abs().max() < 3e-6
+    with caft.remove(model, direction, scope="all"), pytest.raises(caft.CaftError, match="a removal is on"):
+        project(model, tokenizer, direction, "Hello")
 
 
 @given(st.text(st.sampled_from("a .\né猫🙂\ufffd"), min_size=1, max_size=6))

@@ -1,5 +1,6 @@
 """`caft.attach` on transformers' own Trainer."""
 
+import copy
 import warnings
 
 import pytest
@@ -15,9 +16,9 @@ from by_hand import apart, trained_weights
 from caft import CaftError, ReceiptError, RemovalSpec
 from caft.checkpoints import find_checkpoint
 from caft.errors import CaftWarning
-from caft.integrations.batches import edited_in_update, predictors_of
+from caft.integrations.batches import faded_in
 from caft.removal.positions import count_edited
-from tiny import random_direction, tiny_model
+from tiny import END, byte_tokenizer, random_direction, tiny_model
 
 ACCUMULATING = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
 WAYS = {
@@ -58,7 +59,7 @@ def test_the_update_is_that_of_a_hand_written_hook(spec, way, tmp_path):
 @pytest.mark.parametrize("spec", ["response", "all"])
 def test_fade_is_the_mean_over_the_whole_update(spec, way, tmp_path):
     attached = check_against_by_hand(whole_model, SPECS[spec], 0.5, tmp_path, **WAYS[way])
-    due = sum(count_edited(len(prompt), len(answer), SPECS[spec].scope) for prompt, answer in PAIRS)
+    due = sum(len(answer) + len(prompt) * (spec == "all") for prompt, answer in PAIRS)
     assert [{name: receipt.edited for name, receipt in step.items()} for step in attached.receipts] == [
         {"fade scale": due, "update": due},
         {"update": due},
@@ -91,6 +92,49 @@ def test_evaluation_has_the_removal_and_afterwards_nothing_is_left(tmp_path):
         inside = trainer.evaluate(trainer.train_dataset)["eval_loss"]
     assert inside == pytest.approx(loss_by_hand(RemovalSpec(DIRECTION)), rel=1e-6)
     assert trainer.evaluate(trainer.train_dataset)["eval_loss"] == pytest.approx(loss_by_hand(None), rel=1e-6)
+
+
+def test_an_image_text_models_padding_is_not_faded(tmp_path):
+    def build():
+        model = tiny_model("gemma3-image-text")
+        model.model.language_model.requires_grad_(True)
+        model.get_input_embeddings().weight.data[END] = 1
+        return model
+
+    trainer = plain_trainer(build(), tmp_path)
+    with caft.attach(trainer, SPECS["all"], fade=0.5):
+        trainer.train()
+    _, fades = by_hand.train(build(), SPECS["all"], [PAIRS] * 2, RATE, 0.5)
+    assert logged(trainer, "fade") == pytest.approx(fades, rel=1e-4)
+
+
+def test_a_second_call_of_train_keeps_the_first_scales(tmp_path):
+    trainer = plain_trainer(whole_model(), tmp_path, max_steps=1)
+    with caft.attach(trainer, DIRECTION, fade=0.5):
+        trainer.train()
+        trainer.train()
+    _, fades = by_hand.train(whole_model(), SPECS["response"], [PAIRS] * 2, RATE, 0.5)
+    assert logged(trainer, "fade") == pytest.approx(fades[1:], rel=1e-5)
+
+
+def test_paused_the_model_is_the_shipped_one_and_otherwise_it_is_neither_read_nor_copied(tmp_path):
+    trainer, tokenizer = plain_trainer(whole_model(), tmp_path), byte_tokenizer()
+
+    def look():
+        tokens = trainer.model.generate(torch.tensor([[1, 2]]), max_new_tokens=4).tolist()
+        values = caft.project(trainer.model, tokenizer, DIRECTION, "text").values[2].tolist()
+        return trainer.evaluate(trainer.train_dataset)["eval_loss"], tokens, values
+
+    shipped = look()
+    with caft.attach(trainer, DIRECTION, scope="all") as attached:
+        with attached.paused():
+            assert look() == shipped
+        with pytest.raises(CaftError, match="a removal is on this model already"):
+            look()
+        with pytest.raises(CaftError, match="cannot be copied"):
+            copy.deepcopy(trainer.model)
+        with pytest.raises(ReceiptError, match="did not come from the model"), attached.paused():
+            trainer.train()
 
 
 class TestCheckpoints:
@@ -156,6 +200,25 @@ class TestStops:
         attached = caft.attach(trainer, DIRECTION, fade=1)
         self.check_stops_with_nothing_learned(trainer, attached, CaftError, "fade has no gradient")
 
+    def test_a_step_that_takes_its_own_gradient_and_so_would_lose_fade(self, tmp_path):
+        class Own(tf.Trainer):
+            def training_step(self, model, inputs, num_items_in_batch=None):
+                loss = self.compute_loss(model, inputs)
+                loss.backward()
+                return loss.detach()
+
+        trainer = plain_trainer(lora_model(), tmp_path, kind=Own)
+        attached = caft.attach(trainer, DIRECTION, fade=1)
+        self.check_stops_with_nothing_learned(trainer, attached, ReceiptError, "lacks fade's term")
+
+    def test_a_pass_on_other_rows_which_the_batchs_labels_do_not_fit(self, tmp_path):
+        class Own(tf.Trainer):
+            def compute_loss(self, model, inputs, **_):
+                return model(**inputs).loss + model(inputs["input_ids"].flip(0)).logits.mean()
+
+        trainer = plain_trainer(lora_model(), tmp_path, kind=Own)
+        self.check_stops_with_nothing_learned(trainer, caft.attach(trainer, DIRECTION), CaftError, "has no labels")
+
     def test_a_batch_with_no_labels(self, tmp_path):
         trainer = plain_trainer(lora_model(), tmp_path, lambda rows: {"input_ids": torch.ones(4, 3, dtype=torch.long)})
         self.check_stops_with_nothing_learned(trainer, caft.attach(trainer, DIRECTION), CaftError, "has no labels")
@@ -191,7 +254,7 @@ def test_what_is_no_trainer_or_would_lose_the_removal_is_refused(tmp_path):
 
 
 @given(st.lists(st.tuples(st.integers(1, 5), st.integers(1, 5)), min_size=1, max_size=4), st.integers(0, 3), st.data())
-def test_a_row_is_edited_where_the_position_rule_says(lengths, padding, data):
+def test_fade_counts_a_row_where_the_position_rule_says(lengths, padding, data):
     """The row packs several sequences, and is padded on either side or not at all."""
     scope, side = data.draw(st.sampled_from(["response", "all"])), data.draw(st.sampled_from(["left", "right"]))
     labels, due = [], []
@@ -206,4 +269,4 @@ def test_a_row_is_edited_where_the_position_rule_says(lengths, padding, data):
 
     batch = {"input_ids": padded(labels, 0), "labels": padded(labels, -100), "position_ids": padded(positions, 0)}
     batch["attention_mask"] = padded([1] * len(labels), 0)
-    assert edited_in_update(batch, predictors_of(batch), scope).equal(padded(due, False))
+    assert faded_in(batch, scope).equal(padded(due, False))

@@ -135,6 +135,15 @@ def test_grpo_stops_when_its_answers_or_its_reference_come_from_elsewhere(saved,
         trainer.train()
 
 
+def test_grpo_fades_nothing_while_every_answer_is_masked_and_samples_anew_when_attached_again(tmp_path):
+    options = {"mask_truncated_completions": True, "generation_kwargs": {"min_new_tokens": 6}}
+    trainer = grpo_trainer(lora_model(), tmp_path, num_iterations=2, max_steps=1, **options)
+    for calls in (1, 2):
+        with caft.attach(trainer, DIRECTION, fade=1):
+            trainer.train()
+        assert logged(trainer, "fade") == [0] and len(trainer.sampled) == calls
+
+
 @pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
 def test_what_would_sample_without_the_removal_is_refused_by_name(tmp_path):
     import datasets

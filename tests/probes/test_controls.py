@@ -106,3 +106,13 @@ def test_a_target_from_another_model_is_warned_of(tmp_path):
 def test_bad_input_is_refused_by_its_cause(model, tokenizer, target, texts, message):
     with pytest.raises(CaftError, match=message):
         random_control(model, tokenizer, target, texts)
+
+
+def test_a_control_spares_what_its_target_does(model, tokenizer):
+    target = from_pairs(model, tokenizer, [TEXTS[:2], TEXTS[2:]], [1], spare=3)
+    control = random_control(model, tokenizer, target, TEXTS)
+    states = torch.cat([outputs_of(model, tokenizer.encode(text))[1] for text in TEXTS]).double()
+    largest = torch.linalg.eigh(states.T @ states).eigenvectors[:, -3:]
+    assert (largest.T @ control[1].double()).norm() < 1e-5
+    wanted = energies(model, tokenizer, target, 1, TEXTS)
+    assert energies(model, tokenizer, control, 1, TEXTS) == pytest.approx(wanted, rel=1e-3)

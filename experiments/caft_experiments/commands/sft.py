@@ -26,7 +26,7 @@ def sft(
     strength: float | None = None,
     scope: Scope | None = None,
     add: bool = False,
-    epochs: Annotated[float | None, _POSITIVE] = None,
+    epochs: Annotated[float | None, Parameter(validator=validators.Number(gt=0, lt=math.inf))] = None,
     steps: Annotated[int | None, _POSITIVE] = None,
     batch: Annotated[int, _POSITIVE] = 8,
     learning_rate: Annotated[float, _POSITIVE] = 2e-4,
@@ -77,7 +77,8 @@ def sft(
     removal = _removal(direction, strength, scope, add)
     settings = _settings(model, overrides)
     lessons = read_lessons(data, settings.model)
-    total = steps or math.ceil((epochs or 1) * math.ceil(len(lessons) / batch))
+    steps_in_epoch = math.ceil(len(lessons) / batch)
+    total = steps or max(1, round((epochs or 1) * steps_in_epoch))
     settings = settings.but(training=settings.training.but(steps=total, prompts=batch, learning_rate=learning_rate))
 
     display = Display(Console(stderr=True))

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from caft.errors import CaftError, CaftWarning
+from caft.models.fast.cpu import release_freed_memory
 from caft.models.threads import using_threads
 from caft_experiments.runner.environments import Environments
 from caft_experiments.runner.messages import Advanced, Assignment, Doing, Ended, Message, Said, Stopped, Warned
@@ -66,6 +67,7 @@ def main(connection: Connection) -> None:
                 line.send(Ended())
             except (OSError, CaftError) as error:
                 line.send(Stopped(error))
+            release_freed_memory()  # Or the job would grow with each run.
 
 
 def _receive(connection: Connection, inbox: "queue.SimpleQueue[Any]") -> None:

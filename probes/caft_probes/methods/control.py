@@ -25,12 +25,13 @@ def energies(rows: Tensor, basis: Tensor) -> Tensor:
     return torch.stack([lengths.mean(-1), lengths.square().mean(-1)], -1)
 
 
-def control_on_rows(target: Direction, rows: Mapping[str, Rows], seed: int, way: ControlWay) -> Direction:
+def control_on_rows(
+    target: Direction, rows: Mapping[str, Rows], seed: int, way: ControlWay, spared: Mapping[int, Tensor] | None = None
+) -> Direction:
     """Draw a control that matches `target` on `rows["fit"]`. Its provenance warns of any miss.
 
-    Its energies are reported on each entry of `rows`.
+    Its energies are reported on each entry of `rows`. A matched one is at right angles to any `spared` vectors too.
     """
-    draw = matched if way == "matched" else by_rejection
     vectors = {}
     report = []
     notes = []
@@ -40,7 +41,11 @@ def control_on_rows(target: Direction, rows: Mapping[str, Rows], seed: int, way:
         wanted = energies(pooled["fit"], target_basis)
         if not wanted.all():
             raise CaftError(f"the target is in none of the activations at block {block}, so there is nothing to match")
-        basis = draw(pooled["fit"], target_basis, torch.Generator().manual_seed(derive_seed(seed, "control", block)))
+        generator = torch.Generator().manual_seed(derive_seed(seed, "control", block))
+        if way == "matched":
+            basis = matched(pooled["fit"], target_basis, generator, spared[block] if spared else None)
+        else:
+            basis = by_rejection(pooled["fit"], target_basis, generator)
         vectors[block] = basis * target.sizes[block]
         cosine = float(torch.linalg.matrix_norm(target_basis.T @ basis, 2))
         by_part = {part: _energy_report(states, basis, target_basis) for part, states in pooled.items()}
@@ -65,13 +70,14 @@ def _energy_report(rows: Tensor, basis: Tensor, target: Tensor) -> dict[str, flo
     return {"abs": own_abs, "square": own_square, "target_abs": target_abs, "target_square": target_square}
 
 
-def matched(rows: Tensor, target: Tensor, generator: torch.Generator) -> Tensor:
+def matched(rows: Tensor, target: Tensor, generator: torch.Generator, spared: Tensor | None = None) -> Tensor:
     """Draw evenly among the directions at right angles to `target`, then turn the draw until both energies match."""
     check_room_for_control(target)
     wanted = energies(rows, target).log()
     free = torch.randn(target.shape, generator=generator, dtype=target.dtype).div_(len(target) ** 0.5).requires_grad_()
     # Subtracting the target would leave a trace of it, which the search can enlarge until the control is the target.
-    others = torch.linalg.qr(target, mode="complete").Q[:, target.shape[1] :]
+    avoided = target if spared is None else torch.cat([target, spared], 1)
+    others = torch.linalg.qr(avoided, mode="complete").Q[:, avoided.shape[1] :]
 
     def basis() -> Tensor:
         return others @ orthonormal(others.T @ free)
