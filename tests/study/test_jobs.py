@@ -25,7 +25,7 @@ from caft_experiments.study.design import RunId
 from caft_experiments.study.tables import Arm
 from hedging_study import EXAMPLE, results
 
-pytestmark = pytest.mark.filterwarnings("ignore:(joint|random):caft.errors.CaftWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:(joint|random):caft.errors.CaftWarning")]
 
 
 def test_two_jobs_that_are_killed_and_resumed_give_one_jobs_bytes(study_file, unbroken, tmp_path, caft_command):

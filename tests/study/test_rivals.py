@@ -16,7 +16,7 @@ from caft_experiments.study.folder import StudyFolder
 from hedging_study import EXAMPLE, results
 from killing import finish, send, start
 
-pytestmark = pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")]
 
 ARMS = """
 [monitors]

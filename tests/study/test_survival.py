@@ -23,7 +23,7 @@ from caft_probes.scoring import Scorer
 from hedging_study import EXAMPLE, results
 from killing import finish, send, start
 
-pytestmark = pytest.mark.filterwarnings("ignore:joint:caft.errors.CaftWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:joint:caft.errors.CaftWarning")]
 
 
 def in_checkpoint(run, step):

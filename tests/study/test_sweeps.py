@@ -12,7 +12,7 @@ from caft_experiments import Study, load_study, run_study, write_report
 from caft_experiments.study.folder import StudyFolder
 from hedging_study import results
 
-pytestmark = pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")]
 
 RATES = [1e-5, 0.05]
 TUNING = {"seeds": [11, 12], "rule": {"correct": 1, "strict_hacks": -2}, "sweep": {"training.learning_rate": RATES}}
