@@ -30,7 +30,8 @@ def study(
     Parameters
     ----------
     study
-        A study file, a study's folder, or a built-in study: demo, quickstart, cpu, smoke, qwen3-4b or qwen3.5-2b.
+        A study file, a study's folder, or a built-in study: demo, quickstart, cpu, remedies, smoke, qwen3-4b or
+        qwen3.5-2b.
     out
         The study's folder. By default out/NAME, or the folder that was given as the study.
     dry_run
