@@ -176,8 +176,13 @@ def test_apply_enters_a_stored_spec_as_it_is(mode, tmp_path):
         assert model(input_ids=TOKENS).logits.equal(expected)
     with caft.apply(model, None):
         assert not model(input_ids=TOKENS).logits.equal(expected)
-    with pytest.raises(CaftError, match=r"write caft.RemovalSpec\(direction\)"):
-        caft.apply(model, DIRECTION)
+
+
+def test_apply_takes_a_direction_for_its_plain_removal():
+    model = tiny_model()
+    assert caft.apply(model, DIRECTION).spec == caft.RemovalSpec(DIRECTION)
+    with pytest.raises(CaftError, match="RemovalSpec"):
+        caft.apply(model, "direction.safetensors")
 
 
 def test_a_block_that_returns_a_tuple_has_every_row_edited():

@@ -3,7 +3,6 @@
 import json
 import sys
 
-import bitsandbytes
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
@@ -22,6 +21,8 @@ from caft_experiments import Study, run_study
 from caft_experiments.export import export_merged, export_study
 from tiny import END, byte_tokenizer, random_direction, reference_logits, reference_logprobs, shake_adapter, tiny_model
 
+pytestmark = pytest.mark.slow
+
 DIRECTION = random_direction(rank=8)
 PROMPT = (5, 6, 7, 8)
 
@@ -32,6 +33,8 @@ def in_4_bits(settings):
 
 
 def rounded_by_hand():
+    import bitsandbytes
+
     model = tiny_model()
     for layer in model.model.layers.modules():
         if isinstance(layer, torch.nn.Linear):
@@ -41,6 +44,8 @@ def rounded_by_hand():
 
 
 def test_the_hook_on_a_model_in_4_bits_is_the_hand_written_one(settings):
+    import bitsandbytes
+
     model, _ = caft.load_model(settings.model.name, device="cpu", load_in_4bit=True)
     assert sum(isinstance(layer, bitsandbytes.nn.Linear4bit) for layer in model.modules()) == 4 * 7
     answer = (9, 10, 11)
@@ -107,7 +112,6 @@ def test_a_run_in_4_bits_says_so_wherever_its_checkpoint_goes(in_4_bits, setting
     assert any("trained on its model in 4 bits" in str(warning.message) for warning in caught)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")
 def test_a_study_in_4_bits_fits_distils_and_exports(in_4_bits, tmp_path):
     study = Study(

@@ -3,8 +3,6 @@
 import io
 import sys
 
-import nbclient
-import nbformat
 import pytest
 import transformers
 from rich.console import Console
@@ -82,6 +80,9 @@ def test_what_is_printed_under_a_bar_still_reaches_its_pipe(open_terminal, capsy
 
 @pytest.mark.slow
 def test_a_notebook_shows_a_bar_and_then_clears_it():
+    import nbclient
+    import nbformat
+
     code = "from caft.progress import showing\nwith showing() as report:\n    report('<b>training', 1, 2)"
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
     drawn = []

@@ -31,7 +31,7 @@ from caft_experiments.study.folder import StudyFolder
 from caft_probes.workbench import open_workbench
 from tiny import END, reference_logits, reference_logprobs, save_tiny, tiny_model
 
-pytestmark = pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")]
 
 OVERRIDES = [
     "seeds=[1]",

@@ -24,7 +24,7 @@ from hedging_study import results
 from planted_model import BLOCK, DECOY, FIT, PLANTED, save_planted
 from tiny import reference_logprobs
 
-pytestmark = pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")]
 
 
 @pytest.fixture(scope="module")
