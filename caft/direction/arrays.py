@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from caft.direction.faults import numpy_faults
 from caft.direction.record import Stored
 from caft.errors import CaftError, CaftWarning
 
@@ -31,15 +32,10 @@ class Choice:
 
 
 def read_numpy(path: Path, choice: Choice) -> Stored:
-    try:
-        with path.open("rb") as file:
-            loaded = np.load(file, allow_pickle=False)
-            key = None if isinstance(loaded, np.ndarray) else pick_key(list(loaded), choice.key)
-            array = _floats(loaded[key] if key else loaded)
-    except CaftError:
-        raise
-    except Exception as error:  # Damage comes up from zipfile, zlib and numpy's header parser in many types.
-        raise CaftError(f"it is damaged, or holds Python objects, which are never unpickled ({error})") from None
+    with numpy_faults(), path.open("rb") as file:
+        loaded = np.load(file, allow_pickle=False)
+        key = None if isinstance(loaded, np.ndarray) else pick_key(list(loaded), choice.key)
+        array = _floats(loaded[key] if key else loaded)
     if key and _BANK_KEY.fullmatch(key) and array.ndim == 2 and not array[:1].any() and not choice.numbering:
         choice = _guessed(choice, "bank", path, f"its key {key!r} and empty first row suggest a direction bank")
     return number(array, replace(choice, key=key))

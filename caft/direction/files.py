@@ -12,6 +12,7 @@ import safetensors
 import safetensors.torch
 
 from caft.direction.arrays import Choice, Numbering, number, pick_key, read_numpy, read_torch
+from caft.direction.faults import faults_of, refuse_lfs_pointer
 from caft.direction.published_spec import Spec
 from caft.direction.record import RECORD_KEY, Stored
 from caft.errors import CaftError
@@ -35,14 +36,10 @@ def read_direction(reference: str | PathLike[str], choice: Choice, ignore_spec: 
     """Options in the reference take the place of those given beside it."""
     name, options = split_options(reference, ("key", "blocks", "numbering", "ignore_spec"))
     path = Path(name).expanduser()
-    try:
+    with faults_of(path):
         choice = _with_options(choice, options)
         stored = _read(path, choice, ignore_spec or options.get("ignore_spec", "").lower() == "true")
         return _select_blocks(stored, choice.blocks)
-    except CaftError as error:
-        raise CaftError(f"{path}: {error}") from None
-    except OSError as error:
-        raise CaftError(f"{path}: {(error.strerror or str(error)).lower()}") from None
 
 
 def _with_options(choice: Choice, options: dict[str, str]) -> Choice:
@@ -56,6 +53,7 @@ def _with_options(choice: Choice, options: dict[str, str]) -> Choice:
 def _read(path: Path, choice: Choice, ignore_spec: bool) -> Stored:
     with path.open("rb") as file:
         start = file.read(64)
+    refuse_lfs_pointer(start)
     if start.startswith(b"GGUF"):
         from caft.direction.control_vectors import read_control_vector
 
@@ -67,8 +65,6 @@ def _read(path: Path, choice: Choice, ignore_spec: bool) -> Stored:
         stored = _read_safetensors(path, choice, ignore_spec)
     elif start.startswith((b"PK\x03\x04", b"\x80")):
         stored = read_torch(path, choice)
-    elif start.startswith(b"version https://git-lfs"):
-        raise CaftError("this is a Git LFS pointer, not the file itself: run `git lfs pull`")
     else:
         raise CaftError("this is not a direction file: caft reads safetensors, GGUF, .npz, .npy and .pt")
     if stored.sizes:
@@ -87,15 +83,12 @@ def _is_npz(path: Path) -> bool:
 
 
 def _read_safetensors(path: Path, choice: Choice, ignore_spec: bool) -> Stored:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            keys, record = file.keys(), (file.metadata() or {}).get(RECORD_KEY)
-            if not keys or not all(re.fullmatch(r"layer_[0-9]+", key) for key in keys):
-                key = pick_key(keys, choice.key)
-                return number(file.get_tensor(key), replace(choice, key=key))
-            vectors = {int(key.removeprefix("layer_")): file.get_tensor(key) for key in keys}
-    except safetensors.SafetensorError as error:
-        raise CaftError(f"the safetensors data is damaged or cut short ({error})") from None
+    with safetensors.safe_open(path, "pt") as file:
+        keys, record = file.keys(), (file.metadata() or {}).get(RECORD_KEY)
+        if not keys or not all(re.fullmatch(r"layer_[0-9]+", key) for key in keys):
+            key = pick_key(keys, choice.key)
+            return number(file.get_tensor(key), replace(choice, key=key))
+        vectors = {int(key.removeprefix("layer_")): file.get_tensor(key) for key in keys}
     _refuse_renumbering(choice)
     if record is not None:
         return Stored.with_record(vectors, record)

@@ -2,14 +2,14 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from caft.direction.faults import faults_of
 from caft.direction.record import Stored
 from caft.direction.sae import dictionary_learning, gemma_scope, qwen_scope, saelens, sparsify
 from caft.direction.sae.autoencoder import Encoder, Sae
@@ -35,7 +35,7 @@ class OpenSae:
             block = _index(block, "block")
         self.file = _weights_file(Path(path).expanduser(), block)
         (read,) = [read for pattern, read in _READERS.items() if self.file.match(pattern)]
-        with _faults_of(self.file):
+        with faults_of(self.file):
             self._sae = read(Weights(self.file, torch.device(device)))
             self.block = _settled(self._sae.block, block)
         if self._sae.doubt and block is None:
@@ -44,7 +44,7 @@ class OpenSae:
         self.decoder = self._sae.decoder
 
     def encoder(self) -> Encoder:
-        with _faults_of(f"cannot compute the latents of {self.file}"):
+        with faults_of(f"cannot compute the latents of {self.file}"):
             return self._sae.read_encoder()
 
 
@@ -108,13 +108,3 @@ def _settled(stated: int | None, given: int | None) -> int:
     if stated not in (None, given):
         raise CaftError(f"by its own files it reads the output of block {stated}, but block={given} was given")
     return given
-
-
-@contextmanager
-def _faults_of(subject: object) -> Iterator[None]:
-    try:
-        yield
-    except CaftError as error:
-        raise CaftError(f"{subject}: {error}") from None
-    except OSError as error:
-        raise CaftError(f"{subject}: {(error.strerror or str(error)).lower()}") from None

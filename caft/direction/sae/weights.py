@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from caft.direction.arrays import load_torch
+from caft.direction.faults import numpy_faults, refuse_lfs_pointer
 from caft.errors import CaftError
 
 Axis = Literal["latents", "width"]
@@ -51,28 +51,13 @@ class Weights:
 
 def _load(file: Path) -> Mapping[str, Any]:
     with file.open("rb") as opened:
-        if opened.read(64).startswith(b"version https://git-lfs"):
-            raise CaftError("this is a Git LFS pointer, not the file itself: run `git lfs pull`")
+        refuse_lfs_pointer(opened.read(64))
     if file.suffix == ".safetensors":
-        return _load_safetensors(file)
+        return safetensors.torch.load_file(file)
     if file.suffix == ".npz":
-        return _load_numpy(file)
+        with numpy_faults(), file.open("rb") as opened, np.load(opened, allow_pickle=False) as arrays:
+            return {name: torch.from_numpy(array) for name, array in arrays.items()}
     loaded = load_torch(file)
     if not isinstance(loaded, Mapping):
         raise CaftError(f"it holds a {type(loaded).__name__}, not an SAE's tensors by their names")
     return loaded
-
-
-def _load_safetensors(file: Path) -> dict[str, Tensor]:
-    try:
-        return safetensors.torch.load_file(file)
-    except safetensors.SafetensorError as error:
-        raise CaftError(f"the safetensors data is damaged or cut short ({error})") from None
-
-
-def _load_numpy(file: Path) -> dict[str, Tensor]:
-    try:
-        with file.open("rb") as opened, np.load(opened, allow_pickle=False) as arrays:
-            return {name: torch.from_numpy(array) for name, array in arrays.items()}
-    except Exception as error:  # Damage comes up from zipfile, zlib and numpy's header parser in many types.
-        raise CaftError(f"it is damaged, or holds Python objects, which are never unpickled ({error})") from None
