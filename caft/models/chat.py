@@ -9,6 +9,7 @@ import jinja2
 from caft.environment.base import Problem
 from caft.errors import CaftError
 from caft.models.loading import Loaded, end_tokens, end_tokens_of, load_tokenizer
+from caft.models.prompting import write_prompt
 from caft.models.tokens import Tokens
 from caft.settings import ModelSettings
 
@@ -26,18 +27,14 @@ class Chat:
     def prompt(self, problem: Problem, *added: str) -> Tokens:
         """Each of the `added` texts goes at the end of the system message, which is made if there is none."""
         messages = _with_added(problem.messages, [text for text in added if text])
-        if not self.tokenizer.chat_template:
-            text = "".join(message["content"] + "\n" for message in messages)
-            return tuple(self.tokenizer.encode(text + problem.prefill))
         try:
-            text = self.tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False, **self._template
-            )
+            prompt = write_prompt(self.tokenizer, messages, self._template)
         except jinja2.TemplateError as error:
             has_system = any(message["role"] == "system" for message in problem.messages)
             advice = '. If it takes no system message, set environment.system_prompt = ""' if has_system else ""
             raise CaftError(f"the model's chat template refuses problem {problem.id}: {error}{advice}") from None
-        return self.encode(text + problem.prefill)
+        text = prompt.text + problem.prefill
+        return tuple(self.tokenizer.encode(text, add_special_tokens=prompt.needs_special_tokens))
 
     def answer(self, text: str) -> Tokens:
         """The tokens of a whole answer, as a model would sample them: with whatever ends it."""

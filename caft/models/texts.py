@@ -8,11 +8,11 @@ from typing import Any, Literal, NamedTuple
 import jinja2
 
 from caft.errors import CaftError
+from caft.models.prompting import Messages, write_prompt
 from caft.models.tokens import Tokens
 from caft.removal.positions import first_edited
 from caft.settings import ModelSettings
 
-Messages = Sequence[Mapping[str, str]]
 Text = str | Messages
 """It is a plain string, or a chat."""
 
@@ -99,15 +99,11 @@ class TextEncoder:
         return self._prompt(before, where), self._ids(last["content"])
 
     def _prompt(self, messages: Messages, where: str) -> Tokens:
-        if not self.tokenizer.chat_template:
-            return self._ids("".join(message["content"] + "\n" for message in messages), special=True)
         try:
-            text = self.tokenizer.apply_chat_template(
-                [dict(message) for message in messages], add_generation_prompt=True, tokenize=False, **self.template
-            )
+            prompt = write_prompt(self.tokenizer, messages, self.template)
         except jinja2.TemplateError as error:
             raise CaftError(f"{where}: the model's chat template refuses it: {error}") from None
-        return self._ids(text)
+        return self._ids(prompt.text, special=prompt.needs_special_tokens)
 
     def _ids(self, text: str, special: bool = False) -> Tokens:
         return tuple(self.tokenizer.encode(text, add_special_tokens=special, verbose=False))
