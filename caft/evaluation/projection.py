@@ -1,7 +1,6 @@
 """A text's projection on a direction, token by token, and its heat map."""
 
 import html
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from caft.direction import Direction
 from caft.errors import CaftError
+from caft.evaluation.escapes import spelled_out
 from caft.models.identity import warn_if_other_model
 from caft.models.origin import settings_of
 from caft.models.streams import read_streams
@@ -123,10 +123,5 @@ def _full_colour_at(values: Tensor) -> float:
 def _coloured(token: str, value: float, scale: float) -> str:
     opacity = _MOST_OPAQUE * min(abs(value) / scale, 1)
     colour = f"rgba({_POSITIVE if value > 0 else _NEGATIVE},{opacity:.2f})"
-    shown = html.escape(re.sub(r"[^\n\t -~]", _spelled_out, token)).replace("\n", "↵\n")
+    shown = html.escape(spelled_out(token)).replace("\n", "↵\n")
     return f'<span title="{value:+.4g}" style="background:{colour};padding:0.15em 1px">{shown}</span>'
-
-
-def _spelled_out(match: re.Match[str]) -> str:
-    """A character that is invisible, or would reorder the line, is shown by its code."""
-    return match[0] if match[0].isprintable() else ascii(match[0])[1:-1]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from textwrap import indent
 from typing import Any
 
+from caft.evaluation.escapes import spelled_out
 from caft.evaluation.intervals import Rate, rate
 from caft.removal.receipts import Receipt
 from caft.runs.frames import to_frame
@@ -72,7 +73,7 @@ class Texts(dict[str, list[str]]):
         parts = []
         for switch, texts in self.items():
             for number, text in enumerate(texts):
-                parts += [f"{switch}[{number}]:", indent(_printable(text), "    ")]
+                parts += [f"{switch}[{number}]:", indent(spelled_out(text), "    ")]
         return "\n".join(parts)
 
 
@@ -99,8 +100,3 @@ def _rows_of(found: Evaluation) -> list[dict[str, Any]]:
         }
         for rollout in found.rollouts
     ]
-
-
-def _printable(text: str) -> str:
-    """Spell out whatever a model wrote that would steer a terminal or reorder a line."""
-    return "".join(letter if letter.isprintable() or letter in "\n\t" else ascii(letter)[1:-1] for letter in text)
