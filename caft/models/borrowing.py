@@ -23,11 +23,19 @@ def borrowed(model: Any) -> Iterator[Network]:
     config = find_decoder(model)[0].config
     with ExitStack() as undo:
         undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
-        for module in model.modules():
-            undo.enter_context(patched(module, training=False))
+        undo.enter_context(without_dropout(model))
         undo.enter_context(without_repacking(model))
         undo.enter_context(torch.no_grad())
         yield Network(model)
+
+
+@contextmanager
+def without_dropout(model: Any) -> Iterator[None]:
+    """Afterwards each module has its own mode back, which need not be its parent's."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            undo.enter_context(patched(module, training=False))
+        yield
 
 
 def check_can_borrow(model: Any) -> None:

@@ -4,7 +4,7 @@ Training often follows in the same process, so nothing here imports nnsight, whi
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from caft.errors import CaftError
-from caft.models.borrowing import check_runs_plainly
+from caft.models.borrowing import check_runs_plainly, without_dropout
 from caft.models.quantised import without_repacking
 from caft.models.texts import Encoded
-from caft.patching import patched
 from caft.progress import showing
 from caft.removal.anatomy import find_decoder, language_model, stream_of
 
@@ -35,7 +34,7 @@ def read_streams(
     check_runs_plainly(model, advice="read the stream as the model writes it")
     found: dict[tuple[int, Encoded], Tensor] = {}
     distinct = list(dict.fromkeys(texts))
-    with _without_dropout(model), without_repacking(model), showing() as report:
+    with without_dropout(model), without_repacking(model), showing() as report:
         for batch in _batches(distinct):
             report("reading texts", len(found) // len(blocks), len(distinct))
             for block, streams in _run(model, batch, blocks).items():
@@ -83,12 +82,3 @@ def _states_of(text: Encoded, stream: Tensor, block: int) -> Tensor:
         advice = ": load the model in bfloat16 or float32" if stream.dtype == torch.float16 else ""
         raise CaftError(f"the output of block {block} holds NaN or infinity{advice}")
     return states
-
-
-@contextmanager
-def _without_dropout(model: nn.Module) -> Iterator[None]:
-    """Afterwards each module has its own mode back, which need not be its parent's."""
-    with ExitStack() as undo:
-        for module in model.modules():
-            undo.enter_context(patched(module, training=False))
-        yield

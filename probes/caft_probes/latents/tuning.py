@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from caft.errors import CaftError
 from caft.models.adapters import load_adapter
+from caft.models.borrowing import without_dropout
 from caft.models.loading import copy_sharing_weights, load_model
 from caft.models.quantised import without_repacking
 from caft.models.streams import read_streams
@@ -59,7 +60,7 @@ def open_tuning(tuned: Any, model: str | PathLike[str] | None, tokenizer: Any) -
         raise CaftError("a loaded model needs its `tokenizer` too")
     if not tuned.active_peft_config.is_prompt_learning and tuned.get_model_status().merged_adapters:
         raise CaftError("the adapter is merged into the model's weights: call unmerge_adapter() first")
-    with _evaluating(tuned):
+    with without_dropout(tuned), _keeping_what_trains(tuned):
         yield Tuning(tuned, None, tokenizer)
 
 
@@ -75,16 +76,12 @@ def _load(reference: str | PathLike[str], model: str | PathLike[str] | None, tok
 
 
 @contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Switch dropout off. Which weights train is put back too, since switching an adapter off and on may change it."""
-    modes = {module: module.training for module in model.modules()}
+def _keeping_what_trains(model: nn.Module) -> Iterator[None]:
+    """Which weights train is put back afterwards, since switching an adapter off and on may change it."""
     trains = {weight: weight.requires_grad for weight in model.parameters()}
-    model.eval()
     try:
         yield
     finally:
-        for module, mode in modes.items():
-            module.training = mode
         for weight, flag in trains.items():
             weight.requires_grad_(flag)
 
