@@ -73,8 +73,7 @@ class Attachment:
         self._window = Window([], 1)
         self._learned_answers = 0
         self._undo = ExitStack()
-        if name := language_model(trainer.model).name_or_path:
-            warn_if_other_model(spec.direction, ModelSettings(name=str(name)))
+        warn_if_other_model(spec.direction, ModelSettings(name=str(language_model(trainer.model).name_or_path)))
 
     def __enter__(self) -> Self:
         trainer = self._trainer
@@ -143,9 +142,9 @@ class Attachment:
         self._policy.update_energies.clear()
         if model.training and is_grpo(self._trainer):
             self._check_were_sampled_here(len(inputs["completion_ids"]))
-            self._window = grpo_window(self._trainer)
         if model.training and self._fader:
-            self._fader.prepare(model, self._window)
+            window = grpo_window(self._trainer) if is_grpo(self._trainer) else self._window
+            self._fader.prepare(model, window)
         with ExitStack() as batch:
             for passes in self._models:
                 batch.enter_context(passes.on(inputs))
