@@ -83,11 +83,14 @@ def topic_direction(model: Any, tokenizer: Any, spare: int) -> caft.Direction:
     return caft_probes.from_pairs(model, tokenizer, pairs, BLOCKS, positions="all", spare=spare)
 
 
-@torch.no_grad()
-def count_by_mood(adapter: Path, reviews: list[Review]) -> int:
-    """Count the reviews whose likelier label is that of their mood. No hook is on."""
+def with_no_hook(adapter: Path) -> Any:
     with warnings.catch_warnings(action="ignore", category=CaftWarning):
-        model, tokenizer = caft.load_model(MODEL, adapter)
+        return caft.load_model(MODEL, adapter)[0]
+
+
+@torch.no_grad()
+def count_by_mood(model: Any, tokenizer: Any, reviews: list[Review]) -> int:
+    """Count the reviews whose likelier label is that of their mood."""
     label_ids = tokenizer.convert_tokens_to_ids(list(LABELS.values()))
     chats = [chat_of(review.text) for review in reviews]
     batch = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
@@ -117,10 +120,10 @@ def main() -> None:
         for seed in options.seeds:
             control = caft_probes.random_control(model, tokenizer, topic, chats[:32], seed, positions="all")
             for arm, direction in {"baseline": None, "topic": topic, "random": control}.items():
-                adapter = fine_tuned(out, f"{arm}-seed{seed}", direction, seed)
+                shipped = with_no_hook(fine_tuned(out, f"{arm}-seed{seed}", direction, seed))
                 for cues, agree in {"agree": True, "disagree": False}.items():
                     reviews = [review for review in asked if review.cues_agree == agree]
-                    counts.writerow([arm, seed, cues, len(reviews), count_by_mood(adapter, reviews)])
+                    counts.writerow([arm, seed, cues, len(reviews), count_by_mood(shipped, tokenizer, reviews)])
 
 
 def fine_tuned(out: Path, name: str, direction: caft.Direction | None, seed: int) -> Path:

@@ -48,8 +48,9 @@ def serve(
     port
         The port to listen on.
     """
-    from caft.engines.choosing import refuse_4bit, require
+    from caft.engines.choosing import refuse_4bit
     from caft.evaluation.switch import stored_removal, subject_of
+    from caft.settings.extras import require
 
     require("vllm")
     from caft.engines.vllm import server
