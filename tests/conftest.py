@@ -16,3 +16,17 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="module")
+def model():
+    from tiny import tiny_model  # torch and the hub read the variables above as they are imported.
+
+    return tiny_model()
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    from tiny import byte_tokenizer
+
+    return byte_tokenizer()

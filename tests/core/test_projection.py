@@ -18,17 +18,7 @@ from caft import CaftError
 from caft.errors import CaftWarning
 from caft.evaluation.projection import Projection, project
 from plain_reading import chat, outputs_of
-from tiny import BLOCKS, byte_tokenizer, random_direction, save_tiny, tiny_model
-
-
-@pytest.fixture(scope="module")
-def model():
-    return tiny_model()
-
-
-@pytest.fixture(scope="module")
-def tokenizer():
-    return byte_tokenizer()
+from tiny import BLOCKS, random_direction, save_tiny
 
 
 class Page(HTMLParser):
@@ -88,7 +78,6 @@ def test_a_token_keeps_the_space_that_it_would_lose_alone(model):
 
 
 def test_the_table_has_a_row_for_each_block_vector_and_token():
-    pytest.importorskip("pandas")
     table = Projection(["a", "b"], {3: torch.tensor([[1.0, 2.0], [3.0, 4.0]])}).to_pandas()
     assert list(table) == ["block", "vector", "position", "token", "value"]
     assert table.values.tolist() == [[3, 0, 0, "a", 1], [3, 0, 1, "b", 3], [3, 1, 0, "a", 2], [3, 1, 1, "b", 4]]

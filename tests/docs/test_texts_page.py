@@ -25,7 +25,6 @@ def beside_a_model(tmp_path, monkeypatch):
 
 
 def test_the_python_examples_run():
-    pytest.importorskip("pandas")
     exec(examples("python"), left := {})
     assert "".join(left["projection"].tokens) == "How was it?\n>I love this film."
     assert left["control"].blocks == [2, 3] and not left["control"].provenance["warnings"]

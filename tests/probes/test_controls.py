@@ -10,21 +10,11 @@ from caft_probes import controls
 from caft_probes.controls import random_control
 from caft_probes.pairs import from_pairs
 from plain_reading import chat, outputs_of
-from tiny import WIDTH, byte_tokenizer, random_direction, save_tiny, tiny_model
+from tiny import WIDTH, random_direction, save_tiny
 
 TEXTS = ["The cat sat on the mat.", "Dogs bark", "It rained all day, and all night too.", "Seven eights are 56"]
 CHATS = [chat("Tell me something", text) for text in TEXTS]
 PROMPT = "Tell me something\n>"
-
-
-@pytest.fixture(scope="module")
-def model():
-    return tiny_model()
-
-
-@pytest.fixture(scope="module")
-def tokenizer():
-    return byte_tokenizer()
 
 
 def energies(model, tokenizer, direction, block, texts, first=0):

@@ -35,16 +35,6 @@ PAIRS = [
 LAST = BLOCKS - 1
 
 
-@pytest.fixture(scope="module")
-def model():
-    return tiny_model()
-
-
-@pytest.fixture(scope="module")
-def tokenizer():
-    return byte_tokenizer()
-
-
 def means_of(model, tokenizer, pairs, block, first=0):
     """The first texts' means and the second texts', each [pairs, width]."""
     sides = zip(*pairs, strict=True)
@@ -209,7 +199,6 @@ def test_a_model_is_left_as_it_was_after_a_fault(tokenizer):
 
 @pytest.mark.slow
 def test_a_4_bit_model_is_read_and_its_weights_are_not_repacked(tokenizer, tmp_path):
-    pytest.importorskip("bitsandbytes")
     shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
     torch.manual_seed(0)
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=272, **shape)).save_pretrained(tmp_path)
