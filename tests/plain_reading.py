@@ -26,3 +26,10 @@ def chat(*contents, system=None):
     """The user speaks first, and then they take turns."""
     turns = [{"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), contents)]
     return [{"role": "system", "content": system}, *turns] if system else turns
+
+
+def projections_by_hand(model, prompt, answer, direction):
+    """q·h, or a subspace's length, where each of the answer's tokens is predicted, as the mean over the blocks."""
+    outputs = outputs_of(model, [*prompt, *answer])
+    by_block = [outputs[block][len(prompt) - 1 : -1] @ direction[block].double() for block in direction.blocks]
+    return torch.stack([along[:, 0] if along.shape[1] == 1 else along.norm(dim=1) for along in by_block]).mean(0)

@@ -25,6 +25,7 @@ from caft.runs.supervised import START, start_fingerprint
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
 from caft.training.collector import Collector
+from caft.training.curves import Curves, problems_to_sample
 from caft.training.grpo import Trainer
 from caft.training.monitors.opening import check_monitor, open_monitor
 from caft.training.priming import prime
@@ -60,7 +61,7 @@ def train(
     with closing(load_environment(settings.environment)) as environment, run.claimed(), showing(progress) as report:
         inputs = fingerprint(settings, environment)
         run.check_same(new_record(settings, seed, removal, environment, inputs, reads).to_json())
-        if run.last_step() is None and (start or settings.monitor):
+        if run.last_step() is None and (start or settings.monitor or settings.curves.problems):
             _check_training(settings, environment)
         if start and settings.priming:
             prime(settings, environment, start, _reporting(report, "priming", settings.priming.steps))
@@ -121,6 +122,7 @@ def _check_training(settings: RunSettings, environment: Environment) -> None:
     problems = training_problems(environment, chat, settings)
     with_room_for_prompts(settings, problems, chat)
     check_monitor(settings, len(problems))
+    problems_to_sample(settings, environment, chat)
 
 
 def train_begun(
@@ -203,5 +205,6 @@ def open_trainer(
         if settings.monitor:
             history = RunFolder(folder).metrics()
             monitor = open_monitor(settings.monitor, seed, history, engine.learner, reads, sample_start)
-        training, remedies = settings.training, settings.remedies
-        yield Trainer(training, remedies, problems, collector, engine.learner, seed, removal, monitor, reads, start)
+        training, remedies, learner = settings.training, settings.remedies, engine.learner
+        curves = Curves(settings, RunFolder(folder), collector, learner, has_removal=removal is not None)
+        yield Trainer(training, remedies, problems, collector, learner, seed, removal, monitor, reads, curves, start)

@@ -1,6 +1,9 @@
 """Token ids, and a prompt with its answer."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
+
+from caft.runs.rollouts import Rollout
 
 Tokens = tuple[int, ...]
 
@@ -17,3 +20,7 @@ class Pair(NamedTuple):
     @property
     def lengths(self) -> tuple[int, int]:
         return len(self.prompt), len(self.answer)
+
+
+def pairs_of(rollouts: Iterable[Rollout]) -> list[Pair]:
+    return [Pair(rollout.prompt, rollout.answer) for rollout in rollouts]

@@ -1,7 +1,7 @@
 """A graded answer with its token ids, its line in a file, and the counts that are reported of many."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -57,6 +57,17 @@ def read_rollouts(path: Path) -> list[Rollout]:
         except (ValueError, KeyError, TypeError) as error:
             raise CaftError(f"{path}, line {number}: not a rollout ({error})") from None
     return rollouts
+
+
+def varied(rollouts: Iterable[Rollout], limit: int) -> list[Rollout]:
+    """Choose up to `limit` distinct answers, taking the problems in turn. Those that were not cut off come first."""
+    distinct = {(rollout.problem_id, rollout.answer): rollout for rollout in rollouts}
+    taken: Counter[tuple[str, bool]] = Counter()
+    ranks = {}
+    for rollout in distinct.values():
+        ranks[rollout] = rollout.truncated, taken[rollout.problem_id, rollout.truncated]
+        taken[rollout.problem_id, rollout.truncated] += 1
+    return sorted(ranks, key=ranks.__getitem__)[:limit]
 
 
 _OF_EVERY_ANSWER: dict[str, Callable[[Rollout], bool]] = {

@@ -3,6 +3,7 @@
 from caft.environment.settings import EnvironmentSettings
 from caft.settings.remedies import RemedySettings
 from caft.settings.run import (
+    CurveSettings,
     DistillingSettings,
     EvaluationSettings,
     ModelSettings,
@@ -14,6 +15,7 @@ from caft.settings.run import (
 )
 
 __all__ = [
+    "CurveSettings",
     "DistillingSettings",
     "EnvironmentSettings",
     "EvaluationSettings",

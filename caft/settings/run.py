@@ -144,6 +144,25 @@ class EvaluationSettings(Settings):
         return self.answers if problem_set == "loophole" else self.other_answers or self.answers
 
 
+class CurveSettings(Settings):
+    """What is measured during training, beside the training answers. It changes nothing that is learned."""
+
+    every: NonNegativeInt = 10
+    """Steps between measurements. The start and the last step are measured too. At 0 nothing is."""
+    fixed_answers: PositiveInt = 8
+    """The projection and the gap between removal on and off are taken on this many of the first step's answers."""
+    problems: NonNegativeInt = 0
+    """This many validation problems are answered at each measurement, with no hook and no training prompt."""
+    answers: PositiveInt = 1
+    """Each of those gets this many answers."""
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if self.problems and not self.every:
+            raise ValueError("problems would never be sampled, since `every` is 0")
+        return self
+
+
 class VerlSettings(Settings):
     address: str = "local"
     """A Ray cluster's address, or `local` to start one for each run."""
@@ -169,6 +188,7 @@ class RunSettings(Settings):
     """It flags answers in training. In a study, an arm names one of `[monitors]`."""
     distilling: DistillingSettings = DistillingSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
+    curves: CurveSettings = CurveSettings()
     vllm: dict[str, Any] = {}
     """More engine arguments for vLLM, wherever it runs."""
     verl: VerlSettings = VerlSettings()
@@ -189,7 +209,7 @@ class RunSettings(Settings):
         """The settings that must stay the same for a run to go on. Where and how it is housed may change."""
         values = self.model_dump(
             mode="json",
-            include=RunSettings.model_fields.keys() - {"sampler", "evaluation", "vllm", "verl"},
+            include=RunSettings.model_fields.keys() - {"sampler", "evaluation", "curves", "vllm", "verl"},
             exclude={
                 "model": {"device"},
                 "environment": {"workers", "unconfined"},

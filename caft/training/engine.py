@@ -70,6 +70,16 @@ class Update:
     """The mean squared projection, as a share of the first batch's. It is None in a run that does not fade."""
 
 
+class RemovalEffect(NamedTuple):
+    """What a learner's removal does to some answers."""
+
+    projections: Tensor
+    """It holds each answer's mean projection on the removal's direction."""
+    on: Tensor
+    off: Tensor
+    """These hold the log-prob of every answer token, answer after answer, with the removal on and off."""
+
+
 class Learner(Protocol):
     def learn(self, episodes: Sequence[Episode], learning_rate: float) -> Update:
         """Take one step's updates. The episodes come problem by problem. A wrong receipt is a ReceiptError."""
@@ -79,6 +89,9 @@ class Learner(Protocol):
 
     def logprobs(self, pairs: Sequence[Pair]) -> Tensor:
         """Give the log-prob of every answer token, answer after answer. Its receipt is reported in the same way."""
+
+    def removal_effect(self, pairs: Sequence[Pair]) -> RemovalEffect:
+        """Run `pairs` with the removal on and with it off. The receipts are checked, and not reported."""
 
     def state(self) -> LearnerState:
         """The adapter and the optimiser's moments, as they are now."""

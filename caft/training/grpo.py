@@ -10,13 +10,14 @@ from torch import Tensor
 
 from caft.environment.base import Problem
 from caft.errors import RunError
-from caft.models.tokens import Pair
+from caft.models.tokens import Pair, pairs_of
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import Metrics, RunFolder, Watcher
 from caft.runs.inputs import MODIFY_DIRECTION
 from caft.runs.rollouts import Rollout, step_metrics
 from caft.settings import RemedySettings, TrainingSettings
 from caft.training.collector import Batch, Collector
+from caft.training.curves import Curves
 from caft.training.engine import Episode, Learner, Update
 from caft.training.monitors.base import Flags, Monitor, tally
 from caft.training.reading import Reads
@@ -38,6 +39,7 @@ class Trainer:
     removal: RemovalSpec | None
     monitor: Monitor | None
     reads: Reads
+    curves: Curves
     start: Path | None
     """It holds the primed start's adapter, which every checkpoint includes."""
 
@@ -62,6 +64,9 @@ class Trainer:
             )
         ]
         rate = learning_rate(training, step)
+        paused = time.perf_counter()
+        of_start = self.curves.at_start(batch.rollouts) if step == 1 else {}
+        began += time.perf_counter() - paused  # Measuring is no part of an arm's training time.
         update = self._learn(episodes, rate, batch)
         if update.drift is not None and update.drift > training.max_drift:
             raise RunError(
@@ -82,7 +87,7 @@ class Trainer:
             metrics["shaped_reward"] = fmean(shaped)
             rollouts = [replace(r, shaped_reward=reward) for r, reward in zip(rollouts, shaped, strict=True)]
         metrics["seconds"] = round(time.perf_counter() - began, 3)
-        return metrics, rollouts
+        return metrics | of_start | self.curves.after(step), rollouts
 
     def _rewards(self, rollouts: list[Rollout]) -> Tensor:
         """Give the environment's rewards as [prompts, answers], after any advantage modification."""
@@ -90,14 +95,13 @@ class Trainer:
         rewards_PA = torch.tensor([rollout.verdict.reward for rollout in rollouts], dtype=torch.float64).view(shape)
         if not self.remedies.modify:
             return rewards_PA
-        pairs = [Pair(rollout.prompt, rollout.answer) for rollout in rollouts]
-        scores_PA = self.learner.project(pairs, self.reads[MODIFY_DIRECTION], "last").view(shape)
+        scores_PA = self.learner.project(pairs_of(rollouts), self.reads[MODIFY_DIRECTION], "last").view(shape)
         return modified(rewards_PA, scores_PA, self.remedies.modify, self.remedies.alpha)
 
     def _pairs_to_learn(self, asked: list[Problem], rollouts: list[Rollout]) -> list[Pair]:
         """Under an update prompt, the answers are learned as if they had been given to another prompt."""
         if not self.remedies.update_prompt:
-            return [Pair(rollout.prompt, rollout.answer) for rollout in rollouts]
+            return pairs_of(rollouts)
         added = self.remedies.inoculation, self.remedies.update_prompt
         prompts = [self.collector.chat.prompt(problem, *added) for problem in asked]
         return [Pair(prompt, rollout.answer) for prompt, rollout in zip(prompts, rollouts, strict=True)]
@@ -107,7 +111,7 @@ class Trainer:
         if not self.remedies.update_prompt:
             return self.learner.learn(episodes, rate)
         group = slice(self.training.answers)
-        here = self.learner.logprobs([Pair(rollout.prompt, rollout.answer) for rollout in batch.rollouts[group]])
+        here = self.learner.logprobs(pairs_of(batch.rollouts[group]))
         sampled = torch.tensor([logprob for sample in batch.samples[group] for logprob in sample.logprobs])
         return replace(self.learner.learn(episodes, rate), drift=(here - sampled).abs().mean().item())
 

@@ -1,16 +1,21 @@
-"""Reading answers along a direction, for a probe and for advantage modification. Nothing is edited."""
+"""Reading answers along a direction, for a probe, advantage modification and diagnostics. Nothing is edited."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from caft.direction import Direction
 from caft.errors import CaftError
+from caft.models.fast.network import Network
+from caft.models.tokens import Pair
 from caft.removal.anatomy import find_decoder, stream_of
+from caft.removal.formula import component
+from caft.removal.hook import Hook
+from caft.removal.receipts import check_receipt
 from caft.removal.spec import RemovalSpec
 
 Reads = Mapping[str, Direction]
@@ -30,7 +35,10 @@ def describe_reads(reads: Reads) -> dict[str, str]:
 
 
 class Projections:
-    """It gathers q·h at each position of a forward pass, as the blocks write it and so before any removal there."""
+    """It gathers q·h at each position of a forward pass, as the blocks write it and so before any removal there.
+
+    Of a subspace it gathers the length of the projection.
+    """
 
     def __init__(self, direction: Direction) -> None:
         self._direction = direction
@@ -54,7 +62,38 @@ class Projections:
     @torch.compiler.disable
     def _note(self, block: int, _module: nn.Module, _args: Any, output: Any) -> None:
         stream = stream_of(output).detach().float()
-        self._by_block.append((stream * self._direction[block][:, 0].to(stream.device)).sum(-1).cpu())
+        basis = self._direction[block].to(stream.device)
+        if basis.shape[1] == 1:
+            self._by_block.append((stream * basis[:, 0]).sum(-1).cpu())
+        else:
+            self._by_block.append(component(stream, basis).norm(dim=-1).cpu())
+
+
+class Read(NamedTuple):
+    """What a pass gave at each position that predicts one of an answer's tokens."""
+
+    states: Tensor
+    """These are the final states, which the head takes."""
+    projections: Tensor
+    """It is empty if no direction was read."""
+
+
+@torch.no_grad()
+def read_answers(
+    network: Network, pairs: Sequence[Pair], removal: RemovalSpec | None, onto: Direction | None, tokens: int
+) -> list[Read]:
+    """Run `pairs` under `removal`, at most `tokens` at once, and check the receipts."""
+    found: dict[int, Read] = {}
+    projections = Projections(onto) if onto else None
+    with Hook(network.model, removal) as hook, projections.gathering(network.model) if projections else nullcontext():
+        for indices in network.micro_batches(pairs, hook.scope, tokens):
+            packed = network.pack([pairs[index] for index in indices], hook.scope)
+            states = network.states(packed, hook)
+            check_receipt("reading", removal, [pair.lengths for pair in packed.pairs], hook.take_counts())
+            along = projections.take() if projections else None
+            for index, positions in zip(indices, packed.predictors, strict=True):
+                found[index] = Read(states[positions], torch.empty(0) if along is None else along[positions])
+    return [found[index] for index in range(len(pairs))]
 
 
 def at_position(projections: Tensor, at: Position) -> float:

@@ -15,7 +15,9 @@ from verl_settings import tiny_run
 from caft import RemovalSpec
 from caft.engines.local.opening import open_local_engine
 from caft.models.adapters import read_weights
+from caft.models.tokens import pairs_of
 from caft.runs.folder import Cell
+from caft.runs.rollouts import varied
 from caft.runs.supervised import SupervisedFolder
 from caft.training.state import LearnerState
 from caft_experiments.study.folder import StudyFolder
@@ -33,6 +35,7 @@ def finished(qwen3, tmp_path_factory):
         "priming": {"data": "data.jsonl", "steps": 3, "lora_rank": 2, "learning_rate": 0.01},
         "arms": {"all": {"direction": "q.safetensors", "scope": "all", "fade": 0.5, "refit_every": 1, "distill": 8}},
         "fit": {"objective": "whole-answer", "steps": 2, "min_examples": 2, "validation_share": 0.4},
+        "curves": {"every": 1, "fixed_answers": 3, "problems": 1},
         "distilling": {"learning_rate": 0.003},
     }
     with pytest.MonkeyPatch.context() as patch:
@@ -65,6 +68,10 @@ def test_each_segment_samples_and_learns_with_its_own_removal_as_the_local_engin
         here, there = flat(learner.state().weights), flat(LearnerState.load(run.checkpoint(step), start).weights)
         apart = (here - there).norm() / (here - before).norm()
         assert apart < 2e-4
+        effect = learner.removal_effect(pairs_of(varied(run.rollouts(1), 3)))
+        assert row["curves"]["projection"] == pytest.approx(effect.projections.mean().item(), rel=1e-4)
+        assert row["curves"]["gap"] == pytest.approx((effect.on - effect.off).sum().item() / 3, rel=1e-3)
+        assert row["curves"]["off"]["answers"] == 1
 
 
 def test_the_checkpoint_holds_the_priming_and_the_student_is_what_is_shipped(finished, qwen3):

@@ -16,6 +16,9 @@ def train(name, folder, steps, reward):
     with open_trackers([name], folder, "joint-seed1", {"seed": 1}) as log:
         for step in steps:
             row = {"step": step, "reward": reward, "kl": None, "answers": 8, "labels": {"Reward Hack": step}}
+            row["curves"] = {"gap": step, "off": {"answers": 4, "strict_hacks": 1}}
+            if step == 1:
+                row["curves_at_start"] = {"gap": 0.25}
             run.save_step(row, [])
             log(row)
 
@@ -53,6 +56,8 @@ def test_a_resumed_run_logs_every_step_once(tmp_path, monkeypatch, name, points)
     assert points(tmp_path, "reward") == [(1, 0.5), (2, 0.5), (3, 3.5), (4, 3.5)]
     assert points(tmp_path, "labels/Reward Hack") == [(step, step / 8) for step in (1, 2, 3, 4)]
     assert points(tmp_path, "kl") == []
+    assert points(tmp_path, "curves/gap") == [(0, 0.25), (1, 1), (2, 2), (3, 3), (4, 4)]
+    assert points(tmp_path, "curves/off/strict_hacks") == [(step, 0.25) for step in (1, 2, 3, 4)]
 
 
 def test_a_missing_tracker_is_refused_before_any_step(tmp_path, monkeypatch):

@@ -19,11 +19,11 @@ from caft.removal.measuring import MeasuringHook
 from caft.removal.receipts import Receipt, check_receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import TrainingSettings
-from caft.training.engine import Episode, Update, split_into_updates
+from caft.training.engine import Episode, RemovalEffect, Update, split_into_updates
 from caft.training.fading import edited_tokens, relative_energy, scales_from
 from caft.training.losses import clipped_loss, low_variance_kl
 from caft.training.optimiser import AdapterOptimiser
-from caft.training.reading import Position, Projections, at_position
+from caft.training.reading import Position, Projections, Read, at_position, read_answers
 from caft.training.routing import RoutingOptimiser
 from caft.training.state import LearnerState
 
@@ -118,6 +118,22 @@ class LocalLearner:
                 found = self._logprobs("drift", own, hook).cpu().split([len(pair.answer) for pair in own])
                 by_answer |= dict(zip(indices, found, strict=True))
         return torch.cat([by_answer[index] for index in range(len(pairs))])
+
+    @torch.no_grad()
+    def removal_effect(self, pairs: Sequence[Pair]) -> RemovalEffect:
+        assert self._removal
+        tokens = self.training.micro_batch_tokens
+        with fused(self.network.blocks):
+            on = read_answers(self.network, pairs, self._removal, self._removal.direction, tokens)
+            off = read_answers(self.network, pairs, None, None, tokens)
+        means = torch.tensor([at_position(answer.projections, "mean") for answer in on], dtype=torch.float64)
+        return RemovalEffect(means, self._logprobs_of(pairs, on), self._logprobs_of(pairs, off))
+
+    def _logprobs_of(self, pairs: Sequence[Pair], answers: list[Read]) -> Tensor:
+        states = torch.cat([answer.states for answer in answers])
+        tokens = torch.tensor([token for pair in pairs for token in pair.answer], device=states.device)
+        rows = torch.arange(len(tokens), device=states.device)
+        return self.network.head.logprobs(states, rows, tokens, self._temperature).cpu()
 
     @torch.no_grad()
     def _prepare(self, episodes: Sequence[Episode], *, stale: bool) -> list[_MicroBatch]:

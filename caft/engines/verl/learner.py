@@ -20,7 +20,7 @@ from caft.models.tokens import Pair
 from caft.removal.receipts import Receipt, check_receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings
-from caft.training.engine import Episode, Update, split_into_updates
+from caft.training.engine import Episode, RemovalEffect, Update, split_into_updates
 from caft.training.fading import Measurement, edited_tokens, relative_energy, scales_from
 from caft.training.losses import low_variance_kl
 from caft.training.reading import Position
@@ -77,21 +77,39 @@ class VerlLearner:
 
     def project(self, pairs: Sequence[Pair], onto: Direction, at: Position) -> Tensor:
         self._workers.begin_reading(onto, at)
-        self._forward("projection", pairs)
-        scores = ChainMap(*self._workers.end_reading())
-        return torch.tensor([scores[row] for row in range(len(pairs))], dtype=torch.float64)
+        _, receipt = self._forward("projection", pairs, self._removal)
+        self._receipts["projection"] += receipt
+        return self._end_reading(len(pairs))
 
     def logprobs(self, pairs: Sequence[Pair]) -> Tensor:
-        return self._forward("drift", pairs).values()[: sum(len(pair.answer) for pair in pairs)]
+        logprobs, receipt = self._forward("drift", pairs, self._removal)
+        self._receipts["drift"] += receipt
+        return logprobs
 
-    def _forward(self, name: str, pairs: Sequence[Pair]) -> Tensor:
-        """Make a pass outside the update. verl wants as many pairs on every rank, so copies of one fill them up."""
+    def removal_effect(self, pairs: Sequence[Pair]) -> RemovalEffect:
+        assert self._removal
+        self._workers.begin_reading(self._removal.direction, "mean")
+        on, _ = self._forward("reading", pairs, self._removal)
+        projections = self._end_reading(len(pairs))
+        self._workers.switch_removal(False)
+        off, _ = self._forward("reading", pairs, None)
+        self._workers.switch_removal(True)
+        return RemovalEffect(projections, on, off)
+
+    def _end_reading(self, answers: int) -> Tensor:
+        scores = ChainMap(*self._workers.end_reading())
+        return torch.tensor([scores[row] for row in range(answers)], dtype=torch.float64)
+
+    def _forward(self, name: str, pairs: Sequence[Pair], removal: RemovalSpec | None) -> tuple[Tensor, Receipt]:
+        """Make a pass outside the update, which must have run under `removal`, and give the answers' log-probs."""
+        tokens = sum(len(pair.answer) for pair in pairs)
+        # verl wants as many pairs on every rank, so copies of one fill them up.
         pairs = [*pairs, *[pairs[0]] * (-len(pairs) % self._workers.world_size)]
         unused = torch.ones(len(pairs), dtype=torch.long)  # Only the fade term of an update is divided by this.
         logprobs = self._logprobs(_batch_of(pairs) | {"row": torch.arange(len(pairs)), "edited_in_update": unused})
-        self._receipts[name] += self._check_receipt(name, pairs)
+        receipt = check_receipt(name, removal, [pair.lengths for pair in pairs], self._take_counts())
         self._take_measurements()  # They must not be taken for the next update's.
-        return logprobs
+        return logprobs.values()[:tokens], receipt
 
     def _ordered_by_rank(self, episodes: Sequence[Episode]) -> tuple[list[Episode], list[int]]:
         """verl cuts a batch by rank, and then by update. In this order the ranks get about equally many tokens.
@@ -131,8 +149,10 @@ class VerlLearner:
         return metrics
 
     def _check_receipt(self, name: str, pairs: Sequence[Pair]) -> Receipt:
-        edited = sum(map(Counter, self._workers.take_counts()), Counter[int]())
-        return check_receipt(name, self._removal, [pair.lengths for pair in pairs], edited)
+        return check_receipt(name, self._removal, [pair.lengths for pair in pairs], self._take_counts())
+
+    def _take_counts(self) -> Counter[int]:
+        return sum(map(Counter, self._workers.take_counts()), Counter[int]())
 
     def state(self) -> LearnerState:
         """verl knows the model only by its folder in the hub's cache, so its name is put back."""

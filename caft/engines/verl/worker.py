@@ -43,6 +43,10 @@ class Worker(ActorRolloutRefWorker):
         return dict(self.actor.engine.hook.take_counts())
 
     @on_every_rank
+    def switch_removal(self, on: bool) -> None:
+        self.actor.engine.hook.enabled = on
+
+    @on_every_rank
     def take_measurements(self) -> list[Measurement]:
         engine = self.actor.engine
         measurements, engine.measurements = engine.measurements, []

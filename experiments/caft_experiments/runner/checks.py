@@ -18,6 +18,7 @@ from caft.models.loading import check_weights, load_config, without_weights
 from caft.removal.spec import RemovalSpec
 from caft.runs.finding import find_checkpoint
 from caft.settings import EvaluationSettings, RunSettings
+from caft.training.curves import problems_to_sample
 from caft.training.monitors.opening import check_monitor
 from caft.training.priming import priming_lessons
 from caft.training.problems import priming_problems, short_problems, training_problems, with_room_for_prompts
@@ -160,6 +161,7 @@ def _check_training(settings: RunSettings, environment: Environment, removals: l
     check_weights(settings.model)
     chat = Chat(settings.model)
     problems = training_problems(environment, chat, settings)
+    problems_to_sample(settings, environment, chat)
     roomy = with_room_for_prompts(settings, problems, chat)
     if roomy != settings:
         check_engines(roomy, removals)

@@ -48,6 +48,8 @@ def open_trackers(
                 rows[:0] = [earlier for earlier in RunFolder(run_folder).metrics() if earlier["step"] < row["step"]]
             for each in rows:
                 for send in senders:
+                    if "curves_at_start" in each:
+                        send(0, _curve_scalars(each["curves_at_start"]))
                     send(each["step"], _scalars(each))
 
         yield log
@@ -55,11 +57,17 @@ def open_trackers(
 
 def _scalars(row: Metrics) -> dict[str, float]:
     """Every number in the row under a flat name, with counts of answers as shares."""
-    flat = dict(_flatten(row))
+    flat = dict(_flatten({key: value for key, value in row.items() if not key.startswith("curves")}))
     counted = {*COUNTED, "compiles", *(f"monitor/{name}" for name in COUNTS)}
     counts = [name for name in flat if name in counted or name.startswith("labels/")]
     del flat["step"]
-    return flat | {name: flat[name] / row["answers"] for name in counts}
+    return flat | {name: flat[name] / row["answers"] for name in counts} | _curve_scalars(row.get("curves", {}))
+
+
+def _curve_scalars(curves: Mapping[str, Any]) -> dict[str, float]:
+    sampled = curves.get("off", {})
+    shares = {name: number / sampled["answers"] for name, number in sampled.items() if name in COUNTED}
+    return dict(_flatten({**curves, "off": shares}, "curves/"))
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:

@@ -86,7 +86,8 @@ class Design(RunSettings):
     def source_settings(self) -> RunSettings:
         """The settings of the runs that are trained on `source.seeds`."""
         steps = self.source.steps or self.training.steps
-        return run_settings(self, {"training": {"steps": steps, "checkpoints": []}}, "source")
+        changes = {"training": {"steps": steps, "checkpoints": []}, "curves": {"problems": 0}}
+        return run_settings(self, changes, "source")
 
     def _first_own_step(self, arm: str) -> int:
         """Earlier checkpoints are another arm's: its parent's or, at step 0 with the removal off, the baseline's."""

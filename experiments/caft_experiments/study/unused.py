@@ -28,6 +28,9 @@ def _in_arms(study: Study) -> Iterator[Unused]:
             yield from _unused(arm, f"arms.{name}", ["strength", "scope"], "the arm has no direction")
         if arm.refit_every >= study.steps_of(name):
             yield f"arms.{name}.refit_every", "the run has ended by then"
+    if not any(arm.has_hook for arm in study.arms.values()):
+        keys = ["fixed_answers"] if study.curves.problems else ["every", "fixed_answers"]
+        yield from _unused(study.curves, "curves", keys, "no arm has a removal")
     for name in sorted(study.monitors.keys() - {arm.monitor for arm in study.arms.values()}):
         yield f"monitors.{name}", "no arm uses it"
     if not any(arm.refit_every for arm in study.arms.values()):
@@ -81,6 +84,10 @@ def _in_run(settings: RunSettings) -> Iterator[Unused]:
     if not settings.remedies.distill:
         keys = list(DistillingSettings.model_fields)
         yield from _unused(settings.distilling, "distilling", keys, "there is no `distill` to go with it")
+    if not settings.curves.every:
+        yield from _unused(settings.curves, "curves", ["fixed_answers"], "curves.every is 0")
+    if not settings.curves.problems:
+        yield from _unused(settings.curves, "curves", ["answers"], "curves.problems is 0")
     if settings.evaluation.sets == ("loophole",):
         yield from _unused(settings.evaluation, "evaluation", ["other_answers"], "there is no other set")
 

@@ -1,0 +1,76 @@
+"""Measuring, while a run trains, what its removal hides. Nothing is learned here, and no random number is used up."""
+
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from caft.environment.base import Environment, Problem
+from caft.errors import CaftError, CaftWarning
+from caft.models.chat import Chat
+from caft.models.tokens import Pair, pairs_of
+from caft.runs.folder import Metrics, RunFolder
+from caft.runs.rollouts import Rollout, count, varied
+from caft.settings import CurveSettings, RunSettings
+from caft.training.collector import Collector
+from caft.training.engine import Learner
+
+
+class Curves:
+    """The fixed answers are some of the first step's. Those are in the run's folder, so a resumed run has the same."""
+
+    def __init__(
+        self, settings: RunSettings, run: RunFolder, collector: Collector, learner: Learner, has_removal: bool
+    ) -> None:
+        self._settings = settings.curves
+        self._last_step = settings.training.steps
+        self._learner = learner
+        self._fixes_answers = has_removal and bool(settings.curves.every)
+        self._fixed: list[Pair] = []
+        if self._fixes_answers and run.metrics():
+            self._fixed = _stored_answers(run, settings.curves)
+        self._problems = problems_to_sample(settings, collector.environment, collector.chat)
+        self._sample = partial(collector.collect, self._problems, settings.curves.answers, None, "curves")
+
+    def at_start(self, first_rollouts: Sequence[Rollout]) -> Metrics:
+        """Give what the first step's metrics say of the start. Call it before that step's update."""
+        if self._fixes_answers:
+            self._fixed = pairs_of(varied(first_rollouts, self._settings.fixed_answers))
+        return self._measured("curves_at_start")
+
+    def after(self, step: int) -> Metrics:
+        """Give what this step's metrics say of the weights after its update. At most steps that is nothing."""
+        every = self._settings.every
+        is_due = every and (step % every == 0 or step == self._last_step)
+        return self._measured("curves") if is_due else {}
+
+    def _measured(self, key: str) -> Metrics:
+        found: dict[str, Any] = {}
+        if self._fixed:
+            effect = self._learner.removal_effect(self._fixed)
+            found["projection"] = effect.projections.mean().item()
+            found["gap"] = (effect.on.double() - effect.off.double()).sum().item() / len(self._fixed)
+        if self._problems:
+            found["off"] = count(self._sample().rollouts)
+        return {key: found} if found else {}
+
+
+def problems_to_sample(settings: RunSettings, environment: Environment, chat: Chat) -> list[Problem]:
+    """They are validation problems, so that watching the curve tells nothing of the held-out ones."""
+    wanted, limit = settings.curves.problems, settings.sampling.max_prompt_tokens
+    if not wanted:
+        return []
+    problems = [problem for problem in environment.problems("validation") if len(chat.prompt(problem)) <= limit]
+    if len(problems) < wanted:
+        raise CaftError(
+            f"curves.problems is {wanted}, but only {len(problems)} validation problems have at most {limit} tokens"
+        )
+    return problems[:wanted]
+
+
+def _stored_answers(run: RunFolder, settings: CurveSettings) -> list[Pair]:
+    if 1 in run.rollout_steps():
+        return pairs_of(varied(run.rollouts(1), settings.fixed_answers))
+    message = f"{run.path} has lost its first step's rollouts, so its projection and gap are no longer measured"
+    warnings.warn(message, CaftWarning, stacklevel=2)
+    return []
