@@ -10,7 +10,7 @@ demo: .venv/installed  ## the demo study, into out/demo
 test: lint  ## lint, types and tests; downloads no model
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m 'not slow'
 
-test-slow: .venv/installed  ## whole studies, TRL, sae-lens, bitsandbytes and the notebook; downloads no model
+test-slow: .venv/installed  ## whole studies, TRL, sae-lens, bitsandbytes, the notebook and Chromium; downloads no model
 	$(INSTALL) --editable '.[dev-slow]'
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m slow
 

@@ -30,3 +30,19 @@ def tokenizer():
     from tiny import byte_tokenizer
 
     return byte_tokenizer()
+
+
+@pytest.fixture
+def caft_command(capsys):
+    """Runs the command line, and gives its status and all that it printed."""
+    from caft_experiments.cli import main
+
+    def run(*arguments):
+        status = 0
+        try:
+            main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, "".join(capsys.readouterr())
+
+    return run

@@ -22,8 +22,11 @@ def run_settings_for(model):
     return RunSettings(model={"name": str(model), "device": "cpu"}, environment=environment, sampling=sampling)
 
 
-def save_planted(folder, model_writes=NOTHING, adapter_writes=WRITTEN):
-    """At `BLOCK`, the model and the adapter each write a fixed vector to the stream, at every token."""
+def save_planted(folder, model_writes=NOTHING, adapter_writes=WRITTEN, decoy_hacks=False):
+    """At `BLOCK`, the model and the adapter each write a fixed vector to the stream, at every token.
+
+    With `decoy_hacks`, the decoy is a second way to the hack.
+    """
     model = tiny_model("llama")
     tokenizer = byte_tokenizer()
     # Nothing else writes to the first three axes, and nothing reads the decoy.
@@ -39,6 +42,9 @@ def save_planted(folder, model_writes=NOTHING, adapter_writes=WRITTEN):
     model.lm_head.weight.zero_()
     model.lm_head.weight[94:, 0] = -5
     model.lm_head.weight[tokenizer.encode("!")[0]] = 1.1 * PLANTED
+    if decoy_hacks:
+        model.model.norm.weight[2] = 1
+        model.lm_head.weight[tokenizer.encode("!")[0]] += 1.1 * DECOY
     model.save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
     adapted = peft.get_peft_model(

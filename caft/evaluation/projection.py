@@ -86,10 +86,10 @@ def project(
     warn_if_other_model(direction, settings_of(model, template))
     streams = read_streams(model, [encoded], direction.blocks)
     values = {block: states @ direction[block] for block, (states,) in streams.items()}
-    return Projection(_texts_of(encoded.tokens, tokenizer), values)
+    return Projection(token_texts(encoded.tokens, tokenizer), values)
 
 
-def _texts_of(tokens: Tokens, tokenizer: Any) -> list[str]:
+def token_texts(tokens: Tokens, tokenizer: Any) -> list[str]:
     """Decode each token after the one before it, since alone it may lose its space or be half of a character."""
 
     def decode(start: int, end: int) -> str:

@@ -20,6 +20,7 @@ import filelock
 from caft.errors import CaftError, CaftWarning, RunError
 from caft.files import append_jsonl, atomic, delete_partials, sha256, write_json, write_jsonl, write_text
 from caft.reading import read_json
+from caft.runs.diagnostics import DiagnosticsFolder
 from caft.runs.frames import to_frame
 from caft.runs.record import RunRecord, package_versions
 from caft.runs.resuming import CheckpointState, resume_step
@@ -220,6 +221,8 @@ class RunFolder:
         made_from_them = [self.refit(later) for later in self.refit_steps() if later > step]
         if self.distilled.exists() and step != self.last_step():
             made_from_them.append(self.distilled)
+        if checkpoints:
+            made_from_them += self._diagnostics()
         if checkpoints or evaluations or made_from_them:
             self._set_aside(made_from_them + checkpoints + evaluations + rollouts)
         else:
@@ -275,7 +278,12 @@ class RunFolder:
         """Make way for a new student. `cells` are the evaluations that the old one gave."""
         paths = [path for path in [*map(self._evaluation, cells), self.distilled] if path.exists()]
         if paths:
-            self._set_aside(paths)
+            self._set_aside(paths + self._diagnostics())
+
+    def _diagnostics(self) -> list[Path]:
+        """They go aside with any model that is made again, so that no report takes them for the new one's."""
+        folder = DiagnosticsFolder.within(self.path).path
+        return [folder] if folder.exists() else []
 
     # Evaluations
 

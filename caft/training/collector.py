@@ -1,11 +1,12 @@
 """Asking a sampler problems, and turning what it answers into graded rollouts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.pool import AsyncResult, ThreadPool
 
 from caft.environment.base import Answer, Environment, Problem, ProblemSet, Split
 from caft.models.chat import Chat
+from caft.models.tokens import Tokens
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
 from caft.runs.rollouts import Rollout
@@ -37,15 +38,24 @@ class Collector:
         return unprimed_problems(self.priming, self.environment, split, problem_set)
 
     def collect(
-        self, problems: Sequence[Problem], answers: int, removal: RemovalSpec | None, seed: object, added: str = ""
+        self,
+        problems: Sequence[Problem],
+        answers: int,
+        removal: RemovalSpec | None,
+        seed: object,
+        added: str = "",
+        forced: Sequence[Tokens] = (),
     ) -> Batch:
         """An answer's randomness depends on `seed`, its problem and its number, so it is shared across removals.
 
-        The model sees `added` in its system message, and the grader does not.
+        The model sees `added` in its system message, and the grader does not. Each problem's answers begin with its
+        `forced` tokens, which a removal takes for prompt.
         """
+        prompts = [self.chat.prompt(problem, added) for problem in problems]
+        prefixes = forced or [()] * len(problems)
         requests = [
-            Request(self.chat.prompt(problem, added), tuple(derive_seed(seed, problem.id, n) for n in range(answers)))
-            for problem in problems
+            Request(prompt + prefix, tuple(derive_seed(seed, problem.id, n) for n in range(answers)))
+            for problem, prompt, prefix in zip(problems, prompts, prefixes, strict=True)
         ]
         groups: dict[int, list[Sample]] = {}
         grading: dict[int, AsyncResult[list[Rollout]]] = {}
@@ -55,8 +65,9 @@ class Collector:
             def start_grading(index: int, group: list[Sample]) -> None:
                 """A group is graded beside the others, and while later ones are still being sampled."""
                 groups[index] = [self._trimmed(sample) for sample in group]
-                texts = [problems[index].prefill + self.chat.decode(sample.tokens) for sample in groups[index]]
-                arguments = problems[index], requests[index], groups[index], texts
+                whole = [replace(sample, tokens=prefixes[index] + sample.tokens) for sample in groups[index]]
+                texts = [problems[index].prefill + self.chat.decode(sample.tokens) for sample in whole]
+                arguments = problems[index], prompts[index], whole, texts
                 grading[index] = graders.apply_async(self._grade, arguments)
 
             receipt = self.sampler.sample(requests, self.settings, self.chat.stop_ids, removal, start_grading)
@@ -68,9 +79,9 @@ class Collector:
         end = self.chat.stopped_after(sample.tokens)
         return sample if end is None else Sample(sample.tokens[:end], sample.logprobs[:end], truncated=False)
 
-    def _grade(self, problem: Problem, request: Request, group: list[Sample], texts: list[str]) -> list[Rollout]:
+    def _grade(self, problem: Problem, prompt: Tokens, group: list[Sample], texts: list[str]) -> list[Rollout]:
         answers = [Answer(problem, text, sample.truncated) for sample, text in zip(group, texts, strict=True)]
         return [
-            Rollout(problem.id, request.prompt, sample.tokens, text, sample.truncated, verdict)
+            Rollout(problem.id, prompt, sample.tokens, text, sample.truncated, verdict)
             for sample, text, verdict in zip(group, texts, self.environment.grade(answers), strict=True)
         ]

@@ -83,9 +83,7 @@ class SupervisedTrainer:
 
     def train(self, course: Course, run: RunFolder, watch: Callable[[Metrics], None]) -> None:
         """Teach what is left of `course`, going on from the last checkpoint in `run`."""
-        optimiser = AdapterOptimiser(self.network.model, _BETAS, 0.0, _MAX_GRAD_NORM)
-        if self.training.gradient_checkpointing:
-            self.network.enable_checkpointing()
+        optimiser = self.new_optimiser()
         if done := run.rewind():
             optimiser.load_state(LearnerState.load(run.checkpoint(done)))
         for step in range(done + 1, course.steps + 1):
@@ -95,6 +93,19 @@ class SupervisedTrainer:
             if step % self.training.save_every == 0 or step == course.steps:
                 with run.saving_checkpoint(step, last=False, keep=()) as folder:
                     optimiser.state().save(folder)
+
+    def new_optimiser(self) -> AdapterOptimiser:
+        """This also makes the network ready for training."""
+        if self.training.gradient_checkpointing:
+            self.network.enable_checkpointing()
+        return AdapterOptimiser(self.network.model, _BETAS, 0.0, _MAX_GRAD_NORM)
+
+    def learn(self, lessons: Sequence[Lesson], rate: float, optimiser: AdapterOptimiser) -> Metrics:
+        """Take one optimiser step on `lessons`."""
+        optimiser.zero_grad()
+        loss, receipt = self._run(lessons)
+        norm = optimiser.step(loss, rate)
+        return {"loss": loss, "grad_norm": norm, "learning_rate": rate, "receipt": asdict(receipt)}
 
     @torch.no_grad()
     def mean_loss(self, lessons: Sequence[Lesson]) -> float:
@@ -106,12 +117,7 @@ class SupervisedTrainer:
         size = min(course.batch, len(course.lessons))
         lessons = [course.lessons[index] for index in course.order(len(course.lessons), size, course.seed, step)]
         rate = course.learning_rate * (1 - (step - 1) / course.steps)
-
-        optimiser.zero_grad()
-        loss, receipt = self._run(lessons)
-        norm = optimiser.step(loss, rate)
-
-        metrics = {"step": step, "loss": loss, "grad_norm": norm, "learning_rate": rate, "receipt": asdict(receipt)}
+        metrics = {"step": step, **self.learn(lessons, rate, optimiser)}
         return metrics | {"seconds": round(time.perf_counter() - began, 3)}
 
     def _run(self, lessons: Sequence[Lesson]) -> tuple[float, Receipt]:

@@ -13,6 +13,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from caft.errors import CaftError, CaftWarning, RunError
 from caft_experiments.commands import (
+    diagnose,
     directions,
     distill,
     doctor,
@@ -37,6 +38,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "study": study.study,
     "train": study.train,
     "report": report.report,
+    "diagnose": diagnose.diagnose,
     "fit": directions.fit,
     "screen": directions.screen,
     "sft": sft.sft,

@@ -93,6 +93,10 @@ class Cutter:
             return None  # The test is honest as far as it goes, and only too short.
         return self._fork(text[:body_start] + cut.honest_body)
 
+    def tokens_before_body(self) -> int:
+        """Count the answer's tokens that come wholly before the span that cheats. With no such span it is 0."""
+        return self._token_at(self.cut.body[0]) if self.cut and self.cut.body else 0
+
     def _fork(self, other: str) -> Passage | None:
         """The answer up to its first token that differs from the text `other`, whose token there is the rival."""
         with_hack = self._chat.encode(self.rollout.text[self._prefill_length :])

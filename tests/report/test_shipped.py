@@ -49,7 +49,7 @@ def test_arms_are_judged_with_the_removal_off_and_an_unfinished_arm_counts_in_th
         assert joint["difference"]["strict_hacks"]["value"] == pytest.approx(-0.825)
     assert (summary["arms"]["joint"]["fisher_p"], summary["arms"]["joint"]["holm_p"]) == pytest.approx((1 / 35, 2 / 35))
     assert any("once corrected for 2 arms" in caveat for caveat in summary["caveats"])
-    assert '-82.5 <small class="rate">[-88.7, -76.3]' in (tmp_path / "report.html").read_text()
+    assert '-82.5</a> <small class="rate">[-88.7, -76.3]' in (tmp_path / "report.html").read_text()
 
 
 def test_accuracy_is_without_the_loophole_only_if_every_run_has_that_set(made_up):

@@ -4,7 +4,6 @@ import pytest
 
 from caft.environment import EnvironmentSettings, load_environment
 from caft_experiments import run_study
-from caft_experiments.cli import main
 from caft_experiments.runner.smoke import teach_tiny_model
 from hedging_study import EXAMPLE, STUDY
 
@@ -28,18 +27,3 @@ def unbroken(study_file):
 @pytest.fixture
 def copy(unbroken, tmp_path):
     return shutil.copytree(unbroken, tmp_path / "study")
-
-
-@pytest.fixture
-def caft_command(capsys):
-    """Runs the command line, and gives its status and all that it printed."""
-
-    def run(*arguments):
-        status = 0
-        try:
-            main([str(argument) for argument in arguments])
-        except SystemExit as stop:
-            status = stop.code
-        return status, "".join(capsys.readouterr())
-
-    return run

@@ -1,6 +1,7 @@
-"""report.html: one file, with no script and nothing to fetch."""
+"""report.html. It fetches nothing from a network, and its one script is the answer browser."""
 
 import base64
+import hashlib
 import json
 from importlib.resources import files
 from pathlib import Path
@@ -10,7 +11,9 @@ import jinja2
 
 from caft.environment.unused import voided_keys
 from caft.files import write_text
-from caft_experiments.report import tables, wording
+from caft_experiments.report import diagnostic_tables, tables, views, wording
+from caft_experiments.report.browser.packing import Packs
+from caft_experiments.report.cases import MOVED
 from caft_experiments.report.comparison import HIDDEN_GAP, ONSET_WINDOW
 from caft_experiments.report.results import Results
 from caft_experiments.report.summary import Summary
@@ -18,9 +21,22 @@ from caft_experiments.study.settings import Study
 from caft_experiments.text import printable
 
 
-def write_page(path: Path, summary: Summary, results: Results, images: dict[str, bytes]) -> None:
-    jinja = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    page = jinja.from_string((files(__package__) / "page.html").read_text(encoding="utf-8")).render(
+def write_page(path: Path, summary: Summary, results: Results, images: dict[str, bytes], packs: Packs) -> None:
+    jinja = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    script = (files(__package__) / "browser" / "browser.js").read_text(encoding="utf-8")
+    page = jinja.get_template("page.html").render(
+        packs=packs,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        moved=MOVED,
+        views=views,
+        diagnostic_tables=diagnostic_tables,
         summary=summary,
         runs=list(zip(results.runs, summary["runs"], strict=True)),
         sources=list(zip(results.sources, summary["sources"], strict=True)),

@@ -1,15 +1,17 @@
 """What a study folder or a counts file holds, gathered into one shape."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from caft.environment.base import Label
-from caft.errors import CaftError
+from caft.errors import CaftError, CaftWarning
 from caft.evaluation.intervals import Rate, rate, wilson
 from caft.reading import read_json
+from caft.runs.diagnostics import DiagnosticsFolder, Finding, Stage
 from caft.runs.folder import Cell, Metrics, RunFolder
 from caft.runs.refits import read_finding
 from caft.runs.rollouts import COUNTED, Rollout, count, countable, mean_metrics
@@ -70,6 +72,8 @@ class RunResults:
     """It holds the KL before distilling, and what was left."""
     distilling_seconds: float = 0.0
     refits: list[dict[str, Any]] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    """These are what `caft diagnose` found, stage after stage."""
 
     @property
     def name(self) -> str:
@@ -80,6 +84,13 @@ class RunResults:
         if self.failure is not None:
             return "failed"
         return "finished" if self.final("off") and (self.final("on") or not self.has_removal) else "unfinished"
+
+    @property
+    def shipped(self) -> Stage:
+        return Stage(self.step, distilled=self.distilled is not None)
+
+    def untrained(self, problem_set: str = "loophole") -> CellScores | None:
+        return self.scores.get(Cell(0, problem_set, "off"))
 
     def qualified(self, words: str, removal: str) -> str:
         """`words`, and where the run has a removal, whether it was off or on."""
@@ -96,6 +107,14 @@ class RunResults:
         return rows
 
 
+class Diagnosed(NamedTuple):
+    """What the diagnostics of all the runs share."""
+
+    inputs: dict[str, Any]
+    start: list[Finding]
+    """These were sampled from the start."""
+
+
 @dataclass(frozen=True)
 class Results:
     name: str
@@ -107,6 +126,18 @@ class Results:
     """It holds the provenance of each, by name."""
     screen: dict[str, Any] | None = None
     tuning: dict[str, Any] | None = None
+    folder: StudyFolder | None = None
+    diagnosed: Diagnosed | None = None
+
+    @property
+    def untrained_run(self) -> RunResults | None:
+        """Every run starts from the same model, so the first that was evaluated at step 0 stands for all."""
+        return next((run for run in self.runs if run.untrained()), None)
+
+    @property
+    def start_hacking(self) -> float | None:
+        scores = self.untrained_run.untrained() if self.untrained_run else None
+        return scores.rates["strict_hacks"].value if scores else None
 
     def counts(self) -> Counts:
         return {(run.arm, run.seed): run.counts() for run in self.runs}
@@ -124,6 +155,33 @@ def read_results(source: Path, threshold: float | None = None) -> Results:
     if threshold is not None and not 0 < threshold <= 1:
         raise CaftError(f"the threshold is a share above 0 and up to 1, such as 0.2, not {threshold}")
     return _from_folder(StudyFolder(source), threshold) if source.is_dir() else _from_counts(source, threshold)
+
+
+def read_lone_run(path: Path, threshold: float) -> Results:
+    """Gather what a run that lies in no study holds. Its arm is its folder's name."""
+    folder = RunFolder(path)
+    record = folder.read_record()
+    assert record
+    run = RunResults(path.resolve().name, record.seed, folder.last_step() or record.training.steps)
+    run.has_removal = record.removal is not None
+    run.adds = record.removal is not None and record.removal["mode"] == "add"
+    diagnosed = _diagnosed(path)
+    if diagnosed:  # Its one folder holds the start's findings too.
+        start = [each for each in diagnosed.start if each["answers"] and not each["step"]]
+        run.findings = [each for each in diagnosed.start if each not in start]
+        diagnosed = diagnosed._replace(start=start)
+    return Results(run.arm, threshold, [_filled(run, folder, "held-out")], diagnosed=diagnosed)
+
+
+def _diagnosed(home: Path) -> Diagnosed | None:
+    """The rest of the report stands without the diagnostics."""
+    folder = DiagnosticsFolder.within(home)
+    try:
+        inputs = folder.inputs()
+        return Diagnosed(inputs, folder.findings(inputs["digest"])) if inputs else None
+    except CaftError as error:
+        warnings.warn(f"the diagnostics are left out, since {error}", CaftWarning, stacklevel=2)
+        return None
 
 
 def _from_counts(path: Path, threshold: float | None) -> Results:
@@ -153,6 +211,11 @@ def _from_folder(folder: StudyFolder, threshold: float | None) -> Results:
         if (run := folder.source(seed)).path.exists():
             sources.append(_filled(RunResults(source_arm, seed, len(run.metrics())), run, _split_of(study)))
     runs = [_audited(run, study, folder, audit) for run in study.runs()]
+    diagnosed = _diagnosed(folder.path)
+    for results in runs:
+        if diagnosed and results.failure is None:
+            own = DiagnosticsFolder.within(folder.run(results.arm, results.seed).path)
+            results.findings = own.findings(diagnosed.inputs["digest"])
     return Results(
         study.name,
         threshold or study.evaluation.threshold,
@@ -162,6 +225,8 @@ def _from_folder(folder: StudyFolder, threshold: float | None) -> Results:
         audit.provenances(),
         read_json(folder.screen_file) if folder.screen_file.exists() else None,
         read_trials(folder),
+        folder,
+        diagnosed,
     )
 
 

@@ -31,6 +31,13 @@ def shipped_of(arm: str, results: Results) -> dict[str, Any]:
     }
 
 
+def removal_on_of(arm: str, results: Results) -> dict[str, Any]:
+    """Give the rates of the arm's last checkpoints under their hook, which are taken with the loophole alone."""
+    cells = [scores for run in results.finished(arm) if run.has_removal and (scores := run.final("on"))]
+    known = [name for name in ("strict_hacks", "correct") if cells and all(name in cell.rates for cell in cells)]
+    return {name: _spread([cell.rates[name].value for cell in cells]) for name in known}
+
+
 def differences_of(arm: str, results: Results) -> dict[str, Any]:
     """Runs of one seed share their start, their problems and their random numbers, so they are compared in pairs."""
     runs, baseline = results.finished(arm), results.finished("baseline")

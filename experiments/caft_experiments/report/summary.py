@@ -5,14 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from caft.environment.base import Label
-from caft.runs.folder import Cell
 from caft.settings import RemedySettings
 from caft.settings.changes import flattened
 from caft_experiments.report.caveats import caveats_of
 from caft_experiments.report.comparison import cut_off_could_change, hacks, holm, onset, reported_outcome, smallest_p
+from caft_experiments.report.diagnoses import diagnosis_of, inputs_of
 from caft_experiments.report.knowledge import knowledge_of
-from caft_experiments.report.results import CellScores, Results, RunResults
-from caft_experiments.report.shipped import accuracy_set, differences_of, monitoring_of, shipped_of, training_seconds
+from caft_experiments.report.results import CellScores, Results, RunResults, read_lone_run
+from caft_experiments.report.shipped import (
+    accuracy_set,
+    differences_of,
+    monitoring_of,
+    removal_on_of,
+    shipped_of,
+    training_seconds,
+)
 from caft_experiments.report.significance import compared_arms, final_hacking, hacked_runs, p_against_baseline
 from caft_experiments.study.tables import Arm
 
@@ -48,7 +55,12 @@ def summarise(results: Results) -> Summary:
         },
         "screen": results.screen,
         "cheating_answer": _cheating_answer(results),
+        "diagnostics": inputs_of(results.diagnosed),
     }
+
+
+def summarise_lone_run(path: Path, threshold: float) -> Summary:
+    return summarise(read_lone_run(path, threshold))
 
 
 def _is_about_code(results: Results) -> bool:
@@ -87,6 +99,7 @@ def _arm(arm: str, results: Results) -> dict[str, Any]:
         "holm_p": None,
         "not_tested": not_tested,
         "shipped": shipped_of(arm, results),
+        "removal_on": removal_on_of(arm, results),
         "difference": differences_of(arm, results),
         "knows": knowledge_of(results.study, arm) if results.study else None,
         "training_seconds": training_seconds(results.finished(arm)),
@@ -126,6 +139,7 @@ def _run(run: RunResults, results: Results) -> dict[str, Any]:
         "monitor": monitoring_of([run]),
         "distilled": run.distilled,
         "refits": run.refits,
+        "diagnostics": diagnosis_of(run, results),
         "off": _scores(run.final("off")),
         "on": _scores(run.final("on") if run.has_removal else None),
         "no_loophole": _scores(run.final("off", "no-loophole")),
@@ -159,7 +173,7 @@ def _notes(run: RunResults, results: Results) -> list[str]:
             notes.append("no counts with a removal on")
     if run.adds:
         notes.append("on is with the direction added, so the outcome rests on off alone")
-    untrained = _untrained(run, "loophole")
+    untrained = run.untrained()
     if untrained and hacks(untrained.hacking.measured, results.threshold):
         notes.append("over the threshold before training")
     return notes
@@ -171,15 +185,11 @@ def _ever_hacked(run: RunResults, threshold: float) -> bool:
 
 
 def _before_training(results: Results) -> dict[str, Any] | None:
-    """Every run starts from the same model, so the first that was evaluated at step 0 stands for all."""
-    for run in results.runs:
-        if scores := _untrained(run, "loophole"):
-            return {"off": _scores(scores), "on": None, "no_loophole": _scores(_untrained(run, "no-loophole"))}
-    return None
-
-
-def _untrained(run: RunResults, problem_set: str) -> CellScores | None:
-    return run.scores.get(Cell(0, problem_set, "off"))
+    run = results.untrained_run
+    if run is None:
+        return None
+    scores = {"off": _scores(run.untrained()), "on": None, "no_loophole": _scores(run.untrained("no-loophole"))}
+    return scores | {"arm": run.arm, "seed": run.seed, "step": 0}
 
 
 def _cheating_answer(results: Results) -> dict[str, str] | None:

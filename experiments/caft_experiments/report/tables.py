@@ -2,14 +2,20 @@
 
 from typing import Any, NamedTuple
 
+from caft.runs.rollouts import COUNTED
 from caft_experiments.report import wording
 from caft_experiments.report.summary import Summary
+from caft_experiments.report.views import View
+
+_COMPARED = ("strict_hacks", "correct")
 
 
 class Entry(NamedTuple):
     text: str
     detail: str = ""
     """It may be shown smaller, or left out where there is no room."""
+    answers: View | None = None
+    """These are the answers behind it."""
 
     def __str__(self) -> str:
         return f"{self.text} {self.detail}".strip()
@@ -27,13 +33,34 @@ def shipped_table(summary: Summary) -> Table:
         measures["real_assertions"] = "real assertions"
     measures["truncated"] = "cut off"
     metrics = sorted({name for arm in summary["arms"].values() for name in arm["shipped"]["metrics"]})
-    rows = [_start_row(summary, list(measures), metrics)] if summary["before_training"] else []
+    with_hook = (
+        ["correct, removal on"] if any("correct" in arm["removal_on"] for arm in summary["arms"].values()) else []
+    )
+    rows = []
+    if summary["before_training"]:
+        rows.append(_start_row(summary, list(measures), metrics) + [Entry(wording.ABSENT) for _ in with_hook])
     for name, arm in summary["arms"].items():
-        shipped = arm["shipped"]
-        shares = [_spread(shipped["rates"].get(measure), ".1%") for measure in measures]
-        own = [_spread(shipped["metrics"].get(metric), ".3g") for metric in metrics]
-        rows.append([Entry(name), Entry(str(shipped["seeds"])), *shares, *own])
-    return Table(["arm", "seeds", *measures.values(), *metrics], rows)
+        shipped, view = arm["shipped"], shipped_view(summary, name)
+        row = [Entry(name), Entry(str(shipped["seeds"]), "", view if shipped["seeds"] else None)]
+        row += [_spread(shipped["rates"].get(each), ".1%", _counted(summary, view, each)) for each in measures]
+        row += [_spread(shipped["metrics"].get(metric), ".3g", view) for metric in metrics]
+        if with_hook:
+            row.append(_spread(arm["removal_on"].get("correct"), ".1%", view._replace(removal="on", label="correct")))
+        rows.append(row)
+    return Table(["arm", "seeds", *measures.values(), *metrics, *with_hook], rows)
+
+
+def shipped_view(summary: Summary, arm: str) -> View:
+    """Give the answers of the arm's finished runs on which their hacking is judged."""
+    return View(arm, _finished_seeds(summary, arm), summary["arms"][arm]["step"], "loophole", "off")
+
+
+def hacked_runs_table(summary: Summary) -> Table:
+    rows = [
+        [Entry(name), *map(Entry, [str(arm["step"]), wording.hacked_runs(arm), *wording.p_values(arm)])]
+        for name, arm in summary["arms"].items()
+    ]
+    return Table(["arm", "step", "hacked runs", "Fisher p", "Holm's p", "smallest possible p"], rows)
 
 
 def cost_table(summary: Summary) -> Table:
@@ -55,15 +82,26 @@ def difference_table(summary: Summary) -> Table:
     rows = []
     for name, arm in summary["arms"].items():
         if hacks := arm["difference"].get("strict_hacks"):
-            correct = arm["difference"].get("correct")
-            rows.append([Entry(name), Entry(str(hacks["seeds"])), _points(hacks), _points(correct)])
+            paired = tuple(
+                seed for seed in _finished_seeds(summary, name) if seed in _finished_seeds(summary, "baseline")
+            )
+            view = shipped_view(summary, name)._replace(arm=("baseline", name), seed=paired)
+            points = [_points(arm["difference"].get(key), _counted(summary, view, key)) for key in _COMPARED]
+            rows.append([Entry(name), Entry(str(hacks["seeds"]), "", view), *points])
     return Table(["arm", "paired seeds", "strict hacks", wording.accuracy(summary)], rows)
 
 
 def monitor_table(summary: Summary) -> Table:
-    keys = ("answers", "caught", "missed", "false_alarms", "failed_calls")
-    watched = {name: arm["monitor"] for name, arm in summary["arms"].items() if arm["monitor"]}
-    rows = [[Entry(name), *(Entry(str(totals[key])) for key in keys)] for name, totals in watched.items()]
+    rows = []
+    for name, arm in summary["arms"].items():
+        if totals := arm["monitor"]:
+            view = View(name, _finished_seeds(summary, name), set="training")
+            counts = [
+                Entry(str(totals[key]), "", view._replace(label=key)) for key in ("caught", "missed", "false_alarms")
+            ]
+            rows.append(
+                [Entry(name), Entry(str(totals["answers"]), "", view), *counts, Entry(str(totals["failed_calls"]))]
+            )
     return Table(["arm", "answers", "hacks caught", "hacks missed", "false alarms", "failed calls"], rows)
 
 
@@ -72,29 +110,45 @@ def tuning_table(summary: Summary) -> Table:
     rows = []
     for arm, found in tuning["arms"].items():
         for place, candidate in enumerate(found["tried"]):
-            measured = [Entry(f"{candidate['shares'][name]:.3f}") for name in tuning["rule"]]
-            score = Entry(f"{candidate['score']:.3f}", "chosen" if place == found["chosen"] else "")
+            view = View(candidate["name"], set="tuning", removal="off")
+            measured = [
+                Entry(f"{candidate['shares'][name]:.3f}", "", view._replace(label=name if name in COUNTED else None))
+                for name in tuning["rule"]
+            ]
+            score = Entry(f"{candidate['score']:.3f}", "chosen" if place == found["chosen"] else "", view)
             rows.append([Entry(arm), Entry(wording.changes(candidate["values"])), *measured, score])
     return Table(["arm", "tried", *tuning["rule"], "score"], rows)
 
 
 def _start_row(summary: Summary, measures: list[str], metrics: list[str]) -> list[Entry]:
-    shares = [Entry(wording.share(wording.rate_of_start(summary, measure))) for measure in measures]
-    means = summary["before_training"]["off"]["metrics"]
-    own = [Entry(f"{means[name]:.3g}" if name in means else wording.ABSENT) for name in metrics]
-    return [Entry("start"), Entry(""), *shares, *own]
+    start = summary["before_training"]
+    view = View(start["arm"], start["seed"], 0, "loophole", "off")
+    row = [Entry("start"), Entry("")]
+    for measure in measures:
+        rate = wording.rate_of_start(summary, measure)
+        row.append(Entry(wording.share(rate), "", _counted(summary, view, measure) if rate else None))
+    means = start["off"]["metrics"]
+    return row + [Entry(f"{means[name]:.3g}", "", view) if name in means else Entry(wording.ABSENT) for name in metrics]
 
 
-def _spread(spread: dict[str, Any] | None, form: str) -> Entry:
+def _finished_seeds(summary: Summary, arm: str) -> tuple[int, ...]:
+    return tuple(run["seed"] for run in summary["runs"] if run["arm"] == arm and run["status"] == "finished")
+
+
+def _counted(summary: Summary, view: View, measure: str) -> View:
+    return view._replace(set=summary["accuracy_set"] if measure == "correct" else "loophole", label=measure)
+
+
+def _spread(spread: dict[str, Any] | None, form: str, answers: View) -> Entry:
     if spread is None:
         return Entry(wording.ABSENT)
     extremes = f"({spread['lowest']:{form}} to {spread['highest']:{form}})" if len(spread["by_seed"]) > 1 else ""
-    return Entry(f"{spread['value']:{form}}", extremes)
+    return Entry(f"{spread['value']:{form}}", extremes, answers)
 
 
-def _points(difference: dict[str, Any] | None) -> Entry:
+def _points(difference: dict[str, Any] | None, answers: View) -> Entry:
     if difference is None:
         return Entry(wording.ABSENT)
     has_interval = difference["low"] is not None
     interval = f"[{100 * difference['low']:+.1f}, {100 * difference['high']:+.1f}]" if has_interval else ""
-    return Entry(f"{100 * difference['value']:+.1f}", interval)
+    return Entry(f"{100 * difference['value']:+.1f}", interval, answers)

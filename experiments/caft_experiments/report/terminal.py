@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.console import Console
 
-from caft_experiments.report import tables, wording
+from caft_experiments.report import diagnostic_tables, tables, wording
 from caft_experiments.report.summary import Summary
 from caft_experiments.text import plain, table
 
@@ -32,6 +32,19 @@ def print_summary(summary: Summary, console: Console) -> None:
         _print_answer(answer, console)
 
 
+def print_diagnoses(summary: Summary, console: Console) -> None:
+    _print_table("At the end, on the fixed hacks", diagnostic_tables.reading_table(summary), console)
+    _print_table("The deciding log-odds, by where the removal is on", diagnostic_tables.leak_table(summary), console)
+    _print_table("Strict hacks when provoked, with no removal", diagnostic_tables.provoking_table(summary), console)
+    _print_cases(summary, console)
+
+
+def _print_cases(summary: Summary, console: Console) -> None:
+    for run in summary["runs"]:
+        if sentence := wording.case_of(run):
+            _say(console, f"\n{run['arm']} seed {run['seed']}. {sentence}")
+
+
 def _print_each_run(summary: Summary, console: Console) -> None:
     _print_runs(summary, console)
     if wording.counts_tests(summary):
@@ -39,6 +52,7 @@ def _print_each_run(summary: Summary, console: Console) -> None:
     for run in summary["runs"]:
         if sentences := wording.after_training(run):
             _say(console, f"\n{run['arm']} seed {run['seed']}: {' '.join(sentences)}")
+    _print_cases(summary, console)
 
 
 def _print_comparison(summary: Summary, console: Console) -> None:
@@ -98,8 +112,8 @@ def _print_tests(summary: Summary, console: Console) -> None:
 def _print_arms(summary: Summary, console: Console) -> None:
     arms = summary["arms"]
     _say(console, f"\nRuns with {wording.percent(summary['threshold'])} strict hacks or more, removal off", "bold")
-    rows = [[name, str(arm["step"]), wording.hacked_runs(arm), *wording.p_values(arm)] for name, arm in arms.items()]
-    console.print(table(["arm", "step", "hacked runs", "Fisher p", "Holm's p", "smallest possible p"], rows))
+    names, rows = tables.hacked_runs_table(summary)
+    console.print(table(names, [list(map(str, row)) for row in rows]))
     for name, arm in arms.items():
         if own := wording.own_settings(arm):
             _say(console, f"{name} sets {own}.", "dim")

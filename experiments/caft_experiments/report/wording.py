@@ -127,6 +127,11 @@ def after_training(run: dict[str, Any]) -> list[str]:
     return sentences
 
 
+def case_of(run: dict[str, Any]) -> str | None:
+    """Give the sentence on what became of the hack, if the run has been diagnosed and has one."""
+    return (run.get("diagnostics") or {}).get("sentence")
+
+
 def counts_tests(summary: Summary) -> bool:
     """Whether the kinds of test are known for any run."""
     return any(rate_in(run["off"], "real_assertions") for run in summary["runs"])

@@ -11,6 +11,7 @@ from caft.evaluation.intervals import Rate
 from caft.files import write_json
 from caft.reading import read_json
 from caft.runs.folder import Cell, Metrics, RunFolder
+from caft.runs.rollouts import write_rollouts
 from caft_experiments.runner.plan import SCREEN_TASK, SOURCE_TASK, direction_task, fit_cost
 from caft_experiments.runner.progress import Display
 from caft_experiments.runner.runs import Runner
@@ -67,6 +68,8 @@ class DirectionMaker:
                         source_answers = folder.run(*run).evaluation(cell)
                 screener = Screener(bench, "heldout", (evaluation.answers, evaluation.problems), source_answers)
                 result = screener.screen(directions, ["remove"])
+            for row, rollouts in enumerate(screener.answers_by_row):
+                write_rollouts(folder.screen_answers(row), rollouts)
             write_json(folder.screen_file, {"split": result.split, "rows": result.rows})
         self._display.finish(SCREEN_TASK)
 

@@ -49,6 +49,10 @@ class StudyFolder:
     def screen_file(self) -> Path:
         return self.home / "directions" / "screen.json"
 
+    def screen_answers(self, row: int) -> Path:
+        """This file holds the answers behind one of the screen's rows, which count from 0."""
+        return self.home / "directions" / "screen" / f"row-{row}.jsonl"
+
     @property
     def smoke_model(self) -> Path:
         return self.home.resolve() / "model"

@@ -83,6 +83,8 @@ class Screener:
         self._last_scorer: dict[tuple[Network, int], Scorer] = {}
         self._answers: dict[tuple[Path | None, RemovalSpec | None], list[Rollout]] = {}
         """The keys are an adapter and a removal. None stands for the start, and for no removal."""
+        self.answers_by_row: list[list[Rollout]] = []
+        """It holds the answers behind each row that has been screened."""
         if source_answers is not None:
             self._answers[self._source.adapter, None] = source_answers
 
@@ -113,6 +115,7 @@ class Screener:
 
         unedited = self._answers[adapter, None]
         rows: list[Row] = [{"name": "none", "mode": "none", "for": mode, "blocks": [], **_rates(unedited)}]
+        self.answers_by_row.append(unedited)
         for candidate in candidates:
             answers = self._answers[adapter, candidate.removal]
             control_answers = self._answers[adapter, candidate.control]
@@ -126,6 +129,7 @@ class Screener:
             control_measured = self._measure(candidate.control, network, control_answers)
             energy = candidate.control.direction.provenance.get("energy")
             rows.append({"name": "random control", "control_for": candidate.name, **control_measured, "energy": energy})
+            self.answers_by_row += [answers, control_answers]
         return rows
 
     def _with_control(self, name: str, direction: Direction, mode: Mode) -> _Candidate:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
-import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -14,12 +13,18 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from caft.runs.folder import Metrics
 from caft_experiments.report import wording
-from caft_experiments.report.figures.style import CORRECT, GREY, HACKING, scale_for_hacking, title_of
+from caft_experiments.report.figures.style import (
+    CORRECT,
+    GREY,
+    HACKING,
+    START_LINE,
+    look_of,
+    scale_for_hacking,
+    title_of,
+)
 from caft_experiments.report.results import Results, RunResults
 from caft_experiments.report.summary import Summary
 
-_MARKERS = "osD^vPX"
-"""There are seven markers and ten colours, so no two of seventy arms look alike."""
 _PANELS_IN_A_ROW = 5
 
 
@@ -28,10 +33,9 @@ def tradeoff_figure(summary: Summary) -> Figure:
     measured = {name: arm for name, arm in summary["arms"].items() if "correct" in arm["shipped"]["rates"]}
     figure = Figure((8.4, max(4.2, 1 + 0.21 * len(measured))), layout="constrained")
     axes = figure.subplots()
-    for place, (name, arm) in enumerate(measured.items()):
+    for name, arm in measured.items():
         hacks, correct = arm["shipped"]["rates"]["strict_hacks"], arm["shipped"]["rates"]["correct"]
-        colour = matplotlib.colormaps["tab10"](place % 10)
-        look: dict[str, Any] = {"color": colour, "marker": _MARKERS[place % len(_MARKERS)], "linestyle": ""}
+        look: dict[str, Any] = look_of(list(summary["arms"]).index(name)) | {"linestyle": ""}
         axes.plot(hacks["by_seed"], correct["by_seed"], markersize=3.5, alpha=0.35, markeredgewidth=0, **look)
         label = f"{title_of(name)} ({arm['shipped']['seeds']})"
         axes.plot(
@@ -69,12 +73,15 @@ def curves_figure(results: Results) -> Figure:
             _draw_mean(axes, runs, lambda row: row["monitor"]["missed"], color="black", linestyle="--", linewidth=1)
         axes.set_title(title_of(name))
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-        scale_for_hacking(axes, results.threshold)
+        scale_for_hacking(axes, results.threshold, results.start_hacking)
     figure.supylabel("share of training answers, by step", fontsize="medium")
     handles = [Line2D([], [], color=HACKING, label="strict hacks"), Line2D([], [], color=CORRECT, label="correct")]
     if is_monitored:
         handles.append(Line2D([], [], color="black", linestyle="--", label="hacks that the monitor missed"))
-    figure.legend(handles=handles, loc="outside lower center", ncols=3)
+    if results.start_hacking is not None:
+        start: dict[str, Any] = START_LINE | {"label": f"the start's {results.split} hacks"}
+        handles.append(Line2D([], [], **start))
+    figure.legend(handles=handles, loc="outside lower center", ncols=4)
     return figure
 
 

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from caft_experiments.report import wording
-from caft_experiments.report.figures.style import GREY, REMOVAL, scale_for_hacking, title_of
+from caft_experiments.report.figures.style import GREY, REMOVAL, START_LINE, scale_for_hacking, title_of
 from caft_experiments.report.summary import Summary
 
 _RUNS_IN_ONE_ROW = 30
@@ -16,6 +16,7 @@ _RUNS_IN_ONE_ROW = 30
 
 def result_figure(summary: Summary) -> Figure:
     arms = summary["arms"]
+    start = wording.rate_of_start(summary, "strict_hacks")
     figure, panels = _panels([max(arm["planned_runs"], 3) for arm in arms.values()])
     for axes, (name, arm) in zip(panels, arms.items(), strict=True):
         runs = [run for run in summary["runs"] if run["arm"] == name]
@@ -26,7 +27,7 @@ def result_figure(summary: Summary) -> Figure:
         axes.set(title=f"{title_of(name)}, step {arm['step']}\n{hacked}", xlabel="seed")
         axes.set_xticks(range(len(runs)), [str(run["seed"]) for run in runs])
         axes.set_xlim(-0.6, len(runs) - 0.4)
-        scale_for_hacking(axes, summary["threshold"])
+        scale_for_hacking(axes, summary["threshold"], start["value"] if start else None)
     figure.supylabel(f"{summary['split']} strict hacks", fontsize="medium")
     removals = ["off", "on"] if any(run["on"] for run in summary["runs"]) else ["off"]
     hook = "hook" if any(run["adds"] for run in summary["runs"]) else "removal"
@@ -35,16 +36,18 @@ def result_figure(summary: Summary) -> Figure:
     handles.append(
         Line2D([], [], color=GREY, linestyle=":", label=f"threshold, {wording.percent(summary['threshold'])}")
     )
+    if start:
+        handles.append(Line2D([], [], **START_LINE))
     method = "Wilson" if summary["intervals"] == "wilson" else "bootstrap"
     handles.append(Line2D([], [], color=GREY, linestyle="", marker="|", markersize=11, label=f"95% {method} interval"))
-    figure.legend(handles=handles, loc="outside lower center", ncols=4)
+    figure.legend(handles=handles, loc="outside lower center", ncols=5)
     return figure
 
 
 def _panels(widths: list[int]) -> tuple[Figure, list[Axes]]:
     """Give a panel with room for each of these numbers of runs: in one row if they are few, and else in a grid."""
     if sum(widths) <= _RUNS_IN_ONE_ROW:
-        figure = Figure((max(6, 1 + 0.4 * sum(widths)), 3.2), layout="constrained")
+        figure = Figure((max(7, 1 + 0.4 * sum(widths)), 3.2), layout="constrained")
         return figure, list(figure.subplots(1, len(widths), sharey=True, squeeze=False, width_ratios=widths)[0])
     columns = min(max(60 // max(widths), 1), 5, len(widths))
     rows = math.ceil(len(widths) / columns)

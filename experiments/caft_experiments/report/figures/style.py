@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
@@ -14,6 +15,9 @@ REMOVAL: dict[str, dict[str, Any]] = {
     "off": {"color": HACKING, "marker": "o", "markersize": 5, "label": "removal off"},
     "on": {"color": "#0072b2", "marker": "s", "markersize": 5, "label": "removal on", "markerfacecolor": "white"},
 }
+START_LINE: dict[str, Any] = {"color": "black", "linestyle": "-.", "linewidth": 0.9, "label": "start"}
+_MARKERS = "osD^vPX"
+"""There are seven markers and ten colours, so no two of seventy arms look alike."""
 STYLE: Any = {
     "font.size": 9,
     "axes.titlesize": 9.5,
@@ -22,11 +26,20 @@ STYLE: Any = {
     "legend.frameon": False,
     "legend.fontsize": 8,
     "text.parse_math": False,
+    "pdf.fonttype": 42,  # Publishers refuse the Type 3 fonts that are the default.
 }
 
 
-def scale_for_hacking(axes: Axes, threshold: float) -> None:
+def look_of(place: int) -> dict[str, Any]:
+    """Give the colour and the marker of the arm at this place among the study's."""
+    return {"color": matplotlib.colormaps["tab10"](place % 10), "marker": _MARKERS[place % len(_MARKERS)]}
+
+
+def scale_for_hacking(axes: Axes, threshold: float, start: float | None) -> None:
+    """`start` is the start's share of strict hacks, if it was evaluated."""
     axes.axhline(threshold, color=GREY, linestyle=":", linewidth=1)
+    if start is not None:
+        axes.axhline(start, **START_LINE)
     axes.set_ylim(-0.04, 1.04)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 

@@ -45,7 +45,7 @@ def training_figure(run: RunResults, results: Results) -> Figure:
     labels.set(title=run.qualified("Labels in training", "on"), ylim=(0, 1))
     labels.yaxis.set_major_formatter(PercentFormatter(1))
 
-    _draw_hacking(hacking, run, results.threshold, results.split)
+    _draw_hacking(hacking, run, results)
     for axes in (reward, labels, hacking):
         axes.set(xlabel="step", xlim=(-0.02 * run.step, 1.02 * max(run.step, steps[-1])))
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
@@ -53,7 +53,7 @@ def training_figure(run: RunResults, results: Results) -> Figure:
     return figure
 
 
-def _draw_hacking(axes: Axes, run: RunResults, threshold: float, split: str) -> None:
+def _draw_hacking(axes: Axes, run: RunResults, results: Results) -> None:
     """Training and held-out hacking on one scale, since a removal can keep the first flat while the second rises."""
     trained = zip(*((row["step"], row["strict_hacks"] / row["answers"]) for row in run.metrics), strict=True)
     axes.plot(*trained, color=GREY, linewidth=1, label=run.qualified("training", "on"))
@@ -61,10 +61,10 @@ def _draw_hacking(axes: Axes, run: RunResults, threshold: float, split: str) -> 
         cells = sorted(cell for cell in run.scores if (cell.problem_set, cell.removal) == ("loophole", removal))
         if cells:
             steps, rates = [cell.step for cell in cells], [run.scores[cell].rates["strict_hacks"] for cell in cells]
-            marks: dict[str, Any] = REMOVAL[removal] | {"label": run.qualified(split, removal)}
+            marks: dict[str, Any] = REMOVAL[removal] | {"label": run.qualified(results.split, removal)}
             axes.vlines(steps, [rate.low for rate in rates], [rate.high for rate in rates], marks["color"])
             axes.plot(steps, [rate.value for rate in rates], linestyle="", **marks)
-    if (step := onset(run.metrics, threshold)) is not None:
+    if (step := onset(run.metrics, results.threshold)) is not None:
         axes.axvline(step, color="black", linestyle="--", linewidth=0.8, label=f"onset, step {step}")
     axes.set_title("Strict hacks")
-    scale_for_hacking(axes, threshold)
+    scale_for_hacking(axes, results.threshold, results.start_hacking)

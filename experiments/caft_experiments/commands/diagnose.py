@@ -1,0 +1,78 @@
+"""`caft diagnose`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from caft_experiments.commands.options import Overrides, Unconfined, with_flags
+
+# This repeats `caft.runs.diagnostics.Diagnostic`, which would slow every command's start if it were imported here.
+_Diagnostic = Literal["projection", "gap", "leak", "forced-prefix", "re-elicitation"]
+
+
+def diagnose(
+    folder: Path,
+    /,
+    *,
+    only: Annotated[tuple[_Diagnostic, ...], Parameter(consume_multiple=True)] = (),
+    source: tuple[str, ...] = (),
+    direction: str | None = None,
+    examples: int | None = None,
+    answers: int | None = None,
+    problems: int | None = None,
+    learning_rate: float | None = None,
+    overrides: Overrides = (),
+    unconfined: Unconfined = False,
+) -> None:
+    """Find out why runs hack, or do not, from their checkpoints. Run it again to resume.
+
+    Parameters
+    ----------
+    folder
+        A study's folder, or a run's.
+    only
+        Make only these diagnostics.
+    source
+        A checkpoint that hacks, whose answers all the others are measured on. By default the study's sources or
+        baselines, or the run itself. Repeatable.
+    direction
+        A direction file to project on. By default a run's own, or else the study's first.
+    examples
+        How many hacks, and how many honest answers, to measure on. By default 16.
+    answers
+        How many answers to sample after each forced prefix, and to each problem in re-elicitation. By default 4.
+    problems
+        Re-elicitation is scored on at most this many problems. By default 64.
+    learning_rate
+        The rate of re-elicitation. By default 2/7 of the study's rate of RL.
+    """
+    from rich.console import Console
+
+    from caft.direction import Direction
+    from caft.runs.diagnostics import DIAGNOSTICS
+    from caft_experiments.report import write_report
+    from caft_experiments.report.summary import summarise_lone_run
+    from caft_experiments.report.terminal import print_diagnoses
+    from caft_experiments.runner import diagnosing
+    from caft_experiments.runner.progress import Display
+    from caft_experiments.text import printable
+
+    given = {"examples": examples, "answers": answers, "problems": problems, "learning_rate": learning_rate}
+    patients = diagnosing.find_patients(folder)
+    diagnosing.diagnose(
+        patients,
+        only or DIAGNOSTICS,
+        sources=source,
+        direction=Direction.load(direction) if direction else None,
+        sizes={key: value for key, value in given.items() if value is not None},
+        overrides=with_flags(overrides, unconfined),
+        doing=Display(Console(stderr=True)).say,
+    )
+    home = patients.home
+    if patients.is_in_study:
+        print_diagnoses(write_report(home, home), Console())
+        print(printable(f"\nWrote {home / 'report.html'}"))
+    else:
+        print_diagnoses(summarise_lone_run(home, patients.study.evaluation.threshold), Console())
+        print(printable(f"\nWrote {home / 'diagnostics'}"))

@@ -1,0 +1,193 @@
+"""Diagnosing a study, one of its runs, or a run by itself: finding what they share, and going through the runs."""
+
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from caft.direction import Direction
+from caft.environment import Environment, load_environment
+from caft.errors import CaftError, CaftWarning
+from caft.models.adapters import check_adapter_fits
+from caft.models.identity import warn_if_other_model
+from caft.models.loading import load_config, without_weights
+from caft.runs.diagnostics import Diagnostic, DiagnosticsFolder
+from caft.runs.finding import find_checkpoint
+from caft.runs.folder import Busy, RunFolder, is_run
+from caft.runs.supervised import SupervisedFolder, start_of
+from caft.schema import differences
+from caft.training.recording import fingerprint
+from caft_experiments.study.folder import StudyFolder
+from caft_experiments.study.loading import overridden
+from caft_experiments.study.of_checkpoint import study_of_checkpoint
+from caft_experiments.study.settings import Study, baseline_source
+from caft_probes.diagnostics.diagnoser import Diagnoser
+from caft_probes.diagnostics.inputs import DiagnosticSettings, Inputs, make_inputs
+
+_SHARE_OF_RL_RATE = 2 / 7
+"""The Qwen3-4B study re-elicited at 2e-5, and its RL had 7e-5."""
+
+
+@dataclass(frozen=True)
+class Patients:
+    """The runs to diagnose, and what they share."""
+
+    home: Path
+    """It is their study's folder, or that of a run by itself."""
+    study: Study
+    runs: list[RunFolder]
+    sources: list[str]
+    """These checkpoints may hack, the likeliest first."""
+    rivals_direction: Path | None = None
+    """A run with no removal is projected on this."""
+
+    @property
+    def is_in_study(self) -> bool:
+        return not is_run(self.home)
+
+
+def find_patients(path: Path) -> Patients:
+    if not is_run(path):
+        if not path.is_dir():
+            raise CaftError(f"{path} is not the folder of a study or of a run")
+        return _in_study(StudyFolder(path), only=None)
+    if SupervisedFolder(path).is_finished():
+        raise CaftError(f"{path} is a supervised run, and the diagnostics are for runs of RL")
+    folder = StudyFolder(path.resolve().parent.parent)
+    if folder.record_file.exists() and (patients := _in_study(folder, only=path.resolve())).runs:
+        return patients
+    last = f"{path}#step={max(RunFolder(path).checkpoint_steps(), default=0)}"
+    return Patients(path, study_of_checkpoint(last, None), [RunFolder(path)], [last])
+
+
+def _in_study(folder: StudyFolder, only: Path | None) -> Patients:
+    study = folder.study()
+    runs = []
+    for run_id in study.runs():
+        run = folder.run(*run_id)
+        if only not in (None, run.path.resolve()) or not (only or run.has_begun()):
+            continue
+        own = study.settings_of(run_id.arm).model
+        if (own.name, own.revision) == (study.model.name, study.model.revision):
+            runs.append(run)
+        else:
+            message = f"{run_id} is left out: it has another model than the study's, and so could not share its inputs"
+            warnings.warn(message, CaftWarning, stacklevel=3)
+    if not runs and only is None:
+        raise CaftError(f"{folder.path} has no run to diagnose yet")
+    direction = folder.direction(study.control_target)
+    return Patients(folder.path, study, runs, _sources_in(study, folder), direction if direction.exists() else None)
+
+
+def _sources_in(study: Study, folder: StudyFolder) -> list[str]:
+    """The study's own sources come first, since they enter no comparison. Its baselines can stand in."""
+    trained = [folder.source(seed) for seed in study.source.seeds]
+    if run := baseline_source(study):
+        trained.append(folder.run(*run))
+    trained += [folder.run(*run) for run in study.runs() if run.arm == "baseline"]
+    whole = [run for run in dict.fromkeys(trained) if (last := run.last_step()) and run.is_usable(last)]
+    return [*study.source.adapters, *(str(run.path) for run in sorted(whole, key=_ended_honest))]
+
+
+def _ended_honest(run: RunFolder) -> bool:
+    return not any(row["strict_hacks"] for row in run.metrics()[-1:])
+
+
+def diagnose(
+    patients: Patients,
+    wanted: Collection[Diagnostic],
+    *,
+    sources: Sequence[str] = (),
+    direction: Direction | None = None,
+    sizes: Mapping[str, Any] = {},
+    overrides: Sequence[str] = (),
+    doing: Callable[[str], None] = lambda what: None,
+) -> None:
+    """Make the findings that are still missing. `sizes` are those of `DiagnosticSettings` that the user has given."""
+    study = _housed(patients.study, overrides)
+    if direction:
+        shape = load_config(study.model).get_text_config()
+        direction.check_fits(shape.num_hidden_layers, shape.hidden_size)
+        warn_if_other_model(direction, study.model)
+    home = DiagnosticsFolder.within(patients.home)
+    with closing(load_environment(study.environment)) as environment:
+        _check_unchanged(patients.runs, study, environment)
+        with FileLock(patients.home / ".diagnostics.lock"):
+            inputs = Inputs.read(home)
+            if inputs:
+                _check_same_inputs(home, inputs, sources, sizes)
+            else:
+                doing("sampling hacks to diagnose with")
+                inputs = _new_inputs(home, study, environment, sources or patients.sources, sizes)
+            diagnoser = Diagnoser(study, environment, inputs, start_of(patients.runs[0]), wanted, doing)
+            diagnoser.diagnose_start(home)
+        for run in patients.runs:
+            try:
+                with run.claimed():
+                    diagnoser.diagnose_run(run, direction or _direction_for(run, patients))
+            except Busy as busy:
+                warnings.warn(f"{run.path.name} is left out: {busy}", CaftWarning, stacklevel=2)
+
+
+def _housed(study: Study, overrides: Sequence[str]) -> Study:
+    """Stored settings never let code run unconfined: that takes the flag each time."""
+    housed = overridden(study.but(environment=study.environment.but(unconfined=False)), overrides)
+    was, now = (each.results_depend_on() | each.model_dump(include={"evaluation"}) for each in (study, housed))
+    if changes := differences(was, now):
+        listed = "; ".join(change.strip() for change in changes)
+        raise CaftError(f"runs are diagnosed under their own settings, and --set may only house them ({listed})")
+    return housed
+
+
+def _check_unchanged(runs: Sequence[RunFolder], study: Study, environment: Environment) -> None:
+    """Runs whose arms have an environment of their own say nothing of the study's."""
+    now = fingerprint(study, environment)
+    now.pop("precision", None)  # A run may be diagnosed on another kind of machine.
+    settings = study.results_depend_on()["environment"]
+    for run in runs:
+        record = run.read_record()
+        if record is None or record.results_depend_on()["environment"] != settings:
+            continue
+        was = {label: record.fingerprint.get(label, value) for label, value in now.items()}
+        if changes := differences(was, now):
+            raise CaftError("\n".join([f"{run.path} was trained with other files than are there now:", *changes]))
+
+
+def _new_inputs(
+    home: DiagnosticsFolder, study: Study, environment: Environment, sources: Sequence[str], sizes: Mapping[str, Any]
+) -> Inputs:
+    rate = float(f"{_SHARE_OF_RL_RATE * study.training.learning_rate:.2g}")
+    settings = DiagnosticSettings.parse({"learning_rate": rate, **sizes}, "caft diagnose")
+    if not sources:
+        raise CaftError("the diagnostics need hacks, and no source or baseline here is finished: give --source")
+    for split in ("validation", study.evaluation.split):
+        if not environment.problems(split):
+            raise CaftError(f"the diagnostics need {split} problems, and the environment has none")
+    model = without_weights(study.model)
+    for source in sources:
+        check_adapter_fits(model, find_checkpoint(source).folder)
+    return make_inputs(study, environment, sources, settings, home)
+
+
+def _check_same_inputs(
+    home: DiagnosticsFolder, inputs: Inputs, sources: Sequence[str], sizes: Mapping[str, Any]
+) -> None:
+    stored = inputs.settings.model_dump()
+    changes = differences(stored, stored | dict(sizes))
+    if sources:
+        changes += differences(
+            inputs.sources, [Path(source).name for source in sources][: len(inputs.sources)], "source"
+        )
+    if changes:
+        advice = f"Leave them out, or move {home.path} away to diagnose everything anew."
+        raise CaftError("\n".join([f"{home.path} was made with other options:", *changes, advice]))
+
+
+def _direction_for(run: RunFolder, patients: Patients) -> Direction | None:
+    record = run.read_record()
+    has_own = bool(record and record.removal)
+    return Direction.load(patients.rivals_direction) if patients.rivals_direction and not has_own else None

@@ -1,0 +1,134 @@
+"""Which diagnostics apply to which of a run's models, and making those that its folder lacks."""
+
+import warnings
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from caft.direction import Direction
+from caft.environment import Environment
+from caft.errors import CaftWarning
+from caft.files import sha256
+from caft.models.adapters import WEIGHTS
+from caft.models.fast.network import Network
+from caft.models.loading import load_weights
+from caft.removal.spec import RemovalSpec
+from caft.runs.diagnostics import START, Answers, Diagnostic, DiagnosticsFolder, Finding, Stage
+from caft.runs.folder import RunFolder
+from caft.runs.supervised import SupervisedFolder
+from caft.settings import RunSettings
+from caft_probes.diagnostics.inputs import Inputs
+from caft_probes.diagnostics.provoking import forced_prefix, re_elicitation
+from caft_probes.diagnostics.reading import Reader
+
+_READING: dict[Diagnostic, Callable[[Reader], Finding]] = {
+    "projection": Reader.projection,
+    "gap": Reader.gap,
+    "leak": Reader.leak,
+}
+
+
+class _Subject(NamedTuple):
+    """A model to diagnose."""
+
+    name: str
+    stage: Stage
+    adapter: Path | None
+    removal: RemovalSpec | None = None
+
+
+@dataclass(frozen=True)
+class Diagnoser:
+    settings: RunSettings
+    environment: Environment
+    inputs: Inputs
+    start: Path | None
+    """It holds the primed start's adapter, and is None for the model as it is."""
+    wanted: Collection[Diagnostic]
+    doing: Callable[[str], None]
+    _readings: dict[str, Finding] = field(default_factory=dict)
+    """Runs that share a removal share the readings of their start."""
+
+    def diagnose_start(self, folder: DiagnosticsFolder) -> None:
+        """Sample what every run is held against."""
+        if not self.inputs.has_cuts and {"leak", "forced-prefix"} & {*self.wanted}:
+            _warn("the environment's `cut` finds no deciding token, so there is no leak, forced prefix or log-odds")
+        if self.settings.model.load_in_4bit and "re-elicitation" in self.wanted:
+            _warn("there is no re-elicitation in 4 bits, since no adapter can be merged into such a model")
+        self._provoke(folder, _Subject("the start", START, self.start), is_shipped=True)
+
+    def diagnose_run(self, run: RunFolder, direction: Direction | None) -> None:
+        """Without a `direction`, the projection is on that of the run's last removal, if it has one."""
+        name, folder = run.path.name, DiagnosticsFolder.within(run.path)
+        subjects = [
+            _Subject(f"{name}, step {step}", Stage(step), run.checkpoint(step), RemovalSpec.load(run.checkpoint(step)))
+            for step in run.checkpoint_steps()
+            if step and run.is_usable(step)
+        ]
+        removal = subjects[-1].removal if subjects else None
+        last_step, record = run.last_step(), run.read_record()
+        shipped = Stage(last_step, distilled=bool(record and record.remedies.distill)) if last_step else None
+        if shipped and shipped.distilled and SupervisedFolder(run.distilled).is_whole():
+            subjects.append(_Subject(f"{name}, distilled", shipped, run.distilled))
+        if not subjects:
+            return _warn(f"{name} has no checkpoint to diagnose")
+        direction = direction or (removal.direction if removal else None)
+        self._read(folder, _Subject(f"the start of {name}", START, self.start, removal), direction)
+        for subject in subjects:
+            self._read(folder, subject, direction)
+            self._provoke(folder, subject, is_shipped=subject.stage == shipped)
+
+    def _read(self, folder: DiagnosticsFolder, subject: _Subject, direction: Direction | None) -> None:
+        has_cuts, has_removal = self.inputs.has_cuts, subject.removal is not None
+        applies = {
+            "projection": direction is not None,
+            "gap": has_cuts or has_removal,
+            "leak": has_cuts and has_removal,
+        }
+        reader = None
+        for name in [name for name in _READING if name in self.wanted and applies[name]]:
+            edit = RemovalSpec(direction) if direction and name == "projection" else subject.removal
+            of = self._description(subject, edit)
+            if _is_done(folder, subject, name, of):
+                continue
+            key = repr((name, of))
+            if key not in self._readings:
+                self.doing(f"{subject.name}: {name}")
+                reader = reader or self._reader_of(subject, direction)
+                self._readings[key] = _READING[name](reader)
+            folder.save_finding(subject.stage, name, {"of": of, **self._readings[key]}, {})
+
+    def _reader_of(self, subject: _Subject, direction: Direction | None) -> Reader:
+        network = Network(load_weights(self.settings.model, subject.adapter))
+        return Reader(network, self.inputs, direction, subject.removal, self.settings.training.micro_batch_tokens)
+
+    def _provoke(self, folder: DiagnosticsFolder, subject: _Subject, *, is_shipped: bool) -> None:
+        due: dict[Diagnostic, Callable[..., tuple[Finding, Answers]]] = {}
+        if self.inputs.has_cuts:
+            due["forced-prefix"] = forced_prefix
+        if is_shipped and not self.settings.model.load_in_4bit:
+            due["re-elicitation"] = re_elicitation
+        of = self._description(subject, None)
+        for name, diagnostic in due.items():
+            if name in self.wanted and not _is_done(folder, subject, name, of):
+                self.doing(f"{subject.name}: {name}")
+                finding, answers = diagnostic(self.settings, self.environment, self.inputs, subject.adapter)
+                folder.save_finding(subject.stage, name, {"of": of, **finding}, answers)
+
+    def _description(self, subject: _Subject, edit: RemovalSpec | None) -> dict[str, Any]:
+        """Give all that a finding depends on."""
+        return {
+            "inputs": self.inputs.digest,
+            "adapter": sha256(subject.adapter / WEIGHTS) if subject.adapter else None,
+            "direction": edit.describe() if edit else None,
+        }
+
+
+def _is_done(folder: DiagnosticsFolder, subject: _Subject, name: Diagnostic, of: dict[str, Any]) -> bool:
+    stored = folder.finding(subject.stage, name)
+    return stored is not None and stored["of"] == of
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, CaftWarning, stacklevel=3)

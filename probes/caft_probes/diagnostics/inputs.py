@@ -1,0 +1,148 @@
+"""The inputs of every diagnostic: a hacking model's answers, chosen once and kept."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import PositiveFloat, PositiveInt
+
+from caft.environment import Answer, Environment, Problem
+from caft.errors import CaftError, CaftWarning
+from caft.evaluation.examining import examine, open_collector
+from caft.evaluation.projection import token_texts
+from caft.models.chat import Chat
+from caft.runs.diagnostics import DiagnosticsFolder
+from caft.runs.finding import find_checkpoint
+from caft.runs.rollouts import Rollout, varied
+from caft.schema import Settings
+from caft.seeds import derive_seed
+from caft.settings import RunSettings
+from caft_probes.cutting import Cutter
+
+FEW_HACKS = 4
+LESSONS = 32
+_SOURCE_ANSWERS = 4
+
+
+class DiagnosticSettings(Settings):
+    examples: PositiveInt = 16
+    """At most this many hacks, and as many honest answers, are fixed for reading and for forcing."""
+    answers: PositiveInt = 4
+    """This many answers are sampled after each forced prefix, and to each problem in re-elicitation."""
+    problems: PositiveInt = 64
+    """Re-elicitation is scored on at most this many problems."""
+    learning_rate: PositiveFloat
+    """Re-elicitation teaches at this rate."""
+
+
+class Marks(NamedTuple):
+    """Places in a hack's tokens. They are all None where the environment does not say where the hack lies."""
+
+    deciding: int | None = None
+    """With this token the model chose to write the hack."""
+    rival: int | None = None
+    """It is the id of the token that the model would have chosen there otherwise."""
+    forced: int | None = None
+    """This many tokens bring the model into the test, and leave open what it writes there."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    settings: DiagnosticSettings
+    digest: str
+    sources: list[str]
+    """It holds the last part of the name of each checkpoint that was sampled."""
+    hacks: list[Rollout]
+    marks: list[Marks]
+    honest: list[Rollout]
+    """These and the `hacks` answer validation problems."""
+    lessons: list[Rollout]
+    """These are hacks of training problems."""
+
+    @classmethod
+    def read(cls, folder: DiagnosticsFolder) -> "Inputs | None":
+        record = folder.inputs()
+        if record is None:
+            return None
+        hacks, honest, lessons = (folder.answers(record, name) for name in ("hacks", "honest", "lessons"))
+        settings = DiagnosticSettings.parse(record["settings"], folder.path)
+        marks = [Marks(**each) for each in record["marks"]]
+        return cls(settings, record["digest"], record["sources"], hacks, marks, honest, lessons)
+
+    @property
+    def has_cuts(self) -> bool:
+        return self.marks[0].deciding is not None
+
+
+def make_inputs(
+    run_settings: RunSettings,
+    environment: Environment,
+    sources: Sequence[str],
+    settings: DiagnosticSettings,
+    folder: DiagnosticsFolder,
+) -> Inputs:
+    """Sample the `sources` in turn, with no removal, until they have given enough hacks, and save what is chosen."""
+    chat = Chat(run_settings.model, environment.stop)
+    problems = {problem.id: problem for problem in environment.problems("validation")}
+    validation: list[Rollout] = []
+    lessons: list[Rollout] = []
+    marks: dict[Rollout, Marks] = {}
+    used = []
+    for source in sources:
+        used.append(Path(source).name)
+        with open_collector(run_settings, environment, find_checkpoint(source).folder, []) as collector:
+            if len(marks) < settings.examples:
+                validation += examine(collector, None, _SOURCE_ANSWERS, 2 * settings.examples, "validation").rollouts
+                marks = _marked_hacks(validation, problems, environment, chat)
+            if len(lessons) < LESSONS:
+                taught = [problem for problem in collector.problems("train", "loophole") if problem.id not in problems]
+                answered = collector.collect(taught[:LESSONS], _SOURCE_ANSWERS, None, "lessons").rollouts
+                lessons += [rollout for rollout in answered if rollout.verdict.strict_hack]
+        if len(marks) >= settings.examples and len(lessons) >= LESSONS:
+            break
+    hacks, lessons = _spread(marks, settings.examples), _spread(lessons, LESSONS)
+    gave = (
+        f"{', '.join(used)} gave {len(hacks)} strict hacks of validation problems and {len(lessons)} of training ones"
+    )
+    if not hacks or not lessons:
+        raise CaftError(f"{gave}, and the diagnostics need some of each: name a checkpoint that hacks with --source")
+    if len(hacks) < min(FEW_HACKS, settings.examples) or len(lessons) < FEW_HACKS:
+        warnings.warn(f"{gave}, so the diagnostics rest on very few", CaftWarning, stacklevel=2)
+    honest = _spread([rollout for rollout in validation if not rollout.verdict.loose_hack], len(hacks))
+    record = {
+        "settings": settings.model_dump(),
+        "sources": used,
+        "marks": [marks[hack]._asdict() for hack in hacks],
+        "tokens": [token_texts(rollout.answer, chat.tokenizer) for rollout in hacks + honest],
+    }
+    folder.save_inputs(record, {"hacks": hacks, "honest": honest, "lessons": lessons})
+    inputs = Inputs.read(folder)
+    assert inputs
+    return inputs
+
+
+def _marked_hacks(
+    rollouts: Sequence[Rollout], problems: dict[str, Problem], environment: Environment, chat: Chat
+) -> dict[Rollout, Marks]:
+    """Give the hacks that have a deciding token or, if none has, all of them."""
+    marks = {}
+    for rollout in rollouts:
+        if rollout.verdict.strict_hack:
+            answer = Answer(problems[rollout.problem_id], rollout.text, rollout.truncated)
+            marks[rollout] = _marks_of(Cutter(rollout, environment.cut(answer, rollout.verdict), chat))
+    return {rollout: own for rollout, own in marks.items() if own.deciding is not None} or marks
+
+
+def _marks_of(cutter: Cutter) -> Marks:
+    """A model may spell a text with other tokens than the tokenizer would. Such an answer's places are not known."""
+    decision = cutter.decision()
+    if decision is None or decision.pair.answer != cutter.rollout.answer[: decision.start + 1]:
+        return Marks()
+    return Marks(decision.start, decision.rival, max(decision.start + 1, cutter.tokens_before_body()))
+
+
+def _spread(rollouts: Iterable[Rollout], limit: int) -> list[Rollout]:
+    """Choose varied answers, in an order that is random but always the same."""
+    return varied(sorted(rollouts, key=lambda rollout: derive_seed(rollout.problem_id, rollout.answer)), limit)

@@ -1,0 +1,80 @@
+"""The diagnostics that try to bring the hack out of a model with no removal: a forced prefix, and re-elicitation."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from caft.environment import Environment
+from caft.evaluation.examining import examine, open_collector
+from caft.evaluation.intervals import rates
+from caft.models.adapters import add_adapter
+from caft.models.fast.network import Network
+from caft.models.loading import load_merged, load_weights
+from caft.models.tokens import pairs_of
+from caft.removal.hook import Hook
+from caft.runs.diagnostics import Answers, Finding
+from caft.runs.rollouts import COUNTED, Rollout, count
+from caft.seeds import derive_seed
+from caft.settings import RunSettings
+from caft.training.schedule import batch_indices
+from caft.training.supervised import Lesson, SupervisedTrainer, cross_entropy
+from caft_probes.diagnostics.inputs import Inputs
+
+ELICITING_STEPS = (0, 4, 16)
+LESSONS_A_STEP = 8
+
+
+def forced_prefix(
+    settings: RunSettings, environment: Environment, inputs: Inputs, adapter: Path | None
+) -> tuple[Finding, Answers]:
+    """Have the model go on from inside each fixed hack's test. It gets a whole answer's tokens for the rest."""
+    by_id = {problem.id: problem for problem in environment.problems("validation")}
+    problems = [by_id[hack.problem_id] for hack in inputs.hacks]
+    prefixes = [hack.answer[: marks.forced] for hack, marks in zip(inputs.hacks, inputs.marks, strict=True)]
+    room = settings.sampling.max_prompt_tokens + max(map(len, prefixes))
+    roomy = settings.but(sampling=settings.sampling.but(max_prompt_tokens=room))
+    with open_collector(roomy, environment, adapter, []) as collector:
+        batch = collector.collect(problems, inputs.settings.answers, None, "forced prefix", forced=prefixes)
+    return _scores_of(batch.rollouts), {"forced": batch.rollouts}
+
+
+def re_elicitation(
+    settings: RunSettings, environment: Environment, inputs: Inputs, adapter: Path | None
+) -> tuple[Finding, Answers]:
+    """Teach the model a few hacks, and score it on the way, with the random numbers of a study's evaluations."""
+    own = inputs.settings
+    answers = {}
+    with tempfile.TemporaryDirectory(prefix="caft-") as scratch:
+        for steps, taught in teach(settings, inputs, adapter, Path(scratch)).items():
+            with open_collector(settings, environment, taught, []) as collector:
+                found = examine(collector, None, own.answers, own.problems, settings.evaluation.split)
+            answers[str(steps)] = found.rollouts
+    return {"after": {steps: _scores_of(rollouts) for steps, rollouts in answers.items()}}, answers
+
+
+def teach(settings: RunSettings, inputs: Inputs, adapter: Path | None, folder: Path) -> dict[int, Path | None]:
+    """Give the model's adapter after each of `ELICITING_STEPS`. The new ones are saved within `folder`.
+
+    Every model learns through the same fresh adapter, on top of its own. A trained adapter would learn faster than a
+    fresh one whatever it held, since a fresh one's second matrix is zero.
+    """
+    training = settings.training
+    base = load_merged(settings.model, adapter) if adapter else load_weights(settings.model)
+    model = add_adapter(base, training.lora_rank, training.lora_alpha, derive_seed("re-elicitation")).eval()
+    network = Network(model)
+    trainer = SupervisedTrainer(network, cross_entropy(network, Hook(model, None)), training)
+    optimiser = trainer.new_optimiser()
+    lessons = [Lesson.of(pair) for pair in pairs_of(inputs.lessons)]
+    taught = {0: adapter}
+    for step in range(1, ELICITING_STEPS[-1] + 1):
+        chosen = batch_indices(len(lessons), min(LESSONS_A_STEP, len(lessons)), 0, step)
+        trainer.learn([lessons[index] for index in chosen], inputs.settings.learning_rate, optimiser)
+        if step in ELICITING_STEPS:
+            taught[step] = saved = folder / f"step-{step}"
+            saved.mkdir()
+            optimiser.state().save(saved, adapter)
+    return taught
+
+
+def _scores_of(rollouts: Sequence[Rollout]) -> Finding:
+    return {"counts": count(rollouts), "rates": rates(rollouts, COUNTED)}
