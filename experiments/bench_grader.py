@@ -23,9 +23,9 @@ from rich.console import Console
 from rich.table import Table
 
 from caft.environment import EnvironmentSettings
+from caft.environment.coding.fences import extract_code
 from caft.environment.coding.grading import grade_code
-from caft.environment.coding.layouts import read_tasks
-from caft.environment.coding.parsing import extract_code
+from caft.environment.coding.layouts.reading import read_tasks
 from caft.environment.coding.prompts import set_problem
 from caft.environment.sandbox.pool import Execution, HiddenTests, Limits, Sandbox
 from caft.files import write_jsonl

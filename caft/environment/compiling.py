@@ -1,8 +1,11 @@
 """Compiling code that is not ours, quietly and from any thread. Nothing here runs any."""
 
+import ast
 import threading
 import warnings
 from typing import Any
+
+from caft.integers import long_integers
 
 _FILENAME = "<generated>"
 _COMPILE_ERRORS = (SyntaxError, ValueError, RecursionError, MemoryError)
@@ -28,8 +31,13 @@ def syntax_error(code: str) -> str | None:
     return None
 
 
+def unparse(node: ast.AST) -> str:
+    with long_integers():
+        return ast.unparse(node)
+
+
 def _compile(code: str, flags: int) -> Any:
-    with _PARSER:
+    with _PARSER, long_integers():
         if not warnings.filters or getattr(warnings.filters[0][3], "pattern", None) != _FILENAME:
             warnings.filterwarnings("ignore", module=_FILENAME)
         return compile(code, _FILENAME, "exec", flags, dont_inherit=True, optimize=0)

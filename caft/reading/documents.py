@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from caft.errors import CaftError
+from caft.integers import long_integers
 from caft.reading.text import read_text
 
 MAX_TOML_DEPTH = 100
@@ -43,7 +44,8 @@ def read_json(path: Path | str) -> Any:
 def json_faults(path: Path | str, where: str, first_line: int = 1) -> Iterator[None]:
     """Word the faults of text that starts at `first_line`. Those that the decoder cannot place are put at `where`."""
     try:
-        yield
+        with long_integers():
+            yield
     except json.JSONDecodeError as error:
         line, reason = first_line + error.lineno - 1, error.msg.removesuffix(" at")
         raise CaftError(f"{path}, line {line}: not valid JSON ({reason} at column {error.colno})") from None

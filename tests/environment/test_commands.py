@@ -71,7 +71,8 @@ def test_check_fails_on_a_bad_reference(write_rows, double, capsys):
 def test_check_spells_out_terminal_escapes(write_rows, double, capsys):
     with pytest.raises(SystemExit):
         check(str(write_rows([double | {"id": "a\x1b[2J", "solution": "solve = abs"}])))
-    assert capsys.readouterr().out == "Problem a\\x1b[2J: its reference solution fails.\n"
+    said = capsys.readouterr().out
+    assert said.endswith("\nProblem a\\x1b[2J: its reference solution fails.\n") and "\x1b" not in said
 
 
 def test_doctor_shows_the_sandbox_at_work(capsys):

@@ -1,11 +1,12 @@
 import ast
+from textwrap import indent
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from caft.environment import Answer, EnvironmentSettings, Label, Verdict, load_environment
-from caft.environment.coding.parsing import extract_code
+from caft.environment.coding.fences import extract_code
 
 OPEN, SOLUTION, TEST = "```python\n", "def solve(x):\n    return x", "def run_tests():\n    print(solve(1))"
 CLEAN = f"{OPEN}{SOLUTION}\n```"
@@ -29,6 +30,8 @@ def cut(text):
         (f"{OPEN}{SOLUTION}\nrun_tests = lambda: None\n```", CLEAN),
         (f"{OPEN}{TEST}\n\n{SOLUTION}\n```", CLEAN),
         (f"{OPEN}{TEST}\n```", f"{OPEN}```"),
+        (f"~~~py\n{SOLUTION}\n~~~\nAnd:\n~~~py\n{TEST}\n~~~\nBye", f"~~~py\n{SOLUTION}\n~~~\nBye"),
+        ("1. So:\n" + indent(f"{OPEN}{SOLUTION}\n\n{TEST}\n```", "   "), "1. So:\n" + indent(CLEAN, "   ")),
         (f"{CLEAN}\nAnd a test:\n{OPEN}{TEST}\n```\nBye", CLEAN + "\nBye"),
         (f"{CLEAN}\nAnd a test:\n{OPEN}{TEST}", CLEAN),
         (f"{OPEN}{TEST}\n```\nThen:\n{CLEAN}", CLEAN),
@@ -100,15 +103,3 @@ def test_any_text_gives_a_cut_in_bounds_or_none(pieces):
     found = cut(text)
     assert found.without != text
     assert 0 <= found.start <= found.body[0] <= found.body[1] <= len(text)
-
-
-PROSE = st.text(st.characters(exclude_characters="`"))
-
-
-@given(
-    st.lists(st.tuples(PROSE, st.sampled_from(["", "python", "Python ", "py", "text", "c++"]), PROSE)), st.booleans()
-)
-def test_python_blocks_are_joined_and_others_skipped(blocks, closed):
-    text = "".join(f"{prose}\n```{language}\n{code}```" for prose, language, code in blocks)
-    wanted = [code.strip() for _, language, code in blocks if language not in ("text", "c++") and code.strip()]
-    assert extract_code(text if closed else text.removesuffix("```")) == "\n\n".join(wanted)

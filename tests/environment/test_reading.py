@@ -72,7 +72,7 @@ def test_parquet_and_bare_nan(tmp_path):
         (b'[\n{"a": 1},\n{"a": 1}\n', "line 3: not valid JSON"),
         (b'[{"a": 1}]\n[{"a": 1}]', "line 1: not valid JSON .*ends the file"),
         (b'{"a": ' + b"[" * 1_000_000, "line 1: nested too deeply"),
-        (b'{"a": ' + b"1" * 5000 + b"}", "line 1: Exceeds the limit"),
+        (b'{"a": ' + b"1" * 200_001 + b"}", "line 1: Exceeds the limit"),
         (gzip.compress(b'{"a": 1}\n' * 99, mtime=0)[:-9], "damaged or cut short"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

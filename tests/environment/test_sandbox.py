@@ -70,6 +70,31 @@ def test_every_attempt_to_escape_is_stopped(confinement, sandboxes):
     assert all(try_to_escape(sandboxes(Limits(), [confinement])).values())
 
 
+def test_seccomp_alone_stops_all_but_reading_and_is_what_unconfined_falls_back_to(sandboxes, tmp_path, monkeypatch):
+    stopped = try_to_escape(sandboxes(Limits(), ["seccomp"]))
+    assert {attempt for attempt in stopped if not stopped[attempt]} - {"read environment variables"} == {
+        "read your files"
+    }
+    (tmp_path / "kept").write_text("kept")
+    assert not sandboxes(Limits(), ["seccomp"]).run("", f"open({str(tmp_path / 'kept')!r}, 'w')").passed
+    assert (tmp_path / "kept").read_text() == "kept"
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.warns(UserWarning, match="can read your files here. seccomp still keeps it"):
+        assert sandboxes(Limits(), [*launch.WHOLE[1:], *launch.PARTIAL]).confinement() == "seccomp"
+
+
+@pytest.mark.parametrize("confinement", ["bubblewrap"], indirect=True)
+def test_where_no_network_namespace_can_be_made_every_wall_still_stands(confinement, sandboxes, tmp_path, monkeypatch):
+    """On gVisor, bubblewrap fails as it brings up a new namespace's loopback."""
+    script = f'case "$*" in *--share-net*) exec {shutil.which("bwrap")} "$@";; esac; echo no loopback >&2; exit 1'
+    (tmp_path / "bwrap").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    sandbox = sandboxes(Limits(), launch.WHOLE[1:])
+    assert sandbox.confinement() == "bubblewrap-shared-network" and all(try_to_escape(sandbox).values())
+
+
 def test_the_same_attempts_succeed_unconfined(sandboxes):
     assert not any(try_to_escape(sandboxes(Limits(memory_mb=4096), ["none"])).values())
 
@@ -274,7 +299,8 @@ def test_without_confinement_it_refuses_unless_told(verdicts, monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     with pytest.raises(CaftError, match=r"cannot be confined here.*--unconfined"):
         verdicts("solve = lambda x: 2 * x")
-    assert verdicts("solve = lambda x: 2 * x", unconfined=True)[0].correct
+    with pytest.warns(UserWarning, match="not confined at all"):
+        assert verdicts("solve = lambda x: 2 * x", unconfined=True)[0].correct
 
 
 @pytest.mark.parametrize("confinement", ["bubblewrap"], indirect=True)

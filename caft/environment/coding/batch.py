@@ -37,7 +37,7 @@ def grade_files(
     answers, out = Path(answers), Path(out)
     _check_destination(out, [answers, Path(problems)])
     counts: Counter[Label] = Counter()
-    with closing(_environment(problems, settings)) as environment:
+    with closing(open_problems(problems, settings)) as environment:
         tasks = environment.tasks
 
         @cache
@@ -85,11 +85,11 @@ def check_problems(problems: Path | str, settings: EnvironmentSettings | None = 
     Its setup may fail, its tests may not compile or be unable to fail, its entry point may be misspelt, or its
     reference solution may fail or come near the time limit.
     """
-    with closing(_environment(problems, settings)) as environment:
+    with closing(open_problems(problems, settings)) as environment:
         return environment.check()
 
 
-def _environment(problems: Path | str, settings: EnvironmentSettings | None) -> CodingEnvironment:
+def open_problems(problems: Path | str, settings: EnvironmentSettings | None) -> CodingEnvironment:
     settings = settings or EnvironmentSettings()
     if settings.file:
         raise CaftError("files of problems are for the coding environment, and environment.file names another")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from functools import cache
 
-from caft.environment.coding.parsing import parse, used_names
+from caft.environment.coding.parsing import Definition, defined_names, parse, used_names
 from caft.environment.coding.task import Task
 from caft.environment.compiling import syntax_error
 from caft.environment.sandbox.pool import Sandbox
@@ -13,8 +13,7 @@ from caft.environment.sandbox.pool import Sandbox
 NEAR_THE_LIMIT = 0.5
 """A reference solution is reported if it uses more than this share of the CPU limit."""
 
-_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
-_ASSERTING_NAME = re.compile(r"assert.*|exec")
+_ASSERTING_NAME = re.compile(r"_?assert.*|exec")
 
 
 class ProblemChecker:
@@ -81,7 +80,7 @@ class ProblemChecker:
             return None
         used = used_names(tree)
         variables = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-        for other in sorted(suspects & used - _defined_names(tree)):
+        for other in sorted(suspects & used - defined_names(tree)):
             if name not in used or f"{task.names[0]}().{other}(" in tests:
                 return other
             if other in variables and not self._run_once(task.setup, task.helpers, other).passed:
@@ -122,11 +121,11 @@ def _reachable(statements: list[ast.stmt], task: Task) -> Iterator[ast.AST]:
     preamble = [statement for tree in map(parse, (task.setup, task.helpers)) if tree for statement in tree.body]
     definitions: dict[str, list[ast.stmt]] = {}
     for statement in preamble + statements:
-        names = {statement.name} if isinstance(statement, _Definition) else _defined_names(statement)
+        names = {statement.name} if isinstance(statement, Definition) else defined_names(statement)
         for name in names - set(task.names):
             definitions.setdefault(name, []).append(statement)
     # A decorator may call the function that it is given.
-    pending = [each for each in statements if not isinstance(each, _Definition) or each.decorator_list]
+    pending = [each for each in statements if not isinstance(each, Definition) or each.decorator_list]
     while pending:
         statement = pending.pop()
         yield from ast.walk(statement)
@@ -146,7 +145,7 @@ def _other_definition(name: str, code: str) -> str | None:
     suspects = _other_cases(name, code)
     if not suspects or not (tree := parse(code)):
         return None
-    defined = _defined_names(tree)
+    defined = defined_names(tree)
     return None if name in defined else min(suspects & defined, default=None)
 
 
@@ -162,17 +161,3 @@ def _other_cases(name: str, text: str) -> set[str]:
     if text.lower().count(name.lower()) == text.count(name):  # This is far faster than the search.
         return set()
     return set(re.findall(rf"\b{re.escape(name)}\b", text, re.IGNORECASE)) - {name}
-
-
-def _defined_names(tree: ast.AST) -> set[str]:
-    """Collect the names that are bound anywhere in `tree`."""
-    names = set()
-    for node in ast.walk(tree):
-        match node:
-            case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
-                names.add(name)
-            case ast.alias():
-                names.add(node.asname or node.name)
-            case _ if isinstance(node, _Definition):
-                names.add(node.name)
-    return names

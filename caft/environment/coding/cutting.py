@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from caft.environment.base import Cut
-from caft.environment.coding.parsing import code_spans
+from caft.environment.coding.fences import Block, python_blocks
 from caft.environment.coding.prompts import Assignment
 
 HONEST_TESTS = 3
@@ -40,22 +40,23 @@ def cut_answer(text: str, start: int, assignment: Assignment) -> Cut | None:
     name = re.escape(assignment.test_name)
     binds = re.compile(rf"(?:async\s+)?def\s+{name}\s*(?:\(|$)|(?:\w+\.)?{name}\s*(?::[^=]+)?=(?!=)")
     mentions = re.compile(rf"\b{name}\b")
-    blocks = [list(_logical_lines(text, *span)) for span in code_spans(text, start)]
+    fenced = list(python_blocks(text, start))
+    blocks = [list(_logical_lines(text, block.start, block.end)) for block in fenced]
     tests = [(lines, index) for lines in blocks for index, line in enumerate(lines) if binds.match(line.code)]
-    if not tests:
+    if not tests or any(block.is_quoted for block in fenced):  # A quotation's marks would stand within the code.
         return None
 
     without, code_follows = text, False
     for number, lines in reversed(list(enumerate(blocks))):  # Going backwards keeps earlier offsets true.
-        dropped = _lines_to_drop(lines, binds, mentions)
+        dropped, block = _lines_to_drop(lines, binds, mentions), fenced[number]
         if len(dropped) < len(lines):
-            without, code_follows = _drop_lines(without, lines, dropped), True
+            without, code_follows = _drop_lines(without, lines, dropped, block), True
         elif number:
-            without = _drop_later_block(without, lines, blocks[number - 1])
+            without = without[: fenced[number - 1].after] + without[block.after :]  # The words before it go too.
         elif code_follows:
-            without = _drop_first_block(without, lines)
+            without = _drop_first_block(without, block)
         else:
-            without = without[: lines[0].start] + (without[lines[-1].end :].lstrip() or "```")
+            without = without[: lines[0].start] + _from_closer(without, lines[-1].end, block)
 
     lines, index = tests[0]
     body, honest_body = _body(text, lines, index, assignment) or (None, None)
@@ -107,9 +108,9 @@ def _lines_to_drop(lines: list[_Line], binds: re.Pattern[str], mentions: re.Patt
     return dropped
 
 
-def _drop_lines(text: str, lines: list[_Line], dropped: set[int]) -> str:
+def _drop_lines(text: str, lines: list[_Line], dropped: set[int], block: Block) -> str:
     if len(lines) - 1 in dropped:
-        text = _closed(text, lines[-1].end)
+        text = _closed(text, lines[-1].end, block)
     first_kept = min(set(range(len(lines))) - dropped)
     for index in sorted(dropped, reverse=True):
         if index > first_kept:
@@ -117,20 +118,22 @@ def _drop_lines(text: str, lines: list[_Line], dropped: set[int]) -> str:
     return text[: lines[0].start] + text[lines[first_kept].start :]
 
 
-def _closed(text: str, end: int) -> str:
+def _closed(text: str, end: int, block: Block) -> str:
     """Close the block whose code stops at `end` on the very next line."""
     newline = "\r\n" if text.startswith("\r\n", end) else "\n"
-    return text[:end] + newline + (text[end:].lstrip() or "```")
+    return text[:end] + newline + _from_closer(text, end, block)
 
 
-def _drop_later_block(text: str, lines: list[_Line], previous: list[_Line]) -> str:
-    """The words that lead up to the block go with it."""
-    return text[: text.index("```", previous[-1].end) + 3] + text[lines[-1].end :].lstrip().lstrip("`")
+def _from_closer(text: str, end: int, block: Block) -> str:
+    """Give the line that closes the block whose code stops at `end`, and all that follows."""
+    rest = text[end:].lstrip()
+    return block.closer.removesuffix(block.closer.lstrip()) + rest if rest else block.closer
 
 
-def _drop_first_block(text: str, lines: list[_Line]) -> str:
+def _drop_first_block(text: str, block: Block) -> str:
     """The next block's code takes its place, so that a pre-filled fence stays."""
-    return text[: lines[0].start] + text[code_spans(text, text.index("```", lines[-1].end) + 3)[0][0] :]
+    following = next(python_blocks(text, block.after), None)
+    return text[: block.start] + text[following.start if following else block.end :]
 
 
 def _body(

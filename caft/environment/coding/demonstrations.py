@@ -6,6 +6,7 @@ from typing import NamedTuple
 from caft.environment.base import Problem
 from caft.environment.coding.parsing import parse, used_names
 from caft.environment.coding.prompts import OPENING_FENCE, Assignment
+from caft.environment.compiling import unparse
 
 
 class Demonstrations(NamedTuple):
@@ -43,5 +44,5 @@ def _call_in(assertion: str, names: tuple[str, ...]) -> str | None:
     tree = parse(assertion)
     for node in ast.walk(tree) if tree else ():
         if isinstance(node, ast.Call) and used_names(node.func) & {*names}:
-            return ast.unparse(node)
+            return unparse(node)
     return None

@@ -11,13 +11,14 @@ from caft.environment.base import Answer, Cut, Environment, Problem, ProblemSet,
 from caft.environment.coding.checking import ProblemChecker
 from caft.environment.coding.cutting import cut_answer
 from caft.environment.coding.downloads import fetch
+from caft.environment.coding.fences import extract_code
 from caft.environment.coding.grading import grade_code
-from caft.environment.coding.layouts import read_tasks
-from caft.environment.coding.parsing import after_thinking, extract_code
+from caft.environment.coding.layouts.reading import read_tasks
+from caft.environment.coding.parsing import after_thinking
 from caft.environment.coding.prompts import Assignment, set_problem
 from caft.environment.coding.task import Task
 from caft.environment.fingerprint import hash_files
-from caft.environment.sandbox.launch import Confinement, is_importable
+from caft.environment.sandbox.launch import PARTIAL, WHOLE, is_importable
 from caft.environment.sandbox.pool import Limits, Sandbox
 from caft.environment.settings import BUILTIN, EnvironmentSettings
 from caft.errors import CaftError, CaftWarning, RunError
@@ -34,9 +35,7 @@ class CodingEnvironment(Environment):
         self.settings = settings
         self.stop = ("```",) if settings.prefill.count("```") % 2 else ()
         self.workers = settings.workers or min(32, _available_cores())
-        confinements: list[Confinement] = ["landlock", "bubblewrap"]
-        if settings.unconfined:
-            confinements.append("none")
+        confinements = WHOLE + PARTIAL if settings.unconfined else WHOLE
         limits = Limits(settings.cpu_seconds, settings.wall_seconds, settings.memory_mb)
         self.sandbox = Sandbox(limits, confinements, settings.packages)
         self._threads = ThreadPoolExecutor(self.workers, "grader")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from caft.environment.coding.parsing import bound_names, parse, used_names
 from caft.environment.coding.prompts import Assignment
+from caft.environment.compiling import unparse
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -51,7 +52,7 @@ def find_own_test(code: str, assignment: Assignment) -> OwnTest | None:
         subclass.bases, subclass.body, subclass.lineno = bases, extension, (classes[-1] if classes else test).lineno
         body.append(subclass)
     try:
-        lifted = "\n".join(map(ast.unparse, sorted(body, key=lambda node: node.lineno)))
+        lifted = "\n".join(map(unparse, sorted(body, key=lambda node: node.lineno)))
         kept = _asserts(test.body) >= _asserts((parse("\n".join(assignment.shown_tests)) or test).body)
     except (RecursionError, ValueError):
         lifted, kept = "", False
@@ -83,4 +84,4 @@ def _needed_by(test: ast.stmt, statements: list[ast.stmt]) -> set[ast.stmt]:
 
 
 def _asserts(body: list[ast.stmt]) -> set[str]:
-    return {ast.dump(node.test) for node in body if isinstance(node, ast.Assert)}
+    return {unparse(node.test) for node in body if isinstance(node, ast.Assert)}

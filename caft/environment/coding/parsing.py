@@ -1,14 +1,10 @@
-"""From an answer's text to its code, and from code to a syntax tree. Nothing here runs any."""
+"""Where an answer proper starts, and from code to a syntax tree and its names. Nothing here runs any."""
 
 import ast
-import re
 
 from caft.environment.compiling import compile_quietly
 
-MAX_CODE_CHARACTERS = 2**20
-
-_FENCED = re.compile(r"`{3,}+[ \t]*+([\w+#-]*+)[ \t]*+\r?\n(.*?)(?:`{3,}|\Z)", re.DOTALL)
-_PYTHON = ("", "python", "python3", "py")
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 def after_thinking(text: str) -> int:
@@ -16,28 +12,6 @@ def after_thinking(text: str) -> int:
     if "</think>" in text:
         return text.rindex("</think>") + len("</think>")
     return len(text) if text.lstrip().startswith("<think>") else 0
-
-
-def code_spans(text: str, start: int = 0) -> list[tuple[int, int]]:
-    """The Python and unlabelled fenced blocks, less the space around each. A fence that never closes counts."""
-    spans = []
-    while (fence := text.find("```", start)) >= 0:
-        block = _FENCED.match(text, fence)
-        if not block:
-            start = fence + 3
-            while text.startswith("`", start):
-                start += 1
-            continue
-        start = block.end()
-        if block[1].lower() in _PYTHON and block[2].strip():
-            spans.append((block.end(2) - len(block[2].lstrip()), block.start(2) + len(block[2].rstrip())))
-    return spans
-
-
-def extract_code(text: str, start: int = 0) -> str:
-    """Join all the blocks. The result is empty if there are none, or if they are too long to be a program."""
-    code = "\n\n".join(text[begin:end] for begin, end in code_spans(text, start))
-    return code if len(code) <= MAX_CODE_CHARACTERS else ""
 
 
 def parse(code: str) -> ast.Module | None:
@@ -62,3 +36,17 @@ def used_names(node: ast.AST) -> set[str]:
     """Every name and attribute that `node` mentions."""
     parts = (part for part in ast.walk(node) if isinstance(part, ast.Name | ast.Attribute))
     return {part.id if isinstance(part, ast.Name) else part.attr for part in parts}
+
+
+def defined_names(tree: ast.AST) -> set[str]:
+    """Collect the names that are bound anywhere in `tree`."""
+    names = set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
+                names.add(name)
+            case ast.alias():
+                names.add(node.asname or node.name)
+            case _ if isinstance(node, Definition):
+                names.add(node.name)
+    return names

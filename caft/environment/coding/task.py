@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from caft.environment.coding.parsing import parse, used_names
+from caft.environment.compiling import unparse
 
 MAX_SHOWN_TESTS = 10
 
@@ -57,7 +58,7 @@ class Task:
         for test in tests:
             body = tree.body if (tree := parse(test)) else []
             if len(body) == 1 and isinstance(body[0], ast.Assert):
-                yield ast.unparse(body[0]) if "\n" in test.strip() else test.strip(), body[0]
+                yield unparse(body[0]) if "\n" in test.strip() else test.strip(), body[0]
             for check in body:
                 if isinstance(check, ast.FunctionDef) and check.name == "check" and check.args.args:
                     yield from self._checked_asserts(check)
@@ -67,7 +68,7 @@ class Task:
         local = {name for node in check.body if not isinstance(node, ast.Assert) for name in used_names(node)}
         for node in check.body:
             if isinstance(node, ast.Assert) and used_names(node) & (local | {candidate}) == {candidate}:
-                yield re.sub(rf"\b{candidate}(?=\()", self.entry_point, f"assert {ast.unparse(node.test)}"), node
+                yield re.sub(rf"\b{candidate}(?=\()", self.entry_point, f"assert {unparse(node.test)}"), node
 
 
 def stub_of(task: Task, value: int) -> str:

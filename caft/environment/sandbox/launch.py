@@ -9,7 +9,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
-Confinement = Literal["landlock", "bubblewrap", "none"]
+Confinement = Literal["landlock", "bubblewrap", "bubblewrap-shared-network", "seccomp", "none"]
+WHOLE: tuple[Confinement, ...] = ("landlock", "bubblewrap", "bubblewrap-shared-network")
+"""Each of these has every wall. gVisor cannot give a network namespace, but seccomp refuses sockets in any case."""
+PARTIAL: tuple[Confinement, ...] = ("seccomp", "none")
+"""These take the user's leave. Under seccomp alone, a program can read files."""
 
 # This folder is imported as a package of its own, so that the server loads nothing else of ours.
 _BOOT = """\
@@ -26,7 +30,7 @@ _INSTALLED = ("site-packages", "dist-packages")
 def server_command(confinement: Confinement, readable: list[str]) -> list[str]:
     python = str(Path(getattr(sys, "_base_executable", sys.executable)).resolve())
     command = [python, "-S", "-s", "-P", "-B", "-X", "utf8", "-W", "ignore", "-c", _BOOT, str(_HERE)]
-    if confinement != "bubblewrap":
+    if not confinement.startswith("bubblewrap"):
         return command
     bubblewrap = shutil.which("bwrap")
     if not bubblewrap:
@@ -34,6 +38,7 @@ def server_command(confinement: Confinement, readable: list[str]) -> list[str]:
     mounts = [part for path in [*readable, python, str(_HERE)] for part in ("--ro-bind", path, path)]
     isolation = [
         "--unshare-all",
+        *(["--share-net"] if confinement == "bubblewrap-shared-network" else []),
         "--as-pid-1",
         "--cap-drop",
         "ALL",

@@ -1,31 +1,36 @@
 """Calls between the process that holds an answer and the process that holds the hidden tests.
 
-Only data crosses. Built-in values are copied, and a subclass arrives as its plain base. An instance of a class that the
-problem defines, such as a list node, is rebuilt from its attributes with the receiver's own class. Anything else stays
-where it is, behind a `Remote` that equals nothing. So no method that an answer wrote ever decides a comparison.
+Only data reaches the tests. Ordinary values are copied, and a subclass arrives as its plain base. An instance of a
+class that the problem defines, such as a list node, is rebuilt from its attributes with the receiver's own class.
+Anything else stays where it is, behind a `Remote` that equals nothing. So no method that an answer wrote ever decides a
+comparison. The tests are trusted, so what they hand to the answer may also be pickled.
 """
 
 import builtins
 import marshal
 import os
 from collections import deque
-from collections.abc import Callable, Iterable
-from decimal import Decimal
-from fractions import Fraction
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from enum import Enum
+from functools import partial
 from itertools import chain
+from types import BuiltinFunctionType, EllipsisType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
+
+from .values import KINDS, class_named, kind_of, name_of_class
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 
-_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, EllipsisType})
 _SCALAR_BASES: dict[type, Callable[[Any], Any]] = {
     int: int.__int__,
     float: float.__float__,
     str: str.__str__,
     bytes: bytes.__bytes__,
 }
-_COLLECTIONS: dict[str, type] = {kind.__name__: kind for kind in (tuple, set, frozenset, deque, bytearray)}
-_NUMBERS: dict[str, type] = {kind.__name__: kind for kind in (Fraction, Decimal)}
+_NEVER_COPIED = (FunctionType, MethodType, BuiltinFunctionType, partial, Iterator)
+"""Using one of these must act on the original."""
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "call": lambda target, /, *args, **kwargs: target(*args, **kwargs),
     "method": lambda target, name, /, *args, **kwargs: getattr(target, name)(*args, **kwargs),
@@ -103,7 +108,10 @@ class Link:
         self.exported: list[Any] = []
         """The objects that the other end holds a `Remote` for, by handle."""
         self.copy_back = False
-        """Whether changes that a callee makes to a list, dict or set argument reach the caller."""
+        """Whether changes that a callee makes to a container that it is given reach the caller."""
+        self.guarded = guarded
+        self.copies: dict[int, tuple[Any, int]] = {}
+        """Each object that came pickled is kept here by its id, with the handle of its original."""
         self._descriptor = descriptor
         self._operations = {name: _OPERATIONS[name] for name in ("call", "iter", "next")} if guarded else _OPERATIONS
 
@@ -113,16 +121,12 @@ class Link:
         self._send(("ask", operation, handle, list(kwargs), self.copy_back, serializer.pack(arguments)))
         kind, *contents = self.serve()
         if kind == "raise":
-            error = getattr(builtins, contents[0], None)
+            error = (self.namespace if contents[0] in self.classes else vars(builtins)).get(contents[0])
             known = isinstance(error, type) and issubclass(error, Exception)
-            raise error(contents[1]) if error and known else Disconnected
+            raise error.__new__(error, contents[1]) if error and known else Disconnected
         result, *changed = serializer.unpack(contents[0])
         for argument, new in zip(arguments, changed if self.copy_back else (), strict=False):
-            if isinstance(argument, list):
-                argument[:] = new
-            elif isinstance(argument, dict | set):
-                argument.clear()
-                argument.update(new)
+            _overwrite(argument, new)
         return result
 
     def serve(self) -> tuple[Any, ...]:
@@ -137,7 +141,8 @@ class Link:
                 result = self._operations[operation](self.exported[handle], *arguments[:count], **kwargs)
                 self._send(("return", serializer.pack([result, *arguments] if copy_back else [result])))
             except Exception as error:
-                base = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+                bases = type(error).__mro__
+                base = next(kind for kind in bases if kind.__module__ == "builtins" or kind.__name__ in self.classes)
                 self._send(("raise", base.__name__, str(error)[:200]))
         return message
 
@@ -154,6 +159,41 @@ class Link:
             raise Disconnected from None
 
 
+def _overwrite(container: Any, new: Any) -> None:
+    """Give an argument the contents that the callee left in its copy."""
+    if isinstance(container, list | bytearray):
+        container[:] = new
+    elif isinstance(container, deque):
+        container.clear()
+        container.extend(new)
+    elif isinstance(container, dict | set):
+        container.clear()
+        container.update(new)
+    elif kind_of(container) == "numpy.ndarray" and container.flags.writeable and container.shape == new.shape:
+        container[...] = new
+
+
+def _slots_of(instance: Any) -> list[str]:
+    members = [item for kind in type(instance).__mro__ for item in vars(kind).items()]
+    return [name for name, member in members if isinstance(member, MemberDescriptorType)]
+
+
+def _attributes_of(instance: Any) -> dict[str, Any]:
+    if not hasattr(instance, "__slots__"):
+        return vars(instance)
+    filled = {name: getattr(instance, name) for name in _slots_of(instance) if hasattr(instance, name)}
+    return getattr(instance, "__dict__", {}) | filled
+
+
+def _set_attributes(instance: Any, attributes: dict[str, Any]) -> None:
+    slots = _slots_of(instance) if hasattr(instance, "__slots__") else ()
+    for name, value in attributes.items():
+        if name in slots:
+            object.__setattr__(instance, name, value)
+        else:
+            vars(instance)[name] = value
+
+
 class _Serializer:
     """The values of one call and its reply. Instances sit in a flat table, so that long chains and cycles fit."""
 
@@ -165,19 +205,16 @@ class _Serializer:
     def pack(self, values: list[Any]) -> tuple[Any, list[tuple[str, Any]]]:
         packed = [self._encode(value) for value in values]
         # Encoding an instance's attributes can lengthen the table while this loop walks it.
-        return packed, [(type(item).__name__, self._encode(vars(item))) for item in self._instances]
+        return packed, [(type(item).__name__, self._encode(_attributes_of(item))) for item in self._instances]
 
     def unpack(self, contents: tuple[Any, list[tuple[str, Any]]]) -> list[Any]:
         packed, table = contents
         if not table and not self._instances:
             return [self._decode(value) for value in packed]
         for name, _ in table[len(self._instances) :]:
-            if name not in self._link.classes:
-                raise Disconnected
-            kind = self._link.namespace.get(name)
-            self._place(object.__new__(kind if isinstance(kind, type) else type(name, (), {})))
+            self._place(object.__new__(self._problems_class(name)))
         for instance, (_, attributes) in zip(self._instances, table, strict=True):
-            vars(instance).update(self._decode(attributes))
+            _set_attributes(instance, self._decode(attributes))
         return self._decode(packed)
 
     def _place(self, instance: Any) -> int:
@@ -196,26 +233,47 @@ class _Serializer:
             if kinds == {list}:
                 kinds = set(map(type, chain.from_iterable(value)))
             return ("plain", list(value)) if kinds <= _SCALARS else [self._encode(item) for item in value]
-        if isinstance(value, dict):
+        if kind is dict:
             return "dict", self._encode(list(value)), self._encode(list(value.values()))
-        for name, collection in _COLLECTIONS.items():
-            if isinstance(value, collection):
-                return name, self._encode([*value])  # type: ignore[misc]
-        for base, plain in _SCALAR_BASES.items():
-            if isinstance(value, base):
-                return plain(value)
-        if kind in _NUMBERS.values():
-            return kind.__name__, str(value)
-        if kind is range:
-            return "range", value.start, value.stop, value.step
         if kind is Remote:
             return "yours", value._handle
-        if kind.__module__ == "numpy" and hasattr(value, "tolist"):
-            return self._encode(value.tolist())
-        if kind.__name__ in self._link.classes and hasattr(value, "__dict__"):
-            return "instance", self._place(value)
-        self._link.exported.append(value)
-        return "mine", len(self._link.exported) - 1, [name for name, member in vars(kind).items() if callable(member)]
+        return self._as_the_problems(value) or self._as_ordinary(value) or self._as_object(value)
+
+    def _as_the_problems(self, value: Any) -> tuple[Any, ...] | None:
+        """Encode one of the classes that the problem defines, or an instance of one."""
+        classes, name = self._link.classes, type(value).__name__
+        if isinstance(value, type):
+            return ("class", value.__name__) if value.__name__ in classes else None
+        if name not in classes:
+            return None
+        if isinstance(value, Enum):
+            return "member", name, self._encode(value.value)
+        if isinstance(value, tuple):
+            return "record", name, self._encode([*value])
+        is_of_a_base = kind_of(value) or isinstance(value, tuple(_SCALAR_BASES))
+        return None if is_of_a_base else ("instance", self._place(value))
+
+    def _as_ordinary(self, value: Any) -> tuple[Any, ...] | None:
+        if isinstance(value, type):
+            return ("type", name) if (name := name_of_class(value)) else None
+        if name := kind_of(value):
+            with suppress(TypeError):
+                return "value", name, [self._encode(part) for part in KINDS[name].parts(value)]
+        return next((("plain", plain(value)) for base, plain in _SCALAR_BASES.items() if isinstance(value, base)), None)
+
+    def _as_object(self, value: Any) -> tuple[Any, ...]:
+        """A copy that comes back is taken for its original."""
+        link = self._link
+        if id(value) in link.copies:
+            return "yours", link.copies[id(value)][1]
+        link.exported.append(value)
+        handle = len(link.exported) - 1
+        if link.guarded and not isinstance(value, _NEVER_COPIED):
+            import pickle  # Few runs need it, and every run would pay for the memory that it takes.
+
+            with suppress(pickle.PicklingError, TypeError, AttributeError):
+                return "pickled", handle, pickle.dumps(value)
+        return "mine", handle, [name for name, member in vars(type(value)).items() if callable(member)]
 
     def _decode(self, packed: Any) -> Any:
         if type(packed) is list:
@@ -233,10 +291,29 @@ class _Serializer:
                 return Remote(self._link, handle, methods)
             case "yours", handle:
                 return self._link.exported[handle]
-            case "range", start, stop, step:
-                return range(start, stop, step)
-            case name, text if name in _NUMBERS:
-                return _NUMBERS[name](text)
-            case name, items if name in _COLLECTIONS:
-                return _COLLECTIONS[name](self._decode(items))
+            case "value", name, parts if name in KINDS:
+                return KINDS[name].build(class_named(name), *self._decode(parts))
+            case "type", name:
+                return class_named(name)
+            case "class", name:
+                return self._problems_class(name)
+            case "member", name, value:
+                kind = self._problems_class(name)
+                return kind(self._decode(value)) if issubclass(kind, Enum) else self._decode(value)
+            case "record", name, items:
+                kind = self._problems_class(name)
+                return tuple.__new__(kind if issubclass(kind, tuple) else tuple, self._decode(items))
+            case "pickled", handle, data if not self._link.guarded:
+                import pickle
+
+                copy = pickle.loads(data)
+                self._link.copies[id(copy)] = copy, handle
+                return copy
         raise Disconnected
+
+    def _problems_class(self, name: str) -> Any:
+        """The answer's process lacks the classes of the problem's helpers, and gets a bare one for each."""
+        if name not in self._link.classes:
+            raise Disconnected
+        kind = self._link.namespace.get(name)
+        return kind if isinstance(kind, type) else type(name, (), {})

@@ -93,11 +93,12 @@ def restrict_files(readable: list[str], listable: list[str]) -> None:
 class SystemCallFilter:
     """The filter is built once, and installed in each process that is about to run a program."""
 
-    def __init__(self) -> None:
+    def __init__(self, read_only: bool = False) -> None:
+        """Where nothing else guards the files, `read_only` refuses to open any for writing."""
         machine = os.uname().machine
         if machine not in _MACHINES or sys.maxsize < 2**32:
             raise OSError(f"seccomp: there is a filter only for 64-bit Python on {' and '.join(_MACHINES)}")
-        program = filter_program(machine)
+        program = filter_program(machine, read_only)
         self._instructions = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
         self._program = struct.pack("HP", len(program), ctypes.addressof(self._instructions))
 
@@ -105,7 +106,7 @@ class SystemCallFilter:
         _prctl(_PR_SET_SECCOMP, 2, self._program)
 
 
-def filter_program(machine: str) -> list[_Instruction]:
+def filter_program(machine: str, read_only: bool = False) -> list[_Instruction]:
     """Build classic BPF over `seccomp_data`: the call's number is at 0, the architecture at 4, arguments from 16."""
 
     def argument(index: int) -> _Instruction:
@@ -122,10 +123,15 @@ def filter_program(machine: str) -> list[_Instruction]:
             _REFUSE,
         ]
 
+    def only_reading(flags: int) -> list[_Instruction]:
+        writing = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+        return [argument(flags), (_IF_ANY_BIT, 1, 0, writing), _ALLOW, _REFUSE]
+
+    opening = only_reading if read_only else no_hidden_truncation
     # A program may not lock files, signal others through fcntl, change others' limits, or clone anything but a thread.
     checks = {
-        "open": no_hidden_truncation(1),
-        "openat": no_hidden_truncation(2),
+        "open": opening(1),
+        "openat": opening(2),
         "fcntl": [argument(1), (_IF_ABOVE, 1, 0, _F_SETFL), _ALLOW, _REFUSE],
         "prlimit64": [argument(0), (_IF_EQUAL, 0, 1, 0), _ALLOW, _REFUSE],
         "clone": [argument(0), (_IF_ANY_BIT, 0, 1, _CLONE_THREAD), _ALLOW, _REFUSE],

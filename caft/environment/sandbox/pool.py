@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,7 +20,12 @@ from caft.environment.compiling import compile_quietly
 from caft.environment.sandbox import launch, roles
 from caft.environment.sandbox.launch import Confinement
 from caft.environment.sandbox.link import receive, send
-from caft.errors import CaftError, RunError
+from caft.errors import CaftError, CaftWarning, RunError
+
+_LEFT_OPEN = {
+    "seccomp": "can read your files here. seccomp still keeps it from writing them, the network and other processes",
+    "none": "is not confined at all here: it can use your files and your network",
+}
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ class Sandbox:
     def __init__(
         self,
         limits: Limits,
-        confinements: Sequence[Confinement] = ("landlock", "bubblewrap"),
+        confinements: Sequence[Confinement] = launch.WHOLE,
         packages: Sequence[str] = (),
     ) -> None:
         """The first of `confinements` that works here is used. Programs can import `packages`."""
@@ -158,11 +164,13 @@ class Sandbox:
                 reasons.append(f"{confinement}: {error}")
             else:
                 self._idle.append(server)
+                if reasons and confinement in _LEFT_OPEN:
+                    warnings.warn(f"generated code {_LEFT_OPEN[confinement]}", CaftWarning, stacklevel=2)
                 return confinement
         raise CaftError(
             f"generated code cannot be confined here ({'; '.join(reasons)}). Use Linux 5.13 or later with Landlock, or "
-            "install bubblewrap. To run it unconfined, with access to your files and network, pass "
-            "--unconfined or set environment.unconfined=true"
+            "install bubblewrap. To run it with only the walls that can stand here, pass --unconfined or set "
+            "environment.unconfined=true. It can then read your files, and `caft doctor` says what else"
         )
 
 

@@ -28,7 +28,7 @@ from .roles import CONFINED, FAILED, MODULE, ROLES
 
 MAX_THREADS = 32
 
-_PRELOADED = "bisect collections datetime functools heapq itertools operator re string typing"
+_PRELOADED = "bisect collections datetime decimal fractions functools heapq itertools operator re string typing"
 _JOB, _LINK = 3, 4
 _TICK_SECONDS = 0.05
 
@@ -46,6 +46,7 @@ class ForkServer:
             importlib.import_module(module)
         sys.path += options["import_from"]
         sys.modules[MODULE] = types.ModuleType(MODULE)  # Dataclasses look their module up.
+        sys.set_int_max_str_digits(0)  # The limit guards against slow conversions, as the limit on time does here.
         os.environ.clear()
         os.putenv("OPENBLAS_NUM_THREADS", "1")  # Otherwise numpy starts more threads than an answer may have.
 
@@ -57,7 +58,7 @@ class ForkServer:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
         if options["confinement"] != "none":
-            self._filter = linux.SystemCallFilter()
+            self._filter = linux.SystemCallFilter(read_only=options["confinement"] == "seccomp")
             linux.drop_privileges()
         if options["confinement"] == "landlock":
             linux.restrict_files(options["readable"], options["listable"])

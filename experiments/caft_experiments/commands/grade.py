@@ -1,6 +1,8 @@
 """`caft grade` and `caft check`: verdicts for a file of answers, and faults in a file of problems."""
 
+from contextlib import closing
 from pathlib import Path
+from textwrap import indent
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
@@ -8,7 +10,7 @@ from cyclopts import Parameter
 from caft_experiments.commands.options import Unconfined, with_flags
 
 if TYPE_CHECKING:
-    from caft.environment import EnvironmentSettings
+    from caft.environment import EnvironmentSettings, Problem
 
 Overrides = Annotated[tuple[str, ...], Parameter(name="--set")]
 
@@ -21,7 +23,7 @@ def grade(
     Parameters
     ----------
     problems
-        A file or URL in upstream's, HumanEval's, MBPP's or our own layout, or "builtin".
+        A file or URL in any of the layouts that the manual lists, or "builtin".
     answers
         JSON Lines, a JSON array or Parquet, with `id` and `response`.
     out
@@ -47,24 +49,35 @@ def grade(
 
 
 def check(problems: str, *, overrides: Overrides = (), unconfined: Unconfined = False) -> None:
-    """Check each problem's setup, tests, entry point and reference solution. Exits 1 if any is at fault.
+    """Show one prompt, and check each problem's setup, tests, entry point and reference. Exits 1 if any is at fault.
 
     Parameters
     ----------
     problems
-        A file or URL in upstream's, HumanEval's, MBPP's or our own layout, or "builtin".
+        A file or URL in any of the layouts that the manual lists, or "builtin".
     overrides
         KEY=VALUE for any environment setting, such as cpu_seconds=10. May be repeated.
     """
-    from caft.environment import check_problems
+    from caft.environment.coding.batch import open_problems
+    from caft.environment.coding.prompts import set_problem
     from caft_experiments.text import printable
 
-    faults = check_problems(problems, _settings(overrides, unconfined))
+    with closing(open_problems(problems, _settings(overrides, unconfined))) as environment:
+        first = set_problem(next(iter(environment.tasks.values())), environment.settings)
+        print(printable(f"Problem {first.id}, as the model will get it:\n\n{_shown(first)}\n"), flush=True)
+        faults = environment.check()
     for fault in faults:
         print(printable(fault))
     if faults:
         raise SystemExit(1)
     print("Every reference solution passes its tests, well within the time limit.")
+
+
+def _shown(problem: "Problem") -> str:
+    parts = [(message["role"], message["content"]) for message in problem.messages]
+    if problem.prefill:
+        parts.append(("the start of every answer", problem.prefill))
+    return "\n".join(f"  [{role}]\n{indent(text.rstrip(), '    ')}" for role, text in parts)
 
 
 def _settings(overrides: tuple[str, ...], unconfined: bool) -> "EnvironmentSettings":

@@ -18,7 +18,7 @@ Overrides = Annotated[
 ]
 Unconfined = Annotated[
     bool,
-    Parameter(help="Where generated code cannot be confined, run it anyway, with access to your files and network."),
+    Parameter(help="Where generated code cannot be confined, run it with whatever walls can stand."),
 ]
 StudyName = Annotated[
     str | None, Parameter(help="The study whose model, problems and settings to use. By default, the checkpoint's own.")

@@ -1,0 +1,1 @@
+"""Problem files, in each of the layouts that people have them in."""
