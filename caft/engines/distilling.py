@@ -11,7 +11,7 @@ from caft.files import sha256, write_json
 from caft.models.adapters import WEIGHTS, load_adapter, save_adapter
 from caft.models.chat import Chat
 from caft.models.fast.network import Network
-from caft.models.loading import copy_sharing_weights, load_weights
+from caft.models.loading import adapted_copy, load_weights
 from caft.models.threads import using_threads
 from caft.models.tokens import Pair
 from caft.reading import read_json
@@ -109,7 +109,7 @@ def _train(
     answers = read_json(folder.path / _ANSWERS)
     lessons, checks = ([Lesson.of(Pair(*map(tuple, pair))) for pair in answers[part]] for part in ("train", "check"))
     base = load_weights(settings.model)
-    frozen = Network(load_adapter(copy_sharing_weights(base), teacher))
+    frozen = Network(adapted_copy(base, teacher))
     student = Network(load_adapter(base, teacher, trainable=True))
     trainer = SupervisedTrainer(student, Distillation(frozen, student, removal), settings.training, removal.scope)
 

@@ -19,7 +19,7 @@ from caft.training.collector import Collector
 def open_collector(
     settings: RunSettings, environment: Environment, adapter: Path | Loaded | None, removals: Sequence[RemovalSpec]
 ) -> Iterator[Collector]:
-    chat = Chat(settings.model, environment.stop, adapter if isinstance(adapter, Loaded) else None)
+    chat = Chat(settings.model, environment.stop, adapter)
     with open_sampler(settings, adapter, removals) as sampler:
         yield Collector(sampler, chat, environment, settings.sampling, settings.priming)
 

@@ -104,7 +104,7 @@ def generate(
     weights, positions = _switched(settings, sampled, removal, using)
 
     problem, stop = _as_problem(prompt, settings)
-    chat = Chat(settings.model, stop, weights if isinstance(weights, Loaded) else None)
+    chat = Chat(settings.model, stop, weights)
     request = Request(chat.prompt(problem), tuple(derive_seed(seed, "generate", n) for n in range(answers)))
     texts = Texts()
     with showing(progress) as report, open_sampler(settings, weights, removals_in(positions)) as sampler:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from caft.errors import CaftError
+from caft.models.adapters import check_adapters_act_alike
 from caft.models.fast.network import Network
 from caft.models.quantised import without_repacking
 from caft.patching import patched
@@ -49,9 +50,7 @@ def check_can_borrow(model: Any) -> None:
 
 def check_runs_plainly(model: Any, advice: str) -> None:
     """Refuse a model whose decoder, run by itself, would not give what the user takes it to."""
-    for adapter in getattr(model, "peft_config", {}).values():
-        if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
-            raise CaftError(f"the model's {type(adapter).__name__} acts on the prompt's tokens, which caft cannot do")
+    check_adapters_act_alike(model)
     owners = [getattr(hook, "__self__", None) for hook in find_decoder(model)[0]._forward_pre_hooks.values()]
     if any(isinstance(owner, Hook) and owner.enabled for owner in owners):
         raise CaftError(f"a removal is on this model already: leave its `with` block or pause it, and {advice}")

@@ -3,12 +3,13 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 
 import jinja2
 
 from caft.environment.base import Problem
 from caft.errors import CaftError
-from caft.models.loading import Loaded, end_tokens, end_tokens_of, load_tokenizer
+from caft.models.loading import Loaded, end_tokens, end_tokens_of, load_tokenizer, missing_tokenizer
 from caft.models.prompting import write_prompt
 from caft.models.tokens import Tokens
 from caft.settings import ModelSettings
@@ -17,11 +18,15 @@ _REPLY = "a reply"
 
 
 class Chat:
-    def __init__(self, model: ModelSettings, stop: Sequence[str] = (), loaded: Loaded | None = None) -> None:
-        """The tokenizer and the end tokens come from the model's files, or else from the one that is `loaded`."""
-        self.tokenizer = loaded.tokenizer if loaded else load_tokenizer(model)
+    def __init__(self, model: ModelSettings, stop: Sequence[str] = (), weights: Path | Loaded | None = None) -> None:
+        """`weights` is an adapter, which may have new tokens, or a loaded model, whose files are then not read."""
+        if isinstance(weights, Loaded):
+            self.tokenizer, ends = weights.tokenizer, end_tokens_of(weights.model)
+        elif weights and (fault := missing_tokenizer(model, weights)):
+            raise CaftError(fault)
+        else:
+            self.tokenizer, ends = load_tokenizer(model, weights), end_tokens(model)
         self._template, self._stop = model.template, stop
-        ends = end_tokens_of(loaded.model) if loaded else end_tokens(model)
         self.stop_ids = frozenset((ends | {self.tokenizer.eos_token_id} | self._holding(stop)) - {None})
 
     def prompt(self, problem: Problem, *added: str) -> Tokens:

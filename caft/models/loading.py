@@ -13,13 +13,16 @@ import torch
 import transformers
 
 from caft.errors import CaftError, CaftWarning
-from caft.models.adapters import load_adapter
+from caft.models.adapters import changes_the_base, load_adapter, vocabulary_of
+from caft.models.merging import merge
 from caft.models.quantised import forbid_repacking, four_bit_layers, four_bit_options
 from caft.progress import in_long_call
 from caft.removal.anatomy import language_model
 from caft.runs.finding import find_checkpoint
 from caft.settings import ModelSettings
 from caft.settings.extras import require
+
+_TOKENIZER = "tokenizer.json"
 
 
 class Loaded(NamedTuple):
@@ -57,7 +60,10 @@ def load_model(
     if checkpoint and checkpoint.load_in_4bit and not load_in_4bit:
         message = f"{adapter} was trained on its model in 4 bits, and acts differently without `load_in_4bit=True`"
         warnings.warn(message, CaftWarning, stacklevel=2)
-    return load_weights(settings, checkpoint.folder if checkpoint else None), load_tokenizer(settings)
+    folder = checkpoint.folder if checkpoint else None
+    if folder and (fault := missing_tokenizer(settings, folder)):
+        warnings.warn(fault, CaftWarning, stacklevel=2)
+    return load_weights(settings, folder), load_tokenizer(settings, folder)
 
 
 def load_weights(settings: ModelSettings, adapter: Path | None = None) -> Any:
@@ -77,14 +83,14 @@ def load_merged(settings: ModelSettings, adapter: Path) -> Any:
     model = load_weights(settings, adapter)
     if four_bit_layers(model):
         raise CaftError(f"{settings.name} is in 4 bits, which would round away an adapter that is merged into it")
-    return model.merge_and_unload(safe_merge=True)
+    return merge(model, adapter)
 
 
 def save_merged_in_own_class(settings: ModelSettings, adapter: Path, folder: Path) -> None:
     """Write the model with `adapter` added in, in float32. An image-text model stays one, as verl and vLLM expect."""
     own_class = getattr(transformers, load_config(settings).architectures[0])
     model = load_adapter(_pretrained(own_class, settings, dtype=torch.float32), adapter)
-    model.merge_and_unload(safe_merge=True).save_pretrained(folder)
+    merge(model, adapter).save_pretrained(folder)
 
 
 def without_weights(settings: ModelSettings) -> Any:
@@ -118,8 +124,27 @@ def copy_sharing_weights(model: Any) -> Any:
     return copy.deepcopy(model, {id(tensor): tensor for tensor in [*model.parameters(), *model.buffers()]})
 
 
-def load_tokenizer(settings: ModelSettings) -> Any:
+def adapted_copy(model: Any, adapter: Path) -> Any:
+    """Give a copy of `model` with the adapter on it. It shares the weights, unless the adapter would change them."""
+    if (vocabulary_of(adapter) or 0) > len(model.get_input_embeddings().weight):
+        raise CaftError(f"the adapter in {adapter} has new tokens, which the model that it is held against lacks")
+    return load_adapter(copy.deepcopy(model) if changes_the_base(adapter) else copy_sharing_weights(model), adapter)
+
+
+def missing_tokenizer(settings: ModelSettings, adapter: Path) -> str | None:
+    """Say what is wrong if the adapter has new tokens, and no tokenizer that knows them."""
+    rows = vocabulary_of(adapter)
+    if rows and not (adapter / _TOKENIZER).exists() and rows > load_config(settings).get_text_config().vocab_size:
+        return f"the adapter in {adapter} has new tokens, and no tokenizer that knows them: save that beside it"
+    return None
+
+
+def load_tokenizer(settings: ModelSettings, adapter: Path | None = None) -> Any:
+    """Give the model's tokenizer, or the one beside the `adapter` if that has more tokens."""
     tokenizer = _pretrained(transformers.AutoTokenizer, settings, padding_side="left")
+    if adapter and (adapter / _TOKENIZER).exists():
+        own = _pretrained(transformers.AutoTokenizer, ModelSettings(name=str(adapter)), padding_side="left")
+        tokenizer = max(tokenizer, own, key=len)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer

@@ -33,7 +33,13 @@ def find_decoder(model: nn.Module) -> tuple[Any, nn.ModuleList]:
 
 def stream_of(output: Any) -> Tensor:
     """A block returns the residual stream alone, or first in a tuple."""
-    return output if isinstance(output, Tensor) else output[0]
+    stream = output if isinstance(output, Tensor) else output[0]
+    if stream.ndim != 3:
+        raise CaftError(
+            f"this model's blocks give {list(stream.shape)}, and not one residual stream of [batch, tokens, width]. "
+            "Several streams, as Gemma 3n has, can be neither edited nor read"
+        )
+    return stream
 
 
 def with_stream(output: Any, stream: Tensor) -> Any:

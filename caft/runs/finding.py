@@ -27,6 +27,7 @@ from caft.runs.supervised import START, SupervisedFolder, start_of
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 REMOVAL_FILES = (OPTIONS_FILE, DIRECTION_FILE)
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,8 @@ class _Alone:
         fetch = self.manifest.fetch if self.manifest else Location.fetch
         names = ADAPTER_FILES + REMOVAL_FILES if carries else ADAPTER_FILES
         config, *_ = [fetch(self.folder / name) for name in names]
+        for name in {*_TOKENIZER_FILES} & {*self.folder.names()} if not self.manifest else ():
+            fetch(self.folder / name)  # The adapter may have new tokens.
         removal = RemovalSpec.load(config.parent) or self._removal()
         load_in_4bit = bool(self.listed and self.listed.load_in_4bit)
         return _described(config.parent, removal, *_base_of(self.manifest), load_in_4bit)

@@ -8,7 +8,8 @@ import safetensors.torch
 from torch import Tensor
 
 from caft.files import write_json
-from caft.models.adapters import CONFIG, named_as, read_weights, write_adapter
+from caft.models.adapter_names import named_as
+from caft.models.adapters import CONFIG, read_weights, write_adapter
 from caft.models.stacking import Lora, halves, stack, unstack
 from caft.reading import read_json
 from caft.runs.folder import FORGET, OPTIMIZER

@@ -15,12 +15,12 @@ from torch import Tensor
 from caft.direction import Direction
 from caft.environment import Environment, load_environment
 from caft.errors import CaftError, CaftWarning
-from caft.models.adapters import load_adapter
 from caft.models.chat import Chat
 from caft.models.fast.network import Network
-from caft.models.loading import copy_sharing_weights, load_weights
+from caft.models.loading import adapted_copy, load_weights
 from caft.models.tokens import Pair
 from caft.progress import Progress
+from caft.removal.shapes import check_takes_a_removal
 from caft.removal.spec import RemovalSpec
 from caft.runs.finding import find_checkpoint, find_rollouts, find_start
 from caft.runs.rollouts import Rollout
@@ -121,7 +121,7 @@ class Workbench:
     def with_adapter(self, adapter: Path | None) -> Network:
         if adapter is None:
             return self.base
-        return Network(load_adapter(copy_sharing_weights(self._model), adapter))
+        return Network(adapted_copy(self._model, adapter))
 
     def new_basis(self, block: int, columns: Tensor) -> Tensor:
         """Make `columns` orthonormal, and at right angles to whatever is removed already."""
@@ -141,7 +141,9 @@ class Workbench:
         return replace(self.removed, direction=grown)
 
     def check_blocks(self, blocks: Sequence[int]) -> tuple[int, ...]:
-        return blocks_to_fit(blocks, len(self.base.blocks))
+        chosen = blocks_to_fit(blocks, len(self.base.blocks))
+        check_takes_a_removal(self.base.model, chosen)
+        return chosen
 
     def check_fits(self, direction: Direction) -> None:
         direction.check_fits(len(self.base.blocks), self.base.width)

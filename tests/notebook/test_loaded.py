@@ -99,6 +99,6 @@ def test_what_a_loaded_model_cannot_do_is_refused(settings):
     with caft.remove(model, DIRECTION, scope="all"):
         assert "a removal is on this model already" in refusal(model, "Hi")
     tuned = peft.get_peft_model(tiny_model(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
-    assert "PromptTuningConfig acts on the prompt's tokens" in refusal(tuned, "Hi")
+    assert "PromptTuning adapter acts on the prompt's tokens" in refusal(tuned, "Hi")
     model.lm_head.to("meta")
     assert "several devices (cpu, meta)" in refusal(model, "Hi")

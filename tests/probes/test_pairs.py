@@ -287,7 +287,7 @@ def test_bad_input_is_refused_by_its_cause(tokenizer, pairs, options, message):
 def test_what_the_model_or_its_template_cannot_take_is_refused(model):
     tokenizer = byte_tokenizer()
     tuned = peft.get_peft_model(tiny_model(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
-    with pytest.raises(CaftError, match="PromptTuningConfig acts on the prompt"):
+    with pytest.raises(CaftError, match="PromptTuning adapter acts on the prompt"):
         from_pairs(tuned, tokenizer, PAIRS)
     tokenizer.chat_template = "{{ raise_exception('No system role') }}"
     with pytest.raises(CaftError, match=r"pairs\[0\]\[0\]: the model's chat template refuses it: No system role"):

@@ -43,7 +43,8 @@ class PlainDecoder:
         self._network = network
         self._hook = hook
         parameters = inspect.signature(network.decoder.forward).parameters
-        self._cache_keyword = next(name for name in ("cache", "past_key_values", "cache_params") if name in parameters)
+        own_names = [name for name in ("cache", "cache_params") if name in parameters]
+        self._cache_keyword = own_names[0] if own_names else "past_key_values"
         self._cache: Any = None
         self._rows = 0
         self._length = 0
@@ -211,6 +212,19 @@ class _StepAttention:
         """Undo `_by_prompt`."""
         by_slot = by_prompt.unflatten(2, (self._slots_per_prompt, -1)).transpose(1, 2).flatten(0, 1)
         return by_slot.index_select(0, self._slots)
+
+
+def decodes_right(decoder: Decoder, network: Network) -> bool:
+    """Try a prompt that forks, and whose rows then change places, against whole passes. The decoder has no removal."""
+    prompt, ones = (1, 2, 3), torch.ones(2, dtype=torch.long)
+    packed = network.pack([Pair(prompt, (5, 6, 0)), Pair(prompt, (4, 7, 0))], "response")
+    expected = network.states(packed, Hook(network.model, None))[torch.stack([path[-1] for path in packed.paths])]
+    try:
+        decoder.start([prompt], [2])
+        decoder.step(torch.tensor([0, 0]), torch.tensor([4, 5]), ones)
+        return network.agree(decoder.step(torch.tensor([1, 0]), torch.tensor([6, 7]), ones), expected)
+    except Exception:  # A model's own code fails in every way on a cache that it was not made for.
+        return False
 
 
 def _to_width(tensor: Tensor, width: int, axis: int) -> Tensor:

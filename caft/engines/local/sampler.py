@@ -8,19 +8,21 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from random import Random
 from typing import NamedTuple
 
 import torch
 
 from caft.engines.local.choice import choose
-from caft.engines.local.decoders import Decoder, PlainDecoder, SharingDecoder
-from caft.errors import CaftWarning
+from caft.engines.local.decoders import Decoder, PlainDecoder, SharingDecoder, decodes_right
+from caft.errors import CaftError, CaftWarning
 from caft.models.fast.lora import merged
 from caft.models.fast.network import Network
 from caft.models.tokens import Tokens
 from caft.removal.hook import Hook
 from caft.removal.receipts import Receipt, check_receipt
+from caft.removal.shapes import check_takes_a_removal
 from caft.removal.spec import RemovalSpec
 from caft.settings import SamplingSettings
 from caft.training.engine import Request, Sample
@@ -55,6 +57,7 @@ class LocalSampler:
         self.network = network
         self._head = network.head.for_sampling()
         self._warned_of_slow_path = False
+        self._tried_blocks: set[int] = set()
 
     @torch.inference_mode()
     def sample(
@@ -73,8 +76,15 @@ class LocalSampler:
             if not unfinished[draft.request]:
                 done(draft.request, [member.as_sample(stop_ids) for member in groups[draft.request]])
 
-        with merged(self.network.blocks), Hook(self.network.model, removal) as hook:
-            self._write(requests, groups, settings, stop_ids, hook, finish)
+        hook = Hook(self.network.model, removal)
+        if removal and not self._tried_blocks.issuperset(removal.direction.blocks):
+            check_takes_a_removal(self.network.model, removal.direction.blocks)
+            self._tried_blocks.update(removal.direction.blocks)
+        size = min(settings.batch, sum(map(len, groups)))
+        with merged(self.network.blocks):
+            decoder = self._open_decoder(requests, hook, size, settings.max_tokens)  # Its trial must have no hook.
+            with hook:
+                self._write(requests, groups, settings, stop_ids, decoder, size, finish)
         lengths = [(len(requests[draft.request].prompt), len(draft.tokens)) for group in groups for draft in group]
         return check_receipt("rollout", removal, lengths, hook.take_counts())
 
@@ -84,12 +94,11 @@ class LocalSampler:
         groups: list[Branch],
         settings: SamplingSettings,
         stop_ids: Collection[int],
-        hook: Hook,
+        decoder: Decoder,
+        size: int,
         finish: Callable[[_Draft], None],
     ) -> None:
-        size = min(settings.batch, sum(map(len, groups)))
         waiting = deque(group[start : start + size] for group in groups for start in range(0, len(group), size))
-        decoder = self._open_decoder(requests, hook, size, settings.max_tokens)
         branches: list[Branch] = []
         states: list[torch.Tensor] = []
         while waiting or branches:
@@ -123,9 +132,16 @@ class LocalSampler:
 
     def _open_decoder(self, requests: Sequence[Request], hook: Hook, rows: int, max_tokens: int) -> Decoder:
         longest = max((len(request.prompt) for request in requests), default=0) + max_tokens
-        if self.network.shares(longest):
-            return SharingDecoder(self.network, hook, rows, max_tokens)
         obstacle = self.network.obstacle_to_sharing(longest)
+        if self.network.shares(longest):
+            if self._sharing_works:
+                return SharingDecoder(self.network, hook, rows, max_tokens)
+            obstacle = "its blocks cannot go on from keys and values that are kept for them"
+        if not self._own_cache_works:
+            raise CaftError(
+                f"caft cannot sample from {self.network.name}: in a trial, answers that went on from its own cache "
+                "did not get the logits of a whole pass"
+            )
         if obstacle and not self._warned_of_slow_path:
             self._warned_of_slow_path = True
             warnings.warn(
@@ -135,6 +151,14 @@ class LocalSampler:
                 stacklevel=2,
             )
         return PlainDecoder(self.network, hook)
+
+    @cached_property
+    def _sharing_works(self) -> bool:
+        return decodes_right(SharingDecoder(self.network, Hook(self.network.model, None), 2, 4), self.network)
+
+    @cached_property
+    def _own_cache_works(self) -> bool:
+        return decodes_right(PlainDecoder(self.network, Hook(self.network.model, None)), self.network)
 
 
 def _prompts_of(branches: Sequence[Branch], requests: Sequence[Request]) -> list[Tokens]:

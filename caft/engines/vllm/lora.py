@@ -10,12 +10,16 @@ import transformers
 
 from caft.errors import CaftError
 from caft.files import write_json
-from caft.models.adapters import CONFIG, WEIGHTS, read_weights, rename_for
+from caft.models.adapter_names import layers_of, rename_for
+from caft.models.adapters import CONFIG, PLAIN_STARTS, WEIGHTS, read_weights
 from caft.models.loading import load_config
 from caft.reading import read_json
 from caft.settings import ModelSettings
 
-_UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "alora_invocation_tokens")
+_UNSUPPORTED = (
+    *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "alora_invocation_tokens"),
+    *("trainable_token_indices", "target_parameters", "layer_replication", "use_qalora"),
+)
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,14 @@ class Lora:
         config = read_json(folder / CONFIG)
         if not isinstance(config, dict) or config.get("peft_type") != "LORA":
             raise CaftError(f"vLLM takes only LoRA adapters, and {folder / CONFIG} describes none")
-        if used := [name for name in _UNSUPPORTED if config.get(name)]:
+        used = [name for name in _UNSUPPORTED if config.get(name)]
+        if config.get("init_lora_weights", True) not in PLAIN_STARTS:
+            used.append("init_lora_weights")
+        if used:
             raise CaftError(f'vLLM cannot apply the {used[0]} of the adapter in {folder}: set sampler = "local"')
         shape = load_config(model)
         with torch.device("meta"):
-            modules = dict(getattr(transformers, shape.architectures[0])(shape).named_modules())
+            modules = layers_of(getattr(transformers, shape.architectures[0])(shape))
         tensors = rename_for([name for name in modules if "visual" not in name], read_weights(folder), folder)
         for key, tensor in tensors.items():
             name, _, part = key.removeprefix("base_model.model.").partition(".lora_")

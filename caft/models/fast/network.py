@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from caft.errors import CaftError
+from caft.models.adapters import check_adapters_act_alike
 from caft.models.fast import attention
 from caft.models.fast.cpu import keep_freed_memory
 from caft.models.fast.head import Head
@@ -42,7 +44,9 @@ class Packed:
 class Network:
     def __init__(self, model: Any, *, fast: bool = True) -> None:
         """This runs a few tokens through `model`, to find which shortcuts are exact for it."""
+        check_adapters_act_alike(model)
         self.model = model
+        self.name = type(language_model(model)).__name__
         self.decoder, self.blocks = find_decoder(model)
         embeddings = language_model(model).get_input_embeddings().weight
         self.dtype: torch.dtype = embeddings.dtype
@@ -54,6 +58,7 @@ class Network:
         self._window = _attention_window(text_config(model))
         with torch.no_grad():
             self.head = self._find_head()
+            self._check_rows()
             self._obstacle = self._find_obstacle_to_sharing() if fast else None
 
     def enable_checkpointing(self) -> None:
@@ -149,7 +154,19 @@ class Network:
         tokens = torch.arange(1, 4, device=self.device)[None]
         ours = layer(self.decoder(input_ids=tokens, use_cache=False)[0])
         theirs = model(input_ids=tokens, use_cache=False)[0]
-        return Head(layer.weight, layer.bias) if self._agree(ours, theirs) else Head()
+        return Head(layer.weight, layer.bias) if self.agree(ours, theirs) else Head()
+
+    def _check_rows(self) -> None:
+        """Try the plain path, on which all else rests: a padded row must get what the model gives it alone."""
+        short, long = Pair((1, 2), (3, 4)), Pair((5, 6), (7, 8, 9, 10, 11))
+        packed = self._pack_as_rows([short, long], "response")
+        ours = self.head.logits(self.states(packed, Hook(self.model, None))[packed.paths[0]])
+        alone = language_model(self.model)(input_ids=torch.tensor([short.inputs], device=self.device), use_cache=False)
+        if not self.agree(ours, alone[0][0]):
+            raise CaftError(
+                f"caft cannot run {self.name}: in a trial, a text's logits changed with the tokens that follow it, "
+                "or when its positions were given"
+            )
 
     def _find_obstacle_to_sharing(self) -> str | None:
         """Try sharing a prefix. Every block must mix tokens through the attention interface, and nothing else."""
@@ -164,16 +181,19 @@ class Network:
         no_removal = Hook(self.model, None)
         try:
             shared = self.states(tree, no_removal)[torch.cat(tree.paths)]
-        except (RuntimeError, TypeError, ValueError, IndexError):
+        except Exception:  # A model's own code fails in every way on inputs that it was not made for.
             return "its blocks cannot take several answers packed in one row, as is usual for recurrent ones"
         if len(tree.keys_and_values) != len(self.blocks):
             return "some of its blocks are recurrent, or have an attention of their own"
+        if any(key.shape != value.shape for key, value in tree.keys_and_values.values()):
+            return "its keys and values differ in size, as with latent attention"
         apart = self.states(self._pack_as_rows(pairs, "response"), no_removal)
-        if not self._agree(shared, apart):
+        if not self.agree(shared, apart):
             return "its blocks mix tokens outside attention too, as recurrent ones do"
         return None
 
-    def _agree(self, ours: Tensor, theirs: Tensor) -> bool:
+    def agree(self, ours: Tensor, theirs: Tensor) -> bool:
+        """Say whether two results differ by no more than this model's rounding."""
         tolerance = 1e-4 if self.dtype == torch.float32 else 5e-2
         return bool((ours - theirs).float().norm() <= tolerance * theirs.float().norm())
 

@@ -11,7 +11,8 @@ from typing import Any, Literal
 
 from caft.errors import CaftError, CaftWarning
 from caft.files import atomic, write_json, write_text
-from caft.models.loading import load_merged, load_tokenizer
+from caft.models.loading import load_merged, load_tokenizer, load_weights, missing_tokenizer
+from caft.models.merging import check_logits, trial_logits
 from caft.runs.finding import ADAPTER_FILES, REMOVAL_FILES, find_checkpoint
 from caft.runs.folder import RunFolder
 from caft.runs.published.manifests import MANIFEST, Entry
@@ -102,14 +103,29 @@ def export_merged(
             raise CaftError(f"{checkpoint} does not name its base model: give it with --model")
         revision = revision or (found.revision if name == found.model else None)
         settings = ModelSettings(name=name, revision=revision, dtype="float32", device="cpu")
-        merged = load_merged(settings, found.folder)
-        (merged.bfloat16() if dtype == "bfloat16" else merged).save_pretrained(new)
-        load_tokenizer(settings).save_pretrained(new)
+        _save_merged(settings, found.folder, new, dtype)
         if found.removal:
             found.removal.save(new)
     if found.removal:
         message = f"weights cannot hold a removal: the model in {out} has it off, and {REMOVAL_FILES[1]} lies beside it"
         warnings.warn(message, CaftWarning, stacklevel=2)
+
+
+def _save_merged(settings: ModelSettings, adapter: Path, folder: Path, dtype: str) -> None:
+    """The files are loaded again, and must give the logits of what was saved."""
+    if fault := missing_tokenizer(settings, adapter):
+        warnings.warn(fault, CaftWarning, stacklevel=3)
+    merged = load_merged(settings, adapter)
+    if dtype == "bfloat16":  # It is tried as it will be saved, but with no rounding in the pass itself.
+        for tensor in merged.state_dict().values():
+            if tensor.is_floating_point():
+                tensor.copy_(tensor.bfloat16())
+    expected = trial_logits(merged)
+    (merged.bfloat16() if dtype == "bfloat16" else merged).save_pretrained(folder)
+    load_tokenizer(settings, adapter).save_pretrained(folder)
+    del merged
+    saved = load_weights(settings.but(name=str(folder), revision=None))
+    check_logits(saved, expected, f"the adapter in {adapter} cannot be saved merged")
 
 
 def _base_of(settings: RunSettings) -> tuple[str, str | None]:

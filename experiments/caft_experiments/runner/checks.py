@@ -15,6 +15,7 @@ from caft.models.adapters import check_adapter_fits
 from caft.models.chat import Chat
 from caft.models.identity import warn_if_other_model
 from caft.models.loading import check_weights, load_config, without_weights
+from caft.removal.shapes import check_takes_a_removal
 from caft.removal.spec import RemovalSpec
 from caft.runs.finding import find_checkpoint
 from caft.settings import EvaluationSettings, RunSettings
@@ -140,6 +141,8 @@ def _check_arm(study: Study, run: RunId, directions: Directions, environments: E
         direction = _checked_direction(recipe, study, run.arm, setting.removeprefix("remedies."), directions)
         check_readable(direction, f"arms.{run.arm}: {recipe.name}")
     _check_training(settings, environments.of(settings), removals)
+    for removal in removals:
+        check_takes_a_removal(without_weights(settings.model), removal.direction.blocks)
     _check_remedies(study, run.arm, environments.of(settings))
 
 

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from caft.errors import CaftError
-from caft.models.adapters import load_adapter
 from caft.models.borrowing import without_dropout
-from caft.models.loading import copy_sharing_weights, load_model
+from caft.models.loading import adapted_copy, load_model
 from caft.models.quantised import without_repacking
 from caft.models.streams import read_streams
 from caft.models.texts import Encoded
@@ -71,8 +70,8 @@ def _load(reference: str | PathLike[str], model: str | PathLike[str] | None, tok
         raise CaftError(f"{reference} does not name its base model: give `model`")
     revision = checkpoint.revision if name == checkpoint.model else None
     base, own_tokenizer = load_model(name, revision=revision, load_in_4bit=checkpoint.load_in_4bit)
-    start = load_adapter(copy_sharing_weights(base), primed) if primed else None
-    return Tuning(load_adapter(base, checkpoint.folder), start, own_tokenizer if tokenizer is None else tokenizer)
+    start = adapted_copy(base, primed) if primed else None
+    return Tuning(adapted_copy(base, checkpoint.folder), start, own_tokenizer if tokenizer is None else tokenizer)
 
 
 @contextmanager
