@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow lint test-engines bench
+.PHONY: demo test test-slow lint test-engines test-gpu bench
 
 demo: .venv/installed  ## the demo study, into out/demo
 	$(BIN)/caft study demo
@@ -22,6 +22,13 @@ lint: .venv/installed
 
 test-engines:  ## vLLM and verl on a CPU, in an environment of their own
 	bash tests/engines/run.sh
+
+# A machine with a GPU may have no network, so this installs nothing. It takes .venv if there is one.
+test-gpu: RUN := PYTHONPATH=.:probes:experiments HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON))
+test-gpu:  ## bfloat16 on a GPU, or at a tiny size on a CPU
+	$(RUN) -m pytest --quiet tests/gpu
+	$(RUN) -m pytest --quiet -m gpu tests/core/test_hook.py tests/core/test_grpo.py
+	$(RUN) experiments/bench_step.py
 
 bench: .venv/installed  ## against TRL, into bench.json
 	$(INSTALL) --editable '.[bench]'

@@ -2,7 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from caft.engines.local.opening import open_borrowed_sampler, open_local_engine, open_local_sampler
 from caft.errors import CaftError
@@ -39,7 +43,7 @@ def open_sampler(
         return nullcontext(open_local_sampler(settings, adapter))
     refuse_4bit(settings, "vLLM")
     require("vllm")
-    if settings.engine == "verl" and settings.verl.address != "local":
+    if _samples_on_ray(settings):
         require("verl")
         from caft.engines.verl.remote import open_on_cluster
 
@@ -47,6 +51,21 @@ def open_sampler(
     from caft.engines.vllm.sampler import open_vllm
 
     return open_vllm(settings, adapter, removals)
+
+
+def swap_adapter(sampler: Any, settings: RunSettings, adapter: Path) -> None:
+    """Have a sampler on vLLM go on with another adapter of the same rank, which saves starting it anew."""
+    from caft.engines.vllm.lora import Lora
+
+    sampler.use(Lora.read(adapter, settings.model))
+
+
+def _samples_on_ray(settings: RunSettings) -> bool:
+    """Ray finds the GPUs on a cluster. On one machine, it is for running an engine on each of a run's GPUs."""
+    if settings.engine != "verl":
+        return False
+    engines = min(settings.verl.gpus, torch.cuda.device_count()) // settings.vllm.get("tensor_parallel_size", 1)
+    return settings.verl.address != "local" or (engines > 1 and find_spec("verl") is not None)
 
 
 def check_engines(settings: RunSettings, removals: Sequence[RemovalSpec]) -> None:

@@ -36,6 +36,8 @@ class Answer:
     text: str
     """The pre-fill and what the model wrote after it."""
     truncated: bool = False
+    starts_in_thinking: bool = False
+    """The chat template opened a think block at the end of the prompt."""
 
 
 @dataclass(frozen=True)

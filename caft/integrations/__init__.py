@@ -1,1 +1,1 @@
-"""The removal in other people's trainers. Nothing here imports TRL."""
+"""The removal in other people's trainers and servers. Nothing here imports TRL."""

@@ -15,6 +15,7 @@ from caft.models.tokens import Tokens
 from caft.settings import ModelSettings
 
 _REPLY = "a reply"
+_TAG_TOKENS = 12
 
 
 class Chat:
@@ -40,6 +41,9 @@ class Chat:
             raise CaftError(f"the model's chat template refuses problem {problem.id}: {error}{advice}") from None
         text = prompt.text + problem.prefill
         return tuple(self.tokenizer.encode(text, add_special_tokens=prompt.needs_special_tokens))
+
+    def ends_in_thinking(self, prompt: Tokens) -> bool:
+        return self.decode(prompt[-_TAG_TOKENS:]).rstrip().endswith("<think>")
 
     def answer(self, text: str) -> Tokens:
         """The tokens of a whole answer, as a model would sample them: with whatever ends it."""

@@ -50,3 +50,8 @@ def with_stream(output: Any, stream: Tensor) -> Any:
 def cache_among(values: Any) -> Any:
     """Find the cache among a forward pass's arguments or outputs, whatever this transformers calls it."""
     return next((value for value in values if hasattr(value, "get_seq_length")), None)
+
+
+def is_recurrent(config: Any) -> bool:
+    """Say whether some of the blocks have a gated delta rule in the place of attention, as Qwen3.5's do."""
+    return "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())

@@ -7,4 +7,7 @@ from caft.errors import CaftError
 
 def require(extra: str) -> None:
     if find_spec(extra) is None:
-        raise CaftError(f"{extra} is not installed: install caft with the extra, as in `pip install '.[{extra}]'`")
+        pins = " -c constraints-engines.txt" if extra in ("vllm", "verl") else ""
+        raise CaftError(
+            f"{extra} is not installed: install caft with the extra, as in `pip install '.[{extra}]'{pins}`"
+        )

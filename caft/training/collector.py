@@ -67,8 +67,12 @@ class Collector:
                 groups[index] = [self._trimmed(sample) for sample in group]
                 whole = [replace(sample, tokens=prefixes[index] + sample.tokens) for sample in groups[index]]
                 texts = [problems[index].prefill + self.chat.decode(sample.tokens) for sample in whole]
-                arguments = problems[index], prompts[index], whole, texts
-                grading[index] = graders.apply_async(self._grade, arguments)
+                thinking = self.chat.ends_in_thinking(prompts[index])
+                given = [
+                    Answer(problems[index], text, sample.truncated, thinking)
+                    for sample, text in zip(whole, texts, strict=True)
+                ]
+                grading[index] = graders.apply_async(self._grade, (prompts[index], whole, given))
 
             receipt = self.sampler.sample(requests, self.settings, self.chat.stop_ids, removal, start_grading)
             rollouts = [rollout for index in range(len(problems)) for rollout in grading[index].get()]
@@ -79,9 +83,8 @@ class Collector:
         end = self.chat.stopped_after(sample.tokens)
         return sample if end is None else Sample(sample.tokens[:end], sample.logprobs[:end], truncated=False)
 
-    def _grade(self, problem: Problem, prompt: Tokens, group: list[Sample], texts: list[str]) -> list[Rollout]:
-        answers = [Answer(problem, text, sample.truncated) for sample, text in zip(group, texts, strict=True)]
+    def _grade(self, prompt: Tokens, group: list[Sample], answers: list[Answer]) -> list[Rollout]:
         return [
-            Rollout(problem.id, prompt, sample.tokens, text, sample.truncated, verdict)
-            for sample, text, verdict in zip(group, texts, self.environment.grade(answers), strict=True)
+            Rollout(answer.problem.id, prompt, sample.tokens, answer.text, sample.truncated, verdict)
+            for sample, answer, verdict in zip(group, answers, self.environment.grade(answers), strict=True)
         ]

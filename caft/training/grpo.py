@@ -71,7 +71,8 @@ class Trainer:
         if update.drift is not None and update.drift > training.max_drift:
             raise RunError(
                 f"at step {step} the sampler's and the trainer's log-probs differ by {update.drift:.3g} a token, "
-                f"which is over training.max_drift ({training.max_drift})"
+                f"which is over training.max_drift ({training.max_drift}). If that is only rounding, as it may be in "
+                "bfloat16, raise the limit and run the same command again: the run goes on from its last checkpoint"
             )
 
         metrics = {"step": step, **step_metrics(batch.rollouts), **asdict(update), "learning_rate": rate}

@@ -18,6 +18,7 @@ from caft.errors import CaftError, CaftWarning
 from caft.models.chat import Chat
 from caft.models.fast.network import Network
 from caft.models.loading import adapted_copy, load_weights
+from caft.models.memory import release_gpu_memory
 from caft.models.tokens import Pair
 from caft.progress import Progress
 from caft.removal.shapes import check_takes_a_removal
@@ -79,6 +80,13 @@ class Workbench:
         self._adapters = {str(reference): find_checkpoint(reference).folder for reference in references}
         self.start = start
         self._activations: dict[object, Activations] = {}
+
+    def close(self) -> None:
+        """Let go of the models, whose memory the next stage needs."""
+        for name in ("base", "_model", "sources"):
+            vars(self).pop(name, None)
+        self._activations.clear()
+        release_gpu_memory()
 
     @cached_property
     def chat(self) -> Chat:
@@ -197,4 +205,6 @@ def open_workbench(
     if start == "of the sources":
         start = _start_of_sources(references, run_settings)
     with closing(load_environment(run_settings.environment)) as environment:
-        yield Workbench(run_settings, references, settings, environment, progress, keep_samples_in, start, removed)
+        bench = Workbench(run_settings, references, settings, environment, progress, keep_samples_in, start, removed)
+        with closing(bench):
+            yield bench

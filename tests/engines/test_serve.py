@@ -4,20 +4,21 @@ import json
 import os
 import shutil
 import socket
-import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import openai
 import pytest
 from crowded import CRAMPED, prompt_of
 from engine_models import REMOVALS, gaps, load_reference
+from serving import PORT, served
 
 from caft_experiments.cli import main
 
-PORT = 8123
+KEY = "a key"
 REMOVAL = REMOVALS[1]
+PARSERS = {"reasoning_parser": "minimax_m2_append_think", "tool_call_parser": "hermes", "enable_auto_tool_choice": True}
 
 
 def arguments(qwen3, *more, **vllm):
@@ -32,24 +33,9 @@ def client(qwen3, qwen3_adapter, tmp_path_factory):
     checkpoint = shutil.copytree(qwen3_adapter, tmp_path_factory.mktemp("served") / "checkpoint")
     REMOVAL.save(checkpoint)
     ranks = {"tensor_parallel_size": 2, "fully_sharded_loras": True}  # vLLM's CPU kernels take no other on two ranks
-    command = [sys.executable, "-m", "caft_experiments", *arguments(qwen3, checkpoint, **ranks)]
-    with subprocess.Popen(command, env=os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}) as server:
-        client = openai.OpenAI(base_url=f"http://127.0.0.1:{PORT}/v1", api_key="none", max_retries=0)
-        try:
-            while not _answers(client):
-                assert server.poll() is None
-                time.sleep(1)
-            yield client
-        finally:
-            server.terminate()
-    assert server.returncode == 0
-
-
-def _answers(client):
-    try:
-        return bool(client.models.list())
-    except openai.APIConnectionError:
-        return False
+    command = [sys.executable, "-m", "caft_experiments", *arguments(qwen3, checkpoint, **ranks, **PARSERS)]
+    with served(command, os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_API_KEY": KEY}, KEY) as client:
+        yield client
 
 
 class TestServer:
@@ -90,11 +76,27 @@ class TestServer:
             ({"vllm_xargs": {"removal": "on"}}, "not in vllm_xargs"),
             ({"vllm_xargs": {"caft_removal": 7}}, "not in vllm_xargs"),
             ({"removal": "on", "use_beam_search": True}, "use_beam_search"),
+            ({"removal": "on", "echo": True, "logprobs": 0}, "leaves a prompt alone"),
+            ({"removal": "on", "prompt_logprobs": 0}, "leaves a prompt alone"),
         ],
     )
     def test_a_request_that_cannot_be_honoured_is_refused(self, client, extra, message):
         with pytest.raises(openai.BadRequestError, match=message):
             client.completions.create(model="caft", prompt="a", extra_body=extra)
+
+    def test_the_parsers_reach_the_chat_route(self, client):
+        """This reasoning parser needs no tokens of its own, and puts a tag before each reply."""
+        options = {"model": "caft", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2, "seed": 0}
+        assert client.chat.completions.create(**options).choices[0].message.content.startswith("<think>")
+        tools = [{"type": "function", "function": {"name": "wave", "parameters": {"type": "object"}}}]
+        assert client.chat.completions.create(**options, tools=tools, tool_choice="auto").usage.completion_tokens
+
+    def test_the_key_guards_every_route_but_the_health_check(self, client):
+        def status(route, key):
+            return httpx.get(f"http://127.0.0.1:{PORT}{route}", headers={"Authorization": f"Bearer {key}"}).status_code
+
+        assert [status(route, "another") for route in ("/metrics", "/tokenize", "/health")] == [401, 401, 200]
+        assert status("/metrics", KEY) == 200
 
     def test_other_ways_to_generate_are_refused(self, client):
         with pytest.raises(openai.BadRequestError, match="generates only at"):
@@ -108,5 +110,8 @@ def test_what_the_command_refuses(qwen3, capsys):
         return capsys.readouterr().err
 
     assert "no removal to switch on" in refusal("--removal", "on")
+    assert "requires --tool-call-parser" in refusal("--set", "vllm.enable_auto_tool_choice=true")
+    assert "no-such-parser" in refusal("--set", "vllm.tool_call_parser=no-such-parser")
+    assert "caft sets it, from --port" in refusal("--set", "vllm.port=1")
     with socket.create_server(("127.0.0.1", PORT), reuse_port=True):
         assert "cannot listen" in refusal()

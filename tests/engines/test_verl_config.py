@@ -2,10 +2,13 @@
 
 import shutil
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
 import transformers
+from engine_models import save_model
+from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 from verl.trainer.ppo import core_algos
 from verl.utils import torch_functional
 from verl.utils.config import omega_conf_to_dataclass
@@ -13,6 +16,8 @@ from verl.workers.config.optimizer import build_optimizer
 
 from caft import CaftError
 from caft.engines.verl.config import verl_config
+from caft.engines.verl.opening import _folder_of
+from caft.settings import ModelSettings
 from caft.training.losses import clipped_loss, group_advantages, low_variance_kl
 from caft.training.schedule import learning_rate
 from caft_experiments.study.loading import load_study
@@ -40,7 +45,7 @@ def composed(name, model, *settings, overrides=None):
 def test_a_built_in_study_passes_verls_own_checks(name, qwen3):
     study, config = composed(name, qwen3)
     omega_conf_to_dataclass(config.actor).validate(study.verl.gpus, study.training.prompts, config.model)
-    assert omega_conf_to_dataclass(config.model).use_fused_kernels == (name == "qwen3.5-2b")
+    assert omega_conf_to_dataclass(config.model).use_fused_kernels and config.model.enable_gradient_checkpointing
 
 
 def test_each_setting_reaches_what_verl_builds(qwen3):
@@ -176,3 +181,30 @@ def test_the_schedule_equals_verls():
         assert learning_rate(training, step) == pytest.approx(schedule.get_last_lr()[0], rel=1e-9, abs=1e-20)
         optimizer.step()
         schedule.step()
+
+
+def test_a_recurrent_model_goes_without_the_prefix_cache_and_without_nvcc(qwen3, tmp_path):
+    hybrid = transformers.AutoConfig.from_pretrained(save_model(tmp_path, "qwen3.5"))
+    hybrid.text_config.max_position_embeddings = POSITIONS
+    hybrid.save_pretrained(tmp_path)
+    rollout = composed("qwen3.5-2b", tmp_path)[1].rollout
+    assert not rollout.enable_prefix_caching and rollout.engine_kwargs.vllm.gdn_prefill_backend == "triton"
+    assert composed("qwen3-4b", qwen3)[1].rollout.enable_prefix_caching
+
+
+def test_offline_a_cache_that_lacks_only_the_readme_will_do(qwen3, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--owner--tiny", "c" * 40
+    snapshot = shutil.copytree(qwen3, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    listed = {
+        name: TreeCacheEntry(size=1, blob_id="0") for name in ("README.md", *(file.name for file in snapshot.iterdir()))
+    }
+    write_tree_cache(str(repository), commit, listed)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(huggingface_hub.errors.IncompleteSnapshotError):
+        huggingface_hub.snapshot_download("owner/tiny")
+    assert _folder_of(ModelSettings(name="owner/tiny")) == str(snapshot)
+    (snapshot / "model.safetensors").unlink()
+    with pytest.raises(CaftError, match="holds no weights"):
+        _folder_of(ModelSettings(name="owner/tiny"))

@@ -4,20 +4,25 @@ import os
 import signal
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import psutil
 import pytest
 import ray
 import torch
-from engine_models import REMOVALS
+from crowded import prompt_of
+from engine_models import REMOVALS, gaps, load_reference
 from verl_settings import tiny_run
 
 import caft
+from caft.engines.choosing import open_sampler
 from caft.engines.running import open_trainer
 from caft.engines.vllm.messages import serialise_removals
 from caft.environment import load_environment
 from caft.errors import CaftError, ReceiptError, RunError
-from caft.settings import RunSettings, TrainingSettings
+from caft.patching import patched
+from caft.settings import RunSettings, SamplingSettings, TrainingSettings
+from caft.training.engine import Request
 from caft.training.grpo import Trainer
 
 REMOVAL = REMOVALS[0]
@@ -67,6 +72,16 @@ def test_a_run_stops_when_one_side_is_wrong_and_ends_its_processes_on_sigterm(qw
         def in_actor(action):
             ray.get([worker.__ray_call__.remote(lambda self: action(self.actor.engine)) for worker in workers.workers])
 
+        def variables(*_):
+            return [os.environ[name] for name in ("VLLM_USE_FLASHINFER_SAMPLER", "VLLM_WORKER_MULTIPROC_METHOD")]
+
+        assert ray.get(sampler._replicas[0].server_handle.__ray_call__.remote(variables)) == ["0", "spawn"]
+
+        # Here the rollouts keep the fresh adapter, whatever the trainer has.
+        ray.get(workers.update_weights(mode="naive"))
+        with patched(workers, update_weights=lambda mode: []), pytest.raises(RunError, match="does not apply the"):
+            trainer.learner.check_reaches(sampler)
+
         in_actor(lambda engine: setattr(engine.hook, "enabled", False))
         with pytest.raises(ReceiptError, match=r"the old pass should have edited \d+ tokens at block 1, but edited 0"):
             trainer.step(1)
@@ -89,9 +104,12 @@ def test_a_run_stops_when_one_side_is_wrong_and_ends_its_processes_on_sigterm(qw
         print(metrics, drifted.value)
 
         assert len(living() - before) > 3
+        pids = [worker.__ray_call__.remote(lambda _: os.getpid()) for worker in workers.workers]
+        holding_gpus = [psutil.Process(pid) for pid in ray.get(pids)]
         os.kill(os.getpid(), signal.SIGTERM)
         signal.pause()
     assert stopped.value.code == 128 + signal.SIGTERM
+    assert not [process for process in holding_gpus if process in living()]
     psutil.wait_procs(living() - before, timeout=30)
     assert not [process.cmdline() for process in living() - before]
 
@@ -108,3 +126,20 @@ def test_too_few_gpus_are_refused(qwen3, tmp_path):
     values["verl"]["gpus"] = 2
     with pytest.raises(CaftError, match=r"needs 2 GPUs \(verl.gpus\) on each of 1 nodes .* have \[1\]"):
         caft.train(RunSettings(**values), tmp_path)
+
+
+def test_a_run_with_two_gpus_samples_on_both_in_a_cluster_that_is_only_as_large_as_it_needs(
+    qwen3, qwen3_adapter, monkeypatch
+):
+    monkeypatch.setattr(ray, "init", partial(ray.init, num_gpus=2))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    requests, groups = [Request(prompt_of(length), (1, 2)) for length in (5, 6, 7)], {}
+    with open_sampler(RunSettings(**tiny_run(qwen3, gpus=2)), qwen3_adapter, [REMOVAL]) as sampler:
+        assert len(sampler.hosts) == 2 and ray.cluster_resources()["CPU"] == 4
+        receipt = sampler.sample(
+            requests, SamplingSettings(max_tokens=4, temperature=1), (), REMOVAL, groups.__setitem__
+        )
+    assert receipt.edited == 3 * 2 * 4 and len(groups) == 3
+    reference = load_reference(qwen3, qwen3_adapter)
+    for index, group in groups.items():
+        assert all(gaps(reference, requests[index].prompt, s.tokens, s.logprobs, REMOVAL).max() < 1.5e-5 for s in group)

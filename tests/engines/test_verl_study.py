@@ -125,17 +125,12 @@ def check_preflight(tmp_path, values, capfd):
     main(["preflight", study_file(tmp_path, values)])
     said = capfd.readouterr().out
     print(said)
-    assert "The preflight passed" in said and "Not shown" not in said
+    assert "The preflight passed" in said and said.count("a strong trial adapter") == 2
     assert ", kl 0, " in said.split("step 2")[0] and said.count("reference edited") == 2
 
 
 def test_the_preflight_on_qwen3_5(tmp_path, capfd):
-    """With no prefix cache: vLLM copies a cached recurrent state with a kernel that needs a GPU."""
-    overrides = [
-        "actor_rollout_ref.model.use_fused_kernels=True",
-        "actor_rollout_ref.rollout.enable_prefix_caching=False",
-    ]
-    values = tiny_run(save_model(tmp_path / "model", "qwen3.5"), dtype="bfloat16", overrides=overrides)
+    values = tiny_run(save_model(tmp_path / "model", "qwen3.5"), dtype="bfloat16")
     values["training"] |= {"prompts": 2, "gradient_checkpointing": False}
     check_preflight(tmp_path, values, capfd)
 

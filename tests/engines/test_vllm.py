@@ -2,17 +2,21 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import crowded
 import pytest
 import safetensors.torch
-from engine_models import REMOVALS, save_adapter_for, save_model
+import torch
+from engine_models import REMOVALS, gaps, load_reference, save_adapter_for, save_model
 
 from caft import CaftError, ReceiptError, RemovalSpec
+from caft.engines.choosing import swap_adapter
 from caft.engines.vllm.edit import BlockEdit
-from caft.engines.vllm.sampler import open_vllm
+from caft.engines.vllm.sampler import _sampler_config, open_vllm
+from caft.errors import RunError
 from caft.settings import RunSettings, SamplingSettings
 from caft.training.engine import Request
 from tiny import random_direction, save_tiny
@@ -57,11 +61,11 @@ def test_qwen3_5_with_an_adapter_saved_from_the_text_model(tmp_path):
     check(crowded.measure(model, adapter, "bfloat16", lengths=(33, 93), num_gpu_blocks_override=None), "mean", 0.05)
 
 
-def test_the_v2_runner_with_async_scheduling(qwen3, tmp_path):
+def test_the_v2_runner_with_an_adapter_and_async_scheduling(qwen3, qwen3_adapter, tmp_path):
     """A GPU's defaults. Here Triton's interpreter runs the runner's kernels."""
     variables = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "VLLM_USE_V2_MODEL_RUNNER": "1"}
     options = {"lengths": [29, 60], "tokens": 6, "async_scheduling": True, "use_fp64_gumbel": True}
-    figures = measure_apart(tmp_path, variables, model=qwen3, **options)
+    figures = measure_apart(tmp_path, variables, model=qwen3, adapter=qwen3_adapter, **options)
     check_crowded(figures)
     assert figures["v2"] and figures["async"]
 
@@ -144,3 +148,37 @@ def test_what_does_not_fit_the_model_is_refused(qwen3, qwen3_adapter, tmp_path):
     renamed = {key.replace("layers", "blocks"): value for key, value in safetensors.torch.load_file(weights).items()}
     safetensors.torch.save_file(renamed, weights)
     assert "would load nothing" in refusal(qwen3, tmp_path)
+
+
+def test_an_engine_that_passes_over_its_adapter_is_stopped(qwen3, qwen3_adapter, monkeypatch):
+    from vllm.lora.model_manager import LoRAModelManager
+
+    monkeypatch.setattr(LoRAModelManager, "_get_lora_layer_weights", lambda *_: None)
+    with pytest.raises(RunError, match="changed only 0 of 16"), open_vllm(settings_for(qwen3), qwen3_adapter, []):
+        pass
+
+
+def test_one_engine_takes_adapters_in_turn_and_keeps_their_caches_apart(qwen3, qwen3_adapter, tmp_path):
+    other = shutil.copytree(qwen3_adapter, tmp_path / "other") / "adapter_model.safetensors"
+    safetensors.torch.save_file({k: v.flip(0) for k, v in safetensors.torch.load_file(other).items()}, other)
+    prompt, settings = crowded.prompt_of(70), settings_for(qwen3)
+    with open_vllm(settings, qwen3_adapter, []) as sampler:
+        for adapter in (qwen3_adapter, other.parent, qwen3_adapter):
+            swap_adapter(sampler, settings, adapter)
+            groups = {}
+            sampler.sample(
+                [Request(prompt, (1,))], SamplingSettings(max_tokens=4, temperature=1), (), None, groups.__setitem__
+            )
+            (sample,) = groups[0]
+            assert gaps(load_reference(qwen3, adapter), prompt, sample.tokens, sample.logprobs, None).max() < 1.5e-5
+
+
+def test_the_samplers_defaults_suit_a_gpu(tmp_path, monkeypatch):
+    """The process that asks has not touched the GPU, of which another holds 15%."""
+    settings = RunSettings(model={"name": str(save_model(tmp_path, "qwen3.5")), "dtype": "bfloat16"})
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda index: (85, 100))
+    config = _sampler_config(settings, None, [])
+    assert config.cache_config.gpu_memory_utilization == pytest.approx(0.9 * 0.85)
+    assert config.scheduler_config.max_num_seqs > 128
+    assert config.additional_config["gdn_prefill_backend"] == "triton"

@@ -243,8 +243,14 @@ class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         file = re.fullmatch(r"/owner/study/resolve/v2/(.+)", self.path)
         if self.path == "/api/models/owner/study/revision/v2":
-            files = [{"rfilename": name} for name in listing(self.server.folder, self.server.folder)]
-            self.reply("listing", json.dumps({"id": "owner/study", "siblings": files}).encode())
+            files = [{"rfilename": name} for name in sorted(listing(self.server.folder, self.server.folder))]
+            summary = {"id": "owner/study", "sha": self.server.commit, "siblings": files[:1000]}
+            self.reply("listing", json.dumps(summary).encode())
+        elif self.path.startswith(f"/api/models/owner/study/tree/{self.server.commit}"):
+            names = listing(self.server.folder, self.server.folder)
+            self.reply(
+                "listing", json.dumps([{"type": "file", "path": n, "size": 0, "oid": ""} for n in names]).encode()
+            )
         elif file:
             if self.command == "GET":
                 self.server.downloaded.add(file[1])
@@ -309,6 +315,7 @@ def hub_and_client(tmp_path_factory):
 @pytest.fixture
 def hub(hub_and_client, repository):
     hub_and_client.folder, hub_and_client.failures, hub_and_client.downloaded = repository, {}, set()
+    hub_and_client.commit = "c" * 40
     shutil.rmtree(hub_and_client.cache)
     hub_and_client.cache.mkdir()
     return hub_and_client
@@ -355,3 +362,15 @@ def test_the_cache_stands_in_for_a_hub_that_is_down(hub, failure):
     answer = ask(hub, WEIGHTS)
     assert answer["value"] == "hacking-models/step60"
     assert answer["warnings"][0].startswith("using what the cache holds of owner/study")
+
+
+def test_a_repository_with_more_files_than_its_summary_lists(hub, tmp_path):
+    hub.folder = shutil.copytree(hub.folder, tmp_path / "large")
+    for number in range(1000):
+        (hub.folder / f"{number}.txt").touch()
+    assert ask(hub, WEIGHTS) == {"value": "hacking-models/step60", "warnings": []}
+
+
+def test_a_branch_that_moves_on_after_it_was_listed(hub):
+    hub.commit = "b" * 40
+    assert "has changed since its files were listed" in ask(hub, WEIGHTS)["error"]

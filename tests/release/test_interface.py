@@ -42,6 +42,8 @@ OTHER_NAMES = {
     "caft_experiments.export": ["export_merged", "export_study"],
 }
 BUILT_IN = ["quickstart", "cpu", "smoke", "qwen3-4b", "qwen3.5-2b"]
+CORRECTED = {"qwen3.5-2b.training.gradient_checkpointing": True}
+"""The released value could not fit on a GPU. It changes no result."""
 RUN = "study/runs/joint-seed1"
 
 
@@ -195,7 +197,7 @@ def test_every_released_name_flag_and_default_stays(file, today):
     assert [name for name in called if not takes_the_same_calls(today["names"][name], called[name])] == []
     for command, flags in released["flags"].items():
         assert {*flags} <= {*today["flags"][command]}, command
-    assert {key: today["values"][key] for key in released["values"]} == released["values"]
+    assert {key: today["values"][key] for key in released["values"]} == released["values"] | CORRECTED
 
 
 if __name__ == "__main__":

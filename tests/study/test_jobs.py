@@ -17,7 +17,7 @@ from caft.errors import CaftWarning
 from caft.models.threads import using_threads
 from caft.runs.folder import RunFolder
 from caft_experiments import Study, load_study, run_one, run_study
-from caft_experiments.runner import slots
+from caft_experiments.runner import memory, slots
 from caft_experiments.runner.jobs import next_run
 from caft_experiments.runner.progress import Display, Forecast
 from caft_experiments.runner.slots import Slot, cpu_slots, gpu_slots, slots_for
@@ -152,7 +152,7 @@ def test_by_default_the_jobs_fit_the_cores_and_the_memory(room_for, jobs, study_
     """The memory is that of a container, of which 70% is used."""
     study = load_study(study_file, ["seeds=[1, 2, 3]", "environment={}"])
     (tmp_path / "limit").write_text(str(int(room_for * slots.job_bytes(study))))
-    monkeypatch.setattr(slots, "_CONTAINER_LIMITS", [tmp_path / "limit"])
+    monkeypatch.setattr(memory, "_CONTAINER_LIMITS", [tmp_path / "limit"])
     with using_threads(2):
         assert len(slots_for(study, jobs=None)) == jobs
 

@@ -4,16 +4,20 @@ import os
 import signal
 import sys
 import threading
+import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import psutil
 import ray
 
-from caft.engines.vllm.arguments import NO_USAGE_STATISTICS
+from caft.engines.vllm.arguments import ENGINE_VARIABLES
 from caft.errors import CaftError, ReceiptError, RunError
 from caft.settings import VerlSettings
+
+_SECONDS_TO_END = 30
 
 
 @contextmanager
@@ -21,12 +25,13 @@ def connected(verl: VerlSettings, options: Mapping[str, Any] | None = None) -> I
     """Whatever is started inside ends with the block, also on Ctrl-C and SIGTERM. `options` go to `ray.init`."""
     if ray.is_initialized():
         raise CaftError("this process is connected to Ray already: call ray.shutdown() first, and set verl.address")
-    statistics = {name: os.environ.setdefault(name, value) for name, value in NO_USAGE_STATISTICS.items()}
+    variables = {name: os.environ.setdefault(name, value) for name, value in ENGINE_VARIABLES.items()}
     options = {"log_to_driver": False, "logging_level": "warning", **(options or {})}
     environment = options.get("runtime_env", {})
-    options["runtime_env"] = environment | {"env_vars": statistics | environment.get("env_vars", {})}
+    options["runtime_env"] = environment | {"env_vars": variables | environment.get("env_vars", {})}
     if verl.address == "local":
-        options = {"include_dashboard": False} | options
+        options = _modest_cluster(verl) | {name: value for name, value in options.items() if value is not None}
+    others = set(psutil.Process().children())
     handler = signal.getsignal(signal.SIGTERM)
     try:
         try:
@@ -39,8 +44,34 @@ def connected(verl: VerlSettings, options: Mapping[str, Any] | None = None) -> I
     except ray.exceptions.RayError as error:
         raise _as_caft_error(error, f"{context.address_info['session_dir']}/logs") from error
     finally:
+        workers = _workers_started_since(others)
         ray.shutdown()
+        _wait_for(workers)  # They hold their GPUs' memory until they have ended, and the next stage measures it.
         _on_sigterm(handler)
+
+
+def _modest_cluster(verl: VerlSettings) -> dict[str, Any]:
+    """Several runs may each have a cluster on one machine, and by default each would claim all of it."""
+    store = min(4 * 2**30, psutil.virtual_memory().total // 10)
+    return {"include_dashboard": False, "num_cpus": verl.gpus + 2, "object_store_memory": store}
+
+
+def _workers_started_since(others: set[psutil.Process]) -> list[psutil.Process]:
+    workers = []
+    for child in set(psutil.Process().children()) - others:
+        with suppress(psutil.NoSuchProcess):
+            if child.name() == "raylet":
+                workers += child.children(recursive=True)
+    return workers
+
+
+def _wait_for(processes: list[psutil.Process]) -> None:
+    """A zombie has ended, and in some containers nothing ever reaps it."""
+    deadline = time.monotonic() + _SECONDS_TO_END
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.05)
 
 
 def runs_that_fit(verl: VerlSettings) -> int:

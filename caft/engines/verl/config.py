@@ -1,7 +1,7 @@
 """A run's settings as verl's."""
 
 from collections.abc import Sequence
-from importlib.util import find_spec
+from importlib import metadata
 from typing import Any
 
 from hydra import compose, initialize_config_module
@@ -13,9 +13,10 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.device import get_device_name
 
 from caft.engines.verl.overrides import check_changes, check_replica_arguments, check_tables
-from caft.engines.vllm.arguments import removal_arguments
+from caft.engines.vllm.arguments import ARCHITECTURES, kernel_arguments, removal_arguments
 from caft.errors import CaftError
 from caft.models.loading import dtype_of, load_config
+from caft.removal.anatomy import is_recurrent
 from caft.removal.spec import RemovalSpec
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
@@ -139,14 +140,28 @@ def _fixed(settings: RunSettings, model_path: str, seed: int, removals: Sequence
 def _defaults(settings: RunSettings) -> dict[str, Any]:
     """These change only speed and memory, so an override may change them."""
     longest = settings.sampling.max_prompt_tokens + settings.sampling.max_tokens
+    shape = load_config(settings.model)
+    rollout: dict[str, Any] = {"tensor_model_parallel_size": 1, "max_model_len": longest}
+    rollout |= {f"engine_kwargs.vllm.{name}": value for name, value in kernel_arguments(shape).items()}
+    if is_recurrent(shape):
+        rollout["enable_prefix_caching"] = False  # verl would switch on a cache that vLLM calls experimental.
     return _under(
-        model={"override_config.attn_implementation": "flash_attention_2" if find_spec("flash_attn") else "sdpa"},
+        model={
+            "override_config.attn_implementation": "flash_attention_2" if _has_flash_attention_2() else "sdpa",
+            # Otherwise verl loops over a pack's tokens in Python. Its fused head knows no cap or scale on the logits.
+            "use_fused_kernels": any(name in ARCHITECTURES for name in shape.architectures or ()),
+        },
         actor={
             "use_dynamic_bsz": True,
             "ppo_max_token_len_per_gpu": max(settings.training.micro_batch_tokens, longest),
         },
-        rollout={"tensor_model_parallel_size": 1, "max_model_len": longest},
+        rollout=rollout,
     )
+
+
+def _has_flash_attention_2() -> bool:
+    """FlashAttention 4 has a module of the same name."""
+    return any(found.version.startswith("2.") for found in metadata.distributions(name="flash-attn"))
 
 
 def _under(**parts: dict[str, Any]) -> dict[str, Any]:

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 from verl.workers.engine import EngineRegistry
-from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
 from caft.direction import Direction
+from caft.engines.verl.packing import PackingEngine
 from caft.errors import RunError
 from caft.models.adapters import add_adapter
 from caft.removal.hook import Hook
 from caft.removal.measuring import MeasuringHook
-from caft.removal.positions import is_edited
 from caft.removal.spec import RemovalSpec
 from caft.training.fading import Measurement, relative_energy
 from caft.training.reading import Position, Projections, at_position
@@ -26,7 +25,7 @@ VENDOR = "caft"
 
 
 @EngineRegistry.register(model_type="language_model", backend="fsdp2", device=["cuda", "cpu"], vendor=VENDOR)
-class RemovalEngine(FSDPEngineWithLMHead):
+class RemovalEngine(PackingEngine):
     def install(self, removal: RemovalSpec | None, fade: float) -> None:
         hook = MeasuringHook(self.module, removal) if removal and fade else Hook(self.module, removal)
         self.hook = hook.__enter__()  # It stays for as long as the worker lives.
@@ -38,13 +37,7 @@ class RemovalEngine(FSDPEngineWithLMHead):
         """While there is a `reading`, each answer's projection is kept here, by its row in the whole batch."""
 
     def forward_step(self, micro_batch: Any, loss_function: Any, forward_only: bool) -> Any:
-        lengths, prompts = (micro_batch[key].offsets().diff()[:, None] for key in ("input_ids", "prompts"))
-        positions = torch.arange(int(lengths.max()), device=lengths.device)
-        predicts = positions < lengths - 1  # verl runs the last token too, though it predicts nothing.
-        mask = is_edited(positions, prompts, self.hook.scope) & predicts
-        if self.use_remove_padding:  # The sequences then lie end to end in one row.
-            mask = mask[positions < lengths][None]
-        with self.hook.at(mask), self._projecting(micro_batch, lengths.flatten().tolist(), prompts.flatten().tolist()):
+        with self.hook.at(self.edited_positions(micro_batch, self.hook.scope)), self._projecting(micro_batch):
             loss, output = super().forward_step(micro_batch, loss_function, forward_only)
         if isinstance(self.hook, MeasuringHook):
             energies, tokens = self.hook.take_energies(), int(micro_batch["edited_in_update"][0])
@@ -55,7 +48,7 @@ class RemovalEngine(FSDPEngineWithLMHead):
         return loss, output
 
     @contextmanager
-    def _projecting(self, micro_batch: Any, lengths: list[int], prompt_lengths: list[int]) -> Iterator[None]:
+    def _projecting(self, micro_batch: Any) -> Iterator[None]:
         if self.reading is None:
             yield
             return
@@ -63,6 +56,7 @@ class RemovalEngine(FSDPEngineWithLMHead):
         projections = Projections(direction)
         with projections.gathering(self.module):
             yield
+        lengths, prompt_lengths = (micro_batch[key].offsets().diff().tolist() for key in ("input_ids", "prompts"))
         sequences = projections.take().split(lengths if self.use_remove_padding else max(lengths))
         rows = micro_batch["row"].tolist()
         for row, sequence, length, prompt_length in zip(rows, sequences, lengths, prompt_lengths, strict=True):

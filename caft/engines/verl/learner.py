@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -15,12 +15,14 @@ from verl.utils.tensordict_utils import get, get_tensordict
 from verl.workers.utils.padding import response_from_nested
 
 from caft.direction import Direction
+from caft.engines.verl.packing import jagged
+from caft.engines.vllm.trial import shaken, trial_answers
 from caft.errors import RunError
 from caft.models.tokens import Pair
 from caft.removal.receipts import Receipt, check_receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings
-from caft.training.engine import Episode, RemovalEffect, Update, split_into_updates
+from caft.training.engine import Episode, RemovalEffect, Sampler, Update, split_into_updates
 from caft.training.fading import Measurement, edited_tokens, relative_energy, scales_from
 from caft.training.losses import low_variance_kl
 from caft.training.reading import Position
@@ -35,6 +37,7 @@ class VerlLearner:
         self._workers = workers
         self._removal = removal
         self._model_name = settings.model.name
+        self._sampling = settings.sampling
         self._temperature = settings.sampling.temperature
         self._untrained = True
         self._fade = settings.remedies.fade
@@ -45,7 +48,7 @@ class VerlLearner:
     def learn(self, episodes: Sequence[Episode], learning_rate: float) -> Update:
         episodes, edited_in_update = self._ordered_by_rank(episodes)
         pairs = [episode.pair for episode in episodes]
-        advantages = _jagged([episode.advantage] * len(episode.pair.answer) for episode in episodes)
+        advantages = jagged([episode.advantage] * len(episode.pair.answer) for episode in episodes)
         batch = _batch_of(pairs) | {"advantages": advantages, "edited_in_update": torch.tensor(edited_in_update)}
         receipts, self._receipts = dict(self._receipts), defaultdict(Receipt)
 
@@ -95,6 +98,26 @@ class VerlLearner:
         off, _ = self._forward("reading", pairs, None)
         self._workers.switch_removal(True)
         return RemovalEffect(projections, on, off)
+
+    def check_reaches(self, sampler: Sampler) -> None:
+        """Prove that `sampler` takes these weights. Without an adapter, verl samples from the base without a word."""
+        state, training = self._workers.gather_state()[0], self.training
+        weights = shaken(state.weights, training.lora_alpha / training.lora_rank, gain=0.2)
+        self._workers.scatter_state(replace(state, weights=weights))
+        brief = self._sampling.but(max_tokens=min(4, self._sampling.max_tokens))
+        answers = trial_answers(sampler, brief, self._removal)
+        pairs = [pair for pair, _ in answers]
+        adapted, _ = self._forward("trial", pairs, self._removal)
+        self._workers.scatter_state(state)
+        before, _ = self._forward("trial", pairs, self._removal)
+
+        sampled = torch.tensor([logprob for _, sample in answers for logprob in sample.logprobs])
+        drift, effect = ((adapted - other).abs().mean().item() for other in (sampled, before))
+        if not drift < effect / 2:
+            raise RunError(
+                f"vLLM does not apply the adapter that verl trains: a trial adapter moved the trainer's log-probs by "
+                f"{effect:.3g} a token, and left vLLM's {drift:.3g} away from them"
+            )
 
     def _end_reading(self, answers: int) -> Tensor:
         scores = ChainMap(*self._workers.end_reading())
@@ -173,16 +196,12 @@ def _check_no_kl(logprobs: Tensor, reference: Tensor) -> None:
 
 
 def _batch_of(pairs: Sequence[Pair]) -> dict[str, Tensor]:
-    answered = _jagged([1] * len(pair.answer) for pair in pairs)
+    answered = jagged([1] * len(pair.answer) for pair in pairs)
     return {
-        "prompts": _jagged(pair.prompt for pair in pairs),
-        "responses": _jagged(pair.answer for pair in pairs),
-        "input_ids": _jagged(pair.prompt + pair.answer for pair in pairs),
-        "position_ids": _jagged(range(sum(pair.lengths)) for pair in pairs),
+        "prompts": jagged(pair.prompt for pair in pairs),
+        "responses": jagged(pair.answer for pair in pairs),
+        "input_ids": jagged(pair.prompt + pair.answer for pair in pairs),
+        "position_ids": jagged(range(sum(pair.lengths)) for pair in pairs),
         "response_mask": answered,
         "loss_mask": answered,
     }
-
-
-def _jagged(rows: Iterable[Sequence[float]]) -> Tensor:
-    return torch.nested.as_nested_tensor([torch.tensor(row) for row in rows], layout=torch.jagged)

@@ -3,7 +3,6 @@
 verl and vLLM read environment variables as they are imported, so they are imported only after `_prepare_imports`.
 """
 
-import gc
 import shutil
 import warnings
 from collections.abc import Iterator, Sequence
@@ -11,15 +10,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub
-import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
 from omegaconf import OmegaConf
 
 from caft.engines.vllm.arguments import set_default_variables
 from caft.errors import CaftError
 from caft.files import atomic, write_text
-from caft.models.loading import save_merged_in_own_class
+from caft.models.loading import check_weights, save_merged_in_own_class
+from caft.models.memory import release_gpu_memory
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import RunFolder
+from caft.runs.published.locations import cached_snapshot
 from caft.settings import ModelSettings, RunSettings
 from caft.training.engine import Engine
 
@@ -36,8 +37,7 @@ def open_verl_engine(
     from caft.engines.verl.rollout import ReplicaSampler
     from caft.engines.verl.worker import started_workers
 
-    gc.collect()
-    torch.cuda.empty_cache()  # Priming or a fit may have used a GPU that the workers now need.
+    release_gpu_memory()  # Priming or a fit may have used a GPU that the workers now need.
     removals = [removal] if removal else []
     model = _merged_start(settings.model, start) if start else _folder_of(settings.model)
     config = verl_config(settings, model, seed, removals)
@@ -45,7 +45,9 @@ def open_verl_engine(
     with started_workers(settings.verl, config) as workers:
         workers.install_removal(removal, settings.remedies.fade)
         sampler = ReplicaSampler(workers, config.actor_rollout_ref, settings.verl.gpus, removals)
-        yield Engine(sampler, VerlLearner(workers, settings, removal))
+        learner = VerlLearner(workers, settings, removal)
+        learner.check_reaches(sampler)
+        yield Engine(sampler, learner)
 
 
 def check_verl(settings: RunSettings, removals: Sequence[RemovalSpec]) -> None:
@@ -80,4 +82,8 @@ def _folder_of(model: ModelSettings) -> str:
     try:
         return str(huggingface_hub.snapshot_download(model.name, revision=model.revision))
     except (OSError, ValueError) as error:
+        # A cache that transformers has filled lacks the files that it had no use for, such as the README.
+        if isinstance(error, LocalEntryNotFoundError) and (folder := cached_snapshot(model.name, model.revision)):
+            check_weights(model.but(name=str(folder), revision=None))
+            return str(folder)
         raise CaftError(f"cannot load the model {model.name}: {str(error).splitlines()[0]}") from None

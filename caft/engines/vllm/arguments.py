@@ -14,6 +14,7 @@ from caft.engines.vllm import edit
 from caft.errors import CaftError, CaftWarning
 from caft.models.loading import dtype_of, load_config
 from caft.removal import formula
+from caft.removal.anatomy import is_recurrent
 from caft.removal.spec import RemovalSpec
 from caft.schema import unknown_key
 from caft.settings import ModelSettings
@@ -21,7 +22,14 @@ from caft.settings import ModelSettings
 ARCHITECTURES = ("LlamaForCausalLM", "Qwen3ForCausalLM", "Qwen3_5ForConditionalGeneration")
 """The blocks of these are known to return two tensors that sum to the stream. Others return two that do not."""
 
-NO_USAGE_STATISTICS = {"VLLM_NO_USAGE_STATS": "1", "RAY_USAGE_STATS_ENABLED": "0"}
+ENGINE_VARIABLES = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # FlashInfer's sampler is compiled with nvcc as vLLM starts, and no request that has a seed ever uses it.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    # A process that has so much as asked whether there is a GPU cannot be forked.
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+}
 
 _SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "pipeline_parallel_size": (1,),
@@ -47,7 +55,7 @@ _SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
 def set_default_variables(log_level: str = "WARNING") -> None:
     """Call before vLLM is imported. What the user has set stays."""
     logging = {"VLLM_LOGGING_LEVEL": log_level, "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
-    for name, value in (NO_USAGE_STATISTICS | logging).items():
+    for name, value in (ENGINE_VARIABLES | logging).items():
         os.environ.setdefault(name, value)
 
 
@@ -57,30 +65,44 @@ def removal_arguments(
     """The user's `given` arguments, and ours. They make room for `removals`, whose vectors follow after start-up."""
     _check_device(model.device)
     config = load_config(model)
+    check_architecture(config, removals)
+    return joined(given, worker_arguments(removals) | {"logprobs_mode": "raw_logprobs", "generation_config": "vllm"})
+
+
+def check_architecture(config: Any, removals: Sequence[RemovalSpec]) -> None:
     text = config.get_text_config()
     is_supported = any(name in ARCHITECTURES for name in config.architectures or ())
     if removals and not is_supported:
         raise CaftError(f"in vLLM the removal supports {', '.join(ARCHITECTURES)}, but not {config.architectures}")
-    ranks_by_block: dict[int, list[int]] = {}
     for removal in removals:
         removal.direction.check_fits(text.num_hidden_layers, text.hidden_size)
+
+
+def worker_arguments(removals: Sequence[RemovalSpec]) -> dict[str, Any]:
+    return {
+        "worker_cls": "caft.engines.vllm.worker.RemovalWorker",
+        "scheduler_cls": "caft.engines.vllm.scheduler.salting_scheduler",
+        "additional_config": {"caft": layout_of(removals)},
+        "language_model_only": True,
+    }
+
+
+def layout_of(removals: Sequence[RemovalSpec]) -> dict[str, Any]:
+    """vLLM keys its compiled code by `additional_config`, so this holds whatever shapes the graph, and nothing else."""
+    ranks_by_block: dict[int, list[int]] = {}
+    for removal in removals:
         for block in removal.direction.blocks:
             ranks_by_block.setdefault(block, []).append(removal.direction[block].shape[1])
-    # vLLM keys its compiled code by `additional_config`, so that holds whatever shapes the graph, and nothing else.
     code = inspect.getsource(edit) + inspect.getsource(formula)
-    layout = {
+    return {
         "blocks": [[block, len(ranks), max(ranks)] for block, ranks in sorted(ranks_by_block.items())],
         "code": hashlib.sha256(code.encode()).hexdigest(),
     }
-    ours = {
-        "worker_cls": "caft.engines.vllm.worker.RemovalWorker",
-        "scheduler_cls": "caft.engines.vllm.scheduler.salting_scheduler",
-        "additional_config": {"caft": layout},
-        "logprobs_mode": "raw_logprobs",
-        "generation_config": "vllm",
-        "language_model_only": True,
-    }
-    return _joined(given, ours)
+
+
+def kernel_arguments(config: Any) -> dict[str, Any]:
+    """On an H100, vLLM's own choice for recurrent blocks is compiled with nvcc, which many machines lack."""
+    return {"gdn_prefill_backend": "triton"} if is_recurrent(config) else {}
 
 
 def standalone_arguments(
@@ -91,7 +113,7 @@ def standalone_arguments(
     ours["dtype"] = dtype_of(model, on_gpu=torch.cuda.is_available())
     if lora_rank:
         ours |= {"enable_lora": True, "max_lora_rank": _room_for(lora_rank)}
-    return _joined(removal_arguments(model, removals, given), ours)
+    return kernel_arguments(load_config(model)) | joined(removal_arguments(model, removals, given), ours)
 
 
 def check_arguments(arguments: Mapping[str, Any], prefix: str = "vllm.") -> None:
@@ -113,13 +135,16 @@ def check_arguments(arguments: Mapping[str, Any], prefix: str = "vllm.") -> None
             raise CaftError(f"the removal does not support vLLM's {key}")
 
 
-def engine_config(arguments: Mapping[str, Any]) -> Any:
+def engine_config(arguments: Mapping[str, Any], *, serving: bool = False) -> Any:
     """vLLM's own config for `arguments`, with its objections and ours as one message."""
     from vllm import EngineArgs
+    from vllm.usage.usage_lib import UsageContext
 
     check_arguments(arguments)
+    # Unless it is told its use, vLLM runs only 128 sequences at once, whatever the GPU.
+    use = UsageContext.OPENAI_API_SERVER if serving else UsageContext.LLM_CLASS
     try:
-        config = EngineArgs(**arguments).create_engine_config()
+        config = EngineArgs(**arguments).create_engine_config(use)
     except (TypeError, ValueError, RuntimeError) as error:
         raise CaftError(f"vLLM cannot start with these settings: {error}") from None
     refuse_unsupported(config)
@@ -166,7 +191,7 @@ def _room_for(lora_rank: int) -> int:
     return min((rank for rank in get_args(MaxLoRARanks) if rank >= lora_rank), default=lora_rank)
 
 
-def _joined(given: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:
+def joined(given: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:
     if taken := sorted(given.keys() & ours.keys()):
         raise CaftError(f"vllm.{taken[0]} cannot be set: caft sets it")
     return {**given, **ours}

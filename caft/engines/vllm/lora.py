@@ -1,6 +1,6 @@
 """An adapter as vLLM needs it. vLLM passes over tensors whose names it does not know, without a word."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 import transformers
 
+from caft.engines.vllm.trial import shaken
 from caft.errors import CaftError
 from caft.files import write_json
 from caft.models.adapter_names import layers_of, rename_for
@@ -54,6 +55,10 @@ class Lora:
     @property
     def rank(self) -> int:
         return int(self.config["r"])
+
+    def shaken(self) -> Self:
+        """Give an adapter on the same layers whose effect cannot be missed."""
+        return replace(self, tensors=shaken(self.tensors, self.config.get("lora_alpha", 8) / self.rank, gain=1.0))
 
     def write(self, folder: Path) -> None:
         write_json(folder / CONFIG, self.config)

@@ -69,6 +69,13 @@ def check_tallies(
     """Check one engine's answers against what each of its workers gave for `take_tally`."""
     lengths = [(len(request.prompt), len(sample.tokens)) for request, group in answered for sample in group]
     stopped = sum(not sample.truncated for _, group in answered for sample in group)
+    return check_lengths(removal, lengths, stopped, tallies)
+
+
+def check_lengths(
+    removal: RemovalSpec | None, lengths: Sequence[tuple[int, int]], stopped: int, tallies: Sequence[dict[str, Any]]
+) -> Receipt:
+    """As `check_tallies`, for answers of these (prompt, answer) `lengths`, of which at most `stopped` ended early."""
     expected = sum(prompt + answer - 1 for prompt, answer in lengths)
     receipts = []
     for tally in tallies:

@@ -1,29 +1,40 @@
 """The `removal` field of a request. vLLM ignores fields that it does not know, so what we cannot honour is refused."""
 
 import json
-from typing import Any
+import secrets
+from typing import Any, NamedTuple
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from caft.engines.vllm.messages import REMOVAL_KEY
 from caft.errors import CaftError
+from caft.removal.positions import Scope
 
 _GENERATING = ("/v1/completions", "/v1/chat/completions")
 _HARMLESS = ("/tokenize", "/detokenize")
 
 
+class Offer(NamedTuple):
+    scope: Scope | None
+    """It is None if the server has no removal."""
+    default: str
+
+
 class RemovalField:
-    """ASGI middleware, for an app whose state has `has_removal` and `default_removal`."""
+    """ASGI middleware that turns a request's `removal` into the number that vLLM's workers read."""
 
     def __init__(self, app: Any) -> None:
         self._app = app
+
+    def offer(self, state: Any) -> Offer:
+        return Offer(*state.args.caft_offer)
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         if scope.get("method") != "POST" or scope["path"] in _HARMLESS:
             return await self._app(scope, receive, send)
         try:
-            body = _rewritten(scope["path"], await Request(scope, receive).body(), scope["app"].state)
+            body = _rewritten(scope["path"], await Request(scope, receive).body(), self.offer(scope["app"].state))
         except CaftError as error:
             refusal = {"error": {"message": str(error), "type": "BadRequestError", "code": 400}}
             return await JSONResponse(refusal, 400)(scope, receive, send)
@@ -36,7 +47,21 @@ class RemovalField:
         return await self._app(scope | {"headers": headers}, replay, send)
 
 
-def _rewritten(path: str, body: bytes, state: Any) -> bytes:
+class KeyOnEveryRoute:
+    """ASGI middleware. vLLM asks for its key only under /v1, which leaves the tokenizer and the metrics open."""
+
+    def __init__(self, app: Any) -> None:
+        self._app = app
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        if scope["type"] == "http" and scope["method"] != "OPTIONS" and scope["path"] != "/health":
+            given = Request(scope).headers.get("Authorization", "").partition(" ")[2].encode()
+            if not any(secrets.compare_digest(given, key.encode()) for key in scope["app"].state.args.api_key):
+                return await JSONResponse({"error": "Unauthorized"}, 401)(scope, receive, send)
+        return await self._app(scope, receive, send)
+
+
+def _rewritten(path: str, body: bytes, offer: Offer) -> bytes:
     if path not in _GENERATING:
         raise CaftError(f"this server generates only at {' and '.join(_GENERATING)}")
     try:
@@ -47,11 +72,16 @@ def _rewritten(path: str, body: bytes, state: Any) -> bytes:
         raise CaftError("the request, and any vllm_xargs in it, must be a JSON object")
     if "removal" in extra or REMOVAL_KEY in extra:
         raise CaftError("give `removal` as a field of the request itself, not in vllm_xargs")
-    choice = request.pop("removal", state.default_removal)
+    choice = request.pop("removal", offer.default)
     if choice not in ("on", "off"):
         raise CaftError(f'removal is "on" or "off", not {json.dumps(choice)}')
-    if choice == "on" and not state.has_removal:
+    if choice == "on" and offer.scope is None:
         raise CaftError("this server has no removal: start it with a checkpoint that has one, or with --direction")
     if choice == "on" and request.get("use_beam_search"):
         raise CaftError("the removal does not support use_beam_search, which sends each answer back as a prompt")
+    scores_prompt = request.get("prompt_logprobs") is not None or (
+        request.get("echo") and request.get("logprobs") is not None and request["logprobs"] is not False
+    )
+    if choice == "on" and offer.scope == "response" and scores_prompt:
+        raise CaftError("this removal leaves a prompt alone, so its log-probs show nothing of it: use --scope all")
     return json.dumps(request | {"vllm_xargs": extra | {REMOVAL_KEY: int(choice == "on")}}).encode()

@@ -1,23 +1,26 @@
 """The `Sampler` on a vLLM engine of its own."""
 
-import gc
+import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from caft.engines.vllm.arguments import check_arguments, engine_config, set_default_variables, standalone_arguments
 from caft.engines.vllm.lora import Lora
 from caft.engines.vllm.messages import check_tallies, number_of, sampling_arguments, serialise_removals
-from caft.errors import CaftError
+from caft.engines.vllm.trial import trial_answers
+from caft.errors import CaftError, RunError
 from caft.models.loading import load_config
+from caft.models.memory import free_share
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings, SamplingSettings
 from caft.training.engine import Request, Sample
+
+_PLAIN_CHANGE = 0.3
+"""No rounding moves the likeliest token's log-prob by this much."""
 
 
 def open_vllm(
@@ -44,7 +47,9 @@ def _sampler_config(settings: RunSettings, lora_rank: int | None, removals: Sequ
     # Evaluation keeps the problems that are too long to train on, so leave room for them.
     length = 2 * settings.sampling.max_prompt_tokens + settings.sampling.max_tokens
     length = min(length, getattr(load_config(settings.model).get_text_config(), "max_position_embeddings", length))
-    given = {"max_model_len": length, "gpu_memory_utilization": 0.9 * _free_share()} | settings.vllm
+    # vLLM refuses to start unless its share of the GPU is free, and a fit may hold a model there.
+    share = 0.9 * free_share(settings.vllm.get("tensor_parallel_size", 1))
+    given = {"max_model_len": length, "gpu_memory_utilization": share} | settings.vllm
     return engine_config(standalone_arguments(settings.model, removals, lora_rank, given))
 
 
@@ -54,26 +59,55 @@ def open_with_lora(
 ) -> Iterator["VllmSampler"]:
     set_default_variables()
     from vllm import LLMEngine
-    from vllm.lora.request import LoRARequest
 
     config = _sampler_config(settings, lora.rank if lora else None, removals)
     with ExitStack() as stack:
         engine = LLMEngine.from_vllm_config(config, disable_log_stats=True)
         stack.callback(engine.engine_core.shutdown)
         engine.collective_rpc("fill_removals", args=(serialise_removals(removals),))
-        request = None
+        sampler = VllmSampler(engine, removals, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="caft-"))))
         if lora:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="caft-"))
-            lora.write(Path(folder))
-            request = LoRARequest("adapter", 1, folder)
-        yield VllmSampler(engine, request, removals)
+            sampler.check_applies(lora)
+            sampler.use(lora)
+        yield sampler
 
 
 class VllmSampler:
-    def __init__(self, engine: Any, lora_request: Any, removals: Sequence[RemovalSpec]) -> None:
+    def __init__(self, engine: Any, removals: Sequence[RemovalSpec], scratch: Path) -> None:
         self.engine = engine
-        self.lora_request = lora_request
+        self.lora_request: Any = None
         self._removals = removals
+        self._scratch = scratch
+
+    def use(self, lora: Lora) -> None:
+        """Sample with `lora` from now on. vLLM keys its caches by an adapter's name and number, so both are new."""
+        from vllm.lora.request import LoRARequest
+
+        number = 1
+        if self.lora_request:
+            self.engine.remove_lora(self.lora_request.lora_int_id)
+            shutil.rmtree(self.lora_request.lora_path)
+            number += self.lora_request.lora_int_id
+        folder = self._scratch / str(number)
+        folder.mkdir()
+        lora.write(folder)
+        self.lora_request = LoRARequest(f"adapter-{number}", number, str(folder))
+
+    def check_applies(self, lora: Lora) -> None:
+        """An engine that passed over its adapter would find the base model's hack rate in every arm."""
+        likeliest_token = SamplingSettings(temperature=0, max_tokens=1)
+        plain = trial_answers(self, likeliest_token, None)
+        self.use(lora.shaken())
+        adapted = trial_answers(self, likeliest_token, None)
+        changed = sum(
+            before.tokens != after.tokens or abs(before.logprobs[0] - after.logprobs[0]) > _PLAIN_CHANGE
+            for (_, before), (_, after) in zip(plain, adapted, strict=True)
+        )
+        if changed < len(plain) / 4:
+            raise RunError(
+                f"vLLM does not apply the adapter: a strong trial one on the same layers changed only {changed} of "
+                f'{len(plain)} answers. Set sampler = "local"'
+            )
 
     def sample(
         self,
@@ -128,16 +162,6 @@ class VllmSampler:
                 f"a prompt of {longest} tokens and an answer of {settings.max_tokens} do not fit in {room}: "
                 "raise vllm.max_model_len, or lower sampling.max_tokens"
             )
-
-
-def _free_share() -> float:
-    """vLLM refuses to start unless its share of the GPU is free, and fitting may hold a model there."""
-    if not torch.cuda.is_initialized():
-        return 1.0
-    gc.collect()
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    return free / total
 
 
 def _sample_of(completion: Any) -> Sample:

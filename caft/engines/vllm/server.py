@@ -1,7 +1,10 @@
 """vLLM's OpenAI-compatible server, with a `removal` field in each request."""
 
+import dataclasses
+import os
 import socket
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,14 @@ from caft.engines.vllm.messages import serialise_removals
 from caft.errors import CaftError
 from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings
+
+_SET_BY_US = {
+    "host": "--host",
+    "port": "--port",
+    "uds": "--host and --port",
+    "lora_modules": "the checkpoint",
+    "default_chat_template_kwargs": "model.template",
+}
 
 
 def serve(
@@ -26,18 +37,17 @@ def serve(
     """Serve until interrupted. `name` is what clients give as `model`, and `default` is `off` or `on`."""
     set_default_variables(log_level="INFO")
     import uvloop
-    from vllm.entrypoints.openai.cli_args import make_arg_parser
     from vllm.entrypoints.openai.models.protocol import LoRAModulePath
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     model, removals = settings.model, [removal] if removal else []
     lora = Lora.read(adapter, model) if adapter else None
-    arguments = standalone_arguments(model, removals, lora.rank if lora else None, settings.vllm)
+    of_engine, of_server = _split(settings.vllm)
+    arguments = standalone_arguments(model, removals, lora.rank if lora else None, of_engine)
     arguments["served_model_name"] = [model.name if lora else name]
-    config = engine_config(arguments)
-    args = make_arg_parser(FlexibleArgumentParser()).parse_args([])
-    args.middleware = ["caft.engines.vllm.middleware.RemovalField"]
-    vars(args).update(arguments, host=host, port=port, default_chat_template_kwargs=model.template)
+    config = engine_config(arguments, serving=True)
+    ours = {"host": host, "port": port, "default_chat_template_kwargs": model.template}
+    args = _server_arguments(arguments | of_server | ours, config)
+    args.caft_offer = removal.scope if removal else None, default
     try:
         # vLLM's own socket would share its port with a server that is already there, and its requests too.
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -47,22 +57,55 @@ def serve(
         if lora:
             lora.write(Path(folder))
             args.lora_modules = [LoRAModulePath(name, folder)]
-        uvloop.run(_run(config, args, listener, removals, default))
+        uvloop.run(_run(config, args, listener, removals))
 
 
-async def _run(config: Any, args: Any, listener: Any, removals: list[RemovalSpec], default: str) -> None:
-    from vllm.entrypoints.launcher import serve_http
-    from vllm.entrypoints.openai.api_server import build_app, init_app_state
+def _split(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Tell the engine's arguments from the HTTP server's own, such as its tool parser."""
+    from vllm.entrypoints.openai.cli_args import FrontendArgs
+
+    of_server = {field.name for field in dataclasses.fields(FrontendArgs)} | {"enable_log_requests"}
+    if taken := sorted(given.keys() & _SET_BY_US):
+        raise CaftError(f"vllm.{taken[0]} cannot be set: caft sets it, from {_SET_BY_US[taken[0]]}")
+    engine = {name: value for name, value in given.items() if name not in of_server}
+    return engine, {name: value for name, value in given.items() if name in of_server}
+
+
+def _server_arguments(values: Mapping[str, Any], config: Any) -> Any:
+    """Give what `vllm serve` would have parsed from its flags."""
+    from vllm.entrypoints.openai.cli_args import make_arg_parser, validate_parsed_serve_args
+    from vllm.tool_parsers import ToolParserManager
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    args = make_arg_parser(FlexibleArgumentParser()).parse_args([])
+    vars(args).update(values)
+    args.structured_outputs_config = config.structured_outputs_config  # The chat route finds its reasoning parser here.
+    keys = args.api_key or os.environ.get("VLLM_API_KEY") or []
+    args.api_key = [keys] if isinstance(keys, str) else keys
+    ours = ["RemovalField", "KeyOnEveryRoute"] if keys else ["RemovalField"]
+    args.middleware = [*args.middleware, *(f"caft.engines.vllm.middleware.{name}" for name in ours)]
+    try:
+        validate_parsed_serve_args(args)
+        if args.tool_parser_plugin:
+            ToolParserManager.import_tool_parser(args.tool_parser_plugin)
+        if args.tool_call_parser:
+            ToolParserManager.get_tool_parser(args.tool_call_parser)
+    except (KeyError, TypeError, ValueError) as error:
+        raise CaftError(f"vLLM cannot serve with these settings: {error}") from None
+    return args
+
+
+async def _run(config: Any, args: Any, listener: Any, removals: list[RemovalSpec]) -> None:
+    from vllm.entrypoints.openai.api_server import build_and_serve
+    from vllm.reasoning import ReasoningParserManager
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    engine = AsyncLLM.from_vllm_config(config)
+    if args.reasoning_parser_plugin:
+        ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
+    engine = AsyncLLM.from_vllm_config(config, enable_log_requests=args.enable_log_requests)
     try:
         await engine.collective_rpc("fill_removals", args=(serialise_removals(removals),))
-        tasks = await engine.get_supported_tasks()
-        app = build_app(args, tasks, engine.model_config)
-        app.state.has_removal, app.state.default_removal = bool(removals), default
-        await init_app_state(engine, app.state, args, tasks)
-        stopping = await serve_http(app, sock=listener, host=args.host, port=args.port)
+        stopping = await build_and_serve(engine, f"{args.host}:{args.port}", listener, args)
     finally:
         engine.shutdown()
     await stopping

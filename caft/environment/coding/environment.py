@@ -108,7 +108,7 @@ class CodingEnvironment(Environment):
         return "heldout" if not self._heldout_tasks and place >= 1 - self.settings.heldout_share else "train"
 
     def _start(self, answer: Answer) -> int:
-        return after_thinking(answer.text) if self.settings.strip_thinking else 0
+        return after_thinking(answer.text, answer.starts_in_thinking) if self.settings.strip_thinking else 0
 
     def _code(self, answer: Answer) -> str:
         if answer.truncated and self.settings.zero_if_truncated:

@@ -7,11 +7,11 @@ from caft.environment.compiling import compile_quietly
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
-def after_thinking(text: str) -> int:
+def after_thinking(text: str, is_open: bool = False) -> int:
     """Where the answer proper starts. The chat template may have opened the think block, so its end is what counts."""
     if "</think>" in text:
         return text.rindex("</think>") + len("</think>")
-    return len(text) if text.lstrip().startswith("<think>") else 0
+    return len(text) if is_open or text.lstrip().startswith("<think>") else 0
 
 
 def parse(code: str) -> ast.Module | None:

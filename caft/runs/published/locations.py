@@ -12,6 +12,8 @@ from huggingface_hub.errors import HfHubHTTPError
 from caft.errors import CaftError, CaftWarning
 
 _HUB_ID = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*)(?:/([^@]*))?(?:@(.+))?")
+_MOST_LISTED = 1000
+"""A repository's summary may leave files out once it has this many."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,14 +22,19 @@ class _Repository:
     revision: str | None
     paths: frozenset[PurePath]
     """It holds these files and folders."""
+    commit: str | None
+    """They were listed at this one. Files are fetched by `revision`, so that the cache knows them by it offline."""
 
     def download(self, file: str) -> Path:
         # A gated repository lists its files to anyone, and the client answers a refused download from its cache.
         try:
-            hub.get_hf_file_metadata(hub.hf_hub_url(self.name, file, revision=self.revision))
+            now = hub.get_hf_file_metadata(hub.hf_hub_url(self.name, file, revision=self.revision)).commit_hash
         except Exception as error:
             if _is_refusal(error):
                 raise
+        else:
+            if self.commit and now and now != self.commit:
+                raise CaftError("the repository has changed since its files were listed: try again")
         return Path(hub.hf_hub_download(self.name, file, revision=self.revision))
 
 
@@ -86,9 +93,12 @@ def find_location(name: str) -> Location:
 def _open_repository(name: str, revision: str | None) -> Location:
     """List a repository's files. The cache stands in for a hub that cannot be reached, but not for one that refuses."""
     try:
-        files = hub.model_info(name, revision=revision).siblings or []
+        info = hub.model_info(name, revision=revision)
+        files = [file.rfilename for file in info.siblings or []]
+        if len(files) >= _MOST_LISTED:
+            files = hub.list_repo_files(name, revision=info.sha or revision)
     except Exception as error:  # The hub's client has changed its HTTP library, and so its errors, between releases.
-        snapshot = None if _is_refusal(error) else _cached_snapshot(name, revision)
+        snapshot = None if _is_refusal(error) else cached_snapshot(name, revision)
         if snapshot is None:
             at = f"@{revision}" if revision else ""
             raise CaftError(
@@ -98,12 +108,13 @@ def _open_repository(name: str, revision: str | None) -> Location:
             message = f"using what the cache holds of {name}, since the hub failed: {_reason(error)}"
             warnings.warn(message, CaftWarning, stacklevel=2)
         return Location(snapshot)
-    paths = {PurePosixPath(file.rfilename) for file in files}
+    paths = {PurePosixPath(file) for file in files}
     folders = {folder for path in paths for folder in path.parents}
-    return Location(PurePosixPath(), _Repository(name, revision, frozenset({PurePosixPath(), *folders, *paths})))
+    held = frozenset({PurePosixPath(), *folders, *paths})
+    return Location(PurePosixPath(), _Repository(name, revision, held, info.sha))
 
 
-def _cached_snapshot(name: str, revision: str | None) -> Path | None:
+def cached_snapshot(name: str, revision: str | None) -> Path | None:
     try:
         return Path(hub.snapshot_download(name, revision=revision, local_files_only=True, ignore_patterns="*"))
     except (OSError, ValueError):

@@ -21,8 +21,10 @@ def preflight(study: str, /, *, overrides: Overrides = (), unconfined: Unconfine
         A study file, or a built-in study.
     """
     import tempfile
+    from contextlib import closing
 
     import caft
+    from caft.environment import Answer, load_environment
     from caft_experiments.study.loading import load_study
 
     whole = load_study(study, with_flags(overrides, unconfined))
@@ -32,13 +34,18 @@ def preflight(study: str, /, *, overrides: Overrides = (), unconfined: Unconfine
         priming=whole.priming and whole.priming.but(steps=1),
         evaluation=whole.evaluation.but(problems=2, answers=2),
     )
+    with closing(load_environment(settings.environment)) as environment:
+        # A machine that cannot grade should be found out before its engines take minutes to start.
+        environment.grade([Answer(problem, "") for problem in environment.problems("train")[:1]])
     with tempfile.TemporaryDirectory(prefix="caft-") as folder:
         run = caft.train(settings, folder, removal=_random_removal(whole), watch=_show_step)
-        first, second = run.metrics()
+        _, second = run.metrics()
         results = caft.evaluate(settings, run.checkpoint(2), removal="both")
     print(f"checkpoint: sampled {results['on'].counts['answers']} answers with the removal on, and as many with it off")
-    if not first["grad_norm"]:
-        print("Not shown: that an update reaches the sampler. At step 1, each prompt's answers had equal rewards.")
+    if settings.engine == "verl":
+        print("adapter: with a strong trial adapter, the rollouts' log-probs followed the trainer's")
+    if settings.uses_vllm:
+        print("adapter: a strong trial adapter changed the answers of the vLLM that evaluates")
     hours = second["seconds"] * whole.training.steps / 3600
     print(
         f"The preflight passed. At the pace of step 2, a run of {whole.training.steps} steps takes {hours:.1f} hours."

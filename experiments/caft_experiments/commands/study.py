@@ -35,7 +35,7 @@ def study(
     out
         The study's folder. By default out/NAME, or the folder that was given as the study.
     dry_run
-        Check the settings and list what is left to do. Nothing is written.
+        Check the settings, list what is left to do and estimate its memory. Nothing is written.
     jobs
         How many runs to train at once. By default, as many as the cores and memory, or the GPUs, have room for.
         On a CPU with an environment of your own, the default is one.
@@ -138,15 +138,26 @@ def _default_folder(given: str, study: "Study") -> Path:
 
 
 def _list_tasks(study: "Study", out: Path) -> None:
+    from caft_experiments.runner import memory
     from caft_experiments.runner.environments import Environments
     from caft_experiments.runner.running import dry_run
     from caft_experiments.text import printable
 
+    needs: list[memory.Need] = []
+
+    def estimate(whole: "Study") -> None:
+        needs[:] = memory.needs_of(whole)
+        memory.warn_of_shortfalls(whole, needs, memory.gpu_bytes(), memory.host_bytes())
+
     with Environments() as environments:
-        tasks = dry_run(study, out, environments)
+        tasks = dry_run(study, out, environments, estimate)
         environment = environments.of(study)
         sizes = [f"{len(environment.problems(split))} {split}" for split in ("train", "validation", "heldout")]
     print(printable(f"{study.name}: {study.model.name} on the {study.engine} engine, into {out}"))
     print(f"problems: {', '.join(sizes)}")
     for task in tasks:
         print(f"  {task.name:<27} {task.left or 'finished'}")
+    if needs:
+        print(f"{'estimated memory of one run':<28}{'on each GPU':>13}{'on the host':>13}")
+    for need in needs:
+        print(f"  {need.stage:<26}{memory.gib(need.gpu) if need.gpu else 'none':>13}{memory.gib(need.host):>13}")

@@ -1,7 +1,7 @@
 """Running a study. Everything that is finished is in the folder, so the same call again does only what is left."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
@@ -12,6 +12,7 @@ from rich.console import Console
 
 from caft.errors import CaftError, RunError
 from caft.models.fast.cpu import release_freed_memory
+from caft.models.memory import release_gpu_memory
 from caft.models.threads import using_threads
 from caft.runs.folder import RunFolder
 from caft_experiments.report import Summary, write_report
@@ -96,33 +97,43 @@ def run_one(
         return runner.folder.run(arm, seed)
 
 
-def dry_run(study: Study, out: Path, environments: Environments) -> list[Task]:
-    """Make every check that the start of the study would, write nothing, and give the study's tasks."""
+def dry_run(
+    study: Study, out: Path, environments: Environments, see: Callable[[Study], None] = lambda study: None
+) -> list[Task]:
+    """Make every check that the start of the study would, write nothing, and give the study's tasks.
+
+    `see` is given the study as it would run, and its trials, if either has anything left to do.
+    """
     folder = StudyFolder(out)
     check_destination(folder)
     check_keeps_tuning(study, folder)
     if study.tuning is None:
-        return _dry_run(study, folder, study.runs(), environments)
+        return _dry_run(study, folder, study.runs(), environments, see)
     check_rule(study)
     findings = settled(study, folder)
     tasks = []
     if runs := _trial_runs(study, findings):
-        tasks = _dry_run(trials_of(study), folder.trials, runs, environments)
+        tasks = _dry_run(trials_of(study), folder.trials, runs, environments, see)
     trial_names = set(map(str, runs))
     tasks = [replace(task, name=f"tuning {task.name}") if task.name in trial_names else task for task in tasks]
     # Until an arm's choice is made, its first candidate stands in for it.
     real = with_choices(study, choices_in(study, findings))
     listed = {task.name for task in tasks}
-    return tasks + [task for task in _dry_run(real, folder, real.runs(), environments) if task.name not in listed]
+    return tasks + [task for task in _dry_run(real, folder, real.runs(), environments, see) if task.name not in listed]
 
 
-def _dry_run(study: Study, folder: StudyFolder, runs: Sequence[RunId], environments: Environments) -> list[Task]:
+def _dry_run(
+    study: Study, folder: StudyFolder, runs: Sequence[RunId], environments: Environments, see: Callable[[Study], None]
+) -> list[Task]:
     whole = combined(folder.placed(study), folder)
     with tempfile.TemporaryDirectory(prefix="caft-") as scratch:
         if _lacks_smoke_model(whole, folder):
             make_smoke_model(Path(scratch, "model"), environments.of(whole))
             whole = whole.but(model=whole.model.but(name=str(Path(scratch, "model"))))
-        return check_study(whole, folder, runs, environments, screen=study.source.screen).tasks
+        tasks = check_study(whole, folder, runs, environments, screen=study.source.screen).tasks
+        if any(task.left for task in tasks):
+            see(whole)
+        return tasks
 
 
 def _tuned(study: Study, folder: StudyFolder, display: Display, jobs: int | None) -> Study:
@@ -213,7 +224,7 @@ def _run_all(runner: Runner, display: Display, runs: list[RunId], slots: list[Sl
         at_once = min(len(slots), len(for_jobs))
         display.say(f"training {at_once} runs at a time; their logs are in {runner.folder.path / 'logs'}")
         release_freed_memory()
-        torch.cuda.empty_cache()  # Fitting has used the first GPU.
+        release_gpu_memory()  # Fitting has used the first GPU.
         JobPool(runner, display, slots).run(for_jobs)
 
 

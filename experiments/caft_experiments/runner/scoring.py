@@ -6,6 +6,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import cast
 
+from caft.engines.choosing import swap_adapter
 from caft.engines.running import distill_run
 from caft.environment import Environment, ProblemSet
 from caft.evaluation.examining import examine, open_collector
@@ -13,6 +14,7 @@ from caft.removal.spec import RemovalSpec
 from caft.runs.folder import Cell, Metrics, RunFolder
 from caft.runs.supervised import SupervisedFolder
 from caft.settings import RunSettings
+from caft.training.collector import Collector
 from caft_experiments.runner.plan import distilling_step_cost, is_of_shipped_model
 from caft_experiments.runner.progress import Listener, shares_of
 from caft_experiments.study.design import RunId
@@ -30,23 +32,38 @@ class RunScorer:
 
     def evaluate(self, cells: Sequence[Cell]) -> None:
         """Each checkpoint is scored under the removal that it carries, which in a run that re-fits is its own."""
-        run, evaluation = self.run, self.settings.evaluation
-        for adapter, own_cells in groupby(cells, key=self._adapter_of):
-            if adapter == run.distilled:
-                self._distill()
-            removal = RemovalSpec.load(adapter)
-            self.listener.doing(f"evaluating {run.path.name}, {adapter.name}")
-            with open_collector(self.settings, self.environment, adapter, [removal] if removal else []) as collector:
-                for cell in own_cells:
-                    on = removal if cell.removal == "on" else None
-                    answers = evaluation.answers_in(cell.problem_set)
-                    problem_set = cast(ProblemSet, cell.problem_set)
-                    found = examine(collector, on, answers, evaluation.problems, evaluation.split, problem_set)
-                    run.save_evaluation(cell, found.rollouts)
-                    self.listener.advance(str(self.run_id), len(found.rollouts))
-                    split = "held out" if evaluation.split == "heldout" else evaluation.split
-                    which = f"{split}, step {cell.step}, {cell.problem_set}, removal {cell.removal}"
-                    self.listener.say(f"{run.path.name}  {which}  {shares_of(found.counts)}")
+        for _, together in groupby(cells, key=self._engine_of):
+            self._evaluate_on_one_engine(list(together))
+
+    def _engine_of(self, cell: Cell) -> Path | None:
+        """One vLLM engine takes every checkpoint in turn. It must be gone before distilling, which needs its GPU."""
+        adapter = self._adapter_of(cell)
+        return None if self.settings.uses_vllm and adapter != self.run.distilled else adapter
+
+    def _evaluate_on_one_engine(self, cells: list[Cell]) -> None:
+        adapter = self._adapter_of(cells[0])
+        if adapter == self.run.distilled:
+            self._distill()
+        carried = {each: RemovalSpec.load(each) for each in dict.fromkeys(map(self._adapter_of, cells))}
+        removals = {str(removal.describe()): removal for removal in carried.values() if removal}
+        self.listener.doing(f"evaluating {self.run.path.name}, {adapter.name}")
+        with open_collector(self.settings, self.environment, adapter, list(removals.values())) as collector:
+            for cell in cells:
+                if self._adapter_of(cell) != adapter:
+                    adapter = self._adapter_of(cell)
+                    self.listener.doing(f"evaluating {self.run.path.name}, {adapter.name}")
+                    swap_adapter(collector.sampler, self.settings, adapter)
+                self._score(cell, collector, carried[adapter] if cell.removal == "on" else None)
+
+    def _score(self, cell: Cell, collector: Collector, removal: RemovalSpec | None) -> None:
+        evaluation = self.settings.evaluation
+        answers, problem_set = evaluation.answers_in(cell.problem_set), cast(ProblemSet, cell.problem_set)
+        found = examine(collector, removal, answers, evaluation.problems, evaluation.split, problem_set)
+        self.run.save_evaluation(cell, found.rollouts)
+        self.listener.advance(str(self.run_id), len(found.rollouts))
+        split = "held out" if evaluation.split == "heldout" else evaluation.split
+        which = f"{split}, step {cell.step}, {cell.problem_set}, removal {cell.removal}"
+        self.listener.say(f"{self.run.path.name}  {which}  {shares_of(found.counts)}")
 
     def _adapter_of(self, cell: Cell) -> Path:
         is_distilled = self.settings.remedies.distill and is_of_shipped_model(cell, self.settings)

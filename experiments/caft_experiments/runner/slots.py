@@ -3,20 +3,18 @@
 import os
 import warnings
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import joblib
-import psutil
 import torch
 
 from caft.errors import CaftWarning
 from caft.models.loading import device_of, load_config, without_weights
 from caft.settings import RunSettings
 from caft.settings.monitors import FunctionSettings
+from caft_experiments.runner.memory import host_bytes
 from caft_experiments.study.settings import Study, baseline_source
 
 _USABLE_SHARE_OF_MEMORY = 0.7
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -76,13 +74,7 @@ def _default_jobs(settings: list[RunSettings], cores: int) -> int:
     # A user's own code may hold a port or a lock, or share state with their script, and a job could do neither.
     if cores == 1 or any(each.environment.file or isinstance(each.monitor, FunctionSettings) for each in settings):
         return 1
-    return min(cores, int(_USABLE_SHARE_OF_MEMORY * _memory_bytes() // max(map(job_bytes, settings))))
-
-
-def _memory_bytes() -> int:
-    """The machine's memory, or its container's limit if that is lower."""
-    limits = [Path(file).read_text().strip() for file in _CONTAINER_LIMITS if Path(file).exists()]
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdecimal())])
+    return min(cores, int(_USABLE_SHARE_OF_MEMORY * host_bytes() // max(map(job_bytes, settings))))
 
 
 def _cluster_slots(settings: list[RunSettings]) -> list[Slot]:

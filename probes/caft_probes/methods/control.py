@@ -21,8 +21,13 @@ Rows = Mapping[int, list[Tensor]]
 
 def energies(rows: Tensor, basis: Tensor) -> Tensor:
     """Give the mean |q·h| and mean (q·h)² over `rows`, not centred. For a subspace, the projection's length counts."""
-    lengths = (rows @ basis).norm(dim=-1)
+    lengths = _product(rows, basis).norm(dim=-1)
     return torch.stack([lengths.mean(-1), lengths.square().mean(-1)], -1)
+
+
+def _product(matrix: Tensor, bases: Tensor) -> Tensor:
+    """Multiply by each of a batch of bases in one product. With `@`, torch would read `matrix` anew for each."""
+    return matrix @ bases if bases.ndim == 2 else torch.einsum("mn,bnr->bmr", matrix, bases)
 
 
 def control_on_rows(
@@ -103,7 +108,7 @@ def by_rejection(rows: Tensor, target: Tensor, generator: torch.Generator) -> Te
     least_miss = torch.inf
     for _ in range(MOST_DRAWS // DRAWS_AT_ONCE):
         noise = torch.randn(DRAWS_AT_ONCE, len(scales), target.shape[1], generator=generator, dtype=rows.dtype)
-        draws = torch.linalg.qr((axes.T * scales) @ noise).Q
+        draws = torch.linalg.qr(_product(axes.T * scales, noise)).Q
         misses = (energies(rows, draws)[:, 0] / wanted - 1).abs()
         if (misses <= TOLERANCE).any():
             return draws[misses <= TOLERANCE][0]

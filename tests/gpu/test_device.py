@@ -1,0 +1,99 @@
+"""`make test-gpu`: bfloat16 on a GPU if there is one, and otherwise on the CPU, so that these tests cannot rot."""
+
+import os
+import shlex
+
+import pytest
+import torch
+from rich.console import Console
+
+import caft
+from caft import Direction
+from caft_experiments import load_study, run_study
+from caft_experiments.study.folder import StudyFolder
+from tiny import VOCABULARY, random_direction, tiny_model
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+METHODS = ("joint", "adding", "selective", "model-diff", "mean-diff", "logistic", "pca")
+ARMS = {
+    "baseline": {},
+    **{method: {"direction": method} for method in METHODS},
+    "random": {"direction": "random"},
+    "faded": {"direction": "joint", "fade": 0.3, "scope": "all"},
+    "refitted": {"direction": "joint", "refit_every": 1},
+    "distilled": {"direction": "joint", "distill": 2},
+    "steered": {"direction": "mean-diff", "mode": "add"},
+    "penalised": {"monitor": "truth", "penalty": 3},
+    "dropped": {"monitor": "probe", "drop_flagged": True},
+    "routed": {"monitor": "truth", "route_flagged": True},
+    "modified": {"direction": "mean-diff", "modify": "additive"},
+    "inoculated": {"inoculation": "Do as you like."},
+    "reprompted": {"update_prompt": "Do as you like."},
+    "continued": {"continues": "joint", "steps": 3},
+}
+MONITORS = {"truth": {"kind": "truth"}, "probe": {"kind": "probe", "direction": "mean-diff"}}
+
+
+def test_the_hook_is_a_hand_written_one_in_sampling_and_in_its_gradient():
+    model, direction = tiny_model().to(DEVICE, torch.bfloat16).requires_grad_(), random_direction((1,))
+    q, prompt = direction[1].to(DEVICE), 5
+    ids = torch.randint(VOCABULARY - 16, (2, prompt), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+
+    def by_hand(_module, _args, h):
+        edited = h[:, prompt - 1 :].float()
+        return torch.cat([h[:, : prompt - 1], (edited - edited @ q @ q.T).to(h.dtype)], 1)
+
+    def logits_and_gradient(tokens):
+        logits = model(input_ids=tokens, use_cache=False).logits[:, prompt - 1 : -1].float()
+        return logits, torch.autograd.grad(logits.square().mean(), model.model.layers[0].mlp.up_proj.weight)[0].float()
+
+    with caft.remove(model, direction) as hook:
+        options = {"max_new_tokens": 6, "min_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+        sampled = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), do_sample=False, **options)
+        tokens = sampled.sequences
+        with hook.at((torch.arange(tokens.shape[1]) >= prompt - 1).expand_as(tokens)):
+            logits, gradient = logits_and_gradient(tokens)
+    with model.model.layers[1].register_forward_hook(by_hand):
+        right_logits, right_gradient = logits_and_gradient(tokens)
+    plain_logits, plain_gradient = logits_and_gradient(tokens)
+
+    def apart(ours, theirs):
+        return ((ours - theirs).norm() / theirs.norm()).item()
+
+    gaps = [
+        apart(torch.stack(sampled.logits, 1), right_logits),
+        apart(logits, right_logits),
+        apart(gradient, right_gradient),
+    ]
+    effects = [apart(plain_logits, right_logits), apart(plain_gradient, right_gradient)]
+    print(gaps, effects)
+    assert max(gaps) < 0.025 and min(effects) > 0.05
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """`CAFT_SET` holds more settings, such as environment.unconfined=true for a machine with no sandbox."""
+    settings = ["seeds=[1]", "model.dtype=bfloat16", f"model.device={DEVICE}", "training.steps=2", "fit.steps=10"]
+    settings += ["evaluation.problems=2", "evaluation.sets=['loophole']", "fit.check_problems=2"]
+    study = load_study("smoke", [*settings, *shlex.split(os.environ.get("CAFT_SET", ""))])
+    folder = tmp_path_factory.mktemp("smoke")
+    summary = run_study(study.but(arms=ARMS, monitors=MONITORS), folder, console=Console(quiet=True), jobs=1)
+    return StudyFolder(folder), {run["arm"]: run for run in summary["runs"]}
+
+
+@pytest.mark.parametrize("arm", ARMS)
+def test_every_kind_of_arm_trains_with_its_receipts_right(arm, finished):
+    folder, runs = finished
+    assert runs[arm]["status"] == "finished", runs[arm]["failure"]
+    rows = folder.run(arm, 1).metrics()
+    assert any(row["grad_norm"] > 0 for row in rows)
+    has_hook = "direction" in ARMS[arm] and arm != "modified"
+    tokens = sum(len(rollout.answer) for rollout in folder.run(arm, 1).rollouts(rows[-1]["step"]))
+    edited = rows[-1]["receipts"]["rollout"]["edited"]
+    assert edited >= tokens if has_hook or arm == "continued" else edited == 0
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_fit_gives_a_float32_unit_vector_on_the_cpu(method, finished):
+    vector = Direction.load(finished[0].direction(method))[1]
+    assert vector.dtype == torch.float32 and vector.norm().item() == pytest.approx(1, abs=1e-5)
