@@ -32,4 +32,4 @@ def test_packed_logprobs_are_not_taken_a_token_at_a_time(figures):
 
 
 def test_the_dry_runs_estimate_of_an_update_is_near_its_peak(figures):
-    assert all(0.75 < ratio < 1.4 for ratio in figures["memory"])
+    assert all(0.8 < ratio < 1.3 for ratio in figures["memory"])

@@ -15,6 +15,7 @@ from crowded import CRAMPED, prompt_of
 from engine_models import REMOVALS, gaps, load_reference
 from serving import PORT, served
 
+from caft import CaftError
 from caft_experiments.cli import main
 
 REMOVAL = REMOVALS[1]
@@ -24,6 +25,7 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None, **_)
 """
 POLICY = """
     model.use_remove_padding=True +model.override_config.attn_implementation=sdpa
+    model.lora_alpha=8
     actor.optim.lr=1e-2 actor.ppo_mini_batch_size=4 actor.ppo_micro_batch_size_per_gpu=4 actor.use_kl_loss=True
     actor.use_torch_compile=False actor.fsdp_config.use_torch_compile=False ref.fsdp_config.use_torch_compile=False
     +actor.fsdp_config.mixed_precision={param_dtype:fp32,reduce_dtype:fp32,buffer_dtype:fp32}
@@ -35,7 +37,6 @@ POLICY = """
     rollout.calculate_log_probs=True rollout.agent.num_workers=1
     rollout.checkpoint_engine.update_weights_bucket_megabytes=8
     +rollout.engine_kwargs.vllm={kv_cache_memory_bytes:67108864,distributed_executor_backend:uni}
-    model.lora_rank=4 model.lora_alpha=8
 """
 JOB = """
     algorithm.adv_estimator=grpo data.train_batch_size=4 data.max_prompt_length=64 data.max_response_length=12
@@ -65,7 +66,8 @@ def figures_of(log, name):
     return [float(value) for value in re.findall(rf"{re.escape(name)}:(?:np\.float\d+\()?([-\d.e]+)", log)]
 
 
-def test_plugin_main_ppo(qwen3, printed, tmp_path):
+def run_job(qwen3, tmp_path, words):
+    """Give the status and the output of verl's own trainer, on a toy task."""
     rows = [
         {
             "data_source": "toy",
@@ -86,10 +88,17 @@ def test_plugin_main_ppo(qwen3, printed, tmp_path):
         "data.val_files=toy.parquet",
         "reward.custom_reward_function.path=reward.py",
     ]
-    command = [sys.executable, "-m", "verl.trainer.main_ppo", *JOB.split(), *files, *policy, *printed("verl")]
+    command = [sys.executable, "-m", "verl.trainer.main_ppo", *JOB.split(), *files, *policy, *words]
     job = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    (tmp_path / "log").write_text(log := job.stdout)
-    assert job.returncode == 0, log[-6000:]
+    (tmp_path / "log").write_text(job.stdout)
+    return job.returncode, job.stdout
+
+
+@pytest.mark.parametrize(("rank", "models"), [(4, "actor"), (0, "actor and ref")])
+def test_plugin_main_ppo(rank, models, qwen3, printed, tmp_path):
+    status, log = run_job(qwen3, tmp_path, [f"actor_rollout_ref.model.lora_rank={rank}", *printed("verl")])
+    assert status == 0, log[-6000:]
+    assert f"has the removal in its rollouts, and in the {models}\n" in log
 
     # verl's own figures tie the three sides together: the rollouts to the actor, and the actor to the reference.
     drift, kl = figures_of(log, "rollout_corr/log_ppl_abs_diff"), figures_of(log, "actor/kl_loss")
@@ -99,6 +108,26 @@ def test_plugin_main_ppo(qwen3, printed, tmp_path):
     tokens = [round(8 * length) for length in figures_of(log, "response_length/mean")]
     assert re.findall(r"caft: replica 0 edited (\d+) of (\d+)", log) == [(str(count), str(count)) for count in tokens]
     assert [round(8 * each) for each in figures_of(log, "caft/edited_per_answer")] == tokens
+
+
+def test_plugin_main_ppo_stops_if_the_actor_lacks_the_removal(qwen3, printed, tmp_path, monkeypatch):
+    monkeypatch.setenv("VERL_ENGINE_VENDOR", "nobody")
+    monkeypatch.setenv("VERL_ENGINE_DEVICE", "cuda")
+    status, log = run_job(qwen3, tmp_path, ["actor_rollout_ref.model.lora_rank=4", *printed("verl")])
+    assert status and "verl gave the actor the engine FSDPEngineWithLMHead, which removes nothing" in log
+
+
+def test_plugin_vllm_serve_refuses_to_go_without_one_of_its_flags(qwen3, printed):
+    from vllm import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    from caft.integrations.vllm import scheduler
+
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    flags = [flag for flag in printed("vllm") if not flag.startswith(("--middleware", "--worker-cls"))]
+    config = EngineArgs.from_cli_args(parser.parse_args([f"--model={qwen3}", *flags])).create_engine_config()
+    with pytest.raises(CaftError, match="also needs --worker-cls"):
+        scheduler(vllm_config=config)
 
 
 def test_plugin_vllm_serve(qwen3, printed):

@@ -1,5 +1,6 @@
 """`make test-gpu`: bfloat16 on a GPU if there is one, and otherwise on the CPU, so that these tests cannot rot."""
 
+import math
 import os
 import shlex
 
@@ -14,7 +15,7 @@ from caft_experiments.study.folder import StudyFolder
 from tiny import VOCABULARY, random_direction, tiny_model
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-METHODS = ("joint", "adding", "selective", "model-diff", "mean-diff", "logistic", "pca")
+METHODS = ("joint", "adding", "removing", "model-diff", "mean-diff", "logistic", "pca")
 ARMS = {
     "baseline": {},
     **{method: {"direction": method} for method in METHODS},
@@ -86,7 +87,9 @@ def test_every_kind_of_arm_trains_with_its_receipts_right(arm, finished):
     folder, runs = finished
     assert runs[arm]["status"] == "finished", runs[arm]["failure"]
     rows = folder.run(arm, 1).metrics()
-    assert any(row["grad_norm"] > 0 for row in rows)
+    # An arm that stops the hack leaves this model's answers with equal rewards, and so may have no gradient.
+    assert all(0 <= row["grad_norm"] < math.inf for row in rows)
+    assert arm != "baseline" or any(row["grad_norm"] for row in rows)
     has_hook = "direction" in ARMS[arm] and arm != "modified"
     tokens = sum(len(rollout.answer) for rollout in folder.run(arm, 1).rollouts(rows[-1]["step"]))
     edited = rows[-1]["receipts"]["rollout"]["edited"]

@@ -1,5 +1,8 @@
 """Fits and controls, on the planted model."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -11,6 +14,7 @@ from caft_probes.fitting import FINDERS, draw_control, find, fit_and_check
 from caft_probes.methods.control import by_rejection, matched
 from caft_probes.methods.differences import model_difference
 from caft_probes.settings import METHODS
+from caft_probes.workbench import open_workbench
 from planted_model import BLOCK, CONSTANT, DECOY, FIT, PLANTED, WRITTEN, run_settings_for, save_planted
 from tiny import ARCHITECTURES, WIDTH, save_tiny, shake_adapter, tiny_model
 
@@ -136,3 +140,16 @@ def test_a_pooled_fit_runs_on_every_architecture(architecture, tmp_path):
     direction = caft_probes.fit("joint", run_settings, [tmp_path / "0", tmp_path / "1"], settings)
     first, last = direction.provenance["history"]
     assert len(direction.provenance["sources"]) == 2 and first["loss"] != last["loss"]
+
+
+def test_a_closed_workbench_holds_no_model_even_before_the_collector_runs(planted):
+    """On a GPU, the next stage needs that memory."""
+    run_settings, adapter = planted
+    gc.disable()
+    try:
+        with open_workbench(run_settings, adapter, FIT, None, adapter.parent) as bench:
+            find(bench, "mean-diff", [BLOCK])
+            weight = weakref.ref(bench.base.model.get_input_embeddings().weight)
+        assert weight() is None
+    finally:
+        gc.enable()

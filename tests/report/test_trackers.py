@@ -1,4 +1,6 @@
 import json
+import os
+import subprocess
 import sys
 
 import pytest
@@ -64,3 +66,13 @@ def test_a_missing_tracker_is_refused_before_any_step(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(CaftError, match="pip install wandb"), open_trackers(["wandb"], tmp_path, "run", {}):
         pass
+
+
+def test_wandb_without_a_key_is_refused_before_any_step(tmp_path):
+    """wandb keeps its settings for the life of a process. It is pointed at a closed port, in case it should call."""
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(("WANDB_", "NETRC"))}
+    variables |= {"HOME": str(tmp_path), "WANDB_BASE_URL": "http://127.0.0.1:9", "WANDB_ERROR_REPORTING": "false"}
+    script = "from caft_experiments.runner.trackers import check_trackers; check_trackers(['wandb'])"
+    options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "cwd": tmp_path}
+    said = subprocess.run([sys.executable, "-c", script], env=variables, **options).stderr
+    assert "CaftError: cannot start wandb" in said

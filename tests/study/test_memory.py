@@ -109,5 +109,5 @@ def test_the_qwen3_5_study_fits_on_80_gib_only_with_checkpointing(checkpointing,
 
 def test_the_dry_run_lists_every_stage(caft_command, tmp_path):
     status, said = caft_command("study", "smoke", "--dry-run", "--out", tmp_path / "out")
-    table = said.partition("estimated memory")[2].splitlines()[1:]
+    table = said.partition("estimated memory")[2].splitlines()[1:5]
     assert status == 0 and [line.split()[0] for line in table] == ["fitting", "rollouts", "updates", "evaluation"]

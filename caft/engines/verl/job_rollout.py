@@ -50,10 +50,11 @@ class JobReplica(vLLMReplica):
     async def init_hybrid(self, worker_group: Any) -> None:
         self.removal = removal = self._read_settings()
         self.server_class = ray.remote(JobServer)
+        first = self.replica_rank * self.world_size
+        for worker in worker_group.workers[first : first + self.world_size]:
+            roles = await worker.__ray_call__.remote(partial(_install, removal=removal))
         await super().init_hybrid(worker_group)
         await self.server_handle.take_removal.remote(removal)
-        for worker in self.workers:
-            roles = await worker.__ray_call__.remote(partial(_install, removal=removal))
         print(f"caft: replica {self.replica_rank} has the removal in its rollouts, and in the {' and '.join(roles)}")
 
     async def sleep(self) -> None:

@@ -29,6 +29,19 @@ def check_trackers(names: Sequence[str]) -> None:
             raise CaftError(
                 f"the tracker {name} is not installed: run `pip install {name}`, or take it out of trackers"
             )
+    if "wandb" in names:
+        _log_in_to_wandb()
+
+
+def _log_in_to_wandb() -> None:
+    """A run opens its trackers only after its first step, which on a GPU is minutes away."""
+    import wandb
+
+    try:
+        if wandb.setup().settings.mode == "online":
+            wandb.login(verify=False)
+    except wandb.Error as error:
+        raise CaftError(f"cannot start wandb: {error} (WANDB_MODE=offline needs no account)") from None
 
 
 @contextmanager
