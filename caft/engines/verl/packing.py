@@ -30,7 +30,8 @@ class PackingEngine(FSDPEngineWithLMHead):
     def prepare_model_inputs(self, micro_batch: Any) -> Any:
         """verl's fused kernel reads the head's weight without calling the head, so FSDP would leave it in shards."""
         head = self.module.get_output_embeddings()
-        if self.model_config.use_fused_kernels and isinstance(head, FSDPModule) and not head.weight.requires_grad:
+        is_frozen = not head.weight.requires_grad
+        if self.model_config.use_fused_kernels and is_frozen and isinstance(head, FSDPModule):
             head.unshard()
         return super().prepare_model_inputs(micro_batch)
 

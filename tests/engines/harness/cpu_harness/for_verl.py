@@ -20,6 +20,9 @@ def _set_device(_index):
         torch.distributed.init_process_group("gloo")
 
 
+# verl keeps a separate reference in pinned memory, which takes a GPU's driver.
+torch.Tensor.pin_memory = lambda tensor, *_, **__: tensor
+
 _device = types.ModuleType("cpu_device")
 vars(_device).update(
     dict.fromkeys(["synchronize", "empty_cache", "reset_peak_memory_stats", "ipc_collect"], _gives(None)),
