@@ -1,5 +1,6 @@
 """From a run's settings to the engine or the sampler that they choose."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
@@ -65,7 +66,8 @@ def _samples_on_ray(settings: RunSettings) -> bool:
     if settings.engine != "verl":
         return False
     engines = min(settings.verl.gpus, torch.cuda.device_count()) // settings.vllm.get("tensor_parallel_size", 1)
-    return settings.verl.address != "local" or (engines > 1 and find_spec("verl") is not None)
+    is_ray_taken = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    return settings.verl.address != "local" or (engines > 1 and find_spec("verl") is not None and not is_ray_taken)
 
 
 def check_engines(settings: RunSettings, removals: Sequence[RemovalSpec]) -> None:

@@ -36,9 +36,14 @@ def scheduler(*, vllm_config: Any, **options: Any) -> Any:
 
 
 class RemovalField(middleware.RemovalField):
+    harmless = (
+        *middleware.RemovalField.harmless,
+        *("/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/sleep", "/wake_up", "/reset_prefix_cache"),
+    )
+
     def offer(self, state: Any) -> middleware.Offer:
         served = _served(state.vllm_config)
-        return middleware.Offer(served.scope, served.default)
+        return middleware.Offer(served.scope, served.default, takes_beam_search=False)
 
 
 def _served(config: Any) -> _Served:

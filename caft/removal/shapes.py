@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from caft.errors import CaftError
-from caft.removal.anatomy import find_decoder, language_model, text_config
+from caft.removal.anatomy import find_decoder, is_recurrent, language_model, text_config
 
 _ROWS, _TOKENS = 2, 3
 
@@ -20,6 +20,8 @@ def check_takes_a_removal(model: nn.Module, blocks: Sequence[int]) -> None:
     """The model may have no weights. If it then cannot be run, that is left to be found when it has them."""
     decoder, layers = find_decoder(model)
     device = language_model(model).get_input_embeddings().weight.device
+    if device.type == "meta" and is_recurrent(text_config(model)):
+        return  # Its GPU kernels would be launched on tensors that have no memory.
     shapes: dict[int, list[Any]] = defaultdict(list)
 
     def note(block: int, _module: nn.Module, _args: Any, output: Any) -> None:

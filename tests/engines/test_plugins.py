@@ -151,3 +151,5 @@ def test_plugin_vllm_serve(qwen3, printed):
             assert right < 1.5e-5 and wrong > 0.01
         with pytest.raises(openai.BadRequestError, match="not in vllm_xargs"):
             complete(vllm_xargs={"caft_removal": 7})
+        with pytest.raises(openai.BadRequestError, match="use_beam_search"):
+            complete(removal="off", use_beam_search=True)

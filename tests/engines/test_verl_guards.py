@@ -64,6 +64,7 @@ def living():
 def test_a_run_stops_when_one_side_is_wrong_and_ends_its_processes_on_sigterm(qwen3, tmp_path):
     """One start of verl serves for all of these, since a start takes a minute."""
     overrides = ["actor_rollout_ref.model.use_remove_padding=False"]
+    overrides += ["actor_rollout_ref.actor.fsdp_config.reshard_after_forward=False"]
     settings, before = with_a_new_setting(tiny_run(qwen3, overrides=overrides) | {"curves": {"every": 0}}), living()
     with pytest.raises(SystemExit) as stopped, started(settings, tmp_path) as trainer:
         check_holds_the_new_setting(trainer)

@@ -158,6 +158,21 @@ def test_an_engine_that_passes_over_its_adapter_is_stopped(qwen3, qwen3_adapter,
         pass
 
 
+def test_an_engine_that_drops_its_adapter_after_the_prompt_is_stopped(qwen3, qwen3_adapter, monkeypatch):
+    from vllm.v1.worker.gpu_input_batch import InputBatch
+
+    whole = InputBatch.make_lora_inputs
+
+    def for_prompts_only(batch, scheduled, sampled):
+        by_prompt, by_token, adapters = whole(batch, scheduled, sampled)
+        in_prompt = (scheduled > 1).repeat(scheduled)
+        return by_prompt, tuple(int(each) for each in in_prompt * by_token), adapters
+
+    monkeypatch.setattr(InputBatch, "make_lora_inputs", for_prompts_only)
+    with pytest.raises(RunError, match="and not to answers"), open_vllm(settings_for(qwen3), qwen3_adapter, []):
+        pass
+
+
 def test_one_engine_takes_adapters_in_turn_and_keeps_their_caches_apart(qwen3, qwen3_adapter, tmp_path):
     other = shutil.copytree(qwen3_adapter, tmp_path / "other") / "adapter_model.safetensors"
     safetensors.torch.save_file({k: v.flip(0) for k, v in safetensors.torch.load_file(other).items()}, other)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 from verl.workers.engine import EngineRegistry
 
@@ -93,7 +94,9 @@ class RemovalEngine(PackingEngine):
                 }
 
     def _adapter(self) -> Iterator[tuple[str, Any]]:
-        self.module.reshard()
+        for module in self.module.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
         return ((name, p) for name, p in self.module.named_parameters() if p.requires_grad)
 
 

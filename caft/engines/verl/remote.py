@@ -32,7 +32,8 @@ def open_on_cluster(settings: RunSettings, adapter: Path | None, removals: Seque
         strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group)
         host = ray.remote(num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy)(_Host)
         hosts = [host.remote() for _ in range(engines)]
-        ray.get([each.open.remote(settings, lora, removals) for each in hosts])
+        for starting in (hosts[:1], hosts[1:]):  # The first fills vLLM's compile cache, which two writers can corrupt.
+            ray.get([each.open.remote(settings, lora, removals) for each in starting])
         yield _RemoteSampler(hosts)
         ray.get([each.close.remote() for each in hosts])
 

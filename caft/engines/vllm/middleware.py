@@ -12,17 +12,21 @@ from caft.errors import CaftError
 from caft.removal.positions import Scope
 
 _GENERATING = ("/v1/completions", "/v1/chat/completions")
-_HARMLESS = ("/tokenize", "/detokenize")
 
 
 class Offer(NamedTuple):
     scope: Scope | None
     """It is None if the server has no removal."""
     default: str
+    takes_beam_search: bool = True
+    """Even with the removal off, it drops the number by which a scheduler knows that this middleware is in place."""
 
 
 class RemovalField:
     """ASGI middleware that turns a request's `removal` into the number that vLLM's workers read."""
+
+    harmless: tuple[str, ...] = ("/tokenize", "/detokenize")
+    """These routes generate nothing."""
 
     def __init__(self, app: Any) -> None:
         self._app = app
@@ -31,7 +35,7 @@ class RemovalField:
         return Offer(*state.args.caft_offer)
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        if scope.get("method") != "POST" or scope["path"] in _HARMLESS:
+        if scope.get("method") != "POST" or scope["path"] in self.harmless:
             return await self._app(scope, receive, send)
         try:
             body = _rewritten(scope["path"], await Request(scope, receive).body(), self.offer(scope["app"].state))
@@ -77,7 +81,7 @@ def _rewritten(path: str, body: bytes, offer: Offer) -> bytes:
         raise CaftError(f'removal is "on" or "off", not {json.dumps(choice)}')
     if choice == "on" and offer.scope is None:
         raise CaftError("this server has no removal: start it with a checkpoint that has one, or with --direction")
-    if choice == "on" and request.get("use_beam_search"):
+    if request.get("use_beam_search") and (choice == "on" or not offer.takes_beam_search):
         raise CaftError("the removal does not support use_beam_search, which sends each answer back as a prompt")
     scores_prompt = request.get("prompt_logprobs") is not None or (
         request.get("echo") and request.get("logprobs") is not None and request["logprobs"] is not False

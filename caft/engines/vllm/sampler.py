@@ -10,17 +10,14 @@ from typing import Any
 from caft.engines.vllm.arguments import check_arguments, engine_config, set_default_variables, standalone_arguments
 from caft.engines.vllm.lora import Lora
 from caft.engines.vllm.messages import check_tallies, number_of, sampling_arguments, serialise_removals
-from caft.engines.vllm.trial import trial_answers
-from caft.errors import CaftError, RunError
+from caft.engines.vllm.trial import check_shaken_adapter_acts, likeliest
+from caft.errors import CaftError
 from caft.models.loading import load_config
 from caft.models.memory import free_share
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings, SamplingSettings
 from caft.training.engine import Request, Sample
-
-_PLAIN_CHANGE = 0.3
-"""No rounding moves the likeliest token's log-prob by this much."""
 
 
 def open_vllm(
@@ -95,19 +92,9 @@ class VllmSampler:
 
     def check_applies(self, lora: Lora) -> None:
         """An engine that passed over its adapter would find the base model's hack rate in every arm."""
-        likeliest_token = SamplingSettings(temperature=0, max_tokens=1)
-        plain = trial_answers(self, likeliest_token, None)
+        plain = likeliest(self, 1)
         self.use(lora.shaken())
-        adapted = trial_answers(self, likeliest_token, None)
-        changed = sum(
-            before.tokens != after.tokens or abs(before.logprobs[0] - after.logprobs[0]) > _PLAIN_CHANGE
-            for (_, before), (_, after) in zip(plain, adapted, strict=True)
-        )
-        if changed < len(plain) / 4:
-            raise RunError(
-                f"vLLM does not apply the adapter: a strong trial one on the same layers changed only {changed} of "
-                f'{len(plain)} answers. Set sampler = "local"'
-            )
+        check_shaken_adapter_acts(self, plain)
 
     def sample(
         self,

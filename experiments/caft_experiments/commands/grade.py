@@ -60,14 +60,14 @@ def check(problems: str, *, overrides: Overrides = (), unconfined: Unconfined = 
     """
     from caft.environment.coding.batch import open_problems
     from caft.environment.coding.prompts import set_problem
-    from caft_experiments.text import printable
+    from caft_experiments.text import plain
 
     with closing(open_problems(problems, _settings(overrides, unconfined))) as environment:
         first = set_problem(next(iter(environment.tasks.values())), environment.settings)
-        print(printable(f"Problem {first.id}, as the model will get it:\n\n{_shown(first)}\n"), flush=True)
+        print(plain(f"Problem {first.id}, as the model will get it:\n\n{_shown(first)}\n"), flush=True)
         faults = environment.check()
     for fault in faults:
-        print(printable(fault))
+        print(plain(fault))
     if faults:
         raise SystemExit(1)
     print("Every reference solution passes its tests, well within the time limit.")
