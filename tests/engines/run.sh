@@ -60,9 +60,10 @@ if [ $# -gt 0 ] || [ "$marks" = gpu ]; then exec "${pytest[@]}" "$@"; fi
 # Two halves of about equal length run side by side, each with a network and processes of its own.
 log=$(mktemp)
 trap 'rm -f "$log"' EXIT
-"${pytest[@]}" test_verl_study.py > "$log" 2>&1 &
+first=(test_verl_study.py test_plugins.py test_packing.py)
+"${pytest[@]}" "${first[@]}" > "$log" 2>&1 &
 status=0
-"${pytest[@]}" --ignore test_verl_study.py || status=$?
+"${pytest[@]}" "${first[@]/#/--ignore=}" || status=$?
 wait $! || status=$?
 cat "$log"
 exit $status
