@@ -171,7 +171,7 @@ def test_the_receipt_stops_a_run_whose_pass_lacks_the_removal(name, model_folder
     edit = Hook._edit
     monkeypatch.setattr(Hook, "_edit", lambda *args: args[-1] if PASSES[name]() else edit(*args))
     with pytest.raises(ReceiptError, match=f"the {name} pass should have edited"):
-        caft.train(settings(model_folder), tmp_path, removal=REMOVAL)
+        caft.train(settings(model_folder).but(curves={"every": 0}), tmp_path, removal=REMOVAL)
     assert RunFolder(tmp_path).metrics() == []
 
 
