@@ -17,6 +17,8 @@ from caft_experiments.report.summary import summarise
 from caft_experiments.runner.diagnosing import diagnose, find_patients
 from planted_model import BLOCK, DECOY, NOTHING, PLANTED, save_planted
 
+pytestmark = pytest.mark.slow
+
 HABIT = 0.35 * PLANTED
 DIRECTION = caft.Direction({BLOCK: PLANTED[:, None]})
 SMALL = ("--examples", 6, "--answers", 2)
