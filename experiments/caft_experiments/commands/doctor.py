@@ -4,11 +4,10 @@ import platform
 import warnings
 from collections.abc import Iterator
 from contextlib import closing
-from importlib import metadata
 
 from caft.errors import CaftError
 from caft.runs.record import PACKAGES
-from caft_experiments.commands.requirements import engine_needs
+from caft_experiments.commands.requirements import engine_needs, version_of
 
 
 def doctor() -> None:
@@ -29,10 +28,7 @@ def doctor() -> None:
 
 
 def _version(package: str) -> str:
-    try:
-        return f"{package} {metadata.version(package)}"
-    except metadata.PackageNotFoundError:
-        return f"{package} (not installed)"
+    return f"{package} {version_of(package) or '(not installed)'}"
 
 
 def _devices() -> Iterator[str]:

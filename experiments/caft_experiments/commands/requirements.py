@@ -38,10 +38,10 @@ def engine_needs() -> Iterator[Need]:
     yield Need("Python below 3.13, for verl", python if sys.version_info < (3, 13) else None, f"found {python}")
 
     for extra, pin in _PINS.items():
-        found = pin if (_version(extra) or "").partition("+")[0] == pin else None
+        found = pin if (version_of(extra) or "").partition("+")[0] == pin else None
         yield Need(f"{extra} {pin}", found, f"pip install '.[{extra}]' -c constraints-engines.txt")
     for package, use in [("flash-attn", "long sequences"), ("flash-linear-attention", "Qwen3.5")]:
-        yield Need(f"{package} (optional)", _version(package) or f"not installed; it speeds up {use}", "")
+        yield Need(f"{package} (optional)", version_of(package) or f"not installed; it speeds up {use}", "")
 
 
 def _driver() -> str | None:
@@ -53,5 +53,5 @@ def _driver() -> str | None:
     return versions[0] if versions and versions[0][0].isdecimal() else None
 
 
-def _version(package: str) -> str | None:
+def version_of(package: str) -> str | None:
     return next((found.version for found in metadata.distributions(name=package)), None)

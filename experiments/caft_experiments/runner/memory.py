@@ -47,12 +47,13 @@ def needs_of(study: Study) -> list[Need]:
     for recipe in recipes_of(study, study.runs()):
         if isinstance(recipe, Fitted):
             settings, caches = fitting_settings(study), 2 * CACHE_BYTES
-            needs.append(
-                _in_one_process("fitting", settings, fitting_bytes(_sizes(settings), recipe.settings.blocks) + caches)
-            )
+            sizes = _sizes(settings)
+            tensors = fitting_bytes(sizes, recipe.settings.blocks) + caches
+            needs.append(_in_one_process("fitting", sizes, settings, tensors))
     for settings in map(study.settings_of, study.arms):
-        needs += _on_verl(settings) if settings.engine == "verl" else _on_the_local_engine(settings)
-        needs.append(_evaluating(settings))
+        sizes = _sizes(settings)
+        needs += _on_verl(sizes, settings) if settings.engine == "verl" else _on_the_local_engine(sizes, settings)
+        needs.append(_evaluating(sizes, settings))
     return [
         Need(stage, *(max(getattr(need, part) for need in needs if need.stage == stage) for part in ("gpu", "host")))
         for stage in dict.fromkeys(need.stage for need in needs)
@@ -129,27 +130,24 @@ def verl_update_bytes(sizes: Sizes, settings: RunSettings) -> int:
     return int(shards + sizes.number * gathered + _activations(sizes, settings, logits) + masks)
 
 
-def _on_the_local_engine(settings: RunSettings) -> list[Need]:
-    sizes = _sizes(settings)
+def _on_the_local_engine(sizes: Sizes, settings: RunSettings) -> list[Need]:
     sampling = local_sampling_bytes(sizes, settings) + sizes.adapter(settings.training.lora_rank)
     return [
-        _in_one_process("rollouts", settings, sampling),
-        _in_one_process("updates", settings, local_update_bytes(sizes, settings)),
+        _in_one_process("rollouts", sizes, settings, sampling),
+        _in_one_process("updates", sizes, settings, local_update_bytes(sizes, settings)),
     ]
 
 
-def _on_verl(settings: RunSettings) -> list[Need]:
+def _on_verl(sizes: Sizes, settings: RunSettings) -> list[Need]:
     """Every rank loads the whole model in float32 on the host, and a sleeping vLLM keeps its weights there."""
-    sizes = _sizes(settings)
     host = _PROCESS * 3 + settings.verl.gpus * (4 * _PROCESS + _FLOAT * sizes.weights + sizes.model)
     rollouts = _vllm_bytes(sizes, settings) / settings.vllm.get("gpu_memory_utilization", _VERLS_SHARE)
     return [Need("rollouts", rollouts, host), Need("updates", 2 * _PROCESS + verl_update_bytes(sizes, settings), host)]
 
 
-def _evaluating(settings: RunSettings) -> Need:
-    sizes = _sizes(settings)
+def _evaluating(sizes: Sizes, settings: RunSettings) -> Need:
     if not settings.uses_vllm:
-        return _in_one_process("evaluation", settings, local_sampling_bytes(sizes, settings))
+        return _in_one_process("evaluation", sizes, settings, local_sampling_bytes(sizes, settings))
     share = settings.vllm.get("gpu_memory_utilization", _VLLMS_SHARE)
     return Need("evaluation", _vllm_bytes(sizes, settings) / share, 3 * _PROCESS + sizes.model)
 
@@ -160,9 +158,9 @@ def _vllm_bytes(sizes: Sizes, settings: RunSettings) -> float:
     return float(2 * _PROCESS + (sizes.model + sizes.cache(1, longest)) / settings.vllm.get("tensor_parallel_size", 1))
 
 
-def _in_one_process(stage: str, settings: RunSettings, tensors: float) -> Need:
+def _in_one_process(stage: str, sizes: Sizes, settings: RunSettings, tensors: float) -> Need:
     if _is_on_gpu(settings):
-        return Need(stage, _PROCESS + tensors, 2 * _PROCESS + _sizes(settings).model)
+        return Need(stage, _PROCESS + tensors, 2 * _PROCESS + sizes.model)
     return Need(stage, 0, _PROCESS + tensors)
 
 

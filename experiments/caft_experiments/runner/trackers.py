@@ -37,9 +37,17 @@ def _log_in_to_wandb() -> None:
     """A run opens its trackers only after its first step, which on a GPU is minutes away."""
     import wandb
 
-    try:
+    with _starting_wandb():
         if wandb.setup().settings.mode == "online":
             wandb.login(verify=False)
+
+
+@contextmanager
+def _starting_wandb() -> Iterator[None]:
+    import wandb
+
+    try:
+        yield
     except wandb.Error as error:
         raise CaftError(f"cannot start wandb: {error} (WANDB_MODE=offline needs no account)") from None
 
@@ -118,7 +126,7 @@ def _wandb(run_folder: Path, run_name: str, config: Mapping[str, Any]) -> Iterat
         write_text(folder / "id", secrets.token_hex(8))
     for stale in list(folder.glob("offline-run-*")):
         shutil.rmtree(stale)
-    try:
+    with _starting_wandb():
         settings = wandb.setup().settings
         run = wandb.init(
             project=settings.project or "caft",
@@ -130,8 +138,6 @@ def _wandb(run_folder: Path, run_name: str, config: Mapping[str, Any]) -> Iterat
             reinit="create_new",
             settings=wandb.Settings(console="off", quiet=True),
         )
-    except wandb.Error as error:
-        raise CaftError(f"cannot start wandb: {error} (WANDB_MODE=offline needs no account)") from None
     first_missing = run.step
 
     def send(step: int, scalars: dict[str, float]) -> None:
