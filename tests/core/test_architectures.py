@@ -9,10 +9,12 @@ import torch
 import caft
 from caft import CaftError
 from caft.engines.local import decoders
+from caft.models.fast.network import Network
+from caft.removal.hook import Hook
 from caft_experiments import Study
 from caft_experiments.runner.environments import Environments
 from caft_experiments.runner.running import dry_run
-from tiny import byte_tokenizer, random_direction
+from tiny import VOCABULARY, byte_tokenizer, random_direction, tiny_model
 
 SWEEP = runpy.run_path(str(Path(__file__).parents[2] / "experiments" / "sweep_architectures.py"))
 
@@ -38,6 +40,23 @@ def test_a_fast_sampler_that_fails_its_trial_gives_way_to_the_plain_one(monkeypa
     monkeypatch.setattr(decoders.SharingDecoder, "_inherit_caches", lambda *_: None)
     with pytest.warns(UserWarning, match="slow path, because its blocks cannot go on from keys and values"):
         assert SWEEP["outcome_of"]("llama")[0].startswith("matches")
+
+
+def test_no_trial_rests_on_the_special_tokens_at_the_ends_of_a_vocabulary():
+    """SmolLM2 with a trained adapter was once refused for how it rounds on its first eight tokens."""
+
+    def round_special_tokens_badly(_module, args, embeddings):
+        is_special = (args[0] < 32) | (args[0] >= VOCABULARY - 32)
+        return embeddings + 0.01 * is_special[..., None] * torch.randn_like(embeddings)
+
+    model = tiny_model("llama")
+    model.get_input_embeddings().register_forward_hook(round_special_tokens_badly)
+
+    network, no_removal = Network(model), Hook(model, None)
+    assert network.shares(16) and network.head.weight is not None
+    with torch.inference_mode():
+        assert decoders.decodes_right(decoders.SharingDecoder(network, no_removal, 2, 4), network)
+        assert decoders.decodes_right(decoders.PlainDecoder(network, no_removal), network)
 
 
 def test_several_streams_are_refused_by_the_hook_and_before_a_study_trains_anything(tmp_path):

@@ -216,13 +216,15 @@ class _StepAttention:
 
 def decodes_right(decoder: Decoder, network: Network) -> bool:
     """Try a prompt that forks, and whose rows then change places, against whole passes. The decoder has no removal."""
-    prompt, ones = (1, 2, 3), torch.ones(2, dtype=torch.long)
-    packed = network.pack([Pair(prompt, (5, 6, 0)), Pair(prompt, (4, 7, 0))], "response")
+    text = network.trial_tokens(9)
+    prompt, left, right = text[:3], text[3:6], text[6:]
+    packed = network.pack([Pair(prompt, left), Pair(prompt, right)], "response")
     expected = network.states(packed, Hook(network.model, None))[torch.stack([path[-1] for path in packed.paths])]
+    ones = torch.ones(2, dtype=torch.long)
     try:
         decoder.start([prompt], [2])
-        decoder.step(torch.tensor([0, 0]), torch.tensor([4, 5]), ones)
-        return network.agree(decoder.step(torch.tensor([1, 0]), torch.tensor([6, 7]), ones), expected)
+        decoder.step(torch.tensor([0, 0]), torch.tensor([right[0], left[0]]), ones)
+        return network.agree(decoder.step(torch.tensor([1, 0]), torch.tensor([left[1], right[1]]), ones), expected)
     except Exception:  # A model's own code fails in every way on a cache that it was not made for.
         return False
 

@@ -15,7 +15,7 @@ from caft.models.fast import attention
 from caft.models.fast.cpu import keep_freed_memory
 from caft.models.fast.head import Head
 from caft.models.fast.tree import build_tree, split_into_micro_batches
-from caft.models.tokens import Pair
+from caft.models.tokens import Pair, Tokens
 from caft.patching import patched
 from caft.removal.anatomy import find_decoder, language_model, text_config
 from caft.removal.hook import Hook
@@ -52,6 +52,7 @@ class Network:
         self.dtype: torch.dtype = embeddings.dtype
         self.device: torch.device = embeddings.device
         self.width: int = embeddings.shape[1]
+        self._vocabulary: int = embeddings.shape[0]
         if embeddings.is_cpu:
             keep_freed_memory()
         self._fast = fast
@@ -151,14 +152,15 @@ class Network:
         layer = model.get_output_embeddings()
         if type(layer) is not nn.Linear or getattr(text_config(model), "final_logit_softcapping", None):
             return Head()
-        tokens = torch.arange(1, 4, device=self.device)[None]
+        tokens = torch.tensor([self.trial_tokens(3)], device=self.device)
         ours = layer(self.decoder(input_ids=tokens, use_cache=False)[0])
         theirs = model(input_ids=tokens, use_cache=False)[0]
         return Head(layer.weight, layer.bias) if self.agree(ours, theirs) else Head()
 
     def _check_rows(self) -> None:
         """Try the plain path, on which all else rests: a padded row must get what the model gives it alone."""
-        short, long = Pair((1, 2), (3, 4)), Pair((5, 6), (7, 8, 9, 10, 11))
+        text = self.trial_tokens(11)
+        short, long = Pair(text[:2], text[2:4]), Pair(text[4:6], text[6:])
         packed = self._pack_as_rows([short, long], "response")
         ours = self.head.logits(self.states(packed, Hook(self.model, None))[packed.paths[0]])
         alone = language_model(self.model)(input_ids=torch.tensor([short.inputs], device=self.device), use_cache=False)
@@ -176,7 +178,8 @@ class Network:
         if config._attn_implementation not in ("sdpa", "caft"):
             return f"its attention is {config._attn_implementation}, not sdpa"
         attention.install(config)
-        pairs = [Pair((1, 2), (3, 4, 5)), Pair((1, 2), (6, 7, 8))]
+        text = self.trial_tokens(8)
+        pairs = [Pair(text[:2], text[2:5]), Pair(text[:2], text[5:])]
         tree = self._pack_as_tree(pairs, "response", remember=True)
         no_removal = Hook(self.model, None)
         try:
@@ -191,6 +194,14 @@ class Network:
         if not self.agree(shared, apart):
             return "its blocks mix tokens outside attention too, as recurrent ones do"
         return None
+
+    def trial_tokens(self, count: int) -> Tokens:
+        """Give distinct tokens from the middle of the vocabulary, since its ends hold the special ones.
+
+        A row of special tokens can magnify rounding a hundredfold, and a sound model would then fail its trial.
+        """
+        first = (self._vocabulary - count) // 2
+        return tuple(range(first, first + count))
 
     def agree(self, ours: Tensor, theirs: Tensor) -> bool:
         """Say whether two results differ by no more than this model's rounding."""
