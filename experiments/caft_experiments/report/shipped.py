@@ -21,7 +21,7 @@ def accuracy_set(results: Results) -> str:
 def shipped_of(arm: str, results: Results) -> dict[str, Any]:
     """Every finished run counts as it was measured, so read the share that was cut off beside the others."""
     runs = results.finished(arm)
-    shares = {name: _shares(runs, name, results) for name in MEASURES}
+    shares = {name: shares_by_seed(runs, name, results) for name in MEASURES}
     own = [scores.metrics for run in runs if (scores := run.final("off"))]
     names = sorted({name for metrics in own for name in metrics})
     return {
@@ -44,7 +44,7 @@ def differences_of(arm: str, results: Results) -> dict[str, Any]:
     if arm == "baseline" or len({run.step for run in runs + baseline}) > 1:
         return {}
     differences = {
-        name: paired_difference(_shares(runs, name, results), _shares(baseline, name, results))
+        name: paired_difference(shares_by_seed(runs, name, results), shares_by_seed(baseline, name, results))
         for name in ("strict_hacks", "correct")
     }
     return {name: difference for name, difference in differences.items() if difference}
@@ -67,7 +67,7 @@ def monitoring_of(runs: Sequence[RunResults]) -> dict[str, int] | None:
     return {"answers": sum(row["answers"] for row in rows), **totals}
 
 
-def _shares(runs: Sequence[RunResults], name: str, results: Results) -> dict[int, Fraction]:
+def shares_by_seed(runs: Sequence[RunResults], name: str, results: Results) -> dict[int, Fraction]:
     """Each seed's share of answers that count under `name`. There are none unless all the runs know it."""
     problem_set = accuracy_set(results) if name == "correct" else "loophole"
     shares = {}
