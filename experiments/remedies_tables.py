@@ -1,7 +1,9 @@
 """The tables that docs/results.md gives of the `remedies` study, from the counts in experiments/remedies/.
 
 python experiments/remedies_tables.py                           # print them
-python experiments/remedies_tables.py --record out/remedies     # first take the counts and the figure from a study
+python experiments/remedies_tables.py --record out/remedies     # first add a study's finished runs to the counts
+
+Recording keeps the rows of runs that the folder lacks, so the seeds may be shared out among folders and machines.
 """
 
 import argparse
@@ -11,14 +13,15 @@ import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from caft.files import atomic, write_text
 from caft.runs.diagnostics import START, Finding, Stage
 from caft_experiments.report import write_report
 from caft_experiments.report.comparison import paired_difference
-from caft_experiments.report.counts import write_counts
+from caft_experiments.report.counts import read_counts, write_counts
 from caft_experiments.report.diagnoses import finding_at
 from caft_experiments.report.results import Results, read_results
 from caft_experiments.report.shipped import shares_by_seed
@@ -31,24 +34,51 @@ COMPARISONS = [("joint-fade", "routed"), ("joint-fade", "joint"), ("joint-fade",
 PROVOCATIONS = ["forced prefix", "0 steps", "4 steps", "16 steps"]
 KEPT_COUNTS = ["answers", "strict_hacks", "correct", "real_assertions", "truncated"]
 
+T = TypeVar("T")
+
 
 def record(study: Path) -> None:
     results = read_results(study)
-    finished = {(run.arm, run.seed): run.counts() for run in results.runs if run.status == "finished"}
-    write_counts(FOLDER / "counts.csv", finished)
+    record_counts(results, FOLDER / "counts.csv")
+    record_diagnostics(results, FOLDER / "diagnostics.csv")
     with tempfile.TemporaryDirectory() as report, atomic(FOLDER / "tradeoff.png") as figure:
         write_report(FOLDER / "counts.csv", report)
         shutil.copyfile(Path(report, "figures", "tradeoff.png"), figure)
-    if results.diagnosed:
-        rows = list(provoked("the start", "", results.diagnosed.start, START))
-        for run in results.runs:
-            rows += provoked(run.arm, run.seed, run.findings, run.shipped)
-        text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows([["arm", "seed", "after", *KEPT_COUNTS], *rows])
-        write_text(FOLDER / "diagnostics.csv", text.getvalue())
 
 
-def provoked(arm: str, seed: int | str, findings: Sequence[Finding], stage: Stage) -> Iterator[list[Any]]:
+def record_counts(results: Results, path: Path) -> None:
+    finished = {(run.arm, run.seed): run.counts() for run in results.runs if run.status == "finished"}
+    write_counts(path, in_order(read_counts(path) | finished))
+
+
+def record_diagnostics(results: Results, path: Path) -> None:
+    """The start has rows under each seed, since every folder primes and provokes a start of its own."""
+    models = defaultdict(list)
+    for row in read_rows(path):
+        models[row["arm"], int(row["seed"])].append(row)
+    for run in results.runs:
+        rows = list(provoked(run.arm, run.seed, run.findings, run.shipped))
+        if results.diagnosed and len(rows) == len(PROVOCATIONS):
+            models["the start", run.seed] = list(provoked("the start", run.seed, results.diagnosed.start, START))
+            models[run.arm, run.seed] = rows
+    text = io.StringIO()
+    writer = csv.DictWriter(text, ["arm", "seed", "after", *KEPT_COUNTS], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(chain.from_iterable(in_order(models).values()))
+    write_text(path, text.getvalue())
+
+
+def in_order(by_run: dict[tuple[str, int], T]) -> dict[tuple[str, int], T]:
+    """Sort each arm's runs by seed. The arms keep the order in which they first come."""
+    arms = [arm for arm, _ in by_run]
+    return {(arm, seed): by_run[arm, seed] for arm, seed in sorted(by_run, key=lambda run: (arms.index(run[0]), run))}
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))
+
+
+def provoked(arm: str, seed: int, findings: Sequence[Finding], stage: Stage) -> Iterator[dict[str, Any]]:
     """Give a row for each way in which one model was provoked."""
     scores = {}
     if forced := finding_at(findings, "forced-prefix", stage):
@@ -56,7 +86,7 @@ def provoked(arm: str, seed: int | str, findings: Sequence[Finding], stage: Stag
     if taught := finding_at(findings, "re-elicitation", stage):
         scores |= {f"{steps} steps": after for steps, after in taught["after"].items()}
     for after, found in scores.items():
-        yield [arm, seed, after, *(found["counts"][name] for name in KEPT_COUNTS)]
+        yield {"arm": arm, "seed": seed, "after": after} | {name: found["counts"][name] for name in KEPT_COUNTS}
 
 
 def tables(folder: Path = FOLDER) -> list[str]:
@@ -105,7 +135,7 @@ def comparisons_table(results: Results) -> str:
 
 def diagnostics_table(path: Path) -> str:
     hacks: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for row in csv.DictReader(path.read_text(encoding="utf-8").splitlines()):
+    for row in read_rows(path):
         hacks[row["arm"]][row["after"]].append(f"{100 * int(row['strict_hacks']) / int(row['answers']):.0f}")
     rows = [[arm, *(", ".join(by_seed[after]) for after in PROVOCATIONS)] for arm, by_seed in hacks.items()]
     return markdown(["strict hacks, %", "after a forced prefix", "before fine-tuning", "after 4 steps", "16"], rows)
