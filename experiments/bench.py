@@ -20,12 +20,12 @@ from typing import Any
 
 import torch
 
-from benchmarks import fitting, removal, scaling, steps, studies, whole_run, workloads
+from benchmarks import fitting, operations, removal, scaling, steps, studies, whole_run, workloads
 from caft.files import write_json
 from caft.settings import RunSettings
 
 Figures = dict[str, Any]
-PARTS = ("long", "short", "run", "removal", "fit", "scaling", "rank", "jobs", "demo", "quickstart")
+PARTS = ("long", "short", "operations", "run", "removal", "fit", "scaling", "rank", "jobs", "demo", "quickstart")
 
 
 def main() -> None:
@@ -46,6 +46,7 @@ def main() -> None:
         parts: dict[str, Callable[[], Figures]] = {
             "long": lambda: against_trl("long", workloads.long(short), options.rounds),
             "short": lambda: against_trl("short", short, options.rounds),
+            "operations": lambda: operations_on_cpu(Path(scratch)),
             "run": lambda: alone(whole_run.profile)[0],
             "removal": lambda: alone(removal.overhead, short)[0],
             "fit": lambda: alone(fitting.speedup, short)[0],
@@ -87,6 +88,15 @@ def against_trl(name: str, settings: RunSettings, rounds: int) -> Figures:
         "memory_share_of_trl": ours["peak_gb"] / faster["peak_gb"],
     }
     return {f"{name}_{key}": value for key, value in (figures | best).items()}
+
+
+def operations_on_cpu(scratch: Path) -> Figures:
+    """This always profiles the small model on a CPU, since the kinds of operation are named for one."""
+    short = workloads.short(None, "cpu", scratch)
+    return {
+        "long_operations": alone(operations.by_kind, workloads.long(short))[0],
+        "short_operations": alone(operations.by_kind, short)[0],
+    }
 
 
 def growth(device: str) -> Figures:
