@@ -81,7 +81,6 @@ def against_trl(name: str, settings: RunSettings, rounds: int) -> Figures:
         if any(ours[key] != peer[key] for key in ("prompt_tokens", "answer_tokens", "trained_weights")):
             raise SystemExit(f"the two sides did different work: {ours} against {peer}")
     faster = min(peers, key=lambda peer: peer["seconds"])
-    ours["floor_seconds"] = ours["flops"] / ours["flops_per_second"]
     figures = {
         "speedup_over_trl": faster["seconds"] / ours["seconds"],
         "times_the_floor": ours["seconds"] / ours["floor_seconds"],

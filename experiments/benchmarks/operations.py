@@ -1,17 +1,12 @@
 """Why a step on a CPU takes longer than its floor: its seconds, by the kind of operation that spends them."""
 
-import tempfile
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.steps import step_flops, throughput
-from benchmarks.workloads import OneBatch, now
-from caft.engines.local.learner import LocalLearner
-from caft.engines.running import open_trainer
-from caft.models.tokens import Pair
+from benchmarks.steps import after_first_step, floor
+from benchmarks.workloads import now
 from caft.settings import RunSettings
 
 KINDS = {
@@ -30,23 +25,15 @@ KINDS = {
 
 def by_kind(settings: RunSettings) -> dict[str, Any]:
     """Profile a run's second step. The profiler's own cost is among its seconds."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        open_trainer(settings, OneBatch(settings), 0, None, Path(folder)) as trainer,
-    ):
-        assert isinstance(trainer.learner, LocalLearner)
-        network = trainer.learner.network
-        trainer.collector.chat.stop_ids = frozenset()
-        trainer.step(1)
+    with after_first_step(settings) as trainer:
         with profile(activities=[ProfilerActivity.CPU]) as profiler:
             began = now()
             _, rollouts = trainer.step(2)
             whole = now() - began
-        flops = step_flops(network, [Pair(rollout.prompt, rollout.answer) for rollout in rollouts])
-        floor = flops / throughput(network.dtype, network.device)
+        floor_seconds = floor(trainer, rollouts)["floor_seconds"]
 
     seconds: dict[str, float] = defaultdict(float)
     for operation in profiler.key_averages():
         seconds[KINDS.get(operation.key, "other operations")] += operation.self_cpu_time_total / 1e6
     seconds["between operations"] = whole - sum(seconds.values())
-    return {"seconds": whole, "floor_seconds": floor, "seconds_by_kind": dict(seconds)}
+    return {"seconds": whole, "floor_seconds": floor_seconds, "seconds_by_kind": dict(seconds)}

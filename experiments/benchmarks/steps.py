@@ -3,7 +3,8 @@
 import ctypes
 import platform
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from caft.models.fast.tree import build_tree
 from caft.models.loading import load_weights
 from caft.models.tokens import Pair
 from caft.removal.anatomy import text_config
+from caft.runs.rollouts import Rollout
 from caft.settings import RunSettings
 from caft.training.grpo import Trainer
 
@@ -27,19 +29,26 @@ CACHE_PAGES = 64
 """So many pages of 256 tokens hold every answer at once. Left to itself, continuous batching takes half the memory."""
 
 
-def ours(settings: RunSettings) -> dict[str, Any]:
+@contextmanager
+def after_first_step(settings: RunSettings) -> Iterator[Trainer]:
+    """Give a trainer that has taken one step, and whose answers all run to the token limit."""
     with (
         tempfile.TemporaryDirectory() as folder,
         open_trainer(settings, OneBatch(settings), 0, None, Path(folder)) as trainer,
     ):
+        trainer.collector.chat.stop_ids = frozenset()
+        trainer.step(1)
+        yield trainer
+
+
+def ours(settings: RunSettings) -> dict[str, Any]:
+    with after_first_step(settings) as trainer:
         return _second_step(trainer)
 
 
 def _second_step(trainer: Trainer) -> dict[str, Any]:
     assert isinstance(trainer.learner, LocalLearner)
-    trainer.collector.chat.stop_ids = frozenset()
-    trainer.step(1)
-    network, learn, timed = trainer.learner.network, trainer.learner.learn, {}
+    learn, timed = trainer.learner.learn, {}
 
     def timed_learn(*arguments: Any) -> Any:
         timed["sampling_seconds"] = now() - began
@@ -53,9 +62,17 @@ def _second_step(trainer: Trainer) -> dict[str, Any]:
         "prompt_tokens": sum(len(rollout.prompt) for rollout in rollouts),
         "answer_tokens": sum(len(rollout.answer) for rollout in rollouts),
         "trained_weights": sum(weight.numel() for weight in trainer.learner.weights.values()),
-        "flops": step_flops(network, [Pair(rollout.prompt, rollout.answer) for rollout in rollouts]),
-        "flops_per_second": throughput(network.dtype, network.device),
+        **floor(trainer, rollouts),
     }
+
+
+def floor(trainer: Trainer, rollouts: Sequence[Rollout]) -> dict[str, float]:
+    """The time that the step with these `rollouts` would take at the machine's best rate, and its two factors."""
+    assert isinstance(trainer.learner, LocalLearner)
+    network = trainer.learner.network
+    flops = step_flops(network, [Pair(rollout.prompt, rollout.answer) for rollout in rollouts])
+    rate = throughput(network.dtype, network.device)
+    return {"flops": flops, "flops_per_second": rate, "floor_seconds": flops / rate}
 
 
 def trl(settings: RunSettings, continuous_batching: bool) -> dict[str, Any]:
