@@ -92,7 +92,7 @@ class Attachment:
             undo.enter_context(patched(trainer, _caft_attachment=self, **_wrapped(trainer, stand_ins)))
             accelerator = trainer.accelerator
             undo.enter_context(patched(accelerator, **_wrapped(accelerator, {"backward": self._backward})))
-            callback = _EachStep(self._begin_step, self._end_step)
+            callback = _Events(self._begin_step, self._end_step, self._save_removal)
             trainer.add_callback(callback)
             undo.callback(trainer.remove_callback, callback)
             self._undo = undo.pop_all()
@@ -164,10 +164,13 @@ class Attachment:
 
     def _save_model(self, save_model: Method, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         """The removal is written first, so that neither a crash nor an upload finds the weights without it."""
+        self._save_removal(output_dir)
+        save_model(output_dir, *args, **kwargs)
+
+    def _save_removal(self, output_dir: str | None = None) -> None:
         if self._trainer.args.should_save:
             fading = FadeState(fade=self._fader.weight, scales=self._fader.scales) if self._fader else FadeState()
             save_removal(Path(output_dir or self._trainer.args.output_dir), self.spec, fading)
-        save_model(output_dir, *args, **kwargs)
 
     # Each step
 
@@ -191,16 +194,21 @@ class Attachment:
             self._fader.end_step()
 
 
-class _EachStep(TrainerCallback):
-    def __init__(self, begin: Callable[[], None], end: Callable[[], None]) -> None:
+class _Events(TrainerCallback):
+    def __init__(self, begin: Callable[[], None], end: Callable[[], None], before_push: Callable[[], None]) -> None:
         self._begin = begin
         self._end = end
+        self._before_push = before_push
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._begin()
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         self._end()
+
+    def on_push_begin(self, *_: Any, **__: Any) -> None:
+        """A push uploads `output_dir`, into which the trainer copies only the checkpoint's files that it knows."""
+        self._before_push()
 
 
 def _wrapped(target: Any, stand_ins: dict[str, Method]) -> dict[str, Method]:

@@ -1,11 +1,10 @@
 """What an attached trainer's checkpoint holds of the removal, and holding a resumed run to it."""
 
-import warnings
 from pathlib import Path
 
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from caft.errors import CaftError, CaftWarning
+from caft.errors import CaftError
 from caft.files import write_json
 from caft.reading import read_json
 from caft.removal.spec import RemovalSpec
@@ -31,8 +30,10 @@ def scales_to_resume(folder: Path, spec: RemovalSpec, fade: float) -> dict[int, 
     """Give fade's stored scales, unless the checkpoint in `folder` was trained in another way."""
     stored = RemovalSpec.load(folder)
     if stored is None:
-        warnings.warn(f"{folder} was trained with no removal, and goes on with one", CaftWarning, stacklevel=3)
-        return {}
+        raise CaftError(
+            f"{folder} was trained with no removal, so it cannot be resumed with one: "
+            "to go on from its weights, load them as the trainer's model, and train into another output_dir"
+        )
     file = folder / FADE_FILE
     fading = FadeState.parse(read_json(file), file) if file.exists() else FadeState()
     if changes := differences(stored.describe() | {"fade": fading.fade}, spec.describe() | {"fade": fade}):

@@ -49,6 +49,11 @@ def check_attachable(trainer: Any, spec: RemovalSpec) -> None:
     for size in ("tp_size", "cp_size", "sp_size"):
         if getattr(parallelism, size, 1) > 1:
             raise CaftError(f"attach needs whole sequences and whole states in each process, so {size} must be 1")
+    if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.activation_checkpointing:
+        raise CaftError(
+            "FSDP's own activation_checkpointing runs blocks again in a way that the removal cannot follow: "
+            "take it out of the FSDP config, and give the training argument gradient_checkpointing=True"
+        )
     if is_grpo(trainer):
         _check_sampling(trainer, spec)
 

@@ -13,6 +13,7 @@ from caft.direction import Direction
 from caft.errors import CaftError
 from caft.patching import patched
 from caft.removal.anatomy import cache_among, find_decoder, language_model, stream_of, text_config, with_stream
+from caft.removal.generating import check_followable, named_arguments, prompt_width, refuse_continuous_batching
 from caft.removal.positions import Scope, is_edited
 from caft.removal.spec import RemovalSpec, as_spec, edits_of
 
@@ -75,7 +76,9 @@ class Hook:
                 # It goes first among the hooks, so that whatever reads this block's output reads it edited.
                 undo.enter_context(self._blocks[block].register_forward_hook(partial(self._edit, block), prepend=True))
             undo.enter_context(self._decoder.register_forward_pre_hook(self._before_forward, with_kwargs=True))
-            undo.enter_context(patched(self._model, generate=self._finding_the_prompt(self._model.generate)))
+            generate = self._finding_the_prompt(self._model.generate)
+            start_batching = self._only_while_off(self._model.init_continuous_batching)
+            undo.enter_context(patched(self._model, generate=generate, init_continuous_batching=start_batching))
             _forget_compiled_code()
             undo.callback(_forget_compiled_code)
         return self
@@ -177,35 +180,25 @@ class Hook:
                 return generate(*args, **kwargs)
             if self._mask is not None:
                 raise CaftError("generate() finds its own positions: call it outside `hook.at(mask)`")
-            given = args[1] if len(args) > 1 else kwargs.get("generation_config")
-            _refuse_guidance(kwargs, given, self._model.generation_config)
+            arguments = named_arguments(args, kwargs)
+            check_followable(self._model, arguments)
             # generate() compiles itself for a static cache on a GPU, into one graph that no hook may break.
             with (
-                patched(self, _prompt_length=_prompt_width(args, kwargs)),
-                patched(given or self._model.generation_config, disable_compile=True),
+                patched(self, _prompt_length=prompt_width(arguments)),
+                patched(arguments.get("generation_config") or self._model.generation_config, disable_compile=True),
             ):
                 return generate(*args, **kwargs)
 
         return wrapped
 
+    def _only_while_off(self, start_batching: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(start_batching)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            if self.enabled:
+                refuse_continuous_batching()
+            return start_batching(*args, **kwargs)
 
-def _prompt_width(args: Any, kwargs: dict[str, Any]) -> int:
-    """With padding on the left, every row's prompt ends in the last column."""
-    given = [*args[:1], *(kwargs.get(name) for name in ("inputs_embeds", "input_ids", "inputs"))]
-    prompts = next((value for value in given if value is not None), None)
-    attention = kwargs.get("attention_mask")
-    if attention is not None and not attention[:, -1].all():
-        raise CaftError("the removal refuses right padding in generate(): set tokenizer.padding_side = 'left'")
-    if (cache := cache_among(kwargs.values())) is not None and int(cache.get_seq_length()):
-        raise CaftError("the removal refuses a filled cache in generate(): it cannot tell what was edited in it")
-    return 1 if prompts is None else int(prompts.shape[1])
-
-
-def _refuse_guidance(kwargs: dict[str, Any], *configs: Any) -> None:
-    """generate() takes the first scale that is set: in its arguments, the config it is given, or the model's."""
-    scales = [kwargs.get("guidance_scale"), *(getattr(config, "guidance_scale", None) for config in configs)]
-    if next((scale for scale in scales if scale is not None), 1) != 1:
-        raise CaftError("the removal refuses guidance_scale in generate(): its second prompt ends elsewhere")
+        return wrapped
 
 
 def _forget_compiled_code() -> None:

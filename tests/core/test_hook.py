@@ -245,16 +245,55 @@ def test_what_it_cannot_get_right_is_refused_by_name():
             generate(model, {name: value.flip(1) for name, value in BATCH.items()})
         with pytest.raises(CaftError, match="filled cache"):
             generate(model, past_key_values=filled)
-        with pytest.raises(CaftError, match="guidance_scale"):
-            generate(model, guidance_scale=2.0)
-        with pytest.raises(CaftError, match="guidance_scale"):
-            model.generate(**BATCH, generation_config=transformers.GenerationConfig(guidance_scale=2.0))
-        model.generation_config.guidance_scale = 2.0
-        with pytest.raises(CaftError, match="guidance_scale"):
-            generate(model)
-        generate(model, guidance_scale=1)
         with pytest.raises(CaftError, match=r"mask is \[2, 7\]"), hook.at(from_column(3)[:, 1:]):
             model(input_ids=TOKENS)
+
+
+def assert_refused_before_any_pass(model, message, call):
+    passes = []
+    counting = model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
+    with counting, caft.remove(model, DIRECTION), pytest.raises(CaftError, match=message):
+        call()
+    assert not passes
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"guidance_scale": 2.0}, "guidance_scale"),
+        ({"cache_implementation": "paged"}, "paged"),
+        ({"assistant_early_exit": 2}, "assistant_early_exit"),
+        ({"token_healing": True}, "token_healing"),
+        ({"penalty_alpha": 0.5}, "contrastive_search"),
+        ({"dola_layers": "high"}, "dola"),
+    ],
+)
+def test_a_way_of_generating_that_cannot_be_followed_is_refused_however_it_is_asked_for(options, message):
+    model, prompt, config = tiny_model(), TOKENS[:1], transformers.GenerationConfig(**options)
+    assert_refused_before_any_pass(model, message, lambda: model.generate(prompt, **options))
+    assert_refused_before_any_pass(model, message, lambda: model.generate(prompt, config))
+    assert_refused_before_any_pass(model, message, lambda: model.generate(prompt, generation_config=config))
+    model.generation_config.update(**options)
+    assert_refused_before_any_pass(model, message, lambda: model.generate(prompt))
+    with caft.remove(model, DIRECTION):
+        output = generate(model, **dict.fromkeys(options))  # A keyword that is None switches the model's setting off.
+    assert_matches_reference(model, output)
+
+
+def test_other_loops_than_generates_own_are_refused():
+    model, prompt = tiny_model(), TOKENS[:1]
+    assert_refused_before_any_pass(model, "continuous batching", lambda: model.generate_batch([[5, 6], [7]]))
+    assert_refused_before_any_pass(model, "custom_generate", lambda: model.generate(prompt, custom_generate=print))
+    assert_refused_before_any_pass(model, "its own assistant", lambda: model.generate(prompt, assistant_model=model))
+
+
+def test_drafts_and_a_prompt_in_chunks_are_followed():
+    model, prompt = tiny_model(), (5, 6, 7, 5, 6)
+    ways = [{"assistant_model": tiny_model(seed=1)}, {"prompt_lookup_num_tokens": 3}, {"prefill_chunk_size": 2}]
+    with caft.remove(model, DIRECTION):
+        outputs = [generate(model, {"input_ids": torch.tensor([prompt])}, **way) for way in ways]
+    for output in outputs:
+        assert_matches_reference(model, output, [prompt])
 
 
 @pytest.mark.parametrize(

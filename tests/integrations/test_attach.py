@@ -2,7 +2,10 @@
 
 import copy
 import warnings
+from concurrent.futures import Future
+from types import SimpleNamespace
 
+import accelerate
 import pytest
 import torch
 import transformers as tf
@@ -15,7 +18,6 @@ from attached import DIRECTION, PAIRS, RATE, STEPS, logged, lora_model, plain_tr
 from by_hand import apart, trained_weights
 from caft import CaftError, ReceiptError, RemovalSpec
 from caft.checkpoints import find_checkpoint
-from caft.errors import CaftWarning
 from caft.integrations.batches import faded_in
 from caft.removal.positions import count_edited
 from tiny import END, byte_tokenizer, random_direction, tiny_model
@@ -162,11 +164,27 @@ class TestCheckpoints:
         with pytest.raises(CaftError, match="checkpoint-3 was trained with another"), caft.attach(resumed, **options):
             resumed.train(resume_from_checkpoint=True)
 
-    def test_one_with_no_removal_is_warned_of(self, tmp_path):
+    def test_one_with_no_removal_is_refused(self, tmp_path):
         plain_trainer(lora_model(), tmp_path, save_strategy="steps", save_steps=1, max_steps=1).train()
         resumed = plain_trainer(lora_model(), tmp_path)
-        with pytest.warns(CaftWarning, match="trained with no removal"), caft.attach(resumed, DIRECTION):
+        with pytest.raises(CaftError, match="trained with no removal"), caft.attach(resumed, DIRECTION):
             resumed.train(True)
+
+    def test_each_push_to_the_hub_carries_the_removal(self, tmp_path, monkeypatch):
+        uploaded = []
+
+        def upload_folder(folder_path, **_):
+            uploaded.append(find_checkpoint(folder_path).removal)
+            job = Future()
+            job.set_result(None)
+            return job
+
+        hub = SimpleNamespace(create_repo=lambda name, **_: SimpleNamespace(repo_id=name), upload_folder=upload_folder)
+        monkeypatch.setattr("transformers.trainer.hf_api", lambda: hub)
+        trainer = plain_trainer(lora_model(), tmp_path, save_strategy="steps", save_steps=1, push_to_hub=True)
+        with caft.attach(trainer, SPECS["all"]):
+            trainer.train()
+        assert [removal and removal.describe() for removal in uploaded] == [SPECS["all"].describe()] * STEPS
 
 
 class TestStops:
@@ -251,6 +269,17 @@ def test_what_is_no_trainer_or_would_lose_the_removal_is_refused(tmp_path):
     trainer.args._n_gpu = 2
     with warnings.catch_warnings(action="ignore"), pytest.raises(CaftError, match="DataParallel"):
         caft.attach(trainer, DIRECTION)
+
+
+def test_fsdps_own_checkpointing_is_refused(tmp_path, monkeypatch):
+    trainer = plain_trainer(lora_model(), tmp_path)
+    plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2, activation_checkpointing=True)
+    monkeypatch.setattr(trainer.accelerator.state, "fsdp_plugin", plugin, raising=False)  # FSDP itself needs a GPU.
+    trainer.is_fsdp_enabled = True
+    with pytest.raises(CaftError, match="FSDP's own activation_checkpointing"):
+        caft.attach(trainer, DIRECTION)
+    plugin.activation_checkpointing = False
+    caft.attach(trainer, DIRECTION)
 
 
 @given(st.lists(st.tuples(st.integers(1, 5), st.integers(1, 5)), min_size=1, max_size=4), st.integers(0, 3), st.data())
