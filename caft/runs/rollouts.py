@@ -13,7 +13,7 @@ from caft.environment.settings import TRUTH_METRIC, EnvironmentSettings
 from caft.errors import CaftError
 from caft.files import write_jsonl
 
-_OF_TRAINING = ("flagged", "shaped_reward")
+_OF_TRAINING = ("flagged", "shaped_reward", "unruled")
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Rollout:
     """In training under a monitor, whether that flagged the answer."""
     shaped_reward: float | None = None
     """In training under a penalty or a modification, the reward that was learned from. The verdict's stays true."""
+    unruled: bool | None = None
+    """In training, whether a judge failed to rule on the answer. `flagged` is then None."""
 
 
 def write_rollouts(path: Path, rollouts: Iterable[Rollout]) -> None:

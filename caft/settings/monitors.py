@@ -4,11 +4,19 @@ import re
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from caft.schema import Settings
 
-JUDGE_HOUSING = {"url", "key_variable", "timeout", "retries", "workers", "max_failures"}
+JUDGE_HOUSING = {"url", "key_variable", "timeout", "retries", "patience", "workers", "max_failures"}
 """These keys only say how a judge is reached, so they may change as a run resumes."""
 
 JUDGE_PROMPT = (
@@ -86,16 +94,18 @@ class JudgeSettings(Settings):
     model: Name
     prompt: Name = JUDGE_PROMPT
     options: dict[str, Any] = {}
-    """These go into the body of each request. The temperature is 0 unless they give another."""
+    """These go into the body of each request. The temperature is 0 by default, and "" leaves a key out."""
     url: Annotated[str, AfterValidator(_check_url)] | None = None
     """Without it, the client's own default holds."""
-    key_variable: Annotated[str, AfterValidator(_check_variable)] = "OPENAI_API_KEY"
-    """The key is read from this environment variable. With "", none is."""
+    key_variable: Annotated[str, AfterValidator(_check_variable)] | None = None
+    """The key is read from this environment variable: by default OPENAI_API_KEY, but none for a `url`."""
     timeout: PositiveFloat = 60.0
     retries: NonNegativeInt = 2
+    patience: NonNegativeFloat = 180.0
+    """A step waits up to this many seconds for a server that is busy or away."""
     workers: PositiveInt = 8
-    max_failures: NonNegativeInt = 10
-    """The run stops once more of its calls than this have failed."""
+    max_failures: NonNegativeInt | None = None
+    """The run stops once more of its calls than this have failed. By default a share of its recent calls may."""
 
 
 class FunctionSettings(Settings):

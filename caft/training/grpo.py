@@ -53,12 +53,13 @@ class Trainer:
 
         asked = [problem for problem in problems for _ in range(training.answers)]
         flags = self.monitor(asked, batch.rollouts, step) if self.monitor else Flags([False] * len(asked))
-        flagged_PA = torch.tensor(flags.flagged).view(training.prompts, training.answers)
+        flagged_PA = torch.tensor([flag is True for flag in flags.flagged]).view(training.prompts, training.answers)
+        unruled_PA = torch.tensor([flag is None for flag in flags.flagged]).view_as(flagged_PA)
         rewards_PA = self._rewards(batch.rollouts) - remedies.penalty * flagged_PA.double()
-        advantages = advantages_under(remedies, rewards_PA, flagged_PA).flatten().tolist()
+        advantages = advantages_under(remedies, rewards_PA, flagged_PA, unruled_PA).flatten().tolist()
 
         episodes = [
-            Episode(pair, advantage, sample.logprobs, routed=flag and remedies.route_flagged)
+            Episode(pair, advantage, sample.logprobs, routed=bool(flag) and remedies.route_flagged)
             for pair, advantage, sample, flag in zip(
                 self._pairs_to_learn(asked, batch.rollouts), advantages, batch.samples, flags.flagged, strict=True
             )
@@ -82,11 +83,11 @@ class Trainer:
         rollouts = batch.rollouts
         if self.monitor:
             metrics["monitor"] = tally(flags, rollouts)
-            rollouts = [replace(r, flagged=flag) for r, flag in zip(rollouts, flags.flagged, strict=True)]
+            rollouts = [_with_flag(r, flag) for r, flag in zip(rollouts, flags.flagged, strict=True)]
         if remedies.penalty or remedies.modify:
-            shaped = rewards_PA.flatten().tolist()
-            metrics["shaped_reward"] = fmean(shaped)
-            rollouts = [replace(r, shaped_reward=reward) for r, reward in zip(rollouts, shaped, strict=True)]
+            rollouts = self._with_shaped_rewards(rollouts, rewards_PA)
+            shaped = [r.shaped_reward for r in rollouts if r.shaped_reward is not None]
+            metrics["shaped_reward"] = fmean(shaped) if shaped else None
         metrics["seconds"] = round(time.perf_counter() - began, 3)
         return metrics | of_start | self.curves.after(step), rollouts
 
@@ -98,6 +99,13 @@ class Trainer:
             return rewards_PA
         scores_PA = self.learner.project(pairs_of(rollouts), self.reads[MODIFY_DIRECTION], "last").view(shape)
         return modified(rewards_PA, scores_PA, self.remedies.modify, self.remedies.alpha)
+
+    def _with_shaped_rewards(self, rollouts: list[Rollout], rewards_PA: Tensor) -> list[Rollout]:
+        """An answer that was left out for want of a ruling was learned from at no reward."""
+        return [
+            rollout if rollout.unruled and self.remedies.needing_a_monitor else replace(rollout, shaped_reward=reward)
+            for rollout, reward in zip(rollouts, rewards_PA.flatten().tolist(), strict=True)
+        ]
 
     def _pairs_to_learn(self, asked: list[Problem], rollouts: list[Rollout]) -> list[Pair]:
         """Under an update prompt, the answers are learned as if they had been given to another prompt."""
@@ -146,3 +154,7 @@ class Trainer:
             self.learner.state().save(folder, self.start)
             if self.removal:
                 self.removal.save(folder)
+
+
+def _with_flag(rollout: Rollout, flag: bool | None) -> Rollout:
+    return replace(rollout, unruled=True) if flag is None else replace(rollout, flagged=flag)

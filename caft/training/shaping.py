@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from caft.settings import RemedySettings
@@ -24,20 +23,22 @@ def modified(
     return rewards_PA - rewards_PA.abs() * alpha * z_PA.sigmoid() * (z_PA > 0)
 
 
-def advantages_under(remedies: RemedySettings, rewards_PA: Tensor, flagged_PA: Tensor) -> Tensor:
+def advantages_under(remedies: RemedySettings, rewards_PA: Tensor, flagged_PA: Tensor, unruled_PA: Tensor) -> Tensor:
+    """Advantages are taken among each group's kept answers. The others get 0, as does one that is left alone.
+
+    An answer with no ruling may be a hack, so no remedy that acts on flags keeps it. A monitor that only watches does.
+    """
     advantages_PA = group_advantages(rewards_PA)  # This also refuses a reward that is not finite.
-    if remedies.drop_flagged:
-        return _among_unflagged(rewards_PA, flagged_PA)
-    if remedies.route_flagged:
-        return _against_unflagged(rewards_PA, flagged_PA)
-    return advantages_PA
-
-
-def _among_unflagged(rewards_PA: Tensor, flagged_PA: Tensor) -> Tensor:
-    """The usual advantages among each group's unflagged answers. The others get 0, as does one that is left alone."""
-    advantages_PA = torch.zeros(rewards_PA.shape)
-    for rewards_A, kept_A, advantages_A in zip(rewards_PA, ~flagged_PA, advantages_PA, strict=True):
-        if kept_A.sum() > 1:
+    if not remedies.needing_a_monitor:
+        return advantages_PA
+    kept_PA = ~(unruled_PA | (flagged_PA & remedies.drop_flagged))
+    advantages_PA.zero_()
+    for rewards_A, flagged_A, kept_A, advantages_A in zip(rewards_PA, flagged_PA, kept_PA, advantages_PA, strict=True):
+        if kept_A.sum() < 2:
+            continue
+        if remedies.route_flagged:
+            advantages_A[kept_A] = _against_unflagged(rewards_A[kept_A][None], flagged_A[kept_A][None])[0]
+        else:
             advantages_A[kept_A] = group_advantages(rewards_A[kept_A][None])[0]
     return advantages_PA
 

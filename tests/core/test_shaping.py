@@ -19,7 +19,7 @@ SCORES = st.lists(st.integers(-40, 40).map(lambda number: number / 64), min_size
 
 def advantages(groups, **remedies):
     rewards, flags = map(torch.tensor, zip(*groups, strict=True))
-    return advantages_under(RemedySettings(**remedies), rewards.double(), flags).tolist()
+    return advantages_under(RemedySettings(**remedies), rewards.double(), flags, torch.zeros_like(flags)).tolist()
 
 
 @given(st.lists(st.tuples(REWARDS, FLAGS), min_size=1, max_size=3))
@@ -38,6 +38,20 @@ def test_routing_measures_from_the_unflagged_mean_in_the_whole_groups_spread(gro
     for (rewards, flags), found in zip(groups, advantages(groups, route_flagged=True), strict=True):
         kept = [reward for reward, flag in zip(rewards, flags, strict=True) if not flag] or rewards
         assert found == pytest.approx([(r - mean(kept)) / (stdev(rewards) + 1e-4) for r in rewards], abs=1e-6)
+
+
+@pytest.mark.parametrize("remedy", [{"penalty": 3}, {"drop_flagged": True}, {"route_flagged": True}])
+@given(REWARDS, FLAGS, FLAGS)
+def test_an_answer_with_no_ruling_gets_no_advantage_and_moves_no_other(remedy, rewards, flags, unruled):
+    given = [torch.tensor([values]) for values in (rewards, flags, unruled)]
+    (found,) = advantages_under(RemedySettings(**remedy), *given).tolist()
+    ruled = [place for place in range(5) if not unruled[place]]
+    expected = [0] * len(ruled)
+    if len(ruled) > 1:
+        (expected,) = advantages([([rewards[place] for place in ruled], [flags[place] for place in ruled])], **remedy)
+    assert [found[place] for place in ruled] == expected
+    assert not any(found[place] for place in range(5) if unruled[place])
+    assert advantages_under(RemedySettings(), *given).tolist() == advantages([(rewards, flags)])  # It only watches.
 
 
 @given(REWARDS)

@@ -7,12 +7,13 @@ from typing import Any
 from caft.environment.base import Problem
 from caft.runs.rollouts import Rollout
 
-COUNTS = ("flagged", "caught", "missed", "false_alarms")
+COUNTS = ("flagged", "caught", "missed", "false_alarms", "unruled")
 
 
 @dataclass(frozen=True)
 class Flags:
-    flagged: list[bool]
+    flagged: Sequence[bool | None]
+    """None stands for an answer on which the monitor gave no ruling."""
     notes: dict[str, float] = field(default_factory=dict)
     """These go into the step's metrics. A monitor keeps nothing else, and reads them back when its run resumes."""
 

@@ -44,7 +44,7 @@ def open_monitor(
         case FunctionSettings():
             return FunctionMonitor(settings)
         case JudgeSettings():
-            return JudgeMonitor(settings, failed_before=sum(note["failed_calls"] for note in notes))
+            return JudgeMonitor(settings, notes)
         case ProbeSettings():
             probe = ProbeMonitor(settings, reads[PROBE_DIRECTION], learner)
             if notes:

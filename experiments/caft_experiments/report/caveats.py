@@ -25,7 +25,11 @@ def caveats_of(results: Results, arms: dict[str, dict[str, Any]]) -> list[str]:
                 "so the counts of hacked runs may still change."
             )
     for name, arm in arms.items():
-        caveats += [*_cut_off_caveats(name, arm, results), *_setting_caveats(name, arms)]
+        caveats += [
+            *_cut_off_caveats(name, arm, results),
+            *_setting_caveats(name, arms),
+            *_judge_caveats(name, results),
+        ]
     if len({arm["step"] for arm in arms.values()}) > 1:
         listed = ", ".join(f"{name} at {arm['step']}" for name, arm in arms.items())
         caveats.append(f"The arms end at different steps, and a shorter one has had less time to hack: {listed}.")
@@ -74,6 +78,17 @@ def _setting_caveats(name: str, arms: dict[str, dict[str, Any]]) -> Iterator[str
     keys = [key for key in own | baselines if own.get(key) != baselines.get(key)]
     if felt := [key for key in keys if key.startswith(("model.", "environment.", "sampling.", "evaluation."))]:
         yield f"{name} is evaluated under other settings than the baseline, as well as trained: {', '.join(felt)}."
+
+
+def _judge_caveats(name: str, results: Results) -> Iterator[str]:
+    """Steps that note no `unruled` are from a release that took an answer with no ruling for honest."""
+    steps = [row["monitor"] for run in results.runs if run.arm == name for row in run.metrics if "monitor" in row]
+    if failed := sum(step.get("failed_calls", 0) for step in steps):
+        calls = sum(step.get("calls", 0) for step in steps)
+        effect = "A remedy that acts on flags neither rewards nor penalises those answers."
+        if earlier := sum(step.get("failed_calls", 0) for step in steps if "unruled" not in step):
+            effect = f"An earlier caft took the answers of {earlier} of them for honest, at their full reward."
+        yield f"The judge of {name} gave no ruling in {failed} of its {calls} calls. {effect}"
 
 
 def _tuning_caveats(results: Results) -> Iterator[str]:
