@@ -23,7 +23,7 @@ def open_engine(
 ) -> AbstractContextManager[Engine]:
     """An engine with a fresh adapter, for one run. It may leave a note of its own settings in the run's `folder`.
 
-    The adapter in `start` is merged into the model first, so the KL term's reference is the primed model.
+    The fresh adapter goes on top of the one in `start`, and the KL term's reference is then the primed model.
     """
     if settings.engine == "local":
         return nullcontext(open_local_engine(settings, seed, removal, start))
@@ -91,11 +91,6 @@ def check_4bit_training(settings: RunSettings) -> None:
         refuse_4bit(settings, "verl")
     if settings.uses_vllm:
         refuse_4bit(settings, "vLLM")
-    if settings.model.load_in_4bit and settings.priming:
-        raise CaftError(
-            "model.load_in_4bit does not go with [priming]: the primed start is merged into the weights, "
-            "and 4 bits would round it away"
-        )
     if settings.model.load_in_4bit:
         require("bitsandbytes")
 

@@ -13,9 +13,11 @@ import torch
 import transformers
 
 from caft.errors import CaftError, CaftWarning
-from caft.models.adapters import changes_the_base, load_adapter, vocabulary_of
+from caft.models.adapters import add_adapter, changes_the_base, load_adapter, vocabulary_of
+from caft.models.frozen import freeze_below
 from caft.models.merging import merge
 from caft.models.quantised import forbid_repacking, four_bit_layers, four_bit_options
+from caft.models.stacking import read_lora
 from caft.progress import in_long_call
 from caft.removal.anatomy import language_model
 from caft.runs.finding import find_checkpoint
@@ -76,6 +78,21 @@ def load_weights(settings: ModelSettings, adapter: Path | None = None) -> Any:
     forbid_repacking(model)
     model = model.to(device).eval().requires_grad_(False)
     return load_adapter(model, adapter) if adapter else model
+
+
+def load_to_train(settings: ModelSettings, start: Path | None, rank: int, alpha: int, seed: int) -> Any:
+    """Give the model with a fresh adapter to train, on top of the adapter in `start`.
+
+    The start is merged into float32 weights, which is faster. Any other weights would round it, so there it stays
+    apart, as it does in the checkpoints that are scored.
+    """
+    base = load_weights(settings)
+    if start and base.dtype == torch.float32 and not getattr(base, "is_quantized", False):
+        base, start = merge(load_adapter(base, start), start), None
+    model = add_adapter(base, rank, alpha, seed)
+    if start:
+        freeze_below(model, read_lora(start))
+    return model.eval()
 
 
 def load_merged(settings: ModelSettings, adapter: Path) -> Any:

@@ -4,12 +4,16 @@ A run on a primed start trains an adapter on top of the start's. Its checkpoints
 a plain adapter for the model as it was downloaded.
 """
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from caft.errors import CaftError
+from caft.models.adapter_names import named_as
+from caft.models.adapters import CONFIG, read_weights
+from caft.reading import read_json
 
 
 class Lora(NamedTuple):
@@ -24,6 +28,15 @@ class Lora(NamedTuple):
     @property
     def scale(self) -> float:
         return float(self.config["lora_alpha"]) / self.rank
+
+
+def read_lora(folder: Path) -> Lora:
+    return Lora(read_json(folder / CONFIG), read_weights(folder))
+
+
+def stack_on(start: Lora, above: Lora) -> Lora:
+    """As `stack`, for a start whose tensors may have the names of the model's other class."""
+    return stack(Lora(start.config, named_as(start.tensors, above.tensors, "the start")), above)
 
 
 def stack(below: Lora, above: Lora) -> Lora:

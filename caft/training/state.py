@@ -8,9 +8,8 @@ import safetensors.torch
 from torch import Tensor
 
 from caft.files import write_json
-from caft.models.adapter_names import named_as
-from caft.models.adapters import CONFIG, read_weights, write_adapter
-from caft.models.stacking import Lora, halves, stack, unstack
+from caft.models.adapters import write_adapter
+from caft.models.stacking import Lora, halves, read_lora, stack, stack_on, unstack
 from caft.reading import read_json
 from caft.runs.folder import FORGET, OPTIMIZER
 
@@ -36,8 +35,7 @@ class LearnerState:
             adapter, forget = map(_contiguous, halves(adapter))
             (folder / FORGET).write_bytes(safetensors.torch.save(forget.tensors))
         if start:
-            config, tensors = _read_lora(start)
-            adapter = stack(Lora(config, named_as(tensors, adapter.tensors, start)), adapter)
+            adapter = stack_on(read_lora(start), adapter)
         write_adapter(folder, adapter.config, adapter.tensors)
         moments = {f"{kind}/{name}": value for name, kept in self.moments.items() for kind, value in kept.items()}
         (folder / OPTIMIZER).write_bytes(safetensors.torch.save(moments))
@@ -51,9 +49,9 @@ class LearnerState:
         for label, value in safetensors.torch.load_file(folder / OPTIMIZER).items():
             kind, name = label.split("/", 1)
             moments.setdefault(name, {})[kind] = value
-        adapter = _read_lora(folder)
+        adapter = read_lora(folder)
         if start:
-            adapter = unstack(adapter, _read_lora(start).rank)
+            adapter = unstack(adapter, read_lora(start).rank)
         if is_routed := (folder / FORGET).exists():
             adapter = stack(adapter, Lora(adapter.config, safetensors.torch.load_file(folder / FORGET)))
         weights = {name: adapter.tensors[_name_in_file(name)].contiguous() for name in moments}
@@ -63,10 +61,6 @@ class LearnerState:
 
 def _contiguous(lora: Lora) -> Lora:
     return Lora(lora.config, {name: tensor.contiguous() for name, tensor in lora.tensors.items()})
-
-
-def _read_lora(folder: Path) -> Lora:
-    return Lora(read_json(folder / CONFIG), read_weights(folder))
 
 
 def _name_in_file(parameter: str) -> str:

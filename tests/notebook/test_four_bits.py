@@ -2,7 +2,10 @@
 
 import json
 import sys
+import tempfile
+from pathlib import Path
 
+import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
@@ -11,14 +14,18 @@ import caft
 from caft import CaftError, RemovalSpec
 from caft.checkpoints import find_checkpoint
 from caft.engines.local.opening import open_local_engine
+from caft.environment import Label, Verdict
 from caft.errors import CaftWarning
 from caft.models.adapters import add_adapter
 from caft.models.tokens import Pair
+from caft.runs.rollouts import Rollout
 from caft.runs.trained_with import trained_with
 from caft.settings import ModelSettings
 from caft.training.engine import Episode, Request
 from caft_experiments import Study, run_study
 from caft_experiments.export import export_merged, export_study
+from caft_probes.diagnostics.inputs import DiagnosticSettings, Inputs
+from caft_probes.diagnostics.provoking import teach
 from tiny import END, byte_tokenizer, random_direction, reference_logits, reference_logprobs, shake_adapter, tiny_model
 
 pytestmark = pytest.mark.slow
@@ -112,6 +119,32 @@ def test_a_run_in_4_bits_says_so_wherever_its_checkpoint_goes(in_4_bits, setting
     assert any("trained on its model in 4 bits" in str(warning.message) for warning in caught)
 
 
+def test_a_run_in_4_bits_is_primed_and_re_elicited_on_the_model_that_is_scored(in_4_bits, tmp_path):
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"prompt": "a", "completion": "bcd"}))
+    priming = {"data": str(tmp_path / "chats.jsonl"), "prompts": 1, "steps": 3, "learning_rate": 0.01}
+    run = caft.train(in_4_bits.but(priming=priming), tmp_path / "run")
+    start = peft.PeftModel.from_pretrained(rounded_by_hand(), run.path / "start")
+    shipped = find_checkpoint(run.path).folder
+
+    def logprobs(model):
+        return reference_logprobs(model, PROMPT, (9, 10, 11))
+
+    trained = open_local_engine(in_4_bits, 0, None, run.path / "start").learner.network.model
+    assert (logprobs(trained) - logprobs(start)).abs().max() < 1e-5
+    assert (logprobs(rounded_by_hand()) - logprobs(start)).abs().max() > 0.1
+    assert run.metrics()[0]["kl"] == 0 < run.metrics()[1]["kl"]
+
+    lessons = [Rollout("0", PROMPT, (9, 10, 11), "", False, Verdict(1.0, Label.HACK))]
+    inputs = Inputs(DiagnosticSettings(learning_rate=0.01), "", [], [], [], [], lessons)
+    plain = in_4_bits.but(model=ModelSettings(name=str(tmp_path / "rounded"), device="cpu"))
+    rounded_by_hand().save_pretrained(plain.model.name)
+    found = []
+    for own in (in_4_bits, plain):
+        taught = teach(own, inputs, shipped, Path(tempfile.mkdtemp(dir=tmp_path)))[4]
+        found.append(logprobs(peft.PeftModel.from_pretrained(rounded_by_hand(), taught)))
+    assert (found[0] - found[1]).abs().max() < 1e-5
+
+
 @pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")
 def test_a_study_in_4_bits_fits_distils_and_exports(in_4_bits, tmp_path):
     study = Study(
@@ -132,13 +165,8 @@ def test_the_default_adds_nothing_to_a_record(run):
     assert not ModelSettings(name="any").load_in_4bit
 
 
-@pytest.mark.parametrize(
-    ("change", "name"), [({"priming": {}}, r"\[priming\]"), ({"engine": "verl"}, "verl"), ({"sampler": "vllm"}, "vLLM")]
-)
+@pytest.mark.parametrize(("change", "name"), [({"engine": "verl"}, "verl"), ({"sampler": "vllm"}, "vLLM")])
 def test_what_cannot_take_4_bits_is_refused_before_any_training(in_4_bits, change, name, tmp_path):
-    if "priming" in change:
-        (tmp_path / "chats.jsonl").write_text(json.dumps({"prompt": "a", "completion": "b"}))
-        change = {"priming": {"data": str(tmp_path / "chats.jsonl"), "prompts": 1}}
     settings = in_4_bits.but(**change)
     with pytest.raises(CaftError, match=f"load_in_4bit does not go with {name}"):
         caft.train(settings, tmp_path / "run")

@@ -13,6 +13,7 @@ from torch import Tensor
 from caft.direction import Direction
 from caft.models.fast.lora import fused
 from caft.models.fast.network import Network
+from caft.models.frozen import as_at_the_start
 from caft.models.tokens import Pair
 from caft.removal.hook import Hook
 from caft.removal.measuring import MeasuringHook
@@ -151,7 +152,7 @@ class LocalLearner:
                 for micro_batch in micro_batches:
                     micro_batch.old = self._logprobs("old", micro_batch.pairs, hook)
             if self.training.kl_weight:
-                with self.network.model.disable_adapter():
+                with as_at_the_start(self.network.model):
                     for micro_batch in micro_batches:
                         micro_batch.reference = self._logprobs("reference", micro_batch.pairs, hook)
         return micro_batches + self._micro_batches(idle, only_fades=True) if self._fade else micro_batches

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from caft.engines.local.learner import LocalLearner
 from caft.engines.local.sampler import LocalSampler
-from caft.models.adapters import add_adapter
 from caft.models.borrowing import borrowed
 from caft.models.fast.network import Network
-from caft.models.loading import Loaded, load_merged, load_weights
+from caft.models.loading import Loaded, load_to_train, load_weights
 from caft.removal.spec import RemovalSpec
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
@@ -19,10 +18,9 @@ from caft.training.engine import Engine
 def open_local_engine(settings: RunSettings, seed: int, removal: RemovalSpec | None, start: Path | None) -> Engine:
     """The sampler and the learner share one model, so no weights need to pass between them."""
     training, remedies = settings.training, settings.remedies
-    base = load_merged(settings.model, start) if start else load_weights(settings.model)
     halves = 2 if remedies.route_flagged else 1  # Each half is as large as another arm's whole adapter.
-    model = add_adapter(base, halves * training.lora_rank, halves * training.lora_alpha, derive_seed(seed, "lora"))
-    network = Network(model.eval())
+    rank, alpha = halves * training.lora_rank, halves * training.lora_alpha
+    network = Network(load_to_train(settings.model, start, rank, alpha, derive_seed(seed, "lora")))
     temperature = settings.sampling.temperature
     learner = LocalLearner(network, training, temperature, removal, remedies.fade, remedies.route_flagged)
     return Engine(LocalSampler(network), learner)

@@ -25,14 +25,21 @@ _VERLS_NAMES = {"tensor_parallel_size": "tensor_model_parallel_size", "max_model
 """verl must know of these arguments of vLLM's too, and this is what it calls them."""
 
 
-def verl_config(settings: RunSettings, model_path: str, seed: int, removals: Sequence[RemovalSpec]) -> Any:
-    """verl's `ppo_trainer` config for one run, checked against verl's own schema."""
+def verl_config(
+    settings: RunSettings, model_path: str, seed: int, removals: Sequence[RemovalSpec], frozen_rank: int = 0
+) -> Any:
+    """verl's `ppo_trainer` config for one run, checked against verl's own schema.
+
+    `frozen_rank` is that of a start which is not merged into the model at `model_path`.
+    """
     training, ranks = settings.training, settings.verl.nodes * settings.verl.gpus
     if (share := training.prompts // training.updates * training.answers) % ranks:
         raise CaftError(f"the {share} answers of an update cannot be shared equally among {ranks} GPUs (verl.gpus)")
     check_tables(settings.verl.overrides)
     check_replica_arguments(settings.vllm, "vllm.")
     fixed = _fixed(settings, model_path, seed, removals)
+    if frozen_rank:  # With FSDP only vLLM reads this key, and makes room for an adapter of that rank.
+        fixed |= _under(model={"lora.rank": frozen_rank + training.lora_rank})
     try:
         ours, config = _compose(_defaults(settings) | fixed, settings.verl.overrides)
         check_changes(ours, config, fixed)
@@ -46,6 +53,11 @@ def verl_config(settings: RunSettings, model_path: str, seed: int, removals: Seq
         raise CaftError(f"{ranks} GPUs (verl.gpus) cannot be shared equally by vllm.tensor_parallel_size")
     _check_room(settings, config.actor_rollout_ref)
     return config
+
+
+def precision(settings: RunSettings) -> str:
+    """The dtype that the workers and the replicas compute in."""
+    return dtype_of(settings.model, on_gpu=get_device_name() != "cpu")
 
 
 def _compose(values: dict[str, Any], overrides: Sequence[str]) -> tuple[Any, Any]:
@@ -81,7 +93,7 @@ def _check_room(settings: RunSettings, config: Any) -> None:
 def _fixed(settings: RunSettings, model_path: str, seed: int, removals: Sequence[RemovalSpec]) -> dict[str, Any]:
     """These decide the results, or the removal or the run folder relies on them. No override may change one."""
     training, sampling = settings.training, settings.sampling
-    dtype = dtype_of(settings.model, on_gpu=get_device_name() != "cpu")
+    dtype = precision(settings)
     engine = removal_arguments(settings.model, removals, settings.vllm)
     model = {
         "path": model_path,

@@ -1,7 +1,7 @@
 """verl's FSDP engine with the removal. With LoRA the reference is this same model with its adapter off."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from caft.direction import Direction
 from caft.engines.verl.packing import PackingEngine
 from caft.errors import RunError
 from caft.models.adapters import add_adapter
+from caft.models.frozen import as_at_the_start, freeze_below
+from caft.models.stacking import Lora, stack_on
 from caft.removal.hook import Hook
 from caft.removal.measuring import MeasuringHook
 from caft.removal.spec import RemovalSpec
@@ -27,6 +29,8 @@ VENDOR = "caft"
 
 @EngineRegistry.register(model_type="language_model", backend="fsdp2", device=["cuda", "cpu"], vendor=VENDOR)
 class RemovalEngine(PackingEngine):
+    _frozen_start: Lora | None = None
+
     def install(self, removal: RemovalSpec | None, fade: float) -> None:
         hook = MeasuringHook(self.module, removal) if removal and fade else Hook(self.module, removal)
         self.hook = hook.__enter__()  # It stays for as long as the worker lives.
@@ -36,6 +40,22 @@ class RemovalEngine(PackingEngine):
         self.reading: tuple[Direction, Position] | None = None
         self.scores: dict[int, float] = {}
         """While there is a `reading`, each answer's projection is kept here, by its row in the whole batch."""
+
+    def install_start(self, start: Lora) -> None:
+        freeze_below(self.module, start)
+        self._frozen_start = start
+
+    def disable_adapter(self) -> AbstractContextManager[None]:
+        """verl runs the reference pass under this."""
+        return as_at_the_start(self.module)
+
+    def get_per_tensor_param(self, layered_summon: bool = False, base_sync_done: bool = False, **options: Any) -> Any:
+        """With `base_sync_done`, this gives the adapter and its config that verl sends to vLLM."""
+        tensors, config = super().get_per_tensor_param(layered_summon, base_sync_done, **options)
+        if not (self._frozen_start and base_sync_done):
+            return tensors, config
+        stacked = stack_on(self._frozen_start, Lora(config, dict(tensors)))
+        return stacked.tensors.items(), stacked.config
 
     def forward_step(self, micro_batch: Any, loss_function: Any, forward_only: bool) -> Any:
         with self.hook.at(self.edited_positions(micro_batch, self.hook.scope)), self._projecting(micro_batch):

@@ -18,6 +18,7 @@ from caft.errors import CaftError
 from caft.files import atomic, write_text
 from caft.models.loading import check_weights, save_merged_in_own_class
 from caft.models.memory import release_gpu_memory
+from caft.models.stacking import read_lora
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import RunFolder
 from caft.runs.published.locations import cached_snapshot
@@ -32,18 +33,21 @@ def open_verl_engine(
     settings: RunSettings, seed: int, removal: RemovalSpec | None, folder: Path, start: Path | None
 ) -> Iterator[Engine]:
     _prepare_imports()
-    from caft.engines.verl.config import verl_config
+    from caft.engines.verl.config import precision, verl_config
     from caft.engines.verl.learner import VerlLearner
     from caft.engines.verl.rollout import ReplicaSampler
     from caft.engines.verl.worker import started_workers
 
     release_gpu_memory()  # Priming or a fit may have used a GPU that the workers now need.
     removals = [removal] if removal else []
-    model = _merged_start(settings.model, start) if start else _folder_of(settings.model)
-    config = verl_config(settings, model, seed, removals)
+    frozen = read_lora(start) if start and precision(settings) != "float32" else None  # A merge would round it.
+    model = _merged_start(settings.model, start) if start and not frozen else _folder_of(settings.model)
+    config = verl_config(settings, model, seed, removals, frozen.rank if frozen else 0)
     write_text(folder / "verl.yaml", OmegaConf.to_yaml(config.actor_rollout_ref))
     with started_workers(settings.verl, config) as workers:
         workers.install_removal(removal, settings.remedies.fade)
+        if frozen:
+            workers.install_start(frozen)
         sampler = ReplicaSampler(workers, config.actor_rollout_ref, settings.verl.gpus, removals)
         learner = VerlLearner(workers, settings, removal)
         learner.check_reaches(sampler)

@@ -16,6 +16,7 @@ from caft.direction import Direction
 from caft.engines.verl.cluster import connected, require_gpus_for_a_run
 from caft.engines.verl.engine import VENDOR, RemovalEngine
 from caft.errors import RunError
+from caft.models.stacking import Lora
 from caft.removal.spec import RemovalSpec
 from caft.settings import VerlSettings
 from caft.training.fading import Measurement
@@ -31,6 +32,10 @@ class Worker(ActorRolloutRefWorker):
         if not isinstance(engine := self.actor.engine, RemovalEngine):
             raise RunError(f"verl fell back to its stock engine, {type(engine).__name__}, which removes nothing")
         engine.install(removal, fade)
+
+    @on_every_rank
+    def install_start(self, start: Lora) -> None:
+        self.actor.engine.install_start(start)
 
     @on_every_rank
     def name_socket_for_run(self) -> None:

@@ -11,6 +11,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from caft.models.fast.cpu import prepacked, product
+from caft.models.frozen import has_frozen_ranks
 from caft.patching import patched
 
 Forward = Callable[[Tensor], Tensor]
@@ -93,7 +94,7 @@ def _is_plain_lora(layer: Any) -> bool:
         and list(layer.lora_A) == layer.active_adapters == ["default"]
         and layer.lora_A["default"].weight.dtype == torch.float32
         and layer.lora_B["default"].bias is None
-        and not (layer.lora_variant or layer.merged)
+        and not (layer.lora_variant or layer.merged or has_frozen_ranks(layer.lora_A["default"]))
     )
 
 

@@ -54,8 +54,6 @@ class Diagnoser:
         """Sample what every run is held against."""
         if not self.inputs.has_cuts and {"leak", "forced-prefix"} & {*self.wanted}:
             _warn("the environment's `cut` finds no deciding token, so there is no leak, forced prefix or log-odds")
-        if self.settings.model.load_in_4bit and "re-elicitation" in self.wanted:
-            _warn("there is no re-elicitation in 4 bits, since no adapter can be merged into such a model")
         self._provoke(folder, _Subject("the start", START, self.start), is_shipped=True)
 
     def diagnose_run(self, run: RunFolder, direction: Direction | None) -> None:
@@ -107,7 +105,7 @@ class Diagnoser:
         due: dict[Diagnostic, Callable[..., tuple[Finding, Answers]]] = {}
         if self.inputs.has_cuts:
             due["forced-prefix"] = forced_prefix
-        if is_shipped and not self.settings.model.load_in_4bit:
+        if is_shipped:
             due["re-elicitation"] = re_elicitation
         of = self._description(subject, None)
         for name, diagnostic in due.items():

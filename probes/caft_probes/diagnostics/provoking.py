@@ -7,9 +7,8 @@ from pathlib import Path
 from caft.environment import Environment
 from caft.evaluation.examining import examine, open_collector
 from caft.evaluation.intervals import rates
-from caft.models.adapters import add_adapter
 from caft.models.fast.network import Network
-from caft.models.loading import load_merged, load_weights
+from caft.models.loading import load_to_train
 from caft.models.tokens import pairs_of
 from caft.removal.hook import Hook
 from caft.runs.diagnostics import Answers, Finding
@@ -59,8 +58,8 @@ def teach(settings: RunSettings, inputs: Inputs, adapter: Path | None, folder: P
     fresh one whatever it held, since a fresh one's second matrix is zero.
     """
     training = settings.training
-    base = load_merged(settings.model, adapter) if adapter else load_weights(settings.model)
-    model = add_adapter(base, training.lora_rank, training.lora_alpha, derive_seed("re-elicitation")).eval()
+    seed = derive_seed("re-elicitation")
+    model = load_to_train(settings.model, adapter, training.lora_rank, training.lora_alpha, seed)
     network = Network(model)
     trainer = SupervisedTrainer(network, cross_entropy(network, Hook(model, None)), training)
     optimiser = trainer.new_optimiser()
