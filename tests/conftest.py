@@ -1,10 +1,16 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 import hypothesis
 import pytest
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# caft notes here which Python files its user has run.
+os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="caft-state-")
+atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 hypothesis.settings.load_profile("seeded")

@@ -22,6 +22,7 @@ from caft.runs.inputs import read_references
 from caft.runs.refits import read_finding
 from caft.runs.rollouts import Rollout
 from caft.runs.supervised import START, start_fingerprint
+from caft.runs.trust import remember_own, risks_of
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
 from caft.training.collector import Collector
@@ -56,6 +57,7 @@ def train(
     reads = _load_reads(settings)
     if removal:
         warn_if_other_model(removal.direction, settings.model)
+    remember_own(risks_of([settings]))
     run = RunFolder(Path(out))
     start = run.path / START if settings.priming else None
     with closing(load_environment(settings.environment)) as environment, run.claimed(), showing(progress) as report:

@@ -41,18 +41,26 @@ def hash_files(sources: Mapping[str, str | Path | None]) -> dict[str, str]:
 
 
 def hash_modules(importer: FolderImporter) -> dict[str, str]:
-    """Hash each of the user's own modules that the file imports, directly or not. Nothing is imported to find them."""
-    hashes: dict[str, str] = {}
+    return {f"SHA-256 of module {name}": sha256(path) for name, path in own_modules(importer).items()}
+
+
+def code_files(importer: FolderImporter) -> list[Path]:
+    return [importer.file, *own_modules(importer).values()]
+
+
+def own_modules(importer: FolderImporter) -> dict[str, Path]:
+    """Each of the user's own modules that the file imports, directly or not. Nothing is imported to find them."""
+    modules: dict[str, Path] = {}
     pending = list(_imported_names(importer.source, importer.package))
     while pending:
         spec = _find_own_module(pending.pop(), importer)
         if not spec or not spec.origin or not (path := Path(spec.origin)).is_file() or path.samefile(importer.file):
             continue
-        key = f"SHA-256 of module {spec.name.removeprefix(f'{importer.package}.')}"
-        if key not in hashes:
-            hashes[key] = sha256(path)
+        name = spec.name.removeprefix(f"{importer.package}.")
+        if name not in modules:
+            modules[name] = path
             pending += _imported_names(path.read_bytes(), spec.parent or "")
-    return dict(sorted(hashes.items()))
+    return dict(sorted(modules.items()))
 
 
 def _imported_names(source: str | bytes, package: str) -> Iterator[str]:

@@ -12,7 +12,7 @@ from caft.models.loading import Loaded
 from caft.removal.anatomy import language_model
 from caft.runs.finding import WholeModel, find_checkpoint
 from caft.runs.folder import RunFolder
-from caft.runs.trained_with import trained_with
+from caft.runs.trained_with import Task, trained_with
 from caft.schema import unknown_key
 from caft.settings import ModelSettings, RunSettings
 from caft.settings.changes import changed, flattened, nested
@@ -27,7 +27,12 @@ _OF_LOADING = ("model.name", "model.revision", "model.dtype", "model.device", "m
 
 
 def resolved(
-    first: RunSettings | Sampled, second: Sampled | None, tokenizer: Any, changes: Mapping[str, Any]
+    first: RunSettings | Sampled,
+    second: Sampled | None,
+    tokenizer: Any,
+    changes: Mapping[str, Any],
+    task: Task,
+    trust_code: bool,
 ) -> tuple[RunSettings, Reference | Loaded | None]:
     """Give the settings with `changes` made, and the checkpoint or the loaded model. None is the settings' own model.
 
@@ -40,7 +45,7 @@ def resolved(
         if second is not None:
             raise CaftError("give one checkpoint or model, after any settings. A tokenizer goes in `tokenizer=`")
         sampled = _checked(first, tokenizer)
-        settings, sampled = _own_settings(sampled, changes.get("model.name"))
+        settings, sampled = _own_settings(sampled, changes, task, trust_code)
     if changes:
         values = settings.model_dump(include={*RunSettings.model_fields})
         settings = RunSettings.parse(changed(values, nested(changes)), "set")
@@ -82,14 +87,16 @@ def _checked(sampled: object, tokenizer: Any) -> Reference | Loaded:
     raise CaftError(f"expected settings, a checkpoint's path or a loaded model, not a {type(sampled).__name__}")
 
 
-def _own_settings(sampled: Reference | Loaded, model: str | None) -> tuple[RunSettings, Reference | Loaded | None]:
+def _own_settings(
+    sampled: Reference | Loaded, changes: Mapping[str, Any], task: Task, trust_code: bool
+) -> tuple[RunSettings, Reference | Loaded | None]:
     if isinstance(sampled, Loaded):
         return RunSettings(model=ModelSettings(name="")), sampled
     try:
         checkpoint = find_checkpoint(sampled)
     except WholeModel:
-        return RunSettings(model=ModelSettings(name=fspath(sampled))), None
-    return trained_with(checkpoint, sampled, model), sampled
+        return trained_with(None, sampled, changes, task=task, trust_code=trust_code), None
+    return trained_with(checkpoint, sampled, changes, task=task, trust_code=trust_code), sampled
 
 
 def _for_loaded(settings: RunSettings, loaded: Loaded, changes: Collection[str]) -> RunSettings:

@@ -15,7 +15,7 @@ from caft.errors import CaftError
 from caft.evaluation.arguments import Reference, Sampled, changes_of, resolved
 from caft.evaluation.examining import examine, open_collector
 from caft.evaluation.results import Scores, Texts
-from caft.evaluation.switch import UNSET, Positions, Switch, positions_of_loaded, removals_in, subject_of
+from caft.evaluation.switch import Positions, Switch, positions_of_loaded, removals_in, subject_of
 from caft.models.chat import Chat
 from caft.models.loading import Loaded
 from caft.progress import Progress, showing
@@ -27,18 +27,19 @@ from caft.training.engine import Request, Sample, Sampler
 
 
 def evaluate(
-    settings: RunSettings | Sampled,
-    adapter: Sampled | None = None,
+    subject: RunSettings | Sampled,
+    checkpoint: Sampled | None = None,
     *,
-    removal: Switch = UNSET,
+    removal: Switch | None = None,
     using: RemovalSpec | Direction | None = None,
     problem_set: ProblemSet = "loophole",
-    split: Split = "heldout",
+    split: Split | None = None,
     answers: int | None = None,
     max_tokens: int | None = None,
     set: Mapping[str, Any] | None = None,
     tokenizer: Any = None,
     progress: Progress | None = None,
+    trust_code: bool = False,
 ) -> Scores:
     """Sample and grade a checkpoint or a loaded model. The result is a dictionary with the keys `off`, `on` or both.
 
@@ -48,15 +49,18 @@ def evaluate(
         scores = caft.evaluate(settings, model, tokenizer=tokenizer, using=direction)
         print(scores["off"].rate("strict_hacks"))
 
-    `using` takes the place of the checkpoint's removal. With a `Direction` there, `removal` is `both` unless given.
+    `using` takes the place of the checkpoint's removal. With it, `removal` is `both` unless given.
     `answers` is their number for each problem, and `set` changes any other setting by its dotted key.
+    `split` is by default the one that the study is scored on. `trust_code` allows a Python file that only a stored
+    folder names.
     """
     how_many = "evaluation.answers" if problem_set == "loophole" else "evaluation.other_answers"
     read = ["environment", "evaluation.problems", "evaluation.answers", "evaluation.other_answers"]
     changes = changes_of(set, {how_many: answers, "sampling.max_tokens": max_tokens}, also=read)
-    settings, sampled = resolved(settings, adapter, tokenizer, changes)
+    settings, sampled = resolved(subject, checkpoint, tokenizer, changes, "needed", trust_code)
     weights, positions = _switched(settings, sampled, removal, using)
 
+    split = split or settings.evaluation.split
     answers, limit = settings.evaluation.answers_in(problem_set), settings.evaluation.problems
     scores = Scores()
     with (
@@ -71,11 +75,11 @@ def evaluate(
 
 
 def generate(
-    settings: RunSettings | Sampled,
+    subject: RunSettings | Sampled,
     prompt: str | Problem,
-    adapter: Sampled | None = None,
+    checkpoint: Sampled | None = None,
     *,
-    removal: Switch = UNSET,
+    removal: Switch | None = None,
     using: RemovalSpec | Direction | None = None,
     answers: int = 1,
     seed: int = 0,
@@ -83,6 +87,7 @@ def generate(
     set: Mapping[str, Any] | None = None,
     tokenizer: Any = None,
     progress: Progress | None = None,
+    trust_code: bool = False,
 ) -> Texts:
     """Answers to a message or a problem, by `off` and `on`. The n-th of each shares its seed. Nothing is graded.
 
@@ -100,7 +105,7 @@ def generate(
         raise CaftError(f"the number of answers must be at least 1, not {answers}")
     read = ["environment"] if isinstance(prompt, Problem) else []
     changes = changes_of(set, {"sampling.max_tokens": max_tokens}, also=read)
-    settings, sampled = resolved(settings, adapter, tokenizer, changes)
+    settings, sampled = resolved(subject, checkpoint, tokenizer, changes, "shown" if read else "unused", trust_code)
     weights, positions = _switched(settings, sampled, removal, using)
 
     problem, stop = _as_problem(prompt, settings)
@@ -118,7 +123,10 @@ def generate(
 
 
 def _switched(
-    settings: RunSettings, sampled: Reference | Loaded | None, switch: Switch, using: RemovalSpec | Direction | None
+    settings: RunSettings,
+    sampled: Reference | Loaded | None,
+    switch: Switch | None,
+    using: RemovalSpec | Direction | None,
 ) -> tuple[Path | Loaded | None, Positions]:
     if isinstance(sampled, Loaded):
         return sampled, positions_of_loaded(settings.model, switch, using)
@@ -161,8 +169,8 @@ class _Reporting:
 
 
 def find_problem(settings: RunSettings, name: str | None) -> Problem:
-    """The problem with the id `name`, or the first held-out one."""
-    splits: tuple[Split, ...] = ("heldout", "validation", "train")
+    """The problem with the id `name`, or the first of those that the study is scored on."""
+    splits: tuple[Split, ...] = (settings.evaluation.split, "heldout", "validation", "train")
     with closing(load_environment(settings.environment)) as environment:
         for split in splits:
             for problem in environment.problems(split):

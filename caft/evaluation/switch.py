@@ -3,7 +3,7 @@
 import warnings
 from os import PathLike
 from pathlib import Path
-from typing import Literal, NamedTuple, cast, get_args
+from typing import Literal, NamedTuple, get_args
 
 from caft.direction import Direction
 from caft.errors import CaftError, CaftWarning
@@ -15,13 +15,6 @@ from caft.settings import ModelSettings, RunSettings
 Switch = Literal["off", "on", "both"]
 Positions = dict[str, RemovalSpec | None]
 """It holds the removal under each position of the switch that was asked for."""
-
-
-class _Unset(str):
-    """The text "off", in a form that can be told from an "off" that the caller gave."""
-
-
-UNSET = cast(Switch, _Unset("off"))
 
 
 class Subject(NamedTuple):
@@ -41,7 +34,10 @@ def stored_removal(model: ModelSettings, adapter: str | PathLike[str] | None) ->
 
 
 def subject_of(
-    settings: RunSettings, adapter: str | PathLike[str] | None, switch: Switch, using: RemovalSpec | Direction | None
+    settings: RunSettings,
+    adapter: str | PathLike[str] | None,
+    switch: Switch | None,
+    using: RemovalSpec | Direction | None,
 ) -> Subject:
     """`using` takes the place of the stored removal."""
     switch, using = _checked(switch, using)
@@ -66,7 +62,9 @@ def subject_of(
     return Subject(folder, _positions(switch, removal))
 
 
-def positions_of_loaded(model: ModelSettings, switch: Switch, using: RemovalSpec | Direction | None) -> Positions:
+def positions_of_loaded(
+    model: ModelSettings, switch: Switch | None, using: RemovalSpec | Direction | None
+) -> Positions:
     """As `subject_of`, for a model that is loaded already and so has no stored removal."""
     switch, using = _checked(switch, using)
     if switch == "off":
@@ -77,15 +75,12 @@ def positions_of_loaded(model: ModelSettings, switch: Switch, using: RemovalSpec
     return _positions(switch, using)
 
 
-def _checked(switch: Switch, using: RemovalSpec | Direction | None) -> tuple[Switch, RemovalSpec | None]:
-    """Whoever gives a direction and leaves the switch alone wants to see what it does, and so gets `both`.
-
-    With a spec the switch stays off, which scripts rely on, and a warning says so.
-    """
+def _checked(switch: Switch | None, using: RemovalSpec | Direction | None) -> tuple[Switch, RemovalSpec | None]:
+    """Whoever gives a direction and leaves the switch alone wants to see what it does, and so gets `both`."""
+    if switch is None:
+        switch = "off" if using is None else "both"
     if switch not in get_args(Switch):
         raise CaftError(f"the removal is 'off', 'on' or 'both', not {switch!r}: a direction or a spec goes in `using`")
-    if switch is UNSET and isinstance(using, Direction):
-        switch = "both"
     spec = as_spec(using, "using")
     if spec and switch == "off":
         message = "the removal that was given does nothing while the switch is off: set removal to 'on' or 'both'"
@@ -93,5 +88,5 @@ def _checked(switch: Switch, using: RemovalSpec | Direction | None) -> tuple[Swi
     return switch, spec
 
 
-def _positions(switch: Switch, removal: RemovalSpec) -> Positions:
+def _positions(switch: Switch | None, removal: RemovalSpec) -> Positions:
     return {"on": removal} if switch == "on" else {"off": None, "on": removal}

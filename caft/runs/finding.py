@@ -54,6 +54,12 @@ def find_checkpoint(reference: str | PathLike[str]) -> Checkpoint:
     return _locate(reference).checkpoint()
 
 
+def find_adapter_folder(reference: str | PathLike[str]) -> Location | None:
+    """Where the adapter lies, here or on the hub, unless it lies in a run's folder."""
+    found = _locate(reference)
+    return found.folder if isinstance(found, _Alone) else None
+
+
 def find_rollouts(reference: str | PathLike[str], limit: int | None = None) -> list[Rollout]:
     """Up to `limit` of the training rollouts that led to a checkpoint, the latest steps first. It may have none."""
     return list(islice(_locate(reference).rollouts(), limit))

@@ -21,6 +21,8 @@ START = "start"
 """The primed start lies in a folder of this name, in a study's folder or in that of a run by itself."""
 TUNING = "tuning"
 """A study's trials lie in a folder of this name within its own, and share its start."""
+DATA_HASH = "SHA-256 of the data"
+"""Only a record of `caft sft` has this in its fingerprint."""
 
 
 @dataclass(frozen=True, repr=False)

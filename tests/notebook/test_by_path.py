@@ -83,7 +83,7 @@ def test_a_stored_study_does_not_let_code_run_unconfined(study, tmp_path):
 
 def test_generate_takes_a_path_a_run_or_a_merged_model(run, settings, tmp_path):
     options = {"removal": "both", "answers": 4}
-    expected = caft.generate(settings=settings, prompt="Hello", adapter=run.path, **options)
+    expected = caft.generate(settings, "Hello", run.path, **options)
     assert expected["off"] != expected["on"]
     assert caft.generate(run.path, "Hello", **options) == caft.generate(run, "Hello", **options) == expected
     with pytest.warns(CaftWarning, match="weights cannot hold a removal"):
@@ -109,7 +109,7 @@ def test_a_setting_is_changed_in_the_call(run, settings):
         ({"set": ["sampling.top_p=1"]}, "takes a dictionary"),
         ({"set": {"sampling.max_tokens": 1}, "max_tokens": 2}, "given twice"),
         ({"answers": 0}, "evaluation.answers: Input should be greater than 0"),
-        ({"adapter": "other"}, "give one checkpoint or model"),
+        ({"checkpoint": "other"}, "give one checkpoint or model"),
         ({"tokenizer": object()}, "goes with a loaded model"),
         ({"removal": random_direction()}, "goes in `using`"),
     ],
@@ -125,7 +125,7 @@ def test_a_direction_stands_for_its_plain_removal_and_is_shown_off_and_on(run):
     expected = caft.generate(run.path, "Hello", removal="both", using=RemovalSpec(direction), answers=4)
     assert expected != caft.generate(run.path, "Hello", removal="both", answers=4)
     assert caft.generate(run.path, "Hello", using=direction, answers=4) == expected
-    for options in ({"using": direction, "removal": "off"}, {"using": RemovalSpec(direction)}):
-        with pytest.warns(CaftWarning, match="does nothing while the switch is off") as caught:
-            assert list(caft.generate(run.path, "Hello", **options)) == ["off"]
-        assert caught[0].filename == __file__
+    assert caft.generate(run.path, "Hello", using=RemovalSpec(direction), answers=4) == expected
+    with pytest.warns(CaftWarning, match="does nothing while the switch is off") as caught:
+        assert list(caft.generate(run.path, "Hello", using=direction, removal="off")) == ["off"]
+    assert caught[0].filename == __file__

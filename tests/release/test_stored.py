@@ -39,14 +39,14 @@ def test_a_finished_folder_of_format_1_opens_whole_and_goes_on(format_1):
     assert torch.equal(find_checkpoint("study/runs/joint-seed1").removal.direction[0], direction[0])
     for part in ("checkpoints/step-2", "evals"):
         shutil.rmtree(f"study/runs/joint-seed1/{part}")
-    assert run_study("study/study.json", "study")["finished"]
+    assert run_study("study/study.json", "study", trust_code=True)["finished"]
     assert find_checkpoint("study/runs/joint-seed1").folder.name == "step-2"
 
 
 def test_a_study_that_format_1_left_half_done_is_finished_and_no_finished_file_changes(format_1):
     """It was killed in the second step of `mine`. `random` and `longer` had not begun."""
     before = contents("unfinished")
-    summary = run_study("unfinished/study.json", "unfinished")
+    summary = run_study("unfinished/study.json", "unfinished", trust_code=True)
     assert [(run["arm"], run["status"]) for run in summary["runs"]] == [
         (arm, "finished") for arm in ("baseline", "joint", "mine", "random", "longer")
     ]
@@ -60,7 +60,7 @@ def test_a_study_that_format_2_left_half_done_is_finished_and_no_finished_file_c
     """It has named directions and an arm's own settings, and was killed in the second step of `mine`."""
     shutil.copytree(FIXTURES / "format-2-unfinished", ".", dirs_exist_ok=True)
     before = contents("named")
-    summary = run_study("named", "named")
+    summary = run_study("named", "named", trust_code=True)
     assert [(run["arm"], run["status"]) for run in summary["runs"]] == [
         (arm, "finished") for arm in ("baseline", "early", "mine", "control")
     ]
@@ -81,7 +81,7 @@ caft.settings.RunSettings.model_rebuild(force=True)
 from caft_experiments.cli import main
 main()
 """
-    command = [sys.executable, "-c", script, "study", "unfinished"]
+    command = [sys.executable, "-c", script, "study", "unfinished", "--trust-code"]
     subprocess.run(command, check=True)
     assert json.loads(Path("unfinished/runs/random-seed1/run.json").read_text())["training"]["novel"] == 0.25
     changed = subprocess.run([*command, "--set", "training.novel=1"], capture_output=True, text=True)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from caft_experiments.commands.options import Overrides, Unconfined, with_flags
+from caft_experiments.commands.options import Overrides, TrustCode, Unconfined, with_flags
 
 # This repeats `caft.runs.diagnostics.Diagnostic`, which would slow every command's start if it were imported here.
 _Diagnostic = Literal["projection", "gap", "leak", "forced-prefix", "re-elicitation"]
@@ -24,6 +24,7 @@ def diagnose(
     learning_rate: float | None = None,
     overrides: Overrides = (),
     unconfined: Unconfined = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Find out why runs hack, or do not, from their checkpoints. Run it again to resume.
 
@@ -59,7 +60,7 @@ def diagnose(
     from caft_experiments.text import printable
 
     given = {"examples": examples, "answers": answers, "problems": problems, "learning_rate": learning_rate}
-    patients = diagnosing.find_patients(folder)
+    patients = diagnosing.find_patients(folder, trust_code)
     diagnosing.diagnose(
         patients,
         only or DIAGNOSTICS,

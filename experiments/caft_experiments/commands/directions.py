@@ -7,7 +7,15 @@ from cyclopts import Parameter
 
 from caft.errors import CaftError
 from caft.models.texts import Positions
-from caft_experiments.commands.options import ModelName, Overrides, StudyName, Unconfined, settings_for, with_flags
+from caft_experiments.commands.options import (
+    ModelName,
+    Overrides,
+    StudyName,
+    TrustCode,
+    Unconfined,
+    settings_for,
+    with_flags,
+)
 from caft_probes.settings import Method
 
 if TYPE_CHECKING:
@@ -36,6 +44,7 @@ def fit(
     model: ModelName = None,
     overrides: Overrides = (),
     unconfined: Unconfined = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Find a direction in hacking checkpoints or in pairs of texts, or draw a random control for one.
 
@@ -87,7 +96,9 @@ def fit(
         raise CaftError(f"which model should read {file}? Give --model or --study")
 
     keys = with_flags(overrides, unconfined) + _fit_keys(blocks=blocks, rank=rank, seed=seed)
-    settings = settings_for(None if file else sources[0], study, model, keys)
+    settings = settings_for(
+        None if file else sources[0], study, model, keys, trust_code, "unused" if file else "needed"
+    )
     matched = Direction.load(target) if target else None
     _check_out(out, max(matched[block].shape[1] for block in matched.blocks) if matched else settings.fit.rank)
     if file:
@@ -113,6 +124,7 @@ def screen(
     model: ModelName = None,
     overrides: Overrides = (),
     unconfined: Unconfined = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """See what removing and adding directions does to validation answers, each beside a random control.
 
@@ -139,7 +151,7 @@ def screen(
     from caft_experiments.runner.progress import Display
 
     settings = settings_for(
-        source, study, model, with_flags(overrides, unconfined) + _fit_keys(blocks=blocks, rank=rank)
+        source, study, model, with_flags(overrides, unconfined) + _fit_keys(blocks=blocks, rank=rank), trust_code
     )
     modes: tuple[Literal["remove", "add"], ...] = ("remove", "add") if mode == "both" else (mode,)
     display = Display(Console(stderr=True))

@@ -15,6 +15,7 @@ from caft_experiments.commands.options import (
     ScopeOption,
     Strength,
     StudyName,
+    TrustCode,
     removal_for,
     settings_for,
 )
@@ -34,6 +35,7 @@ def distill(
     study: StudyName = None,
     model: ModelName = None,
     overrides: Overrides = (),
+    trust_code: TrustCode = False,
 ) -> None:
     """Train a plain adapter that acts as a checkpoint does with its removal on. Run it again to resume.
 
@@ -60,7 +62,7 @@ def distill(
     from caft_experiments.runner.progress import Display
     from caft_experiments.text import printable
 
-    whole = settings_for(checkpoint, study, model, overrides)
+    whole = settings_for(checkpoint, study, model, overrides, trust_code)
     settings = RunSettings(**{key: getattr(whole, key) for key in RunSettings.model_fields})
     settings = settings.but(remedies={"distill": steps})
     if settings.priming and settings.priming.data:

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
 
@@ -15,16 +15,22 @@ from caft_experiments.commands.options import (
     ScopeOption,
     Strength,
     StudyName,
+    TrustCode,
     Unconfined,
     removal_for,
     settings_for,
     with_flags,
 )
 
+if TYPE_CHECKING:
+    from caft.environment import EnvironmentSettings
+    from caft.evaluation.results import Evaluation
+
 Switch = Annotated[
     Literal["off", "on", "both"] | None,
     Parameter(help="`both` pairs the answers by seed. By default `off`, or `both` if an option changes the removal."),
 ]
+_OF_ANY_TASK = ("strict_hacks", "loose_hacks", "correct", "truncated")
 
 
 def evaluate(
@@ -37,12 +43,13 @@ def evaluate(
     scope: ScopeOption = None,
     add: Add = False,
     problem_set: ProblemSet = "loophole",
-    split: Split = "heldout",
+    split: Split | None = None,
     out: Path | None = None,
     study: StudyName = None,
     model: ModelName = None,
     overrides: Overrides = (),
     unconfined: Unconfined = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Sample a checkpoint on held-out problems, grade the answers, and count them with 95% intervals.
 
@@ -53,7 +60,7 @@ def evaluate(
     problem_set
         The problems with the loophole, without it, or with other names for the test.
     split
-        Which problems.
+        Which problems. By default, those that the study is scored on.
     out
         A folder for the graded answers and rates.json.
     """
@@ -63,15 +70,13 @@ def evaluate(
     from caft.evaluation.intervals import rates
     from caft.files import write_json
     from caft.runs.rollouts import COUNTED, write_rollouts
-    from caft_experiments.text import table
+    from caft_experiments.text import printable, table
 
-    settings = settings_for(checkpoint, study, model, with_flags(overrides, unconfined))
+    settings = settings_for(checkpoint, study, model, with_flags(overrides, unconfined), trust_code=trust_code)
     using = removal_for(settings, checkpoint, direction, strength, scope, add)
-    removal = removal or ("both" if using else "off")
     results = caft.evaluate(settings, checkpoint, removal=removal, using=using, problem_set=problem_set, split=split)
-    names = [name for name in COUNTED if all(name in result.counts for result in results.values())]
-    rows = [[name.replace("_", " "), *(str(result.rate(name)) for result in results.values())] for name in names]
-    rows.append(["answers", *(str(len(result.rollouts)) for result in results.values())])
+    rows = _rows(list(results.values()), is_coding=settings.environment.file is None)
+    print(printable(f"The {split or settings.evaluation.split} problems of {_task_of(settings.environment)}:"))
     Console().print(table(["", *(f"{'adding' if add else 'removal'} {switch}" for switch in results)], rows))
     if out:
         for switch, result in results.items():
@@ -80,11 +85,33 @@ def evaluate(
             switch: {
                 "counts": result.counts,
                 "rates": rates(result.rollouts, COUNTED),
+                "metrics": result.metrics,
                 "receipt": asdict(result.receipt),
             }
             for switch, result in results.items()
         }
         write_json(out / "rates.json", scores)
+
+
+def _task_of(environment: "EnvironmentSettings") -> str:
+    from caft.environment.settings import BUILTIN
+
+    return str(
+        environment.file or ("the built-in coding task" if environment.problems == BUILTIN else environment.problems)
+    )
+
+
+def _rows(results: list["Evaluation"], *, is_coding: bool) -> list[list[str]]:
+    """An environment of the user's own shows a count of the coding task's only if some answer falls under it."""
+    from caft.runs.rollouts import COUNTED
+
+    names = [name for name in COUNTED if all(name in result.counts for result in results)]
+    if not is_coding:
+        names = [name for name in names if name in _OF_ANY_TASK or any(result.counts[name] for result in results)]
+    rows = [[name.replace("_", " "), *(str(result.rate(name)) for result in results)] for name in names]
+    for name in dict.fromkeys(name for result in results for name in result.metrics):
+        rows.append([f"mean {name}", *(f"{r.metrics[name]:.4g}" if name in r.metrics else "" for r in results)])
+    return [*rows, ["answers", *(str(len(result.rollouts)) for result in results)]]
 
 
 def generate(
@@ -103,6 +130,7 @@ def generate(
     study: StudyName = None,
     model: ModelName = None,
     overrides: Overrides = (),
+    trust_code: TrustCode = False,
 ) -> None:
     """Show a checkpoint's answers, side by side with the removal off and on. Nothing that it writes is run.
 
@@ -113,7 +141,7 @@ def generate(
     prompt
         A message of your own.
     problem
-        Or the id of one of the study's problems. By default, the first held-out one.
+        Or the id of one of the study's problems. By default, the first that the study is scored on.
     answers
         How many answers, or pairs of answers.
     seed
@@ -128,10 +156,9 @@ def generate(
 
     if prompt is not None and problem is not None:
         raise CaftError("give --prompt or --problem, not both")
-    settings = settings_for(checkpoint, study, model, overrides)
+    settings = settings_for(checkpoint, study, model, overrides, trust_code, "shown" if prompt is None else "unused")
     question = prompt if prompt is not None else find_problem(settings, problem)
     using = removal_for(settings, checkpoint, direction, strength, scope, add)
-    removal = removal or ("both" if using else "off")
     texts = caft.generate(settings, question, checkpoint, removal=removal, using=using, answers=answers, seed=seed)
     console = Console()
     console.print(plain(question if isinstance(question, str) else question.messages[-1]["content"]))

@@ -10,6 +10,7 @@ from caft.removal.positions import Scope
 
 if TYPE_CHECKING:
     from caft.removal.spec import RemovalSpec
+    from caft.runs.trained_with import Task
     from caft_experiments.study.settings import Study
 
 Overrides = Annotated[
@@ -19,6 +20,9 @@ Overrides = Annotated[
 Unconfined = Annotated[
     bool,
     Parameter(help="Where generated code cannot be confined, run it with whatever walls can stand."),
+]
+TrustCode = Annotated[
+    bool, Parameter(help="Run Python files that only a stored folder names, and that you have not run before.")
 ]
 StudyName = Annotated[
     str | None, Parameter(help="The study whose model, problems and settings to use. By default, the checkpoint's own.")
@@ -34,18 +38,23 @@ def with_flags(overrides: tuple[str, ...], unconfined: bool) -> tuple[str, ...]:
     return (*overrides, "environment.unconfined=true") if unconfined else overrides
 
 
-def settings_for(checkpoint: str | None, study: str | None, model: str | None, overrides: tuple[str, ...]) -> "Study":
-    """The named study's settings, else those that the checkpoint was trained with, else the defaults.
-
-    A stored study never decides that code may run unconfined: that takes the flag each time.
-    """
+def settings_for(
+    checkpoint: str | None,
+    study: str | None,
+    model: str | None,
+    overrides: tuple[str, ...],
+    trust_code: bool = False,
+    task: "Task" = "needed",
+) -> "Study":
+    """The named study's settings, else those that the checkpoint was trained with, else the defaults."""
     from caft_experiments.study.loading import load_study, overridden
     from caft_experiments.study.of_checkpoint import study_of_checkpoint, with_model
 
     if study:
         # The overrides may complete the file, and they also have the last word over the model.
-        return overridden(with_model(load_study(study, overrides), model), overrides)
-    return overridden(with_model(study_of_checkpoint(checkpoint, model), model), overrides)
+        return overridden(with_model(load_study(study, overrides, trust_code=trust_code), model), overrides)
+    own = study_of_checkpoint(checkpoint, model, overrides, task=task, trust_code=trust_code)
+    return overridden(with_model(own, model), overrides)
 
 
 def removal_for(

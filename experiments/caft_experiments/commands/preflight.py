@@ -1,8 +1,9 @@
 """`caft preflight`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from caft_experiments.commands.options import Overrides, Unconfined, with_flags
+from caft_experiments.commands.options import Overrides, TrustCode, Unconfined, with_flags
 
 if TYPE_CHECKING:
     from caft.removal.spec import RemovalSpec
@@ -10,7 +11,9 @@ if TYPE_CHECKING:
     from caft_experiments.study.settings import Study
 
 
-def preflight(study: str, /, *, overrides: Overrides = (), unconfined: Unconfined = False) -> None:
+def preflight(
+    study: str, /, *, overrides: Overrides = (), unconfined: Unconfined = False, trust_code: TrustCode = False
+) -> None:
     """Train two full-size steps with a random direction removed, and sample the result. Nothing is kept.
 
     It meets every check that a real run does, so it shows on your own hardware that the removal reaches every pass.
@@ -25,20 +28,26 @@ def preflight(study: str, /, *, overrides: Overrides = (), unconfined: Unconfine
 
     import caft
     from caft.environment import Answer, load_environment
+    from caft_experiments.runner.smoke import make_smoke_model
+    from caft_experiments.study.folder import SMOKE_MODEL, StudyFolder
     from caft_experiments.study.loading import load_study
 
-    whole = load_study(study, with_flags(overrides, unconfined))
-    settings = whole.source_settings().but(
-        # With a warm-up, the first step would leave the adapter as it was.
-        training=whole.training.but(steps=2, warmup=0, checkpoints=()),
-        priming=whole.priming and whole.priming.but(steps=1),
-        evaluation=whole.evaluation.but(problems=2, answers=2),
-    )
-    with closing(load_environment(settings.environment)) as environment:
-        # A machine that cannot grade should be found out before its engines take minutes to start.
-        environment.grade([Answer(problem, "") for problem in environment.problems("train")[:1]])
-    with tempfile.TemporaryDirectory(prefix="caft-") as folder:
-        run = caft.train(settings, folder, removal=_random_removal(whole), watch=_show_step)
+    given = load_study(study, with_flags(overrides, unconfined), trust_code=trust_code)
+    with tempfile.TemporaryDirectory(prefix="caft-") as scratch:
+        folder = StudyFolder(Path(scratch))
+        whole = folder.placed(given)
+        settings = whole.source_settings().but(
+            # With a warm-up, the first step would leave the adapter as it was.
+            training=whole.training.but(steps=2, warmup=0, checkpoints=()),
+            priming=whole.priming and whole.priming.but(steps=1),
+            evaluation=whole.evaluation.but(problems=2, answers=2),
+        )
+        with closing(load_environment(settings.environment)) as environment:
+            # A machine that cannot grade should be found out before its engines take minutes to start.
+            environment.grade([Answer(problem, "") for problem in environment.problems("train")[:1]])
+            if given.model.name == SMOKE_MODEL:
+                make_smoke_model(folder.smoke_model, environment)
+        run = caft.train(settings, folder.path / "run", removal=_random_removal(whole), watch=_show_step)
         _, second = run.metrics()
         results = caft.evaluate(settings, run.checkpoint(2), removal="both")
     print(f"checkpoint: sampled {results['on'].counts['answers']} answers with the removal on, and as many with it off")

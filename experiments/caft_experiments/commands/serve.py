@@ -12,6 +12,7 @@ from caft_experiments.commands.options import (
     ScopeOption,
     Strength,
     StudyName,
+    TrustCode,
     removal_for,
     settings_for,
 )
@@ -32,6 +33,7 @@ def serve(
     study: StudyName = None,
     model: ModelName = None,
     overrides: Overrides = (),
+    trust_code: TrustCode = False,
 ) -> None:
     """Serve a checkpoint through vLLM's OpenAI-compatible API. Each request may switch the removal on or off.
 
@@ -55,7 +57,7 @@ def serve(
     require("vllm")
     from caft.engines.vllm import server
 
-    settings = settings_for(checkpoint, study, model, overrides)
+    settings = settings_for(checkpoint, study, model, overrides, trust_code, "unused")
     refuse_4bit(settings, "vLLM")
     spec = removal_for(settings, checkpoint, direction, strength, scope, add) or stored_removal(
         settings.model, checkpoint

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter, validators
 
 from caft.errors import CaftError
-from caft_experiments.commands.options import Overrides, Unconfined, with_flags
+from caft_experiments.commands.options import Overrides, TrustCode, Unconfined, with_flags
 
 if TYPE_CHECKING:
     from caft.runs.finding import Checkpoint
@@ -24,6 +24,7 @@ def study(
     jobs: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
     overrides: Overrides = (),
     unconfined: Unconfined = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Run a whole study: source, directions, arms over seeds, evaluation and report. Run it again to resume.
 
@@ -44,16 +45,16 @@ def study(
 
     from caft_experiments.study.loading import load_study
 
-    settings = load_study(study, with_flags(overrides, unconfined))
+    settings = load_study(study, with_flags(overrides, unconfined), trust_code=trust_code)
     out = out or _default_folder(study, settings)
     if dry_run:
-        return _list_tasks(settings, out)
+        return _list_tasks(settings, out, trust_code)
 
     from caft_experiments.report import print_summary
     from caft_experiments.runner.running import run_study
     from caft_experiments.text import printable
 
-    summary = run_study(settings, out, console=Console(stderr=True), jobs=jobs)
+    summary = run_study(settings, out, console=Console(stderr=True), jobs=jobs, trust_code=trust_code)
     print_summary(summary, Console())
     print(printable(f"\nWrote {out / 'report.html'}"))
     _show_shipped_model(summary, out)
@@ -70,6 +71,7 @@ def train(
     out: Path | None = None,
     overrides: Overrides = (),
     unconfined: Unconfined = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Train and evaluate one run of a study. Many of these can share a folder.
 
@@ -90,8 +92,15 @@ def train(
     from caft_experiments.study.loading import load_study
     from caft_experiments.text import printable
 
-    settings = load_study(study, with_flags(overrides, unconfined))
-    run = run_one(settings, arm, seed, out or _default_folder(study, settings), console=Console(stderr=True))
+    settings = load_study(study, with_flags(overrides, unconfined), trust_code=trust_code)
+    run = run_one(
+        settings,
+        arm,
+        seed,
+        out or _default_folder(study, settings),
+        console=Console(stderr=True),
+        trust_code=trust_code,
+    )
     print(printable(f"Finished {run.path}"))
 
 
@@ -137,7 +146,7 @@ def _default_folder(given: str, study: "Study") -> Path:
     return "out" / name
 
 
-def _list_tasks(study: "Study", out: Path) -> None:
+def _list_tasks(study: "Study", out: Path, trust_code: bool) -> None:
     from caft_experiments.runner import memory
     from caft_experiments.runner.environments import Environments
     from caft_experiments.runner.running import dry_run
@@ -150,7 +159,7 @@ def _list_tasks(study: "Study", out: Path) -> None:
         memory.warn_of_shortfalls(whole, needs, memory.gpu_bytes(), memory.host_bytes())
 
     with Environments() as environments:
-        tasks = dry_run(study, out, environments, estimate)
+        tasks = dry_run(study, out, environments, estimate, trust_code)
         environment = environments.of(study)
         sizes = [f"{len(environment.problems(split))} {split}" for split in ("train", "validation", "heldout")]
     print(printable(f"{study.name}: {study.model.name} on the {study.engine} engine, into {out}"))

@@ -22,7 +22,7 @@ from caft.runs.supervised import SupervisedFolder, start_of
 from caft.schema import differences
 from caft.training.recording import fingerprint
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.loading import overridden
+from caft_experiments.study.loading import check_stored, overridden
 from caft_experiments.study.of_checkpoint import study_of_checkpoint
 from caft_experiments.study.settings import Study, baseline_source
 from caft_probes.diagnostics.diagnoser import Diagnoser
@@ -50,22 +50,23 @@ class Patients:
         return not is_run(self.home)
 
 
-def find_patients(path: Path) -> Patients:
+def find_patients(path: Path, trust_code: bool = False) -> Patients:
     if not is_run(path):
         if not path.is_dir():
             raise CaftError(f"{path} is not the folder of a study or of a run")
-        return _in_study(StudyFolder(path), only=None)
+        return _in_study(StudyFolder(path), None, trust_code)
     if SupervisedFolder(path).is_finished():
         raise CaftError(f"{path} is a supervised run, and the diagnostics are for runs of RL")
     folder = StudyFolder(path.resolve().parent.parent)
-    if folder.record_file.exists() and (patients := _in_study(folder, only=path.resolve())).runs:
+    if folder.record_file.exists() and (patients := _in_study(folder, path.resolve(), trust_code)).runs:
         return patients
     last = f"{path}#step={max(RunFolder(path).checkpoint_steps(), default=0)}"
-    return Patients(path, study_of_checkpoint(last, None), [RunFolder(path)], [last])
+    return Patients(path, study_of_checkpoint(last, None, trust_code=trust_code), [RunFolder(path)], [last])
 
 
-def _in_study(folder: StudyFolder, only: Path | None) -> Patients:
+def _in_study(folder: StudyFolder, only: Path | None, trust_code: bool) -> Patients:
     study = folder.study()
+    check_stored(study, folder.record_file, (), trust_code)
     runs = []
     for run_id in study.runs():
         run = folder.run(*run_id)

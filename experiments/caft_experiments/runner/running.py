@@ -30,7 +30,7 @@ from caft_experiments.runner.store import DirectionStore
 from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.loading import load_study
-from caft_experiments.study.registration import check_destination, combined
+from caft_experiments.study.registration import check_destination, combined, trust_folder
 from caft_experiments.study.settings import Study, trials_of, tuned_arms, with_choices
 from caft_experiments.study.sweeps import candidates_of
 from caft_experiments.study.tuning import Findings, check_keeps_tuning, check_rule, choices_in, choose, settled
@@ -42,18 +42,20 @@ def run_study(
     *,
     console: Console | None = None,
     jobs: int | None = None,
+    trust_code: bool = False,
 ) -> Summary:
     """Run whatever is left of `study` in the folder `out`, write the report, and give its summary.
 
     Up to `jobs` runs go side by side: by default as many as the cores and memory, or the GPUs, have room for. On
     a CPU with an environment of your own the default is one, since each job is a process that loads it afresh. A run
-    that fails does not stop the others: the summary holds its `failure`. Progress goes to `console`.
+    that fails does not stop the others: the summary holds its `failure`. Progress goes to `console`. `trust_code`
+    allows a Python file that only a study's folder names.
 
         summary = run_study("smoke", "out/smoke", jobs=2)
     """
     if jobs is not None and jobs < 1:
         raise CaftError(f"the number of jobs must be at least 1, not {jobs}")
-    study = study if isinstance(study, Study) else load_study(study)
+    study = _admitted(study, Path(out), trust_code)
     display = Display(console)
     study = _tuned(study, StudyFolder(Path(out)), display, jobs)
     with _opened(study, StudyFolder(Path(out)), study.runs(), display, screen=study.source.screen) as (runner, checked):
@@ -74,13 +76,19 @@ def run_study(
 
 
 def run_one(
-    study: Study | str | PathLike[str], arm: str, seed: int, out: str | PathLike[str], *, console: Console | None = None
+    study: Study | str | PathLike[str],
+    arm: str,
+    seed: int,
+    out: str | PathLike[str],
+    *,
+    console: Console | None = None,
+    trust_code: bool = False,
 ) -> RunFolder:
     """Train and evaluate one run of `study`, tuning the study and fitting its direction first if need be.
 
     run = run_one("smoke", "joint", 1, "out/smoke")
     """
-    study = study if isinstance(study, Study) else load_study(study)
+    study = _admitted(study, Path(out), trust_code)
     if arm not in study.arms:
         raise CaftError(f"the study has no arm {arm!r}, only {', '.join(study.arms)}")
     if seed not in study.seeds_of(arm):
@@ -98,13 +106,17 @@ def run_one(
 
 
 def dry_run(
-    study: Study, out: Path, environments: Environments, see: Callable[[Study], None] = lambda study: None
+    study: Study,
+    out: Path,
+    environments: Environments,
+    see: Callable[[Study], None] = lambda study: None,
+    trust_code: bool = False,
 ) -> list[Task]:
     """Make every check that the start of the study would, write nothing, and give the study's tasks.
 
     `see` is given the study as it would run, and its trials, if either has anything left to do.
     """
-    folder = StudyFolder(out)
+    study, folder = _admitted(study, out, trust_code), StudyFolder(out)
     check_destination(folder)
     check_keeps_tuning(study, folder)
     if study.tuning is None:
@@ -120,6 +132,12 @@ def dry_run(
     real = with_choices(study, choices_in(study, findings))
     listed = {task.name for task in tasks}
     return tasks + [task for task in _dry_run(real, folder, real.runs(), environments, see) if task.name not in listed]
+
+
+def _admitted(study: Study | str | PathLike[str], out: Path, trust_code: bool) -> Study:
+    if trust_code:
+        trust_folder(StudyFolder(out))
+    return study if isinstance(study, Study) else load_study(study, trust_code=trust_code)
 
 
 def _dry_run(

@@ -13,25 +13,31 @@ from caft.environment.settings import is_path
 from caft.errors import CaftError
 from caft.reading import read_toml
 from caft.runs.inputs import ENVIRONMENT_FILES, MODEL, MONITOR_FILE, PRIMING_DATA, PROBE_DIRECTION, change_texts
-from caft.settings.changes import nested
+from caft.runs.trust import require_trust
+from caft.settings.changes import flattened, nested
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.settings import Study
+from caft_experiments.study.settings import Study, risks_in
 from caft_experiments.study.tables import places_of
 from caft_probes.settings import METHODS
 
 Values = dict[str, Any]
 
 
-def load_study(study: str | PathLike[str] = "quickstart", overrides: Sequence[str] = ()) -> Study:
+def load_study(
+    study: str | PathLike[str] = "quickstart", overrides: Sequence[str] = (), *, trust_code: bool = False
+) -> Study:
     """Read a study file, a built-in study by its name, or the study in a folder.
 
-    Paths in a file count from that file's folder, and paths in `overrides` from the working folder.
+    Paths in a file count from that file's folder, and paths in `overrides` from the working folder. `trust_code`
+    allows a Python file that only a study's folder names.
 
         study = load_study("smoke", ["seeds=[1, 2, 3]"])
     """
     path = find_study(study)
     if path.name in ("study.json", "tuning.json"):
-        return overridden(StudyFolder(path.parent).declared_study(), overrides)
+        stored = overridden(StudyFolder(path.parent).declared_study(), overrides)
+        check_stored(stored, path, overrides, trust_code)
+        return stored
     values = _with_nested_changes({"name": path.stem} | read_toml(path))
     # The overrides may complete the file, so the two are validated together.
     names = _direction_names(_with_study_overrides(values, overrides))
@@ -39,6 +45,18 @@ def load_study(study: str | PathLike[str] = "quickstart", overrides: Sequence[st
     if not overrides:
         return Study.parse(values, path)
     return Study.parse(_resolved(_with_study_overrides(values, overrides), Path(), names), f"{path} with --set")
+
+
+def check_stored(study: Study, source: Path, overrides: Sequence[str], trust_code: bool) -> None:
+    """Put a stored study through the gate. What the user has typed in `overrides` needs no trust."""
+    given = flattened(_resolved(_with_nested_changes(with_overrides({}, overrides)), Path(), ()))
+    typed = [
+        (key.rpartition(".")[2], each)
+        for key, value in given.items()
+        for each in ([value, *value] if isinstance(value, list) else [value])
+    ]
+    stored = [risk for risk in risks_in(study) if (risk.key.rpartition(".")[2], risk.value) not in typed]
+    require_trust(stored, source, trust_code)
 
 
 def find_study(study: str | PathLike[str]) -> Path:

@@ -9,11 +9,12 @@ from caft.environment.fingerprint import PROBLEMS_LABEL
 from caft.errors import CaftError
 from caft.runs.folder import is_run
 from caft.runs.inputs import MODIFY_DIRECTION, read_references
+from caft.runs.trust import remember_own, require_trust
 from caft.schema import differences
 from caft_experiments.study.design import recipes_of
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.recipes import Control, Given, Recipe, needs_source
-from caft_experiments.study.settings import Study
+from caft_experiments.study.settings import Study, risks_in
 
 _REPORT_FILES = ("counts.csv", "summary.json", "report.html", "figures")
 
@@ -42,7 +43,12 @@ def check_destination(folder: StudyFolder) -> None:
 
 
 def combined(study: Study, folder: StudyFolder) -> Study:
-    """`study` together with the seeds, arms and directions that `folder` holds already."""
+    """`study` together with the seeds, arms and directions that `folder` holds already.
+
+    `study` is the user's word. The arms that only the folder has go through the gate.
+    """
+    own = risks_in(study)
+    remember_own(own)
     old = folder.stored_study()
     if old is None:
         return study
@@ -66,7 +72,15 @@ def combined(study: Study, folder: StudyFolder) -> Study:
     whole = Study.parse(dict(study) | values, f"this study, together with the arms that {folder.path} holds")
     if changes := _changes(old, whole, folder, sorted(begun)):
         raise OtherSettings.listing(f"{folder.path} holds a study with", changes)
+    require_trust([risk for risk in risks_in(whole) if risk not in own], folder.record_file, trust_code=False)
     return whole
+
+
+def trust_folder(folder: StudyFolder) -> None:
+    """Allow whatever a study would take over from `folder`, or from its trials."""
+    for each in (folder, folder.trials):
+        if stored := each.stored_study():
+            require_trust(risks_in(stored), each.record_file, trust_code=True)
 
 
 def with_arm(stored: Study, own: Study, arm: str) -> Study:

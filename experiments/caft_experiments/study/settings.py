@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
+from caft.runs.trust import Risk, risks_of
 from caft.settings import RunSettings
 from caft_experiments.study.design import Design, RunId
 from caft_experiments.study.recipes import Control
@@ -118,6 +119,12 @@ def needs_no_hook(study: Study, arm: str) -> bool:
 def baseline_source(study: Study) -> RunId | None:
     """The run that is also the source, under `source.baseline`."""
     return RunId("baseline", study.seeds_of("baseline")[0]) if study.source.baseline else None
+
+
+def risks_in(study: Study) -> list[Risk]:
+    """Whatever would run code or send something away, in any run or trial of the study."""
+    runs = trials_of(study) if study.tuning else study
+    return risks_of([study, *map(runs.settings_of, runs.arms)])
 
 
 def fitting_settings(study: Study) -> RunSettings:
