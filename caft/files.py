@@ -1,13 +1,17 @@
 """Writing files so that a reader sees the whole of one or nothing, whenever the writer dies."""
 
+import errno
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -28,10 +32,32 @@ def atomic(path: Path) -> Iterator[Path]:
         _delete(scratch)
 
 
-def delete_partials(folder: Path) -> None:
-    """Clear away what killed writers left. Only for a folder that nobody else is writing to."""
-    for scratch in list(folder.rglob(".*.partial")):
-        _delete(scratch)
+def delete_partials(folder: Path, subfolders: Iterable[str]) -> None:
+    """Clear away what killed writers left in a folder that nobody else is writing to, and within these `subfolders`."""
+    for pattern in (".*.partial", *(f"{name}/**/.*.partial" for name in subfolders)):
+        for scratch in list(folder.glob(pattern)):
+            if re.fullmatch(r"\..+\.\d+\.partial", scratch.name):
+                _delete(scratch)
+
+
+@contextmanager
+def noticing_full_disk() -> Iterator[None]:
+    """Raise a plain `OSError` for a full disk, whatever it has been wrapped in.
+
+    safetensors and tokenizers are written in Rust, and give the error's number only in the text of one of their own.
+    """
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause:
+            if isinstance(cause, OSError) and cause.errno in DISK_FULL:
+                raise OSError(cause.errno, os.strerror(cause.errno), cause.filename) from None
+            for number in DISK_FULL:
+                if f"{os.strerror(number)} (os error {number})" in str(cause):
+                    raise OSError(number, os.strerror(number)) from None
+            cause = cause.__context__
+        raise
 
 
 def write_text(path: Path, text: str) -> None:

@@ -10,7 +10,7 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -19,6 +19,7 @@ import filelock
 
 from caft.errors import CaftError, CaftWarning, RunError
 from caft.files import append_jsonl, atomic, delete_partials, sha256, write_json, write_jsonl, write_text
+from caft.outputs import check_unused
 from caft.reading import read_json
 from caft.runs.diagnostics import DiagnosticsFolder
 from caft.runs.frames import to_frame
@@ -34,6 +35,7 @@ FORGET = "forget.safetensors"
 _MANIFEST = "checkpoint.json"
 _METRICS = "metrics.jsonl"
 _RECORD = "run.json"
+_FOLDERS = ("rollouts", "checkpoints", "evals", "refits", "distilled", "diagnostics", "start")
 
 
 class Busy(CaftError):
@@ -87,6 +89,19 @@ class RunFolder:
             write_json(file, record)
         elif changes := stored.changes_to(RunRecord.from_json(record, file)):
             raise CaftError(f"{self.path} was started with other settings:\n" + "\n".join(changes))
+
+    def is_ours(self) -> bool:
+        """Whether caft began a run here. Other trainers use the names `run.json` and `checkpoints` too."""
+        if any(is_our_checkpoint(self.checkpoint(step)) for step in self.checkpoint_steps()):
+            return True
+        with suppress(CaftError, TypeError, ValueError):
+            return self.record().keys() >= {"model", "training", "removal"}
+        return False
+
+    def check_is_free(self) -> None:
+        """Refuse a folder in which a new run would overwrite, delete or take over the user's files."""
+        if not self.is_ours():
+            check_unused(self.path, [_RECORD, _METRICS, "verl.yaml", *_FOLDERS])
 
     def holds_work(self) -> bool:
         return bool(self.checkpoint_steps() or self.cells())
@@ -166,7 +181,16 @@ class RunFolder:
             manifest = {"step": step, "last": last, "files": files, "versions": package_versions()}
             (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2))
         for old in set(self.checkpoint_steps()[:-2]) - set(keep):
-            shutil.rmtree(self.checkpoint(old))
+            self.delete_checkpoint(old)
+
+    def delete_checkpoint(self, step: int) -> None:
+        """A checkpoint into which the user has put a file is set aside instead."""
+        folder = self.checkpoint(step)
+        names = {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
+        if names <= {_MANIFEST, *(self._manifest(step).get("files") or ())}:
+            shutil.rmtree(folder)
+        else:
+            self._set_aside([folder])
 
     def faults(self, step: int) -> dict[str, Literal["missing", "changed"]]:
         """The checkpoint's files that are not as they were saved."""
@@ -207,7 +231,7 @@ class RunFolder:
 
         After damage, what came later is set aside and not deleted: on a GPU it may not come out the same again.
         """
-        delete_partials(self.path)
+        delete_partials(self.path, _FOLDERS)
         states = self.checkpoint_states(kept)
         step = resume_step(states)
         for state in states:

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from caft.errors import CaftError, CaftWarning, RunError
+from caft.files import noticing_full_disk
 from caft_experiments.commands import (
     diagnose,
     directions,
@@ -63,7 +64,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with warnings.catch_warnings(), _sigterm_interrupts():
         warnings.showwarning = partial(_show_warning, set())
         try:
-            app(arguments, exit_on_error=False, print_error=False)
+            with noticing_full_disk():
+                app(arguments, exit_on_error=False, print_error=False)
         except (CaftError, CycloptsError) as error:
             _fail(f"error: {error}", 2)
         except RunError as error:

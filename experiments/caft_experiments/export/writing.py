@@ -2,17 +2,17 @@
 
 import shutil
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
 from caft.errors import CaftError, CaftWarning
-from caft.files import atomic, write_json, write_text
+from caft.files import write_json, write_text
 from caft.models.loading import load_merged, load_tokenizer, load_weights, missing_tokenizer
 from caft.models.merging import check_logits, trial_logits
+from caft.outputs import Output
 from caft.runs.finding import ADAPTER_FILES, REMOVAL_FILES, find_checkpoint
 from caft.runs.folder import RunFolder
 from caft.runs.published.manifests import MANIFEST, Entry
@@ -132,16 +132,12 @@ def _base_of(settings: RunSettings) -> tuple[str, str | None]:
     return settings.model.name, settings.model.revision
 
 
-@contextmanager
-def _new_folder(out: Path) -> Iterator[Path]:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+def _new_folder(out: Path) -> AbstractContextManager[Path]:
+    """A finished export keeps no list of its files, so none is uploaded, and no later export replaces it."""
+    output = Output(out, "export", ["**/*"], keeps_list=False)
+    if out.is_file() or output.foreign_files():
         raise CaftError(f"{out} exists already: give a new or empty folder")
-    try:
-        with atomic(out.resolve()) as scratch:
-            scratch.mkdir()
-            yield scratch
-    except OSError as error:
-        raise CaftError(f"cannot write {out}: {error.strerror or error}") from None
+    return output.writing()
 
 
 def _copy(run: RunFolder, step: int, top: Path, name: str, adapter: Path | None = None) -> dict[str, Any]:

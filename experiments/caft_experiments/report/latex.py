@@ -9,7 +9,7 @@ from caft_experiments.report import diagnostic_tables, tables
 from caft_experiments.report.summary import Summary
 from caft_experiments.text import printable
 
-_TABLES = {
+TABLES = {
     "shipped": tables.shipped_table,
     "differences": tables.difference_table,
     "hacked-runs": tables.hacked_runs_table,
@@ -26,12 +26,10 @@ _ESCAPES = str.maketrans(
 
 
 def write_latex(folder: Path, summary: Summary) -> None:
-    for name, table_of in _TABLES.items():
-        table, file = table_of(summary), folder / f"{name}.tex"
+    for name, table_of in TABLES.items():
+        table = table_of(summary)
         if table.rows:
-            write_text(file, as_latex(table))
-        else:
-            file.unlink(missing_ok=True)
+            write_text(folder / f"{name}.tex", as_latex(table))
 
 
 def as_latex(table: tables.Table) -> str:

@@ -1,6 +1,5 @@
 """Training and evaluating one run of a study at a time. The study's process and each of its jobs has a `Runner`."""
 
-import errno
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from caft.direction import Direction
 from caft.engines.running import train_begun
+from caft.files import DISK_FULL, noticing_full_disk
 from caft.models.identity import model_fingerprint
 from caft.models.threads import using_threads
 from caft.removal.spec import RemovalSpec
@@ -207,7 +207,7 @@ class Runner:
 
 def _stops_the_study(error: BaseException) -> bool:
     """A full disk or a changed study is no fault of one run's, and the next would meet it too."""
-    is_disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    is_disk_full = isinstance(error, OSError) and error.errno in DISK_FULL
     return is_disk_full or isinstance(error, OtherSettings)
 
 
@@ -231,7 +231,8 @@ def _description(study: Study, arm: str | None) -> dict[str, object]:
 @contextmanager
 def _failure_noted(run: RunFolder) -> Iterator[None]:
     try:
-        yield
+        with noticing_full_disk():
+            yield
     except Exception as error:
         if not isinstance(error, Busy) and not _stops_the_study(error):
             run.set_failure(traceback.format_exc())

@@ -47,9 +47,8 @@ class Packs:
 
 
 def write_packs(out: Path, results: Results) -> Packs:
-    """Write the packs that have no room in the page into `out`, and take away those of an earlier report."""
+    """Write the packs that have no room in the page into `out`."""
     packs = Packs()
-    stale = set((out / FOLDER).glob("pack-*.js"))
     room = BYTES_IN_THE_PAGE
     spellers = cache(_speller_for)
     is_coding = bool(results.study and not results.study.environment.file and not results.study.environment.prompts)
@@ -70,11 +69,7 @@ def write_packs(out: Path, results: Results) -> Packs:
         if room >= 0:
             packs.in_page.append(pack)
         else:
-            file = out / FOLDER / f"pack-{number}.js"
-            write_text(file, f'receivePack({number}, "{pack}");\n')
-            stale.discard(file)
-    for file in stale:
-        file.unlink()
+            write_text(out / FOLDER / f"pack-{number}.js", f'receivePack({number}, "{pack}");\n')
     return packs
 
 
