@@ -32,6 +32,20 @@ def atomic(path: Path) -> Iterator[Path]:
         _delete(scratch)
 
 
+def move(file: Path, path: Path) -> None:
+    """Put a whole file in the place of `path`. A linked folder may lie on another disk, and then it is copied."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _flush(file)
+    try:
+        file.replace(path)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        with atomic(path) as scratch:
+            shutil.copyfile(file, scratch)
+    _flush(path.parent)
+
+
 def delete_partials(folder: Path, subfolders: Iterable[str]) -> None:
     """Clear away what killed writers left in a folder that nobody else is writing to, and within these `subfolders`."""
     for pattern in (".*.partial", *(f"{name}/**/.*.partial" for name in subfolders)):

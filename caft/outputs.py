@@ -16,7 +16,7 @@ from typing import Self
 from filelock import FileLock
 
 from caft.errors import CaftError
-from caft.files import atomic, noticing_full_disk, sha256, write_json
+from caft.files import move, noticing_full_disk, sha256, write_json
 from caft.reading import read_json
 
 _STATE = ".caft"
@@ -49,9 +49,15 @@ class Output:
         for file in (Path(name) for name in inputs if Path(name).is_file()):
             if any(file.samefile(found) for found in self._found() if found.exists()):
                 raise CaftError(f"{file} is an input, and the results would overwrite it: give another --out")
-        _refuse(self.foreign_files())
+        _refuse(self._foreign_files())
 
-    def foreign_files(self) -> list[Path]:
+    def holds_only_its_own(self) -> bool:
+        """Whether the folder is new or empty, but for what a writer that was killed has left."""
+        if self._state("json").exists():
+            return not self._foreign_files()
+        return not self.folder.is_file() and all(path.name == _STATE for path in self.folder.glob("*"))
+
+    def _foreign_files(self) -> list[Path]:
         """The user's files among those that the patterns match."""
         lock: AbstractContextManager[object] = self._lock() if self._state("lock").exists() else nullcontext()
         with lock:
@@ -59,8 +65,11 @@ class Output:
             return [file for file in self._found() if not self._is_own(file, listing)]
 
     @contextmanager
-    def writing(self) -> Iterator[Path]:
-        """Yield an empty folder. If the block succeeds, its files take the place of all that the last writing left."""
+    def writing(self, source: Path | None = None) -> Iterator[Path]:
+        """Yield an empty folder. If the block succeeds, its files take the place of all that the last writing left.
+
+        The `source` that they were made from stays, even if it is one of those.
+        """
         check_writable(self.folder)
         made = [] if self.folder.exists() else [self.folder]
         scratch = self._state("partial")
@@ -71,7 +80,7 @@ class Output:
                 try:
                     scratch.mkdir(parents=True)
                     yield scratch
-                    self._replace_with(scratch)
+                    self._replace_with(scratch, source)
                 finally:
                     shutil.rmtree(scratch, ignore_errors=True)
                     if not self._state("json").exists():
@@ -79,11 +88,12 @@ class Output:
         finally:
             _delete_if_empty([scratch.parent, *made])
 
-    def _replace_with(self, scratch: Path) -> None:
+    def _replace_with(self, scratch: Path, source: Path | None) -> None:
         """The list takes in the new hashes first, so that a kill at any moment leaves no file that it disowns."""
         new = {str(file.relative_to(scratch)): sha256(file) for file in sorted(scratch.rglob("*")) if file.is_file()}
         listing = self._listing()
         own = {self._name(file): file for file in self._found() if self._is_own(file, listing)}
+        new = {name: sha256(file) for name, file in own.items() if source and file.samefile(source)} | new
         changed = [name for name in new if not _has_hash(self.folder / name, [new[name]])]
         _refuse([path for name in changed if name not in own and (path := _in_the_way(self.folder / name))])
         stale = [file for name, file in own.items() if name not in new]
@@ -91,15 +101,14 @@ class Output:
             self._keep_copies([*stale, *(own[name] for name in changed if name in own)])
 
         either = {name: [sha256(file)] for name, file in own.items()}
-        write_json(self._state("json"), either | {name: [*either.get(name, ()), new[name]] for name in new})
+        self._save_listing(either | {name: [*either.get(name, ()), new[name]] for name in new})
         for name in changed:
-            with atomic(self.folder / name) as file:
-                shutil.move(scratch / name, file)
+            move(scratch / name, self.folder / name)
         for file in stale:
             file.unlink()
         _delete_if_empty({file.parent for file in stale} - {self.folder})
         if self.keeps_list:
-            write_json(self._state("json"), {name: [digest] for name, digest in new.items()})
+            self._save_listing({name: [digest] for name, digest in new.items()})
         else:
             self._state("json").unlink()
 
@@ -107,11 +116,12 @@ class Output:
         """With no list to go by, an edit to one of these files could not be seen."""
         for file in files:
             if file.stat().st_size:
-                with atomic(self._state("earlier") / self._name(file)) as copy:
-                    shutil.copyfile(file, copy)
+                copy = self._state("earlier") / self._name(file)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)
 
     def _found(self) -> list[Path]:
-        return files_matching(self.folder, self.patterns)
+        return _files_matching(self.folder, self.patterns)
 
     def _is_own(self, file: Path, listing: _Listing) -> bool:
         """An empty file that the user gave by name, as `mktemp` makes one, holds nothing to lose."""
@@ -126,6 +136,11 @@ class Output:
             return {name: list(hashes) for name, hashes in read_json(self._state("json")).items()}
         return {self._name(file): [sha256(file)] for file in self._found() if self.is_unlisted_own(file)}
 
+    def _save_listing(self, listing: _Listing) -> None:
+        """The list is made in the scratch folder, so that a kill leaves nothing outside that."""
+        write_json(self._state("partial") / _STATE, listing)
+        move(self._state("partial") / _STATE, self._state("json"))
+
     def _name(self, file: Path) -> str:
         return str(file.relative_to(self.folder))
 
@@ -136,7 +151,7 @@ class Output:
         return FileLock(self._state("lock"))
 
 
-def files_matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+def _files_matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
     """Lists, and what else caft keeps beside them, are left out."""
     found = {path for pattern in patterns for path in folder.glob(pattern) if not path.is_dir()}
     return sorted(path for path in found if _STATE not in path.relative_to(folder).parts)
@@ -153,7 +168,7 @@ def check_writable(folder: Path) -> None:
 def check_unused(folder: Path, names: Iterable[str]) -> None:
     """Refuse a folder that holds a file under one of these names, or within a folder of such a name."""
     check_writable(folder)
-    _refuse(files_matching(folder, [pattern for name in names for pattern in (name, f"{name}/**/*")]))
+    _refuse(_files_matching(folder, [pattern for name in names for pattern in (name, f"{name}/**/*")]))
 
 
 def _refuse(files: Sequence[Path]) -> None:

@@ -135,7 +135,7 @@ def _base_of(settings: RunSettings) -> tuple[str, str | None]:
 def _new_folder(out: Path) -> AbstractContextManager[Path]:
     """A finished export keeps no list of its files, so none is uploaded, and no later export replaces it."""
     output = Output(out, "export", ["**/*"], keeps_list=False)
-    if out.is_file() or output.foreign_files():
+    if not output.holds_only_its_own():
         raise CaftError(f"{out} exists already: give a new or empty folder")
     return output.writing()
 

@@ -26,7 +26,7 @@ def write_report(source: str | PathLike[str], out: str | PathLike[str], threshol
     source, out = Path(source), Path(out)
     results = read_results(source, threshold)
     summary = summarise(results)
-    with report_output(out, source).writing() as new:
+    with report_output(out).writing(source) as new:
         if results.study:
             write_counts(new / "counts.csv", results.counts())
         write_json(new / "summary.json", summary)

@@ -27,22 +27,18 @@ _SHAPES = {
 """What the whole of each kind of file looked like in those releases."""
 
 
-def report_output(out: Path, source: Path) -> Output:
-    """A counts file that is reported on stays, even if an earlier report wrote it."""
-    counts = out / "counts.csv"
-    is_source = source.is_file() and counts.exists() and counts.samefile(source)
-    patterns = [pattern for pattern in _PATTERNS if not (is_source and pattern == counts.name)]
+def report_output(out: Path) -> Output:
     is_study = (out / "study.json").exists()
 
     def is_unlisted_own(file: Path) -> bool:
         summary = out / "summary.json"
         if not (is_study or _has_its_shape(summary)):
             return False
-        if file == counts and not is_study and b'\n  "model": null,' in summary.read_bytes():
+        if file.name == "counts.csv" and not is_study and b'\n  "model": null,' in summary.read_bytes():
             return False  # A report on a counts file wrote none.
         return _has_its_shape(file)
 
-    return Output(out, "report", patterns, is_unlisted_own)
+    return Output(out, "report", _PATTERNS, is_unlisted_own)
 
 
 def _has_its_shape(file: Path) -> bool:
