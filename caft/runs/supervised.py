@@ -3,9 +3,8 @@
 It is a run folder while it trains. When it ends, the adapter lies at its top, so the folder itself loads with peft.
 """
 
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,7 +52,10 @@ class SupervisedFolder(RunFolder):
             files[file.name] = sha256(file.replace(self.path / file.name))
         (self.path / "finished").rmdir()
         write_json(self.path / RESULT, result | {"files": files})
-        shutil.rmtree(self.path / "checkpoints", ignore_errors=True)
+        for step in self.checkpoint_steps():
+            self.delete_checkpoint(step)
+        with suppress(OSError):
+            (self.path / "checkpoints").rmdir()
 
     def is_whole(self) -> bool:
         """Whether it is finished, and its adapter is as it was saved."""

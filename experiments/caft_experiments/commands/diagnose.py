@@ -53,6 +53,7 @@ def diagnose(
     from caft.direction import Direction
     from caft.runs.diagnostics import DIAGNOSTICS
     from caft_experiments.report import write_report
+    from caft_experiments.report.files import report_output
     from caft_experiments.report.summary import summarise_lone_run
     from caft_experiments.report.terminal import print_diagnoses
     from caft_experiments.runner import diagnosing
@@ -61,6 +62,8 @@ def diagnose(
 
     given = {"examples": examples, "answers": answers, "problems": problems, "learning_rate": learning_rate}
     patients = diagnosing.find_patients(folder, trust_code)
+    if patients.is_in_study:
+        report_output(patients.home).check()
     diagnosing.diagnose(
         patients,
         only or DIAGNOSTICS,

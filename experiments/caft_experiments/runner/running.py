@@ -16,6 +16,7 @@ from caft.models.memory import release_gpu_memory
 from caft.models.threads import using_threads
 from caft.runs.folder import RunFolder
 from caft_experiments.report import Summary, write_report
+from caft_experiments.report.files import report_output
 from caft_experiments.runner.checks import Checked, check_study
 from caft_experiments.runner.directions import DirectionMaker
 from caft_experiments.runner.environments import Environments
@@ -56,6 +57,7 @@ def run_study(
     if jobs is not None and jobs < 1:
         raise CaftError(f"the number of jobs must be at least 1, not {jobs}")
     study = _admitted(study, Path(out), trust_code)
+    report_output(Path(out)).check()
     display = Display(console)
     study = _tuned(study, StudyFolder(Path(out)), display, jobs)
     with _opened(study, StudyFolder(Path(out)), study.runs(), display, screen=study.source.screen) as (runner, checked):
@@ -212,8 +214,8 @@ def _opened(
                 make_smoke_model(folder.smoke_model, environments.of(whole))
             display.doing("checking the study")
             checked = check_study(whole, folder, runs, environments, screen=screen)
+            folder.save_study(whole)  # This comes first, since it marks the folder as a study's.
             DirectionStore(whole, folder).keep(checked.directions)
-            folder.save_study(whole)
         display.expect((task.name, task.cost) for task in checked.tasks)
         runner = Runner(whole, folder, checked.fingerprints, environments, display)
         if any(task.name == PRIMING_TASK and task.left for task in checked.tasks):
