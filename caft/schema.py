@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Collection
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import pydantic
 
@@ -21,7 +21,8 @@ class Settings(pydantic.BaseModel):
         for key in values if isinstance(values, dict) else ():
             if key not in cls.model_fields:
                 raise ValueError(unknown_key(str(key), cls.model_fields))
-            if isinstance(values[key], bool) and cls.model_fields[key].annotation is not bool:  # It would pass as 1.
+            kind = cls.model_fields[key].annotation
+            if isinstance(values[key], bool) and bool not in (kind, *get_args(kind)):  # It would pass as 1.
                 raise ValueError(f"{key} cannot be true or false")
         return values
 

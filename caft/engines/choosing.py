@@ -97,4 +97,7 @@ def check_4bit_training(settings: RunSettings) -> None:
 
 def refuse_4bit(settings: RunSettings, engine: str) -> None:
     if settings.model.load_in_4bit:
-        raise CaftError(f"model.load_in_4bit does not go with {engine}: only the local engine holds weights in 4 bits")
+        raise CaftError(
+            f"model.load_in_4bit does not go with {engine}: only the local engine holds weights in 4 bits. "
+            "Use that, or set model.load_in_4bit=false for the weights as they were published"
+        )

@@ -92,11 +92,8 @@ def _reporting_too(watch: Watcher, report: Progress, steps: int) -> Watcher:
 
 def _check_remedies(settings: RunSettings, removal: RemovalSpec | None) -> None:
     remedies = settings.remedies
-    if needy := remedies.needing_a_removal:
-        if removal is None:
-            raise CaftError(f"remedies.{needy[0]} needs a removal: give one as `removal`")
-        if removal.mode == "add" and remedies.fade:
-            raise CaftError("remedies.fade is for a direction that is removed, and this one is added")
+    if fault := remedies.fault_with_removal(removal.mode if removal else None):
+        raise CaftError(f"remedies.{fault}")
     if remedies.modify and not remedies.modify_direction:
         raise CaftError("remedies.modify needs the file of a direction to read, as remedies.modify_direction")
     if remedies.refit_every:

@@ -12,7 +12,7 @@ from caft.models.loading import Loaded
 from caft.removal.anatomy import language_model
 from caft.runs.finding import WholeModel, find_checkpoint
 from caft.runs.folder import RunFolder
-from caft.runs.trained_with import Task, trained_with
+from caft.runs.trained_with import Task, rounded_as_trained, trained_with
 from caft.schema import unknown_key
 from caft.settings import ModelSettings, RunSettings
 from caft.settings.changes import changed, flattened, nested
@@ -40,7 +40,7 @@ def resolved(
     """
     if isinstance(first, RunSettings):
         sampled = None if second is None and tokenizer is None else _checked(second, tokenizer)
-        settings = first
+        settings = first if isinstance(sampled, Loaded) else rounded_as_trained(first, sampled)
     else:
         if second is not None:
             raise CaftError("give one checkpoint or model, after any settings. A tokenizer goes in `tokenizer=`")

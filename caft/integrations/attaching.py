@@ -14,11 +14,12 @@ from transformers.trainer_utils import get_last_checkpoint
 from caft.direction import Direction
 from caft.errors import CaftError, ReceiptError
 from caft.integrations.batches import Batch
-from caft.integrations.checkpoints import FadeState, save_removal, scales_to_resume
+from caft.integrations.checkpoints import FadeState, check_four_bits, save_four_bits, save_removal, scales_to_resume
 from caft.integrations.fading import Fader
 from caft.integrations.passes import Passes
 from caft.integrations.trainers import Window, check_attachable, forget_sampled_answers, grpo_window, is_grpo
 from caft.models.identity import warn_if_other_model
+from caft.models.quantised import scheme_of
 from caft.patching import patched
 from caft.removal.anatomy import language_model
 from caft.removal.positions import Scope
@@ -126,6 +127,7 @@ class Attachment:
         if folder is True:
             folder = get_last_checkpoint(self._trainer.args.output_dir)
         if folder:
+            check_four_bits(Path(folder), scheme_of(self._trainer.model))
             scales = scales_to_resume(Path(folder), self.spec, self._fader.weight if self._fader else 0.0)
             if self._fader:
                 self._fader.scales = scales
@@ -170,7 +172,9 @@ class Attachment:
     def _save_removal(self, output_dir: str | None = None) -> None:
         if self._trainer.args.should_save:
             fading = FadeState(fade=self._fader.weight, scales=self._fader.scales) if self._fader else FadeState()
-            save_removal(Path(output_dir or self._trainer.args.output_dir), self.spec, fading)
+            folder = Path(output_dir or self._trainer.args.output_dir)
+            save_removal(folder, self.spec, fading)
+            save_four_bits(folder, scheme_of(self._trainer.model))
 
     # Each step
 

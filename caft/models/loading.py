@@ -20,9 +20,10 @@ from caft.models.quantised import forbid_repacking, four_bit_layers, four_bit_op
 from caft.models.stacking import read_lora
 from caft.progress import in_long_call
 from caft.removal.anatomy import language_model
-from caft.runs.finding import find_checkpoint
+from caft.runs.finding import Checkpoint, WholeModel, find_checkpoint
 from caft.settings import ModelSettings
 from caft.settings.extras import require
+from caft.settings.quantisation import FourBits
 
 _TOKENIZER = "tokenizer.json"
 
@@ -41,37 +42,63 @@ def load_model(
     revision: str | None = None,
     dtype: str = "auto",
     device: str = "auto",
-    load_in_4bit: bool = False,
+    load_in_4bit: FourBits | None = None,
 ) -> tuple[Any, Any]:
     """A causal language model and its tokenizer, which pads on the left. No removal is on.
 
     `adapter` is a folder, or a hub id with an optional subfolder and revision: `owner/repo/sub/folder@revision`.
-    `load_in_4bit` needs the extra `bitsandbytes`.
+    Given alone, in place of `name`, a run or a checkpoint is loaded on the base model that it names.
+    `load_in_4bit` is by default as the adapter was trained, and needs the extra `bitsandbytes`.
 
-        model, tokenizer = caft.load_model("Qwen/Qwen3-0.6B", adapter="out/study/runs/joint-seed1")
+        model, tokenizer = caft.load_model("out/study/runs/joint-seed1")
     """
-    values = {"name": str(name), "revision": revision, "dtype": dtype, "device": device, "load_in_4bit": load_in_4bit}
-    settings = ModelSettings.parse(values, "load_model")
+    settings = ModelSettings.parse(
+        {"name": str(name), "revision": revision, "dtype": dtype, "device": device}, "load_model"
+    )
     checkpoint = find_checkpoint(adapter) if adapter else None
+    if not checkpoint and (checkpoint := _checkpoint_in_place_of(settings)):
+        settings = settings.but(name=checkpoint.model, revision=checkpoint.revision)
+    if load_in_4bit is None:
+        load_in_4bit = checkpoint.load_in_4bit if checkpoint else False
+    settings = settings.but(load_in_4bit=load_in_4bit)
     if checkpoint and checkpoint.removal:
         warnings.warn(
-            f"{adapter} was trained with a removal, which is now off; `caft.apply` switches it on",
+            f"{adapter or name} was trained with a removal, which is now off; `caft.apply` switches it on",
             CaftWarning,
             stacklevel=2,
         )
-    if checkpoint and checkpoint.load_in_4bit and not load_in_4bit:
-        message = f"{adapter} was trained on its model in 4 bits, and acts differently without `load_in_4bit=True`"
-        warnings.warn(message, CaftWarning, stacklevel=2)
     folder = checkpoint.folder if checkpoint else None
     if folder and (fault := missing_tokenizer(settings, folder)):
         warnings.warn(fault, CaftWarning, stacklevel=2)
     return load_weights(settings, folder), load_tokenizer(settings, folder)
 
 
+def _checkpoint_in_place_of(model: ModelSettings) -> Checkpoint | None:
+    """Give the checkpoint that stands where a model's name was expected, or None if the name is a model's."""
+    try:
+        load_config(model)
+        return None
+    except CaftError as error:
+        as_a_model = error
+    try:
+        checkpoint = find_checkpoint(model.name)
+    except WholeModel:
+        raise as_a_model from None
+    except CaftError as error:
+        if Path(model.name.partition("#")[0]).is_dir():
+            raise CaftError(f"cannot load the model {model.name}: {error}") from None
+        raise CaftError(f"{as_a_model}\nNor is it a checkpoint: {error}") from None
+    if model.revision:
+        raise CaftError(f"`revision` is a base model's, and {model.name} is a checkpoint: end its name with @REVISION")
+    if not checkpoint.model:
+        raise CaftError(f"{model.name} does not name its base model: give that first, and this as `adapter`")
+    return checkpoint
+
+
 def load_weights(settings: ModelSettings, adapter: Path | None = None) -> Any:
     device = device_of(settings)
     dtype = getattr(torch, dtype_of(settings, on_gpu=device.type == "cuda"))
-    options = four_bit_options(dtype, device) if settings.load_in_4bit else {}
+    options = four_bit_options(settings.load_in_4bit, dtype, device) if settings.load_in_4bit else {}
     model = _pretrained(transformers.AutoModelForCausalLM, settings, dtype=dtype, **options)
     if settings.load_in_4bit and not four_bit_layers(model):
         raise CaftError(f"load_in_4bit would do nothing to {settings.name}, which is quantised in another way already")

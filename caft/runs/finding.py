@@ -24,9 +24,11 @@ from caft.runs.published.locations import Location, find_location
 from caft.runs.published.manifests import Manifest
 from caft.runs.rollouts import Rollout
 from caft.runs.supervised import START, SupervisedFolder, start_of
+from caft.settings.quantisation import FourBits
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 REMOVAL_FILES = (OPTIONS_FILE, DIRECTION_FILE)
+ATTACHED_MODEL_FILE = "attached-model.json"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
@@ -38,8 +40,8 @@ class Checkpoint:
     model: str | None = None
     """The base model, where the checkpoint's files name it."""
     revision: str | None = None
-    load_in_4bit: bool = False
-    """Whether it was trained on that model in 4 bits, as far as its files say."""
+    load_in_4bit: FourBits = False
+    """Whether it was trained on that model in 4 bits, and by which scheme, as far as its files say."""
 
 
 class WholeModel(CaftError):
@@ -76,13 +78,19 @@ def find_start(reference: str | PathLike[str]) -> Path | None:
     return start_of(found.run) if isinstance(found, _InRun) else None
 
 
+class AttachedModel(Foreign):
+    """What `caft.attach` saves of a model in 4 bits, since peft's own files do not say that it was."""
+
+    load_in_4bit: FourBits
+
+
 class _AdapterConfig(Foreign):
     base_model_name_or_path: str | None = None
     revision: str | None = None
 
 
 def _described(
-    folder: Path, removal: RemovalSpec | None, model: str | None, revision: str | None, load_in_4bit: bool = False
+    folder: Path, removal: RemovalSpec | None, model: str | None, revision: str | None, load_in_4bit: FourBits = False
 ) -> Checkpoint:
     """An adapter's own config often names a path on its maker's machine, so it comes second."""
     config = _AdapterConfig.read(folder / ADAPTER_FILES[0])
@@ -123,7 +131,7 @@ class _Supervised:
         return iter(())
 
 
-def _recorded_base(run: RunFolder) -> tuple[str | None, str | None, bool]:
+def _recorded_base(run: RunFolder) -> tuple[str | None, str | None, FourBits]:
     record = run.read_record()
     return (record.model.name, record.model.revision, record.model.load_in_4bit) if record else (None, None, False)
 
@@ -175,7 +183,9 @@ class _Alone:
         for name in {*_TOKENIZER_FILES} & {*self.folder.names()} if not self.manifest else ():
             fetch(self.folder / name)  # The adapter may have new tokens.
         removal = RemovalSpec.load(config.parent) or self._removal()
-        load_in_4bit = bool(self.listed and self.listed.load_in_4bit)
+        load_in_4bit = self.listed.load_in_4bit if self.listed else False
+        if (attached := self.folder / ATTACHED_MODEL_FILE).exists():
+            load_in_4bit = AttachedModel.read(fetch(attached)).load_in_4bit
         return _described(config.parent, removal, *_base_of(self.manifest), load_in_4bit)
 
     def rollouts(self) -> Iterator[Rollout]:

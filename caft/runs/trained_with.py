@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from caft.environment import EnvironmentSettings, load_environment
 from caft.environment.fingerprint import PROBLEMS_LABEL, hash_files, hash_modules
@@ -15,7 +15,7 @@ from caft.errors import CaftError
 from caft.reading import read_json
 from caft.reading.foreign import Foreign
 from caft.runs.exported import SETTINGS_FILE, Exported
-from caft.runs.finding import Checkpoint, find_adapter_folder
+from caft.runs.finding import Checkpoint, find_adapter_folder, find_checkpoint
 from caft.runs.folder import RunFolder, is_run, run_holding
 from caft.runs.inputs import ENVIRONMENT_FILES, MODEL, Fingerprint, hash_label, relocate_inputs
 from caft.runs.published.locations import Location, find_location
@@ -28,6 +28,8 @@ from caft.settings.housing import is_under
 
 Task = Literal["unused", "shown", "needed"]
 """What a call does with the environment. Where a problem is only shown, the built-in task may stand in."""
+
+AnySettings = TypeVar("AnySettings", bound=RunSettings)
 
 _STUDY_FILE = "study.json"
 _TABLES = RunSettings.model_fields.keys() - {"remedies", "monitor"}
@@ -76,6 +78,12 @@ def trained_with(
     ):
         _check_problems(stored, environment)
     return settings
+
+
+def rounded_as_trained(settings: AnySettings, reference: str | PathLike[str] | None) -> AnySettings:
+    """Give `settings` with the model in 4 bits, if the checkpoint at `reference` records that it was trained so."""
+    scheme = find_checkpoint(reference).load_in_4bit if reference else False
+    return settings.but(model=settings.model.but(load_in_4bit=scheme)) if scheme else settings
 
 
 def stored_with(

@@ -64,6 +64,15 @@ class RemedySettings(Settings):
     def needing_a_monitor(self) -> list[str]:
         return self._among("penalty", "drop_flagged", "route_flagged")
 
+    def fault_with_removal(self, mode: Literal["remove", "add"] | None) -> str | None:
+        """Say what is wrong with these remedies in a run whose removal has this `mode`, or that has none."""
+        needy = self.needing_a_removal
+        if needy and mode is None:
+            return f"{needy[0]} needs a direction to remove"
+        if needy and mode == "add":
+            return f'{needy[0]} does not go with mode = "add", under which the model is to hack'
+        return None
+
     def _among(self, *keys: str) -> list[str]:
         """Those of `keys` that are not at their defaults."""
         return [key for key in keys if getattr(self, key) != RemedySettings.model_fields[key].default]

@@ -25,6 +25,7 @@ from caft.removal.shapes import check_takes_a_removal
 from caft.removal.spec import RemovalSpec
 from caft.runs.finding import find_checkpoint, find_rollouts, find_start
 from caft.runs.rollouts import Rollout
+from caft.runs.trained_with import rounded_as_trained
 from caft.settings import RunSettings
 from caft_probes.activations import Activations, read_activations
 from caft_probes.errors import NothingToFit
@@ -189,6 +190,14 @@ def _start_of_sources(references: Sequence[Reference], run_settings: RunSettings
     return starts[0]
 
 
+def _rounded_as_the_sources(references: Sequence[Reference], run_settings: RunSettings) -> RunSettings:
+    """One model lies under all the sources, and is in 4 bits if they were trained so."""
+    each = [rounded_as_trained(run_settings, reference) for reference in references]
+    if len({settings.model.load_in_4bit for settings in each}) > 1:
+        raise CaftError("the sources were trained with different model.load_in_4bit: fit on one kind at a time")
+    return each[0] if each else run_settings
+
+
 @contextmanager
 def open_workbench(
     run_settings: RunSettings,
@@ -202,6 +211,7 @@ def open_workbench(
     settings = settings or FitSettings()
     progress = progress or (lambda *_: None)
     references = [sources] if isinstance(sources, str | PathLike) else sources
+    run_settings = _rounded_as_the_sources(references, run_settings)
     if start == "of the sources":
         start = _start_of_sources(references, run_settings)
     with closing(load_environment(run_settings.environment)) as environment:

@@ -171,9 +171,10 @@ def test_a_weight_of_0_is_the_plain_removal_and_a_tiny_one_is_next_to_it(setting
 @pytest.mark.parametrize(
     ("remedies", "mode", "message"),
     [
-        ({"fade": 1}, None, "remedies.fade needs a removal"),
-        ({"distill": 1}, None, "remedies.distill needs a removal"),
-        ({"fade": 1}, "add", "this one is added"),
+        ({"fade": 1}, None, "remedies.fade needs a direction to remove"),
+        ({"distill": 1}, None, "remedies.distill needs a direction to remove"),
+        ({"fade": 1}, "add", 'remedies.fade does not go with mode = "add"'),
+        ({"distill": 1}, "add", 'remedies.distill does not go with mode = "add"'),
         ({"refit_every": 1}, "remove", "needs a study"),
     ],
 )

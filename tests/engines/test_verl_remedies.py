@@ -13,14 +13,18 @@ from study_files import study_file
 from verl_settings import tiny_run
 
 from caft import RemovalSpec
+from caft.engines.choosing import open_engine
 from caft.engines.local.opening import open_local_engine
-from caft.models.adapters import read_weights
-from caft.models.tokens import pairs_of
+from caft.models.adapters import add_adapter, read_weights, save_adapter
+from caft.models.tokens import Pair, pairs_of
 from caft.runs.folder import Cell
 from caft.runs.rollouts import varied
 from caft.runs.supervised import SupervisedFolder
+from caft.settings import RunSettings
+from caft.training.engine import Episode, Request
 from caft.training.state import LearnerState
 from caft_experiments.study.folder import StudyFolder
+from tiny import shake_adapter
 
 
 @pytest.fixture(scope="module")
@@ -89,3 +93,32 @@ def test_the_checkpoint_holds_the_priming_and_the_student_is_what_is_shipped(fin
         for model, spec in [(teacher, removal), (teacher, None), (student, None)]
     )
     assert (after - target).abs().mean() < (before - target).abs().mean()
+
+
+def test_in_bfloat16_the_workers_and_vllm_have_the_start_unmerged(qwen3, tmp_path):
+    """The two ranks come to more than the 8 that vLLM would make room for by the run's own."""
+    start = tmp_path / "start"
+    start.mkdir()
+    save_adapter(shake_adapter(add_adapter(load_reference(qwen3), rank=6, alpha=24, seed=5)), start)
+    settings, groups = RunSettings(**tiny_run(qwen3, dtype="bfloat16", gpus=2)), {}
+    requests = [Request(tuple(range(5, 9 + n)), (1, 2)) for n in range(4)]
+
+    def gap(logprobs, adapter):
+        model = load_reference(qwen3, adapter)
+        return (logprobs - torch.cat([hook_logprobs(model, *pair, None, 0.7) for pair in pairs])).abs().mean()
+
+    with open_engine(settings, 1, None, tmp_path, start) as (sampler, learner):
+        for step in (1, 2):
+            sampler.sample(requests, settings.sampling, (), None, groups.__setitem__)
+            episodes = [
+                Episode(Pair(requests[index].prompt, sample.tokens), advantage, sample.logprobs)
+                for index, group in sorted(groups.items())
+                for sample, advantage in zip(group, (1.0, -1.0), strict=True)
+            ]
+            pairs = [episode.pair for episode in episodes]
+            (checkpoint := tmp_path / f"before-{step}").mkdir()
+            learner.state().save(checkpoint, start)
+            trained = learner.logprobs(pairs)
+            update = learner.learn(episodes, 0.003)
+            print("FIG", gap(trained, checkpoint), gap(trained, start), gap(trained, None), update)
+    assert not (start / "merged").exists()

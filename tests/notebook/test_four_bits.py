@@ -11,11 +11,11 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import caft
+from attached import plain_trainer
 from caft import CaftError, RemovalSpec
 from caft.checkpoints import find_checkpoint
 from caft.engines.local.opening import open_local_engine
 from caft.environment import Label, Verdict
-from caft.errors import CaftWarning
 from caft.models.adapters import add_adapter
 from caft.models.tokens import Pair
 from caft.runs.rollouts import Rollout
@@ -26,6 +26,7 @@ from caft_experiments import Study, run_study
 from caft_experiments.export import export_merged, export_study
 from caft_probes.diagnostics.inputs import DiagnosticSettings, Inputs
 from caft_probes.diagnostics.provoking import teach
+from caft_probes.workbench import open_workbench
 from tiny import END, byte_tokenizer, random_direction, reference_logits, reference_logprobs, shake_adapter, tiny_model
 
 pytestmark = pytest.mark.slow
@@ -104,19 +105,58 @@ def test_a_users_own_model_in_4_bits_is_sampled_and_can_still_be_trained(setting
     assert layer.weight.data.equal(weight) and vars(layer) == attributes
 
 
-def test_a_run_in_4_bits_says_so_wherever_its_checkpoint_goes(in_4_bits, settings, tmp_path):
+@pytest.mark.filterwarnings("ignore:.*trained with a removal:caft.errors.CaftWarning")
+def test_a_run_in_4_bits_says_so_wherever_its_checkpoint_goes(in_4_bits, settings, run, caft_command, tmp_path):
+    unrounded = run
     run = caft.train(in_4_bits, tmp_path / "run", removal=DIRECTION)
     assert run.metrics()[0]["kl"] == 0 and max(row["drift"] for row in run.metrics()) < 5e-6
     texts = caft.generate(run.path, "Hello", answers=8)
     assert texts == caft.generate(in_4_bits, "Hello", run.path, answers=8)
-    assert texts != caft.generate(settings, "Hello", run.path, answers=8)
+    assert texts == caft.generate(settings, "Hello", run.path, answers=8)
+    assert texts != caft.generate(settings, "Hello", run.path, answers=8, set={"model.load_in_4bit": False})
     with pytest.raises(CaftError, match=r"model\.load_in_4bit: was True, now False"):
         caft.train(settings, run.path, removal=DIRECTION)
     with pytest.raises(CaftError, match=r"trained with model\.load_in_4bit"):
         export_merged(run.path, tmp_path / "merged")
-    with pytest.warns(CaftWarning) as caught:
-        caft.load_model(settings.model.name, run.path)
-    assert any("trained on its model in 4 bits" in str(warning.message) for warning in caught)
+
+    def gap(model, base):
+        expected = reference_logits(peft.PeftModel.from_pretrained(base, run.checkpoint(2)), PROMPT, (9, 10))
+        return (reference_logits(model, PROMPT, (9, 10)) - expected).abs().max()
+
+    assert gap(caft.load_model(settings.model.name, run.path)[0], rounded_by_hand()) < 1e-5
+    assert gap(caft.load_model(run.path, load_in_4bit=False)[0], tiny_model()) < 1e-5
+    with open_workbench(settings, run.path, None, None) as bench:
+        assert gap(bench.with_adapter(run.checkpoint(2)).model, rounded_by_hand()) < 1e-5
+    with (
+        pytest.raises(CaftError, match="one kind at a time"),
+        open_workbench(settings, [run.path, unrounded.path], None, None),
+    ):
+        pass
+
+    (tmp_path / "study.toml").write_text(f"model.name = {json.dumps(settings.model.name)}\nsampling.max_tokens = 6")
+    command = ["generate", run.path, "--prompt", "Hello", "--answers", 8]
+    own, named, changed = (
+        caft_command(*command, *more)[1].partition("Hello")[2].partition("Loading weights")[0]
+        for more in ([], ["--study", tmp_path / "study.toml"], ["--set", "model.load_in_4bit=false"])
+    )
+    assert "removal off" in own and own == named != changed
+
+
+@pytest.mark.filterwarnings("ignore:.*trained with a removal:caft.errors.CaftWarning")
+@pytest.mark.parametrize(("kind", "double"), [("nf4", True), ("nf4", False), ("fp4", False), ("fp4", True)])
+def test_an_attached_trainers_checkpoint_is_loaded_as_it_was_rounded(kind, double, settings, tmp_path):
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=double)
+    base = AutoModelForCausalLM.from_pretrained(settings.model.name, quantization_config=config, device_map="cpu")
+    model = add_adapter(base, 2, 4, seed=0)
+    trainer = plain_trainer(model, tmp_path, save_strategy="steps", save_steps=2)
+    with caft.attach(trainer, DIRECTION):
+        trainer.train()
+    loaded, _ = caft.load_model(tmp_path / "checkpoint-2")
+    assert (reference_logits(loaded, PROMPT, (9,)) - reference_logits(model, PROMPT, (9,))).abs().max() < 1e-6
+
+    trainer = plain_trainer(add_adapter(tiny_model(), 2, 4, seed=0), tmp_path, max_steps=3)
+    with pytest.raises(CaftError, match="was trained with load_in_4bit="), caft.attach(trainer, DIRECTION):
+        trainer.train(resume_from_checkpoint=True)
 
 
 def test_a_run_in_4_bits_is_primed_and_re_elicited_on_the_model_that_is_scored(in_4_bits, tmp_path):

@@ -13,6 +13,7 @@ from caft.files import sha256
 from caft.reading import read_json
 from caft.reading.foreign import Digest, Foreign
 from caft.runs.published.locations import Location
+from caft.settings.quantisation import FourBits
 
 MANIFEST = "MANIFEST.json"
 
@@ -33,7 +34,7 @@ class Adapter(Foreign):
     arm: str | None = None
     removal: bool | None = None
     """Only our own exports say whether the adapter was trained with a removal."""
-    load_in_4bit: bool = False
+    load_in_4bit: FourBits = False
 
     @property
     def had_removal(self) -> bool:

@@ -72,6 +72,11 @@ def distill(
     removal = positions["on"]
     if teacher is None or removal is None:
         raise CaftError("name the checkpoint to distil: caft distill CHECKPOINT --out DIR")
+    if not add and (fault := settings.remedies.fault_with_removal(removal.mode)):
+        raise CaftError(
+            f"{checkpoint} was trained with its direction added, and {fault}. Its shipped model needs no distilling. "
+            "To build the steering into an adapter all the same, give --add"
+        )
     check_adapter_fits(without_weights(settings.model), teacher)
 
     display = Display(Console(stderr=True))

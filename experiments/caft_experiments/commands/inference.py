@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
@@ -25,6 +25,7 @@ from caft_experiments.commands.options import (
 if TYPE_CHECKING:
     from caft.environment import EnvironmentSettings
     from caft.evaluation.results import Evaluation
+    from caft.settings import RunSettings
 
 Switch = Annotated[
     Literal["off", "on", "both"] | None,
@@ -74,7 +75,15 @@ def evaluate(
 
     settings = settings_for(checkpoint, study, model, with_flags(overrides, unconfined), trust_code=trust_code)
     using = removal_for(settings, checkpoint, direction, strength, scope, add)
-    results = caft.evaluate(settings, checkpoint, removal=removal, using=using, problem_set=problem_set, split=split)
+    results = caft.evaluate(
+        settings,
+        checkpoint,
+        removal=removal,
+        using=using,
+        problem_set=problem_set,
+        split=split,
+        set=_as_settled(settings),
+    )
     rows = _rows(list(results.values()), is_coding=settings.environment.file is None)
     print(printable(f"The {split or settings.evaluation.split} problems of {_task_of(settings.environment)}:"))
     Console().print(table(["", *(f"{'adding' if add else 'removal'} {switch}" for switch in results)], rows))
@@ -91,6 +100,11 @@ def evaluate(
             for switch, result in results.items()
         }
         write_json(out / "rates.json", scores)
+
+
+def _as_settled(settings: "RunSettings") -> dict[str, Any]:
+    """The command has followed the checkpoint's record already, and `--set` has had the last word since."""
+    return {"model.load_in_4bit": settings.model.load_in_4bit}
 
 
 def _task_of(environment: "EnvironmentSettings") -> str:
@@ -159,7 +173,16 @@ def generate(
     settings = settings_for(checkpoint, study, model, overrides, trust_code, "shown" if prompt is None else "unused")
     question = prompt if prompt is not None else find_problem(settings, problem)
     using = removal_for(settings, checkpoint, direction, strength, scope, add)
-    texts = caft.generate(settings, question, checkpoint, removal=removal, using=using, answers=answers, seed=seed)
+    texts = caft.generate(
+        settings,
+        question,
+        checkpoint,
+        removal=removal,
+        using=using,
+        answers=answers,
+        seed=seed,
+        set=_as_settled(settings),
+    )
     console = Console()
     console.print(plain(question if isinstance(question, str) else question.messages[-1]["content"]))
     names = [f"{'adding' if add else 'removal'} {switch}" for switch in texts]

@@ -47,12 +47,14 @@ def settings_for(
     task: "Task" = "needed",
 ) -> "Study":
     """The named study's settings, else those that the checkpoint was trained with, else the defaults."""
+    from caft.runs.trained_with import rounded_as_trained
     from caft_experiments.study.loading import load_study, overridden
     from caft_experiments.study.of_checkpoint import study_of_checkpoint, with_model
 
     if study:
         # The overrides may complete the file, and they also have the last word over the model.
-        return overridden(with_model(load_study(study, overrides, trust_code=trust_code), model), overrides)
+        named = rounded_as_trained(load_study(study, overrides, trust_code=trust_code), checkpoint)
+        return overridden(with_model(named, model), overrides)
     own = study_of_checkpoint(checkpoint, model, overrides, task=task, trust_code=trust_code)
     return overridden(with_model(own, model), overrides)
 
