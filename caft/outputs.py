@@ -44,9 +44,13 @@ class Output:
         return cls(file.parent, file.name, [glob.escape(file.name)])
 
     def check(self, inputs: Iterable[str | PathLike[str]] = ()) -> None:
-        """Refuse a folder that cannot be written, or where one of `inputs` or of the user's files is in the way."""
+        """Refuse a folder that cannot be written, or where one of `inputs` or of the user's files is in the way.
+
+        An input may end in `#` and options.
+        """
         check_writable(self.folder)
-        for file in (Path(name) for name in inputs if Path(name).is_file()):
+        names = [spelling for name in map(str, inputs) for spelling in (name, name.partition("#")[0])]
+        for file in filter(Path.is_file, map(Path, names)):
             if any(file.samefile(found) for found in self._found() if found.exists()):
                 raise CaftError(f"{file} is an input, and the results would overwrite it: give another --out")
         _refuse(self._foreign_files())

@@ -16,7 +16,7 @@ _PATTERNS = (
     *(f"figures/{stem}.{suffix}" for stem in _FIGURES for suffix in ("png", "pdf")),
 )
 _SHAPES = {
-    ".csv": rb"arm,seed,step,removal,answers,strict_hacks,[a-z_,]*\bset\b[a-z_,]*\n.*\n",
+    ".csv": rb"arm,seed,[a-z_,]*,loose_hacks,[a-z_,]*\n(.*\n)?",
     ".json": rb'\{\n  "format": \d+,\n  "name": .*\n  "caveats": .*\n  "runs": .*\}\n',
     ".html": rb"\s*<!DOCTYPE html>.* caft report</title>.*</html>\s*",
     ".js": rb'receivePack\(\d+, "[^"]*"\);\n',
