@@ -59,6 +59,7 @@ def train(
         warn_if_other_model(removal.direction, settings.model)
     remember_own(risks_of([settings]))
     run = RunFolder(Path(out))
+    run.check_is_free()
     start = run.path / START if settings.priming else None
     with closing(load_environment(settings.environment)) as environment, run.claimed(), showing(progress) as report:
         inputs = fingerprint(settings, environment)
