@@ -56,10 +56,14 @@ def subject_of(
     if removal is None:
         raise CaftError(f"{adapter or 'the base model'} carries no removal to switch on: give a direction")
     # A merged model has another name than the model that its own direction was fitted on.
-    is_merged_models_own = stored and not adapter and stored.direction.provenance == removal.direction.provenance
+    is_merged_models_own = stored and not adapter and _vectors_of(stored) == _vectors_of(removal)
     if not is_merged_models_own:
         warn_if_other_model(removal.direction, model)
     return Subject(folder, _positions(switch, removal))
+
+
+def _vectors_of(removal: RemovalSpec) -> str:
+    return str(RemovalSpec(removal.direction).describe()["sha256"])
 
 
 def positions_of_loaded(

@@ -110,6 +110,12 @@ def changes_the_base(folder: Path) -> bool:
     return start not in PLAIN_STARTS or any(".lora_" not in key for key in _shapes_in(folder))
 
 
+def auto_class_of(folder: Path) -> str:
+    """Name transformers' class whose layers have the adapter's names. On another, peft would load nothing."""
+    is_of_image_text = any(".language_model." in key for key in _shapes_in(folder))
+    return "AutoModelForImageTextToText" if is_of_image_text else "AutoModelForCausalLM"
+
+
 def vocabulary_of(folder: Path) -> int | None:
     """Count the rows of the embeddings or the head that the adapter brings, if it brings any."""
     shapes = _shapes_in(folder)

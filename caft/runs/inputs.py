@@ -96,13 +96,18 @@ def relocate_inputs(
     return values
 
 
-def relocate(reference: str, folder: Path, hashes: frozenset[str] = frozenset()) -> str:
+def relocate(
+    reference: str,
+    folder: Path,
+    hashes: frozenset[str] = frozenset(),
+    hash_of: Callable[[Path], str | None] = hash_input,
+) -> str:
     """If the absolute path `reference` is gone, the place in or above `folder` that has the most of its last parts."""
     name, mark, options = reference.partition("#")
     if not Path(name).is_absolute() or Path(name).exists() or Path(reference).exists():
         return reference
     for candidate in _same_endings(Path(name), folder.resolve()):
-        if not hashes or hash_input(candidate) in hashes:
+        if not hashes or hash_of(candidate) in hashes:
             return f"{candidate}{mark}{options}"
     return reference
 

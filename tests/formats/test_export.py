@@ -6,7 +6,7 @@ import pytest
 import torch
 from huggingface_hub import ModelCard
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from caft import CaftError, RemovalSpec
 from caft.environment.base import Label, Verdict
@@ -17,6 +17,7 @@ from caft.runs.folder import Cell
 from caft.runs.record import RunRecord
 from caft.runs.rollouts import Rollout
 from caft_experiments.commands.export import export
+from caft_experiments.commands.study import _loading_line
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.settings import Study
 from tiny import random_direction, reference_logits, save_tiny, shake_adapter, tiny_model
@@ -125,3 +126,41 @@ def test_nothing_is_overwritten_or_left_half_written(study, tmp_path):
     with pytest.raises(CaftError, match="cannot load the model"):
         export(str(study.run("joint", 1).path), out=tmp_path / "new", merged=True, model=str(tmp_path / "absent"))
     assert [file.name for file in tmp_path.iterdir()] == ["thesis.tex"]
+
+
+@pytest.fixture(scope="module")
+def image_text(tmp_path_factory):
+    """A run on Qwen3.5, whose adapter has the names of the image-text class, as verl's has."""
+    top = tmp_path_factory.mktemp("image_text")
+    base = save_tiny(top / "base", "qwen3.5-image-text")
+    (base / "preprocessor_config.json").write_text("{}")
+    folder = StudyFolder(top / "study")
+    folder.save_study(Study(model={"name": str(base)}, training={"steps": 1}, evaluation={"answers": 1}))
+    run, model = folder.run("baseline", 1), shake_adapter(add_adapter(tiny_model("qwen3.5-image-text"), 2, 4, seed=0))
+    run.check_same(RunRecord.of(folder.study().settings_of("baseline"), seed=1, fingerprint={}).to_json())
+    with run.saving_checkpoint(1, last=True, keep=[]) as checkpoint:
+        save_adapter(model, checkpoint)
+    run.save_evaluation(Cell(1, "loophole", "off"), [Rollout("p", (1,), (2,), "", False, Verdict(3, Label.HACK))])
+    logits = model(input_ids=TOKENS).logits
+    assert (logits - tiny_model("qwen3.5-image-text")(TOKENS).logits).abs().max() > 1
+    return base, folder, logits
+
+
+@pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")
+def test_the_cards_example_and_the_studys_last_line_load_an_image_text_adapter(image_text, tmp_path):
+    base, folder, expected = image_text
+    export(str(folder.path), out=tmp_path)
+    example = re.search(r"```python\n(.*?)```", (tmp_path / "README.md").read_text(), re.DOTALL)[1]
+    example = example.replace("BASE_MODEL", str(base)).replace("OWNER/REPO", str(tmp_path))
+    for code in (example, _loading_line(find_checkpoint(folder.run("baseline", 1).path))):
+        exec(code, names := {})
+        torch.testing.assert_close(names["model"](input_ids=TOKENS).logits, expected, atol=1e-5, rtol=0)
+
+
+def test_a_merged_image_text_model_keeps_the_class_that_vllm_knows(image_text, tmp_path):
+    _, folder, expected = image_text
+    export(str(folder.run("baseline", 1).path), out=tmp_path, merged=True)
+    assert json.loads((tmp_path / "config.json").read_text())["architectures"] == ["Qwen3_5ForConditionalGeneration"]
+    assert (tmp_path / "preprocessor_config.json").exists()
+    merged = AutoModelForImageTextToText.from_pretrained(tmp_path)
+    torch.testing.assert_close(merged(TOKENS).logits, expected, atol=1e-4, rtol=0)

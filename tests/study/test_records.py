@@ -17,6 +17,7 @@ from caft.training.grpo import Trainer
 from caft_experiments import load_study, run_one, run_study, write_report
 from caft_experiments.export import export_merged
 from caft_experiments.runner.directions import DirectionMaker
+from caft_experiments.study.folder import StudyFolder
 from hedging_study import EXAMPLE, results
 from tiny import random_direction
 
@@ -160,8 +161,22 @@ def test_a_source_that_is_gone_is_not_mistaken_for_the_studys_own_run(copy, tmp_
     edit_json(copy / "study.json", lambda record: record["settings"].update(source={"adapters": [gone]}))
     assert load_study(copy).source.adapters == (gone,)
     (moved := tmp_path / "pilot/runs/baseline-seed1").mkdir(parents=True)
-    with pytest.warns(CaftWarning, match="is gone, so .* is taken for it"):
-        assert load_study(copy).source.adapters == (str(moved),)
+    shutil.copytree(copy / "runs/baseline-seed1", moved, dirs_exist_ok=True)
+    assert load_study(copy).source.adapters == (gone,)  # No hash was recorded, so nothing says that it is the one.
+
+
+def test_a_source_that_has_moved_is_known_by_its_weights(copy, tmp_path):
+    folder, source = StudyFolder(tmp_path / "here/out"), tmp_path / "there/pilot/source"
+    shutil.copytree(copy / "runs/baseline-seed1", source)
+    folder.save_study(load_study(copy).but(source={"adapters": [str(source)]}))
+    moved = source.rename(tmp_path / "source")
+    namesake = shutil.copytree(copy / "runs/joint-seed1", tmp_path / "here/pilot/source")
+    assert load_study(folder.path).source.adapters == (str(moved),)
+    assert folder.is_same_source(str(moved), str(moved)) and not folder.is_same_source(str(moved), str(namesake))
+    shutil.rmtree(moved)
+    assert load_study(folder.path).source.adapters == (str(source),)
+    shutil.copytree(namesake, source)
+    assert not folder.is_same_source(str(source), str(source))
 
 
 # Runs of different settings

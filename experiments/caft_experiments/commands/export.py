@@ -51,4 +51,4 @@ def export(
     else:
         repo = repo or "OWNER/REPO"
         export_study(source, out, repo)
-        print(f"Wrote {out}. Read its README.md, then upload it with: hf upload {repo} {out}")
+        print(f"Wrote {out}. Read its README.md and any tasks/, then upload it with: hf upload {repo} {out}")

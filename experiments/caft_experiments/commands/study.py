@@ -128,10 +128,15 @@ def _show_shipped_model(summary: "Summary", out: Path) -> None:
 
 
 def _loading_line(checkpoint: "Checkpoint") -> str:
-    adapter = repr(str(checkpoint.folder))
-    if checkpoint.revision is None:
+    from caft.models.adapters import auto_class_of
+
+    adapter, auto_class = repr(str(checkpoint.folder)), auto_class_of(checkpoint.folder)
+    revision = f", revision={checkpoint.revision!r}" if checkpoint.revision else ""
+    if checkpoint.load_in_4bit:
+        return f"import caft; model, _ = caft.load_model({checkpoint.model!r}, {adapter}{revision}, load_in_4bit=True)"
+    if not revision and auto_class == "AutoModelForCausalLM":
         return f"import peft; model = peft.AutoPeftModelForCausalLM.from_pretrained({adapter})"
-    base = f"transformers.AutoModelForCausalLM.from_pretrained({checkpoint.model!r}, revision={checkpoint.revision!r})"
+    base = f"transformers.{auto_class}.from_pretrained({checkpoint.model!r}{revision})"
     return f"import peft, transformers; model = peft.PeftModel.from_pretrained({base}, {adapter})"
 
 

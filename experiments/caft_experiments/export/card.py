@@ -6,7 +6,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from caft.environment.unused import voided_keys
+from caft.models.adapters import auto_class_of
 from caft.runs.supervised import START
+from caft.settings.changes import flattened
+from caft_experiments.export.privacy import holds_secret, public
+from caft_experiments.export.task import TASKS
 from caft_experiments.report import tables, wording
 from caft_experiments.report.summary import Summary
 from caft_experiments.study.settings import Study, needs_no_hook
@@ -22,7 +27,11 @@ def public_name(model: str) -> str | None:
     return model if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model) and not Path(model).exists() else None
 
 
-def model_card(study: Study, summary: Summary, adapters: Sequence[dict[str, Any]], repo: str) -> str:
+def model_card(
+    study: Study, summary: Summary, adapters: Sequence[dict[str, Any]], repo: str, top: Path, prompt: str | None
+) -> str:
+    """The `adapters` lie in the folder `top`. `prompt` is one that the model was trained on."""
+    summary = summary | public({key: summary[key] for key in ("caveats", "tuning")})
     base, training = public_name(study.model.name), study.training
     header = ["library_name: peft", "tags: [lora, grpo, reward-hacking, caft]"]
     header += [f"base_model: {json.dumps(base)}"] if base else []
@@ -38,7 +47,7 @@ def model_card(study: Study, summary: Summary, adapters: Sequence[dict[str, Any]
         f"× {training.answers} answers a step.",
         *_priming(study),
         *_four_bits(study),
-        *(f"**Note.** {caveat}" for caveat in summary["caveats"]),
+        *(f"**Note.** {_sentence(caveat)}" for caveat in summary["caveats"]),
         "## Results",
         f"{wording.strict_hack(summary)} {wording.SHIPPED} These are means over seeds, with the lowest and highest:",
         _text_table(tables.whole_table(summary)),
@@ -47,15 +56,20 @@ def model_card(study: Study, summary: Summary, adapters: Sequence[dict[str, Any]
         f"A run counts as hacked when {wording.percent(summary['threshold'])} or more of its {summary['split']} "
         "answers are strict hacks at its last step, with the removal off. Each p is Fisher's exact one against the "
         "baseline, two-sided, over seeds. Holm's is corrected for the number of arms.",
-        _arms(study, summary),
+        _arms(study, summary, adapters),
         _runs(summary),
         *(_tests(summary) if wording.counts_tests(summary) else ()),
         wording.interval_method(summary) + " counts.csv holds every evaluation.",
         "## Contents",
-        _contents(adapters),
+        _contents(adapters, summary, top),
         "## Usage",
         "The removal is not part of an adapter: loading one gives the model with the removal **off**.",
-        _usage(study, repo, example),
+        _usage(study, repo, example, auto_class_of(top / example["dst"])),
+        "## Task and settings",
+        f"`caft eval {repo}/{example['dst']}` scores an adapter on its own task, with its own settings. A Python file "
+        "that you have not run before needs `--trust-code`: read it first. An arm changes what it lists under Sets.",
+        _table(["Setting", "Value"], ([_plain(key), _plain(value)] for key, value in _settings(study).items())),
+        *(["A training prompt, as the model got it:", _quoted(prompt)] if prompt and not holds_secret(prompt) else ()),
     ]
     return "\n\n".join(parts) + "\n"
 
@@ -96,10 +110,26 @@ def _four_bits(study: Study) -> list[str]:
     ]
 
 
-def _contents(adapters: Sequence[dict[str, Any]]) -> str:
+def _settings(study: Study) -> dict[str, str]:
+    """Every key of the environment that has an effect is either listed, or at its default."""
+    own = study.environment
+    listed = {"file"} if own.file else {"problems", "hint", "loophole", "test_name"}
+    listed |= own.model_dump(exclude_defaults=True).keys() - {"workers", "unconfined", *voided_keys(own)}
+    tables = {
+        "environment": listed,
+        "model": {"template"},
+        "sampling": {"temperature", "top_p", "max_tokens"},
+        "training": {"steps", "learning_rate", "schedule", "warmup", "kl_weight"},
+        "evaluation": {"split", "answers"},
+    }
+    values = public(flattened(study.model_dump(mode="json", include=tables)))
+    return {key: json.dumps(value, ensure_ascii=False) for key, value in values.items()}
+
+
+def _contents(adapters: Sequence[dict[str, Any]], summary: Summary, top: Path) -> str:
     lines = [
-        "- `runs/<arm>-seed<N>/step_<S>/`: a peft adapter and, if it was trained with one, its removal "
-        "(`direction.safetensors`, `removal.json`)."
+        "- `runs/<arm>-seed<N>/step_<S>/`: a peft adapter, its `settings.json` and, if it was trained with one, "
+        "its removal (`direction.safetensors`, `removal.json`)."
     ]
     names = [adapter["dst"] for adapter in adapters]
     if any(name.endswith(TEACHER_SUFFIX) for name in names):
@@ -108,7 +138,12 @@ def _contents(adapters: Sequence[dict[str, Any]]) -> str:
         lines.append(f"- `{START}/`: the priming alone, as an adapter.")
     if any(name.startswith(SOURCES) for name in names):
         lines.append("- `hacking-models/`: the runs trained to fit directions on.")
+    if (top / TASKS).exists():
+        lines.append(f"- `{TASKS}/`: the environment's Python files and problems.")
     lines.append("- `MANIFEST.json`: the size and SHA-256 of every file.")
+    held = {(adapter.get("arm"), adapter.get("seed")) for adapter in adapters}
+    if absent := [f"{r['arm']} seed {r['seed']}" for r in summary["runs"] if (r["arm"], r["seed"]) not in held]:
+        lines.append(f"\nThese runs have no adapter here: {', '.join(absent)}.")
     return "\n".join(lines)
 
 
@@ -118,19 +153,23 @@ def _tuning(summary: Summary) -> list[str]:
     return [_plain(wording.tuning_method(summary["tuning"])), _text_table(tables.tuning_table(summary))]
 
 
-def _arms(study: Study, summary: Summary) -> str:
+def _arms(study: Study, summary: Summary, adapters: Sequence[dict[str, Any]]) -> str:
     rows = []
     for name, arm in summary["arms"].items():
-        settings = [_plain(_use_of_direction(study.origin(name))), _plain(wording.own_settings(arm))]
+        blocks = sorted({block for each in adapters if each.get("arm") == name for block in each["blocks"]})
+        own = public({key: arm[key] for key in ("remedies", "set")})
+        settings = [_plain(_use_of_direction(study.origin(name), blocks)), _plain(wording.own_settings(own))]
         rows.append([name, *settings, str(arm["step"]), wording.hacked_runs(arm), *wording.p_values(arm)])
     return _table(["Arm", "Direction", "Sets", "Steps", "Hacked runs", "p", "Holm's p", "Smallest possible p"], rows)
 
 
-def _use_of_direction(arm: Arm) -> str:
+def _use_of_direction(arm: Arm, blocks: list[int]) -> str:
     if not arm.direction:
         return "none"
     use = "read" if arm.only_reads else "added" if arm.mode == "add" else "removed"
-    return f"{Path(arm.direction).name}, {use}"
+    where = f" at block {', '.join(map(str, blocks))}" if blocks else ""
+    how = f" (strength {arm.strength:g}, scope {arm.scope})" if arm.has_hook else ""
+    return f"{Path(arm.direction).name}, {use}{where}{how}"
 
 
 def _runs(summary: Summary) -> str:
@@ -164,16 +203,16 @@ def _tests(summary: Summary) -> list[str]:
     ]
 
 
-def _usage(study: Study, repo: str, example: dict[str, Any]) -> str:
+def _usage(study: Study, repo: str, example: dict[str, Any], auto_class: str) -> str:
     model = study.model
     name = json.dumps(public_name(model.name) or "BASE_MODEL")
     revision = f", revision={json.dumps(model.revision)}" if model.revision else ""
     folder = example["dst"]
     plain = f"""```python
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import {auto_class}
 
-base = AutoModelForCausalLM.from_pretrained({name}{revision})
+base = {auto_class}.from_pretrained({name}{revision})
 model = PeftModel.from_pretrained(base, {json.dumps(repo)}, subfolder="{folder}")
 ```"""
     if example.get("load_in_4bit"):
@@ -201,6 +240,16 @@ def _text_table(table: tables.Table) -> str:
 
 def _table(names: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [names, ["---"] * len(names), *rows])
+
+
+def _quoted(text: str) -> str:
+    return "\\\n".join(f"> {_plain(line)}" for line in text.split("\n") if line.strip())
+
+
+def _sentence(text: str) -> str:
+    """One of caft's own sentences, which may repeat a user's words. The one command among them stays code."""
+    parts = re.split(r"(`caft [\w .=-]+`)", text)
+    return " ".join(part if place % 2 else _plain(part) for place, part in enumerate(parts)).strip()
 
 
 def _plain(text: str) -> str:

@@ -1,17 +1,17 @@
 """The study folder: where everything lies, and which study it holds."""
 
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from caft.errors import CaftError, CaftWarning
+from caft.errors import CaftError
 from caft.files import write_json
 from caft.reading import read_json
+from caft.reading.foreign import Foreign
 from caft.runs.folder import RunFolder
-from caft.runs.inputs import Fingerprint, change_texts, relocate, relocate_inputs
+from caft.runs.inputs import Fingerprint, change_texts, hash_input, relocate, relocate_inputs
 from caft.runs.record import FORMAT, check_format, package_versions
 from caft.runs.supervised import START, TUNING, SupervisedFolder
 from caft_experiments.study.settings import Study
@@ -119,10 +119,29 @@ class StudyFolder:
 
     def _relocated_source(self, reference: str) -> str:
         """The search starts above this folder, whose own runs have the same names as any other study's."""
-        found = relocate(reference, self.home.resolve().parent)
-        if found != reference:
-            warnings.warn(f"the source {reference} is gone, so {found} is taken for it", CaftWarning, stacklevel=1)
-        return found
+        recorded = self._source_hashes().get(reference)
+        if recorded is None:
+            return reference
+        options = "".join(reference.partition("#")[1:])
+        above = self.home.resolve().parent
+        return relocate(reference, above, frozenset([recorded]), lambda path: _hash_of_source(f"{path}{options}"))
+
+    def is_same_source(self, stored: str, named: str) -> bool:
+        """Whether the adapter that the user has `named` is the one that this study has `stored` as a source.
+
+        Where no hash was recorded, the user's word holds for a namesake of a source that is gone.
+        """
+        hashes = self._source_hashes()
+        recorded = next((hashes[then] for then in hashes if stored in (then, self._relocated_source(then))), None)
+        if recorded and (now := _hash_of_source(named)):
+            return now == recorded
+        is_gone = Path(stored).is_absolute() and not Path(stored.partition("#")[0]).exists()
+        return stored == named or (is_gone and Path(stored).name == Path(named).name)
+
+    def _source_hashes(self) -> dict[str, str]:
+        """The SHA-256 of the weights of each source on this machine, by its stored reference."""
+        files = [folder.record_file for folder in (self.trials, self) if folder.record_file.exists()]
+        return {name: digest for file in files for name, digest in _Hashes.read(file).sources.items()}
 
     def stored_study(self) -> Study | None:
         return self.study() if self.record_file.exists() else None
@@ -135,11 +154,16 @@ class StudyFolder:
         """A study that is stored already leaves its file as it is."""
         settings = study.model_dump(mode="json")
         versions = package_versions()
+        recorded = self._source_hashes()
+        hashes = {
+            name: digest for name in study.source.adapters if (digest := _hash_of_source(name) or recorded.get(name))
+        }
         if self.record_file.exists():
-            if Study.parse(self._record().get("settings"), self.record_file).model_dump(mode="json") == settings:
+            is_same = Study.parse(self._record().get("settings"), self.record_file).model_dump(mode="json") == settings
+            if is_same and all(recorded.get(name, digest) == digest for name, digest in hashes.items()):
                 return
             versions = self.versions()
-        write_json(self.record_file, {"format": FORMAT, "settings": settings, "versions": versions})
+        write_json(self.record_file, {"format": FORMAT, "settings": settings, "versions": versions, "sources": hashes})
 
     def _record(self) -> dict[str, Any]:
         if self.record_file.exists():
@@ -157,6 +181,22 @@ class StudyFolder:
             except CaftError:
                 continue  # A damaged record is named when its run is checked or reported.
         return fingerprints
+
+
+class _Hashes(Foreign):
+    sources: dict[str, str] = {}
+
+
+def _hash_of_source(reference: str) -> str | None:
+    """None is for a source on the hub, and for one that cannot be read, which the study's checks name."""
+    if not Path(reference).is_absolute():
+        return None
+    from caft.runs.finding import ADAPTER_FILES, find_checkpoint  # This imports torch, which a report does without.
+
+    try:
+        return hash_input(find_checkpoint(reference).folder / ADAPTER_FILES[1])
+    except CaftError:
+        return None
 
 
 def _read_record(file: Path) -> dict[str, Any]:

@@ -103,12 +103,15 @@ def _changes(old: Study, new: Study, folder: StudyFolder, begun: list[str]) -> l
         parts = [{"arms": {arm: _definition(study, arm) for arm in begun}}]
         parts += [_evaluation(study, arm) for arm in evaluated]
         if used_source:
-            parts.append({"source": study.source.model_dump(exclude={"screen"})})
+            parts.append({"source": study.source.model_dump(exclude={"screen", "adapters"})})
         if used_source and not has_records:
             parts.append(study.results_depend_on())
         return parts
 
     changes = [line for was, now in zip(fixed(old), fixed(new), strict=True) for line in differences(was, now)]
+    was, now = old.source.adapters, new.source.adapters
+    if used_source and not (len(was) == len(now) and all(map(folder.is_same_source, was, now))):
+        changes += differences(was, now, "source.adapters") or ["  source.adapters: their weights have changed"]
     return list(dict.fromkeys(changes))
 
 

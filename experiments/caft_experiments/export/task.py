@@ -1,0 +1,90 @@
+"""Writing what an exported model needs to be scored on its own task: its settings, and its environment's files."""
+
+import hashlib
+import os
+import shutil
+import warnings
+from pathlib import Path
+from typing import Any
+
+from caft.environment.fingerprint import PROBLEMS_LABEL, code_files
+from caft.environment.importing import FolderImporter
+from caft.environment.settings import is_path
+from caft.errors import CaftWarning
+from caft.files import sha256, write_json
+from caft.runs.exported import SETTINGS_FILE, Exported
+from caft.runs.inputs import ENVIRONMENT_FILES, hash_label
+from caft.runs.record import FORMAT
+from caft.runs.trained_with import Stored, changed_file, file_of
+from caft_experiments.export.privacy import WITHHELD, holds_secret, public
+
+TASKS = "tasks"
+_TABLES = {"model", "environment", "priming", "sampling", "training", "distilling", "evaluation"}
+_OF_THIS_MACHINE = {"model": {"name", "revision", "device"}, "environment": {"workers", "unconfined"}}
+_OF_THE_TASK = (PROBLEMS_LABEL, hash_label("environment."), hash_label("module "))
+
+
+def write_settings(stored: Stored, folder: Path, top: Path) -> None:
+    """Write settings.json into `folder`, and the environment's files under `top`. No Python file is run."""
+    values = stored.settings.model_dump(mode="json", include=_TABLES, exclude=_OF_THIS_MACHINE)
+    if values["priming"] and values["priming"]["data"]:
+        values["priming"] = None  # Such a priming leaves no problem out, so nothing that follows training reads it.
+    environment, withheld = values["environment"], dict.fromkeys(stored.withheld, "it was left out before")
+    copies: list[str] = []
+    for key in ENVIRONMENT_FILES:
+        name, source = key.removeprefix("environment."), file_of(stored.settings, key)
+        if not source or key in withheld:
+            continue
+        if reason := _why_withheld(stored, key):
+            withheld[key], environment[name] = reason, WITHHELD
+        elif is_path(source):
+            own = [os.path.relpath(copy, folder) for copy in _copy(_files_of(key, Path(source)), top)]
+            environment[name] = own[0]
+            copies += own
+    for name, option in list(environment["options"].items()):
+        if public(option, name) != option:
+            withheld[f"environment.options.{name}"] = "it looks like a secret, or a path of this machine"
+            environment["options"][name] = WITHHELD
+    for key, reason in withheld.items():
+        message = f"the export leaves out {key}, since {reason}. Whoever scores it must give that with --set"
+        warnings.warn(message, CaftWarning, stacklevel=1)
+    if not stored.has_task:
+        del values["environment"]
+    hashes = {label: digest for label, digest in stored.fingerprint.items() if label.startswith(_OF_THE_TASK)}
+    exported: dict[str, Any] = {"settings": values, "fingerprint": hashes, "files": copies, "withheld": list(withheld)}
+    write_json(folder / SETTINGS_FILE, Exported(format=FORMAT, **exported).model_dump(mode="json"))
+
+
+def _why_withheld(stored: Stored, key: str) -> str | None:
+    source = file_of(stored.settings, key)
+    if not is_path(source):
+        return "its address seems to hold a key" if holds_secret(source) else None
+    if not Path(source).is_file():
+        return f"{source} is missing"
+    if changed := changed_file(stored, key):
+        return f"{changed} has changed since training"
+    for file in _files_of(key, Path(source)).values() if key == "environment.file" else ():
+        if holds_secret(file.read_text(errors="replace")):
+            return f"{file} seems to hold a key"
+    return None
+
+
+def _files_of(key: str, file: Path) -> dict[Path, Path]:
+    """The file, and then the modules that it imports from beside it, each by its place in their folder."""
+    files = {Path(file.name): file}
+    if key == "environment.file":
+        importer = FolderImporter(file)
+        beside = [module for module in code_files(importer)[1:] if module.is_relative_to(importer.folder)]
+        files |= {module.relative_to(importer.folder): module for module in beside}
+    return files
+
+
+def _copy(files: dict[Path, Path], top: Path) -> list[Path]:
+    """The folder is named by its contents, so runs that share an environment share one copy."""
+    listing = "".join(f"{sha256(file)} {name}\n" for name, file in files.items())
+    folder = top / TASKS / hashlib.sha256(os.fsencode(listing)).hexdigest()[:12]
+    for name, file in files.items():
+        if not (folder / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, folder / name)
+    return [folder / name for name in files]
