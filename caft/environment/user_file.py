@@ -12,11 +12,9 @@ from pathlib import Path
 from types import GeneratorType
 from typing import Any
 
-from caft.environment.fingerprint import code_files
 from caft.environment.importing import FolderImporter
-from caft.environment.trusted import trust
+from caft.environment.trusted import digests_of, trust
 from caft.errors import CaftError, RunError
-from caft.files import sha256
 
 
 class UserFile:
@@ -26,7 +24,7 @@ class UserFile:
         self.path = path
         self.lock = threading.RLock()
         self.importer = FolderImporter(path)
-        trust(map(sha256, code_files(self.importer)))
+        trust(digests_of(self.importer))
         with self.running():
             self.module = self.importer.load()
 

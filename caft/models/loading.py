@@ -123,18 +123,17 @@ def load_to_train(settings: ModelSettings, start: Path | None, rank: int, alpha:
 
 
 def load_merged(settings: ModelSettings, adapter: Path) -> Any:
-    """A plain model, with `adapter` added into its weights."""
-    model = load_weights(settings, adapter)
+    """A plain model in float32, with `adapter` added in. An image-text model stays one, as verl and vLLM expect."""
+    is_image_text = type(load_config(settings)) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    kind = transformers.AutoModelForImageTextToText if is_image_text else transformers.AutoModelForCausalLM
+    model = _pretrained(kind, settings, dtype=torch.float32).requires_grad_(False)
     if four_bit_layers(model):
         raise CaftError(f"{settings.name} is in 4 bits, which would round away an adapter that is merged into it")
-    return merge(model, adapter)
+    return merge(load_adapter(model, adapter), adapter)
 
 
 def save_merged_in_own_class(settings: ModelSettings, adapter: Path, folder: Path) -> None:
-    """Write the model with `adapter` added in, in float32. An image-text model stays one, as verl and vLLM expect."""
-    own_class = getattr(transformers, load_config(settings).architectures[0])
-    model = load_adapter(_pretrained(own_class, settings, dtype=torch.float32), adapter)
-    merge(model, adapter).save_pretrained(folder)
+    load_merged(settings, adapter).save_pretrained(folder)
 
 
 def without_weights(settings: ModelSettings) -> Any:

@@ -53,7 +53,7 @@ def _at(folder: Location, name: str) -> Location:
 
 def _unlinked(file: Path) -> Path:
     """The hub's cache links to files that are named by their hashes, among which no import finds a module."""
-    if not file.is_symlink():
+    if not (file.is_symlink() and file.is_file()):
         return file
     copy = cache_folder().with_name("exports").joinpath(*file.absolute().parts[1:])
     if not copy.exists() or sha256(copy) != sha256(file):

@@ -12,11 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from caft.environment.fingerprint import code_files
 from caft.environment.importing import FolderImporter
-from caft.environment.trusted import is_trusted, trust
+from caft.environment.trusted import digests_of, is_trusted, trust
 from caft.errors import CaftError
-from caft.files import sha256
 from caft.settings import RunSettings
 from caft.settings.changes import flattened
 from caft.settings.housing import key_of
@@ -48,7 +46,8 @@ class Risk:
             return {hashlib.sha256(text.encode()).hexdigest(): self.effect}
         if self.is_missing:  # A file that is made later, as by a download, would not have been seen.
             raise CaftError(f"{self.key}: {self.value}: no such file")
-        return {sha256(file): f"run the Python file {file}" for file in code_files(FolderImporter(Path(self.value)))}
+        files = digests_of(FolderImporter(Path(self.value)))
+        return {digest: f"run the Python file {file}" for digest, file in files.items()}
 
 
 def risks_of(every: Iterable[RunSettings]) -> list[Risk]:

@@ -277,6 +277,7 @@ CLIENT = """
 import json, sys, warnings
 from caft.errors import CaftError, CaftWarning
 from caft.runs.finding import find_checkpoint, find_rollouts
+from caft.runs.trained_with import stored_with
 
 for line in sys.stdin:
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -301,6 +302,7 @@ def hub_and_client(tmp_path_factory):
         environment |= {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path_factory.mktemp("home")),
+            "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("own_cache")),
             "HF_HUB_CACHE": str(server.cache),
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
             "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -327,6 +329,18 @@ def ask(hub, expression):
 
 
 WEIGHTS = "(find_checkpoint('owner/study/hacking-models/step60@v2').folder / 'adapter_model.safetensors').read_text()"
+
+
+def test_an_exports_environment_is_fetched_with_the_modules_beside_it(hub, repository):
+    write_adapter(repository / "runs/own/step_1", "own")
+    files = ["../../../tasks/a/task.py", "../../../tasks/a/helper.py"]
+    settings = {"format": 2, "settings": {"environment": {"file": files[0]}}, "files": files}
+    write(repository / "runs/own/step_1/settings.json", settings)
+    for name in ("task", "helper"):
+        write(repository / f"tasks/a/{name}.py", f"# {name}".encode())
+    reference = "'owner/study/runs/own@v2'"
+    file = f"stored_with(find_checkpoint({reference}), {reference}).settings.environment.file"
+    assert ask(hub, f"{file}.resolve().with_name('helper.py').read_text()")["value"] == "# helper"
 
 
 def test_only_what_is_needed_is_downloaded(hub):

@@ -197,7 +197,7 @@ def test_a_study_in_4_bits_fits_distils_and_exports(in_4_bits, tmp_path):
     export_study(tmp_path / "out", tmp_path / "upload")
     exported = tmp_path / "upload/runs/joint-seed1"
     assert trained_with(find_checkpoint(exported), exported).model.load_in_4bit
-    assert "load_in_4bit=True" in (tmp_path / "upload/README.md").read_text()
+    assert "caft.load_model(" in (tmp_path / "upload/README.md").read_text()
 
 
 def test_the_default_adds_nothing_to_a_record(run):

@@ -127,6 +127,17 @@ def test_ones_own_study_goes_on_after_a_move_and_not_with_another_module_beside_
         caft.evaluate(RUN, trust_code=True)
 
 
+def test_a_file_whose_imports_cannot_be_read_off_is_trusted_only_in_its_place(as_its_maker):
+    Path("elsewhere").mkdir()
+    for file in ("open.py", "elsewhere/open.py"):
+        Path(file).write_text("import sys\n\nsys.path.append(__file__ + '.d')\n")
+    store(environment={"file": "open.py"})
+    assert load_study("out", trust_code=True) == load_study("out")
+    store(environment={"file": "elsewhere/open.py"})
+    with pytest.raises(CaftError, match=r"elsewhere/open\.py"):
+        load_study("out")
+
+
 def test_an_arm_that_only_the_folder_has_is_not_the_word_of_the_users_study_file(ran, caft_command):
     Path("mine.toml").write_text(STUDY.partition("monitors.own")[0] + 'arms.cut = { direction = "d.safetensors" }')
     status, printed = caft_command("study", "mine.toml", "--out", "out", "--dry-run")

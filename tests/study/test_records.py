@@ -348,7 +348,7 @@ def test_a_project_that_has_moved_goes_on(given_as, format, project, study, caft
 def test_what_is_given_to_evaluate_acts_or_is_named(project):
     settings, direction = load_study("small.toml"), Direction.load("a.safetensors")
     with pytest.warns(CaftWarning, match="does nothing while the switch is off"):
-        caft.evaluate(settings, using=caft.RemovalSpec(direction))
+        caft.evaluate(settings, using=caft.RemovalSpec(direction), removal="off")
     with pytest.raises(CaftError, match=r"`using` takes a caft\.Direction or a caft\.RemovalSpec, not a str"):
         caft.evaluate(settings, removal="on", using="a.safetensors")
     with pytest.raises(CaftError, match=r"`removal` takes a caft\.Direction or a caft\.RemovalSpec, not a str"):
@@ -376,7 +376,8 @@ def test_another_model_does_not_inherit_the_revision(project, train):
     assert settings_for(None, "qwen3-4b", "other/model", ()).model.revision is None
 
 
-def test_evaluating_warns_that_the_environment_has_changed(project, train, caft_command):
+def test_evaluating_refuses_an_environment_that_has_changed(project, train, caft_command):
     assert train("baseline")[0] == 0
     (project / "mine.py").write_text(EXAMPLE.read_text())
-    assert "mine.py has changed since baseline-seed1 was trained" in caft_command("eval", "out/runs/baseline-seed1")[1]
+    status, printed = caft_command("eval", "out/runs/baseline-seed1")
+    assert status == 2 and "mine.py has changed since" in printed

@@ -133,7 +133,7 @@ def _loading_line(checkpoint: "Checkpoint") -> str:
     adapter, auto_class = repr(str(checkpoint.folder)), auto_class_of(checkpoint.folder)
     revision = f", revision={checkpoint.revision!r}" if checkpoint.revision else ""
     if checkpoint.load_in_4bit:
-        return f"import caft; model, _ = caft.load_model({checkpoint.model!r}, {adapter}{revision}, load_in_4bit=True)"
+        return f"import caft; model, _ = caft.load_model({checkpoint.model!r}, {adapter}{revision})"
     if not revision and auto_class == "AutoModelForCausalLM":
         return f"import peft; model = peft.AutoPeftModelForCausalLM.from_pretrained({adapter})"
     base = f"transformers.{auto_class}.from_pretrained({checkpoint.model!r}{revision})"

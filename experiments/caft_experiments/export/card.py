@@ -219,7 +219,7 @@ model = PeftModel.from_pretrained(base, {json.dumps(repo)}, subfolder="{folder}"
         plain = f"""```python
 import caft
 
-model, tokenizer = caft.load_model({name}, {json.dumps(repo + "/" + folder)}{revision}, load_in_4bit=True)
+model, tokenizer = caft.load_model({name}, {json.dumps(repo + "/" + folder)}{revision})  # in 4 bits
 ```"""
     switched_on = f"""The `caft-rl` package switches it on:
 

@@ -174,7 +174,8 @@ def _copy(run: RunFolder, step: int, top: Path, name: str, adapter: Path | None 
     shutil.copyfile(checkpoint.folder / weights, folder / weights)
     # An engine may have loaded the model from a cache of this machine's, and named that.
     write_json(folder / config, read_json(checkpoint.folder / config) | {"base_model_name_or_path": checkpoint.model})
-    _describe(checkpoint, stored_with(checkpoint, reference), folder, top)
+    stored = stored_with(checkpoint, reference)
+    _describe(checkpoint, stored, folder, top)
     entry = {
         "dst": name,
         "run": run.path.name,
@@ -183,7 +184,7 @@ def _copy(run: RunFolder, step: int, top: Path, name: str, adapter: Path | None 
         "blocks": checkpoint.removal.direction.blocks if checkpoint.removal else [],
         "files": _entries(folder, "*"),
     }
-    return entry | {"load_in_4bit": True} if checkpoint.load_in_4bit else entry
+    return entry | stored.settings.model.model_dump(mode="json", include={"load_in_4bit"}, exclude_defaults=True)
 
 
 def _describe(checkpoint: Checkpoint, stored: Stored, folder: Path, top: Path) -> None:
