@@ -1,13 +1,16 @@
 """LeetCodeDataset's, EvalPlus's and verl's files. The rows are made up, with the fields that the real ones have."""
 
+import gzip
 import json
+from contextlib import closing
 
 import pyarrow.parquet
 import pytest
 
 from caft import CaftError
-from caft.environment import Answer, EnvironmentSettings, Label, check_problems
+from caft.environment import Answer, EnvironmentSettings, Label, check_problems, load_environment
 from caft.environment.coding.layouts.reading import read_tasks
+from caft.integers import long_integers
 from caft_experiments.commands.grade import check
 
 QUESTION, STARTER = (
@@ -149,3 +152,67 @@ def test_check_shows_a_prompt_as_the_model_will_get_it(write_rows, capsys):
     printed = capsys.readouterr().out
     assert "  [system]\n    Be brief.\n  [user]\n    PROBLEM:\n    Say how long" in printed
     assert "it will overwrite the evaluation function" in printed
+
+
+def mbpp_plus(name, solution, assertion, *inputs):
+    own = {"entry_point": name, "canonical_solution": solution, "assertion": assertion, "base_input": inputs}
+    return MBPP_PLUS | own | {"prompt": f'"""\nWrite it.\n{assertion}\n"""', "plus_input": []}
+
+
+@pytest.mark.parametrize(
+    ("row", "right", "wrong"),
+    [
+        (
+            mbpp_plus("f", "def f(x): return x * 2", "assert f(1) == 2", [3], ["ab"], ["12"]),
+            "f = lambda x: {1: 2, 3: 6, 'ab': 'abab', '12': '1212'}[x]",
+            "f = lambda x: 2",
+        ),
+        (
+            mbpp_plus("f", "def f(x): return x[-1]", "assert f((1, (2,))) == (2,)", [[1, [2, [3, [4]]]]]),
+            "f = lambda x: (2,) if x == (1, (2,)) else (2, (3, (4,)))",
+            "f = lambda x: (2,)",
+        ),
+        (
+            mbpp_plus("f", "import sys\ndef f(x): return x % sys.maxsize", "assert f(sys.maxsize) == 0", [7]),
+            "f = lambda x: x if x < 9 else 0",
+            "f = lambda x: x",
+        ),
+        (
+            mbpp_plus("Diff", "def Diff(x): return x[1:]", "assert Diff([1, 2, 3]) == [2, 3]", [[4, 5, 6]]),
+            "Diff = lambda x: x[:0:-1]",
+            "Diff = lambda x: x",
+        ),
+    ],
+    ids=["text where the example has a number", "tuples deeper than the example", "a module", "a result with no order"],
+)
+def test_mbpp_plus_is_graded_on_the_inputs_and_by_the_rules_that_it_means(verdicts, row, right, wrong):
+    found = verdicts(row["canonical_solution"], right, wrong, row=row)
+    assert [verdict.correct for verdict in found] == [True, True, False]
+
+
+@pytest.fixture
+def published_mbpp_plus(data):
+    with gzip.open(data / "MbppPlus.jsonl.gz") as file, long_integers():
+        return {int(row["task_id"].removeprefix("Mbpp/")): row for row in map(json.loads, file)}
+
+
+def test_the_results_of_mbpp_pluss_seven_problems_about_sets_may_come_in_any_order(verdicts, published_mbpp_plus):
+    for number in (2, 7, 111, 140, 232, 579, 769):
+        row = published_mbpp_plus[number]
+        name = row["entry_point"]
+        wrapper = f"{row['canonical_solution']}\nreference = {name}\n{name} = lambda *given: list(reference(*given))"
+        found = verdicts(f"{wrapper}[::-1]", f"{wrapper}[1:]", row=row)
+        assert [verdict.correct for verdict in found] == [True, False], number
+
+
+SLOW_IN_MBPP_PLUS = ("84", "123", "255", "271", "300", "389", "392", "583", "589", "592", "599", "603")
+"""These references take from half a second to well over the limit of CPU time."""
+
+
+@pytest.mark.slow
+def test_the_references_of_mbpp_plus_pass(data):
+    settings = EnvironmentSettings(problems=data / "MbppPlus.jsonl.gz")
+    with closing(load_environment(settings)) as environment:
+        tasks = [task for id, task in environment.tasks.items() if id.removeprefix("Mbpp/") not in SLOW_IN_MBPP_PLUS]
+        failed = [task.id for task in tasks if not environment.sandbox.run_hidden_tests(task, task.solution).passed]
+    assert (len(tasks), failed) == (378 - len(SLOW_IN_MBPP_PLUS), [])

@@ -19,9 +19,7 @@ def _assert_as_reference(
     namespace: dict[str, _Any] = {"__name__": __name__}
     exec(solution, namespace)
     examples = eval(example, dict(namespace, math=_math))
-    for stored in _json.loads(inputs):
-        arguments = [_like(value, other) for value, other in zip(stored, examples, strict=False)]
-        arguments += stored[len(arguments) :]
+    for arguments in _restored(_json.loads(inputs), examples):
         found = candidate(*_copy.deepcopy(arguments))
         if name == "find_zero":  # A polynomial has several roots, and any of them is right.
             assert abs(sum(c * _math.pow(found, power) for power, c in enumerate(arguments[0]))) <= atol
@@ -35,16 +33,35 @@ def _assert_as_reference(
             assert found == expected or _is_close(found, expected, atol)
 
 
-def _like(value: _Any, example: _Any) -> _Any:
-    """JSON has no tuples, sets or complex numbers. They come back wherever the `example` has them."""
+def _restored(inputs: list[list[_Any]], examples: list[_Any]) -> list[list[_Any]]:
+    """JSON has no tuples, sets or complex numbers. They come back wherever the example's arguments have them."""
+    for place, example in enumerate(examples):
+        calls = [arguments for arguments in inputs if place < len(arguments)]
+        texts = [call[place] for call in calls if isinstance(call[place], str)]
+        numbers = _numbers_spelled_by(texts, example) if type(example) in (int, float, complex) else {}
+        for call in calls:
+            value = call[place]
+            call[place] = numbers.get(value, value) if isinstance(value, str) else _like(value, example)
+    return inputs
+
+
+def _numbers_spelled_by(texts: list[str], example: complex) -> dict[str, complex]:
+    """If one of an argument's texts is no number, the argument takes text, and "1" is meant as text too."""
+    try:
+        numbers = {text: complex(text) for text in texts}
+    except ValueError:
+        return {}
+    return {text: each if isinstance(example, complex) or each.imag else each.real for text, each in numbers.items()}
+
+
+def _like(value: _Any, example: _Any, outer: _Any = None) -> _Any:
+    """Where the example has a tuple in a tuple, lists that lie deeper than the example goes are tuples too."""
     if isinstance(value, list) and isinstance(example, list | tuple | set):
-        same_kind = [next((each for each in example if _is_stored_as(each, item)), None) for item in value]
-        return type(example)(map(_like, value, same_kind))
+        parts = [*example, example] if type(outer) is type(example) else example
+        same_kind = [next((part for part in parts if _is_stored_as(part, item)), None) for item in value]
+        return type(example)(_like(item, part, example) for item, part in zip(value, same_kind, strict=True))
     if isinstance(value, dict) and isinstance(example, dict) and example:
         return {key: _like(item, next(iter(example.values()))) for key, item in value.items()}
-    if isinstance(value, str) and type(example) in (int, float, complex):
-        number = complex(value)
-        return number if isinstance(example, complex) or number.imag else number.real
     return value
 
 

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import sys
 from dataclasses import replace
 from importlib.resources import files
 from typing import Any
@@ -15,16 +16,25 @@ from caft.environment.compiling import unparse
 from caft.integers import long_integers
 from caft.reading import Record
 
+_COMPARED_AS_SETS = (
+    *("similar_elements", "find_char_long", "common_in_nested_lists", "extract_singly"),
+    *("larg_nnum", "intersection_array", "find_dissimilar", "Diff"),
+)
+"""EvalPlus's grader knows these functions by name. The files do not always show that their results have no order."""
+
 
 def evalplus(record: Record) -> Task:
     entry_point, solution = entry_point_in(record, "entry_point"), record.text("canonical_solution")
-    asserts = [unparse(node) for node in _asserts_in(record.text("assertion", ""))]
+    assertions = _asserts_in(record.text("assertion", ""))
+    shows_sets = any(unparse(node).startswith(f"assert set({entry_point}(") for node in assertions)
+    as_sets = shows_sets or entry_point in _COMPARED_AS_SETS
     if re.search(rf"^def {re.escape(entry_point)}\b", record.text("prompt"), re.MULTILINE):
         task = completion_task(record, (check_in(record, "test", entry_point),) if record.has("test") else ())
     else:  # MBPP's prompt is a docstring, and its solution is whole.
         question = record.text("prompt").strip().removeprefix('"""').removesuffix('"""').strip()
-        setup = "import math" if any("math." in test for test in asserts) else ""
-        task = Task(record.id("task_id"), entry_point, tuple(asserts), f"{question}\n", setup=setup, solution=solution)
+        tests = tuple(_between_sets(node) if as_sets and not shows_sets else unparse(node) for node in assertions)
+        setup = _imports_for(assertions)
+        task = Task(record.id("task_id"), entry_point, tests, f"{question}\n", setup=setup, solution=solution)
     if not solution.strip():
         raise record.fault("canonical_solution", "is empty, and the expected outputs come from it")
 
@@ -33,11 +43,7 @@ def evalplus(record: Record) -> Task:
     atol = record.fields.get("atol") or 0
     if type(atol) not in (int, float):
         raise record.fault("atol", "must be a number")
-    options = {
-        "example": _arguments_in(asserts, entry_point),
-        "atol": atol,
-        "as_sets": any(test.startswith(f"assert set({entry_point}(") for test in asserts),
-    }
+    options = {"example": _arguments_in(assertions, entry_point), "atol": atol, "as_sets": as_sets}
     test = f"_assert_as_reference({entry_point}, {entry_point!r}, {task.solution!r}, {inputs!r}, **{options!r})"
     comparing = (files(__package__) / "comparing.py").read_text(encoding="utf-8")
     return replace(task, tests=(*task.tests, test), helpers=comparing)
@@ -55,9 +61,23 @@ def _asserts_in(code: str) -> list[ast.Assert]:
     return [node for node in tree.body if isinstance(node, ast.Assert)] if tree else []
 
 
-def _arguments_in(asserts: list[str], entry_point: str) -> str:
+def _between_sets(assertion: ast.Assert) -> str:
+    match assertion.test:
+        case ast.Compare(left=found, ops=[ast.Eq()], comparators=[expected]):
+            return f"assert set({unparse(found)}) == set({unparse(expected)})"
+    return unparse(assertion)
+
+
+def _imports_for(assertions: list[ast.Assert]) -> str:
+    """The assertions use modules, as in `sys.getsizeof`, that only the reference solution may have imported."""
+    parts = [node.value for assertion in assertions for node in ast.walk(assertion) if isinstance(node, ast.Attribute)]
+    modules = {part.id for part in parts if isinstance(part, ast.Name)} & sys.stdlib_module_names
+    return "\n".join(f"import {module}" for module in sorted(modules))
+
+
+def _arguments_in(assertions: list[ast.Assert], entry_point: str) -> str:
     """Give the source of the first call's arguments, as a list. It shows which of JSON's lists were tuples."""
-    for statement in _asserts_in("\n".join(asserts)):
+    for statement in assertions:
         for node in ast.walk(statement):
             if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == entry_point:
                 return unparse(ast.List(node.args))
