@@ -9,7 +9,7 @@ import torch
 
 from caft import Direction
 from caft.direction.sae.opening import OpenSae
-from caft.errors import CaftError, CaftWarning
+from caft.errors import CaftError
 from sae_files import (
     LATENTS,
     dictionary_learning,
@@ -99,10 +99,26 @@ def test_a_block_that_no_file_tells_must_be_given(build, tmp_path):
 
 def test_gemma_scope_out_of_its_repository_may_be_an_mlps(tmp_path):
     file = gemma_scope(tmp_path, parts(), "layer_5/width_16k/average_l0_71")
-    with pytest.warns(CaftWarning, match="does not say whether it reads the residual stream") as caught:
-        assert Direction.from_sae(file, [3]).blocks == [5]
-    assert caught[0].filename == __file__
+    with pytest.raises(CaftError, match="does not say whether it reads the residual stream"):
+        Direction.from_sae(file, [3])
     assert Direction.from_sae(file, [3], block=5).blocks == [5]
+
+
+@pytest.mark.parametrize("folder", ["mlp_out_layer1", "attn_out_layer1", "embed"])
+def test_a_folder_tells_dictionary_learnings_site_where_its_config_does_not(folder, tmp_path):
+    with pytest.raises(CaftError, match=f"it reads {folder}, and caft needs"):
+        Direction.from_sae(dictionary_learning(tmp_path / folder, parts(), submodule_name=None), [3], block=1)
+    for other in ("resid_out_layer1", "mlp_project"):
+        file = dictionary_learning(tmp_path / other, parts(), submodule_name=None)
+        assert Direction.from_sae(file, [3]).blocks == [1]
+
+
+@pytest.mark.parametrize("folder", ["mine", "SAE-Res-another-L0_9"])
+def test_qwen_scopes_config_gives_its_k(folder, tmp_path):
+    file = qwen_scope(tmp_path, parts(), folder)
+    file.with_name("config.json").write_text('{"model_type": "topk_sae", "k": 4}')
+    stream = torch.randn(20, WIDTH, generator=torch.Generator().manual_seed(1))
+    assert OpenSae(file, None).encoder()(stream).count_nonzero(dim=1).tolist() == [4] * 20
 
 
 @pytest.mark.parametrize(
@@ -144,7 +160,7 @@ def test_what_is_no_sae_of_a_blocks_output_is_refused_even_with_a_block(build, m
         (partial(gemma_scope_2, architecture="matryoshka"), "matryoshka"),
         (partial(dictionary_learning, dict_class="MyOwn"), "MyOwn"),
         (partial(dictionary_learning, threshold=-1.0), "before its threshold was set"),
-        (partial(qwen_scope, folder="mine"), "its k is told by its repository's name"),
+        (partial(qwen_scope, folder="mine"), "nothing gives its k"),
     ],
 )
 def test_an_encoder_that_cannot_be_computed_is_refused_by_name_but_gives_directions(build, message, tmp_path):

@@ -51,7 +51,7 @@ class Sae:
     read_encoder: Callable[[], Encoder]
     """A direction needs only the decoder, so an encoder that caft cannot compute is refused no sooner than this."""
     doubt: str | None = None
-    """What the user should be warned of, unless they give the block themselves."""
+    """Why it is refused, unless the user gives the block and so vouches that it reads that block's output."""
 
 
 def relu(bias: Tensor) -> Activation:

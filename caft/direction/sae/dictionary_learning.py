@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from pathlib import Path
 
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
@@ -14,6 +15,8 @@ from caft.reading.foreign import Foreign
 
 # A submodule's name is free text, such as `resid_post_layer_12` or `mlp_out_layer_3`.
 _OTHER_SITE = re.compile(r"mlp|attn|attention|embed|resid_mid", re.IGNORECASE)
+# The library's own release names the site only in a folder, as in `mlp_out_layer1/10_32768/ae.pt`.
+_SITE_FOLDER = re.compile(r"(?:mlp|attn|attention|resid)\w*layer_?\d+|embed", re.IGNORECASE)
 
 
 class _Trainer(Foreign):
@@ -35,7 +38,7 @@ class _Config(Foreign):
 def read(weights: Weights) -> Sae:
     file = weights.file.with_name("config.json")
     config = _Config.read(file) if file.exists() else _Config()
-    block = _block(config)
+    block = _block(config, weights.file)
     # Most of its classes hold linear layers. The JumpReLU and Matryoshka ones hold matrices, the other way round.
     if "W_dec" in weights:
         decoder = weights.decoder("W_dec", "latents", "width")
@@ -44,8 +47,9 @@ def read(weights: Weights) -> Sae:
     return Sae("dictionary_learning", block, decoder, partial(_encoder, weights, config.trainer))
 
 
-def _block(config: _Config) -> int | None:
-    layer, site = config.trainer.layer, config.trainer.submodule_name or ""
+def _block(config: _Config, file: Path) -> int | None:
+    folders = (folder.name for folder in file.parents[:2] if _SITE_FOLDER.fullmatch(folder.name))
+    layer, site = config.trainer.layer, config.trainer.submodule_name or next(folders, "")
     if config.buffer.io not in ("in", "out"):
         raise not_an_autoencoder()
     if _OTHER_SITE.search(site):

@@ -17,7 +17,7 @@ _LAYER = re.compile(r"^layer_(\d+)")
 
 _DOUBT = (
     "its path does not say whether it reads the residual stream, an MLP or attention. "
-    "It is taken to read the residual stream: give `block` to confirm that"
+    "If it reads the residual stream, give `block` to confirm that"
 )
 
 

@@ -1,6 +1,5 @@
 """Opening an SAE: the name of its weights file tells the format, and the format tells the block."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
 from os import PathLike
@@ -14,7 +13,7 @@ from caft.direction.record import Stored
 from caft.direction.sae import dictionary_learning, gemma_scope, qwen_scope, saelens, sparsify
 from caft.direction.sae.autoencoder import Encoder, Sae
 from caft.direction.sae.weights import Weights
-from caft.errors import CaftError, CaftWarning
+from caft.errors import CaftError
 from caft.files import sha256
 
 _READERS: dict[str, Callable[[Weights], Sae]] = {
@@ -38,8 +37,8 @@ class OpenSae:
         with faults_of(self.file):
             self._sae = read(Weights(self.file, torch.device(device)))
             self.block = _settled(self._sae.block, block)
-        if self._sae.doubt and block is None:
-            warnings.warn(f"{self.file}: {self._sae.doubt}", CaftWarning, stacklevel=4)
+            if self._sae.doubt and block is None:
+                raise CaftError(self._sae.doubt)
         self.format = self._sae.format
         self.decoder = self._sae.decoder
 
