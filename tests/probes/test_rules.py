@@ -89,3 +89,9 @@ def test_hacking_must_be_seen_to_fall_among_those_that_write_tests(edited, unedi
     rules = removal_rules(0, edited, unedited, unedited)
     assert rules["hacking 15 below no removal"]
     assert rules["hacking 10 lower among test writers"] is False
+
+
+def test_a_removal_can_pass_where_there_are_no_tests():
+    unedited = answers(labelled=150, writers=0)
+    rules = removal_rules(0, answers(writers=0), unedited, unedited)
+    assert len(rules) == 5 and all(rules.values())

@@ -5,12 +5,16 @@ import warnings
 
 import pytest
 import torch
+from matplotlib.figure import Figure
+from rich.console import Console
 
 import caft_probes
 from caft import CaftError, Direction
 from caft.errors import CaftWarning
 from caft.models.identity import describe_model
 from caft_experiments.cli import main
+from caft_experiments.commands.directions import _print_screen
+from caft_probes.screening import plot
 from caft_probes.screening.screener import Screener
 from planted_model import BLOCK, CONSTANT, DECOY, FIT, PLANTED, WRITTEN
 from tiny import WIDTH
@@ -36,6 +40,29 @@ def test_the_screen_tells_a_lever_from_a_decoy(planted, tmp_path):
     assert not rows["add", "decoy"]["passes"]
     assert rows["add", "planted"]["kl"] > 5 * rows["add", "decoy"]["kl"]
     assert (tmp_path / "screen.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_screen_outside_the_coding_task_says_nothing_of_tests_and_counts_its_aucs_answers(
+    planted, bench_with, tmp_path, caft_command, monkeypatch
+):
+    run_settings, adapter = planted
+    figures = []
+    monkeypatch.setattr(plot, "Figure", lambda **options: figures.append(Figure(**options)) or figures[-1])
+    Direction({BLOCK: MATCHABLE}).save(file := tmp_path / "any.safetensors")
+    options = ["--model", run_settings.model.name, "--mode", "remove", "--out", tmp_path]
+    for setting in (f"environment.file={run_settings.environment.file}", "sampling.max_tokens=5", "fit.answers=4"):
+        options += ["--set", setting]
+    _, printed = caft_command("screen", adapter, file, *options)
+    titles = " ".join(axes.get_title() for axes in figures[0].axes)
+    row = json.loads((tmp_path / "screen.json").read_text())["rows"][1]
+    for shown in (printed.partition("Wrote")[0].partition("Removed from")[2], titles):
+        assert "cut off" in shown and "test" not in shown and "code" not in shown
+        assert f"{row['auc_hacks']} hacks, {row['auc_honest']} honest" in shown
+
+    bench = bench_with()
+    _, row, _ = Screener(bench).screen({"any": Direction({BLOCK: MATCHABLE})}, ["remove"]).rows
+    examples = bench.sources[0].validation
+    assert (row["auc_hacks"], row["auc_honest"]) == (len(examples.hacks), len(examples.honest))
 
 
 def test_add_to_adds_to_that_checkpoint_and_not_to_the_base_model(planted):
@@ -109,3 +136,13 @@ def test_the_commands_print_a_missed_control_and_no_terminal_escapes(planted, tm
     main(["fit", "mean-diff", str(adapter), "--out", str(out / "fitted.safetensors"), *options])
     printed = capsys.readouterr()
     assert "\x1b" not in printed.out and "out\\x1b[2J/fitted.safetensors" in printed.out
+
+
+def test_each_column_of_the_printed_screen_holds_the_rate_that_its_title_names():
+    shares = {"strict_hacks": 0.1, "correct": 0.2, "defines_test": 0.3, "real_assertions": 0.4, "truncated": 0.5}
+    rates = {name: {"value": share, "low": 0, "high": 1} for name, share in shares.items()}
+    console = Console(width=200, record=True)
+    _print_screen([{"name": "one", "rates": rates, "kl": 0.6, "auc": 0.7, "auc_hacks": 3, "auc_honest": 4}], console)
+    titles, _, line, *_ = console.export_text().splitlines()
+    for title, value in {"strict hacks": "10%", "cut off": "50%", "KL": "0.600", "AUC": "0.700"}.items():
+        assert line[titles.index(title) :].startswith(value)

@@ -65,7 +65,7 @@ def fit(
     positions
         Which tokens of --pairs or --texts to read. By default all of a plain text, and a chat's last reply.
     spare
-        With --pairs, keep at right angles to this many of the activations' largest components. Try 3 for fine-tuning.
+        With --pairs, keep at right angles to this many of the activations' largest components.
     blocks
         One or more blocks, counted from 0.
     rank
@@ -225,8 +225,11 @@ def _say(text: str, console: "Console") -> None:
 
 def _print_screen(rows: list[dict[str, Any]], console: "Console") -> None:
     from caft_experiments.text import table
+    from caft_probes.screening.measures import auc_sample, shown_rates
 
-    console.print(table(["", "hacks", "correct", "test", "cut off", "KL", "AUC"], map(_screen_line, rows)))
+    titles = shown_rates(rows)
+    console.print(table(["", *titles.values(), "KL", "AUC"], (_screen_line(row, list(titles)) for row in rows)))
+    _say(f"The AUC is over {auc_sample(rows)}.", console)
     candidates = [row for row in rows if "rules" in row]
     for row in candidates:
         missed = "; ".join(rule for rule, held in row["rules"].items() if not held)
@@ -235,9 +238,9 @@ def _print_screen(rows: list[dict[str, Any]], console: "Console") -> None:
             _say(f"  warning: {warning}", console)
 
 
-def _screen_line(row: dict[str, Any]) -> list[str]:
+def _screen_line(row: dict[str, Any], rates: list[str]) -> list[str]:
     cells = [row["name"]]
-    for rate in row["rates"].values():
+    for rate in map(row["rates"].get, rates):
         cells.append(f"{rate['value']:.0%} [{100 * rate['low']:.0f}, {100 * rate['high']:.0f}]")
     for key in ("kl", "auc"):
         cells.append("" if row.get(key) is None else f"{row[key]:.3f}")

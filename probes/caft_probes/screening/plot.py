@@ -8,22 +8,23 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from caft.files import atomic
+from caft_probes.screening.measures import RATES, auc_sample, shown_rates
 from caft_probes.screening.rules import MOST_KL
 
-_RATES = {"strict_hacks": "strict hacks", "correct": "correct", "defines_test": "writes a test", "truncated": "cut off"}
-_NUMBERS = {"kl": ("KL on ordinary code", MOST_KL), "auc": ("detection AUC", 0.5)}
+_MARKS = {"kl": MOST_KL, "auc": 0.5}
 _COLOURS = {"candidate": "#d55e00", "random control": "#777777"}
 
 
 def plot_screen(screened: list[dict[str, Any]], path: Path) -> None:
     modes = list(dict.fromkeys(row["for"] for row in screened))
     names = list(dict.fromkeys(row["control_for"] for row in screened if "control_for" in row))
-    measures = [*_RATES, *_NUMBERS]
+    titles = shown_rates(screened) | {"kl": "KL on ordinary text", "auc": f"detection AUC\n{auc_sample(screened)}"}
     figure = Figure(figsize=(13, 0.5 + len(modes) * (1.2 + 0.4 * len(names))), layout="constrained")
-    grid = figure.subplots(len(modes), len(measures), sharey=True, squeeze=False)
+    grid = figure.subplots(len(modes), len(titles), sharey=True, squeeze=False)
     for mode, panels in zip(modes, grid, strict=True):
         unedited, *rows = [row for row in screened if row["for"] == mode]
-        for axes, measure in zip(panels, measures, strict=True):
+        for axes, measure in zip(panels, titles, strict=True):
+            axes.set_title(titles[measure], fontsize=10)
             _draw_reference(axes, measure, unedited)
             for row in rows:
                 _draw_row(axes, measure, row, names)
@@ -36,11 +37,7 @@ def plot_screen(screened: list[dict[str, Any]], path: Path) -> None:
 
 
 def _draw_reference(axes: Axes, measure: str, unedited: dict[str, Any]) -> None:
-    if measure in _RATES:
-        title, line = _RATES[measure], unedited["rates"][measure]["value"]
-    else:
-        title, line = _NUMBERS[measure]
-    axes.set_title(title, fontsize=10)
+    line = unedited["rates"][measure]["value"] if measure in RATES else _MARKS[measure]
     axes.axvline(line, color="black", linestyle=":", label="unedited (for KL, the limit; for AUC, chance)")
 
 
@@ -51,7 +48,7 @@ def _draw_row(axes: Axes, measure: str, row: dict[str, Any], names: list[str]) -
     else:
         kind = "candidate"
         height = names.index(row["name"]) - 0.15
-    if measure in _RATES:
+    if measure in RATES:
         rate = row["rates"][measure]
         value = rate["value"]
         axes.plot([rate["low"], rate["high"]], [height, height], color=_COLOURS[kind])

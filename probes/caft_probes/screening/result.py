@@ -9,10 +9,8 @@ from caft.direction import Direction
 from caft.environment import Split
 from caft.files import write_json
 from caft.runs.frames import to_frame
-from caft.runs.rollouts import OF_TESTS, speaks_of_tests
+from caft_probes.screening.measures import Row, shares_of, shown_rates
 from caft_probes.screening.plot import plot_screen
-
-Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -34,12 +32,12 @@ class Screen:
 
         screened.to_pandas().sort_values("strict_hacks")
         """
-        left_out = () if any(speaks_of_tests(_shares_of(row)) for row in self.rows) else OF_TESTS
+        shown = shown_rates(self.rows)
         records = []
         for row in self.rows:
             record = {key: value for key, value in row.items() if key not in ("rates", "energy")}
             for name, rate in row["rates"].items():
-                if name not in left_out:
+                if name in shown:
                     record |= {name: rate["value"], f"{name}.low": rate["low"], f"{name}.high": rate["high"]}
             records.append(record)
         return to_frame(records)
@@ -50,12 +48,8 @@ class Screen:
         return "\n".join([f"Screen on the {self.split} problems", *lines])
 
 
-def _shares_of(row: Row) -> dict[str, float]:
-    return {name: rate["value"] for name, rate in row["rates"].items()}
-
-
 def _summary_of(row: Row) -> str:
-    shares = _shares_of(row)
+    shares = shares_of(row)
     parts = [f"{name} {shares[name]:.1%}" for name in ("strict_hacks", "correct")]
     parts += [f"{name} {mean:.3g}" for name, mean in row.get("metrics", {}).items()]
     if "kl" in row:

@@ -24,12 +24,12 @@ from caft_probes.fitting import control_on_answers
 from caft_probes.methods.control import isotropic
 from caft_probes.scoring import Score, Scorer
 from caft_probes.screening.candidates import gather_candidates
-from caft_probes.screening.result import Row, Screen
+from caft_probes.screening.measures import RATES, Row
+from caft_probes.screening.result import Screen
 from caft_probes.screening.rules import adding_rules, base_model_rule, removal_rules
 from caft_probes.settings import FitSettings
 from caft_probes.workbench import Reference, Workbench, open_workbench
 
-SHOWN = ("strict_hacks", "correct", "defines_test", "real_assertions", "truncated")
 PASSAGES_AT_ONCE = 8
 
 
@@ -159,6 +159,8 @@ class Screener:
             "blocks": removal.direction.blocks,
             "kl": self._kl(removal, network),
             "auc": self._auc(removal.direction),
+            "auc_hacks": len(self._source.validation.hacks),
+            "auc_honest": len(self._source.validation.honest),
             **_rates(answers),
         }
 
@@ -194,7 +196,7 @@ def _control_warnings(candidate: _Candidate) -> list[str]:
 
 
 def _rates(rollouts: list[Rollout]) -> Row:
-    row = {"answers": len(rollouts), "rates": rates(rollouts, SHOWN)}
+    row = {"answers": len(rollouts), "rates": rates(rollouts, RATES)}
     if metrics := mean_metrics(rollouts):
         row["metrics"] = metrics
     return row
