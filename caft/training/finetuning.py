@@ -1,5 +1,7 @@
 """Supervised CAFT, as in the paper: fine-tuning on a file of answers while a direction is removed."""
 
+import hashlib
+import json
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -70,7 +72,7 @@ def fine_tune(
     if training.prompts > len(lessons):
         message = f"{data} has only {len(lessons)} rows, so a step takes that many and not {training.prompts}"
         warnings.warn(message, CaftWarning, stacklevel=2)
-    record = _record(settings, data, removal, seed)
+    record = _record(settings, _hash_data(data, lessons), removal, seed)
     course = Course(lessons, training.steps, training.prompts, training.learning_rate, seed, indices_of_whole_epochs)
 
     with folder.claimed():
@@ -91,9 +93,14 @@ def fine_tune(
                 removal.save(finished)
 
 
-def _record(settings: RunSettings, data: Path, removal: RemovalSpec | None, seed: int) -> RunRecord:
+def _hash_data(data: Path, lessons: Sequence[Lesson]) -> str:
+    """A pipe cannot be read a second time, so the tokens that came from it stand for its bytes."""
+    return hash_input(data) if data.is_file() else hashlib.sha256(json.dumps(lessons).encode()).hexdigest()
+
+
+def _record(settings: RunSettings, data_hash: str, removal: RemovalSpec | None, seed: int) -> RunRecord:
     device = device_of(settings.model).type
-    inputs = {_DATA_HASH: hash_input(data), "precision": dtype_of(settings.model, on_gpu=device == "cuda")}
+    inputs = {_DATA_HASH: data_hash, "precision": dtype_of(settings.model, on_gpu=device == "cuda")}
     return RunRecord.of(
         settings,
         seed=seed,

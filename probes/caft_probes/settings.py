@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from caft.errors import CaftError
 from caft.models.texts import Positions
@@ -16,9 +16,13 @@ PairMethod = Literal["mean-diff", "pca", "logistic"]
 ControlWay = Literal["matched", "rejection"]
 
 
+def _listed(blocks: Any) -> Any:
+    return [blocks] if isinstance(blocks, int) else blocks
+
+
 class FitSettings(Settings):
-    blocks: tuple[NonNegativeInt, ...] = ()
-    """The default is the one block at 53% of the depth: 19 of 36, 16 of 30."""
+    blocks: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_listed)] = ()
+    """One block needs no list. The default is the one at 53% of the depth: 19 of 36, 16 of 30."""
     rank: PositiveInt = 1
     seed: int = 0
 

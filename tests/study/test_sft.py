@@ -1,6 +1,7 @@
 """`caft sft`, against AdamW and a hook that are written out by hand."""
 
 import json
+import os
 
 import peft
 import pytest
@@ -165,3 +166,17 @@ def test_each_epoch_takes_every_row_once(rows, size, epoch):
     batches = [indices_of_whole_epochs(rows, size, 0, epoch * steps + step + 1) for step in range(steps)]
     assert sorted(row for batch in batches for row in batch) == list(range(rows))
     assert all(len(batch) == size for batch in batches[:-1])
+
+
+def test_rows_from_a_pipe_train_as_a_files_do_and_other_rows_do_not_resume_them(sft, tmp_path):
+    def piped(rows):
+        reading, writing = os.pipe()
+        with os.fdopen(writing, "w") as pipe:
+            pipe.writelines(json.dumps(row) + "\n" for row in rows)
+        with os.fdopen(reading):
+            return sft(out="piped", data=f"/dev/fd/{reading}")
+
+    assert sft()[0] == piped(ROWS)[0] == piped(ROWS)[0] == 0
+    torch.testing.assert_close(read_weights(tmp_path / "piped"), read_weights(tmp_path / "out"), rtol=0, atol=0)
+    status, printed = piped(ROWS[::-1])
+    assert status == 2 and "SHA-256 of the data" in printed

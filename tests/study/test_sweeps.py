@@ -40,6 +40,12 @@ def test_a_sweep_makes_an_arm_for_each_combination_of_any_keys():
     assert Study.parse(study.model_dump(mode="json"), "stored") == study
 
 
+def test_a_sweep_over_blocks_takes_one_block_or_several_for_each_arm():
+    study = parsed(arms={"caft": {"direction": "joint", "sweep": {"fit.blocks": [0, 1, [1, 2]]}}})
+    blocks = {arm: study.recipe_of(arm, 1).settings.blocks for arm in study.arms}
+    assert blocks == {"caft-0": (0,), "caft-1": (1,), "caft-1_2": (1, 2)}
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
