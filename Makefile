@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow lint test-engines test-gpu bench
+.PHONY: demo test test-slow test-real lint test-engines test-gpu bench
 
 demo: .venv/installed  ## the demo study, into out/demo
 	$(BIN)/caft study demo
@@ -13,6 +13,10 @@ test: lint  ## lint, types and tests; downloads no model
 test-slow: .venv/installed  ## whole studies, TRL, sae-lens, bitsandbytes, the notebook and Chromium; downloads no model
 	$(INSTALL) --editable '.[dev-slow]'
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m slow
+
+test-real: .venv/installed  ## steering on SmolLM2-135M-Instruct, which it downloads
+	$(BIN)/python -c "import caft; caft.load_model('HuggingFaceTB/SmolLM2-135M-Instruct')"
+	$(BIN)/pytest --quiet tests/real
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -3,7 +3,7 @@
 Training often follows in the same process, so nothing here imports nnsight, which wraps `Tensor.backward` for good.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -28,9 +28,15 @@ class _AllRead(Exception):
 
 @torch.no_grad()
 def read_streams(
-    model: nn.Module, texts: Sequence[Encoded], blocks: Sequence[int], *, mean: bool = False
+    model: nn.Module,
+    texts: Sequence[Encoded],
+    blocks: Sequence[int],
+    keep: Callable[[int, Tensor], Tensor] = lambda _block, states: states,
 ) -> dict[int, list[Tensor]]:
-    """Give each block's output for each text, as [positions, width] in float32 on the CPU, or as its mean [width]."""
+    """Give each block's output for each text, as [positions, width] in float32 on the CPU.
+
+    `keep` takes a block and one text's states there, and gives what is to be kept of them.
+    """
     check_runs_plainly(model, advice="read the stream as the model writes it")
     found: dict[tuple[int, Encoded], Tensor] = {}
     distinct = list(dict.fromkeys(texts))
@@ -39,8 +45,7 @@ def read_streams(
             report("reading texts", len(found) // len(blocks), len(distinct))
             for block, streams in _run(model, batch, blocks).items():
                 for text, stream in zip(batch, streams, strict=True):
-                    states = _states_of(text, stream, block)
-                    found[block, text] = states.mean(0) if mean else states
+                    found[block, text] = keep(block, _states_of(text, stream, block))
     return {block: [found[block, text] for text in texts] for block in blocks}
 
 

@@ -20,7 +20,8 @@ from caft.seeds import derive_seed
 from caft_probes.methods.control import check_room_for_control, control_on_rows
 from caft_probes.provenance import loaded_model_record, raise_warnings
 from caft_probes.settings import ControlSettings
-from caft_probes.sparing import spared_components, texts_to_spare_by
+from caft_probes.sinks import ONLY_SINKS, Sinks
+from caft_probes.sparing import spared_vectors
 
 POSITIONS_TO_FIT = 32_768
 POSITIONS_TO_VALIDATE = 8_192
@@ -42,7 +43,8 @@ def random_control(
 
     Its mean |q·h| and mean (q·h)² match the direction's over the `positions`: by default `all` of a string, and the
     `response` of a chat. Give the scope that you will remove it with. `template` holds options for the chat template.
-    If the direction was fitted with `spare`, the control spares as many components of `texts`.
+    Attention sinks are left out of both means, and the control is at right angles to them. If the direction was fitted
+    with `spare`, the control spares as many components of `texts`.
     """
     settings = ControlSettings.parse({"seed": seed, "positions": positions, "template": template}, "random_control")
     if not isinstance(direction, Direction):
@@ -70,7 +72,6 @@ class ControlFit:
 
         encoder = TextEncoder(tokenizer, config, settings.template)
         encoded = [encoder.encode(text, positions) for text in texts]
-        # Whole texts are drawn, and not positions, so that first tokens and their huge activations keep their share.
         random.Random(derive_seed(settings.seed, "control texts")).shuffle(encoded)
         remaining = iter(encoded)
         self._texts = {"fit": _take(remaining, POSITIONS_TO_FIT)}
@@ -80,13 +81,18 @@ class ControlFit:
     @torch.inference_mode(False)  # Matching takes gradients, also in a notebook that has switched them off.
     def run(self, model: nn.Module) -> Direction:
         settings = self._settings
-        rows = {part: read_streams(model, texts, self._target.blocks) for part, texts in self._texts.items()}
-        spared = spared_components(model, texts_to_spare_by(self._texts["fit"]), self._target.blocks, self._spare)
+        blocks = self._target.blocks
+        sinks = Sinks(model, blocks)
+        rows = {part: read_streams(model, texts, blocks, sinks.ordinary) for part, texts in self._texts.items()}
+        rows = {part: read for part, read in rows.items() if all(any(map(len, read[block])) for block in blocks)}
+        if "fit" not in rows:
+            raise CaftError(f"in these texts {ONLY_SINKS}. Give longer texts")
+        spared = spared_vectors(model, sinks, [self._texts["fit"]], blocks, self._spare)
         control = control_on_rows(self._target, rows, settings.seed, settings.control, spared)
         control.provenance = {
             "method": "random",
             **loaded_model_record(model, settings.template),
-            "texts": {part: len(texts) for part, texts in self._texts.items()},
+            "texts": {part: len(self._texts[part]) for part in rows},
             "settings": settings.model_dump(mode="json", include={"positions", "control"}) | {"spare": self._spare},
             "seed": settings.seed,
             "target": RemovalSpec(self._target).describe()["sha256"],

@@ -15,14 +15,11 @@ from caft.removal.anatomy import text_config
 from caft_probes.contrasts import mean_then_components, paired_components, probes_between
 from caft_probes.provenance import loaded_model_record, raise_warnings
 from caft_probes.settings import PairMethod, PairSettings, blocks_to_fit
-from caft_probes.sparing import spared_components, texts_to_spare_by
+from caft_probes.sinks import ONLY_SINKS, Sinks
+from caft_probes.sparing import spared_vectors, without
 
 _ROUNDING = 1e-5
 """A difference that is less than this share of the pairs' own differences is taken for none."""
-_HUGE = 10
-"""A first token's activation is huge if it is this many times as long as its text's median."""
-_MOSTLY = 0.5**0.5
-"""At this cosine, half of a direction's squared length lies along the other vector."""
 
 
 def from_pairs(
@@ -42,11 +39,10 @@ def from_pairs(
         direction = caft_probes.from_pairs(model, tokenizer, [("I love it.", "I hate it.")], blocks=[12])
 
     A text is a string or a list of messages, and counts as the mean of a block's output over its `positions`: by
-    default `all` of a string, and the last `reply` of a chat. A first token has a huge activation in real models, so
-    strings that begin differently or differ in length are better read `after-first`, or at the `last` token.
+    default `all` of a string, and the last `reply` of a chat. Attention sinks, such as a text's first token, have
+    huge activations. They are left out of every mean, and the direction is at right angles to them.
 
-    With `spare=3` the direction is at right angles to the three largest components of all the texts' activations.
-    Removing it then leaves alone what every token has, which matters for a model that is later used with no hook.
+    With `spare=3` it is also at right angles to the three largest components that the other tokens share.
 
     The `method` is `mean-diff`, `pca` or `logistic`. The default block is at 53% of the depth. `template` holds
     options for the chat template.
@@ -75,23 +71,24 @@ class PairsFit:
         encoder = TextEncoder(tokenizer, config, settings.template)
         self._firsts = [encoder.encode(first, positions) for first, _ in pairs]
         self._seconds = [encoder.encode(second, positions) for _, second in pairs]
+        self._places = [text.where for side in zip(*pairs, strict=True) for text in side]
         self._notes = self._note_equal_pairs([second.where for _, second in pairs])
-        self._whole_texts = texts_to_spare_by(self._firsts, self._seconds)
-        most = min(config.hidden_size - settings.rank, sum(text.positions for text in self._whole_texts)) - 1
+        tokens = sum(len(text.tokens) for text in self._firsts + self._seconds)
+        most = min(config.hidden_size - settings.rank, tokens) - 1
         if settings.spare > max(most, 0):
             raise CaftError(f"spare is {settings.spare}, and for these texts and this model can be at most {most}")
 
     def run(self, model: nn.Module) -> Direction:
         settings = self._settings
-        count = len(self._firsts)
+        sinks = Sinks(model, settings.blocks)
+        means = read_streams(model, self._firsts + self._seconds, settings.blocks, sinks.ordinary_mean)
+        kept, notes = self._pairs_with_means(means)
+        spared = spared_vectors(model, sinks, [self._firsts, self._seconds], settings.blocks, settings.spare)
         vectors = {}
         agreement = []
-        spared = spared_components(model, self._whole_texts, settings.blocks, settings.spare)
-        for block, means in read_streams(model, self._firsts + self._seconds, settings.blocks, mean=True).items():
-            rows = torch.stack(means).double()
-            if spared:
-                rows = rows - rows @ spared[block] @ spared[block].T
-            firsts, seconds = rows.split(count)
+        for block, by_text in means.items():
+            rows = torch.cat([by_text[start + pair] for start in (0, len(self._firsts)) for pair in kept])
+            firsts, seconds = without(rows.double(), spared[block]).chunk(2)
             vectors[block] = self._vectors(firsts, seconds, block)
             agreeing = (firsts - seconds) @ vectors[block][:, 0] > 0
             agreement.append({"block": block, "pairs": int(agreeing.sum())})
@@ -99,10 +96,10 @@ class PairsFit:
         direction.provenance = {
             "method": settings.method,
             **loaded_model_record(model, settings.template),
-            "pairs": count,
+            "pairs": len(kept),
             "settings": settings.model_dump(mode="json", include={"blocks", "rank", "positions", "spare"}),
             "agreement": agreement,
-            "warnings": self._notes + self._note_first_token(model, direction),
+            "warnings": self._notes + notes,
         }
         raise_warnings(direction, settings.method)
         return direction
@@ -120,21 +117,17 @@ class PairsFit:
             return probes_between(firsts, seconds, rank)
         return mean_then_components(gaps, rank)
 
-    def _note_first_token(self, model: nn.Module, direction: Direction) -> list[str]:
-        """The first token's share of a mean depends on the text's length, and so may be most of a pair's difference."""
-        if self._settings.positions != "all":
-            return []
-        longest = max(self._firsts + self._seconds, key=lambda text: text.positions)
-        notes = []
-        for block, (states,) in read_streams(model, [longest], direction.blocks).items():
-            lengths = states.norm(dim=1)
-            cosine = (states[0] @ direction[block]).norm() / lengths[0]
-            if lengths[0] > _HUGE * lengths.median() and cosine > _MOSTLY:
-                notes.append(
-                    f"at block {block} the direction is mostly the huge activation of a text's first token "
-                    f"(cosine {cosine:.3f}), and says little of the pairs: choose the positions 'after-first' or 'last'"
-                )
-        return notes
+    def _pairs_with_means(self, means: dict[int, list[Tensor]]) -> tuple[list[int], list[str]]:
+        """Give the pairs in which each text has more than sinks to read, at every block, and a note on the others."""
+        count = len(self._firsts)
+        empty = sorted({text for by_text in means.values() for text, mean in enumerate(by_text) if not len(mean)})
+        kept = sorted({*range(count)} - {text % count for text in empty})
+        if not empty:
+            return kept, []
+        fault = f"{self._places[empty[0]]}: {ONLY_SINKS}"
+        if not kept:
+            raise CaftError(f"{fault}, and every pair has such a text. Put a word before each")
+        return kept, [f"{fault}. Such pairs, {count - len(kept)} of {count}, are left out: put a word before each text"]
 
     def _note_equal_pairs(self, places: list[str]) -> list[str]:
         pairs = zip(places, self._firsts, self._seconds, strict=True)

@@ -99,7 +99,7 @@ def test_bad_input_is_refused_by_its_cause(model, tokenizer, target, texts, mess
 
 
 def test_a_control_spares_what_its_target_does(model, tokenizer):
-    target = from_pairs(model, tokenizer, [TEXTS[:2], TEXTS[2:]], [1], spare=3)
+    target = from_pairs(model, tokenizer, [(text, f"{text[:-1]}?") for text in TEXTS], [1], spare=3)
     control = random_control(model, tokenizer, target, TEXTS)
     states = torch.cat([outputs_of(model, tokenizer.encode(text))[1] for text in TEXTS]).double()
     largest = torch.linalg.eigh(states.T @ states).eigenvectors[:, -3:]

@@ -12,7 +12,7 @@ from caft.models.adapters import CONFIG, WEIGHTS, add_adapter, save_adapter
 from caft.models.loading import load_model
 from caft.runs.published.manifests import Entry
 from caft_probes.latents.ranking import rank_latents
-from sae_files import LATENTS, K, old_saelens, parts, sparsify
+from sae_files import LATENTS, K, dictionary_learning, old_saelens, parts, sparsify
 from tiny import blocks_by_name, byte_tokenizer, save_tiny, shake_adapter, tiny_model
 
 pytestmark = pytest.mark.slow
@@ -69,10 +69,11 @@ def by_hand(base, tuned, encode=top_k_latents, scale=lambda h: 1):
                 step = 1e-3 * amounts[:, latent, None] * vector
                 slope = (run(base, ids, start, step)[1] - run(base, ids, start, -step)[1]) / 2e-3
                 attribution[latent] += slope / len(RENDERED)
+    lengths = parts()["decoder"].double().norm(dim=1)
     return {
         "attribution": attribution,
-        "rise": sum(rises) / len(rises),
-        "difference": sum(differences) / len(differences),
+        "rise": lengths * sum(rises) / len(rises),
+        "difference": lengths * sum(differences) / len(differences),
     }
 
 
@@ -92,6 +93,16 @@ def test_each_ranking_is_the_papers(architecture, sae):
     for name, scores in expected.items():
         positive = [latent for latent in range(LATENTS) if scores[latent] > 0]
         assert ranking.top[name] == sorted(positive, key=lambda latent: -scores[latent])[:25]
+
+
+def test_no_score_depends_on_how_a_latents_scale_is_shared_between_encoder_and_decoder(tmp_path):
+    p, gains = parts(), torch.logspace(-1, 1, LATENTS)
+    moved = {"encoder": p["encoder"] * gains[:, None], "b_enc": p["b_enc"] * gains}
+    scores = []
+    for name, weights in {"plain": p, "rescaled": p | moved | {"decoder": p["decoder"] / gains[:, None]}}.items():
+        sae = dictionary_learning(tmp_path / name, weights, "AutoEncoder")
+        scores.append(rank_latents(sae, tuned_model(), TEXTS, tokenizer=byte_tokenizer()).scores)
+    torch.testing.assert_close(*scores)
 
 
 def test_attribution_undoes_an_saes_normalisation(tmp_path):

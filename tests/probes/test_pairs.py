@@ -233,17 +233,6 @@ def test_the_record_is_saved_and_tells_the_model_from_another(tmp_path):
         warn_if_other_model(direction, ModelSettings(name=str(save_tiny(tmp_path / "other", "llama"))))
 
 
-def test_a_direction_that_is_mostly_a_huge_first_token_is_warned_of(tokenizer):
-    model = tiny_model("gpt2")
-    with warnings.catch_warnings(action="error"):
-        from_pairs(model, tokenizer, [("a", "b")], [1])
-        model.transformer.wpe.weight[0] *= 1000
-        from_pairs(model, tokenizer, PAIRS, [1], positions="after-first")
-        from_pairs(model, tokenizer, [("so good", "so poor")], [1])
-    with pytest.warns(CaftWarning, match="at block 1 the direction is mostly the huge activation"):
-        assert_is(from_pairs(model, tokenizer, PAIRS, [1]), 1, mean_difference(model, tokenizer, PAIRS, 1))
-
-
 def test_a_pair_of_equal_texts_counts_as_no_difference_with_a_warning(model, tokenizer):
     pairs = [*PAIRS, ("same", "same")]
     with pytest.warns(CaftWarning, match=r"pairs\[4\]\[1\]: it has the same tokens.* 1 of 5"):
@@ -298,8 +287,11 @@ def test_what_the_model_or_its_template_cannot_take_is_refused(model):
 
 
 @pytest.mark.parametrize("method", ["mean-diff", "pca", "logistic"])
-def test_what_is_spared_is_the_largest_components_of_every_token(method, model, tokenizer):
-    states = torch.cat([outputs_of(model, tokenizer.encode(text))[1] for pair in PAIRS for text in pair]).double()
+def test_what_is_spared_is_the_largest_components_of_every_token_but_for_the_contrast(method, model, tokenizer):
+    sides = [[outputs_of(model, tokenizer.encode(text))[1] for text in side] for side in zip(*PAIRS, strict=True)]
+    read = [torch.cat([states[1:] for states in side]) for side in sides]
+    centred = [rows - rows.mean(0) + torch.cat(read).mean(0) for rows in read]
+    states = torch.cat([*centred, *(states[:1] for side in sides for states in side)])
     largest = torch.linalg.eigh(states.T @ states).eigenvectors[:, -3:]
     direction = from_pairs(model, tokenizer, PAIRS, [1], method=method, positions="after-first", spare=3)
     assert (largest.T @ direction[1].double()).norm() < 1e-5

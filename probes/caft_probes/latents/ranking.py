@@ -3,10 +3,11 @@
 With h and h' the stream before and after fine-tuning, z the encoder, d a latent's decoder vector and L a text's loss:
 
     attribution   z(h) (d · dL/dh), summed over a text's tokens, and averaged over texts
-    rise          z(h') - z(h), averaged over the replies' tokens
-    difference    z(h' - h), averaged over the replies' tokens
+    rise          |d| (z(h') - z(h)), averaged over the replies' tokens
+    difference    |d| z(h' - h), averaged over the replies' tokens
 
-No text's first token counts, whether or not it is a BOS token: its stream is far larger than any that an SAE learns.
+Some trainers leave |d| free, and z alone then has an arbitrary scale. No first token counts, and no other attention
+sink of either model: a sink's stream is far larger than any that an SAE learns.
 """
 
 from collections.abc import Iterable, Mapping
@@ -24,6 +25,7 @@ from caft.removal.anatomy import text_config
 from caft_probes.latents.peaks import Peaks
 from caft_probes.latents.result import LatentRanking
 from caft_probes.latents.tuning import Tuning, open_tuning
+from caft_probes.sinks import ONLY_SINKS, Sinks
 
 
 def rank_latents(
@@ -93,25 +95,34 @@ def _score(
     encode = sae.encoder()
     attribution, rise, difference = sae.decoder.new_zeros(3, len(sae.decoder))
     peaks = Peaks(top_texts, len(sae.decoder))
+    sinks = Sinks(tuning.tuned, [sae.block])
     has_changed = False
+    tokens = 0
     for index, text in enumerate(texts):
         report("ranking latents", index, len(texts))
         after = tuning.after(text, sae.block).to(sae.decoder.device)
         before, gradient = (tensor.to(sae.decoder.device) for tensor in tuning.before(text, sae.block))
         has_changed = has_changed or not after.equal(before)
 
+        counts = sinks.is_ordinary(sae.block, before) & sinks.is_ordinary(sae.block, after)
+        counts[0] = False
+        reply = counts.clone()
+        reply[: text.first] = False
+        tokens += int(reply.sum())
+
         latents_before, latents_after = encode(before), encode(after)
         effects = latents_before * ((gradient * encode.scale(before)) @ sae.decoder.T)
-        reply = slice(text.first, None)
-        attribution += effects[1:].sum(dim=0)
+        attribution += effects[counts].sum(dim=0)
         rise += (latents_after[reply] - latents_before[reply]).sum(dim=0)
         difference += encode(after[reply] - before[reply]).sum(dim=0)
 
-        heights, positions = torch.maximum(latents_before, latents_after)[1:].max(dim=0)
-        peaks.add(index, heights.cpu(), positions.cpu() + 1)
+        heights, positions = torch.maximum(latents_before, latents_after).where(counts[:, None], 0).max(dim=0)
+        peaks.add(index, heights.cpu(), positions.cpu())
 
-    tokens = sum(text.positions for text in texts)
-    scores = {"attribution": attribution / len(texts), "rise": rise / tokens, "difference": difference / tokens}
+    if not tokens:
+        raise CaftError(f"in these texts {ONLY_SINKS}. Give longer texts")
+    weights = sae.decoder.norm(dim=1) / tokens
+    scores = {"attribution": attribution / len(texts), "rise": rise * weights, "difference": difference * weights}
     if not all(values.isfinite().all() for values in scores.values()):
         raise CaftError("some scores are NaN or infinite: the SAE or the model holds such values, or float16 overflows")
     if not has_changed:
