@@ -100,12 +100,22 @@ def test_a_source_that_does_not_hack_stops_the_study_with_advice(source, advice,
     assert not (tmp_path / "runs/joint-seed1").exists()
 
 
-def test_a_folder_that_is_no_study_keeps_its_own_files(study_file, tmp_path, caft_command):
-    (tmp_path / "counts.csv").write_text("mine")
+@pytest.mark.parametrize("name", ["counts.csv", "tables/mine.tex", "start/notes.txt", "runs/baseline-seed1/run.json"])
+def test_a_folder_that_is_no_study_keeps_its_own_files(study_file, tmp_path, caft_command, name):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("mine")
     for flags in (["--dry-run"], []):
         status, printed = caft_command("study", study_file, "--out", tmp_path, *flags)
-        assert status == 2 and "its counts.csv would be overwritten" in printed
-    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("counts.csv", "mine")]
+        assert status == 2 and f"{name} is in the way" in printed
+    assert [(path, path.read_text()) for path in tmp_path.rglob("*") if path.is_file()] == [(tmp_path / name, "mine")]
+
+
+def test_an_edited_report_is_refused_before_any_training(study_file, copy, caft_command):
+    (copy / "summary.json").write_text("mine")
+    for command in (["study", study_file, "--out", copy, "--set=seeds=[1, 2]"], ["diagnose", copy]):
+        status, printed = caft_command(*command)
+        assert status == 2 and "summary.json is in the way" in printed
+    assert not (copy / "runs/baseline-seed2").exists() and not (copy / "diagnostics").exists()
 
 
 @pytest.mark.parametrize("name", ["../x", "/x", ""])

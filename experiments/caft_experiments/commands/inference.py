@@ -70,9 +70,13 @@ def evaluate(
     import caft
     from caft.evaluation.intervals import rates
     from caft.files import write_json
+    from caft.outputs import Output
     from caft.runs.rollouts import COUNTED, write_rollouts
     from caft_experiments.text import printable, table
 
+    output = Output(out, "eval", ["off.jsonl", "on.jsonl", "rates.json"]) if out else None
+    if output:
+        output.check()
     settings = settings_for(checkpoint, study, model, with_flags(overrides, unconfined), trust_code=trust_code)
     using = removal_for(settings, checkpoint, direction, strength, scope, add)
     results = caft.evaluate(
@@ -87,9 +91,7 @@ def evaluate(
     rows = _rows(list(results.values()), is_coding=settings.environment.file is None)
     print(printable(f"The {split or settings.evaluation.split} problems of {_task_of(settings.environment)}:"))
     Console().print(table(["", *(f"{'adding' if add else 'removal'} {switch}" for switch in results)], rows))
-    if out:
-        for switch, result in results.items():
-            write_rollouts(out / f"{switch}.jsonl", result.rollouts)
+    if output:
         scores = {
             switch: {
                 "counts": result.counts,
@@ -99,7 +101,10 @@ def evaluate(
             }
             for switch, result in results.items()
         }
-        write_json(out / "rates.json", scores)
+        with output.writing() as new:
+            for switch, result in results.items():
+                write_rollouts(new / f"{switch}.jsonl", result.rollouts)
+            write_json(new / "rates.json", scores)
 
 
 def _as_settled(settings: "RunSettings") -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from caft.environment.fingerprint import PROBLEMS_LABEL
 from caft.errors import CaftError
-from caft.runs.folder import is_run
+from caft.outputs import check_unused
 from caft.runs.inputs import MODIFY_DIRECTION, read_references
 from caft.runs.trust import remember_own, require_trust
 from caft.schema import differences
@@ -16,7 +16,10 @@ from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.recipes import Control, Given, Recipe, needs_source
 from caft_experiments.study.settings import Study, risks_in
 
-_REPORT_FILES = ("counts.csv", "summary.json", "report.html", "figures")
+_NAMES = (
+    *("counts.csv", "summary.json", "report.html", "figures", "tables", "answers"),
+    *("start", "sources", "directions", "runs", "tuning", "diagnostics", "logs/*-seed*.log"),
+)
 
 
 class OtherSettings(CaftError):
@@ -31,15 +34,14 @@ class OtherSettings(CaftError):
 
 
 def check_destination(folder: StudyFolder) -> None:
-    """Refuse a folder in which the study's report would overwrite someone's own files."""
-    if folder.path.exists() and not folder.path.is_dir():
-        raise CaftError(f"{folder.path} is a file, and a study needs a folder")
-    if folder.record_file.exists() or folder.tuning_file.exists() or any(is_run(run.path) for run in folder.all_runs()):
-        return
-    if in_the_way := [name for name in _REPORT_FILES if (folder.path / name).exists()]:
-        raise CaftError(
-            f"{folder.path} is not a study's folder, and its {in_the_way[0]} would be overwritten: give another --out"
-        )
+    """Refuse a folder that is no study's, and where the names that a study writes to are taken."""
+    try:
+        check_unused(folder.path, _NAMES)
+    except CaftError:
+        # The records are looked for last, since another process may be beginning the study just now.
+        has_record = folder.record_file.exists() or folder.tuning_file.exists()
+        if not has_record and not any(run.is_ours() for run in folder.all_runs()):
+            raise
 
 
 def combined(study: Study, folder: StudyFolder) -> Study:
