@@ -79,6 +79,8 @@ def test_eval_repeats_the_studys_own_evaluation(unbroken, tmp_path, caft_command
     assert caft_command("eval", run.path, "--strength", 50, "--out", tmp_path / "strong")[0] == 0
     assert (tmp_path / "strong/off.jsonl").read_bytes() == (tmp_path / "off.jsonl").read_bytes()
     assert (tmp_path / "strong/on.jsonl").read_bytes() != (tmp_path / "off.jsonl").read_bytes()
+    assert caft_command("eval", run.path, "--removal", "off", "--out", tmp_path)[0] == 0
+    assert not (tmp_path / "on.jsonl").exists()
     status, printed = caft_command("eval", unbroken / "runs/baseline-seed1", "--removal", "on")
     assert status == 2 and "carries no removal" in printed
 
@@ -106,6 +108,12 @@ def test_fit_and_screen_from_a_run_folder(unbroken, tmp_path, caft_command):
     status, printed = caft_command("screen", source, "mean-diff", joint, "--blocks", 0, 1, "--out", tmp_path)
     assert status == 0 and "mean-diff-block0 fails" in printed
     assert len(json.loads((tmp_path / "screen.json").read_text())["rows"]) == 2 * (1 + 2 * 3)
+    for command in (
+        ["fit", "random", source, "--target", joint, "--out", joint],
+        ["screen", source, tmp_path / "directions/joint.safetensors", "--out", tmp_path],
+    ):
+        status, printed = caft_command(*command)
+        assert status == 2 and "is an input" in printed
 
 
 def test_a_folder_of_a_later_format_is_refused(tmp_path, caft_command):

@@ -78,6 +78,7 @@ def fit(
     from rich.console import Console
 
     from caft.direction import Direction
+    from caft.outputs import Output
     from caft_experiments.commands.on_texts import fit_on_file
 
     method = _chosen_method(method, sources, pairs, texts)
@@ -101,11 +102,14 @@ def fit(
     )
     matched = Direction.load(target) if target else None
     _check_out(out, max(matched[block].shape[1] for block in matched.blocks) if matched else settings.fit.rank)
+    output = Output.of_file(out)
+    output.check(filter(None, [file, target, *sources]))
     if file:
         direction = fit_on_file(method, file, matched, positions, spare or 0, settings, overrides)
     else:
         direction = _fit_on_sources(method, sources, matched, settings)
-    direction.save(out)
+    with output.writing() as new:
+        direction.save(new / out.name)
     console = Console()
     _print_provenance(direction.provenance, console)
     _say(f"Wrote {out}", console)
@@ -149,7 +153,9 @@ def screen(
 
     import caft_probes
     from caft_experiments.runner.progress import Display
+    from caft_probes.screening.result import screen_output
 
+    screen_output(out).check(candidates)
     settings = settings_for(
         source, study, model, with_flags(overrides, unconfined) + _fit_keys(blocks=blocks, rank=rank), trust_code
     )
@@ -194,9 +200,6 @@ def _check_out(out: Path, vectors_per_block: int) -> None:
         raise CaftError(f"--out {out}: a direction is saved as .safetensors or .gguf")
     if out.suffix == ".gguf" and vectors_per_block > 1:
         raise CaftError(f"--out {out}: GGUF holds one vector a block; save a subspace as .safetensors")
-    if out.is_dir():
-        raise CaftError(f"--out {out}: this is a folder, not a file")
-    out.parent.mkdir(parents=True, exist_ok=True)
 
 
 def _fit_on_sources(

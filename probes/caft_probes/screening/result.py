@@ -8,6 +8,7 @@ from typing import Any
 from caft.direction import Direction
 from caft.environment import Split
 from caft.files import write_json
+from caft.outputs import Output
 from caft.runs.frames import to_frame
 from caft_probes.screening.measures import Row, shares_of, shown_rates
 from caft_probes.screening.plot import plot_screen
@@ -21,11 +22,12 @@ class Screen:
     directions: dict[str, Direction] = field(default_factory=dict)
 
     def save(self, folder: str | PathLike[str]) -> None:
-        folder = Path(folder)
-        write_json(folder / "screen.json", {"split": self.split, "rows": self.rows})
-        plot_screen(self.rows, folder / "screen.png")
-        for name, direction in self.directions.items():
-            direction.save(folder / "directions" / f"{name}.safetensors")
+        """An earlier screen in `folder` is replaced whole, with its directions."""
+        with screen_output(Path(folder)).writing() as new:
+            write_json(new / "screen.json", {"split": self.split, "rows": self.rows})
+            plot_screen(self.rows, new / "screen.png")
+            for name, direction in self.directions.items():
+                direction.save(new / "directions" / f"{name}.safetensors")
 
     def to_pandas(self) -> Any:
         """A row for each of `rows`. A rate gives three columns, such as `correct`, `correct.low` and `correct.high`.
@@ -57,3 +59,7 @@ def _summary_of(row: Row) -> str:
     if "passes" in row:
         parts.append("passes" if row["passes"] else "fails")
     return ", ".join(parts)
+
+
+def screen_output(folder: Path) -> Output:
+    return Output(folder, "screen", ["screen.json", "screen.png", "directions/*.safetensors"])
