@@ -20,7 +20,7 @@ from caft.removal.spec import RemovalSpec
 from caft.runs.folder import Metrics
 from caft.runs.inputs import hash_input
 from caft.runs.record import RunRecord, package_versions
-from caft.runs.supervised import SupervisedFolder
+from caft.runs.supervised import DATA_HASH, SupervisedFolder
 from caft.seeds import derive_seed
 from caft.settings import ModelSettings, RunSettings
 from caft.training.conversations import Conversation, read_conversations
@@ -29,7 +29,6 @@ from caft.training.supervised import Course, Lesson, SupervisedTrainer, cross_en
 
 KEYS_READ = ("lora_rank", "lora_alpha", "micro_batch_tokens", "gradient_checkpointing", "save_every")
 """Fine-tuning reads these keys of `[training]`, besides `steps`, `prompts` and `learning_rate`."""
-_DATA_HASH = "SHA-256 of the data"
 
 
 def read_lessons(data: Path, model: ModelSettings) -> list[Lesson]:
@@ -63,7 +62,7 @@ def fine_tune(
     Runs of one seed share the adapter's start and the order of the rows, whatever their removals.
     """
     folder = SupervisedFolder(out)
-    folder.check_is_free_for("fine-tuning", _DATA_HASH)
+    folder.check_is_free_for("fine-tuning", DATA_HASH)
     if removal:
         shape = load_config(settings.model).get_text_config()
         removal.direction.check_fits(shape.num_hidden_layers, shape.hidden_size)
@@ -100,7 +99,7 @@ def _hash_data(data: Path, lessons: Sequence[Lesson]) -> str:
 
 def _record(settings: RunSettings, data_hash: str, removal: RemovalSpec | None, seed: int) -> RunRecord:
     device = device_of(settings.model).type
-    inputs = {_DATA_HASH: data_hash, "precision": dtype_of(settings.model, on_gpu=device == "cuda")}
+    inputs = {DATA_HASH: data_hash, "precision": dtype_of(settings.model, on_gpu=device == "cuda")}
     return RunRecord.of(
         settings,
         seed=seed,

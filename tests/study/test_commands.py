@@ -120,3 +120,9 @@ def test_a_folder_of_a_later_format_is_refused(tmp_path, caft_command):
     (tmp_path / "study.json").write_text('{"format": 99}')
     status, printed = caft_command("report", tmp_path)
     assert status == 2 and "has format 99" in printed
+
+
+def test_a_preflight_makes_the_smoke_model_and_keeps_nothing(caft_command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, printed = caft_command("preflight", "smoke", "--set", "sampling.max_tokens=4")
+    assert status == 0 and "The preflight passed" in printed and not list(tmp_path.iterdir())
