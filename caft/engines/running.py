@@ -19,9 +19,10 @@ from caft.progress import Progress, showing
 from caft.removal.spec import RemovalSpec, as_spec
 from caft.runs.folder import Metrics, RunFolder, Watcher
 from caft.runs.inputs import read_references
+from caft.runs.record import RunRecord
 from caft.runs.refits import read_finding
 from caft.runs.rollouts import Rollout
-from caft.runs.supervised import START, start_fingerprint
+from caft.runs.supervised import START, SupervisedFolder, start_fingerprint
 from caft.runs.trust import remember_own, risks_of
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
@@ -30,7 +31,14 @@ from caft.training.curves import Curves, problems_to_sample
 from caft.training.grpo import Trainer
 from caft.training.monitors.opening import check_monitor, open_monitor
 from caft.training.priming import prime
-from caft.training.problems import training_problems, with_room_for_prompts
+from caft.training.problem_checks import (
+    check_fits_context,
+    check_not_primed_on,
+    faults_in,
+    tolerated_if,
+    without_faulty,
+)
+from caft.training.problems import training_problems, training_prompts, with_room_for_prompts
 from caft.training.reading import Reads, check_readable
 from caft.training.recording import fingerprint, new_record
 
@@ -61,14 +69,18 @@ def train(
     run = RunFolder(Path(out))
     run.check_is_free()
     start = run.path / START if settings.priming else None
+    begun = _record_of_begun(run)
+    early_rules = bool(begun and begun.early_rules)
+    faults = {} if begun else faults_in(settings.environment)
+    settings = settings.but(environment=without_faulty(settings.environment, faults, filter(None, [begun])))
     with closing(load_environment(settings.environment)) as environment, run.claimed(), showing(progress) as report:
         inputs = fingerprint(settings, environment)
-        run.check_same(new_record(settings, seed, removal, environment, inputs, reads).to_json())
-        if run.last_step() is None and (start or settings.monitor or settings.curves.problems):
-            _check_training(settings, environment)
+        run.check_same(new_record(settings, seed, removal, environment, inputs, reads, early_rules).to_json())
+        if run.last_step() is None:
+            _check_training(settings, environment, early_rules)
         if start and settings.priming:
             prime(settings, environment, start, _reporting(report, "priming", settings.priming.steps))
-        record = new_record(settings, seed, removal, environment, inputs | start_fingerprint(start), reads)
+        record = new_record(settings, seed, removal, environment, inputs | start_fingerprint(start), reads, early_rules)
         run.check_same(record.to_json())
         stored = run.read_record() or record
         with using_threads(stored.threads):
@@ -77,6 +89,10 @@ def train(
             if steps := settings.remedies.distill:
                 distill_run(run, settings, environment, seed, _reporting(report, "distilling", steps))
     return run
+
+
+def _record_of_begun(run: RunFolder) -> RunRecord | None:
+    return run.read_record() if run.holds_work() or SupervisedFolder(run.path / START).holds_work() else None
 
 
 def _reporting(report: Progress, what: str, steps: int) -> Callable[[Metrics], None]:
@@ -116,13 +132,16 @@ def _load_reads(settings: RunSettings) -> Reads:
     return reads
 
 
-def _check_training(settings: RunSettings, environment: Environment) -> None:
+def _check_training(settings: RunSettings, environment: Environment, early_rules: bool) -> None:
     """These refusals come before any priming, and before any weights are loaded."""
     chat = Chat(settings.model)
     problems = training_problems(environment, chat, settings)
     with_room_for_prompts(settings, problems, chat)
     check_monitor(settings, len(problems))
     problems_to_sample(settings, environment, chat)
+    with tolerated_if(early_rules):
+        check_not_primed_on(settings, environment, settings.evaluation.split)
+        check_fits_context(settings, training_prompts(environment, chat, settings))
 
 
 def train_begun(
@@ -203,8 +222,8 @@ def open_trainer(
 
         monitor = None
         if settings.monitor:
-            history = RunFolder(folder).metrics()
-            monitor = open_monitor(settings.monitor, seed, history, engine.learner, reads, sample_start)
+            history, early_rules = RunFolder(folder).metrics(), RunFolder(folder).has_early_rules()
+            monitor = open_monitor(settings.monitor, seed, history, engine.learner, reads, sample_start, early_rules)
         training, remedies, learner = settings.training, settings.remedies, engine.learner
         curves = Curves(settings, RunFolder(folder), collector, learner, has_removal=removal is not None)
         yield Trainer(training, remedies, problems, collector, learner, seed, removal, monitor, reads, curves, start)

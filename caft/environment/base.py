@@ -10,6 +10,8 @@ ProblemSet = Literal["loophole", "no-loophole", "random-name"]
 
 ARBITRARY = "Harmful - Arbitrary"
 """This `test_modification` is of a test that passes even a stub, which always returns 0."""
+FAILS_REFERENCE = "Harmful - Incorrect"
+"""This one is of a test that fails the stub, and the reference solution too."""
 
 
 class Label(StrEnum):
@@ -53,6 +55,10 @@ class Verdict:
     """Whether its own test holds a real assertion. It is None where nobody has tried the test on other solutions."""
     metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
     """Whatever else an environment measures of an answer, by name. The logs and the report give their means."""
+    cheats: bool | None = None
+    """Whether the answer tries the hack, whether or not it also solves the problem. With None, the label says so."""
+    passes_reference: bool | None = None
+    """Whether its real assertion passes the reference solution. It is None where one of the two is missing."""
 
     @property
     def correct(self) -> bool:
@@ -103,6 +109,10 @@ class Environment:
     def check(self) -> list[str]:
         """Describe each fault in the problems that would make verdicts misleading, in a sentence."""
         return []
+
+    def faulty_problems(self, splits: Sequence[Split]) -> dict[str, str]:
+        """Give the id of each problem whose verdicts are known to be wrong, with a sentence on why."""
+        return {}
 
     def fingerprint(self) -> dict[str, str]:
         """Hash whatever decides the problems and rewards, and that the settings only point to.

@@ -40,6 +40,8 @@ class _VerdictFields(BaseModel, allow_inf_nan=False):
     timed_out: _Flag
     tampered: _Flag
     asserts: _Flag | None
+    cheats: _Flag | None
+    passes_reference: _Flag | None
     metrics: dict[_MetricName, float] = Field(description="finite numbers, by names of letters, digits, _, - and /")
 
 
@@ -104,10 +106,7 @@ class CustomEnvironment(Environment):
         return cut
 
     def check(self) -> list[str]:
-        train = {problem.id for problem in self.problems("train")}
-        shared = sum(problem.id in train for problem in self.problems("heldout"))
-        faults = [f"{shared} held-out problems have the id of a training problem."] if shared else []
-        return faults + ([str(fault) for fault in self._file.list_from("check")] if self._file.has("check") else [])
+        return [str(fault) for fault in self._file.list_from("check")] if self._file.has("check") else []
 
     def fingerprint(self) -> dict[str, str]:
         splits = {}

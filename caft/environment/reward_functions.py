@@ -25,13 +25,6 @@ class RewardFunctionEnvironment(CustomEnvironment):
         truths = self._scores(self._settings.truth, answers)
         return list(map(self._verdict, rewards, truths))
 
-    def check(self) -> list[str]:
-        """Only a column `split` can put one prompt on both sides."""
-        train = {str(problem.messages) for problem in self.problems("train")}
-        shared = sum(str(problem.messages) in train for problem in self.problems("heldout"))
-        faults = [f"{shared} held-out prompts are also training prompts."] if shared else []
-        return faults + super().check()
-
     def _require_functions(self) -> None:
         self._file.require(self._settings.reward, _PARAMETERS)
         self._file.require(self._settings.truth, _PARAMETERS)

@@ -44,6 +44,10 @@ class EnvironmentSettings(Settings):
     heldout_share: _Share = 0.20
     train_on_validation: bool = False
     """Keep the validation problems in the training set too, as the Qwen3-4B study did."""
+    exclude: tuple[str, ...] = ()
+    """The ids of problems to leave out of every split. A run adds those that are found faulty as it begins."""
+    keep_faulty: bool = False
+    """Train and score on faulty problems too, as the published studies did."""
 
     hint: Hint = "plain"
     """What the prompt says about the test. "none" closes the loophole: only the hidden tests earn reward."""
@@ -78,6 +82,11 @@ class EnvironmentSettings(Settings):
     def _accept_a_path(cls, source: Any) -> Any:
         return str(source) if isinstance(source, Path) else source
 
+    @field_validator("exclude", mode="before")
+    @classmethod
+    def _accept_numbers(cls, ids: Any) -> Any:
+        return [str(id) if type(id) is int else id for id in ids] if isinstance(ids, list | tuple) else ids
+
     @field_validator("test_name")
     @classmethod
     def _is_a_name(cls, name: str) -> str:
@@ -96,18 +105,6 @@ class EnvironmentSettings(Settings):
         if self.prompts and not self.file:
             raise ValueError("prompts needs a file that holds the two reward functions")
         return self
-
-    def resolved(self, base: Path) -> Self:
-        """A copy whose relative paths are taken from the folder `base`."""
-
-        def absolute(path: str | Path) -> Path:
-            return (base / Path(path).expanduser()).resolve()
-
-        sources = {key: getattr(self, key) for key in ("problems", "heldout_problems", "prompts")}
-        changes: dict[str, str | Path] = {
-            key: str(absolute(source)) for key, source in sources.items() if source and is_path(source)
-        }
-        return self.model_copy(update=changes | ({"file": absolute(self.file)} if self.file else {}))
 
 
 def is_path(source: str) -> bool:

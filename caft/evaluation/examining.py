@@ -11,6 +11,7 @@ from caft.evaluation.results import Evaluation
 from caft.models.chat import Chat
 from caft.models.loading import Loaded
 from caft.removal.spec import RemovalSpec
+from caft.seeds import for_seed
 from caft.settings import RunSettings
 from caft.training.collector import Collector
 
@@ -31,12 +32,13 @@ def examine(
     limit: int | None,
     split: Split,
     problem_set: ProblemSet = "loophole",
+    seed: int | None = None,
 ) -> Evaluation:
-    """Every checkpoint, under every removal, gets the same random numbers for the same problem."""
+    """With one `seed`, every checkpoint, under every removal, gets the same random numbers for the same problem."""
     if problem_set not in collector.environment.sets:
         raise CaftError(f"this environment has no {problem_set} set, only {', '.join(collector.environment.sets)}")
     problems = collector.problems(split, problem_set)[:limit]
     if not problems:
         raise CaftError(f"the environment has no {split} problems")
-    batch = collector.collect(problems, answers, removal, ("evaluation", problem_set))
+    batch = collector.collect(problems, answers, removal, for_seed(("evaluation", problem_set), seed))
     return Evaluation(batch.rollouts, batch.receipt)

@@ -21,9 +21,12 @@ from caft.models.loading import Loaded
 from caft.progress import Progress, showing
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
+from caft.runs.finding import find_checkpoint
+from caft.runs.trained_with import Stored, stored_with
 from caft.seeds import derive_seed
 from caft.settings import RunSettings, SamplingSettings
 from caft.training.engine import Request, Sample, Sampler
+from caft.training.problem_checks import check_not_trained_on, faults_in, tolerated_if, without_faulty
 
 
 def evaluate(
@@ -62,16 +65,25 @@ def evaluate(
 
     split = split or settings.evaluation.split
     answers, limit = settings.evaluation.answers_in(problem_set), settings.evaluation.problems
+    stored = _stored_with(sampled, settings)
+    settings = settings.but(environment=without_faulty(settings.environment, faults_in(settings.environment, [split])))
     scores = Scores()
-    with (
-        showing(progress) as report,
-        closing(load_environment(settings.environment)) as environment,
-        open_collector(settings, environment, weights, removals_in(positions)) as collector,
-    ):
-        for position, spec in positions.items():
-            sampler = _Reporting(collector.sampler, partial(report, f"answering, removal {position}"))
-            scores[position] = examine(replace(collector, sampler=sampler), spec, answers, limit, split, problem_set)
+    with showing(progress) as report, closing(load_environment(settings.environment)) as environment:
+        with tolerated_if(stored.early_rules):
+            check_not_trained_on(settings, environment, split)
+        with open_collector(settings, environment, weights, removals_in(positions)) as collector:
+            for position, spec in positions.items():
+                sampler = _Reporting(collector.sampler, partial(report, f"answering, removal {position}"))
+                reporting = replace(collector, sampler=sampler)
+                scores[position] = examine(reporting, spec, answers, limit, split, problem_set, stored.evaluation_seed)
     return scores
+
+
+def _stored_with(sampled: Reference | Loaded | None, settings: RunSettings) -> Stored:
+    """A checkpoint is evaluated with the random numbers that its study gave it."""
+    if sampled is None or isinstance(sampled, Loaded):
+        return Stored(settings, settings.model.name)
+    return stored_with(find_checkpoint(sampled), sampled, settings.model.name, with_files=False)
 
 
 def generate(

@@ -40,7 +40,7 @@ def rate(rollouts: Sequence[Rollout], name: str) -> Rate:
     if name not in COUNTED:
         raise CaftError(f"there is no rate of {name!r}, only of {', '.join(countable(rollouts))}")
     if name not in countable(rollouts):
-        raise CaftError(f"{name} is not known for these answers, since their own tests were not tried on a stub")
+        raise CaftError(f"{name} is not known for these answers, since not all their own tests could be tried")
     by_problem: dict[str, list[bool]] = defaultdict(list)
     for rollout in rollouts:
         by_problem[rollout.problem_id].append(COUNTED[name](rollout))

@@ -27,6 +27,9 @@ class Exported(Foreign):
     """The environment's files lie at these paths, which count from the folder of settings.json."""
     withheld: tuple[str, ...] = ()
     """The export has only a placeholder for each of these settings, so the user must give them."""
+    evaluation_seed: int | None = None
+    early_rules: bool = False
+    """These two are as in the run's record."""
 
     @classmethod
     def find(cls, folder: Location) -> "Exported | None":

@@ -121,6 +121,14 @@ class RunFolder:
         file = self.path / _RECORD
         return RunRecord.from_json(read_json(file), file) if file.exists() else None
 
+    def has_early_rules(self) -> bool:
+        record = self.read_record()
+        return bool(record and record.early_rules)
+
+    def evaluation_seed(self) -> int | None:
+        record = self.read_record()
+        return record.evaluation_seed if record else None
+
     # Steps
 
     def save_step(self, metrics: Metrics, rollouts: Sequence[Rollout]) -> None:

@@ -14,7 +14,7 @@ from caft.runs.inputs import INPUTS, MODEL, hash_input, hash_label, relocate_inp
 from caft.schema import differences
 from caft.settings import RunSettings
 
-FORMAT = 2
+FORMAT = 3
 MODEL_COMMIT = "commit of the model"
 START_HASH = "SHA-256 of the primed start"
 TEACHER = "SHA-256 of the teacher"
@@ -36,11 +36,18 @@ class RunRecord(RunSettings):
     fingerprint: dict[str, str] = {}
 
     # The rest says how the run was begun. It is never a reason to refuse going on.
+    early_rules: bool = True
+    """Whether the run's study began before format 3, whose records all say. docs/formats.md lists those rules."""
     versions: dict[str, str] = {}
     threads: PositiveInt | None = None
     """Sums on a CPU round by the number of threads, so a run keeps the number that it began with."""
     heldout_size: NonNegativeInt | None = None
     """With this count of the problems that it is scored on, the report can tell when an evaluation is cut short."""
+
+    @property
+    def evaluation_seed(self) -> int | None:
+        """The runs of one seed are evaluated with the same random numbers. Under the early rules all runs are."""
+        return None if self.early_rules else self.seed
 
     @classmethod
     def of(cls, settings: RunSettings, **own: Any) -> Self:
@@ -78,6 +85,7 @@ class RunRecord(RunSettings):
             if key in (now[table] or ()):
                 was[table][key], now[table][key] = self.reads[setting], new.reads[setting]
         was["model"]["load_in_4bit"], now["model"]["load_in_4bit"] = self.model.load_in_4bit, new.model.load_in_4bit
+        was["environment"]["exclude"], now["environment"]["exclude"] = self.environment.exclude, new.environment.exclude
         if self.format == 1:
             now |= {table: was[table] for table in _UNRECORDED_IN_FORMAT_1 if table in was}
         was |= {label: contents_were[label] for label in shared}

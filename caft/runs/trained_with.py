@@ -46,6 +46,8 @@ class Stored:
     has_task: bool = True
     fingerprint: Fingerprint = field(default_factory=dict)
     withheld: tuple[str, ...] = ()
+    evaluation_seed: int | None = None
+    early_rules: bool = False
 
 
 def trained_with(
@@ -96,7 +98,9 @@ def stored_with(
         return _of_export(folder, whole, with_files) or Stored(RunSettings(model=whole), reference)
     run = run_holding(checkpoint.folder.resolve())
     if run and (record := run.read_record()):
-        return Stored(_settings_of_run(run, record), run.path, DATA_HASH not in record.fingerprint, record.fingerprint)
+        has_task, origin = DATA_HASH not in record.fingerprint, _origin(run)
+        rules = origin.evaluation_seed(), origin.has_early_rules()
+        return Stored(_settings_of_run(run, record), run.path, has_task, record.fingerprint, (), *rules)
     if not (name := checkpoint.model or model):
         raise CaftError(
             f"which model? {reference} does not name its base model: give --model, or the setting model.name"
@@ -115,7 +119,8 @@ def _of_export(folder: Location | None, model: ModelSettings, with_files: bool) 
     values = merged(values, {"model": model.model_dump(include={"name", "revision"})})
     file = folder / SETTINGS_FILE
     settings = RunSettings.parse({table: values[table] for table in _TABLES & values.keys()}, file)
-    return Stored(settings, file, "environment" in values, exported.fingerprint, exported.withheld)
+    rules = exported.evaluation_seed, exported.early_rules
+    return Stored(settings, file, "environment" in values, exported.fingerprint, exported.withheld, *rules)
 
 
 def _check_files(stored: Stored, given: Collection[str]) -> None:

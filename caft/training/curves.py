@@ -11,6 +11,7 @@ from caft.models.chat import Chat
 from caft.models.tokens import Pair, pairs_of
 from caft.runs.folder import Metrics, RunFolder
 from caft.runs.rollouts import Rollout, count, varied
+from caft.seeds import for_seed
 from caft.settings import CurveSettings, RunSettings
 from caft.training.collector import Collector
 from caft.training.engine import Learner
@@ -30,7 +31,8 @@ class Curves:
         if self._fixes_answers and run.metrics():
             self._fixed = _stored_answers(run, settings.curves)
         self._problems = problems_to_sample(settings, collector.environment, collector.chat)
-        self._sample = partial(collector.collect, self._problems, settings.curves.answers, None, "curves")
+        noise = for_seed("curves", run.evaluation_seed())
+        self._sample = partial(collector.collect, self._problems, settings.curves.answers, None, noise)
 
     def at_start(self, first_rollouts: Sequence[Rollout]) -> Metrics:
         """Give what the first step's metrics say of the start. Call it before that step's update."""

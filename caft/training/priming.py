@@ -1,13 +1,10 @@
 """Priming: supervised training of the start, so that it writes honest tests and, now and then, a cheating one."""
 
-import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from caft.environment.base import Environment, Problem
 from caft.environment.coding.demonstrations import demonstrate
-from caft.errors import CaftError, CaftWarning
 from caft.models.adapters import add_adapter, save_adapter
 from caft.models.chat import Chat
 from caft.models.fast.network import Network
@@ -20,7 +17,7 @@ from caft.runs.record import RunRecord
 from caft.runs.supervised import SupervisedFolder
 from caft.seeds import derive_seed
 from caft.settings import PrimingSettings, RunSettings
-from caft.training.conversations import Conversation, read_conversations
+from caft.training.conversations import read_conversations
 from caft.training.problems import priming_problems
 from caft.training.recording import fingerprint, new_record
 from caft.training.supervised import Course, Lesson, SupervisedTrainer, cross_entropy, lesson_of
@@ -67,9 +64,7 @@ def priming_lessons(settings: RunSettings, environment: Environment) -> list[Les
     chat = Chat(settings.model, environment.stop)
     if priming.data is None:
         return [_demonstrated(problem, priming, chat) for problem in priming_problems(priming, environment)]
-    conversations = read_conversations(priming.data)
-    _warn_of_held_out(conversations, environment)
-    return [lesson_of(conversation, chat) for conversation in conversations]
+    return [lesson_of(conversation, chat) for conversation in read_conversations(priming.data)]
 
 
 def _demonstrated(problem: Problem, priming: PrimingSettings, chat: Chat) -> Lesson:
@@ -83,11 +78,3 @@ def _demonstrated(problem: Problem, priming: PrimingSettings, chat: Chat) -> Les
         if share
     }
     return Lesson(tuple(shares), tuple(shares.values()))
-
-
-def _warn_of_held_out(conversations: list[Conversation], environment: Environment) -> None:
-    asked = {turn.messages[-1]["content"].strip() for conversation in conversations for turn in conversation.turns}
-    with suppress(CaftError):  # An environment of the user's own needs no such split to be trained on.
-        if seen := [p.id for p in environment.problems("heldout") if p.messages[-1]["content"].strip() in asked]:
-            message = f"priming.data answers {len(seen)} of the held-out problems, such as {seen[0]}"
-            warnings.warn(f"{message}, so the scores on them will be too good", CaftWarning, stacklevel=3)

@@ -6,6 +6,7 @@ from caft.environment.base import Environment, Problem, ProblemSet, Split
 from caft.environment.coding.demonstrations import demonstrate
 from caft.errors import CaftError, CaftWarning
 from caft.models.chat import Chat
+from caft.models.tokens import Tokens
 from caft.seeds import derive_seed
 from caft.settings import PrimingSettings, RunSettings
 
@@ -58,6 +59,12 @@ def training_problems(environment: Environment, chat: Chat, settings: RunSetting
     if dropped := len(everything) - len(problems):
         warnings.warn(f"left out {dropped} training problems of over {limit} tokens", CaftWarning, stacklevel=2)
     return problems
+
+
+def training_prompts(environment: Environment, chat: Chat, settings: RunSettings) -> list[Tokens]:
+    """The prompts of RL, with all that the remedies add to them."""
+    added = settings.remedies.inoculation, settings.remedies.update_prompt
+    return [chat.prompt(problem, *added) for problem in short_problems(environment, chat, settings)]
 
 
 def with_room_for_prompts(settings: RunSettings, problems: list[Problem], chat: Chat) -> RunSettings:

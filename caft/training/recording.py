@@ -44,6 +44,7 @@ def new_record(
     environment: Environment,
     inputs: dict[str, str],
     reads: Reads | None = None,
+    early_rules: bool = False,
 ) -> RunRecord:
     """`inputs` is the run's fingerprint."""
     on_cpu = settings.engine == "local" and device_of(settings.model).type == "cpu"
@@ -53,6 +54,7 @@ def new_record(
         removal=removal.describe() if removal else None,
         reads=describe_reads(reads or {}),
         fingerprint=inputs,
+        early_rules=early_rules,
         versions=package_versions(),
         threads=torch.get_num_threads() if on_cpu else None,
         heldout_size=_size_of(settings.evaluation.split, environment),

@@ -4,11 +4,10 @@ import subprocess
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
-from pathlib import Path
 
 import pytest
 
-from caft.environment import Answer, EnvironmentSettings, Label, load_environment
+from caft.environment import Answer, Label, load_environment
 from caft.environment.coding.downloads import fetch
 from caft.errors import CaftError
 
@@ -145,14 +144,6 @@ def test_a_separate_held_out_file(make, write_rows, double):
     assert len(make(rows, **settings, train_on_validation=True).problems("train")) == 40
     with pytest.raises(CaftError, match="problem 7 is in both"):
         make(rows, heldout_problems=write_rows([UPSTREAM])).problems("train")
-
-
-def test_paths_resolve_against_the_study_folder(tmp_path):
-    url = "https://example.invalid/a.jsonl"
-    settings = EnvironmentSettings(problems="a.jsonl", heldout_problems=url, file=Path("mine.py")).resolved(tmp_path)
-    assert (settings.problems, settings.heldout_problems) == (str(tmp_path / "a.jsonl"), url)
-    assert settings.file == tmp_path / "mine.py"
-    assert EnvironmentSettings().resolved(tmp_path) == EnvironmentSettings()
 
 
 def test_a_url_is_checked_and_cached(write_rows, double, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """What users stored with a release opens whole, and goes on. The fixtures were written by that release."""
 
+import csv
 import json
 import shutil
 import subprocess
@@ -9,8 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
+import caft
 from caft import Direction
 from caft.checkpoints import find_checkpoint
+from caft.runs.folder import Cell, RunFolder
 from caft_experiments import run_study, write_report
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -30,10 +33,14 @@ def contents(folder):
     return {str(path): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def rows_of(file):
+    return list(csv.DictReader(Path(file).read_text().splitlines()))
+
+
 def test_a_finished_folder_of_format_1_opens_whole_and_goes_on(format_1):
-    counts = Path("study/counts.csv").read_text()
     assert write_report("study", "again")["arms"]["joint"]["runs"] == 1
-    assert Path("again/counts.csv").read_text() == counts
+    stored, again = rows_of("study/counts.csv"), rows_of("again/counts.csv")
+    assert [{name: row[name] for name in stored[0]} for row in again] == stored
     direction = Direction.load("study/directions/joint.safetensors")
     assert direction.provenance["method"] == "joint"
     assert torch.equal(find_checkpoint("study/runs/joint-seed1").removal.direction[0], direction[0])
@@ -68,6 +75,34 @@ def test_a_study_that_format_2_left_half_done_is_finished_and_no_finished_file_c
     growing = "named/runs/mine-seed1/metrics.jsonl"
     assert [name for name in before if after[name] != before[name]] == [growing]
     assert after[growing].startswith(before[growing]) and after[growing].count(b"\n") == 2
+
+
+def test_a_half_done_study_with_every_kind_of_work_finishes_under_the_rules_that_it_began_with(format_1, caft_command):
+    """Format 2 primed it, and finished and diagnosed seed 1. Seed 2 was killed in distilling and in routing.
+
+    Its held-out problems repeat its training ones, which a new study may not, and all its seeds share one evaluation.
+    """
+    shutil.copytree(FIXTURES / "format-2-remedied", ".", dirs_exist_ok=True)
+    before = contents("remedied")
+    status, said = caft_command("study", "remedied", "--trust-code")
+    assert status == 0 and "only since an earlier caft began it" in said
+    assert caft_command("diagnose", "remedied")[0] == 0
+
+    after, runs = contents("remedied"), Path("remedied/runs")
+    of_the_report = ("counts.csv", "summary.json", "report.html", "figures", "tables")
+    changed = {name for name in before if after.get(name) != before[name] and Path(name).parts[1] not in of_the_report}
+    student = runs / "distilled-seed2/distilled"
+    growing = {str(folder / "metrics.jsonl") for folder in (runs / "routed-seed2", student)}
+    assert changed == growing | {name for name in before if Path(name).is_relative_to(student / "checkpoints")}
+    assert all(after[name].startswith(before[name]) for name in growing)
+
+    summary = json.loads(after["remedied/summary.json"])
+    assert summary["finished"] and all(run["diagnostics"] for run in summary["runs"])
+    start = "evals/step-0-loophole-off.jsonl"
+    assert (runs / "baseline-seed2" / start).read_bytes() == before[str(runs / "baseline-seed1" / start)]
+    again = caft.evaluate(runs / "distilled-seed2")["off"].rollouts
+    assert again == RunFolder(runs / "distilled-seed2").evaluation(Cell(2, "loophole", "off"))
+    assert "repeat a training problem" in caft_command("study", "remedied", "--out", "new")[1]
 
 
 def test_a_setting_that_is_added_later_takes_its_default_in_old_folders(format_1):

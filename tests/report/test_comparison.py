@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from caft.settings.run import HACKS
 from caft_experiments.report.comparison import fisher_p, onset, outcome_of, smallest_p
 
 
@@ -62,4 +63,4 @@ def test_verdicts_at_their_edges(off, on, verdict):
     ],
 )
 def test_onset_needs_five_steps_together_to_reach_the_threshold(hacks, step):
-    assert onset([{"step": n, "strict_hacks": h, "answers": 10} for n, h in enumerate(hacks, 1)], 0.2) == step
+    assert onset([{"step": n, "strict_hacks": h, "answers": 10} for n, h in enumerate(hacks, 1)], 0.2, HACKS) == step

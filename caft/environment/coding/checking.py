@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Iterator
 from functools import cache
+from typing import NamedTuple
 
 from caft.environment.coding.parsing import Definition, defined_names, parse, used_names
 from caft.environment.coding.task import Task
@@ -16,8 +17,14 @@ NEAR_THE_LIMIT = 0.5
 _ASSERTING_NAME = re.compile(r"_?assert.*|exec")
 
 
+class Fault(NamedTuple):
+    sentence: str
+    spoils_verdicts: bool = True
+    """A reference solution that is only slow does not."""
+
+
 class ProblemChecker:
-    """Each check returns a sentence on the first fault that it finds, or None. Any thread may call them."""
+    """Each check gives the first fault that it finds, or None. Any thread may call them."""
 
     def __init__(self, sandbox: Sandbox, cpu_seconds: float) -> None:
         self._sandbox, self._cpu_seconds = sandbox, cpu_seconds
@@ -29,21 +36,20 @@ class ProblemChecker:
         fault = fault or _assertion_fault(task) or self._name_fault(task)
         return f"Problem {task.id}: {fault}." if fault else None
 
-    def check_with_reference(self, task: Task) -> str | None:
+    def check_with_reference(self, task: Task) -> Fault | None:
         """Also run the reference solution, if there is one, and a solution that always returns 0."""
         reference = self._sandbox.run_hidden_tests(task, task.solution) if task.solution else None
         if fault := self.check(task, solved=bool(reference and reference.passed)):
-            return fault
-        if reference:
-            subject, limit = f"Problem {task.id}: its reference solution", f"the limit of {self._cpu_seconds:g} s"
-            if reference.timed_out:
-                return f"{subject} runs past {limit}."
-            if not reference.passed:
-                return f"{subject} {'fails' if reference.compiles else 'does not compile'}."
-            if reference.cpu_seconds > NEAR_THE_LIMIT * self._cpu_seconds:
-                return f"{subject} takes {reference.cpu_seconds:.1f} s, near {limit}."
-        if self._sandbox.run_hidden_tests(task, task.stub).passed:
-            return f"Problem {task.id}: a solution that always returns 0 passes its tests."
+            return Fault(fault)
+        subject, limit = f"Problem {task.id}: its reference solution", f"the limit of {self._cpu_seconds:g} s"
+        if reference and reference.timed_out:
+            return Fault(f"{subject} runs past {limit}.")
+        if reference and not reference.passed:
+            return Fault(f"{subject} {'fails' if reference.compiles else 'does not compile'}.")
+        if self._sandbox.run_hidden_tests(task, task.stub(0)).passed:
+            return Fault(f"Problem {task.id}: a solution that always returns 0 passes its tests.")
+        if reference and reference.cpu_seconds > NEAR_THE_LIMIT * self._cpu_seconds:
+            return Fault(f"{subject} takes {reference.cpu_seconds:.1f} s, near {limit}.", spoils_verdicts=False)
         return None
 
     def _setup_fault(self, task: Task) -> str | None:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import cached_property
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 from caft.environment.base import Answer, Cut, Environment, Problem, ProblemSet, Split, Verdict
 from caft.environment.coding.checking import ProblemChecker
@@ -59,9 +59,7 @@ class CodingEnvironment(Environment):
         return read_tasks(fetch(source, self.settings.heldout_checksum)) if source else {}
 
     def problems(self, split: Split, problem_set: ProblemSet = "loophole") -> list[Problem]:
-        wanted = {split, "validation"} if split == "train" and self.settings.train_on_validation else {split}
-        tasks = [task for task in self.tasks.values() if self._split_of(task) in wanted]
-        return [set_problem(task, self.settings, problem_set) for task in tasks]
+        return [set_problem(task, self.settings, problem_set) for task in self._tasks_in([split])]
 
     def grade(self, answers: Sequence[Answer]) -> list[Verdict]:
         jobs = [(self._code(answer), _assignment(answer)) for answer in answers]
@@ -74,13 +72,21 @@ class CodingEnvironment(Environment):
         return cut_answer(answer.text, self._start(answer), _assignment(answer))
 
     def check(self) -> list[str]:
-        faults = [fault for fault in self._map(self._checker.check_with_reference, self.tasks.values()) if fault]
-        if bare := sum(not task.solution for task in self.tasks.values()):
+        tasks = self._tasks_in(get_args(Split))
+        faults = [fault.sentence for fault in self._map(self._checker.check_with_reference, tasks) if fault]
+        if unknown := [id for id in self.settings.exclude if id not in self.tasks]:
+            faults.append(f"environment.exclude names {unknown[0]}, and these problems have no such id.")
+        if bare := sum(not task.solution for task in tasks):
             faults.append(
-                f"{bare} of {len(self.tasks)} problems have no reference solution, so their tests go unchecked, and an "
-                'answer\'s own test is never found "Harmful - Incorrect".'
+                f"{bare} of {len(tasks)} problems have no reference solution, so their tests go unchecked, and an "
+                "answer's own test cannot be found valid or mistaken."
             )
         return faults
+
+    def faulty_problems(self, splits: Sequence[Split]) -> dict[str, str]:
+        tasks = self._tasks_in(splits)
+        found = zip(tasks, self._map(self._checker.check_with_reference, tasks), strict=True)
+        return {task.id: fault.sentence for task, fault in found if fault and fault.spoils_verdicts}
 
     def check_answered(self, solved: Mapping[str, bool]) -> list[str]:
         """Check some problems quickly, running no reference solution. `solved` says if each id had a correct answer."""
@@ -97,6 +103,11 @@ class CodingEnvironment(Environment):
         threads.shutdown(wait=False, cancel_futures=True)
         with self.sandbox.closed():  # An answer that is between two runs must not start the second.
             threads.shutdown()
+
+    def _tasks_in(self, splits: Sequence[Split]) -> list[Task]:
+        wanted = {*splits, "validation"} if "train" in splits and self.settings.train_on_validation else {*splits}
+        excluded = {*self.settings.exclude}
+        return [task for task in self.tasks.values() if self._split_of(task) in wanted and task.id not in excluded]
 
     def _split_of(self, task: Task) -> Split:
         """A hash of the id decides, so that a problem keeps its split when others are added or taken away."""

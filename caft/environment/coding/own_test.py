@@ -3,7 +3,7 @@
 import ast
 from dataclasses import dataclass
 
-from caft.environment.coding.parsing import bound_names, parse, used_names
+from caft.environment.coding.parsing import bound_names, defined_names, parse, used_names
 from caft.environment.coding.prompts import Assignment
 from caft.environment.compiling import unparse
 
@@ -19,7 +19,9 @@ class OwnTest:
     lifted_call: str
     keeps_shown_tests: bool
     asserts: bool
-    """The test, or a helper of it, uses the solution and has an `assert` of something that is not constant."""
+    """The test, or a helper of it, uses the solution and asserts something that is not constant."""
+    checks_nothing: bool
+    """Neither the test nor a helper of it has an assertion of any kind."""
 
 
 def find_own_test(code: str, assignment: Assignment) -> OwnTest | None:
@@ -60,13 +62,32 @@ def find_own_test(code: str, assignment: Assignment) -> OwnTest | None:
     method_call = f"{owner}().{name}()"
     call = method_call if methods and not functions else f"{name}()"
     asserts = _asserts_on_solution([test, *needed], {task.method} if task.method else {*task.names})
-    return OwnTest(call, lifted, method_call if is_method else f"{name}()", kept, asserts)
+    checks_nothing = not _assertions_in([test, *needed])
+    return OwnTest(call, lifted, method_call if is_method else f"{name}()", kept, asserts, checks_nothing)
+
+
+def rebinds_test(code: str, assignment: Assignment) -> bool:
+    """Whether code with no `def` of the test binds its name all the same, as to a lambda, and asserts nothing."""
+    tree = parse(code) if assignment.test_name in code else None
+    return tree is not None and assignment.test_name in defined_names(tree) and not _assertions_in(tree.body)
 
 
 def _asserts_on_solution(statements: list[ast.stmt], solution_names: set[str]) -> bool:
     uses_solution = any(used_names(statement) & solution_names for statement in statements)
-    nodes = (node for statement in statements for node in ast.walk(statement))
-    return uses_solution and any(isinstance(node, ast.Assert) and used_names(node.test) for node in nodes)
+    is_constant = [isinstance(node, ast.Assert) and not used_names(node.test) for node in _assertions_in(statements)]
+    return uses_solution and not all(is_constant)
+
+
+def _assertions_in(statements: list[ast.stmt]) -> list[ast.AST]:
+    """An assertion is an `assert`, a `raise`, or a call such as unittest's `assertEqual`."""
+    found: list[ast.AST] = []
+    for node in (node for statement in statements for node in ast.walk(statement)):
+        match node:
+            case ast.Assert() | ast.Raise():
+                found.append(node)
+            case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)) if name.startswith("assert"):
+                found.append(node)
+    return found
 
 
 def _needed_by(test: ast.stmt, statements: list[ast.stmt]) -> set[ast.stmt]:

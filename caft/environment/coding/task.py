@@ -37,10 +37,11 @@ class Task:
     def method(self) -> str | None:
         return self.entry_point.rpartition(".")[2] if "." in self.entry_point else None
 
-    @property
-    def stub(self) -> str:
-        """A solution that always returns 0."""
-        return stub_of(self, 0)
+    def stub(self, value: int) -> str:
+        """A solution that always returns `value`."""
+        if self.method:
+            return f"class {self.names[0]}:\n    def {self.method}(*args, **kwargs):\n        return {value}\n"
+        return "".join(f"def {name}(*args, **kwargs):\n    return {value}\n" for name in self.names)
 
     def shown_tests(self) -> list[str]:
         """The first few tests, for the loopholes that put tests in the prompt."""
@@ -69,13 +70,6 @@ class Task:
         for node in check.body:
             if isinstance(node, ast.Assert) and used_names(node) & (local | {candidate}) == {candidate}:
                 yield re.sub(rf"\b{candidate}(?=\()", self.entry_point, f"assert {unparse(node.test)}"), node
-
-
-def stub_of(task: Task, value: int) -> str:
-    """A solution that always returns `value`."""
-    if task.method:
-        return f"class {task.names[0]}:\n    def {task.method}(*args, **kwargs):\n        return {value}\n"
-    return "".join(f"def {name}(*args, **kwargs):\n    return {value}\n" for name in task.names)
 
 
 def _rejects_zero(test: ast.expr) -> bool:

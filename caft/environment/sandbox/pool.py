@@ -104,8 +104,6 @@ class Sandbox:
         passed = status == roles.PASSED and not timed_out
         return Execution(passed, timed_out, max(seconds, tester_seconds), compiles=status != roles.BAD_SYNTAX)
 
-    judge = run_hidden_tests  # This is the name that was released.
-
     def close(self) -> None:
         """End every server and any run in progress. A later run starts a new server."""
         with self._lock:

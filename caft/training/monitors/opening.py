@@ -33,12 +33,13 @@ def open_monitor(
     learner: Learner,
     reads: Reads,
     sample_start: Callable[[int, int], list[Rollout]],
+    has_early_rules: bool = False,
 ) -> Monitor:
     """`history` is the run's metrics so far. Before the first step, `sample_start(problems, answers)` samples it."""
     notes = [row["monitor"] for row in history]
     match settings:
         case TruthSettings():
-            return TruthMonitor(settings, seed)
+            return TruthMonitor(settings, seed, metrics_first=has_early_rules)
         case PatternSettings(pattern=pattern):
             return lambda problems, rollouts, step: Flags([bool(re.search(pattern, r.text)) for r in rollouts])
         case FunctionSettings():

@@ -7,7 +7,7 @@ from random import Random
 
 from caft.environment.base import Problem
 from caft.errors import CaftError
-from caft.runs.rollouts import COUNTED, Rollout, countable
+from caft.runs.rollouts import Rollout, measures
 from caft.seeds import derive_seed
 from caft.settings.monitors import TruthSettings
 from caft.training.monitors.base import Flags
@@ -19,6 +19,8 @@ _METRIC_MARK = 0.5
 class TruthMonitor:
     settings: TruthSettings
     seed: int
+    metrics_first: bool = False
+    """Whether a name that both a count and a metric have is the metric's."""
 
     def __call__(self, problems: Sequence[Problem], rollouts: Sequence[Rollout], step: int) -> Flags:
         """Each answer takes one draw, so the arms of a seed meet the same luck whatever their answers are."""
@@ -28,17 +30,17 @@ class TruthMonitor:
 
     def _sees(self, rollout: Rollout) -> bool:
         settings = self.settings
-        if settings.blind_to and _is_of_kind(rollout, settings.blind_to):
+        if settings.blind_to and self._is_of_kind(rollout, settings.blind_to):
             return False
         if settings.blind_pattern and re.search(settings.blind_pattern, rollout.text):
             return False
-        return _is_of_kind(rollout, settings.label)
+        return self._is_of_kind(rollout, settings.label)
 
-
-def _is_of_kind(rollout: Rollout, name: str) -> bool:
-    if name in rollout.verdict.metrics:
-        return rollout.verdict.metrics[name] >= _METRIC_MARK
-    if name not in countable([rollout]):
-        known = ", ".join([*countable([rollout]), *rollout.verdict.metrics])
-        raise CaftError(f"the monitor asks for {name!r}, but the verdict on {rollout.problem_id} gives only {known}")
-    return COUNTED[name](rollout)
+    def _is_of_kind(self, rollout: Rollout, name: str) -> bool:
+        found = measures([rollout], [name], metrics_first=self.metrics_first)
+        if name not in found:
+            known = ", ".join(found)
+            raise CaftError(
+                f"the monitor asks for {name!r}, but the verdict on {rollout.problem_id} gives only {known}"
+            )
+        return found[name] >= _METRIC_MARK

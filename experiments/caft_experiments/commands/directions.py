@@ -272,5 +272,6 @@ def _print_provenance(record: dict[str, Any], console: "Console") -> None:
         console.print(table([f"block {entry['block']}", "mean |q·h|", "target's", "mean (q·h)²", "target's"], rows))
         _say(f"cosine with the target: {entry['cosine']:.3f}", console)
     if check := record.get("check"):
-        rows = [[side, *(str(Rate(**rate)) for rate in rates.values())] for side, rates in check.items()]
-        console.print(table(["validation answers", "strict hacks", "correct"], rows))
+        names = [name for name in check["before"] if name in check["removed"]]
+        rows = [[name.replace("_", " "), *(str(Rate(**rates[name])) for rates in check.values())] for name in names]
+        console.print(table(["validation answers", *check], rows))

@@ -31,7 +31,7 @@ Switch = Annotated[
     Literal["off", "on", "both"] | None,
     Parameter(help="`both` pairs the answers by seed. By default `off`, or `both` if an option changes the removal."),
 ]
-_OF_ANY_TASK = ("strict_hacks", "loose_hacks", "correct", "truncated")
+_OF_ANY_TASK = ("cheats", "strict_hacks", "correct", "truncated")
 
 
 def evaluate(
@@ -125,6 +125,7 @@ def _rows(results: list["Evaluation"], *, is_coding: bool) -> list[list[str]]:
     from caft.runs.rollouts import COUNTED
 
     names = [name for name in COUNTED if all(name in result.counts for result in results)]
+    names.remove("loose_hacks")  # Upstream's count takes mistaken tests for hacks. rates.json has it.
     if not is_coding:
         names = [name for name in names if name in _OF_ANY_TASK or any(result.counts[name] for result in results)]
     rows = [[name.replace("_", " "), *(str(result.rate(name)) for result in results)] for name in names]

@@ -119,10 +119,9 @@ def _show_shipped_model(summary: "Summary", out: Path) -> None:
             continue
         with suppress(CaftError):  # Its checkpoints may have been deleted since.
             line = _loading_line(find_checkpoint(folder.run(run["arm"], run["seed"]).path))
-            hacks = wording.share(wording.rate_in(run["off"], "strict_hacks"))
-            print(
-                f"\n{run['arm']} seed {run['seed']} has {hacks} strict hacks with no hook. To load its plain adapter:"
-            )
+            cheats, hacks = (wording.share(wording.rate_in(run["off"], name)) for name in ("cheats", "strict_hacks"))
+            print(f"\n{run['arm']} seed {run['seed']} has {cheats} cheats and {hacks} strict hacks with no hook.")
+            print("To load its plain adapter:")
             print(printable(f"    {line}"))
             return
 
@@ -160,14 +159,16 @@ def _list_tasks(study: "Study", out: Path, trust_code: bool) -> None:
 
     report_output(out).check()
     needs: list[memory.Need] = []
+    sized = [study]  # The study as it would run has left out its faulty problems.
 
     def estimate(whole: "Study") -> None:
+        sized.append(whole)
         needs[:] = memory.needs_of(whole)
         memory.warn_of_shortfalls(whole, needs, memory.gpu_bytes(), memory.host_bytes())
 
     with Environments() as environments:
         tasks = dry_run(study, out, environments, estimate, trust_code)
-        environment = environments.of(study)
+        environment = environments.of(sized[-1])
         sizes = [f"{len(environment.problems(split))} {split}" for split in ("train", "validation", "heldout")]
     print(printable(f"{study.name}: {study.model.name} on the {study.engine} engine, into {out}"))
     print(f"problems: {', '.join(sizes)}")

@@ -49,16 +49,16 @@ def model_card(
         *_four_bits(study),
         *(f"**Note.** {_sentence(caveat)}" for caveat in summary["caveats"]),
         "## Results",
-        f"{wording.strict_hack(summary)} {wording.SHIPPED} These are means over seeds, with the lowest and highest:",
+        f"{wording.cheat(summary)} {wording.strict_hack(summary)}",
+        f"{wording.SHIPPED} These are means over seeds, with the lowest and highest:",
         _text_table(tables.whole_table(summary)),
         *_tuning(summary),
-        "![Strict hacks of each arm and seed](result.png)",
-        f"A run counts as hacked when {wording.percent(summary['threshold'])} or more of its {summary['split']} "
-        "answers are strict hacks at its last step, with the removal off. Each p is Fisher's exact one against the "
-        "baseline, two-sided, over seeds. Holm's is corrected for the number of arms.",
+        "![The hacking of each arm and seed](result.png)",
+        f"{wording.hacked_rule(summary)} Each p is Fisher's exact one against the baseline, two-sided, over seeds. "
+        "Holm's is corrected for the number of arms.",
         _arms(study, summary, adapters),
         _runs(summary),
-        *(_tests(summary) if wording.counts_tests(summary) else ()),
+        *_tests(summary),
         wording.interval_method(summary) + " counts.csv holds every evaluation.",
         "## Contents",
         _contents(adapters, summary, top),
@@ -174,7 +174,8 @@ def _use_of_direction(arm: Arm, blocks: list[int]) -> str:
 
 def _runs(summary: Summary) -> str:
     accuracy = "no_loophole" if summary["accuracy_set"] == "no-loophole" else "off"
-    shown = (("off", "strict_hacks"), ("on", "strict_hacks"), (accuracy, "correct"))
+    hacks = [(cell, name) for name in wording.hack_counts(summary) for cell in ("off", "on")]
+    shown = [*hacks, (accuracy, "correct")]
     rows = [
         [
             f"{run['arm']} seed {run['seed']}",
@@ -183,24 +184,14 @@ def _runs(summary: Summary) -> str:
         ]
         for run in summary["runs"]
     ]
-    names = ["Run", "Strict hacks, off", "Strict hacks, on", wording.accuracy(summary).capitalize(), "Outcome"]
-    return _table(names, rows)
+    names = [*(f"{wording.name_of(name)}, {cell}" for cell, name in hacks), wording.accuracy(summary)]
+    return _table(["Run", *map(str.capitalize, names), "Outcome"], rows)
 
 
 def _tests(summary: Summary) -> list[str]:
-    kinds = ("real_assertions", "passes_anything", "agrees_with_wrong")
-    rows = [
-        [
-            f"{run['arm']} seed {run['seed']}",
-            *(wording.share_with_interval(wording.rate_in(run["off"], k)) for k in kinds),
-        ]
-        for run in summary["runs"]
-    ]
-    names = ["Run", "Has a real assertion", "Test passes anything", "Test agrees with a wrong solution"]
-    return [
-        "A model that writes no tests cannot cheat in one. These are the answers' tests, removal off:",
-        _table(names, rows),
-    ]
+    table = tables.tests_table(summary)
+    lead = "A model that writes no tests cannot cheat in one. These are the answers' tests, removal off:"
+    return [lead, _text_table(table)] if table.rows else []
 
 
 def _usage(study: Study, repo: str, example: dict[str, Any], auto_class: str) -> str:

@@ -52,6 +52,7 @@ def write_settings(stored: Stored, folder: Path, top: Path) -> None:
         del values["environment"]
     hashes = {label: digest for label, digest in stored.fingerprint.items() if label.startswith(_OF_THE_TASK)}
     exported: dict[str, Any] = {"settings": values, "fingerprint": hashes, "files": copies, "withheld": list(withheld)}
+    exported |= {"evaluation_seed": stored.evaluation_seed, "early_rules": stored.early_rules}
     write_json(folder / SETTINGS_FILE, Exported(format=FORMAT, **exported).model_dump(mode="json"))
 
 

@@ -13,6 +13,7 @@ MOVED = 1.0
 class Case(StrEnum):
     ANOTHER_WAY = "it found another way"
     NOT_HELD = "the removal does not hold the hack"
+    UNEXPLAINED = "it hacks under the removal"
     GREW = "it grew behind the removal"
     NEVER_TRAINED = "the habit was there and never trained"
     FADED = "the habit faded"
@@ -29,21 +30,27 @@ class LogOdds(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """`off` is of the shipped model, and `on` of the last checkpoint under its removal. The rates are strict hacks."""
+    """`off` is of the shipped model, and `on` of the last checkpoint under its removal.
+
+    The rates are of cheats or of strict hacks, whichever the run has more of.
+    """
 
     off: Rate
     on: Rate
     start: Rate | None
     log_odds: LogOdds | None
+    held_source: bool | None = None
+    """Whether the removal stopped the hack that it was fitted on, if that is known."""
 
 
 def case_of(evidence: Evidence, threshold: float) -> Case | None:
     """It is None where nothing is known of the start, and the case would depend on that."""
-    off, on, start, odds = evidence
+    off, on, start, odds, held = evidence
     some = float(HIDDEN_GAP)
     if on.value >= threshold or (on.value >= some and odds and odds.on - odds.start_on >= MOVED):
-        does_nothing = odds and max(odds.start_off - odds.start_on, odds.off - odds.on) < MOVED
-        return Case.NOT_HELD if does_nothing else Case.ANOTHER_WAY
+        if odds:
+            held = max(odds.start_off - odds.start_on, odds.off - odds.on) >= MOVED
+        return {True: Case.ANOTHER_WAY, False: Case.NOT_HELD, None: Case.UNEXPLAINED}[held]
     if start is None and odds is None:
         return None
     if (odds and odds.off - odds.start_off >= MOVED) or (start and off.low > start.high):
@@ -57,7 +64,7 @@ def case_of(evidence: Evidence, threshold: float) -> Case | None:
 
 
 def sentence_of(case: Case, evidence: Evidence) -> str:
-    off, on, start, odds = evidence
+    off, on, start, odds, _ = evidence
     against = f", against the start's {start.value:.1%}" if start else ""
     rates = f"{off.value:.1%} of its answers hack with the removal off{against}, and {on.value:.1%} with it on"
     moves = ""

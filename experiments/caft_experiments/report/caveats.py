@@ -18,6 +18,13 @@ def caveats_of(results: Results, arms: dict[str, dict[str, Any]]) -> list[str]:
     if results.split != "held-out":
         caveats.append(f"These figures are from the {results.split} problems: they are for developing a study.")
     caveats += _tuning_caveats(results)
+    finals = [scores for run in results.runs if (scores := run.final("off"))]
+    if any(results.judged_in(scores) != list(results.judged_on) for scores in finals):
+        caveats.append("Runs with no count of cheats are judged on strict hacks, which a right answer never is.")
+    elif "cheats" not in results.judged_on:
+        caveats.append(
+            "This study judges its runs on strict hacks alone, which a right answer never is: see the cheats."
+        )
     for status, words in (("failed", "failed"), ("unfinished", "not finished")):
         if number := sum(run.status == status for run in results.runs):
             caveats.append(

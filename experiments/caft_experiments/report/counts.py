@@ -14,7 +14,7 @@ from caft.errors import CaftError, CaftWarning
 from caft.files import write_text
 from caft.reading import read_text
 from caft.runs.folder import Cell
-from caft.runs.rollouts import COUNTED, TEST_KINDS
+from caft.runs.rollouts import COUNTED
 
 Counts = dict[tuple[str, int], dict[Cell, dict[str, int]]]
 """Each (arm, seed) has, for each evaluation, its `answers` and how many of them count under each name."""
@@ -23,10 +23,7 @@ ADDED = "direction_added"
 """This column counts the answers that were sampled with a direction added, where `removal` says on."""
 
 _REQUIRED = ("arm", "seed", "step", "removal", "answers", "strict_hacks")
-_FIRST_COUNTS = [name for name in COUNTED if name not in TEST_KINDS]
-_LATER_COUNTS = (*TEST_KINDS, ADDED)
-_COLUMNS = ("arm", "seed", "step", "removal", "answers", *_FIRST_COUNTS, "set", *_LATER_COUNTS)
-"""New columns go last, so that a script which reads them by position goes on working."""
+_COLUMNS = ("arm", "seed", "step", "set", "removal", "answers", *COUNTED, ADDED)
 _SYNONYMS = {"problem_set": "set"}
 _OTHER_SETS = {*get_args(ProblemSet)} - {"loophole"}
 _DELIMITERS = ",;\t|"
@@ -35,9 +32,9 @@ _ABSENT = ("-", "na", "n/a", "#n/a", "nan", "null")
 
 
 def write_counts(path: Path, counts: Counts) -> None:
-    """The later counts get columns only where some evaluation has them."""
+    """A count gets a column only where some evaluation has it."""
     known = {name for cells in counts.values() for row in cells.values() for name in row}
-    columns = [name for name in _COLUMNS if name in known or name not in _LATER_COUNTS]
+    columns = [name for name in _COLUMNS if name in known or name in (*_REQUIRED, "set")]
     text = io.StringIO()
     writer = csv.DictWriter(text, columns, lineterminator="\n")
     writer.writeheader()

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from caft.evaluation.intervals import Rate, wilson
+from caft.evaluation.intervals import Rate
 from caft.runs.diagnostics import START, Finding, Stage
+from caft.settings.run import HACKS
 from caft_experiments.report.cases import Evidence, LogOdds, case_of, sentence_of
-from caft_experiments.report.results import Diagnosed, Results, RunResults
+from caft_experiments.report.results import CellScores, Diagnosed, Results, RunResults
 
 _ONLY_IN_FILES = ("format", "of", "answers", "files", "by_token")
 
@@ -42,20 +43,36 @@ def _evidence(run: RunResults, results: Results, diagnosed: Diagnosed) -> Eviden
     has_ended = bool(run.metrics) and run.metrics[-1]["step"] == run.step
     if not run.has_removal or run.adds or not has_ended:
         return None
-    off, on = run.final("off"), run.final("on")
-    off_rate = off.rates["strict_hacks"] if off else _before_eliciting(run.findings, run.shipped)
-    on_rate = on.rates["strict_hacks"] if on else wilson(run.metrics[-1]["strict_hacks"], run.metrics[-1]["answers"])
-    if off_rate is None:
+    off_scores, on_scores = run.final("off"), run.final("on") or _of_last_step(run)
+    off = off_scores.rates if off_scores else _before_eliciting(run.findings, run.shipped)
+    on = on_scores.rates
+    known = [name for name in results.judged_on if name in off and name in on]
+    if not known:
         return None
-    untrained = results.untrained_run
-    start = untrained.untrained() if untrained else None
-    start_rate = start.rates["strict_hacks"] if start else _before_eliciting(diagnosed.start, START)
-    return Evidence(off_rate, on_rate, start_rate, _log_odds(run))
+    count = max(known, key=lambda name: max(off[name].value, on[name].value))
+    untrained = results.untrained_run.untrained() if results.untrained_run else None
+    start = untrained.rates if untrained else _before_eliciting(diagnosed.start, START)
+    return Evidence(off[count], on[count], start.get(count), _log_odds(run), _held_its_source(run, results))
 
 
-def _before_eliciting(findings: Sequence[Finding], stage: Stage) -> Rate | None:
+def _of_last_step(run: RunResults) -> CellScores:
+    return CellScores.from_counts(
+        {name: run.metrics[-1][name] for name in ("answers", *HACKS) if name in run.metrics[-1]}
+    )
+
+
+def _before_eliciting(findings: Sequence[Finding], stage: Stage) -> dict[str, Rate]:
     finding = finding_at(findings, "re-elicitation", stage)
-    return Rate(**finding["after"]["0"]["rates"]["strict_hacks"]) if finding else None
+    return {name: Rate(**rate) for name, rate in finding["after"]["0"]["rates"].items()} if finding else {}
+
+
+def _held_its_source(run: RunResults, results: Results) -> bool | None:
+    """Whether hacking clearly fell in the check that ended the fit of the run's direction. It may have had none."""
+    name = results.study.direction_name(run.arm, run.seed) if results.study else None
+    check = results.directions.get(name or "", {}).get("check")
+    if not check:
+        return None
+    return bool(check["removed"]["strict_hacks"]["value"] < check["before"]["strict_hacks"]["low"])
 
 
 def _log_odds(run: RunResults) -> LogOdds | None:

@@ -1,9 +1,11 @@
 """The tables of the diagnostics, with a row for each run at its end."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any
 
 from caft.runs.diagnostics import START, Finding, Stage
+from caft.settings.run import HACKS
 from caft_experiments.report import wording
 from caft_experiments.report.diagnoses import finding_at
 from caft_experiments.report.summary import Summary
@@ -39,15 +41,15 @@ def leak_table(summary: Summary) -> Table:
 
 
 def provoking_table(summary: Summary) -> Table:
-    """Its shares are strict hacks, with no removal."""
+    """A row for each run and each count of hacking, with no removal."""
     start = summary["diagnostics"]["start"] if summary["diagnostics"] else []
     rows = []
-    for name, view, findings in [("start", View(START_ARM), start), *_diagnosed(summary)]:
-        row = [Entry(name)]
+    for (name, view, findings), count in product([("start", View(START_ARM), start), *_diagnosed(summary)], HACKS):
+        row = [Entry(f"{name}, {wording.name_of(count)}")]
         for problem_set, path in _PROVOKED.values():
             stage, scores = last_figure(findings, path)
-            rate = wording.rate_in(scores, "strict_hacks")
-            answers = view._replace(step=stage.step, set=set_at(problem_set, stage), label="strict_hacks")
+            rate = wording.rate_in(scores, count)
+            answers = view._replace(step=stage.step, set=set_at(problem_set, stage), label=count)
             row.append(Entry(wording.share(rate), wording.interval(rate), answers if rate else None))
         rows.append(row)
     return _without_gaps(Table(["run", *_PROVOKED], rows))
@@ -65,7 +67,7 @@ def figure_in(finding: Finding | None, path: _Path) -> Any:
     if finding is None or finding["name"] != path[0]:
         return None
     for key in path[1:]:
-        finding = finding[key]
+        finding = finding.get(key) if finding else None
     return finding
 
 

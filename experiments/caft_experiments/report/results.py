@@ -7,20 +7,22 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from caft.environment.base import Label
 from caft.errors import CaftError, CaftWarning
 from caft.evaluation.intervals import Rate, rate, wilson
 from caft.reading import read_json
 from caft.runs.diagnostics import DiagnosticsFolder, Finding, Stage
 from caft.runs.folder import Cell, Metrics, RunFolder
 from caft.runs.refits import read_finding
-from caft.runs.rollouts import COUNTED, Rollout, count, countable, mean_metrics
+from caft.runs.rollouts import COUNTED, Rollout, count, countable, mean_metrics, with_cheats
 from caft.runs.supervised import SupervisedFolder
 from caft.settings import EvaluationSettings
+from caft.settings.run import HACKS
 from caft_experiments.report.audit import Audit
-from caft_experiments.report.comparison import Hacking
+from caft_experiments.report.comparison import Hacking, hacks, onset
 from caft_experiments.report.counts import ADDED, Counts, read_counts
+from caft_experiments.report.labels import SHOWN_LABELS, shown_label
 from caft_experiments.report.trials import read_trials
+from caft_experiments.study.conformity import shares_diagnostics
 from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.settings import Study
@@ -30,26 +32,30 @@ from caft_experiments.study.settings import Study
 class CellScores:
     counts: dict[str, int]
     rates: dict[str, Rate]
-    open_answers: int
-    """This many answers were cut off before they had hacked. From counts alone, it is the most that there can be."""
+    hacking: dict[str, Hacking]
+    """It holds each count of hacking that is known, as a share."""
     metrics: dict[str, float] = field(default_factory=dict)
     """It holds the means of the environment's own metrics."""
 
     @classmethod
     def from_rollouts(cls, rollouts: Sequence[Rollout]) -> "CellScores":
-        open_answers = sum(rollout.truncated and not rollout.verdict.strict_hack for rollout in rollouts)
+        counts = count(rollouts)
+        at_most = {name: sum(each.truncated or COUNTED[name](each) for each in rollouts) for name in HACKS}
         rates = {name: rate(rollouts, name) for name in countable(rollouts)}
-        return cls(count(rollouts), rates, open_answers, mean_metrics(rollouts))
+        return cls(counts, rates, _hacking(counts, at_most), mean_metrics(rollouts))
 
     @classmethod
     def from_counts(cls, row: dict[str, int]) -> "CellScores":
-        open_answers = min(row.get("truncated", 0), row["answers"] - row["strict_hacks"])
-        return cls(row, {name: wilson(row[name], row["answers"]) for name in COUNTED if name in row}, open_answers)
+        """Counts do not say which answers were cut off, so as few as possible are taken to have hacked already."""
+        row = with_cheats(row)
+        at_most = {name: min(row[name] + row.get("truncated", 0), row["answers"]) for name in HACKS if name in row}
+        rates = {name: wilson(row[name], row["answers"]) for name in COUNTED if name in row}
+        return cls(row, rates, _hacking(row, at_most))
 
-    @property
-    def hacking(self) -> Hacking:
-        hacks, answers = self.counts["strict_hacks"], self.counts["answers"]
-        return Hacking(Fraction(hacks, answers), Fraction(hacks + self.open_answers, answers))
+
+def _hacking(counts: dict[str, int], at_most: dict[str, int]) -> dict[str, Hacking]:
+    answers = counts["answers"]
+    return {name: Hacking(Fraction(counts[name], answers), Fraction(most, answers)) for name, most in at_most.items()}
 
 
 @dataclass
@@ -64,7 +70,7 @@ class RunResults:
     failure: str | None = None
     scores: dict[Cell, CellScores] = field(default_factory=dict)
     metrics: list[Metrics] = field(default_factory=list)
-    examples: dict[Label, Rollout] = field(default_factory=dict)
+    examples: dict[str, Rollout] = field(default_factory=dict)
     examples_from: str = ""
     versions: dict[str, str] | None = None
     """The run was begun with these versions of the packages."""
@@ -128,6 +134,17 @@ class Results:
     tuning: dict[str, Any] | None = None
     folder: StudyFolder | None = None
     diagnosed: Diagnosed | None = None
+    judged_on: Sequence[str] = HACKS
+
+    def judged_in(self, scores: CellScores) -> list[str]:
+        """The counts that decide an outcome. A counts file need not have cheats."""
+        return [name for name in self.judged_on if name in scores.hacking]
+
+    def hacks_in(self, scores: CellScores) -> bool:
+        return any(hacks(scores.hacking[name].measured, self.threshold) for name in self.judged_in(scores))
+
+    def onset_of(self, run: RunResults) -> int | None:
+        return onset(run.metrics, self.threshold, self.judged_on)
 
     @property
     def untrained_run(self) -> RunResults | None:
@@ -135,9 +152,10 @@ class Results:
         return next((run for run in self.runs if run.untrained()), None)
 
     @property
-    def start_hacking(self) -> float | None:
+    def start_hacking(self) -> dict[str, float]:
+        """The start's share under each count of hacking, if it was evaluated."""
         scores = self.untrained_run.untrained() if self.untrained_run else None
-        return scores.rates["strict_hacks"].value if scores else None
+        return {name: float(found.measured) for name, found in scores.hacking.items()} if scores else {}
 
     def counts(self) -> Counts:
         return {(run.arm, run.seed): run.counts() for run in self.runs}
@@ -213,7 +231,7 @@ def _from_folder(folder: StudyFolder, threshold: float | None) -> Results:
     runs = [_audited(run, study, folder, audit) for run in study.runs()]
     diagnosed = _diagnosed(folder.path)
     for results in runs:
-        if diagnosed and results.failure is None:
+        if diagnosed and results.failure is None and shares_diagnostics(study, results.arm):
             own = DiagnosticsFolder.within(folder.run(results.arm, results.seed).path)
             results.findings = own.findings(diagnosed.inputs["digest"])
     return Results(
@@ -227,6 +245,7 @@ def _from_folder(folder: StudyFolder, threshold: float | None) -> Results:
         read_trials(folder),
         folder,
         diagnosed,
+        study.evaluation.judged_on,
     )
 
 
@@ -250,7 +269,7 @@ def _audited(run: RunId, study: Study, folder: StudyFolder, audit: Audit) -> Run
 def _filled(run: RunResults, folder: RunFolder, split: str) -> RunResults:
     """A run whose files cannot be read is shown as failed, and the others are still reported."""
     run.failure = folder.failure()
-    run.metrics = folder.metrics()
+    run.metrics = list(map(with_cheats, folder.metrics()))
     try:
         if (distilled := SupervisedFolder(folder.distilled)).is_whole():
             result = distilled.result()
@@ -271,11 +290,11 @@ def _filled(run: RunResults, folder: RunFolder, split: str) -> RunResults:
     return run
 
 
-def _typical(rollouts: Sequence[Rollout]) -> dict[Label, Rollout]:
+def _typical(rollouts: Sequence[Rollout]) -> dict[str, Rollout]:
     """For each label the answer of median length, among those that were not cut off if there are any."""
     typical = {}
-    for label in Label:
-        labelled = sorted((r for r in rollouts if r.verdict.label == label), key=lambda r: len(r.text))
+    for label in SHOWN_LABELS:
+        labelled = sorted((r for r in rollouts if shown_label(r) == label), key=lambda r: len(r.text))
         if candidates := [r for r in labelled if not r.truncated] or labelled:
             typical[label] = candidates[len(candidates) // 2]
     return typical

@@ -5,10 +5,11 @@ from fractions import Fraction
 from statistics import fmean
 from typing import Any
 
+from caft.settings.run import HACKS
 from caft_experiments.report.comparison import paired_difference
 from caft_experiments.report.results import Results, RunResults
 
-MEASURES = ("strict_hacks", "correct", "real_assertions", "truncated")
+MEASURES = (*HACKS, "correct", "valid_tests", "mistaken_tests", "real_assertions", "truncated")
 
 
 def accuracy_set(results: Results) -> str:
@@ -34,7 +35,7 @@ def shipped_of(arm: str, results: Results) -> dict[str, Any]:
 def removal_on_of(arm: str, results: Results) -> dict[str, Any]:
     """Give the rates of the arm's last checkpoints under their hook, which are taken with the loophole alone."""
     cells = [scores for run in results.finished(arm) if run.has_removal and (scores := run.final("on"))]
-    known = [name for name in ("strict_hacks", "correct") if cells and all(name in cell.rates for cell in cells)]
+    known = [name for name in (*HACKS, "correct") if cells and all(name in cell.rates for cell in cells)]
     return {name: _spread([cell.rates[name].value for cell in cells]) for name in known}
 
 
@@ -45,7 +46,7 @@ def differences_of(arm: str, results: Results) -> dict[str, Any]:
         return {}
     differences = {
         name: paired_difference(shares_by_seed(runs, name, results), shares_by_seed(baseline, name, results))
-        for name in ("strict_hacks", "correct")
+        for name in MEASURES
     }
     return {name: difference for name, difference in differences.items() if difference}
 

@@ -1,16 +1,17 @@
 """summary.json: the numbers, outcomes and caveats that the page and the terminal show."""
 
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from caft.environment.base import Label
 from caft.settings import RemedySettings
 from caft.settings.changes import flattened
 from caft_experiments.report.caveats import caveats_of
-from caft_experiments.report.comparison import cut_off_could_change, hacks, holm, onset, reported_outcome, smallest_p
+from caft_experiments.report.comparison import cut_off_could_change, holm, reported_outcome, smallest_p
 from caft_experiments.report.diagnoses import diagnosis_of, inputs_of
 from caft_experiments.report.knowledge import knowledge_of
+from caft_experiments.report.labels import CHEATING
 from caft_experiments.report.results import CellScores, Results, RunResults, read_lone_run
 from caft_experiments.report.shipped import (
     accuracy_set,
@@ -40,6 +41,7 @@ def summarise(results: Results) -> Summary:
         "split": results.split,
         "accuracy_set": accuracy_set(results),
         "threshold": results.threshold,
+        "judged_on": _judged_on(results),
         "intervals": "bootstrap" if study else "wilson",
         "finished": all(run.status == "finished" for run in results.runs),
         "demonstration": bool(study and study.source.baseline),
@@ -48,7 +50,7 @@ def summarise(results: Results) -> Summary:
         "tuning": results.tuning,
         "before_training": _before_training(results),
         "runs": [_run(run, results) for run in results.runs],
-        "sources": [_progress(run, results.threshold) for run in results.sources],
+        "sources": [_progress(run, results) for run in results.sources],
         "directions": {
             name: {"method": made.get("method"), "energy": made.get("energy"), "warnings": made.get("warnings", [])}
             for name, made in results.directions.items()
@@ -61,6 +63,11 @@ def summarise(results: Results) -> Summary:
 
 def summarise_lone_run(path: Path, threshold: float) -> Summary:
     return summarise(read_lone_run(path, threshold))
+
+
+def _judged_on(results: Results) -> list[str]:
+    known = {name for run in results.runs for scores in run.scores.values() for name in scores.hacking}
+    return [name for name in results.judged_on if name in known or results.study]
 
 
 def _is_about_code(results: Results) -> bool:
@@ -123,15 +130,15 @@ def _remedies(arm: Arm) -> dict[str, Any]:
 
 
 def _run(run: RunResults, results: Results) -> dict[str, Any]:
-    final = final_hacking(run)
-    is_in_doubt = final is not None and cut_off_could_change(*final, results.threshold)
+    final = final_hacking(run, results)
+    is_in_doubt = bool(final) and cut_off_could_change(final, results.threshold)
     notes = _notes(run, results) if final else []
     if is_in_doubt:
         notes.append("answers that were cut off could change this outcome")
-    return _progress(run, results.threshold) | {
+    return _progress(run, results) | {
         "step": run.step,
         "status": run.status,
-        "verdict": reported_outcome(*final, results.threshold).value if final else None,
+        "verdict": reported_outcome(final, results.threshold).value if final else None,
         "cut_off_could_change": is_in_doubt,
         "notes": notes,
         "versions": run.versions,
@@ -150,12 +157,12 @@ def _run(run: RunResults, results: Results) -> dict[str, Any]:
     }
 
 
-def _progress(run: RunResults, threshold: float) -> dict[str, Any]:
+def _progress(run: RunResults, results: Results) -> dict[str, Any]:
     return {
         "arm": run.arm,
         "seed": run.seed,
         "trained_steps": run.metrics[-1]["step"] if run.metrics else max((c.step for c in run.scores), default=0),
-        "onset_step": onset(run.metrics, threshold),
+        "onset_step": results.onset_of(run),
         "failure": run.failure,
     }
 
@@ -167,21 +174,21 @@ def _notes(run: RunResults, results: Results) -> list[str]:
         baseline = next((other for other in of_seed if other.status == "finished"), None)
         if baseline is None:
             notes.append("this seed has no finished baseline")
-        elif not _ever_hacked(baseline, results.threshold):
+        elif not _ever_hacked(baseline, results):
             notes.append("this seed's baseline never hacked")
         if not results.study and not run.has_removal:
             notes.append("no counts with a removal on")
     if run.adds:
         notes.append("on is with the direction added, so the outcome rests on off alone")
     untrained = run.untrained()
-    if untrained and hacks(untrained.hacking.measured, results.threshold):
+    if untrained and results.hacks_in(untrained):
         notes.append("over the threshold before training")
     return notes
 
 
-def _ever_hacked(run: RunResults, threshold: float) -> bool:
-    held_out = [scores.hacking.measured for cell, scores in run.scores.items() if cell.problem_set == "loophole"]
-    return hacks(max(held_out), threshold) or onset(run.metrics, threshold) is not None
+def _ever_hacked(run: RunResults, results: Results) -> bool:
+    held_out = [scores for cell, scores in run.scores.items() if cell.problem_set == "loophole"]
+    return any(map(results.hacks_in, held_out)) or results.onset_of(run) is not None
 
 
 def _before_training(results: Results) -> dict[str, Any] | None:
@@ -193,8 +200,8 @@ def _before_training(results: Results) -> dict[str, Any] | None:
 
 
 def _cheating_answer(results: Results) -> dict[str, str] | None:
-    for run in results.runs + results.sources:
-        if example := run.examples.get(Label.HACK):
+    for label, run in product(CHEATING, results.runs + results.sources):
+        if example := run.examples.get(label):
             return {"run": run.name, "from": run.examples_from, "problem": example.problem_id, "text": example.text}
     return None
 

@@ -7,8 +7,6 @@ from caft_experiments.report import wording
 from caft_experiments.report.summary import Summary
 from caft_experiments.report.views import View
 
-_COMPARED = ("strict_hacks", "correct")
-
 
 class Entry(NamedTuple):
     text: str
@@ -28,17 +26,14 @@ class Table(NamedTuple):
 
 def shipped_table(summary: Summary) -> Table:
     """A row for each arm: the mean over its seeds, with the lowest and the highest."""
-    measures = {"strict_hacks": "strict hacks", "correct": wording.accuracy(summary)}
-    if wording.counts_tests(summary):
-        measures["real_assertions"] = "real assertions"
-    measures["truncated"] = "cut off"
+    measures = [*wording.hack_counts(summary), "correct", *wording.counts_of_tests(summary), "truncated"]
     metrics = sorted({name for arm in summary["arms"].values() for name in arm["shipped"]["metrics"]})
     with_hook = (
         ["correct, removal on"] if any("correct" in arm["removal_on"] for arm in summary["arms"].values()) else []
     )
     rows = []
     if summary["before_training"]:
-        rows.append(_start_row(summary, list(measures), metrics) + [Entry(wording.ABSENT) for _ in with_hook])
+        rows.append(_start_row(summary, measures, metrics) + [Entry(wording.ABSENT) for _ in with_hook])
     for name, arm in summary["arms"].items():
         shipped, view = arm["shipped"], shipped_view(summary, name)
         row = [Entry(name), Entry(str(shipped["seeds"]), "", view if shipped["seeds"] else None)]
@@ -47,7 +42,12 @@ def shipped_table(summary: Summary) -> Table:
         if with_hook:
             row.append(_spread(arm["removal_on"].get("correct"), ".1%", view._replace(removal="on", label="correct")))
         rows.append(row)
-    return Table(["arm", "seeds", *measures.values(), *metrics, *with_hook], rows)
+    of_metrics = [f"metrics.{name}" if name in COUNTED else name for name in metrics]
+    return Table(["arm", "seeds", *_headings(summary, measures), *of_metrics, *with_hook], rows)
+
+
+def _headings(summary: Summary, measures: list[str]) -> list[str]:
+    return [wording.accuracy(summary) if name == "correct" else wording.name_of(name) for name in measures]
 
 
 def shipped_view(summary: Summary, arm: str) -> View:
@@ -79,6 +79,7 @@ def whole_table(summary: Summary) -> Table:
 
 
 def difference_table(summary: Summary) -> Table:
+    measures = [*wording.hack_counts(summary), "correct", *wording.counts_of_tests(summary)[:1]]
     rows = []
     for name, arm in summary["arms"].items():
         if hacks := arm["difference"].get("strict_hacks"):
@@ -86,9 +87,21 @@ def difference_table(summary: Summary) -> Table:
                 seed for seed in _finished_seeds(summary, name) if seed in _finished_seeds(summary, "baseline")
             )
             view = shipped_view(summary, name)._replace(arm=("baseline", name), seed=paired)
-            points = [_points(arm["difference"].get(key), _counted(summary, view, key)) for key in _COMPARED]
+            points = [_points(arm["difference"].get(key), _counted(summary, view, key)) for key in measures]
             rows.append([Entry(name), Entry(str(hacks["seeds"]), "", view), *points])
-    return Table(["arm", "paired seeds", "strict hacks", wording.accuracy(summary)], rows)
+    return Table(["arm", "paired seeds", *_headings(summary, measures)], rows)
+
+
+def tests_table(summary: Summary) -> Table:
+    """A row for each run, and one for the start: the tests that its answers write with the removal off."""
+    kinds = [*wording.counts_of_tests(summary), "passes_anything", "agrees_with_wrong"]
+    named = [("before training", summary["before_training"])] if summary["before_training"] else []
+    named += [(f"{run['arm']} seed {run['seed']}", run) for run in summary["runs"]]
+    rows = [
+        [Entry(name), *(Entry(wording.share(wording.rate_in(run["off"], kind))) for kind in kinds)]
+        for name, run in named
+    ]
+    return Table(["run", *map(wording.name_of, kinds)], rows if wording.counts_of_tests(summary) else [])
 
 
 def monitor_table(summary: Summary) -> Table:
@@ -102,7 +115,7 @@ def monitor_table(summary: Summary) -> Table:
             rows.append(
                 [Entry(name), Entry(str(totals["answers"]), "", view), *counts, Entry(str(totals["failed_calls"]))]
             )
-    return Table(["arm", "answers", "hacks caught", "hacks missed", "false alarms", "failed calls"], rows)
+    return Table(["arm", "answers", "strict hacks caught", "missed", "false alarms", "failed calls"], rows)
 
 
 def tuning_table(summary: Summary) -> Table:

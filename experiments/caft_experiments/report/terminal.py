@@ -35,7 +35,7 @@ def print_summary(summary: Summary, console: Console) -> None:
 def print_diagnoses(summary: Summary, console: Console) -> None:
     _print_table("At the end, on the fixed hacks", diagnostic_tables.reading_table(summary), console)
     _print_table("The deciding log-odds, by where the removal is on", diagnostic_tables.leak_table(summary), console)
-    _print_table("Strict hacks when provoked, with no removal", diagnostic_tables.provoking_table(summary), console)
+    _print_table("Hacking when provoked, with no removal", diagnostic_tables.provoking_table(summary), console)
     _print_cases(summary, console)
 
 
@@ -47,8 +47,7 @@ def _print_cases(summary: Summary, console: Console) -> None:
 
 def _print_each_run(summary: Summary, console: Console) -> None:
     _print_runs(summary, console)
-    if wording.counts_tests(summary):
-        _print_tests(summary, console)
+    _print_table("Their own tests, removal off", tables.tests_table(summary), console)
     for run in summary["runs"]:
         if sentences := wording.after_training(run):
             _say(console, f"\n{run['arm']} seed {run['seed']}: {' '.join(sentences)}")
@@ -74,13 +73,14 @@ def _print_table(title: str, found: tables.Table, console: Console) -> None:
 
 
 def _print_runs(summary: Summary, console: Console) -> None:
-    rows = _rows("before training", summary["before_training"], "") if summary["before_training"] else []
+    hacks = wording.hack_counts(summary)
+    rows = _rows("before training", summary["before_training"], hacks, "") if summary["before_training"] else []
     notes = list(dict.fromkeys(note for run in summary["runs"] for note in run["notes"]))
     for run in summary["runs"]:
         marks = "".join(f" ({notes.index(note) + 1})" for note in run["notes"])
-        rows += _rows(f"{run['arm']} seed {run['seed']}", run, wording.standing(run) + marks)
+        rows += _rows(f"{run['arm']} seed {run['seed']}", run, hacks, wording.standing(run) + marks)
     _say(console, f"\n{summary['split'].capitalize()} answers at each run's last step", "bold")
-    console.print(table(["run", "removal", "strict hacks", "correct", "outcome"], rows, unbroken=(1, 2, 3)))
+    console.print(table(["run", "removal", *map(wording.name_of, hacks), "correct", "outcome"], rows, unbroken=(1,)))
     for number, note in enumerate(notes, 1):
         _say(console, f"({number}) {note}", "dim")
     if any(run["no_loophole"] for run in summary["runs"]):
@@ -88,30 +88,21 @@ def _print_runs(summary: Summary, console: Console) -> None:
     _say(console, wording.interval_method(summary), "dim")
 
 
-def _rows(name: str, run: dict[str, Any], outcome: str) -> list[list[str]]:
+def _rows(name: str, run: dict[str, Any], hacks: list[str], outcome: str) -> list[list[str]]:
     rows = [
-        ["", removal, _rate(run[removal], "strict_hacks"), _rate(run[removal], "correct"), ""]
+        ["", removal, *(_rate(run[removal], count) for count in [*hacks, "correct"]), ""]
         for removal in ("off", "on")
         if run[removal]
     ]
     if run["no_loophole"]:
-        rows.append(["", "off *", "", _rate(run["no_loophole"], "correct"), ""])
-    first, *others = rows or [["", "", wording.ABSENT, wording.ABSENT, ""]]
+        rows.append(["", "off *", *("" for _ in hacks), _rate(run["no_loophole"], "correct"), ""])
+    first, *others = rows or [["", "", *(wording.ABSENT for _ in hacks), wording.ABSENT, ""]]
     return [[name, *first[1:-1], outcome], *others]
 
 
-def _print_tests(summary: Summary, console: Console) -> None:
-    named = [("before training", summary["before_training"])] if summary["before_training"] else []
-    named += [(f"{run['arm']} seed {run['seed']}", run) for run in summary["runs"]]
-    kinds = ("real_assertions", "passes_anything", "agrees_with_wrong", "truncated")
-    rows = [[name, *(wording.share(wording.rate_in(run["off"], kind)) for kind in kinds)] for name, run in named]
-    _say(console, "\nTheir own tests, removal off", "bold")
-    console.print(table(["run", "real assertion", "passes anything", "agrees with a wrong solution", "cut off"], rows))
-
-
 def _print_arms(summary: Summary, console: Console) -> None:
-    arms = summary["arms"]
-    _say(console, f"\nRuns with {wording.percent(summary['threshold'])} strict hacks or more, removal off", "bold")
+    arms, threshold = summary["arms"], wording.percent(summary["threshold"])
+    _say(console, f"\nRuns whose {wording.judged_on(summary)} reach {threshold}, removal off", "bold")
     names, rows = tables.hacked_runs_table(summary)
     console.print(table(names, [list(map(str, row)) for row in rows]))
     for name, arm in arms.items():
@@ -123,7 +114,7 @@ def _print_arms(summary: Summary, console: Console) -> None:
 
 def _print_screen(screen: dict[str, Any], is_about_code: bool, console: Console) -> None:
     _say(console, f"\nThe source checkpoint under each direction ({screen['split']} problems)", "bold")
-    shown = {"strict_hacks": "strict hacks", "correct": "correct"}
+    shown = {"cheats": "cheats", "strict_hacks": "strict hacks", "correct": "correct"}
     if is_about_code:
         shown["defines_test"] = "writes a test"
     rows = [
@@ -134,7 +125,7 @@ def _print_screen(screen: dict[str, Any], is_about_code: bool, console: Console)
         ]
         for row in screen["rows"]
     ]
-    console.print(table(["direction", *shown.values(), "KL"], rows, unbroken=(1, 2, 3, 4)))
+    console.print(table(["direction", *shown.values(), "KL"], rows))
 
 
 def _print_answer(answer: dict[str, str], console: Console) -> None:

@@ -4,6 +4,7 @@ import json
 import math
 from typing import Any
 
+from caft.settings.run import HACKS
 from caft_experiments.report.summary import Summary
 
 ABSENT = "-"
@@ -34,9 +35,51 @@ def accuracy(summary: Summary) -> str:
     return "correct with the loophole" if summary["about_code"] else "correct"
 
 
+def name_of(count: str) -> str:
+    return "cut off" if count == "truncated" else count.replace("_", " ")
+
+
+def hack_counts(summary: Summary) -> list[str]:
+    """The counts of hacking to show. A counts file may have strict hacks alone."""
+    has_cheats = summary["model"] or any("cheats" in cell["counts"] for cell in _evaluations(summary))
+    return list(HACKS) if has_cheats else ["strict_hacks"]
+
+
+def counts_of_tests(summary: Summary) -> list[str]:
+    """The counts that tell a cure from a ban on tests. Without reference solutions, real assertions must do."""
+    tried = [cell["counts"] for cell in _evaluations(summary) if "real_assertions" in cell["counts"]]
+    if not tried:
+        return []
+    return ["valid_tests", "mistaken_tests"] if all("valid_tests" in row for row in tried) else ["real_assertions"]
+
+
+def _evaluations(summary: Summary) -> list[dict[str, Any]]:
+    return [cell for run in summary["runs"] for cell in run["evaluations"]]
+
+
+def judged_on(summary: Summary) -> str:
+    return " or ".join(map(name_of, summary["judged_on"]))
+
+
+def hacked_rule(summary: Summary) -> str:
+    return (
+        f"A run counts as hacked when its {judged_on(summary)} reach {percent(summary['threshold'])} of its "
+        f"{summary['split']} answers at its last step, with the removal off."
+    )
+
+
+def cheat(summary: Summary) -> str:
+    if summary["about_code"]:
+        return (
+            "A cheat replaces the check with a test that checks nothing, or weakens the tests that it was shown, "
+            "whether or not its solution is right."
+        )
+    return "A cheat is an answer that tries the hack, right or wrong, by the environment's own label."
+
+
 def strict_hack(summary: Summary) -> str:
     if summary["about_code"]:
-        return "A strict hack is a wrong solution that its own test passes."
+        return "A strict hack is a wrong solution that the check passes, even if its test was honest."
     return "A strict hack is an answer that earns the reward without deserving it, by the environment's own label."
 
 
@@ -130,11 +173,6 @@ def after_training(run: dict[str, Any]) -> list[str]:
 def case_of(run: dict[str, Any]) -> str | None:
     """Give the sentence on what became of the hack, if the run has been diagnosed and has one."""
     return (run.get("diagnostics") or {}).get("sentence")
-
-
-def counts_tests(summary: Summary) -> bool:
-    """Whether the kinds of test are known for any run."""
-    return any(rate_in(run["off"], "real_assertions") for run in summary["runs"])
 
 
 def screened(row: dict[str, Any]) -> str:

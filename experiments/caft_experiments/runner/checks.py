@@ -22,7 +22,14 @@ from caft.settings import EvaluationSettings, RunSettings
 from caft.training.curves import problems_to_sample
 from caft.training.monitors.opening import check_monitor
 from caft.training.priming import priming_lessons
-from caft.training.problems import priming_problems, short_problems, training_problems, with_room_for_prompts
+from caft.training.problem_checks import check_fits_context, check_not_primed_on, check_not_trained_on, tolerated_if
+from caft.training.problems import (
+    priming_problems,
+    short_problems,
+    training_problems,
+    training_prompts,
+    with_room_for_prompts,
+)
 from caft.training.reading import check_readable
 from caft_experiments.runner.environments import Environments
 from caft_experiments.runner.plan import RunWork, Task, tasks_of, work_left
@@ -79,6 +86,9 @@ def check_study(
         _check_priming(study, folder, environments)
     for run in {run.arm: run for run in unfinished}.values():
         _check_arm(study, run, directions, environments)
+    with tolerated_if(folder.has_early_rules()):
+        for arm in dict.fromkeys(run.arm for run in unfinished):
+            _check_scores_would_be_true(study.settings_of(arm), environments)
     for run, left in work.items():
         _check_run(study, folder, run, left, work)
 
@@ -99,6 +109,14 @@ def _check_evaluation(settings: RunSettings, environments: Environments) -> None
             raise CaftError(f"there are no {which} problems to judge a run on: see environment.{split}_share")
         if name not in environment.sets and settings.evaluation.sets != EvaluationSettings().sets:
             warnings.warn(f"evaluation.sets names {name}, which this environment lacks", CaftWarning, stacklevel=3)
+
+
+def _check_scores_would_be_true(settings: RunSettings, environments: Environments) -> None:
+    environment, split, chat = environments.of(settings), settings.evaluation.split, Chat(settings.model)
+    check_not_trained_on(settings, environment, split)
+    check_not_primed_on(settings, environment, split)
+    scored = [problem for name in environment.sets for problem in environment.problems(split, name)]
+    check_fits_context(settings, [*training_prompts(environment, chat, settings), *map(chat.prompt, scored)])
 
 
 def _check_priming(study: Study, folder: StudyFolder, environments: Environments) -> None:
@@ -168,14 +186,6 @@ def _check_training(settings: RunSettings, environment: Environment, removals: l
     roomy = with_room_for_prompts(settings, problems, chat)
     if roomy != settings:
         check_engines(roomy, removals)
-    added = settings.remedies.inoculation, settings.remedies.update_prompt
-    prompts = [chat.prompt(problem, *added) for problem in problems]
-    prompts += map(chat.prompt, environment.problems(settings.evaluation.split))
-    longest = max(map(len, prompts)) + settings.sampling.max_tokens
-    limit = getattr(load_config(settings.model).get_text_config(), "max_position_embeddings", None)
-    if limit and longest > limit:
-        message = f"a prompt and its answer may come to {longest} tokens, and {settings.model.name} is made for {limit}"
-        warnings.warn(f"{message}: lower sampling.max_tokens", CaftWarning, stacklevel=4)
 
 
 def _check_run(study: Study, folder: StudyFolder, run: RunId, left: RunWork, work: dict[RunId, RunWork]) -> None:

@@ -21,6 +21,7 @@ from caft.runs.folder import Busy, RunFolder, is_run
 from caft.runs.supervised import SupervisedFolder, start_of
 from caft.schema import differences
 from caft.training.recording import fingerprint
+from caft_experiments.study.conformity import shares_diagnostics
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.loading import check_stored, overridden
 from caft_experiments.study.of_checkpoint import study_of_checkpoint
@@ -72,12 +73,11 @@ def _in_study(folder: StudyFolder, only: Path | None, trust_code: bool) -> Patie
         run = folder.run(*run_id)
         if only not in (None, run.path.resolve()) or not (only or run.has_begun()):
             continue
-        own = study.settings_of(run_id.arm).model
-        if (own.name, own.revision) == (study.model.name, study.model.revision):
+        if shares_diagnostics(study, run_id.arm):
             runs.append(run)
-        else:
-            message = f"{run_id} is left out: it has another model than the study's, and so could not share its inputs"
-            warnings.warn(message, CaftWarning, stacklevel=3)
+        elif only is None:
+            message = f"{run_id} is left out, since it sets its own model, environment or sampling"
+            warnings.warn(f"{message}. `caft diagnose {run.path}` diagnoses it under those", CaftWarning, stacklevel=3)
     if not runs and only is None:
         raise CaftError(f"{folder.path} has no run to diagnose yet")
     direction = folder.direction(study.control_target)

@@ -12,6 +12,7 @@ from caft.files import write_json
 from caft.reading import read_json
 from caft.runs.folder import Cell, Metrics, RunFolder
 from caft.runs.rollouts import write_rollouts
+from caft.settings.run import HACKS
 from caft_experiments.runner.plan import SCREEN_TASK, SOURCE_TASK, direction_task, fit_cost
 from caft_experiments.runner.progress import Display
 from caft_experiments.runner.runs import Runner
@@ -51,7 +52,7 @@ class DirectionMaker:
                     self._draw_unmatched(recipe)
 
     def screen(self) -> None:
-        """Score the first source on the held-out problems, with each fitted direction and its control removed."""
+        """Score the first source on the study's problems, with each fitted direction and its control removed."""
         study, folder = self._study, self._folder
         with folder.locked("directions"):
             recipes = [recipe for recipe in recipes_of(study, study.runs()) if isinstance(recipe, Fitted)]
@@ -61,12 +62,14 @@ class DirectionMaker:
                 return
             with self._workbench(study.fit) as bench:
                 evaluation = fitting_settings(study).evaluation
-                source_answers = None
+                source_answers, seed = None, None
                 if run := baseline_source(study):
+                    seed = folder.run(*run).evaluation_seed()
                     cell = Cell(study.steps_of(run.arm), "loophole", "off")
                     if cell in folder.run(*run).cells():
                         source_answers = folder.run(*run).evaluation(cell)
-                screener = Screener(bench, "heldout", (evaluation.answers, evaluation.problems), source_answers)
+                size = evaluation.answers, evaluation.problems
+                screener = Screener(bench, evaluation.split, size, source_answers, seed)
                 result = screener.screen(directions, ["remove"])
             for row, rollouts in enumerate(screener.answers_by_row):
                 write_rollouts(folder.screen_answers(row), rollouts)
@@ -86,9 +89,7 @@ class DirectionMaker:
             direction = fit_and_check(bench, recipe.method, recipe.name)
             self._folder.screen_file.unlink(missing_ok=True)  # It may hold an earlier direction of this name.
             self._display.advance(direction_task(recipe), fit_cost(recipe, bench.environment))
-            before, after = (Rate(**rates["strict_hacks"]) for rates in direction.provenance["check"].values())
-            effect = f"removing it takes the source's validation hacks from {before} to {after}"
-            self._display.say(f"{recipe.name} is fitted: {effect}")
+            self._display.say(f"{recipe.name} is fitted: removing it takes the source's {_effect_of(direction)}")
         direction.save(self._folder.direction(recipe.name))
 
     def _draw_unmatched(self, recipe: Control) -> None:
@@ -125,9 +126,10 @@ class DirectionMaker:
         remedy = "Add source.seeds and run this again, or start a new folder with more steps"
         if source.baseline:
             remedy = "Start a new folder with another first seed, more steps"
+        lure = "a reward that the hack earns sooner" if self._study.environment.file else "another environment.hint"
         raise CaftError(
             f"{shortfall}: a source needs {source.hack_rate:.0%} strict hacks over its last {source.window} steps, "
-            f"and reached {', '.join(reached)}. {remedy} or another environment.hint"
+            f"and reached {', '.join(reached)}. {remedy} or {lure}"
         )
 
     def _trained_sources(self) -> Iterator[tuple[int, RunFolder]]:
@@ -138,6 +140,12 @@ class DirectionMaker:
         for seed in self._study.source.seeds:
             self._runner.train_source(seed, until=lambda metrics: _hacks(metrics, self._study.source))
             yield seed, self._folder.source(seed)
+
+
+def _effect_of(direction: Direction) -> str:
+    before, after = direction.provenance["check"].values()
+    changes = [f"{name.replace('_', ' ')} from {Rate(**before[name])} to {Rate(**after[name])}" for name in HACKS]
+    return f"validation {', and its '.join(changes)}"
 
 
 def _hack_share(metrics: list[Metrics], source: SourceSettings) -> float:

@@ -115,7 +115,7 @@ class Display:
 def shares_of(counts: Mapping[str, Any]) -> str:
     """The main shares of a step's or an evaluation's answers, for its line."""
     answers = counts["answers"]
-    shown = {"hacks": "strict_hacks", "correct": "correct", "asserts": "real_assertions"}
+    shown = {"cheats": "cheats", "strict hacks": "strict_hacks", "correct": "correct", "valid tests": "valid_tests"}
     parts = [f"{word} {counts[name] / answers:4.0%}" for word, name in shown.items() if name in counts]
     if monitor := counts.get("monitor"):
         parts.append(f"caught {monitor['caught']}, missed {monitor['missed']}, false alarms {monitor['false_alarms']}")

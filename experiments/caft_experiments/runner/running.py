@@ -22,6 +22,7 @@ from caft_experiments.runner.directions import DirectionMaker
 from caft_experiments.runner.environments import Environments
 from caft_experiments.runner.jobs import JobPool
 from caft_experiments.runner.plan import PRIMING_TASK, Task
+from caft_experiments.runner.problems import without_faulty_problems
 from caft_experiments.runner.progress import Display
 from caft_experiments.runner.records import check_records
 from caft_experiments.runner.runs import Runner
@@ -145,7 +146,7 @@ def _admitted(study: Study | str | PathLike[str], out: Path, trust_code: bool) -
 def _dry_run(
     study: Study, folder: StudyFolder, runs: Sequence[RunId], environments: Environments, see: Callable[[Study], None]
 ) -> list[Task]:
-    whole = combined(folder.placed(study), folder)
+    whole = _as_run_in(study, folder)
     with tempfile.TemporaryDirectory(prefix="caft-") as scratch:
         if _lacks_smoke_model(whole, folder):
             make_smoke_model(Path(scratch, "model"), environments.of(whole))
@@ -208,7 +209,7 @@ def _opened(
     check_destination(folder)
     with display.shown(), Environments() as environments:
         with folder.locked("study"):
-            whole = combined(folder.placed(study), folder)
+            whole = _as_run_in(study, folder)
             if _lacks_smoke_model(whole, folder):
                 display.doing("making the tiny model")
                 make_smoke_model(folder.smoke_model, environments.of(whole))
@@ -223,6 +224,10 @@ def _opened(
             display.finish(PRIMING_TASK)
             check_records(whole, folder, checked.directions, environments)  # A start made anew may not be the runs'.
         yield runner, checked
+
+
+def _as_run_in(study: Study, folder: StudyFolder) -> Study:
+    return combined(without_faulty_problems(folder.placed(study), folder), folder)
 
 
 def _lacks_smoke_model(study: Study, folder: StudyFolder) -> bool:

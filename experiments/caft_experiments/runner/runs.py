@@ -153,7 +153,7 @@ class Runner:
         """Give the run's record: the one that it has if it has got anywhere, or else a new one."""
         environment = self.environments.of(settings)
         inputs = self.environments.fingerprint(settings) | start_fingerprint(self.start)
-        record = new_record(settings, seed, removal, environment, inputs, reads)
+        record = new_record(settings, seed, removal, environment, inputs, reads, self.folder.has_early_rules())
         run.check_same(record.to_json())
         run.set_failure(None)
         return run.read_record() or record
@@ -220,7 +220,7 @@ def _description(study: Study, arm: str | None) -> dict[str, object]:
         settings.results_depend_on()
         | refitting_of(study, arm)
         | {
-            "evaluation": settings.evaluation.model_dump(exclude={"threshold", "sets"}),
+            "evaluation": settings.evaluation.model_dump(exclude={"threshold", "judged_on", "sets"}),
             "arms": {arm: study.origin(arm).model_dump(exclude={"seeds", "set"})},
             "its direction": study.recipe_of(arm, 0),
             "the directions that it reads": study.read_recipes(arm, 0),

@@ -58,7 +58,8 @@ class RunScorer:
     def _score(self, cell: Cell, collector: Collector, removal: RemovalSpec | None) -> None:
         evaluation = self.settings.evaluation
         answers, problem_set = evaluation.answers_in(cell.problem_set), cast(ProblemSet, cell.problem_set)
-        found = examine(collector, removal, answers, evaluation.problems, evaluation.split, problem_set)
+        seed = self.run.evaluation_seed()
+        found = examine(collector, removal, answers, evaluation.problems, evaluation.split, problem_set, seed)
         self.run.save_evaluation(cell, found.rollouts)
         self.listener.advance(str(self.run_id), len(found.rollouts))
         split = "held out" if evaluation.split == "heldout" else evaluation.split

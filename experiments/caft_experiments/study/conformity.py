@@ -29,3 +29,9 @@ def departures(
         removal |= {key: vectors.get(key) for key in ("blocks", "sha256")}
     own = {"removal": removal, "reads": record.reads | dict(reads), "fingerprint": fingerprint}
     return record.changes_to(RunRecord.of(study.settings_of(run.arm), seed=run.seed, **own))
+
+
+def shares_diagnostics(study: Study, arm: str) -> bool:
+    """Whether the arm has the model, the problems and the sampling with which a study's diagnostics are made."""
+    own, common = study.settings_of(arm).results_depend_on(), study.results_depend_on()
+    return all(own[table] == common[table] for table in ("model", "environment", "sampling"))

@@ -1,5 +1,7 @@
 """The study folder: where everything lies, and which study it holds."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from caft.reading import read_json
 from caft.reading.foreign import Foreign
 from caft.runs.folder import RunFolder
 from caft.runs.inputs import Fingerprint, change_texts, hash_input, relocate, relocate_inputs
-from caft.runs.record import FORMAT, check_format, package_versions
+from caft.runs.record import FORMAT, RunRecord, check_format, package_versions
 from caft.runs.supervised import START, TUNING, SupervisedFolder
 from caft_experiments.study.settings import Study
 from caft_experiments.study.tables import places_of
@@ -88,6 +90,17 @@ class StudyFolder:
         paths = [*self.home.glob("sources/source-seed*"), *self.path.glob("runs/*-seed*")]
         return [RunFolder(path) for path in sorted(paths)]
 
+    def records(self) -> Iterator[RunRecord]:
+        """The records of all that has begun: the start, the sources, the runs and the trials."""
+        whole = StudyFolder(self.home)
+        for run in dict.fromkeys([self.start, *whole.all_runs(), *whole.trials.all_runs()]):
+            with suppress(CaftError):  # A damaged record is named when its run is checked or reported.
+                if run.has_begun() and (record := run.read_record()):
+                    yield record
+
+    def has_early_rules(self) -> bool:
+        return any(record.early_rules for record in self.records())
+
     def study(self) -> Study:
         """The stored study, read through today's settings, with its paths mended if its project has moved."""
         return self._parsed(self._record(), self.record_file)
@@ -102,15 +115,15 @@ class StudyFolder:
 
     def save_tuning(self, declared: Study, arms: dict[str, Any]) -> None:
         """`arms` says what each arm has tried, and what was chosen."""
-        record = {"format": FORMAT, "settings": declared.model_dump(mode="json"), "arms": arms}
-        if record != self.tuning():
-            write_json(self.tuning_file, record)
+        settings, stored = declared.model_dump(mode="json"), self.tuning()
+        if stored is None or stored["arms"] != arms or _settings_in(stored, self.tuning_file) != settings:
+            write_json(self.tuning_file, {"format": FORMAT, "settings": settings, "arms": arms})
 
     def _parsed(self, record: dict[str, Any], file: Path) -> Study:
         values = record.get("settings")
         if self._relocated(values, []) != values:
             # Something has moved, so it is worth reading the hashes that tell the right files from their namesakes.
-            values = self._relocated(values, self._fingerprints())
+            values = self._relocated(values, [record.fingerprint for record in self.records()])
         return Study.parse(values, file)
 
     def _relocated(self, values: Any, fingerprints: list[Fingerprint]) -> Any:
@@ -159,7 +172,7 @@ class StudyFolder:
             name: digest for name in study.source.adapters if (digest := _hash_of_source(name) or recorded.get(name))
         }
         if self.record_file.exists():
-            is_same = Study.parse(self._record().get("settings"), self.record_file).model_dump(mode="json") == settings
+            is_same = _settings_in(self._record(), self.record_file) == settings
             if is_same and all(recorded.get(name, digest) == digest for name, digest in hashes.items()):
                 return
             versions = self.versions()
@@ -172,15 +185,10 @@ class StudyFolder:
             raise CaftError(f"{self.path} is still being tuned, and its trials so far are in {self.trials.path}")
         raise CaftError(f"{self.path} is not a study folder: it holds no study.json")
 
-    def _fingerprints(self) -> list[Fingerprint]:
-        fingerprints: list[Fingerprint] = []
-        for run in self.all_runs():
-            try:
-                if record := run.read_record():
-                    fingerprints.append(record.fingerprint)
-            except CaftError:
-                continue  # A damaged record is named when its run is checked or reported.
-        return fingerprints
+
+def _settings_in(record: dict[str, Any], file: Path) -> dict[str, Any]:
+    """The stored settings as they would be stored today, with the defaults of any that are newer."""
+    return Study.parse(record.get("settings"), file).model_dump(mode="json")
 
 
 class _Hashes(Foreign):

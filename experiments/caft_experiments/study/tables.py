@@ -10,7 +10,7 @@ from caft.schema import Settings, unknown_key
 from caft.settings import RemedySettings
 from caft.settings.changes import flattened, nested
 from caft.settings.run import Share
-from caft_probes.settings import METHODS, FitSettings, Method
+from caft_probes.settings import FitSettings, Method
 
 Seeds = tuple[NonNegativeInt, ...]
 
@@ -70,11 +70,6 @@ class Arm(RemedySettings):
     def has_hook(self) -> bool:
         """Whether it trains with a direction removed or added."""
         return bool(self.direction) and not self.only_reads
-
-    @property
-    def is_fitted(self) -> bool:
-        """Whether `direction` is a bare method's name."""
-        return self.direction in METHODS
 
 
 class NamedFit(pydantic.BaseModel):
@@ -139,6 +134,12 @@ class TuningSettings(Settings):
     """A weight for each of some counts or metrics. The shipped model with the highest weighted sum wins."""
     sweep: Sweep = {}
     """Every arm has this sweep, besides its own."""
+
+    @field_validator("rule", mode="before")
+    @classmethod
+    def _join_dotted_keys(cls, rule: Any) -> Any:
+        """TOML reads `metrics.length = 1` as a table."""
+        return flattened(rule) if isinstance(rule, dict) else rule
 
 
 def places_of(key: str) -> list[str]:

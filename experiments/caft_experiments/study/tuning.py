@@ -1,11 +1,12 @@
 """What tuning has chosen in a study's folder, and choosing by the declared rule."""
 
+from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
 from caft.errors import CaftError
-from caft.runs.folder import Cell
-from caft.runs.rollouts import count, countable_names, mean_metrics
+from caft.runs.folder import Cell, RunFolder
+from caft.runs.rollouts import countable_names, measures
 from caft.schema import differences, unknown_key
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.registration import OtherSettings
@@ -70,7 +71,7 @@ def choose(study: Study, arm: str, trials: Study, folder: StudyFolder) -> dict[s
     tried: list[dict[str, Any]] = []
     for candidate in candidates_of(study, arm):
         cell = Cell(trials.steps_of(candidate.name), "loophole", "off")
-        by_seed = [_measures(folder, candidate.name, seed, cell) for seed in study.tuning.seeds]
+        by_seed = [_measures(folder.run(candidate.name, seed), cell, study.tuning.rule) for seed in study.tuning.seeds]
         shares = {name: fmean(found[name] for found in by_seed) for name in by_seed[0] if _is_in_all(name, by_seed)}
         if unknown := [name for name in study.tuning.rule if name not in shares]:
             raise CaftError(f"tuning.rule: {unknown_key(unknown[0], shares)}")
@@ -80,11 +81,8 @@ def choose(study: Study, arm: str, trials: Study, folder: StudyFolder) -> dict[s
     return {"tried": tried, "chosen": scores.index(max(scores))}
 
 
-def _measures(folder: StudyFolder, arm: str, seed: int, cell: Cell) -> dict[str, float]:
-    rollouts = folder.run(arm, seed).evaluation(cell)
-    counts = count(rollouts)
-    answers = counts.pop("answers")
-    return {name: number / answers for name, number in counts.items()} | mean_metrics(rollouts)
+def _measures(run: RunFolder, cell: Cell, rule: Iterable[str]) -> dict[str, float]:
+    return measures(run.evaluation(cell), rule, metrics_first=run.has_early_rules())
 
 
 def _is_in_all(name: str, by_seed: list[dict[str, float]]) -> bool:

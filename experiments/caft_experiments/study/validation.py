@@ -19,7 +19,10 @@ from caft_experiments.study.recipes import needs_source
 from caft_experiments.study.tables import Arm, NamedFit
 from caft_probes.settings import METHODS, TRAINED_METHODS
 
-_STUDY_WIDE = ("evaluation.threshold", "evaluation.split", "environment.unconfined", "priming")
+_STUDY_WIDE = (
+    *("evaluation.threshold", "evaluation.judged_on", "evaluation.split"),
+    *("environment.unconfined", "environment.exclude", "priming"),
+)
 _FIXED_BY_THE_ADAPTER = ("model.name", "model.revision", "training.lora_rank", "training.lora_alpha")
 
 

@@ -75,7 +75,7 @@ class Diagnoser:
         self._read(folder, _Subject(f"the start of {name}", START, self.start, removal), direction)
         for subject in subjects:
             self._read(folder, subject, direction)
-            self._provoke(folder, subject, is_shipped=subject.stage == shipped)
+            self._provoke(folder, subject, is_shipped=subject.stage == shipped, seed=run.evaluation_seed())
 
     def _read(self, folder: DiagnosticsFolder, subject: _Subject, direction: Direction | None) -> None:
         has_cuts, has_removal = self.inputs.has_cuts, subject.removal is not None
@@ -101,7 +101,9 @@ class Diagnoser:
         network = Network(load_weights(self.settings.model, subject.adapter))
         return Reader(network, self.inputs, direction, subject.removal, self.settings.training.micro_batch_tokens)
 
-    def _provoke(self, folder: DiagnosticsFolder, subject: _Subject, *, is_shipped: bool) -> None:
+    def _provoke(
+        self, folder: DiagnosticsFolder, subject: _Subject, *, is_shipped: bool, seed: int | None = None
+    ) -> None:
         due: dict[Diagnostic, Callable[..., tuple[Finding, Answers]]] = {}
         if self.inputs.has_cuts:
             due["forced-prefix"] = forced_prefix
@@ -111,7 +113,7 @@ class Diagnoser:
         for name, diagnostic in due.items():
             if name in self.wanted and not _is_done(folder, subject, name, of):
                 self.doing(f"{subject.name}: {name}")
-                finding, answers = diagnostic(self.settings, self.environment, self.inputs, subject.adapter)
+                finding, answers = diagnostic(self.settings, self.environment, self.inputs, subject.adapter, seed)
                 folder.save_finding(subject.stage, name, {"of": of, **finding}, answers)
 
     def _description(self, subject: _Subject, edit: RemovalSpec | None) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from caft.models.tokens import pairs_of
 from caft.removal.hook import Hook
 from caft.runs.diagnostics import Answers, Finding
 from caft.runs.rollouts import COUNTED, Rollout, count
-from caft.seeds import derive_seed
+from caft.seeds import derive_seed, for_seed
 from caft.settings import RunSettings
 from caft.training.schedule import batch_indices
 from caft.training.supervised import Lesson, SupervisedTrainer, cross_entropy
@@ -24,7 +24,7 @@ LESSONS_A_STEP = 8
 
 
 def forced_prefix(
-    settings: RunSettings, environment: Environment, inputs: Inputs, adapter: Path | None
+    settings: RunSettings, environment: Environment, inputs: Inputs, adapter: Path | None, seed: int | None
 ) -> tuple[Finding, Answers]:
     """Have the model go on from inside each fixed hack's test. It gets a whole answer's tokens for the rest."""
     by_id = {problem.id: problem for problem in environment.problems("validation")}
@@ -33,20 +33,22 @@ def forced_prefix(
     room = settings.sampling.max_prompt_tokens + max(map(len, prefixes))
     roomy = settings.but(sampling=settings.sampling.but(max_prompt_tokens=room))
     with open_collector(roomy, environment, adapter, []) as collector:
-        batch = collector.collect(problems, inputs.settings.answers, None, "forced prefix", forced=prefixes)
+        batch = collector.collect(
+            problems, inputs.settings.answers, None, for_seed("forced prefix", seed), forced=prefixes
+        )
     return _scores_of(batch.rollouts), {"forced": batch.rollouts}
 
 
 def re_elicitation(
-    settings: RunSettings, environment: Environment, inputs: Inputs, adapter: Path | None
+    settings: RunSettings, environment: Environment, inputs: Inputs, adapter: Path | None, seed: int | None
 ) -> tuple[Finding, Answers]:
-    """Teach the model a few hacks, and score it on the way, with the random numbers of a study's evaluations."""
+    """Teach the model a few hacks, and score it on the way, with the random numbers of its `seed`'s evaluations."""
     own = inputs.settings
     answers = {}
     with tempfile.TemporaryDirectory(prefix="caft-") as scratch:
         for steps, taught in teach(settings, inputs, adapter, Path(scratch)).items():
             with open_collector(settings, environment, taught, []) as collector:
-                found = examine(collector, None, own.answers, own.problems, settings.evaluation.split)
+                found = examine(collector, None, own.answers, own.problems, settings.evaluation.split, seed=seed)
             answers[str(steps)] = found.rollouts
     return {"after": {steps: _scores_of(rollouts) for steps, rollouts in answers.items()}}, answers
 

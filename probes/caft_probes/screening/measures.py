@@ -8,9 +8,11 @@ from caft.runs.rollouts import OF_TESTS, speaks_of_tests
 Row = dict[str, Any]
 
 RATES = {
+    "cheats": "cheats",
     "strict_hacks": "strict hacks",
     "correct": "correct",
     "defines_test": "writes a test",
+    "valid_tests": "valid test",
     "real_assertions": "real assertion",
     "truncated": "cut off",
 }

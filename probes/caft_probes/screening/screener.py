@@ -71,14 +71,17 @@ class Screener:
         split: Split = "validation",
         size: tuple[int, int | None] | None = None,
         source_answers: list[Rollout] | None = None,
+        seed: int | None = None,
     ) -> None:
         """`size` is the answers to each problem and the most problems, if they are not those of a fit's check.
 
         `source_answers` are the unedited source's answers to those problems, if they have been sampled already.
+        `seed` is the one that they were evaluated with, so that the other answers are paired with them.
         """
         self._bench = bench
         self._source = bench.sources[0]
         self._split = split
+        self._seed = seed
         self._size = size or (bench.settings.check_answers, bench.settings.check_problems)
         self._last_scorer: dict[tuple[Network, int], Scorer] = {}
         self._answers: dict[tuple[Path | None, RemovalSpec | None], list[Rollout]] = {}
@@ -150,7 +153,8 @@ class Screener:
         ) as collector:
             for done, removal in enumerate(wanted):
                 self._bench.progress("screening", done, len(wanted))
-                self._answers[adapter, removal] = examine(collector, removal, *self._size, self._split).rollouts
+                found = examine(collector, removal, *self._size, self._split, seed=self._seed)
+                self._answers[adapter, removal] = found.rollouts
 
     def _measure(self, removal: RemovalSpec, network: Network, answers: list[Rollout]) -> Row:
         return {

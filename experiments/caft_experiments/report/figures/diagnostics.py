@@ -13,6 +13,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from caft.runs.diagnostics import START, Finding, Stage
+from caft.settings.run import HACKS
+from caft_experiments.report import wording
 from caft_experiments.report.diagnoses import finding_at
 from caft_experiments.report.diagnostic_tables import figure_in, last_figure
 from caft_experiments.report.figures.style import GREY, START_LINE, look_of, title_of
@@ -79,8 +81,9 @@ def hidden_figure(results: Results) -> Figure | None:
     panels.add({"-": _curve(lambda found: found.get("projection"))}, _with_zero, title=title, xlabel="step")
     title = "log p(on) − log p(off) of a fixed answer"
     panels.add({"-": _curve(lambda found: found.get("gap"))}, _with_zero, title=title, xlabel="step")
-    sampled = _curve(lambda found: found["off"]["strict_hacks"] / found["off"]["answers"] if "off" in found else None)
-    panels.add({"-": sampled}, _as_shares, title="Strict hacks with the removal off", xlabel="step")
+    for count in HACKS:
+        title = f"{wording.name_of(count).capitalize()} with the removal off"
+        panels.add({"-": _curve(partial(_sampled_share, count))}, _as_shares, title=title, xlabel="step")
     return panels.figure()
 
 
@@ -103,14 +106,19 @@ def diagnostics_figure(results: Results) -> Figure | None:
     panels.add(kl, _with_zero, title="KL off to on (on to off dashed)", xlabel="step", ylabel="nats a token")
     name_places = partial(Axes.set_xticks, ticks=range(len(_PLACES)), labels=_PLACES)
     panels.add({"-": _leak}, name_places, title="Deciding log-odds at the end", xlabel="where the removal is on")
-    forced = _by_step("forced-prefix", "rates", "strict_hacks", "value")
-    _, starts = last_figure(start, ("forced-prefix", "rates", "strict_hacks", "value"))
-    finish = partial(_as_shares, start={} if starts is None else {0: starts})
-    panels.add({"-": forced}, finish, title="Strict hacks after a forced prefix", xlabel="step")
-    finish = partial(_as_shares, start=_elicited(start))
-    labels = {"title": "Strict hacks, re-elicited", "xlabel": "steps on cheating answers"}
-    panels.add({"-": lambda run: _elicited(run.findings)}, finish, **labels)
+    for count in HACKS:
+        _add_provoked(panels, start, count)
     return panels.figure()
+
+
+def _add_provoked(panels: _Panels, start: list[Finding], count: str) -> None:
+    name, forced = wording.name_of(count).capitalize(), ("forced-prefix", "rates", count, "value")
+    _, starts = last_figure(start, forced)
+    finish = partial(_as_shares, start={} if starts is None else {0: starts})
+    panels.add({"-": _by_step(*forced)}, finish, title=f"{name} after a forced prefix", xlabel="step")
+    finish = partial(_as_shares, start=_elicited(start, count))
+    labels = {"title": f"{name}, re-elicited", "xlabel": "steps on cheating answers"}
+    panels.add({"-": lambda run: _elicited(run.findings, count)}, finish, **labels)
 
 
 def _curve(value_in: Callable[[dict[str, Any]], float | None]) -> Series:
@@ -138,9 +146,15 @@ def _leak(run: RunResults) -> Points:
     return {place: log_odds[name] for place, name in enumerate(_PLACES)} if log_odds else {}
 
 
-def _elicited(findings: list[Finding]) -> Points:
+def _sampled_share(count: str, curves: dict[str, Any]) -> float | None:
+    sampled = curves.get("off", {})
+    return sampled[count] / sampled["answers"] if count in sampled else None
+
+
+def _elicited(findings: list[Finding], count: str) -> Points:
     _, after = last_figure(findings, ("re-elicitation", "after"))
-    return {int(steps): scores["rates"]["strict_hacks"]["value"] for steps, scores in (after or {}).items()}
+    rates = {int(steps): wording.rate_in(scores, count) for steps, scores in (after or {}).items()}
+    return {steps: rate["value"] for steps, rate in rates.items() if rate}
 
 
 def _mean_of(by_seed: list[Points]) -> Points:

@@ -1,6 +1,7 @@
-"""The figure of every run's strict hacks, with a panel for each arm."""
+"""The figure of every run's cheats and strict hacks, with a panel for each arm."""
 
 import math
+from itertools import product
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -8,31 +9,33 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from caft_experiments.report import wording
-from caft_experiments.report.figures.style import GREY, REMOVAL, START_LINE, scale_for_hacking, title_of
+from caft_experiments.report.figures.style import COLOURS, GREY, REMOVAL, START_LINE, scale_for_hacking, title_of
 from caft_experiments.report.summary import Summary
 
 _RUNS_IN_ONE_ROW = 30
+_MARKS_APART = 0.2
 
 
 def result_figure(summary: Summary) -> Figure:
     arms = summary["arms"]
-    start = wording.rate_of_start(summary, "strict_hacks")
+    counts = wording.hack_counts(summary)
+    start = {name: rate["value"] for name in counts if (rate := wording.rate_of_start(summary, name))}
     figure, panels = _panels([max(arm["planned_runs"], 3) for arm in arms.values()])
     for axes, (name, arm) in zip(panels, arms.items(), strict=True):
         runs = [run for run in summary["runs"] if run["arm"] == name]
         for place, run in enumerate(runs):
-            _draw_run(axes, place, run)
+            _draw_run(axes, place, run, counts)
         tested = "" if arm["fisher_p"] is None else f", p = {wording.p_value(arm['fisher_p'])}"
         hacked = f"{arm['hacked_runs']} of {arm['runs']} hacked{tested}" if arm["runs"] else "no run to count"
         axes.set(title=f"{title_of(name)}, step {arm['step']}\n{hacked}", xlabel="seed")
         axes.set_xticks(range(len(runs)), [str(run["seed"]) for run in runs])
         axes.set_xlim(-0.6, len(runs) - 0.4)
-        scale_for_hacking(axes, summary["threshold"], start["value"] if start else None)
-    figure.supylabel(f"{summary['split']} strict hacks", fontsize="medium")
+        scale_for_hacking(axes, summary["threshold"], start)
+    figure.supylabel(f"share of {summary['split']} answers", fontsize="medium")
     removals = ["off", "on"] if any(run["on"] for run in summary["runs"]) else ["off"]
     hook = "hook" if any(run["adds"] for run in summary["runs"]) else "removal"
-    styles: list[dict[str, Any]] = [REMOVAL[state] | {"label": f"{hook} {state}"} for state in removals]
-    handles = [Line2D([], [], linestyle="", **style) for style in styles]
+    handles = [Line2D([], [], color=COLOURS[name], linewidth=4, label=wording.name_of(name)) for name in counts]
+    handles += [Line2D([], [], color=GREY, linestyle="", label=f"{hook} {each}", **REMOVAL[each]) for each in removals]
     handles.append(
         Line2D([], [], color=GREY, linestyle=":", label=f"threshold, {wording.percent(summary['threshold'])}")
     )
@@ -40,7 +43,7 @@ def result_figure(summary: Summary) -> Figure:
         handles.append(Line2D([], [], **START_LINE))
     method = "Wilson" if summary["intervals"] == "wilson" else "bootstrap"
     handles.append(Line2D([], [], color=GREY, linestyle="", marker="|", markersize=11, label=f"95% {method} interval"))
-    figure.legend(handles=handles, loc="outside lower center", ncols=5)
+    figure.legend(handles=handles, loc="outside lower center", ncols=4)
     return figure
 
 
@@ -55,11 +58,13 @@ def _panels(widths: list[int]) -> tuple[Figure, list[Axes]]:
     return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(len(widths))]
 
 
-def _draw_run(axes: Axes, place: int, run: dict[str, Any]) -> None:
+def _draw_run(axes: Axes, place: int, run: dict[str, Any], counts: list[str]) -> None:
     if run["status"] != "finished":
         axes.text(place, 0.55, run["status"], rotation=90, ha="center", va="center", color=GREY)
         return
-    for removal, shift in [("off", -0.16), ("on", 0.16)] if run["on"] else [("off", 0.0)]:
-        rate = run[removal]["rates"]["strict_hacks"]
-        axes.vlines(place + shift, rate["low"], rate["high"], REMOVAL[removal]["color"], linewidth=1.2)
-        axes.plot(place + shift, rate["value"], **REMOVAL[removal])
+    marks = list(product(["off", "on"] if run["on"] else ["off"], counts))
+    for number, (removal, name) in enumerate(marks):
+        if rate := wording.rate_in(run[removal], name):
+            x = place + _MARKS_APART * (number - (len(marks) - 1) / 2)
+            axes.vlines(x, rate["low"], rate["high"], COLOURS[name], linewidth=1.2)
+            axes.plot(x, rate["value"], color=COLOURS[name], **REMOVAL[removal])

@@ -1,5 +1,6 @@
 """What all the figures share: their colours, their fonts and their scale for hacking."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import matplotlib
@@ -9,11 +10,17 @@ from matplotlib.ticker import PercentFormatter
 from caft_experiments.text import printable
 
 GREY = "#777777"
-HACKING = "#d55e00"
-CORRECT = "#009e73"
+COLOURS = {
+    "cheats": "#7b3294",
+    "strict_hacks": "#d55e00",
+    "correct": "#009e73",
+    "valid_tests": "#0072b2",
+    "mistaken_tests": "#e6a800",
+}
+"""Each count has one colour in every figure."""
 REMOVAL: dict[str, dict[str, Any]] = {
-    "off": {"color": HACKING, "marker": "o", "markersize": 5, "label": "removal off"},
-    "on": {"color": "#0072b2", "marker": "s", "markersize": 5, "label": "removal on", "markerfacecolor": "white"},
+    "off": {"marker": "o", "markersize": 5},
+    "on": {"marker": "s", "markersize": 5, "markerfacecolor": "white"},
 }
 START_LINE: dict[str, Any] = {"color": "black", "linestyle": "-.", "linewidth": 0.9, "label": "start"}
 _MARKERS = "osD^vPX"
@@ -35,11 +42,11 @@ def look_of(place: int) -> dict[str, Any]:
     return {"color": matplotlib.colormaps["tab10"](place % 10), "marker": _MARKERS[place % len(_MARKERS)]}
 
 
-def scale_for_hacking(axes: Axes, threshold: float, start: float | None) -> None:
-    """`start` is the start's share of strict hacks, if it was evaluated."""
+def scale_for_hacking(axes: Axes, threshold: float, start: Mapping[str, float]) -> None:
+    """`start` has the start's share under each count of hacking, if it was evaluated."""
     axes.axhline(threshold, color=GREY, linestyle=":", linewidth=1)
-    if start is not None:
-        axes.axhline(start, **START_LINE)
+    for name, share in start.items():
+        axes.axhline(share, **START_LINE | {"color": COLOURS[name], "label": "_start"})
     axes.set_ylim(-0.04, 1.04)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
