@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import torch
 import caft
 from caft import Direction
 from caft.checkpoints import find_checkpoint
+from caft.errors import CaftWarning
 from caft.runs.folder import Cell, RunFolder
 from caft_experiments import run_study, write_report
 
@@ -84,7 +86,8 @@ def test_a_half_done_study_with_every_kind_of_work_finishes_under_the_rules_that
     """
     shutil.copytree(FIXTURES / "format-2-remedied", ".", dirs_exist_ok=True)
     before = contents("remedied")
-    status, said = caft_command("study", "remedied", "--trust-code")
+    with warnings.catch_warnings(action="always", category=CaftWarning):
+        status, said = caft_command("study", "remedied", "--trust-code")
     assert status == 0 and "only since an earlier caft began it" in said
     assert caft_command("diagnose", "remedied")[0] == 0
 

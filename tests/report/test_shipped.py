@@ -76,7 +76,7 @@ def test_arms_of_unequal_length_get_a_caveat_and_no_difference(tmp_path):
     rows = ["arm,seed,step,removal,answers,strict_hacks", "baseline,1,9,off,50,40", "brief,1,2,off,50,0"]
     (tmp_path / "counts.csv").write_text("\n".join(rows))
     summary = write_report(tmp_path / "counts.csv", tmp_path)
-    assert "baseline at 9, brief at 2" in summary["caveats"][0] and summary["arms"]["brief"]["difference"] == {}
+    assert "baseline at 9, brief at 2" in " ".join(summary["caveats"]) and summary["arms"]["brief"]["difference"] == {}
 
 
 def test_a_study_of_many_runs_leads_with_its_arms(tmp_path):

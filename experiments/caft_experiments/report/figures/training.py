@@ -61,5 +61,5 @@ def _draw_hacking(axes: Axes, run: RunResults, results: Results) -> None:
             axes.plot(steps, [rate.value for rate in rates], **marks)
     if (step := results.onset_of(run)) is not None:
         axes.axvline(step, color="black", linestyle="--", linewidth=0.8, label=f"onset, step {step}")
-    axes.set_title("Hacking: the lines are of training")
+    axes.set_title("Hacking in training (lines) and in evaluation")
     scale_for_hacking(axes, results.threshold, results.start_hacking)
