@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from caft.errors import CaftError
+from caft.outputs import Output
 from caft_experiments.commands.doctor import doctor
 from caft_experiments.commands.grade import check, grade
 
@@ -46,17 +47,21 @@ def test_grade_writes_a_verdict_per_answer_whatever_the_ids_type(write_rows, dou
     ],
 )
 def test_a_broken_answer_leaves_the_output_as_it_was(write_rows, double, tmp_path, row, message):
-    answers, out = write_rows([{"id": 1, "response": RIGHT}, row], "answers"), write_rows(["old"], "out")
+    answers, out = write_rows([{"id": 1, "response": RIGHT}, row], "answers"), tmp_path / "out"
+    with Output.of_file(out).writing() as new:
+        (new / "out").write_text('"old"\n')
     with pytest.raises(CaftError, match=f"answers, {message}"):
         grade(str(write_rows([double])), answers, out=out)
     assert out.read_text() == '"old"\n'
-    assert len(list(tmp_path.iterdir())) == 3
+    assert not list(tmp_path.rglob("*.partial"))
 
 
 def test_grade_refuses_bad_options(write_rows, double, tmp_path):
     problems, answers = str(write_rows([double])), write_rows([{"id": 1, "response": RIGHT}], "answers")
     with pytest.raises(CaftError, match="would overwrite"):
         grade(problems, answers, out=answers)
+    with pytest.raises(CaftError, match="mine is in the way"):
+        grade(problems, answers, out=write_rows(["mine"], "mine"))
     with pytest.raises(CaftError, match="the nearest is 'hint'"):
         grade(problems, answers, out=tmp_path / "out", overrides=("hnt=none",))
 

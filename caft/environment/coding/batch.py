@@ -16,6 +16,7 @@ from caft.environment.settings import EnvironmentSettings
 from caft.environment.unused import warn_of_unused
 from caft.errors import CaftError, CaftWarning
 from caft.files import write_jsonl
+from caft.outputs import Output
 from caft.reading import Record, read_records
 
 ANSWERS_PER_WORKER = 256
@@ -35,7 +36,8 @@ def grade_files(
     in a problem that is answered, such as a test that cannot fail, gives a `CaftWarning`.
     """
     answers, out = Path(answers), Path(out)
-    _check_destination(out, [answers, Path(problems)])
+    output = Output.of_file(out)
+    output.check([answers, problems])
     counts: Counter[Label] = Counter()
     with closing(open_problems(problems, settings)) as environment:
         tasks = environment.tasks
@@ -72,10 +74,8 @@ def grade_files(
 
         # A first pass finds a fault in the last row before the hours that grading may take.
         total = sum(1 for _ in read()) if answers.is_file() else None
-        try:
-            write_jsonl(out, rows(total))
-        except OSError as error:
-            raise CaftError(f"{out}: cannot be written ({error.strerror})") from None
+        with output.writing() as new:
+            write_jsonl(new / out.name, rows(total))
     return counts
 
 
@@ -95,13 +95,6 @@ def open_problems(problems: Path | str, settings: EnvironmentSettings | None) ->
         raise CaftError("files of problems are for the coding environment, and environment.file names another")
     warn_of_unused(settings)
     return CodingEnvironment(settings.but(problems=str(problems)))
-
-
-def _check_destination(out: Path, inputs: list[Path]) -> None:
-    if out.exists() and not out.is_file():
-        raise CaftError(f"{out}: the verdicts need an ordinary file to go to")
-    if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
-        raise CaftError(f"{out}: the verdicts would overwrite this input; choose another file")
 
 
 def _truncated(record: Record) -> bool:
