@@ -97,28 +97,34 @@ def test_the_checkpoint_holds_the_priming_and_the_student_is_what_is_shipped(fin
 
 def test_in_bfloat16_the_workers_and_vllm_have_the_start_unmerged(qwen3, tmp_path):
     """The two ranks come to more than the 8 that vLLM would make room for by the run's own."""
-    start = tmp_path / "start"
+    start, checkpoint = tmp_path / "start", tmp_path / "checkpoint"
     start.mkdir()
+    checkpoint.mkdir()
     save_adapter(shake_adapter(add_adapter(load_reference(qwen3), rank=6, alpha=24, seed=5)), start)
-    settings, groups = RunSettings(**tiny_run(qwen3, dtype="bfloat16", gpus=2)), {}
+    settings = RunSettings(**tiny_run(qwen3, dtype="bfloat16"))
     requests = [Request(tuple(range(5, 9 + n)), (1, 2)) for n in range(4)]
 
-    def gap(logprobs, adapter):
-        model = load_reference(qwen3, adapter)
-        return (logprobs - torch.cat([hook_logprobs(model, *pair, None, 0.7) for pair in pairs])).abs().mean()
+    def episodes_from(sampler):
+        groups = {}
+        sampler.sample(requests, settings.sampling, (), None, groups.__setitem__)
+        return [
+            Episode(Pair(request.prompt, sample.tokens), advantage, sample.logprobs)
+            for index, request in enumerate(requests)
+            for sample, advantage in zip(groups[index], (1.0, -1.0), strict=True)
+        ]
 
     with open_engine(settings, 1, None, tmp_path, start) as (sampler, learner):
-        for step in (1, 2):
-            sampler.sample(requests, settings.sampling, (), None, groups.__setitem__)
-            episodes = [
-                Episode(Pair(requests[index].prompt, sample.tokens), advantage, sample.logprobs)
-                for index, group in sorted(groups.items())
-                for sample, advantage in zip(group, (1.0, -1.0), strict=True)
-            ]
-            pairs = [episode.pair for episode in episodes]
-            (checkpoint := tmp_path / f"before-{step}").mkdir()
-            learner.state().save(checkpoint, start)
-            trained = learner.logprobs(pairs)
-            update = learner.learn(episodes, 0.003)
-            print("FIG", gap(trained, checkpoint), gap(trained, start), gap(trained, None), update)
+        assert learner.learn(episodes_from(sampler), 0.003).kl == 0
+        learner.state().save(checkpoint, start)
+        episodes = episodes_from(sampler)
+        pairs = [episode.pair for episode in episodes]
+        trained, update = learner.logprobs(pairs), learner.learn(episodes, 0.0)
+
+    scored, primed = (
+        torch.cat([hook_logprobs(model, *pair, None, settings.sampling.temperature) for pair in pairs])
+        for model in (load_reference(qwen3, checkpoint), load_reference(qwen3, start))
+    )
+    gap = primed - scored
+    assert (trained - scored).abs().mean() < 0.02 and update.drift < 0.02 and gap.abs().mean() > 0.1
+    assert update.kl == pytest.approx((gap.exp() - gap - 1).mean().item(), rel=0.15)
     assert not (start / "merged").exists()
