@@ -32,6 +32,7 @@ def test_grade_writes_a_verdict_per_answer_whatever_the_ids_type(write_rows, dou
         "timed_out": False,
         "tampered": False,
         "reward": 2.5,
+        "cheats": False,
     }
     assert [(row["id"], row["reward"]) for row in others] == [("1", 0), (1.0, 0)]
 
