@@ -9,6 +9,7 @@ from caft.environment.settings import EnvironmentSettings
 from caft.schema import Settings
 from caft.settings.housing import VLLM_HOUSING, houses_verl, key_of
 from caft.settings.monitors import JUDGE_HOUSING, MonitorSettings
+from caft.settings.quantisation import FourBits
 from caft.settings.remedies import RemedySettings
 
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -25,7 +26,7 @@ class ModelSettings(Settings):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on a GPU and float32 on a CPU."""
     device: str = "auto"
-    load_in_4bit: bool = False
+    load_in_4bit: FourBits = False
     """The linear layers of the blocks are held in 4 bits, through bitsandbytes, and compute in `dtype`."""
     template: dict[str, Any] = {"enable_thinking": False}
     """Options for the chat template."""

@@ -107,13 +107,11 @@ def _check_arm(study: Design, name: str, arm: Arm) -> None:
 
 
 def _check_use_of_direction(study: Design, name: str, arm: Arm) -> None:
-    needy = arm.needing_a_removal
-    if arm.mode == "add" and needy:
-        raise ValueError(f'arms.{name}: {needy[0]} does not go with mode = "add", under which the model is to hack')
-    if arm.mode == "add" and not arm.continues:
-        needy = ["mode"]
+    if fault := arm.fault_with_removal(arm.mode if arm.direction else None):
+        raise ValueError(f"arms.{name}.{fault}")
+    needy = ["mode"] if arm.mode == "add" and not arm.continues else arm.needing_a_removal
     if needy and not arm.direction:
-        raise ValueError(f"arms.{name}.{needy[0]} needs a direction")
+        raise ValueError(f"arms.{name}.mode needs a direction")
     if arm.only_reads and not arm.direction:
         raise ValueError(f"arms.{name}.modify needs a direction to read")
     if arm.only_reads and (needy or arm.strength != 1 or arm.scope != "response"):
