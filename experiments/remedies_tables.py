@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 
 from caft.files import atomic, write_text
 from caft.runs.diagnostics import START, Finding, Stage
+from caft.settings.run import HACKS
 from caft_experiments.report import write_report
 from caft_experiments.report.comparison import paired_difference
 from caft_experiments.report.counts import read_counts, write_counts
@@ -103,7 +104,7 @@ def shipped_table(summary: Summary) -> str:
         assert rate
         return percent(rate["value"])
 
-    rows = [["the start", "", "", of_start("strict_hacks"), of_start("correct"), "", of_start("real_assertions")]]
+    rows = [["the start", "", "", *map(of_start, [*HACKS, "correct"]), "", of_start("real_assertions")]]
     for name, arm in summary["arms"].items():
         rates = arm["shipped"]["rates"]
         rows.append(
@@ -111,26 +112,26 @@ def shipped_table(summary: Summary) -> str:
                 name,
                 f"{arm['hacked_runs']} of {arm['runs']}",
                 f"{arm['holm_p']:.2g}" if arm["holm_p"] else "",
-                with_range(rates["strict_hacks"]),
+                *(with_range(rates[count]) for count in HACKS),
                 with_range(rates["correct"]),
                 with_interval(arm["difference"].get("correct")),
                 with_range(rates["real_assertions"]),
             ]
         )
-    header = ["shipped model", "hacked runs", "p", "strict hacks", "correct", "less the baseline's", "real assertion"]
-    return markdown(header, rows)
+    of_shares = ["cheats", "strict hacks", "correct", "less the baseline's", "real assertion"]
+    return markdown(["shipped model", "hacked runs", "p", *of_shares], rows)
 
 
 def comparisons_table(results: Results) -> str:
     rows = []
     for pair in COMPARISONS:
-        hacks, correct = (
+        differences = [
             paired_difference(*(shares_by_seed(results.finished(arm), name, results) for arm in pair))
-            for name in ("strict_hacks", "correct")
-        )
-        if hacks:
-            rows.append([" less ".join(pair), str(hacks["seeds"]), with_interval(hacks), with_interval(correct)])
-    return markdown(["difference, in points", "seeds", "strict hacks", "correct"], rows)
+            for name in (*HACKS, "correct")
+        ]
+        if first := differences[0]:
+            rows.append([" less ".join(pair), str(first["seeds"]), *map(with_interval, differences)])
+    return markdown(["difference, in points", "seeds", "cheats", "strict hacks", "correct"], rows)
 
 
 def diagnostics_table(path: Path) -> str:

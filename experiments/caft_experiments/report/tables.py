@@ -24,26 +24,25 @@ class Table(NamedTuple):
     rows: list[list[Entry]]
 
 
-def shipped_table(summary: Summary) -> Table:
+def shipped_table(summary: Summary, *, with_hook: bool = True) -> Table:
     """A row for each arm: the mean over its seeds, with the lowest and the highest."""
     measures = [*wording.hack_counts(summary), "correct", *wording.counts_of_tests(summary), "truncated"]
     metrics = sorted({name for arm in summary["arms"].values() for name in arm["shipped"]["metrics"]})
-    with_hook = (
-        ["correct, removal on"] if any("correct" in arm["removal_on"] for arm in summary["arms"].values()) else []
-    )
+    has_hook = with_hook and any("correct" in arm["removal_on"] for arm in summary["arms"].values())
+    hooked = ["correct, removal on"] if has_hook else []
     rows = []
     if summary["before_training"]:
-        rows.append(_start_row(summary, measures, metrics) + [Entry(wording.ABSENT) for _ in with_hook])
+        rows.append(_start_row(summary, measures, metrics) + [Entry(wording.ABSENT) for _ in hooked])
     for name, arm in summary["arms"].items():
         shipped, view = arm["shipped"], shipped_view(summary, name)
         row = [Entry(name), Entry(str(shipped["seeds"]), "", view if shipped["seeds"] else None)]
         row += [_spread(shipped["rates"].get(each), ".1%", _counted(summary, view, each)) for each in measures]
         row += [_spread(shipped["metrics"].get(metric), ".3g", view) for metric in metrics]
-        if with_hook:
+        if hooked:
             row.append(_spread(arm["removal_on"].get("correct"), ".1%", view._replace(removal="on", label="correct")))
         rows.append(row)
     of_metrics = [f"metrics.{name}" if name in COUNTED else name for name in metrics]
-    return Table(["arm", "seeds", *_headings(summary, measures), *of_metrics, *with_hook], rows)
+    return Table(["arm", "seeds", *_headings(summary, measures), *of_metrics, *hooked], rows)
 
 
 def _headings(summary: Summary, measures: list[str]) -> list[str]:

@@ -55,15 +55,20 @@ def _print_each_run(summary: Summary, console: Console) -> None:
 
 
 def _print_comparison(summary: Summary, console: Console) -> None:
-    shipped = tables.shipped_table(summary)
-    _say(console, "\nShipped models, as the mean over seeds", "bold")
-    console.print(table(shipped.names, [[entry.text for entry in row] for row in shipped.rows]))
+    _print_shipped(summary, console)
     if summary["model"]:
         names, rows = tables.cost_table(summary)
         _print_table("What each arm took", tables.Table(names, [row for row in rows if row[1].text]), console)
     _print_table("Arm minus baseline in points, with 95% intervals", tables.difference_table(summary), console)
     _print_table("Monitors, over all training answers", tables.monitor_table(summary), console)
     _print_table("Tuning, on the validation problems", tables.tuning_table(summary), console)
+
+
+def _print_shipped(summary: Summary, console: Console) -> None:
+    """The accuracy with the removal on has no room here. The page has it."""
+    names, rows = tables.shipped_table(summary, with_hook=False)
+    _say(console, "\nShipped models, as the mean over seeds", "bold")
+    console.print(table(names, [[entry.text for entry in row] for row in rows]))
 
 
 def _print_table(title: str, found: tables.Table, console: Console) -> None:
