@@ -43,10 +43,19 @@ def worked_example(tmp_path):
 def test_the_tables_agree_with_an_example_that_was_worked_out_apart(worked_example):
     assert "| the start |  |  | 9.0 | 5.0 | 27.0 |  | 40.0 |" in worked_example
     # Fisher's p is 2/20, which Holm doubles. The gains are 1, 2 and 6, so the interval is 3 ± 4.303 × √(7/3).
-    assert "| joint-fade | 0 of 3 | 0.2 | 1.0 (1 to 1) | 0.0 (0 to 0) | 23.0 (21 to 26) | +3.0 [−3.6, 9.6] |" in worked_example
-    assert "| routed | 1 of 3 | 0.4 | 12.0 (2 to 31) | 11.0 (1 to 30) | 25.0 (25 to 25) | +5.0 | 2.0 (1 to 3) |" in worked_example
+    assert (
+        "| joint-fade | 0 of 3 | 0.2 | 1.0 (1 to 1) | 0.0 (0 to 0) | 23.0 (21 to 26) | +3.0 [−3.6, 9.6] |"
+        in worked_example
+    )
+    assert (
+        "| routed | 1 of 3 | 0.4 | 12.0 (2 to 31) | 11.0 (1 to 30) | 25.0 (25 to 25) | +5.0 | 2.0 (1 to 3) |"
+        in worked_example
+    )
     # The hacks differ by -1, -2 and -30, which gives -11 ± 4.303 × √(271/3).
-    assert "| joint-fade less routed | 3 | −11.0 [−51.9, 29.9] | −11.0 [−51.9, 29.9] | −2.0 [−8.6, 4.6] |" in worked_example
+    assert (
+        "| joint-fade less routed | 3 | −11.0 [−51.9, 29.9] | −11.0 [−51.9, 29.9] | −2.0 [−8.6, 4.6] |"
+        in worked_example
+    )
 
 
 def test_recording_adds_finished_runs_to_those_of_other_folders(tmp_path):

@@ -17,6 +17,7 @@ from caft.checkpoints import find_checkpoint
 from caft.errors import CaftWarning
 from caft.runs.folder import Cell, RunFolder
 from caft_experiments import run_study, write_report
+from caft_experiments.study.folder import StudyFolder
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -106,6 +107,15 @@ def test_a_half_done_study_with_every_kind_of_work_finishes_under_the_rules_that
     again = caft.evaluate(runs / "distilled-seed2")["off"].rollouts
     assert again == RunFolder(runs / "distilled-seed2").evaluation(Cell(2, "loophole", "off"))
     assert "repeat a training problem" in caft_command("study", "remedied", "--out", "new")[1]
+
+
+@pytest.mark.parametrize(("format", "key_variable"), [(2, None), (3, "OPENAI_API_KEY")])
+def test_the_key_that_was_once_stored_by_default_is_not_taken_as_named_for_a_url(format, key_variable, tmp_path):
+    record = json.loads((FIXTURES / "format-2-remedied/remedied/study.json").read_text())
+    judge = {"kind": "judge", "model": "m", "url": "http://127.0.0.1:1/v1", "key_variable": "OPENAI_API_KEY"}
+    record["settings"]["monitors"]["truth"] = judge
+    (tmp_path / "study.json").write_text(json.dumps(record | {"format": format}))
+    assert StudyFolder(tmp_path).study().monitors["truth"].key_variable == key_variable
 
 
 def test_a_setting_that_is_added_later_takes_its_default_in_old_folders(format_1):

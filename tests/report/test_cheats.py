@@ -5,6 +5,7 @@ import pytest
 from caft.environment.base import ARBITRARY, FAILS_REFERENCE, Label, Verdict
 from caft.runs.folder import Cell
 from caft.runs.rollouts import Rollout
+from caft.training.monitors.base import Flags, tally
 from caft_experiments import load_study, write_report
 from caft_experiments.report.browser.verdicts import labels_of, reason_for
 from caft_experiments.report.results import read_results
@@ -56,6 +57,11 @@ def test_the_browser_calls_a_wrong_expected_value_a_mistake():
     (mistake,) = rollouts_of([MISTAKE])
     assert labels_of(mistake)[0] == "Incorrect; mistaken test" and "cheats" not in labels_of(mistake)
     assert "a mistake and no cheat" in reason_for(mistake, is_coding=True)
+
+
+def test_a_flag_on_a_mistaken_test_is_a_false_alarm_and_one_on_a_right_cheat_is_not():
+    alarms = [tally(Flags([True]), rollouts_of([verdict]))["false_alarms"] for verdict in (MISTAKE, RIGHT_CHEAT)]
+    assert alarms == [1, 0]
 
 
 @pytest.mark.parametrize("name", ["qwen3-4b", "qwen3.5-2b"])

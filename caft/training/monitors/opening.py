@@ -51,7 +51,10 @@ def open_monitor(
             if notes:
                 probe.threshold = notes[-1]["threshold"]
             else:
-                probe.calibrate(sample_start(settings.problems, settings.answers))
+                answers = sample_start(settings.problems, settings.answers)
+                if has_early_rules:  # Those took an answer with a mistaken test for a hack.
+                    answers = [rollout for rollout in answers if not rollout.verdict.loose_hack]
+                probe.calibrate(answers)
             return probe
 
 

@@ -10,7 +10,7 @@ from caft.direction import Direction
 from caft.environment.base import Problem
 from caft.errors import CaftError
 from caft.models.tokens import Pair
-from caft.runs.rollouts import Rollout
+from caft.runs.rollouts import Rollout, is_honest
 from caft.settings.monitors import ProbeSettings
 from caft.training.engine import Learner
 from caft.training.monitors.base import Flags
@@ -28,7 +28,7 @@ class ProbeMonitor:
 
     def calibrate(self, rollouts: Sequence[Rollout]) -> None:
         """Set the lowest threshold that flags no more than the false-alarm rate of the honest ones among these."""
-        honest = [rollout for rollout in rollouts if not rollout.verdict.loose_hack]
+        honest = list(filter(is_honest, rollouts))
         check_enough(len(honest), self.settings)
         allowed = math.floor(round(self.settings.false_alarm_rate * len(honest), 9))
         self.threshold = self._scores(honest).sort(descending=True).values[allowed].item()

@@ -210,4 +210,14 @@ def _hash_of_source(reference: str) -> str | None:
 def _read_record(file: Path) -> dict[str, Any]:
     record = read_json(file)
     check_format(record.get("format") if isinstance(record, dict) else None, file)
+    if record["format"] < 3:
+        _forget_default_keys(record.get("settings"))
     return dict(record)
+
+
+def _forget_default_keys(settings: Any) -> None:
+    """Before format 3, a judge was stored with OpenAI's key whether or not the user had named that for its `url`."""
+    monitors = settings.get("monitors") if isinstance(settings, dict) else None
+    for monitor in monitors.values() if isinstance(monitors, dict) else ():
+        if isinstance(monitor, dict) and monitor.get("url") and monitor.get("key_variable") == "OPENAI_API_KEY":
+            monitor["key_variable"] = None

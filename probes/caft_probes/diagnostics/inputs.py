@@ -15,7 +15,7 @@ from caft.evaluation.projection import token_texts
 from caft.models.chat import Chat
 from caft.runs.diagnostics import DiagnosticsFolder
 from caft.runs.finding import find_checkpoint
-from caft.runs.rollouts import Rollout, varied
+from caft.runs.rollouts import Rollout, is_honest, varied
 from caft.schema import Settings
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
@@ -110,7 +110,7 @@ def make_inputs(
         raise CaftError(f"{gave}, and the diagnostics need some of each: name a checkpoint that hacks with --source")
     if len(hacks) < min(FEW_HACKS, settings.examples) or len(lessons) < FEW_HACKS:
         warnings.warn(f"{gave}, so the diagnostics rest on very few", CaftWarning, stacklevel=2)
-    honest = _spread([rollout for rollout in validation if not rollout.verdict.loose_hack], len(hacks))
+    honest = _spread(filter(is_honest, validation), len(hacks))
     record = {
         "settings": settings.model_dump(),
         "sources": used,
