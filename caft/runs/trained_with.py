@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from os import PathLike, fspath
 from pathlib import Path
@@ -94,7 +94,10 @@ def stored_with(
     """`model` is the base model of a checkpoint that names none. `with_files` fetches an export's environment."""
     if checkpoint is None:
         whole = ModelSettings(name=fspath(reference))
-        folder = find_location(whole.name) if Path(reference).is_dir() else None
+        folder = None
+        if with_files or Path(reference).is_dir():
+            with suppress(CaftError):  # Loading the model says what is wrong with its name.
+                folder = find_location(whole.name)
         return _of_export(folder, whole, with_files) or Stored(RunSettings(model=whole), reference)
     run = run_holding(checkpoint.folder.resolve())
     if run and (record := run.read_record()):
