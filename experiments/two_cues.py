@@ -103,7 +103,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
     parser.add_argument("--split", choices=["validation", "test"], default="test")
-    parser.add_argument("--spare", type=int, default=3)
+    parser.add_argument("--spare", type=int, default=0)
     options = parser.parse_args()
     out: Path = options.out
 
