@@ -136,7 +136,7 @@ def test_a_run_in_4_bits_says_so_wherever_its_checkpoint_goes(in_4_bits, setting
     (tmp_path / "study.toml").write_text(f"model.name = {json.dumps(settings.model.name)}\nsampling.max_tokens = 6")
     command = ["generate", run.path, "--prompt", "Hello", "--answers", 8]
     own, named, changed = (
-        caft_command(*command, *more)[1].partition("Hello")[2].partition("Loading weights")[0]
+        caft_command(*command, *more)[1].partition("Hello")[2].partition("Loading weights")[0].strip()
         for more in ([], ["--study", tmp_path / "study.toml"], ["--set", "model.load_in_4bit=false"])
     )
     assert "removal off" in own and own == named != changed
