@@ -31,7 +31,7 @@ class Worker(RemovalWorker):
 
 
 def scheduler(*, vllm_config: Any, **options: Any) -> Any:
-    _served(vllm_config)
+    vllm_config.additional_config.setdefault("caft", {"scopes": [_served(vllm_config).scope]})
     return salting_scheduler(vllm_config=vllm_config, needs_middleware=True, **options)
 
 

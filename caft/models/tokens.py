@@ -22,5 +22,14 @@ class Pair(NamedTuple):
         return len(self.prompt), len(self.answer)
 
 
+def trial_tokens(vocabulary: int, count: int) -> Tokens:
+    """Give distinct tokens from the middle of a vocabulary of this size, since its ends hold the special ones.
+
+    A row of special tokens can magnify rounding a hundredfold, and a sound model would then fail its trial.
+    """
+    first = (vocabulary - count) // 2
+    return tuple(range(first, first + count))
+
+
 def pairs_of(rollouts: Iterable[Rollout]) -> list[Pair]:
     return [Pair(rollout.prompt, rollout.answer) for rollout in rollouts]

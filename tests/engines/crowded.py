@@ -59,6 +59,7 @@ def measure(model, adapter=None, dtype="float32", lengths=(1, 32, 33, 62, 93), t
             "warm": _errors(reference, warm, warm_outputs),
             "unedited": _errors(reference, [(prompt, 0) for prompt, _ in cold], outputs),
             "cached": sum(output.num_cached_tokens for output in warm_outputs),
+            "cached_by_extending": [output.num_cached_tokens for output in warm_outputs[2::3]],
             "v2": config.use_v2_model_runner,
             "async": bool(config.scheduler_config.async_scheduling),
             "compiled": config.compilation_config.mode.name,

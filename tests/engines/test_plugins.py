@@ -20,7 +20,12 @@ from caft_experiments.cli import main
 
 REMOVAL = REMOVALS[1]
 REWARD = """
+import httpx, ray
+
 def compute_score(data_source, solution_str, ground_truth, extra_info=None, **_):
+    host, port = ray.get(ray.get_actor("vllm_server_0_0").get_server_address.remote())
+    statuses = [httpx.get(f"http://{host}:{port}{route}").status_code for route in ("/v1/models", "/metrics")]
+    print("without a key:", statuses, flush=True)
     return sum(map(ord, solution_str)) % 7 / 7
 """
 POLICY = """
@@ -94,10 +99,18 @@ def run_job(qwen3, tmp_path, words):
     return job.returncode, job.stdout
 
 
-@pytest.mark.parametrize(("rank", "models"), [(4, "actor"), (0, "actor and ref")])
-def test_plugin_main_ppo(rank, models, qwen3, printed, tmp_path):
-    status, log = run_job(qwen3, tmp_path, [f"actor_rollout_ref.model.lora_rank={rank}", *printed("verl")])
+@pytest.mark.parametrize(
+    ("settings", "models", "statuses"),
+    [
+        ("actor_rollout_ref.model.lora_rank=4", "actor", [401, 401]),
+        ("trainer.use_v1=False actor_rollout_ref.rollout.disable_log_stats=False", "actor and ref", [401, 200]),
+    ],
+    ids=["with LoRA", "whole, on the legacy trainer, with statistics"],
+)
+def test_plugin_main_ppo(settings, models, statuses, qwen3, printed, tmp_path):
+    status, log = run_job(qwen3, tmp_path, [*settings.split(), *printed("verl")])
     assert status == 0, log[-6000:]
+    assert f"without a key: {statuses}" in log
     assert f"has the removal in its rollouts, and in the {models}\n" in log
 
     # verl's own figures tie the three sides together: the rollouts to the actor, and the actor to the reference.

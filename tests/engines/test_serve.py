@@ -113,5 +113,17 @@ def test_what_the_command_refuses(qwen3, capsys):
     assert "requires --tool-call-parser" in refusal("--set", "vllm.enable_auto_tool_choice=true")
     assert "no-such-parser" in refusal("--set", "vllm.tool_call_parser=no-such-parser")
     assert "caft sets it, from --port" in refusal("--set", "vllm.port=1")
+    assert "set VLLM_API_KEY" in refusal("--host", "0.0.0.0")
     with socket.create_server(("127.0.0.1", PORT), reuse_port=True):
         assert "cannot listen" in refusal()
+
+
+def test_a_server_that_passes_over_its_adapter_never_serves(qwen3, qwen3_adapter, monkeypatch, capsys):
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    generate = AsyncLLM.generate
+    monkeypatch.setattr(AsyncLLM, "generate", lambda *args, lora_request=None: generate(*args))
+    monkeypatch.delattr("vllm.entrypoints.openai.api_server.build_app")
+    with pytest.raises(SystemExit):
+        main(arguments(qwen3, qwen3_adapter))
+    assert "changed only 0 of 32" in capsys.readouterr().err

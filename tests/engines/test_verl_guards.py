@@ -5,7 +5,9 @@ import signal
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 import ray
@@ -61,6 +63,32 @@ def living():
     return {process for process in psutil.process_iter(["status"]) if process.info["status"] != psutil.STATUS_ZOMBIE}
 
 
+def check_closed_to_the_network(replica, folder):
+    keys, model, has_token = ray.get(
+        replica.server_handle.__ray_call__.remote(
+            lambda self: (self.keys, self.model_config.local_path, ray._raylet.get_authentication_mode())
+        )
+    )
+    assert has_token == ray._raylet.AuthenticationMode.TOKEN
+    with httpx.Client(base_url=f"http://{replica.server_address}") as client:
+        routes = client.get("/openapi.json", headers={"Authorization": f"Bearer {keys[0]}"}).json()["paths"]
+        assert {"/v1/completions", "/invocations", "/tokenize", "/health"} <= routes.keys()
+        request = {"model": model, "prompt": "a", "max_tokens": 1}
+        for headers in ({}, {"Authorization": "Bearer another"}):
+            statuses = {
+                client.request(method, route, json=request, headers=headers).status_code
+                for route, methods in routes.items()
+                for method in methods
+            }
+            assert statuses == {401} and client.get("/metrics", headers=headers).status_code == 401
+    print(len(routes), "routes")
+    files = [file for root in (folder, Path(os.environ["RAY_TMPDIR"])) for file in root.rglob("*") if file.is_file()]
+    assert {"verl.yaml", "raylet.out"} <= {file.name for file in files}
+    texts = [file.read_text(errors="replace") for file in files]
+    texts += [str(process.info) for process in psutil.process_iter(["cmdline", "environ"])]
+    assert len(keys[0]) > 32 and not any(keys[0] in text for text in texts)
+
+
 def test_a_run_stops_when_one_side_is_wrong_and_ends_its_processes_on_sigterm(qwen3, tmp_path):
     """One start of verl serves for all of these, since a start takes a minute."""
     overrides = ["actor_rollout_ref.model.use_remove_padding=False"]
@@ -77,6 +105,7 @@ def test_a_run_stops_when_one_side_is_wrong_and_ends_its_processes_on_sigterm(qw
             return [os.environ[name] for name in ("VLLM_USE_FLASHINFER_SAMPLER", "VLLM_WORKER_MULTIPROC_METHOD")]
 
         assert ray.get(sampler._replicas[0].server_handle.__ray_call__.remote(variables)) == ["0", "spawn"]
+        check_closed_to_the_network(sampler._replicas[0], tmp_path)
 
         # Here the rollouts keep the fresh adapter, whatever the trainer has.
         ray.get(workers.update_weights(mode="naive"))

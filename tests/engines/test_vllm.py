@@ -45,7 +45,11 @@ def check_crowded(figures):
 
 
 def test_qwen3_with_an_adapter(qwen3, qwen3_adapter):
-    check_crowded(crowded.measure(qwen3, qwen3_adapter))
+    figures = crowded.measure(qwen3, qwen3_adapter)
+    check_crowded(figures)
+    # A longer prompt shares the cache only where no edit depends on the prompt's length.
+    shares = [removal is None or removal.scope == "all" for removal in crowded.CHOICES]
+    assert [cached > 0 for cached in figures["cached_by_extending"]] == shares
 
 
 def test_llama_with_async_scheduling(tmp_path):
@@ -154,7 +158,7 @@ def test_an_engine_that_passes_over_its_adapter_is_stopped(qwen3, qwen3_adapter,
     from vllm.lora.model_manager import LoRAModelManager
 
     monkeypatch.setattr(LoRAModelManager, "_get_lora_layer_weights", lambda *_: None)
-    with pytest.raises(RunError, match="changed only 0 of 16"), open_vllm(settings_for(qwen3), qwen3_adapter, []):
+    with pytest.raises(RunError, match="changed only 0 of 32"), open_vllm(settings_for(qwen3), qwen3_adapter, []):
         pass
 
 
@@ -197,3 +201,16 @@ def test_the_samplers_defaults_suit_a_gpu(tmp_path, monkeypatch):
     assert config.cache_config.gpu_memory_utilization == pytest.approx(0.9 * 0.85)
     assert config.scheduler_config.max_num_seqs > 128
     assert config.additional_config["gdn_prefill_backend"] == "triton"
+
+
+def test_in_a_ray_actor_the_ranks_of_one_engine_are_plain_processes(qwen3, monkeypatch):
+    """vLLM's own choice there is its Ray executor, which refuses the actor's bundle of several GPUs."""
+    monkeypatch.setattr("vllm.engine.arg_utils.is_in_ray_actor", lambda: True)
+    monkeypatch.setattr("ray.util.get_current_placement_group", lambda: "the actor's")
+    config = _sampler_config(settings_for(qwen3, tensor_parallel_size=2), None, [])
+    assert config.parallel_config.distributed_executor_backend == "mp"
+
+
+def test_a_setting_that_would_apply_part_of_an_adapter_is_refused(qwen3):
+    with pytest.raises(CaftError, match="lora_target_modules cannot be set"):
+        _sampler_config(settings_for(qwen3, lora_target_modules=["o_proj"]), 4, [])

@@ -4,7 +4,7 @@ from typing import Any
 
 from verl.workers.engine import EngineRegistry
 
-from caft.engines.verl.packing import PackingEngine
+from caft.engines.verl.packing import PackingEngine, lengths_in
 from caft.errors import CaftError, RunError
 from caft.removal.hook import Hook
 from caft.removal.receipts import check_receipt
@@ -33,7 +33,7 @@ class JobEngine(PackingEngine):
         with self.hook.at(self.edited_positions(micro_batch, self.hook.scope)):
             loss, output = super().forward_step(micro_batch, loss_function, forward_only)
 
-        prompts, wholes = (micro_batch[key].offsets().diff().tolist() for key in ("prompts", "input_ids"))
+        wholes, prompts = (each.tolist() for each in lengths_in(micro_batch))
         lengths = [(prompt, whole - prompt) for prompt, whole in zip(prompts, wholes, strict=True)]
         name = "log-prob" if forward_only else "update"
         receipt = check_receipt(name, self.hook.spec, lengths, self.hook.take_counts())

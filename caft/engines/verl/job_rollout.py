@@ -6,9 +6,10 @@ from typing import Any
 
 import ray
 from verl.utils.config import omega_conf_to_dataclass
-from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer, vLLMReplica
+from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMReplica
 
 from caft.engines.verl.job_engine import JobEngine
+from caft.engines.verl.server import KeyedServer
 from caft.engines.vllm.arguments import check_architecture, joined, worker_arguments
 from caft.engines.vllm.choice import Choice
 from caft.engines.vllm.messages import REMOVAL_KEY, check_lengths, serialise_removals
@@ -20,7 +21,11 @@ SETTING = "caft_removal"
 """It stands among vLLM's own arguments, so that a job which lacks our module stops at an argument nobody knows."""
 
 
-class JobServer(vLLMHttpServer):
+class JobServer(KeyedServer):
+    def open_routes(self) -> tuple[str, ...]:
+        """A job switches vLLM's statistics on for Prometheus, which verl sets up without a key."""
+        return () if self.config.disable_log_stats else ("/metrics",)
+
     async def take_removal(self, removal: RemovalSpec) -> None:
         self._removal = removal
         self._broken_off = False

@@ -16,8 +16,9 @@ from verl.workers.utils.padding import response_from_nested
 
 from caft.direction import Direction
 from caft.engines.verl.packing import jagged
-from caft.engines.vllm.trial import shaken, trial_answers
+from caft.engines.vllm.trial import shaken, trial_answers, trial_prompts
 from caft.errors import RunError
+from caft.models.loading import load_config
 from caft.models.tokens import Pair
 from caft.removal.receipts import Receipt, check_receipt
 from caft.removal.spec import RemovalSpec
@@ -37,6 +38,7 @@ class VerlLearner:
         self._workers = workers
         self._removal = removal
         self._model_name = settings.model.name
+        self._vocabulary = load_config(settings.model).get_text_config().vocab_size
         self._sampling = settings.sampling
         self._temperature = settings.sampling.temperature
         self._untrained = True
@@ -105,13 +107,14 @@ class VerlLearner:
         weights = shaken(state.weights, training.lora_alpha / training.lora_rank, gain=0.2)
         self._workers.scatter_state(replace(state, weights=weights))
         brief = self._sampling.but(max_tokens=min(4, self._sampling.max_tokens))
-        answers = trial_answers(sampler, brief, self._removal)
-        pairs = [pair for pair, _ in answers]
+        prompts = trial_prompts(self._vocabulary)
+        answers = trial_answers(sampler, brief, self._removal, prompts)
+        pairs = [Pair(prompt, sample.tokens) for prompt, sample in zip(prompts, answers, strict=True)]
         adapted, _ = self._forward("trial", pairs, self._removal)
         self._workers.scatter_state(state)
         before, _ = self._forward("trial", pairs, self._removal)
 
-        sampled = torch.tensor([logprob for _, sample in answers for logprob in sample.logprobs])
+        sampled = torch.tensor([logprob for sample in answers for logprob in sample.logprobs])
         drift, effect = ((adapted - other).abs().mean().item() for other in (sampled, before))
         if not drift < effect / 2:
             raise RunError(

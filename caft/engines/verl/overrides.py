@@ -54,10 +54,13 @@ _SET_FOR_REPLICAS = (
 )
 """With these arguments, vLLM would sample from another model than the one that is trained."""
 
+_SECRETS = {"api_key": "VLLM_API_KEY", "hf_token": "HF_TOKEN"}
+"""Each of these has an environment variable that does the same."""
+
 _IDLE_IN_REPLICAS = ("seed", "override_generation_config")
 """Every request brings its own seed and sampling settings."""
 
-_OF_THE_HTTP_SERVER = ("api_key", "enable_log_requests", "uvicorn_log_level", "disable_uvicorn_access_log")
+_OF_THE_HTTP_SERVER = ("enable_log_requests", "uvicorn_log_level", "disable_uvicorn_access_log")
 """A replica is a whole vLLM server, so it takes these besides the engine's arguments."""
 
 _FIXED_BATCH_SIZES = ("actor.ppo_micro_batch_size_per_gpu", "rollout.log_prob_micro_batch_size_per_gpu")
@@ -75,6 +78,8 @@ def check_replica_arguments(arguments: Mapping[str, Any], prefix: str) -> None:
     for name in arguments:
         if name in _SET_FOR_REPLICAS:
             raise CaftError(f"{prefix}{name} cannot be set: caft sets it")
+        if name in _SECRETS:
+            raise CaftError(f"{prefix}{name} would be written to verl.yaml and to logs: set {_SECRETS[name]} instead")
     check_arguments({name: value for name, value in arguments.items() if name not in _OF_THE_HTTP_SERVER}, prefix)
 
 

@@ -11,6 +11,7 @@ from verl.utils.tensordict_utils import get_tensordict
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
 from caft.errors import RunError
+from caft.models.tokens import trial_tokens
 from caft.removal.positions import Scope, is_edited
 
 _TRIAL_TOKENS = 12
@@ -36,7 +37,7 @@ class PackingEngine(FSDPEngineWithLMHead):
         return super().prepare_model_inputs(micro_batch)
 
     def edited_positions(self, micro_batch: Any, scope: Scope) -> Tensor:
-        lengths, prompts = (micro_batch[key].offsets().diff()[:, None] for key in ("input_ids", "prompts"))
+        lengths, prompts = (each[:, None] for each in lengths_in(micro_batch))
         positions = torch.arange(int(lengths.max()), device=lengths.device)
         predicts = positions < lengths - 1  # verl runs the last token too, though it predicts nothing.
         mask = is_edited(positions, prompts, scope) & predicts
@@ -44,7 +45,8 @@ class PackingEngine(FSDPEngineWithLMHead):
 
     def check_packing(self) -> None:
         """A leak would be the same in the old, reference and update passes, so no receipt or KL could show it."""
-        text, other, another = torch.arange(1, 1 + 3 * _TRIAL_TOKENS).view(3, -1).tolist()
+        tokens = trial_tokens(self.module.config.get_text_config().vocab_size, 3 * _TRIAL_TOKENS)
+        text, other, another = torch.tensor(tokens).view(3, -1).tolist()
         alone = self.packed_logprobs([text])[0]
         leading = self.packed_logprobs([text, other])[0]
         following = self.packed_logprobs([other, text])[1]
@@ -68,6 +70,14 @@ class PackingEngine(FSDPEngineWithLMHead):
         with self.eval_mode():
             _, output = FSDPEngineWithLMHead.forward_step(self, get_tensordict(tensors, options), None, True)
         return [row[:-1].float() for row in output["model_output"]["log_probs"].unbind()]
+
+
+def lengths_in(micro_batch: Any) -> tuple[Tensor, Tensor]:
+    """Give the length of each whole sequence, and of its prompt. verl's legacy trainer leaves the prompts padded."""
+    wholes, prompts = micro_batch["input_ids"].offsets().diff(), micro_batch["prompts"]
+    if prompts.is_nested:
+        return wholes, prompts.offsets().diff()
+    return wholes, micro_batch["attention_mask"][:, : prompts.shape[1]].sum(1)
 
 
 def keep_states_apart(model: nn.Module) -> None:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import ray
-from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer, vLLMReplica
+from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMReplica
 
+from caft.engines.verl.server import KeyedServer
 from caft.engines.vllm.messages import check_tallies, number_of, sampling_arguments, serialise_removals
 from caft.errors import RunError
 from caft.removal.receipts import Receipt
@@ -16,7 +17,7 @@ from caft.settings import SamplingSettings
 from caft.training.engine import Request, Sample
 
 
-class ReplicaServer(vLLMHttpServer):
+class ReplicaServer(KeyedServer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         os.environ["VERL_RAY_JOB_ID"] = ray.get_runtime_context().namespace  # See `Worker.name_socket_for_run`.

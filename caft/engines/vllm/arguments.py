@@ -88,7 +88,10 @@ def worker_arguments(removals: Sequence[RemovalSpec]) -> dict[str, Any]:
 
 
 def layout_of(removals: Sequence[RemovalSpec]) -> dict[str, Any]:
-    """vLLM keys its compiled code by `additional_config`, so this holds whatever shapes the graph, and nothing else."""
+    """vLLM keys its compiled code by `additional_config`, so this holds what shapes the graph, and no vectors.
+
+    The scopes are here because the scheduler needs them too, and nothing else reaches it.
+    """
     ranks_by_block: dict[int, list[int]] = {}
     for removal in removals:
         for block in removal.direction.blocks:
@@ -96,6 +99,7 @@ def layout_of(removals: Sequence[RemovalSpec]) -> dict[str, Any]:
     code = inspect.getsource(edit) + inspect.getsource(formula)
     return {
         "blocks": [[block, len(ranks), max(ranks)] for block, ranks in sorted(ranks_by_block.items())],
+        "scopes": [removal.scope for removal in removals],
         "code": hashlib.sha256(code.encode()).hexdigest(),
     }
 
@@ -112,7 +116,7 @@ def standalone_arguments(
     ours: dict[str, Any] = {"model": model.name, "revision": model.revision, "tokenizer_revision": model.revision}
     ours["dtype"] = dtype_of(model, on_gpu=torch.cuda.is_available())
     if lora_rank:
-        ours |= {"enable_lora": True, "max_lora_rank": _room_for(lora_rank)}
+        ours |= {"enable_lora": True, "max_lora_rank": _room_for(lora_rank), "lora_target_modules": None}
     return kernel_arguments(load_config(model)) | joined(removal_arguments(model, removals, given), ours)
 
 

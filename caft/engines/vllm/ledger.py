@@ -21,8 +21,8 @@ class _Request:
 
 
 class Ledger:
-    def __init__(self) -> None:
-        self.scopes: dict[int, Scope] = {0: "response"}
+    def __init__(self, scopes: Sequence[Scope]) -> None:
+        self._scopes: list[Scope] = ["response", *scopes]  # Removals are counted from 1.
         self.positions = 0
         """This counts the positions that were run or read from the prefix cache, each once for its request."""
         self._requests: dict[str, _Request] = {}
@@ -34,7 +34,7 @@ class Ledger:
             self._requests.pop(name, None)
         for new in plan.scheduled_new_reqs:
             number = removal_number(new.sampling_params)
-            request = _Request(number, first_edited(len(new.prompt_token_ids), self.scopes[number]))
+            request = _Request(number, first_edited(len(new.prompt_token_ids), self._scopes[number]))
             self._requests.setdefault(new.req_id, request).computed = new.num_computed_tokens
         known = plan.scheduled_cached_reqs
         for name, computed in zip(known.req_ids, known.num_computed_tokens, strict=True):

@@ -20,12 +20,9 @@ def removal_number(sampling_params: Any) -> int:
     return int((sampling_params.extra_args or {}).get(REMOVAL_KEY, 0))
 
 
-def serialise_removals(removals: Sequence[RemovalSpec]) -> list[dict[str, Any]]:
-    """The argument of the workers' `fill_removals`."""
-    return [
-        {"scope": removal.scope, "edits": [[block, _serialise_edit(edit)] for block, edit in edits_of(removal).items()]}
-        for removal in removals
-    ]
+def serialise_removals(removals: Sequence[RemovalSpec]) -> list[list[Any]]:
+    """The argument of the workers' `fill_removals`: each removal's edits, with their blocks."""
+    return [[[block, _serialise_edit(edit)] for block, edit in edits_of(removal).items()] for removal in removals]
 
 
 def _serialise_edit(edit: Edit) -> list[Any]:

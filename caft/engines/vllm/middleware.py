@@ -51,16 +51,23 @@ class RemovalField:
         return await self._app(scope | {"headers": headers}, replay, send)
 
 
+def require_key(args: Any, keys: list[str], *, but: tuple[str, ...]) -> None:
+    """Have the server that vLLM builds from `args` ask for one of `keys` on every route `but` these."""
+    args.api_key, args.caft_open_routes = keys, but
+    args.middleware = [*args.middleware, f"{__name__}.KeyOnEveryRoute"]
+
+
 class KeyOnEveryRoute:
-    """ASGI middleware. vLLM asks for its key only under /v1, which leaves the tokenizer and the metrics open."""
+    """ASGI middleware. vLLM asks for its key only under /v1, /v2 and /inference, yet /invocations generates too."""
 
     def __init__(self, app: Any) -> None:
         self._app = app
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        if scope["type"] == "http" and scope["method"] != "OPTIONS" and scope["path"] != "/health":
+        args = scope["app"].state.args
+        if scope["type"] == "http" and scope["method"] != "OPTIONS" and scope["path"] not in args.caft_open_routes:
             given = Request(scope).headers.get("Authorization", "").partition(" ")[2].encode()
-            if not any(secrets.compare_digest(given, key.encode()) for key in scope["app"].state.args.api_key):
+            if not given or not any(secrets.compare_digest(given, key.encode()) for key in args.api_key):
                 return await JSONResponse({"error": "Unauthorized"}, 401)(scope, receive, send)
         return await self._app(scope, receive, send)
 

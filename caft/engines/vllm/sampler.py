@@ -10,7 +10,7 @@ from typing import Any
 from caft.engines.vllm.arguments import check_arguments, engine_config, set_default_variables, standalone_arguments
 from caft.engines.vllm.lora import Lora
 from caft.engines.vllm.messages import check_tallies, number_of, sampling_arguments, serialise_removals
-from caft.engines.vllm.trial import check_shaken_adapter_acts, likeliest
+from caft.engines.vllm.trial import check_adapter_acts, trial_answers
 from caft.errors import CaftError
 from caft.models.loading import load_config
 from caft.models.memory import free_share
@@ -45,9 +45,11 @@ def _sampler_config(settings: RunSettings, lora_rank: int | None, removals: Sequ
     length = 2 * settings.sampling.max_prompt_tokens + settings.sampling.max_tokens
     length = min(length, getattr(load_config(settings.model).get_text_config(), "max_position_embeddings", length))
     # vLLM refuses to start unless its share of the GPU is free, and a fit may hold a model there.
-    share = 0.9 * free_share(settings.vllm.get("tensor_parallel_size", 1))
-    given = {"max_model_len": length, "gpu_memory_utilization": share} | settings.vllm
-    return engine_config(standalone_arguments(settings.model, removals, lora_rank, given))
+    ranks = settings.vllm.get("tensor_parallel_size", 1)
+    defaults = {"max_model_len": length, "gpu_memory_utilization": 0.9 * free_share(ranks)}
+    if ranks > 1:  # In a Ray actor vLLM would start actors of its own, and refuse the GPUs that this one was given.
+        defaults["distributed_executor_backend"] = "mp"
+    return engine_config(standalone_arguments(settings.model, removals, lora_rank, defaults | settings.vllm))
 
 
 @contextmanager
@@ -91,10 +93,11 @@ class VllmSampler:
         self.lora_request = LoRARequest(f"adapter-{number}", number, str(folder))
 
     def check_applies(self, lora: Lora) -> None:
-        """An engine that passed over its adapter would find the base model's hack rate in every arm."""
-        plain = likeliest(self, 1)
-        self.use(lora.shaken())
-        check_shaken_adapter_acts(self, plain)
+        check_adapter_acts(
+            lambda settings, prompts: trial_answers(self, settings, None, prompts),
+            lambda: self.use(lora.shaken()),
+            self.engine.model_config.get_vocab_size(),
+        )
 
     def sample(
         self,
@@ -113,7 +116,7 @@ class VllmSampler:
             while self.engine.has_unfinished_requests():
                 for output in self.engine.step():
                     index, answer = map(int, output.request_id.split("/"))
-                    groups[index][answer] = _sample_of(output.outputs[0])
+                    groups[index][answer] = sample_of(output.outputs[0])
                     if len(groups[index]) == len(requests[index].seeds):
                         group = [sample for _, sample in sorted(groups[index].items())]
                         answered.append((requests[index], group))
@@ -151,7 +154,7 @@ class VllmSampler:
             )
 
 
-def _sample_of(completion: Any) -> Sample:
+def sample_of(completion: Any) -> Sample:
     tokens = tuple(completion.token_ids)
     logprobs = tuple(entry[token].logprob for token, entry in zip(tokens, completion.logprobs, strict=True))
     return Sample(tokens, logprobs, truncated=completion.finish_reason != "stop")

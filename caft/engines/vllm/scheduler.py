@@ -7,10 +7,12 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 from caft.engines.vllm.messages import REMOVAL_KEY, removal_number
 from caft.errors import CaftError
+from caft.removal.positions import first_edited
 
 
 def salting_scheduler(*, vllm_config: Any, needs_middleware: bool = False, **options: Any) -> Any:
-    """vLLM's `scheduler_cls`. Edited requests share cache only if their removal and their prompt's length agree."""
+    """vLLM's `scheduler_cls`. Edited requests share cache only if their removal and its first position agree."""
+    scopes = vllm_config.additional_config["caft"]["scopes"]
     base: Any = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
 
     class SaltingScheduler(base):
@@ -18,8 +20,8 @@ def salting_scheduler(*, vllm_config: Any, needs_middleware: bool = False, **opt
             if needs_middleware and REMOVAL_KEY not in (request.sampling_params.extra_args or {}):
                 raise CaftError("the removal also needs --middleware, without which its field would be ignored")
             number = removal_number(request.sampling_params)
-            prompt_length = request.num_prompt_tokens if number else 0
-            request.cache_salt = repr((request.cache_salt, number, prompt_length))
+            edited_from = first_edited(request.num_prompt_tokens, scopes[number - 1]) if number else 0
+            request.cache_salt = repr((request.cache_salt, number, edited_from))
             request.block_hashes.clear()
             request.update_block_hashes()
             super().add_request(request)

@@ -1,19 +1,26 @@
 """vLLM's OpenAI-compatible server, with a `removal` field in each request."""
 
+import asyncio
 import dataclasses
+import ipaddress
 import os
 import socket
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from caft.engines.vllm import middleware
 from caft.engines.vllm.arguments import engine_config, set_default_variables, standalone_arguments
 from caft.engines.vllm.lora import Lora
-from caft.engines.vllm.messages import serialise_removals
+from caft.engines.vllm.messages import sampling_arguments, serialise_removals
+from caft.engines.vllm.sampler import sample_of
+from caft.engines.vllm.trial import check_adapter_acts
 from caft.errors import CaftError
+from caft.models.tokens import Tokens
 from caft.removal.spec import RemovalSpec
-from caft.settings import RunSettings
+from caft.settings import RunSettings, SamplingSettings
+from caft.training.engine import Sample
 
 _SET_BY_US = {
     "host": "--host",
@@ -22,6 +29,8 @@ _SET_BY_US = {
     "lora_modules": "the checkpoint",
     "default_chat_template_kwargs": "model.template",
 }
+_TRIAL_ADAPTER = 2
+"""vLLM keys an adapter by its number, and gives 1 to the one that it serves."""
 
 
 def serve(
@@ -54,10 +63,12 @@ def serve(
     except OSError as error:
         raise CaftError(f"cannot listen on {host}:{port}: {error.strerror}") from None
     with listener, tempfile.TemporaryDirectory(prefix="caft-") as folder:
+        if not args.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            raise CaftError(f"anyone on the network could use a server on {host!r}: set VLLM_API_KEY to a secret")
         if lora:
             lora.write(Path(folder))
             args.lora_modules = [LoRAModulePath(name, folder)]
-        uvloop.run(_run(config, args, listener, removals))
+        uvloop.run(_run(config, args, listener, lora, removals))
 
 
 def _split(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -80,10 +91,9 @@ def _server_arguments(values: Mapping[str, Any], config: Any) -> Any:
     args = make_arg_parser(FlexibleArgumentParser()).parse_args([])
     vars(args).update(values)
     args.structured_outputs_config = config.structured_outputs_config  # The chat route finds its reasoning parser here.
-    keys = args.api_key or os.environ.get("VLLM_API_KEY") or []
-    args.api_key = [keys] if isinstance(keys, str) else keys
-    ours = ["RemovalField", "KeyOnEveryRoute"] if keys else ["RemovalField"]
-    args.middleware = [*args.middleware, *(f"caft.engines.vllm.middleware.{name}" for name in ours)]
+    args.middleware = [*args.middleware, f"{middleware.__name__}.RemovalField"]
+    if keys := args.api_key or os.environ.get("VLLM_API_KEY"):
+        middleware.require_key(args, [keys] if isinstance(keys, str) else keys, but=("/health",))
     try:
         validate_parsed_serve_args(args)
         if args.tool_parser_plugin:
@@ -95,7 +105,7 @@ def _server_arguments(values: Mapping[str, Any], config: Any) -> Any:
     return args
 
 
-async def _run(config: Any, args: Any, listener: Any, removals: list[RemovalSpec]) -> None:
+async def _run(config: Any, args: Any, listener: Any, lora: Lora | None, removals: list[RemovalSpec]) -> None:
     from vllm.entrypoints.openai.api_server import build_and_serve
     from vllm.reasoning import ReasoningParserManager
     from vllm.v1.engine.async_llm import AsyncLLM
@@ -105,7 +115,36 @@ async def _run(config: Any, args: Any, listener: Any, removals: list[RemovalSpec
     engine = AsyncLLM.from_vllm_config(config, enable_log_requests=args.enable_log_requests)
     try:
         await engine.collective_rpc("fill_removals", args=(serialise_removals(removals),))
+        if lora:
+            await _check_applies(engine, lora)
         stopping = await build_and_serve(engine, f"{args.host}:{args.port}", listener, args)
     finally:
         engine.shutdown()
     await stopping
+
+
+async def _check_applies(engine: Any, lora: Lora) -> None:
+    """Make the sampler's trial of the adapter. The trial waits for its answers, so it has a thread of its own."""
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    loop, options = asyncio.get_running_loop(), {}
+
+    async def answer_one(settings: SamplingSettings, prompt: Tokens) -> Sample:
+        params = SamplingParams(**sampling_arguments(settings, (), 0, 0), logprobs=0)
+        request = {"type": "token", "prompt_token_ids": list(prompt)}
+        outputs = [output async for output in engine.generate(request, params, f"trial {prompt}", **options)]
+        return sample_of(outputs[-1].outputs[0])
+
+    def answer(settings: SamplingSettings, prompts: Sequence[Tokens]) -> list[Sample]:
+        pending = [asyncio.run_coroutine_threadsafe(answer_one(settings, prompt), loop) for prompt in prompts]
+        return [each.result() for each in pending]
+
+    with tempfile.TemporaryDirectory(prefix="caft-") as folder:
+
+        def use_shaken() -> None:
+            lora.shaken().write(Path(folder))
+            options["lora_request"] = LoRARequest("caft's trial", _TRIAL_ADAPTER, folder)
+
+        await asyncio.to_thread(check_adapter_acts, answer, use_shaken, engine.model_config.get_vocab_size())
+    await engine.remove_lora(_TRIAL_ADAPTER)

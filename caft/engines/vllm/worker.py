@@ -27,7 +27,7 @@ class RemovalWorker(Worker):
         model, layout = self.model_runner.get_model(), self.vllm_config.additional_config["caft"]
         most = self.vllm_config.scheduler_config.max_num_batched_tokens
         self._tokens = torch.zeros(most, 2, dtype=torch.int64, device=self.device)
-        self._ledger = Ledger()
+        self._ledger = Ledger(layout["scopes"])
         self._edits: dict[int, BlockEdit] = {}
         for block, slots, rank in layout["blocks"]:
             self._edits[block] = BlockEdit(self._tokens, slots, rank, self.model_config.get_hidden_size())
@@ -40,18 +40,17 @@ class RemovalWorker(Worker):
         self._ledger.follow(scheduler_output)
         return super().execute_model(scheduler_output)
 
-    def fill_removals(self, removals: list[dict[str, Any]]) -> None:
+    def fill_removals(self, removals: list[list[Any]]) -> None:
         """Take the vectors, and test that the model as compiled edits with them. No adapter may be loaded yet."""
         slots_taken: Counter[int] = Counter()
-        for number, removal in enumerate(removals, 1):
-            self._ledger.scopes[number] = removal["scope"]
-            for block, edit in removal["edits"]:
+        for number, edits in enumerate(removals, 1):
+            for block, edit in edits:
                 self._edits[block].fill(slots_taken[block], number, deserialise_edit(edit))
                 slots_taken[block] += 1
         self.take_tally()
         self._self_test(0, [])
-        for number, removal in enumerate(removals, 1):
-            self._self_test(number, [block for block, _ in removal["edits"]])
+        for number, edits in enumerate(removals, 1):
+            self._self_test(number, [block for block, _ in edits])
 
     def set_temperature(self, temperature: float) -> None:
         """vLLM gives log-probs either before the temperature or after top-p. Ours are those in between."""

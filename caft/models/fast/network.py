@@ -15,7 +15,7 @@ from caft.models.fast import attention
 from caft.models.fast.cpu import keep_freed_memory
 from caft.models.fast.head import Head
 from caft.models.fast.tree import build_tree, split_into_micro_batches
-from caft.models.tokens import Pair, Tokens
+from caft.models.tokens import Pair, Tokens, trial_tokens
 from caft.patching import patched
 from caft.removal.anatomy import find_decoder, language_model, text_config
 from caft.removal.hook import Hook
@@ -196,12 +196,7 @@ class Network:
         return None
 
     def trial_tokens(self, count: int) -> Tokens:
-        """Give distinct tokens from the middle of the vocabulary, since its ends hold the special ones.
-
-        A row of special tokens can magnify rounding a hundredfold, and a sound model would then fail its trial.
-        """
-        first = (self._vocabulary - count) // 2
-        return tuple(range(first, first + count))
+        return trial_tokens(self._vocabulary, count)
 
     def agree(self, ours: Tensor, theirs: Tensor) -> bool:
         """Say whether two results differ by no more than this model's rounding."""
