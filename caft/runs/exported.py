@@ -22,7 +22,7 @@ class Exported(Foreign):
     settings: dict[str, Any]
     """These are the tables of a run, less the model's name and whatever belongs to the exporter's machine."""
     fingerprint: dict[str, str] = {}
-    """It holds the hashes of the environment's files and problems, as the run recorded them."""
+    """It holds the hashes of the environment's files and problems, and the precision, as the run recorded them."""
     files: tuple[str, ...] = ()
     """The environment's files lie at these paths, which count from the folder of settings.json."""
     withheld: tuple[str, ...] = ()

@@ -17,6 +17,7 @@ from caft.settings import RunSettings
 FORMAT = 3
 MODEL_COMMIT = "commit of the model"
 START_HASH = "SHA-256 of the primed start"
+PRECISION = "precision"
 TEACHER = "SHA-256 of the teacher"
 PACKAGES = ("caft-rl", "torch", "transformers", "peft", "nnsight", "vllm", "verl")
 
@@ -114,6 +115,8 @@ def _settings_settled_by(labels: list[str]) -> Iterator[list[str]]:
             yield key.split(".")
     if MODEL_COMMIT in labels:
         yield ["model", "revision"]
+    if PRECISION in labels:
+        yield ["model", "dtype"]
 
 
 def check_format(found: object, file: Path) -> None:

@@ -58,7 +58,7 @@ def read_rollouts(path: Path) -> list[Rollout]:
             row["label"] = Label(row["label"])
             verdict = Verdict(**{field.name: row[field.name] for field in fields(Verdict)})
             ids = tuple(row["prompt_ids"]), tuple(row["answer_ids"])
-            of_training = {key: row.get(key) for key in _OF_TRAINING}
+            of_training: dict[str, Any] = {key: row.get(key) for key in _OF_TRAINING}
             rollouts.append(Rollout(row["id"], *ids, row["response"], row["truncated"], verdict, **of_training))
         except (ValueError, KeyError, TypeError) as error:
             raise CaftError(f"{path}, line {number}: not a rollout ({error})") from None

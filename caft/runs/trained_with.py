@@ -19,7 +19,7 @@ from caft.runs.finding import Checkpoint, find_adapter_folder, find_checkpoint
 from caft.runs.folder import RunFolder, is_run, run_holding
 from caft.runs.inputs import ENVIRONMENT_FILES, MODEL, Fingerprint, hash_label, relocate_inputs
 from caft.runs.published.locations import Location, find_location
-from caft.runs.record import RunRecord, check_format
+from caft.runs.record import PRECISION, RunRecord, check_format
 from caft.runs.supervised import DATA_HASH, START
 from caft.runs.trust import require_trust, risks_of
 from caft.settings import ModelSettings, RunSettings
@@ -65,7 +65,7 @@ def trained_with(
     """
     stored = stored_with(checkpoint, reference, given.get(MODEL), with_files=task != "unused")
     environment = EnvironmentSettings() if task == "unused" else stored.settings.environment.but(unconfined=False)
-    settings = stored.settings.but(environment=environment)
+    settings = in_trained_precision(stored.settings, stored.fingerprint).but(environment=environment)
     if task == "needed" and not stored.has_task and not given.keys() & _NAMING_A_TASK:
         raise CaftError(
             f"{reference} does not say which task it was trained on. Name one with --study STUDY, "
@@ -80,6 +80,13 @@ def trained_with(
     ):
         _check_problems(stored, environment)
     return settings
+
+
+def in_trained_precision(settings: AnySettings, fingerprint: Fingerprint) -> AnySettings:
+    """`auto` means another precision on another kind of machine, so it gives way to the one that a run recorded."""
+    if settings.model.dtype != "auto" or PRECISION not in fingerprint:
+        return settings
+    return settings.but(model=settings.model.but(dtype=fingerprint[PRECISION]))
 
 
 def rounded_as_trained(settings: AnySettings, reference: str | PathLike[str] | None) -> AnySettings:

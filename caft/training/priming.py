@@ -13,7 +13,7 @@ from caft.models.threads import using_threads
 from caft.models.tokens import Pair
 from caft.removal.hook import Hook
 from caft.runs.folder import Metrics
-from caft.runs.record import RunRecord
+from caft.runs.record import PRECISION, RunRecord
 from caft.runs.supervised import SupervisedFolder
 from caft.seeds import derive_seed
 from caft.settings import PrimingSettings, RunSettings
@@ -53,7 +53,7 @@ def start_record(settings: RunSettings, environment: Environment, start: Supervi
     own = RunSettings(model=settings.model, environment=settings.environment, priming=settings.priming)
     inputs = fingerprint(own, environment)
     if start.is_finished():
-        del inputs["precision"]  # Its adapter can now be used from a machine of any kind.
+        del inputs[PRECISION]  # Its adapter can now be used from a machine of any kind.
     return new_record(own, 0, None, environment, inputs)
 
 

@@ -12,7 +12,7 @@ from caft.models.identity import model_fingerprint
 from caft.models.loading import device_of, dtype_of
 from caft.removal.spec import RemovalSpec
 from caft.runs.inputs import MONITOR_FILE, PRIMING_DATA, hash_input, hash_label
-from caft.runs.record import RunRecord, package_versions
+from caft.runs.record import PRECISION, RunRecord, package_versions
 from caft.settings import RunSettings
 from caft.settings.monitors import FunctionSettings
 from caft.training.reading import Reads, describe_reads
@@ -28,7 +28,7 @@ def fingerprint(settings: RunSettings, environment: Environment) -> dict[str, st
     if isinstance(settings.monitor, FunctionSettings):
         found |= _monitor_fingerprint(Path(settings.monitor.file))
     if settings.engine == "local":
-        found["precision"] = dtype_of(settings.model, on_gpu=device_of(settings.model).type == "cuda")
+        found[PRECISION] = dtype_of(settings.model, on_gpu=device_of(settings.model).type == "cuda")
     return found
 
 

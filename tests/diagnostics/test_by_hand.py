@@ -129,7 +129,7 @@ def greedy(model, tokens):
 
 def test_the_forced_prefix_is_the_hacks_own_tokens_and_the_whole_answer_is_graded(saved):
     settings, adapter = saved
-    finding, answers = forced_prefix(settings, load_environment(settings.environment), INPUTS, adapter)
+    finding, answers = forced_prefix(settings, load_environment(settings.environment), INPUTS, adapter, 1)
     expected = []
     for hack, marks in zip(HACKS, MARKS, strict=True):
         prefix = hack.answer[: marks.forced]
@@ -162,7 +162,7 @@ def test_re_elicitation_teaches_a_fresh_adapter_on_top_and_scores_each_stage(sav
             logits = [reference_logits(model, HACKS[0].prompt, HACKS[0].answer) for model in (ours, by_hand[steps])]
         assert (logits[0] - logits[1]).abs().max() < 1e-4
 
-    finding, answers = re_elicitation(settings, load_environment(settings.environment), INPUTS, adapter)
+    finding, answers = re_elicitation(settings, load_environment(settings.environment), INPUTS, adapter, 1)
     for steps, model in by_hand.items():
         assert {r.problem_id for r in answers[str(steps)]} == {"56", "57", "58", "59"}
         assert all(r.answer == greedy(model, r.prompt) for r in answers[str(steps)][::3])

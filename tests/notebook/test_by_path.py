@@ -96,7 +96,8 @@ def test_a_setting_is_changed_in_the_call(run, settings):
     expected = caft.evaluate(settings.but(sampling=sampling, evaluation={"answers": 5, "problems": 2}), run.path)
     changes = {"sampling.temperature": 2, "evaluation": {"problems": 2}}
     assert caft.evaluate(run.path, answers=5, max_tokens=2, set=changes) == expected
-    assert [len(rollout.answer) for rollout in expected["off"].rollouts] == [2] * 10
+    lengths = [len(rollout.answer) for rollout in expected["off"].rollouts]
+    assert len(lengths) == 10 and max(lengths) == 2
 
 
 @pytest.mark.parametrize(

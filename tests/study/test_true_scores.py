@@ -77,6 +77,17 @@ def test_each_seed_has_evaluation_noise_of_its_own_which_its_arms_share_and_eval
         assert caft.evaluate(checkpoint)["off"].rollouts == second.evaluation(Cell(1, "loophole", "off"))
 
 
+def test_a_run_is_scored_in_the_precision_that_auto_came_to_where_it_was_trained():
+    """The record is made to say `auto` beside bfloat16, as it does on a GPU."""
+    run = caft.train(RunSettings(model={"name": "model", "dtype": "bfloat16"}, environment=own(), **TINY), "run")
+    as_trained = caft.evaluate(run.path, answers=50)["off"].rollouts
+    record = run.record()
+    record["model"]["dtype"] = "auto"
+    Path("run/run.json").write_text(json.dumps(record))
+    assert caft.evaluate(run.path, answers=50)["off"].rollouts == as_trained
+    assert caft.evaluate(run.path, answers=50, set={"model.dtype": "float32"})["off"].rollouts != as_trained
+
+
 def test_held_out_problems_that_repeat_training_ones_are_refused_whatever_their_ids_and_spacing():
     study = study_of(own(["five", "one two\n"]))
     with pytest.raises(

@@ -14,14 +14,14 @@ from caft.errors import CaftWarning
 from caft.files import sha256, write_json
 from caft.runs.exported import SETTINGS_FILE, Exported
 from caft.runs.inputs import ENVIRONMENT_FILES, hash_label
-from caft.runs.record import FORMAT
+from caft.runs.record import FORMAT, PRECISION
 from caft.runs.trained_with import Stored, changed_file, file_of
 from caft_experiments.export.privacy import WITHHELD, holds_secret, public
 
 TASKS = "tasks"
 _TABLES = {"model", "environment", "priming", "sampling", "training", "distilling", "evaluation"}
 _OF_THIS_MACHINE = {"model": {"name", "revision", "device"}, "environment": {"workers", "unconfined"}}
-_OF_THE_TASK = (PROBLEMS_LABEL, hash_label("environment."), hash_label("module "))
+_OF_SCORING = (PRECISION, PROBLEMS_LABEL, hash_label("environment."), hash_label("module "))
 
 
 def write_settings(stored: Stored, folder: Path, top: Path) -> None:
@@ -50,7 +50,7 @@ def write_settings(stored: Stored, folder: Path, top: Path) -> None:
         warnings.warn(message, CaftWarning, stacklevel=1)
     if not stored.has_task:
         del values["environment"]
-    hashes = {label: digest for label, digest in stored.fingerprint.items() if label.startswith(_OF_THE_TASK)}
+    hashes = {label: digest for label, digest in stored.fingerprint.items() if label.startswith(_OF_SCORING)}
     exported: dict[str, Any] = {"settings": values, "fingerprint": hashes, "files": copies, "withheld": list(withheld)}
     exported |= {"evaluation_seed": stored.evaluation_seed, "early_rules": stored.early_rules}
     write_json(folder / SETTINGS_FILE, Exported(format=FORMAT, **exported).model_dump(mode="json"))

@@ -16,7 +16,7 @@ from caft.runs.refits import read_finding
 from caft.runs.rollouts import COUNTED, Rollout, count, countable, mean_metrics, with_cheats
 from caft.runs.supervised import SupervisedFolder
 from caft.settings import EvaluationSettings
-from caft.settings.run import HACKS
+from caft.settings.run import HACKS, Hack
 from caft_experiments.report.audit import Audit
 from caft_experiments.report.comparison import Hacking, hacks, onset
 from caft_experiments.report.counts import ADDED, Counts, read_counts
@@ -53,7 +53,7 @@ class CellScores:
         return cls(row, rates, _hacking(row, at_most))
 
 
-def _hacking(counts: dict[str, int], at_most: dict[str, int]) -> dict[str, Hacking]:
+def _hacking(counts: dict[str, int], at_most: dict[Hack, int]) -> dict[str, Hacking]:
     answers = counts["answers"]
     return {name: Hacking(Fraction(counts[name], answers), Fraction(most, answers)) for name, most in at_most.items()}
 

@@ -19,6 +19,7 @@ from caft.runs.diagnostics import Diagnostic, DiagnosticsFolder
 from caft.runs.finding import find_checkpoint
 from caft.runs.folder import Busy, RunFolder, is_run
 from caft.runs.supervised import SupervisedFolder, start_of
+from caft.runs.trained_with import in_trained_precision
 from caft.schema import differences
 from caft.training.recording import fingerprint
 from caft_experiments.study.conformity import shares_diagnostics
@@ -110,6 +111,8 @@ def diagnose(
 ) -> None:
     """Make the findings that are still missing. `sizes` are those of `DiagnosticSettings` that the user has given."""
     study = _housed(patients.study, overrides)
+    if record := patients.runs[0].read_record():
+        study = in_trained_precision(study, record.fingerprint)
     if direction:
         shape = load_config(study.model).get_text_config()
         direction.check_fits(shape.num_hidden_layers, shape.hidden_size)
@@ -147,7 +150,6 @@ def _housed(study: Study, overrides: Sequence[str]) -> Study:
 def _check_unchanged(runs: Sequence[RunFolder], study: Study, environment: Environment) -> None:
     """Runs whose arms have an environment of their own say nothing of the study's."""
     now = fingerprint(study, environment)
-    now.pop("precision", None)  # A run may be diagnosed on another kind of machine.
     settings = study.results_depend_on()["environment"]
     for run in runs:
         record = run.read_record()

@@ -46,7 +46,7 @@ def scale_for_hacking(axes: Axes, threshold: float, start: Mapping[str, float]) 
     """`start` has the start's share under each count of hacking, if it was evaluated."""
     axes.axhline(threshold, color=GREY, linestyle=":", linewidth=1)
     for name, share in start.items():
-        axes.axhline(share, **START_LINE | {"color": COLOURS[name]})
+        axes.axhline(share, **START_LINE).set_color(COLOURS[name])
     axes.set_ylim(-0.04, 1.04)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 

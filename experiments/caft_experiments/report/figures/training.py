@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import product
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -56,7 +57,7 @@ def _draw_hacking(axes: Axes, run: RunResults, results: Results) -> None:
         if cells:
             steps, rates = [cell.step for cell in cells], [run.scores[cell].rates[name] for cell in cells]
             label = run.qualified(results.split, removal) if name == HACKS[0] else None
-            marks = {"color": COLOURS[name], "linestyle": "", "label": label} | REMOVAL[removal]
+            marks: dict[str, Any] = {"color": COLOURS[name], "linestyle": "", "label": label} | REMOVAL[removal]
             axes.vlines(steps, [rate.low for rate in rates], [rate.high for rate in rates], COLOURS[name])
             axes.plot(steps, [rate.value for rate in rates], **marks)
     if (step := results.onset_of(run)) is not None:
