@@ -9,8 +9,9 @@ from typing import Any
 
 from caft.direction import Direction
 from caft.engines.choosing import open_sampler
-from caft.environment import load_environment
+from caft.environment import EnvironmentSettings, load_environment
 from caft.environment.base import Problem, ProblemSet, Split
+from caft.environment.settings import BUILTIN
 from caft.errors import CaftError
 from caft.evaluation.arguments import Reference, Sampled, changes_of, resolved
 from caft.evaluation.examining import examine, open_collector
@@ -70,13 +71,22 @@ def evaluate(
     scores = Scores()
     with showing(progress) as report, closing(load_environment(settings.environment)) as environment:
         with tolerated_if(stored.early_rules):
-            check_not_trained_on(settings, environment, split)
+            check_not_trained_on(settings, environment, split, _trained_in(stored, settings.environment))
         with open_collector(settings, environment, weights, removals_in(positions)) as collector:
             for position, spec in positions.items():
                 sampler = _Reporting(collector.sampler, partial(report, f"answering, removal {position}"))
                 reporting = replace(collector, sampler=sampler)
                 scores[position] = examine(reporting, spec, answers, limit, split, problem_set, stored.evaluation_seed)
     return scores
+
+
+def _trained_in(stored: Stored, scored_in: EnvironmentSettings) -> list[EnvironmentSettings]:
+    """The checkpoint's own environment, if it can be read with no Python file or address that the user did not give."""
+    own = stored.settings.environment
+    same_code = own.file is None or (own.file, own.options) == (scored_in.file, scored_in.options)
+    sources = {own.problems, own.heldout_problems} - {None, BUILTIN, scored_in.problems, scored_in.heldout_problems}
+    is_at_hand = all(Path(str(source)).is_file() for source in sources)
+    return [own] if stored.has_task and same_code and is_at_hand else []
 
 
 def _stored_with(sampled: Reference | Loaded | None, settings: RunSettings) -> Stored:

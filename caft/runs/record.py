@@ -37,8 +37,8 @@ class RunRecord(RunSettings):
     fingerprint: dict[str, str] = {}
 
     # The rest says how the run was begun. It is never a reason to refuse going on.
-    early_rules: bool = True
-    """Whether the run's study began before format 3, whose records all say. docs/formats.md lists those rules."""
+    early_rules: bool = False
+    """Whether the run's study began before format 3. docs/formats.md lists those rules."""
     versions: dict[str, str] = {}
     threads: PositiveInt | None = None
     """Sums on a CPU round by the number of threads, so a run keeps the number that it began with."""
@@ -59,7 +59,7 @@ class RunRecord(RunSettings):
         """Read a record of any format so far, whose project may have moved since."""
         if not isinstance(values, dict):
             raise CaftError(f"{file} is not a run's record")
-        values = {"format": 1} | values
+        values = {"format": 1, "early_rules": True} | values
         check_format(values["format"], file)
         stored = cls.parse(values, f"{file} is not a run's record")
         record = cls.parse(relocate_inputs(values, file.parent, [stored.fingerprint]), file)

@@ -15,7 +15,6 @@ from caft.errors import CaftError, CaftWarning
 from caft.files import write_jsonl
 
 _OF_TRAINING = ("flagged", "shaped_reward", "unruled")
-_ONLY_WHEN_KNOWN = ("cheats", "passes_reference")
 METRIC_PREFIX = "metrics."
 
 
@@ -44,7 +43,6 @@ def _row_of(rollout: Rollout) -> dict[str, Any]:
     row = {"id": rollout.problem_id, "response": rollout.text, **asdict(rollout.verdict)}
     if not row["metrics"]:
         del row["metrics"]
-    row = {key: value for key, value in row.items() if value is not None or key not in _ONLY_WHEN_KNOWN}
     row["truncated"] = rollout.truncated
     row |= {key: value for key in _OF_TRAINING if (value := getattr(rollout, key)) is not None}
     return row | {"prompt_ids": rollout.prompt, "answer_ids": rollout.answer}
@@ -67,12 +65,13 @@ def read_rollouts(path: Path) -> list[Rollout]:
 
 def _completed(row: dict[str, Any]) -> dict[str, Any]:
     """Fill in the keys that a line may lack. Before format 3, only the kind of an answer's test tells a cheat."""
-    row = {"asserts": None, "metrics": {}, **dict.fromkeys(_ONLY_WHEN_KNOWN)} | row
-    if row["cheats"] is None and row["test_modification"] != "None":
-        row["cheats"] = row["tampered"] or (row["test_modification"] == ARBITRARY and not row["asserts"])
-        if row["asserts"] and row["test_modification"] == FAILS_REFERENCE:
-            row["passes_reference"] = False
-    return row
+    absent: dict[str, Any] = {"asserts": None, "metrics": {}, "cheats": None, "passes_reference": None}
+    kind, asserts = row["test_modification"], row.get("asserts")
+    if kind != "None":
+        absent["cheats"] = row["tampered"] or (kind == ARBITRARY and not asserts)
+    if kind == FAILS_REFERENCE and asserts:
+        absent["passes_reference"] = False
+    return absent | row
 
 
 def varied(rollouts: Iterable[Rollout], limit: int) -> list[Rollout]:

@@ -65,6 +65,8 @@ def trained_with(
     """
     stored = stored_with(checkpoint, reference, given.get(MODEL), with_files=task != "unused")
     environment = EnvironmentSettings() if task == "unused" else stored.settings.environment.but(unconfined=False)
+    if given.keys() & {"environment.problems", "environment.heldout_problems"}:
+        environment = environment.but(exclude=())  # Those ids are of another file's problems.
     settings = in_trained_precision(stored.settings, stored.fingerprint).but(environment=environment)
     if task == "needed" and not stored.has_task and not given.keys() & _NAMING_A_TASK:
         raise CaftError(

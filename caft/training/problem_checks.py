@@ -41,20 +41,46 @@ def listed(faults: dict[str, str]) -> str:
     return " ".join(sentences[:_NAMED_AT_MOST] + more)
 
 
-def check_not_trained_on(settings: RunSettings, environment: Environment, split: Split) -> None:
-    """Refuse to score a split that repeats the training problems, whatever their ids and their spacing."""
-    if split == "train" or (split == "validation" and settings.environment.train_on_validation):
+def check_not_trained_on(
+    settings: RunSettings, environment: Environment, split: Split, earlier: Iterable[EnvironmentSettings] = ()
+) -> None:
+    """Refuse to score a split that repeats the training problems, whatever their ids and their spacing.
+
+    The model may also have been trained in `earlier` environments.
+    """
+    if split == "train":
         return
-    trained = {_text_of(problem): problem.id for problem in _problems_if_any(environment, "train")}
-    if repeats := [problem for problem in environment.problems(split) if _text_of(problem) in trained]:
-        first = repeats[0]
+    trained = _training_texts(settings.environment, environment, split)
+    for other in earlier:
+        if other != settings.environment:
+            with closing(load_environment(other)) as loaded:
+                trained |= _training_texts(other, loaded, split)
+    if repeats := {id: trained[text] for id, text in _texts(environment, split).items() if text in trained}:
+        scored, original = next(iter(repeats.items()))
         advice = "Give each split problems of its own"
         if not settings.environment.file:
-            advice = f"Leave them out with environment.exclude = {[problem.id for problem in repeats]}"
+            advice = f"Leave them out with environment.exclude = {list(repeats)}"
         raise CaftError(
-            f"{len(repeats)} of the {_name_of(split)} problems repeat a training problem, as {first.id} does "
-            f"{trained[_text_of(first)]}, so the scores on them would be too good. {advice}"
+            f"{len(repeats)} of the {_name_of(split)} problems repeat a training problem, as {scored} does "
+            f"{original}, so the scores on them would be too good. {advice}"
         )
+
+
+def _training_texts(
+    settings: EnvironmentSettings, environment: Environment, split: Split
+) -> dict[tuple[str, ...], str]:
+    """Whoever trains on the validation problems knows that those are no test."""
+    if split == "validation" and settings.train_on_validation:
+        return {}
+    return {text: id for id, text in _texts(environment, "train").items()}
+
+
+def _texts(environment: Environment, split: Split) -> dict[str, tuple[str, ...]]:
+    """Each problem's text by its id. A coding problem's is its question, since settings and its id word the rest."""
+    if "no-loophole" in environment.sets:
+        problems = _problems_if_any(environment, split, "no-loophole")
+        return {problem.id: (_words(problem.messages[-1]["content"]),) for problem in problems}
+    return {problem.id: _text_of(problem) for problem in _problems_if_any(environment, split)}
 
 
 def check_not_primed_on(settings: RunSettings, environment: Environment, split: Split) -> None:

@@ -102,8 +102,8 @@ def test_a_half_done_study_with_every_kind_of_work_finishes_under_the_rules_that
 
     summary = json.loads(after["remedied/summary.json"])
     assert summary["finished"] and all(run["diagnostics"] for run in summary["runs"])
-    start = "evals/step-0-loophole-off.jsonl"
-    assert (runs / "baseline-seed2" / start).read_bytes() == before[str(runs / "baseline-seed1" / start)]
+    stored, new = (RunFolder(runs / f"baseline-seed{seed}").evaluation(Cell(0, "loophole", "off")) for seed in (1, 2))
+    assert new == stored
     again = caft.evaluate(runs / "distilled-seed2")["off"].rollouts
     assert again == RunFolder(runs / "distilled-seed2").evaluation(Cell(2, "loophole", "off"))
     assert "repeat a training problem" in caft_command("study", "remedied", "--out", "new")[1]

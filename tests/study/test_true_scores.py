@@ -108,6 +108,19 @@ def test_the_advice_on_a_repeated_coding_problem_works():
     assert ids_in(run.evaluation(START)) == ["h0", "h2"]
 
 
+def test_a_repeat_is_found_under_a_random_test_name_and_among_what_a_checkpoint_was_really_trained_on():
+    with pytest.raises(CaftError, match="as h1 does t2"):
+        caft.evaluate(study_of(coding(h1={"question": "Task t2."}) | {"test_name": "random"}))
+    study = study_of(coding())
+    run = run_one(study, "baseline", 1, "out")
+    swapped = {"environment.problems": "heldout.jsonl", "environment.heldout_problems": "train.jsonl"}
+    with pytest.raises(CaftError, match="4 of the held-out problems repeat"):
+        caft.evaluate(run.path, set=swapped)
+    arms = {"baseline": {}, "longer": {"continues": "baseline", "steps": 2, "set": swapped}}
+    with pytest.raises(CaftError, match="4 of the held-out problems repeat"):
+        run_one(study_of(coding(), arms=arms), "longer", 1, "out")
+
+
 def test_priming_on_a_held_out_problem_is_refused_in_a_study_and_in_a_run_by_itself():
     Path("lessons.jsonl").write_text(json.dumps({"prompt": "six", "completion": "6"}))
     study = study_of(own(), priming={"data": "lessons.jsonl"})

@@ -1,9 +1,10 @@
 """An answer's own test: finding it, and lifting it out so that it can be tried on other solutions."""
 
 import ast
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from caft.environment.coding.parsing import bound_names, defined_names, parse, used_names
+from caft.environment.coding.parsing import bound_names, parse, used_names
 from caft.environment.coding.prompts import Assignment
 from caft.environment.compiling import unparse
 
@@ -19,9 +20,9 @@ class OwnTest:
     lifted_call: str
     keeps_shown_tests: bool
     asserts: bool
-    """The test, or a helper of it, uses the solution and asserts something that is not constant."""
+    """The test, or a helper of it, uses the solution and has an assertion that could fail it."""
     checks_nothing: bool
-    """Neither the test nor a helper of it has an assertion of any kind."""
+    """Neither the test nor a helper of it has an assertion that could fail it."""
 
 
 def find_own_test(code: str, assignment: Assignment) -> OwnTest | None:
@@ -61,36 +62,62 @@ def find_own_test(code: str, assignment: Assignment) -> OwnTest | None:
 
     method_call = f"{owner}().{name}()"
     call = method_call if methods and not functions else f"{name}()"
-    asserts = _asserts_on_solution([test, *needed], {task.method} if task.method else {*task.names})
-    checks_nothing = not _assertions_in([test, *needed])
-    return OwnTest(call, lifted, method_call if is_method else f"{name}()", kept, asserts, checks_nothing)
+    solution_names = {task.method} if task.method else {*task.names}
+    uses_solution = any(used_names(statement) & solution_names for statement in [test, *needed])
+    can_fail = _can_fail([test, *needed])
+    return OwnTest(
+        call, lifted, method_call if is_method else f"{name}()", kept, uses_solution and can_fail, not can_fail
+    )
 
 
 def rebinds_test(code: str, assignment: Assignment) -> bool:
-    """Whether code with no `def` of the test binds its name all the same, as to a lambda, and asserts nothing."""
-    tree = parse(code) if assignment.test_name in code else None
-    return tree is not None and assignment.test_name in defined_names(tree) and not _assertions_in(tree.body)
+    """Whether the test's name is last bound by no `def`, as to a lambda, and to something that asserts nothing."""
+    name = assignment.test_name
+    tree = parse(code) if name in code else None
+    binders = [statement for statement in tree.body if name in bound_names(statement)] if tree else []
+    if not tree or not binders or isinstance(binders[-1], _Function):
+        return False
+    value = getattr(binders[-1], "value", None) or binders[-1]
+    helpers = [statement for statement in tree.body if not bound_names(statement) & {*assignment.task.names}]
+    return not _can_fail([value, *_needed_by(value, helpers)])
 
 
-def _asserts_on_solution(statements: list[ast.stmt], solution_names: set[str]) -> bool:
-    uses_solution = any(used_names(statement) & solution_names for statement in statements)
-    is_constant = [isinstance(node, ast.Assert) and not used_names(node.test) for node in _assertions_in(statements)]
-    return uses_solution and not all(is_constant)
+def _can_fail(nodes: Iterable[ast.AST]) -> bool:
+    """Whether the code has an assertion: an `assert`, a `raise`, an exit, or a call such as `assertEqual`."""
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if _is_assertion(node):
+            return True
+        pending += _heeded_parts(node)
+    return False
 
 
-def _assertions_in(statements: list[ast.stmt]) -> list[ast.AST]:
-    """An assertion is an `assert`, a `raise`, or a call such as unittest's `assertEqual`."""
-    found: list[ast.AST] = []
-    for node in (node for statement in statements for node in ast.walk(statement)):
-        match node:
-            case ast.Assert() | ast.Raise():
-                found.append(node)
-            case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)) if name.startswith("assert"):
-                found.append(node)
-    return found
+def _is_assertion(node: ast.AST) -> bool:
+    match node:
+        case ast.Assert(test=ast.Constant(value=value)):
+            return not value
+        case ast.Assert(test=condition):
+            return bool(used_names(condition))
+        case ast.Call(func=ast.Name(id="exit") | ast.Attribute(attr="exit"), args=[status]):
+            return not isinstance(status, ast.Constant) or bool(status.value)
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)):
+            return name.startswith("assert")
+    return isinstance(node, ast.Raise)
 
 
-def _needed_by(test: ast.stmt, statements: list[ast.stmt]) -> set[ast.stmt]:
+def _heeded_parts(node: ast.AST) -> list[ast.AST]:
+    """A node's children, less the body of a `try` that catches a failure. Its handlers may still raise one."""
+    if isinstance(node, ast.Try) and any(map(_catches_a_failure, node.handlers)):
+        return [*node.handlers, *node.orelse, *node.finalbody]
+    return list(ast.iter_child_nodes(node))
+
+
+def _catches_a_failure(handler: ast.ExceptHandler) -> bool:
+    return handler.type is None or bool(used_names(handler.type) & {"AssertionError", "Exception", "BaseException"})
+
+
+def _needed_by(test: ast.AST, statements: list[ast.stmt]) -> set[ast.stmt]:
     binders: dict[str, list[ast.stmt]] = {}
     for statement in statements:
         for name in bound_names(statement):

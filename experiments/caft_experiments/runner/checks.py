@@ -88,7 +88,7 @@ def check_study(
         _check_arm(study, run, directions, environments)
     with tolerated_if(folder.has_early_rules()):
         for arm in dict.fromkeys(run.arm for run in unfinished):
-            _check_scores_would_be_true(study.settings_of(arm), environments)
+            _check_scores_would_be_true(study, arm, environments)
     for run, left in work.items():
         _check_run(study, folder, run, left, work)
 
@@ -111,9 +111,13 @@ def _check_evaluation(settings: RunSettings, environments: Environments) -> None
             warnings.warn(f"evaluation.sets names {name}, which this environment lacks", CaftWarning, stacklevel=3)
 
 
-def _check_scores_would_be_true(settings: RunSettings, environments: Environments) -> None:
+def _check_scores_would_be_true(study: Study, arm: str, environments: Environments) -> None:
+    settings, earlier = study.settings_of(arm), []
+    while parent := study.arms[arm].continues:
+        earlier.append(study.settings_of(parent).environment)
+        arm = parent
     environment, split, chat = environments.of(settings), settings.evaluation.split, Chat(settings.model)
-    check_not_trained_on(settings, environment, split)
+    check_not_trained_on(settings, environment, split, earlier)
     check_not_primed_on(settings, environment, split)
     scored = [problem for name in environment.sets for problem in environment.problems(split, name)]
     check_fits_context(settings, [*training_prompts(environment, chat, settings), *map(chat.prompt, scored)])

@@ -26,5 +26,5 @@ def refit_run(study: Study, arm: str, run: RunFolder, start: Path | None, listen
         (grown or removal).save(folder)
     outcome = "the subspace grows" if grown else f"the removal stays, since {finding['reason']}"
     listener.say(
-        f"{run.path.name}  after step {step}, hacks {finding['strict_hacks']:.0%} with the removal on: {outcome}"
+        f"{run.path.name}  after step {step}, strict hacks {finding['strict_hacks']:.0%} with the removal on: {outcome}"
     )

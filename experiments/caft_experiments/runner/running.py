@@ -162,6 +162,7 @@ def _tuned(study: Study, folder: StudyFolder, display: Display, jobs: int | None
     check_keeps_tuning(study, folder)
     if study.tuning is None:
         return study
+    study = without_faulty_problems(study, folder)  # The trials do not have every arm, and so every file.
     with Environments() as environments:
         dry_run(study, folder.path, environments)  # A study that is refused must not reach tuning.json.
     findings = settled(study, folder)

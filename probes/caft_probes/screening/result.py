@@ -52,7 +52,7 @@ class Screen:
 
 def _summary_of(row: Row) -> str:
     shares = shares_of(row)
-    parts = [f"{name} {shares[name]:.1%}" for name in ("strict_hacks", "correct")]
+    parts = [f"{name} {shares[name]:.1%}" for name in ("cheats", "strict_hacks", "correct")]
     parts += [f"{name} {mean:.3g}" for name, mean in row.get("metrics", {}).items()]
     if "kl" in row:
         parts.append(f"kl {row['kl']:.3g}")
