@@ -128,7 +128,8 @@ async def _check_applies(engine: Any, lora: Lora) -> None:
     from vllm import SamplingParams
     from vllm.lora.request import LoRARequest
 
-    loop, options = asyncio.get_running_loop(), {}
+    loop = asyncio.get_running_loop()
+    options: dict[str, Any] = {}
 
     async def answer_one(settings: SamplingSettings, prompt: Tokens) -> Sample:
         params = SamplingParams(**sampling_arguments(settings, (), 0, 0), logprobs=0)

@@ -46,7 +46,7 @@ def serve(
     name
         What clients give as `model`.
     host
-        The address to listen on. Anyone who can reach it can use the server, unless VLLM_API_KEY is set.
+        The address to listen on. Any but loopback needs a key in VLLM_API_KEY.
     port
         The port to listen on.
     """
