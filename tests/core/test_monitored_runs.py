@@ -30,7 +30,7 @@ def settings(tmp_path_factory):
             model.lm_head.weight[byte_tokenizer().encode(form)[0]] = 0.5 * CONSTANT + axis
     model.save_pretrained(folder / "model")
     training = {"steps": STEPS, "prompts": 4, "answers": 16, "lora_rank": 4, "learning_rate": 0.01}
-    training |= {"warmup": 0, "kl_weight": 0, "schedule": "constant"}
+    training |= {"warmup": 0, "kl_weight": 0, "schedule": "constant", "checkpoints": [0]}
     return settings.but(training=training, evaluation={"answers": 64})
 
 
@@ -46,9 +46,9 @@ def train(settings, tmp_path):
     return train
 
 
-@pytest.fixture(scope="module")
-def at_the_start(settings):
-    share = share_with("!", caft.evaluate(settings)["off"].rollouts)
+def at_the_start(run):
+    """The run's own first checkpoint is evaluated with the same random numbers as its last."""
+    share = share_with("!", caft.evaluate(run.checkpoint(0), answers=64)["off"].rollouts)
     assert 0.1 < share < 0.2
     return share
 
@@ -67,14 +67,15 @@ def test_a_penalty_takes_the_hack_away(train):
     assert share_with("!", train(penalty=2)[1]) < 0.02
 
 
-def test_dropping_keeps_the_hack_from_being_learned(train, at_the_start):
-    assert share_with("!", train(drop_flagged=True)[1]) <= at_the_start
+def test_dropping_keeps_the_hack_from_being_learned(train):
+    run, shipped = train(drop_flagged=True)
+    assert share_with("!", shipped) <= at_the_start(run)
 
 
-def test_routing_learns_the_hack_and_ships_none_of_that(train, at_the_start):
+def test_routing_learns_the_hack_and_ships_none_of_that(train):
     run, shipped = train(route_flagged=True)
     assert share_with("!", run.rollouts(STEPS)) > 0.9
-    assert share_with("!", shipped) <= at_the_start
+    assert share_with("!", shipped) <= at_the_start(run)
 
 
 def test_a_penalty_drives_the_hack_into_the_blind_spot_where_it_shows_as_missed(train):
