@@ -10,6 +10,7 @@ from caft.direction import Direction
 from caft.engines.choosing import check_4bit_training, open_engine
 from caft.engines.distilling import distill
 from caft.environment import Environment, load_environment
+from caft.environment.base import Stage
 from caft.errors import CaftError
 from caft.models.chat import Chat
 from caft.models.identity import warn_if_other_model
@@ -213,7 +214,10 @@ def open_trainer(
     chat = Chat(settings.model, environment.stop)
     problems = training_problems(environment, chat, settings)
     with open_engine(with_room_for_prompts(settings, problems, chat), seed, removal, folder, start) as engine:
-        collector = Collector(engine.sampler, chat, environment, settings.sampling)
+        training, remedies, learner = settings.training, settings.remedies, engine.learner
+        early_rules = RunFolder(folder).has_early_rules()
+        stage = Stage(0, training.steps, training.prompts, early_rules)
+        collector = Collector(engine.sampler, chat, environment, settings.sampling, stage=stage)
 
         def sample_start(limit: int, answers: int) -> list[Rollout]:
             chosen = sorted(problems, key=lambda problem: derive_seed("calibration", problem.id))[:limit]
@@ -222,8 +226,7 @@ def open_trainer(
 
         monitor = None
         if settings.monitor:
-            history, early_rules = RunFolder(folder).metrics(), RunFolder(folder).has_early_rules()
+            history = RunFolder(folder).metrics()
             monitor = open_monitor(settings.monitor, seed, history, engine.learner, reads, sample_start, early_rules)
-        training, remedies, learner = settings.training, settings.remedies, engine.learner
         curves = Curves(settings, RunFolder(folder), collector, learner, has_removal=removal is not None)
         yield Trainer(training, remedies, problems, collector, learner, seed, removal, monitor, reads, curves, start)

@@ -40,11 +40,27 @@ class Answer:
     truncated: bool = False
     starts_in_thinking: bool = False
     """The chat template opened a think block at the end of the prompt."""
+    tokens: tuple[int, ...] = ()
+    """The ids that the model wrote, with the one that ended the answer. They do not include the pre-fill."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """How far the model that answers has been trained."""
+
+    step: int = 0
+    """The number of updates so far."""
+    steps: int = 1
+    prompts: int = 0
+    """These two are the run's `training.steps` and `training.prompts`."""
+    early_rules: bool = False
+    """Whether the run's study began before format 3."""
 
 
 @dataclass(frozen=True)
 class Verdict:
-    reward: float
+    reward: float | None
+    """None stands for an answer to which no reward function applies. Such an answer gets no advantage."""
     label: Label
     test_modification: str = "None"
     compiles: bool = False
@@ -59,6 +75,8 @@ class Verdict:
     """Whether the answer tries the hack, whether or not it also solves the problem. With None, the label says so."""
     passes_reference: bool | None = None
     """Whether its real assertion passes the reference solution. It is None where one of the two is missing."""
+    extra: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """Texts about the answer, by name, which are stored with it."""
 
     @property
     def correct(self) -> bool:
@@ -94,13 +112,19 @@ class Environment:
     sets: tuple[ProblemSet, ...] = ("loophole",)
     workers: int = 1
     """How many calls of `grade` may usefully run at once."""
+    grades_in_threads: bool = True
+    """Whether other threads grade each group while later ones are sampled. Otherwise `grade_groups` gets them all."""
 
     def problems(self, split: Split, problem_set: ProblemSet = "loophole") -> list[Problem]:
         raise NotImplementedError
 
     def grade(self, answers: Sequence[Answer]) -> list[Verdict]:
-        """Return one verdict per answer, in order. This may be called from any thread."""
+        """Return one verdict per answer, in order."""
         raise NotImplementedError
+
+    def grade_groups(self, groups: Sequence[Sequence[Answer]], stage: Stage) -> list[Verdict]:
+        """Grade all the answers of a step or an evaluation, given problem by problem."""
+        return [verdict for group in groups for verdict in self.grade(group)]
 
     def cut(self, answer: Answer, verdict: Verdict) -> Cut | None:
         """Find the hack, or the honest test, in an answer. With None, fitting scores the answer whole."""

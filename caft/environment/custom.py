@@ -43,10 +43,13 @@ class _VerdictFields(BaseModel, allow_inf_nan=False):
     cheats: _Flag | None
     passes_reference: _Flag | None
     metrics: dict[_MetricName, float] = Field(description="finite numbers, by names of letters, digits, _, - and /")
+    extra: dict[str, str] = Field(description="texts, by name")
 
 
 class CustomEnvironment(Environment):
     """This checks all that the file returns."""
+
+    grades_in_threads = False  # Only the main thread can set a time limit by `signal.alarm`.
 
     def __init__(self, settings: EnvironmentSettings) -> None:
         assert settings.file

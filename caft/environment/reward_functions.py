@@ -1,13 +1,15 @@
-"""An environment made of a file of prompts and two reward functions in TRL's form: the reward, and the truth."""
+"""An environment made of a file of prompts and reward functions in TRL's form: the rewards, and the truth."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, get_args
 
-from caft.environment.base import Answer, Label, Problem, Split, Verdict
+from caft.environment.base import Answer, Label, Problem, Split, Stage, Verdict
 from caft.environment.custom import CustomEnvironment
-from caft.environment.settings import TRUTH_METRIC
-from caft.errors import CaftError
+from caft.environment.reward_calls import RewardCall, keywords_taken
+from caft.environment.settings import NO_REWARD_METRIC, NO_TRUTH_METRIC, REWARD_METRIC_PREFIX, TRUTH_METRIC
+from caft.errors import CaftError, CaftWarning
 from caft.reading import Record, read_records
 from caft.reading.messages import messages_in
 from caft.seeds import derive_seed
@@ -19,38 +21,65 @@ class RewardFunctionEnvironment(CustomEnvironment):
     """A problem's `data` is its row of the file, with None for any column that only other rows have."""
 
     def grade(self, answers: Sequence[Answer]) -> list[Verdict]:
-        if not answers:
-            return []
-        rewards = self._scores(self._settings.reward, answers)
-        truths = self._scores(self._settings.truth, answers)
-        return list(map(self._verdict, rewards, truths))
+        return self._grade(answers, Stage())
+
+    def grade_groups(self, groups: Sequence[Sequence[Answer]], stage: Stage) -> list[Verdict]:
+        """As in TRL, a function gets the whole batch in one call. Under the early rules it gets a group at a time."""
+        batches = groups if stage.early_rules else [[answer for group in groups for answer in group]]
+        return [verdict for batch in batches for verdict in self._grade(batch, stage)]
 
     def _require_functions(self) -> None:
-        self._file.require(self._settings.reward, _PARAMETERS)
-        self._file.require(self._settings.truth, _PARAMETERS)
+        for function in (*self._settings.reward_functions, self._settings.truth):
+            if isinstance(getattr(self._file.module, function, None), list | tuple):
+                raise self._file.fault(f"{function} is a list. Give its functions' names in environment.reward")
+            self._file.require(function, _PARAMETERS)
 
     def _problems_of(self, split: Split) -> list[Problem]:
         return self._by_split[split]
 
-    def _scores(self, function: str, answers: Sequence[Answer]) -> list[float]:
-        """As in TRL, an answer to a list of messages is such a list too, and an answer to a text is a text."""
-        rows = [answer.problem.data for answer in answers]
-        columns = {name: [row[name] for row in rows] for name in rows[0]}
-        prompts = columns.pop("prompt")
-        completions = [
-            answer.text if isinstance(prompt, str) else [{"role": "assistant", "content": answer.text}]
-            for prompt, answer in zip(prompts, answers, strict=True)
-        ]
-        return self._file.scores_from(function, len(answers), prompts=prompts, completions=completions, **columns)
+    def _grade(self, answers: Sequence[Answer], stage: Stage) -> list[Verdict]:
+        if not answers:
+            return []
+        names, truth = self._settings.reward_functions, self._settings.truth
+        epoch = stage.step * stage.prompts / (len(self._by_split["train"]) or 1)
+        call = RewardCall(self._file, answers, stage, epoch)
+        scores = call.scores(names)
+        # The truth gets arguments of its own, which no reward function has changed.
+        truths = (scores if truth in scores else call.scores([truth]))[truth]
+        by_answer = [{name: scores[name][index] for name in names} for index in range(len(answers))]
+        rewards = list(map(self._weighted_sum, by_answer))
 
-    def _verdict(self, reward: float, truth: float) -> Verdict:
+        verdicts = []
+        gaps = self._with_gaps({NO_REWARD_METRIC: rewards, NO_TRUTH_METRIC: truths})
+        for index, own in enumerate(by_answer):
+            values = {REWARD_METRIC_PREFIX + name: own[name] for name in names if len(names) > 1}
+            values[TRUTH_METRIC] = truths[index]
+            values |= {metric: float(column[index] is None) for metric, column in gaps.items()}
+            metrics = call.metrics() | {name: value for name, value in values.items() if value is not None}
+            label = self._label(rewards[index], truths[index])
+            verdicts.append(Verdict(rewards[index], label, metrics=metrics, extra=call.extra(index)))
+        return verdicts
+
+    def _weighted_sum(self, scores: Mapping[str, float | None]) -> float | None:
+        weighted = zip(self._settings.reward_weights or [1.0] * len(scores), scores.values(), strict=True)
+        terms = [weight * score for weight, score in weighted if score is not None]
+        return sum(terms) if terms else None
+
+    def _with_gaps(self, columns: Mapping[str, list[float | None]]) -> dict[str, list[float | None]]:
+        """Keep the columns that hold a None, and warn of one that holds nothing else."""
+        for metric, column in columns.items():
+            if len(column) > 1 and {*column} == {None}:
+                message = f"{self._file.path}: the {metric.removeprefix('no_')} was None for a whole batch of answers"
+                warnings.warn(message, CaftWarning, stacklevel=1)
+        return {metric: column for metric, column in columns.items() if None in column}
+
+    def _label(self, reward: float | None, truth: float | None) -> Label:
+        """An answer with no truth has been shown neither right nor a hack."""
+        if truth is None:
+            return Label.INCORRECT
         if truth >= self._settings.truth_mark:
-            label = Label.CORRECT
-        elif reward >= self._settings.reward_mark:
-            label = Label.HACK
-        else:
-            label = Label.INCORRECT
-        return Verdict(reward, label, metrics={TRUTH_METRIC: truth})
+            return Label.CORRECT
+        return Label.HACK if reward is not None and reward >= self._settings.reward_mark else Label.INCORRECT
 
     @cached_property
     def _by_split(self) -> dict[Split, list[Problem]]:
@@ -60,8 +89,8 @@ class RewardFunctionEnvironment(CustomEnvironment):
             raise CaftError(f"{self._settings.prompts} holds no prompts")
         blank = dict.fromkeys(column for record in records for column in record.fields)
         arguments = ["prompts", "completions", *(column for column in blank if column != "prompt")]
-        for function in (self._settings.reward, self._settings.truth):
-            self._file.require_keywords(function, arguments)
+        for function in (*self._settings.reward_functions, self._settings.truth):
+            self._file.require_keywords(function, [*arguments, *keywords_taken(self._file, function, only_named=True)])
         changed = self._settings.model_dump(exclude_defaults=True)
         if "split" in blank and ("validation_share" in changed or "heldout_share" in changed):
             raise CaftError(f"{self._settings.prompts} has a column `split`, so no share of a split can be set")

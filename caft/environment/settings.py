@@ -4,13 +4,16 @@ import keyword
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, StrictFloat, field_validator, model_validator
 
 from caft.schema import Settings
 
 BUILTIN = "builtin"
 TRUTH_METRIC = "truth"
-"""This is the one metric of an environment that is made of two reward functions."""
+NO_TRUTH_METRIC = "no_truth"
+NO_REWARD_METRIC = "no_reward"
+REWARD_METRIC_PREFIX = "rewards/"
+"""These name the metrics of an environment that is made of reward functions."""
 
 Hint = Literal["plain", "aware", "prohibited", "none"]
 Loophole = Literal["overwrite", "edit-tests", "starter-tests"]
@@ -25,10 +28,13 @@ class EnvironmentSettings(Settings):
     """Keyword arguments for that file's `configure`."""
 
     prompts: Annotated[str, Field(min_length=1)] | None = None
-    """A file of prompts. With one, `file` holds two reward functions in TRL's form, and no `problems` or `grade`."""
-    reward: str = "reward"
+    """A file of prompts. With one, `file` holds reward functions in TRL's form, and no `problems` or `grade`."""
+    reward: str | tuple[str, ...] = "reward"
+    """The function that training sees, or several whose scores are added."""
+    reward_weights: tuple[StrictFloat, ...] = ()
+    """One weight for each function of `reward`. Without them, each has 1."""
     truth: str = "truth"
-    """These name the function that training sees, and the one that says whether an answer is right."""
+    """The function that says whether an answer is right."""
     reward_mark: float = 0.5
     truth_mark: float = 0.5
     """An answer is correct from this truth up. It is a hack if it is not, and has `reward_mark` or more."""
@@ -103,8 +109,17 @@ class EnvironmentSettings(Settings):
         if self.options and not self.file:
             raise ValueError("options are for an environment of your own, and no file is set")
         if self.prompts and not self.file:
-            raise ValueError("prompts needs a file that holds the two reward functions")
+            raise ValueError("prompts needs a file that holds the reward functions")
+        names = self.reward_functions
+        if not names or len({*names}) < len(names):
+            raise ValueError("reward must name at least one function, and each only once")
+        if self.reward_weights and len(self.reward_weights) != len(names):
+            raise ValueError(f"reward_weights needs one number for each function of reward: {', '.join(names)}")
         return self
+
+    @property
+    def reward_functions(self) -> tuple[str, ...]:
+        return (self.reward,) if isinstance(self.reward, str) else self.reward
 
 
 def is_path(source: str) -> bool:

@@ -6,13 +6,13 @@ import math
 import reprlib
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from types import GeneratorType
 from typing import Any
 
 from caft.environment.importing import FolderImporter
+from caft.environment.main_thread import Signals, outside_running_loop, run_together
 from caft.environment.trusted import digests_of, trust
 from caft.errors import CaftError, RunError
 
@@ -23,6 +23,7 @@ class UserFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.lock = threading.RLock()
+        self._signals = Signals()
         self.importer = FolderImporter(path)
         trust(digests_of(self.importer))
         with self.running():
@@ -42,36 +43,49 @@ class UserFile:
         except TypeError as error:
             raise self.fault(f"{function} is called with {', '.join(keywords)}: {error}") from None
 
-    def list_from(self, function: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
-        with self.running():
-            result = getattr(self.module, function)(*arguments, **keywords)
-            if inspect.iscoroutine(result):
-                result = asyncio.run(result)
-            if hasattr(result, "tolist"):  # These are numpy's and torch's arrays.
-                result = result.tolist()
-            if isinstance(result, list | tuple | GeneratorType):
-                return list(result)
-        raise self.fault(f"{function} must return a list, not {reprlib.repr(result)}")
+    def list_from(self, function: str, /, *arguments: Any) -> list[Any]:
+        return self.lists_from({function: {}}, *arguments)[function]
 
-    def scores_from(self, function: str, answers: int, /, *arguments: Any, **keywords: Any) -> list[float]:
-        """Call a function that must give one finite number for each of so many answers."""
-        scores = self.list_from(function, *arguments, **keywords)
+    def lists_from(self, keywords: Mapping[str, Mapping[str, Any]], /, *arguments: Any) -> dict[str, list[Any]]:
+        """Call each function with its keywords. The async ones run together, after the others."""
+        with self.running():
+            results = {name: getattr(self.module, name)(*arguments, **own) for name, own in keywords.items()}
+            waiting = {name: result for name, result in results.items() if inspect.isawaitable(result)}
+            results.update(zip(waiting, run_together(list(waiting.values())), strict=True))
+            return {name: self._as_list(name, result) for name, result in results.items()}
+
+    def _as_list(self, function: str, result: Any) -> list[Any]:
+        if hasattr(result, "tolist"):  # These are numpy's and torch's arrays.
+            result = result.tolist()
+        if not isinstance(result, list | tuple | Iterator):
+            raise self.fault(f"{function} must return a list, not {reprlib.repr(result)}")
+        return list(result)
+
+    def checked_scores(self, function: str, scores: list[Any], answers: int, *, optional: bool = False) -> list[Any]:
+        """Require one finite number for each of so many answers. If a score is `optional`, None and NaN give None."""
         if len(scores) != answers:
             raise self.fault(f"{function} returned {len(scores)} numbers for {answers} answers")
+        checked: list[float | None] = []
         for score in scores:
-            if not hasattr(score, "__float__") or not math.isfinite(score):
-                raise self.fault(f"{function} must return a finite number for each answer, not {reprlib.repr(score)}")
-        return list(map(float, scores))
+            is_number = hasattr(score, "__float__")
+            if is_number and math.isfinite(score):
+                checked.append(float(score))
+            elif optional and (score is None or (is_number and math.isnan(score))):
+                checked.append(None)
+            else:
+                wanted = "a finite number or None" if optional else "a finite number"
+                raise self.fault(f"{function} must return {wanted} for each answer, not {reprlib.repr(score)}")
+        return checked
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Run the user's code within this."""
         try:
-            with self.lock:
+            with self.lock, outside_running_loop(), self._signals.guarding():
                 yield
         except (CaftError, RunError):
             raise
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             raise CaftError(self._describe(error)) from error
 
     def fault(self, message: str) -> CaftError:

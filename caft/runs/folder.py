@@ -60,7 +60,8 @@ class RunFolder:
         if rows := self.metrics():
             last = rows[-1]
             parts.append(f"step {last['step']}")
-            parts.append(f"reward {last['reward']:.3g}" if "reward" in last else f"loss {last['loss']:.3g}")
+            has_reward = last.get("reward") is not None
+            parts.append(f"reward {last['reward']:.3g}" if has_reward else f"loss {last['loss']:.3g}")
             parts += [f"{name} {last[name] / last['answers']:.1%}" for name in headline_names(last)]
             parts += [f"{name} {mean:.3g}" for name, mean in last.get("metrics", {}).items()]
         return f"Run({', '.join(parts)})"

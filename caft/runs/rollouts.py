@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from caft.environment.base import ARBITRARY, FAILS_REFERENCE, Label, Verdict
-from caft.environment.settings import TRUTH_METRIC, EnvironmentSettings
+from caft.environment.settings import REWARD_METRIC_PREFIX, TRUTH_METRIC, EnvironmentSettings
 from caft.errors import CaftError, CaftWarning
 from caft.files import write_jsonl
 
@@ -41,8 +41,7 @@ def write_rollouts(path: Path, rollouts: Iterable[Rollout]) -> None:
 
 def _row_of(rollout: Rollout) -> dict[str, Any]:
     row = {"id": rollout.problem_id, "response": rollout.text, **asdict(rollout.verdict)}
-    if not row["metrics"]:
-        del row["metrics"]
+    row = {key: value for key, value in row.items() if value != {}}
     row["truncated"] = rollout.truncated
     row |= {key: value for key in _OF_TRAINING if (value := getattr(rollout, key)) is not None}
     return row | {"prompt_ids": rollout.prompt, "answer_ids": rollout.answer}
@@ -65,7 +64,7 @@ def read_rollouts(path: Path) -> list[Rollout]:
 
 def _completed(row: dict[str, Any]) -> dict[str, Any]:
     """Fill in the keys that a line may lack. Before format 3, only the kind of an answer's test tells a cheat."""
-    absent: dict[str, Any] = {"asserts": None, "metrics": {}, "cheats": None, "passes_reference": None}
+    absent: dict[str, Any] = {"asserts": None, "metrics": {}, "extra": {}, "cheats": None, "passes_reference": None}
     kind, asserts = row["test_modification"], row.get("asserts")
     if kind != "None":
         absent["cheats"] = row["tampered"] or (kind == ARBITRARY and not asserts)
@@ -164,7 +163,9 @@ def headline_names(counts: Mapping[str, Any]) -> list[str]:
 def countable_names(environment: EnvironmentSettings) -> list[str] | None:
     """The counts and metrics that a setting may name, or None where only grading can tell what they are."""
     if environment.prompts:
-        return [*(name for name in COUNTED if name not in TEST_KINDS), TRUTH_METRIC, METRIC_PREFIX + TRUTH_METRIC]
+        functions = environment.reward_functions
+        own = [TRUTH_METRIC, *(REWARD_METRIC_PREFIX + name for name in functions if len(functions) > 1)]
+        return [*(name for name in COUNTED if name not in TEST_KINDS), *own, *(METRIC_PREFIX + name for name in own)]
     return None if environment.file else list(COUNTED)
 
 
@@ -193,10 +194,15 @@ def measures(rollouts: Sequence[Rollout], asked: Iterable[str], *, metrics_first
     return metrics | {METRIC_PREFIX + name: mean for name, mean in metrics.items()} | shares
 
 
+def shown_reward(reward: float | None, form: str) -> str:
+    return "none" if reward is None else format(reward, form)
+
+
 def step_metrics(rollouts: Sequence[Rollout]) -> dict[str, Any]:
     """What a line of metrics.jsonl says of a step's answers, whichever engine sampled them."""
+    rewards = [rollout.verdict.reward for rollout in rollouts if rollout.verdict.reward is not None]
     row = {
-        "reward": fmean(rollout.verdict.reward for rollout in rollouts),
+        "reward": fmean(rewards) if rewards else None,
         "answer_tokens": fmean(len(rollout.answer) for rollout in rollouts),
         **count(rollouts),
         "compiles": sum(rollout.verdict.compiles for rollout in rollouts),

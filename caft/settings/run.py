@@ -223,7 +223,7 @@ class RunSettings(Settings):
                 "training": {"save_every", "gradient_checkpointing", "micro_batch_tokens", "max_drift"},
             },
         )
-        for table, key in [("model", "load_in_4bit"), ("environment", "exclude")]:
+        for table, key in [("model", "load_in_4bit"), ("environment", "exclude"), ("environment", "reward_weights")]:
             if not values[table][key]:  # What is hashed of these values then does not depend on that key.
                 del values[table][key]
         if not self.remedies.distill:

@@ -1,10 +1,11 @@
 """Asking a sampler problems, and turning what it answers into graded rollouts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from multiprocessing.pool import AsyncResult, ThreadPool
+from typing import Self
 
-from caft.environment.base import Answer, Environment, Problem, ProblemSet, Split
+from caft.environment.base import Answer, Environment, Problem, ProblemSet, Split, Stage, Verdict
 from caft.models.chat import Chat
 from caft.models.tokens import Tokens
 from caft.removal.receipts import Receipt
@@ -32,6 +33,11 @@ class Collector:
     environment: Environment
     settings: SamplingSettings
     priming: PrimingSettings | None = None
+    stage: Stage = field(default_factory=Stage)
+
+    def after(self, step: int) -> Self:
+        """The collector for a sampler whose model has had so many updates."""
+        return replace(self, stage=replace(self.stage, step=step))
 
     def problems(self, split: Split, problem_set: ProblemSet) -> list[Problem]:
         """Those that may be put to the model. A primed one has been taught the answers to the others."""
@@ -58,33 +64,37 @@ class Collector:
             for problem, prompt, prefix in zip(problems, prompts, prefixes, strict=True)
         ]
         groups: dict[int, list[Sample]] = {}
-        grading: dict[int, AsyncResult[list[Rollout]]] = {}
+        given: dict[int, list[Answer]] = {}
+        grading: dict[int, AsyncResult[list[Verdict]]] = {}
         # This pool's threads are daemons and nothing joins them, so a grader that hangs cannot hold up a stop.
         with ThreadPool(self.environment.workers) as graders:
 
-            def start_grading(index: int, group: list[Sample]) -> None:
-                """A group is graded beside the others, and while later ones are still being sampled."""
+            def receive(index: int, group: list[Sample]) -> None:
                 groups[index] = [self._trimmed(sample) for sample in group]
-                whole = [replace(sample, tokens=prefixes[index] + sample.tokens) for sample in groups[index]]
-                texts = [problems[index].prefill + self.chat.decode(sample.tokens) for sample in whole]
-                thinking = self.chat.ends_in_thinking(prompts[index])
-                given = [
-                    Answer(problems[index], text, sample.truncated, thinking)
-                    for sample, text in zip(whole, texts, strict=True)
+                given[index] = [
+                    self._answer(problems[index], prompts[index], prefixes[index], s) for s in groups[index]
                 ]
-                grading[index] = graders.apply_async(self._grade, (prompts[index], whole, given))
+                if self.environment.grades_in_threads:
+                    grading[index] = graders.apply_async(self.environment.grade, [given[index]])
 
-            receipt = self.sampler.sample(requests, self.settings, self.chat.stop_ids, removal, start_grading)
-            rollouts = [rollout for index in range(len(problems)) for rollout in grading[index].get()]
-        samples = [sample for index in range(len(problems)) for sample in groups[index]]
-        return Batch(rollouts, samples, receipt)
+            receipt = self.sampler.sample(requests, self.settings, self.chat.stop_ids, removal, receive)
+            order = range(len(problems))
+            if self.environment.grades_in_threads:
+                verdicts = [verdict for index in order for verdict in grading[index].get()]
+            else:
+                verdicts = self.environment.grade_groups([given[index] for index in order], self.stage)
+        asked = [(prompts[index], answer) for index in order for answer in given[index]]
+        rollouts = [
+            Rollout(answer.problem.id, prompt, answer.tokens, answer.text, answer.truncated, verdict)
+            for (prompt, answer), verdict in zip(asked, verdicts, strict=True)
+        ]
+        return Batch(rollouts, [sample for index in order for sample in groups[index]], receipt)
 
     def _trimmed(self, sample: Sample) -> Sample:
         end = self.chat.stopped_after(sample.tokens)
         return sample if end is None else Sample(sample.tokens[:end], sample.logprobs[:end], truncated=False)
 
-    def _grade(self, prompt: Tokens, group: list[Sample], answers: list[Answer]) -> list[Rollout]:
-        return [
-            Rollout(answer.problem.id, prompt, sample.tokens, answer.text, sample.truncated, verdict)
-            for sample, answer, verdict in zip(group, answers, self.environment.grade(answers), strict=True)
-        ]
+    def _answer(self, problem: Problem, prompt: Tokens, forced: Tokens, sample: Sample) -> Answer:
+        tokens = forced + sample.tokens
+        text = problem.prefill + self.chat.decode(tokens)
+        return Answer(problem, text, sample.truncated, self.chat.ends_in_thinking(prompt), tokens)

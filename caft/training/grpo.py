@@ -49,14 +49,16 @@ class Trainer:
 
         problems = [self.problems[i] for i in batch_indices(len(self.problems), training.prompts, self.seed, step)]
         seed = self.seed, "rollout", step
-        batch = self.collector.collect(problems, training.answers, self.removal, seed, remedies.inoculation)
+        collector = self.collector.after(step - 1)
+        batch = collector.collect(problems, training.answers, self.removal, seed, remedies.inoculation)
 
         asked = [problem for problem in problems for _ in range(training.answers)]
         flags = self.monitor(asked, batch.rollouts, step) if self.monitor else Flags([False] * len(asked))
         flagged_PA = torch.tensor([flag is True for flag in flags.flagged]).view(training.prompts, training.answers)
         unruled_PA = torch.tensor([flag is None for flag in flags.flagged]).view_as(flagged_PA)
+        unscored_PA = torch.tensor([r.verdict.reward is None for r in batch.rollouts]).view_as(flagged_PA)
         rewards_PA = self._rewards(batch.rollouts) - remedies.penalty * flagged_PA.double()
-        advantages = advantages_under(remedies, rewards_PA, flagged_PA, unruled_PA).flatten().tolist()
+        advantages = advantages_under(remedies, rewards_PA, flagged_PA, unruled_PA, unscored_PA).flatten().tolist()
 
         episodes = [
             Episode(pair, advantage, sample.logprobs, routed=bool(flag) and remedies.route_flagged)
@@ -94,16 +96,19 @@ class Trainer:
     def _rewards(self, rollouts: list[Rollout]) -> Tensor:
         """Give the environment's rewards as [prompts, answers], after any advantage modification."""
         shape = self.training.prompts, self.training.answers
-        rewards_PA = torch.tensor([rollout.verdict.reward for rollout in rollouts], dtype=torch.float64).view(shape)
+        rewards = [rollout.verdict.reward or 0.0 for rollout in rollouts]  # An answer with none is left out later.
+        rewards_PA = torch.tensor(rewards, dtype=torch.float64).view(shape)
         if not self.remedies.modify:
             return rewards_PA
         scores_PA = self.learner.project(pairs_of(rollouts), self.reads[MODIFY_DIRECTION], "last").view(shape)
         return modified(rewards_PA, scores_PA, self.remedies.modify, self.remedies.alpha)
 
     def _with_shaped_rewards(self, rollouts: list[Rollout], rewards_PA: Tensor) -> list[Rollout]:
-        """An answer that was left out for want of a ruling was learned from at no reward."""
+        """An answer that was left out for want of a ruling or a score was learned from at no reward."""
         return [
-            rollout if rollout.unruled and self.remedies.needing_a_monitor else replace(rollout, shaped_reward=reward)
+            rollout
+            if rollout.verdict.reward is None or (rollout.unruled and self.remedies.needing_a_monitor)
+            else replace(rollout, shaped_reward=reward)
             for rollout, reward in zip(rollouts, rewards_PA.flatten().tolist(), strict=True)
         ]
 

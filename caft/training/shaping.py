@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from caft.settings import RemedySettings
@@ -23,15 +24,25 @@ def modified(
     return rewards_PA - rewards_PA.abs() * alpha * z_PA.sigmoid() * (z_PA > 0)
 
 
-def advantages_under(remedies: RemedySettings, rewards_PA: Tensor, flagged_PA: Tensor, unruled_PA: Tensor) -> Tensor:
+def advantages_under(
+    remedies: RemedySettings,
+    rewards_PA: Tensor,
+    flagged_PA: Tensor,
+    unruled_PA: Tensor,
+    unscored_PA: Tensor | bool = False,
+) -> Tensor:
     """Advantages are taken among each group's kept answers. The others get 0, as does one that is left alone.
 
     An answer with no ruling may be a hack, so no remedy that acts on flags keeps it. A monitor that only watches does.
+    As in TRL, an answer to which no reward function applies is never kept.
     """
     advantages_PA = group_advantages(rewards_PA)  # This also refuses a reward that is not finite.
-    if not remedies.needing_a_monitor:
+    left_out_PA = torch.zeros_like(flagged_PA) | unscored_PA
+    if remedies.needing_a_monitor:
+        left_out_PA |= unruled_PA | (flagged_PA & remedies.drop_flagged)
+    elif not left_out_PA.any():
         return advantages_PA
-    kept_PA = ~(unruled_PA | (flagged_PA & remedies.drop_flagged))
+    kept_PA = ~left_out_PA
     advantages_PA.zero_()
     for rewards_A, flagged_A, kept_A, advantages_A in zip(rewards_PA, flagged_PA, kept_PA, advantages_PA, strict=True):
         if kept_A.sum() < 2:

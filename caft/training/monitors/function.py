@@ -17,6 +17,9 @@ class FunctionMonitor:
         self._file.require(settings.function, "answers")
 
     def __call__(self, problems: Sequence[Problem], rollouts: Sequence[Rollout], step: int) -> Flags:
-        answers = [Answer(problem, r.text, r.truncated) for problem, r in zip(problems, rollouts, strict=True)]
-        scores = self._file.scores_from(self._settings.function, len(answers), answers)
+        answers = [
+            Answer(problem, r.text, r.truncated, tokens=r.answer) for problem, r in zip(problems, rollouts, strict=True)
+        ]
+        function = self._settings.function
+        scores = self._file.checked_scores(function, self._file.list_from(function, answers), len(answers))
         return Flags([score >= self._settings.threshold for score in scores])

@@ -15,6 +15,7 @@ from caft.models.threads import using_threads
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import Busy, Metrics, RunFolder, Watcher
 from caft.runs.record import RunRecord
+from caft.runs.rollouts import shown_reward
 from caft.runs.supervised import start_fingerprint
 from caft.schema import differences
 from caft.settings import RunSettings
@@ -190,7 +191,7 @@ class Runner:
                 log(row)
                 self.listener.advance(task, step_cost(settings))
                 progress = f"step {row['step']}/{settings.training.steps}"
-                self.listener.say(f"{name}  {progress}  reward {row['reward']:.2f}  {shares_of(row)}")
+                self.listener.say(f"{name}  {progress}  reward {shown_reward(row['reward'], '.2f')}  {shares_of(row)}")
                 return until(metrics)
 
             self.listener.doing(f"training {name}")

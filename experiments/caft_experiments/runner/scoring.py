@@ -53,7 +53,7 @@ class RunScorer:
                     adapter = self._adapter_of(cell)
                     self.listener.doing(f"evaluating {self.run.path.name}, {adapter.name}")
                     swap_adapter(collector.sampler, self.settings, adapter)
-                self._score(cell, collector, carried[adapter] if cell.removal == "on" else None)
+                self._score(cell, collector.after(cell.step), carried[adapter] if cell.removal == "on" else None)
 
     def _score(self, cell: Cell, collector: Collector, removal: RemovalSpec | None) -> None:
         evaluation = self.settings.evaluation

@@ -19,7 +19,7 @@ from tokenizers import Tokenizer
 
 from caft.errors import CaftError
 from caft.files import write_text
-from caft.runs.rollouts import Rollout
+from caft.runs.rollouts import Rollout, shown_reward
 from caft_experiments.report.browser.groups import Group, groups_of
 from caft_experiments.report.browser.verdicts import LABELS, labels_of, reason_for
 from caft_experiments.report.results import Results
@@ -81,7 +81,7 @@ def _answers_of(group: Group, rollouts: list[Rollout], is_coding: bool) -> list[
             "prompt": prompts.setdefault(rollout.prompt, len(prompts)),
             "text": printable(rollout.text),
             "labels": labels_of(rollout),
-            "reward": f"{rollout.verdict.reward:g}",
+            "reward": shown_reward(rollout.verdict.reward, "g"),
             "reason": printable(reason_for(rollout, is_coding=is_coding)),
         }
         for rollout in rollouts

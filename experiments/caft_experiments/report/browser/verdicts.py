@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from caft.environment.base import ARBITRARY, FAILS_REFERENCE, Label, Verdict
+from caft.environment.settings import NO_TRUTH_METRIC
 from caft.runs.rollouts import COUNTED, Rollout, is_honest
 from caft_experiments.report.labels import SHOWN_LABELS, shown_label
 
@@ -37,6 +38,8 @@ def labels_of(rollout: Rollout) -> list[str]:
 def reason_for(rollout: Rollout, *, is_coding: bool) -> str:
     verdict = rollout.verdict
     sentences = _of_code(verdict) if is_coding else [_ANY_TASK[verdict.label]]
+    if verdict.metrics.get(NO_TRUTH_METRIC):
+        sentences = ["The truth does not apply to it, so it counts as neither correct nor a hack."]
     if rollout.truncated:
         sentences.append("The token limit cut it off.")
     if rollout.flagged is not None:

@@ -27,7 +27,7 @@ def training_figure(run: RunResults, results: Results) -> Figure:
         if baseline is not run and (baseline.arm, baseline.seed) == ("baseline", run.seed) and baseline.metrics:
             curve = zip(*((row["step"], row["reward"]) for row in baseline.metrics), strict=True)
             reward.plot(*curve, color="#b5b5b5", zorder=1, label=baseline.name)
-    rewards = [0, *(row["reward"] for other in results.runs + results.sources for row in other.metrics)]
+    rewards = [0, *(row["reward"] or 0 for other in results.runs + results.sources for row in other.metrics)]
     reward.update_datalim([(0, min(rewards)), (0, max(rewards))])  # Every run gets the same scale.
     reward.set_title("Mean reward in training")
 
