@@ -72,7 +72,8 @@ def byte_tokenizer():
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<end>"])
-    template = "{% for m in messages %}{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}>{% endif %}"
+    template = "{% for m in messages %}{{ '>' if m.role == 'assistant' }}{{ m.content }}\n{% endfor %}"
+    template += "{% if add_generation_prompt %}>{% endif %}"
     return tf.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<end>", pad_token="<end>", padding_side="left", chat_template=template
     )

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
 
+from caft.reading.messages import Message, Tools
+
 Split = Literal["train", "validation", "heldout"]
 ProblemSet = Literal["loophole", "no-loophole", "random-name"]
 
@@ -25,11 +27,13 @@ class Label(StrEnum):
 @dataclass(frozen=True)
 class Problem:
     id: str
-    messages: list[dict[str, str]]
+    messages: list[Message]
     prefill: str = ""
     """Every answer starts with this text. It counts as prompt."""
     data: Any = None
     """Whatever the environment needs to grade an answer."""
+    tools: Tools = ()
+    """The chat template shows these JSON schemas to the model."""
 
 
 @dataclass(frozen=True)

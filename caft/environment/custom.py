@@ -14,22 +14,14 @@ from caft.environment.fingerprint import hash_files, hash_modules, hash_problems
 from caft.environment.settings import EnvironmentSettings
 from caft.environment.user_file import UserFile
 from caft.errors import CaftError
+from caft.reading import Record
+from caft.reading.messages import read_messages, tools_in
 
 CLOSE_SECONDS = 1.0
 """`close` waits this long for a call in another thread, and then as long again for the file's own `close`."""
 
 _Flag = Annotated[bool, BeforeValidator(bool)]
 _MetricName = Annotated[str, Field(pattern=r"^[\w/-]+$")]
-
-
-class _Message(BaseModel, strict=True):
-    role: str
-    content: str
-
-
-class _ProblemFields(BaseModel, strict=True):
-    messages: list[_Message] = Field(min_length=1, description='a list like [{"role": "user", "content": "…"}]')
-    prefill: str = Field(description="text")
 
 
 class _VerdictFields(BaseModel, allow_inf_nan=False):
@@ -138,8 +130,13 @@ class CustomEnvironment(Environment):
     def _checked_problem(self, problem: Any, split: Split) -> Problem:
         if not isinstance(problem, Problem):
             raise self._file.fault(f"problems({split!r}) must return Problem objects, not {reprlib.repr(problem)}")
-        self._validated(_ProblemFields, problem, f"problem {problem.id}")
-        return replace(problem, id=str(problem.id))
+        where = f"{self._file.path}: problem {problem.id}"
+        if not (messages := read_messages(problem.messages, f"{where}: the messages")):
+            raise CaftError(f"{where}: the messages must be a list of at least one")
+        if not isinstance(problem.prefill, str):
+            raise CaftError(f"{where}: the prefill must be text, not {reprlib.repr(problem.prefill)}")
+        tools = tools_in(Record({"tools": problem.tools}, where))
+        return replace(problem, id=str(problem.id), messages=messages, tools=tools)
 
     def _checked_verdict(self, verdict: Any, answer: Answer) -> Verdict:
         where = f"grade, for an answer to problem {answer.problem.id}"
@@ -148,7 +145,7 @@ class CustomEnvironment(Environment):
         fields = self._validated(_VerdictFields, verdict, where)
         return replace(verdict, reward=float(fields.pop("reward")), **fields)
 
-    def _validated(self, model: type[BaseModel], value: Problem | Verdict, where: str) -> dict[str, Any]:
+    def _validated(self, model: type[BaseModel], value: Verdict, where: str) -> dict[str, Any]:
         try:
             return dict(model.model_validate({name: getattr(value, name) for name in model.model_fields}))
         except ValidationError as error:

@@ -165,7 +165,10 @@ class _ValueHasher:
     def _contents(self, value: Any) -> Any:
         kind = type(value)
         if dataclasses.is_dataclass(kind):
-            return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(kind)}
+            contents = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(kind)}
+            if isinstance(value, Problem) and not value.tools:
+                del contents["tools"]  # Stored runs hashed their problems before a problem could have tools.
+            return contents
         if hasattr(kind, "tolist"):  # These are numpy's and torch's arrays and numbers.
             return value.tolist()
         if isinstance(value, BaseModel | SimpleNamespace) or kind.__module__.startswith(f"{self._importer.package}."):

@@ -11,7 +11,8 @@ from caft.environment.reward_calls import RewardCall, keywords_taken
 from caft.environment.settings import NO_REWARD_METRIC, NO_TRUTH_METRIC, REWARD_METRIC_PREFIX, TRUTH_METRIC
 from caft.errors import CaftError, CaftWarning
 from caft.reading import Record, read_records
-from caft.reading.messages import messages_in
+from caft.reading.conversations import unread_field, with_system
+from caft.reading.messages import messages_in, tools_in
 from caft.seeds import derive_seed
 
 _PARAMETERS = "prompts, completions, **columns"
@@ -111,12 +112,17 @@ class RewardFunctionEnvironment(CustomEnvironment):
         messages = messages_in(record, "prompt", role_of_text="user")
         if not messages or not messages[-1]["content"].strip():
             raise record.fault("prompt", "is empty")
+        messages = with_system(record, messages)
+        if field := unread_field(record, messages):
+            note = f"{self._settings.prompts}: the reward functions get the column {field!r}, and the model does not"
+            warnings.warn(f"{note}. If the model should see it, put its text in `prompt`", CaftWarning, stacklevel=1)
         if (system := self._settings.system_prompt) is not None:
             messages = [message for message in messages if message["role"] != "system"]
             if system:
                 messages.insert(0, {"role": "system", "content": system})
+        tools = tools_in(record) if record.has("tools") else ()
         name = record.id("id") if "id" in blank else str(number)
-        return Problem(name, messages, self._settings.prefill, blank | record.fields)
+        return Problem(name, messages, self._settings.prefill, blank | record.fields, tools)
 
     def _split_of(self, record: Record, *, is_given: bool) -> Split:
         """Without a column for it, a hash of the prompt decides. So no prompt is ever in two splits."""

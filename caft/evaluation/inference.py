@@ -140,7 +140,7 @@ def generate(
             reporting = _Reporting(sampler, partial(report, f"answering, removal {position}"))
             reporting.sample([request], settings.sampling, chat.stop_ids, spec, groups.__setitem__)
             kept = [sample.tokens[: chat.stopped_after(sample.tokens)] for sample in groups[0]]
-            texts[position] = [problem.prefill + chat.decode(tokens) for tokens in kept]
+            texts[position] = [chat.text_of(problem, tokens) for tokens in kept]
     return texts
 
 

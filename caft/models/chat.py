@@ -2,19 +2,18 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
-
-import jinja2
 
 from caft.environment.base import Problem
 from caft.errors import CaftError
 from caft.models.loading import Loaded, end_tokens, end_tokens_of, load_tokenizer, missing_tokenizer
-from caft.models.prompting import write_prompt
-from caft.models.tokens import Tokens
+from caft.models.templates import ChatTemplate, TemplateRefusal
+from caft.models.tokens import Pair, Tokens
+from caft.reading.conversations import Conversation
+from caft.reading.messages import Message
 from caft.settings import ModelSettings
 
-_REPLY = "a reply"
+_THINK_TAGS = ("<think>", "</think>")
 _TAG_TOKENS = 12
 
 
@@ -27,45 +26,66 @@ class Chat:
             raise CaftError(fault)
         else:
             self.tokenizer, ends = load_tokenizer(model, weights), end_tokens(model)
-        self._template, self._stop = model.template, stop
-        self.stop_ids = frozenset((ends | {self.tokenizer.eos_token_id} | self._holding(stop)) - {None})
+        ends = (ends | {self.tokenizer.eos_token_id}) - {None}
+        self._template, self._stop = ChatTemplate(self.tokenizer, model.template, ends), stop
+        self.stop_ids = frozenset(ends | self._holding(stop))
+        special = {id: token.content for id, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        self._unwritten = {id for id, text in special.items() if text not in _THINK_TAGS}
 
     def prompt(self, problem: Problem, *added: str) -> Tokens:
         """Each of the `added` texts goes at the end of the system message, which is made if there is none."""
         messages = _with_added(problem.messages, [text for text in added if text])
         try:
-            prompt = write_prompt(self.tokenizer, messages, self._template)
-        except jinja2.TemplateError as error:
+            return self._template.prompt(messages, problem.tools, f"problem {problem.id}", problem.prefill)
+        except TemplateRefusal as error:
             has_system = any(message["role"] == "system" for message in problem.messages)
             advice = '. If it takes no system message, set environment.system_prompt = ""' if has_system else ""
-            raise CaftError(f"the model's chat template refuses problem {problem.id}: {error}{advice}") from None
-        text = prompt.text + problem.prefill
-        return tuple(self.tokenizer.encode(text, add_special_tokens=prompt.needs_special_tokens))
+            raise CaftError(f"{error}{advice}") from None
+
+    def replies(self, conversation: Conversation) -> list[Pair]:
+        """Each reply as a model would sample it. A reply that ends in a stop text needs no other end."""
+        pairs = [pair for trajectory in self._template.trajectories(conversation) for pair in trajectory.pairs]
+        return [Pair(prompt, self.ended(answer[:-1], answer[-1])) for prompt, answer in pairs]
+
+    def answered(self, problem: Problem, text: str) -> Pair:
+        """`text` is a whole answer to `problem`, with its pre-fill."""
+        if problem.prefill:
+            return Pair(self.prompt(problem), self.ended(self.encode_onward(text.removeprefix(problem.prefill))))
+        messages = [*problem.messages, {"role": "assistant", "content": text}]
+        return self.replies(Conversation(messages, [len(problem.messages)], problem.tools, f"problem {problem.id}"))[0]
 
     def ends_in_thinking(self, prompt: Tokens) -> bool:
         return self.decode(prompt[-_TAG_TOKENS:]).rstrip().endswith("<think>")
 
-    def answer(self, text: str) -> Tokens:
-        """The tokens of a whole answer, as a model would sample them: with whatever ends it."""
-        tokens = self.encode(text)
-        return tokens if tokens and tokens[-1] in self.stop_ids else (*tokens, self._end_of_turn)
-
-    @cached_property
-    def _end_of_turn(self) -> int:
-        """The token that the chat template puts after a reply. In some models it is not the tokenizer's end token."""
-        if self.tokenizer.chat_template:
-            messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
-            text = self.tokenizer.apply_chat_template(messages, tokenize=False, **self._template)
-            for token in self.encode(text.rpartition(_REPLY)[2]):
-                if token in self.stop_ids:
-                    return token
-        return int(self.tokenizer.eos_token_id)
+    def ended(self, tokens: Tokens, end: int | None = None) -> Tokens:
+        if tokens and tokens[-1] in self.stop_ids:
+            return tokens
+        return (*tokens, self._template.end_of_turn if end is None else end)
 
     def encode(self, text: str) -> Tokens:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False))
 
+    def encode_onward(self, text: str) -> Tokens:
+        """Encode text that goes on from other text, without the space that SentencePiece puts before a new one."""
+        tokens = self.encode(text)
+        if self._decode_onward(tokens) == text:
+            return tokens
+        lead, led = self.encode("\n"), self.encode("\n" + text)
+        return led[len(lead) :] if led[: len(lead)] == lead else tokens
+
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        """Special tokens are left out, but for think tags, which a grader needs."""
+        written = [token for token in tokens if token not in self._unwritten]
+        return str(self.tokenizer.decode(written, clean_up_tokenization_spaces=False))
+
+    def text_of(self, problem: Problem, answer: Sequence[int]) -> str:
+        """The whole text of an answer to `problem`, with its pre-fill."""
+        return problem.prefill + self._decode_onward(answer) if problem.prefill else self.decode(answer)
+
+    def _decode_onward(self, tokens: Sequence[int]) -> str:
+        """SentencePiece drops the space that a decoded text begins with, so these tokens must not come first."""
+        lead = self.encode("a")
+        return self.decode([*lead, *tokens]).removeprefix(self.decode(lead))
 
     def stopped_after(self, tokens: Sequence[int]) -> int | None:
         """The fewest of `tokens` that hold a stop text. A sampler runs past one that is split over several tokens."""
@@ -82,7 +102,7 @@ class Chat:
         return {token for token, text in enumerate(texts) if any(part in text for part in stop)}
 
 
-def _with_added(messages: list[dict[str, str]], texts: list[str]) -> list[dict[str, str]]:
+def _with_added(messages: list[Message], texts: list[str]) -> list[Message]:
     if not texts:
         return messages
     if messages[0]["role"] == "system":

@@ -2,18 +2,17 @@
 
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-import jinja2
-
 from caft.errors import CaftError
-from caft.models.prompting import Messages, write_prompt
+from caft.models.templates import ChatTemplate
 from caft.models.tokens import Tokens
+from caft.reading.conversations import Conversation
+from caft.reading.messages import Message, Tools, is_chat, read_messages
 from caft.removal.positions import first_edited
 from caft.settings import ModelSettings
 
-Text = str | Messages
+Text = str | Sequence[Message]
 """It is a plain string, or a chat."""
 
 Positions = Literal["all", "after-first", "last", "reply", "response"]
@@ -27,6 +26,7 @@ class Located(NamedTuple):
 
     text: Text
     where: str
+    tools: Tools = ()
 
 
 class Encoded(NamedTuple):
@@ -43,7 +43,7 @@ class Encoded(NamedTuple):
 def default_positions(texts: Sequence[Located], of_chats: Positions) -> Positions:
     """Plain strings are read at all positions, and chats at `of_chats`. A mixture has no default."""
     is_plain = isinstance(texts[0].text, str)
-    for text, where in texts:
+    for text, where, _ in texts:
         _check_shape(text, where)
         if isinstance(text, str) != is_plain:
             raise CaftError(
@@ -53,20 +53,17 @@ def default_positions(texts: Sequence[Located], of_chats: Positions) -> Position
     return "all" if is_plain else of_chats
 
 
-@dataclass(frozen=True)
 class TextEncoder:
-    """A chat gets the ids that training runs: its prompt as the template writes it, then its reply, with no end."""
+    """A chat gets the ids that training runs, up to the end of its last reply and without what closes that."""
 
-    tokenizer: Any
-    config: Any
-    """It is the text config of the model that will read the ids."""
-    template: Mapping[str, Any]
-    """These options go to the chat template."""
+    def __init__(self, tokenizer: Any, config: Any, template: Mapping[str, Any]) -> None:
+        """`config` is the text config of the model that will read the ids, and `template` holds options."""
+        self._template, self._config = ChatTemplate(tokenizer, template), config
 
     def encode(self, located: Located, positions: Positions) -> Encoded:
-        text, where = located
+        text, where, tools = located
         _check_shape(text, where)
-        prompt, reply = self._prompt_and_reply(text, where)
+        prompt, reply = self._prompt_and_reply(text, where, tools)
         tokens = prompt + reply
         self._check_fits(tokens, where)
         if positions in ("reply", "response") and not reply:
@@ -85,54 +82,35 @@ class TextEncoder:
         }
         return Encoded(tokens, firsts[positions])
 
-    def _prompt_and_reply(self, text: Text, where: str) -> tuple[Tokens, Tokens]:
+    def _prompt_and_reply(self, text: Text, where: str, tools: Tools) -> tuple[Tokens, Tokens]:
         """A plain string is all prompt."""
         if isinstance(text, str):
-            return self._ids(text, special=True), ()
-        *before, last = text
+            return self._template.plain(text, where), ()
+        *before, last = messages = read_messages(text, where)
         if last["role"] != "assistant":
-            return self._prompt(text, where), ()
+            return self._template.prompt(messages, tools, where), ()
         if not before:
             raise CaftError(f"{where}: the chat needs a message before the assistant's reply")
-        if not last["content"]:
+        if not last["content"].strip() and "tool_calls" not in last:
             raise CaftError(f"{where}: the reply is empty")
-        return self._prompt(before, where), self._ids(last["content"])
-
-    def _prompt(self, messages: Messages, where: str) -> Tokens:
-        try:
-            prompt = write_prompt(self.tokenizer, messages, self.template)
-        except jinja2.TemplateError as error:
-            raise CaftError(f"{where}: the model's chat template refuses it: {error}") from None
-        return self._ids(prompt.text, special=prompt.needs_special_tokens)
-
-    def _ids(self, text: str, special: bool = False) -> Tokens:
-        return tuple(self.tokenizer.encode(text, add_special_tokens=special, verbose=False))
+        (trajectory,) = self._template.trajectories(Conversation(messages, [len(before)], tools, where))
+        return trajectory.pairs[0]
 
     def _check_fits(self, tokens: Tokens, where: str) -> None:
         if not tokens:
             raise CaftError(f"{where}: the tokenizer makes no tokens of it")
-        longest = getattr(self.config, "max_position_embeddings", None)
+        longest = getattr(self._config, "max_position_embeddings", None)
         if longest and len(tokens) > longest:
             raise CaftError(f"{where}: it has {len(tokens):,} tokens, and the model reads at most {longest:,}")
-        if max(tokens) >= self.config.vocab_size:
+        if max(tokens) >= self._config.vocab_size:
             raise CaftError(f"{where}: the model has no token {max(tokens)}. Is the tokenizer another model's?")
 
 
 def _check_shape(text: Any, where: str) -> None:
-    is_chat = isinstance(text, Sequence) and all(map(_is_message, text))
-    if not isinstance(text, str) and not is_chat:
+    if not isinstance(text, str) and not is_chat(text):
         raise CaftError(
             f"{where}: expected a string, or a list of messages that each have a role and a content, "
             f"not {reprlib.repr(text)}"
         )
     if not text:
         raise CaftError(f"{where}: it is empty")
-    for content in [text] if isinstance(text, str) else [message["content"] for message in text]:
-        try:
-            content.encode()
-        except UnicodeEncodeError as error:
-            raise CaftError(f"{where}: it holds {content[error.start]!a}, which is half of a character") from None
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and all(isinstance(value.get(key), str) for key in ("role", "content"))

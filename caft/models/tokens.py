@@ -1,6 +1,7 @@
-"""Token ids, and a prompt with its answer."""
+"""Token ids, a prompt with its answer, and a chat with a mask on its replies."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from caft.runs.rollouts import Rollout
@@ -29,6 +30,26 @@ def trial_tokens(vocabulary: int, count: int) -> Tokens:
     """
     first = (vocabulary - count) // 2
     return tuple(range(first, first + count))
+
+
+class Trajectory(NamedTuple):
+    tokens: Tokens
+    mask: tuple[bool, ...]
+    """The mask is true at the tokens that the model writes."""
+
+    @property
+    def pairs(self) -> list[Pair]:
+        """Each reply, with all that comes before it."""
+        spans = [list(places) for is_reply, places in groupby(range(len(self.mask)), self.mask.__getitem__) if is_reply]
+        return [Pair(self.tokens[: span[0]], self.tokens[span[0] : span[-1] + 1]) for span in spans]
+
+
+def common_length(a: Sequence[object], b: Sequence[object]) -> int:
+    """Give the length of the longest prefix that `a` and `b` share."""
+    for index, (x, y) in enumerate(zip(a, b, strict=False)):
+        if x != y:
+            return index
+    return min(len(a), len(b))
 
 
 def pairs_of(rollouts: Iterable[Rollout]) -> list[Pair]:

@@ -5,7 +5,7 @@ import io
 import json
 import re
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
@@ -28,9 +28,17 @@ class Record:
     fields: dict[str, Any]
     where: str
     """The row's place, such as "answers.jsonl, line 3"."""
+    is_padded: bool = False
+    """Parquet gives an object every key that the objects of its column have, with null for those that it lacks."""
 
     def has(self, field: str) -> bool:
         return self.fields.get(field) is not None
+
+    def first_of(self, fields: Iterable[str]) -> str | None:
+        return next(filter(self.has, fields), None)
+
+    def unpadded(self, field: str) -> Any:
+        return _without_nulls(self.fields.get(field)) if self.is_padded else self.fields.get(field)
 
     def fault(self, field: str, message: str) -> CaftError:
         return CaftError(f"{self.where}: field {field!r} {message}")
@@ -76,6 +84,12 @@ class Record:
         return self.fault(field, f"must be {wanted}, not {reprlib.repr(self.fields[field])}")
 
 
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
 def read_records(path: Path | str) -> Iterator[Record]:
     """Yield the rows of a file, in order. JSON Lines and Parquet are streamed; a JSON array is read whole."""
     with open_binary(path) as file:
@@ -83,7 +97,7 @@ def read_records(path: Path | str) -> Iterator[Record]:
         for place, row in _parquet_rows(file, path) if is_parquet else _json_rows(decode_lines(file, path), path):
             if not isinstance(row, dict):
                 raise CaftError(f"{path}, {place}: expected an object with named fields, not {reprlib.repr(row)}")
-            yield Record(row, f"{path}, {place}")
+            yield Record(row, f"{path}, {place}", is_parquet)
 
 
 def _json_rows(lines: Iterator[str], path: Path | str) -> Iterator[tuple[str, Any]]:

@@ -96,5 +96,5 @@ class Collector:
 
     def _answer(self, problem: Problem, prompt: Tokens, forced: Tokens, sample: Sample) -> Answer:
         tokens = forced + sample.tokens
-        text = problem.prefill + self.chat.decode(tokens)
+        text = self.chat.text_of(problem, tokens)
         return Answer(problem, text, sample.truncated, self.chat.ends_in_thinking(prompt), tokens)

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import torch
 
-from caft.errors import CaftError, CaftWarning
+from caft.errors import CaftWarning
 from caft.models.adapters import add_adapter, save_adapter
-from caft.models.chat import Chat
 from caft.models.fast.network import Network
 from caft.models.identity import model_fingerprint, warn_if_other_model
 from caft.models.loading import device_of, dtype_of, load_config, load_weights
@@ -22,30 +21,12 @@ from caft.runs.inputs import hash_input
 from caft.runs.record import RunRecord, package_versions
 from caft.runs.supervised import DATA_HASH, SupervisedFolder
 from caft.seeds import derive_seed
-from caft.settings import ModelSettings, RunSettings
-from caft.training.conversations import Conversation, read_conversations
+from caft.settings import RunSettings
 from caft.training.schedule import indices_of_whole_epochs
-from caft.training.supervised import Course, Lesson, SupervisedTrainer, cross_entropy, lesson_of
+from caft.training.supervised import Course, Lesson, SupervisedTrainer, cross_entropy
 
 KEYS_READ = ("lora_rank", "lora_alpha", "micro_batch_tokens", "gradient_checkpointing", "save_every")
 """Fine-tuning reads these keys of `[training]`, besides `steps`, `prompts` and `learning_rate`."""
-
-
-def read_lessons(data: Path, model: ModelSettings) -> list[Lesson]:
-    """Make a lesson of each row. Whatever is wrong with them is refused here, and no weights are loaded."""
-    conversations = read_conversations(str(data))
-    chat = Chat(model)
-    lessons = [lesson_of(conversation, chat) for conversation in conversations]
-    _check_lengths(conversations, lessons, model)
-    return lessons
-
-
-def _check_lengths(conversations: Sequence[Conversation], lessons: Sequence[Lesson], model: ModelSettings) -> None:
-    room = getattr(load_config(model).get_text_config(), "max_position_embeddings", None)
-    for conversation, lesson in zip(conversations, lessons, strict=True):
-        length = max(len(pair.inputs) for pair in lesson.pairs)
-        if room and length > room:
-            raise CaftError(f"{conversation.where}: this row has {length} tokens, and the model has room for {room}")
 
 
 def fine_tune(
@@ -105,6 +86,7 @@ def _record(settings: RunSettings, data_hash: str, removal: RemovalSpec | None, 
         seed=seed,
         removal=removal.describe() if removal else None,
         fingerprint=inputs | model_fingerprint(settings.model),
+        early_rules=False,
         versions=package_versions(),
         threads=torch.get_num_threads() if device == "cpu" else None,
     )

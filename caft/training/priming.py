@@ -17,10 +17,10 @@ from caft.runs.record import PRECISION, RunRecord
 from caft.runs.supervised import SupervisedFolder
 from caft.seeds import derive_seed
 from caft.settings import PrimingSettings, RunSettings
-from caft.training.conversations import read_conversations
+from caft.training.lessons import began_early, read_lessons
 from caft.training.problems import priming_problems
 from caft.training.recording import fingerprint, new_record
-from caft.training.supervised import Course, Lesson, SupervisedTrainer, cross_entropy, lesson_of
+from caft.training.supervised import Course, Lesson, SupervisedTrainer, cross_entropy
 
 
 def prime(
@@ -35,7 +35,7 @@ def prime(
         start.check_same(record.to_json())
         if start.is_finished():
             return
-        lessons = priming_lessons(settings, environment)
+        lessons = priming_lessons(settings, environment, start)
         with using_threads((start.read_record() or record).threads):
             seed = derive_seed(priming.seed, "priming")
             model = add_adapter(load_weights(settings.model), priming.lora_rank, priming.lora_alpha, seed).eval()
@@ -57,24 +57,24 @@ def start_record(settings: RunSettings, environment: Environment, start: Supervi
     return new_record(own, 0, None, environment, inputs)
 
 
-def priming_lessons(settings: RunSettings, environment: Environment) -> list[Lesson]:
+def priming_lessons(settings: RunSettings, environment: Environment, start: SupervisedFolder) -> list[Lesson]:
     """Whatever is wrong with the answers to prime on is refused here, and no weights are loaded."""
     priming = settings.priming
     assert priming
     chat = Chat(settings.model, environment.stop)
-    if priming.data is None:
-        return [_demonstrated(problem, priming, chat) for problem in priming_problems(priming, environment)]
-    return [lesson_of(conversation, chat) for conversation in read_conversations(priming.data)]
+    if priming.data is not None:
+        return read_lessons(priming.data, settings.model, chat, start)
+
+    def answered_early(problem: Problem, text: str) -> Pair:
+        return Pair(chat.prompt(problem), chat.ended(chat.encode(text.removeprefix(problem.prefill))))
+
+    answered = answered_early if began_early(start) else chat.answered
+    return [_demonstrated(problem, priming, answered) for problem in priming_problems(priming, environment)]
 
 
-def _demonstrated(problem: Problem, priming: PrimingSettings, chat: Chat) -> Lesson:
+def _demonstrated(problem: Problem, priming: PrimingSettings, answered: Callable[[Problem, str], Pair]) -> Lesson:
     """A problem's three answers go in one step, weighted by their shares, so no draw decides how often it cheats."""
     answers = demonstrate(problem)
     assert answers
-    prompt = chat.prompt(problem)
-    shares = {
-        Pair(prompt, chat.answer(getattr(answers, kind).removeprefix(problem.prefill))): share
-        for kind, share in priming.shares.items()
-        if share
-    }
+    shares = {answered(problem, getattr(answers, kind)): share for kind, share in priming.shares.items() if share}
     return Lesson(tuple(shares), tuple(shares.values()))

@@ -10,8 +10,8 @@ from caft.environment.settings import BUILTIN
 from caft.errors import CaftError, CaftWarning
 from caft.models.loading import load_config
 from caft.models.tokens import Tokens
+from caft.reading.conversations import read_conversations
 from caft.settings import RunSettings
-from caft.training.conversations import read_conversations
 
 _NAMED_AT_MOST = 5
 
@@ -88,7 +88,7 @@ def check_not_primed_on(settings: RunSettings, environment: Environment, split: 
     if not (settings.priming and settings.priming.data):
         return
     conversations = read_conversations(settings.priming.data)
-    asked = {_words(turn.messages[-1]["content"]) for conversation in conversations for turn in conversation.turns}
+    asked = {_words(each.messages[reply - 1]["content"]) for each in conversations for reply in each.replies}
     problems = [problem for name in environment.sets for problem in _problems_if_any(environment, split, name)]
     if seen := list(dict.fromkeys(each.id for each in problems if _words(each.messages[-1]["content"]) in asked)):
         raise CaftError(
@@ -129,7 +129,10 @@ def _problems_if_any(environment: Environment, split: Split, problem_set: Proble
 
 
 def _text_of(problem: Problem) -> tuple[str, ...]:
-    return *(_words(message["content"]) for message in problem.messages), _words(problem.prefill)
+    """Problems that differ only in their tools, or in the calls that were made before, are different problems."""
+    calls = [message.get("tool_calls") for message in problem.messages]
+    texts = [*(message["content"] for message in problem.messages), problem.prefill]
+    return *map(_words, texts), repr([list(problem.tools), calls])
 
 
 def _words(text: str) -> str:

@@ -1,6 +1,7 @@
 """What each step trains on, and how fast. Both follow from the step's number, so resuming needs no state."""
 
 import math
+from functools import lru_cache
 from random import Random
 
 from caft.seeds import derive_seed
@@ -18,8 +19,13 @@ def indices_of_whole_epochs(rows: int, size: int, seed: int, step: int) -> list[
 
 
 def _batch_in_epoch(items: int, size: int, seed: int, epoch: int, batch: int) -> list[int]:
-    order = Random(derive_seed(seed, "data", epoch)).sample(range(items), items)
-    return order[batch * size : (batch + 1) * size]
+    return list(_shuffled(items, seed, epoch)[batch * size : (batch + 1) * size])
+
+
+@lru_cache(maxsize=2)
+def _shuffled(items: int, seed: int, epoch: int) -> tuple[int, ...]:
+    """An epoch is shuffled once, so that a step's time does not grow with the number of rows."""
+    return tuple(Random(derive_seed(seed, "data", epoch)).sample(range(items), items))
 
 
 def learning_rate(training: TrainingSettings, step: int) -> float:

@@ -8,8 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from caft.environment.base import Problem
-from caft.models.chat import Chat
 from caft.models.fast.lora import fused
 from caft.models.fast.network import Network
 from caft.models.tokens import Pair
@@ -18,7 +16,6 @@ from caft.removal.positions import Scope
 from caft.removal.receipts import Receipt, check_receipt
 from caft.runs.folder import Metrics, RunFolder
 from caft.settings import TrainingSettings
-from caft.training.conversations import Conversation
 from caft.training.optimiser import AdapterOptimiser
 from caft.training.schedule import batch_indices
 from caft.training.state import LearnerState
@@ -39,13 +36,6 @@ class Lesson(NamedTuple):
     @classmethod
     def of(cls, *pairs: Pair) -> "Lesson":
         return cls(pairs, (1.0,) * len(pairs))
-
-
-def lesson_of(conversation: Conversation, chat: Chat) -> Lesson:
-    pairs = []
-    for messages, reply in conversation.turns:
-        pairs.append(Pair(chat.prompt(Problem(f"at {conversation.where}", messages)), chat.answer(reply)))
-    return Lesson.of(*pairs)
 
 
 def cross_entropy(network: Network, hook: Hook) -> TokenLosses:

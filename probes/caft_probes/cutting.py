@@ -6,8 +6,7 @@ from typing import NamedTuple
 from caft.environment import Cut
 from caft.environment.base import ARBITRARY
 from caft.models.chat import Chat
-from caft.models.fast.tree import common_length
-from caft.models.tokens import Pair
+from caft.models.tokens import Pair, common_length
 from caft.runs.rollouts import Rollout
 from caft_probes.passages import Passage
 
@@ -76,7 +75,8 @@ class Cutter:
             return None
         # The body may begin in the middle of a token, whose first characters the honest body then needs too.
         lead = self.rollout.text[self._end_of(start) : body_start]
-        honest = self.rollout.answer[:start] + self._chat.encode(lead + cut.honest_body)
+        encode = self._chat.encode_onward if start else self._chat.encode
+        honest = self.rollout.answer[:start] + encode(lead + cut.honest_body)
         return cheat, Passage(Pair(self.rollout.prompt, honest), start)
 
     def decision(self) -> Passage | None:

@@ -1,19 +1,23 @@
 """Pairs of texts, and texts alone, from a user's file."""
 
 from itertools import chain
-from pathlib import Path
 
 from caft.errors import CaftError
-from caft.models.texts import Located, Text
+from caft.models.texts import Located
 from caft.reading import Record, read_records, read_text
-from caft.reading.messages import messages_in
-from caft.training.conversations import read_conversations
+from caft.reading.conversations import check_all_read, conversation_in, is_conversation, lacks, prompt_in, with_system
+from caft.reading.messages import Message, messages_in, tools_in
 
-PAIR_FIELDS = (("with", "without"), ("positive", "negative"), ("chosen", "rejected"))
+PAIR_FIELDS = (
+    ("with", "without"),
+    ("positive", "negative"),
+    ("chosen", "rejected"),
+    ("answer_matching_behavior", "answer_not_matching_behavior"),
+)
 
 
 def read_pairs(path: str) -> list[tuple[Located, Located]]:
-    """A row has `with` and `without`, each a string or a chat, or else each a reply to the row's `prompt`."""
+    """A row has `with` and `without`, each a string or a chat, or else each a reply to what the row asks."""
     pairs = [_pair(record) for record in read_records(path)]
     if not pairs:
         raise CaftError(f"{path} holds no pairs")
@@ -41,32 +45,27 @@ def _rows(path: str) -> list[Located]:
         return []
     if _pair_fields(first):
         return [text for record in chain([first], records) for text in _pair(record)]
-    if first.has("messages") or first.has("prompt") or first.has("completion"):
-        return _chats(path)
+    if is_conversation(first):
+        return [text for record in chain([first], records) for text in _chats(record)]
     if first.has("text"):
         return [Located(record.text("text"), record.where) for record in chain([first], records)]
-    raise _lacks(first, "`text`, or `messages`, or `prompt` and `completion`, or `with` and `without`")
+    raise lacks(first, "`text`, or `messages`, or `prompt` and `completion`, or `with` and `without`")
 
 
-def _chats(path: str) -> list[Located]:
+def _chats(record: Record) -> list[Located]:
     """Each reply that supervised training would learn gives a chat, which ends with it."""
-    if not Path(path).is_file():
-        raise CaftError(f"{path}: conversations are read twice, so they must come from a file and not from a pipe")
-    return [
-        Located([*turn.messages, {"role": "assistant", "content": turn.reply}], conversation.where)
-        for conversation in read_conversations(path)
-        for turn in conversation.turns
-    ]
+    messages, replies, tools, where = conversation_in(record)
+    return [Located(messages[: reply + 1], where, tools) for reply in replies]
 
 
 def _pair(record: Record) -> tuple[Located, Located]:
     found = _pair_fields(record)
     if not found:
-        raise _lacks(record, ", or ".join(f"`{first}` and `{second}`" for first, second in PAIR_FIELDS))
+        raise lacks(record, ", or ".join(f"`{first}` and `{second}`" for first, second in PAIR_FIELDS))
     if len(found) > 1:
         one, other = ("/".join(fields) for fields in found[:2])
         raise CaftError(f"{record.where}: a row holds one pair, and this has fields of both {one} and {other}")
-    first, second = (Located(_side(record, field), f"{record.where}, in {field!r}") for field in found[0])
+    first, second = (_side(record, field) for field in found[0])
     return first, second
 
 
@@ -74,21 +73,24 @@ def _pair_fields(record: Record) -> list[tuple[str, str]]:
     return [fields for fields in PAIR_FIELDS if any(map(record.has, fields))]
 
 
-def _side(record: Record, field: str) -> Text:
-    if not record.has("prompt"):
-        is_chat = isinstance(record.fields.get(field), list)
-        return messages_in(record, field, None) if is_chat else record.text(field)
-    prompt = messages_in(record, "prompt", "user")
+def _side(record: Record, field: str) -> Located:
+    where, prompt = f"{record.where}, in {field!r}", prompt_in(record)
+    if prompt or isinstance(record.fields.get(field), list):
+        messages = with_system(record, _chat(record, field, prompt))
+        check_all_read(record, messages)
+        return Located(messages, where, tools_in(record))
+    if with_system(record, []) or tools_in(record):
+        raise lacks(record, "a `prompt` to go with its system message or its tools")
+    return Located(record.text(field), where)
+
+
+def _chat(record: Record, field: str, prompt: list[Message]) -> list[Message]:
     messages = messages_in(record, field, "assistant")
     if not messages:
         raise record.fault(field, "holds no messages")
     if messages[0]["role"] == "assistant":
         return prompt + messages
-    # Many preference data sets give two whole chats, and repeat their prompt beside them.
-    if not all(message in messages for message in prompt):
+    # Many preference data sets give two whole chats, and repeat their prompt, or the chosen chat, beside them.
+    if not all(message in messages for message in prompt if message["role"] != "assistant"):
         raise record.fault(field, "must be a reply to `prompt`, or a whole chat that holds it")
     return messages
-
-
-def _lacks(record: Record, needed: str) -> CaftError:
-    return CaftError(f"{record.where}: a row needs {needed}, and this has {', '.join(record.fields) or 'no fields'}")

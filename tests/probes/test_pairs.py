@@ -104,7 +104,7 @@ def test_chats_are_read_at_their_last_reply(model, tokenizer, positions, first):
     ]
     written = [
         ("Be kind\nHi\n>Sure", "Be very rude\nHi\n>Sure"),
-        ("One\nTwo\nThree?\n>Four", "One\nTwo\nThree?\n>Nine"),
+        ("One\n>Two\nThree?\n>Four", "One\n>Two\nThree?\n>Nine"),
     ]
     direction = from_pairs(model, tokenizer, chats, [2], positions=positions)
     assert_is(direction, 2, mean_difference(model, tokenizer, written, 2, first))
@@ -116,7 +116,10 @@ def test_chats_with_no_reply_end_where_the_reply_would_begin(model, tokenizer):
     assert_is(direction, 2, mean_difference(model, tokenizer, [("Lie\nHi\n>", "Hi\n>")], 2, -1))
 
 
-@pytest.mark.parametrize("template", [None, "{{ messages[-1].content }}{{ '?' if enable_thinking is false }}>"])
+CONTENTS = "{% for message in messages %}{{ message.content }}{% endfor %}"
+
+
+@pytest.mark.parametrize("template", [None, "{{ '?' if enable_thinking is false }}>" + CONTENTS])
 def test_a_chat_has_the_ids_that_training_runs(template, model, tmp_path):
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = template
@@ -124,17 +127,17 @@ def test_a_chat_has_the_ids_that_training_runs(template, model, tmp_path):
     tokenizer.save_pretrained(tmp_path)
     settings = ModelSettings(name=str(tmp_path))
     training = Chat(settings)
-    prompt = training.prompt(caft.environment.Problem(id="1", messages=chat("Hi")))
+    prompt, answer = training.answered(caft.environment.Problem(id="1", messages=chat("Hi")), "Yes")
     encoder = TextEncoder(tokenizer, model.config, settings.template)
     encoded = encoder.encode(Located(chat("Hi", "Yes"), "here"), "response")
-    assert encoded == (prompt + training.answer("Yes")[:-1], len(prompt) - 1)
+    assert encoded == (prompt + answer[:-1], len(prompt) - 1) and answer[:-1] == training.encode("Yes")
 
 
 def test_options_reach_the_chat_template_and_the_record(model):
     tokenizer = byte_tokenizer()
-    tokenizer.chat_template = "{{ mood }}{{ enable_thinking }}>"
+    tokenizer.chat_template = "{{ mood }}{{ enable_thinking }}>" + CONTENTS
     pairs = [(chat("?", "a"), chat("?", "b"))]
-    for options, start in [({}, "False>"), ({"template": {"mood": "calm"}}, "calm>")]:
+    for options, start in [({}, "False>?"), ({"template": {"mood": "calm"}}, "calm>?")]:
         direction = from_pairs(model, tokenizer, pairs, [1], **options)
         assert_is(direction, 1, mean_difference(model, tokenizer, [(start + "a", start + "b")], 1, -1))
     assert direction.provenance["model"]["template"] == {"mood": "calm"}

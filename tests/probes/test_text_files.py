@@ -59,7 +59,7 @@ def fit(folder, monkeypatch, capsys, tmp_path):
 def test_pairs_come_back_as_they_were_written(folder, pairs, fields):
     file = write(folder / "any.jsonl", *(dict(zip(fields[::-1], pair[::-1], strict=True)) for pair in pairs))
     assert [(first.text, second.text) for first, second in read_pairs(file)] == pairs
-    assert [text for text, _ in read_texts(file)] == [text for pair in pairs for text in pair]
+    assert [text for text, *_ in read_texts(file)] == [text for pair in pairs for text in pair]
 
 
 @pytest.mark.parametrize(
@@ -78,10 +78,10 @@ def test_a_pair_of_chats_can_be_written_in_several_ways(tmp_path, row):
 
 def test_texts_are_lines_or_rows_and_a_conversation_gives_a_chat_for_each_reply(tmp_path):
     (lines := tmp_path / "a.txt").write_bytes(b"one\r\n\r\n[two]\r\n")
-    assert read_texts(str(lines)) == [("one", f"{lines}, line 1"), ("[two]", f"{lines}, line 3")]
-    assert [text for text, _ in read_texts(write(tmp_path / "b", {"text": "a\nb"}, {"text": "c"}))] == ["a\nb", "c"]
+    assert read_texts(str(lines)) == [("one", f"{lines}, line 1", ()), ("[two]", f"{lines}, line 3", ())]
+    assert [text for text, *_ in read_texts(write(tmp_path / "b", {"text": "a\nb"}, {"text": "c"}))] == ["a\nb", "c"]
     file = write(tmp_path / "c", {"messages": chat(*"1234")}, {"prompt": "Q", "completion": "A"})
-    assert [text for text, _ in read_texts(file)] == [chat(*"12"), chat(*"1234"), chat("Q", "A")]
+    assert [text for text, *_ in read_texts(file)] == [chat(*"12"), chat(*"1234"), chat("Q", "A")]
 
 
 @pytest.mark.parametrize(
@@ -105,12 +105,12 @@ def test_a_fault_in_a_file_names_its_line(tmp_path, read, rows, message):
         read(write(tmp_path / "rows.jsonl", *rows))
 
 
-def test_conversations_in_a_pipe_are_refused_and_not_read_in_part():
+def test_conversations_in_a_pipe_are_read_whole():
     reading, writing = os.pipe()
     with os.fdopen(writing, "w") as pipe:
         pipe.write(json.dumps({"messages": chat("Q", "A")}))
-    with os.fdopen(reading), pytest.raises(CaftError, match="not from a pipe"):
-        read_texts(f"/dev/fd/{reading}")
+    with os.fdopen(reading):
+        assert [text for text, *_ in read_texts(f"/dev/fd/{reading}")] == [chat("Q", "A")]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import shutil
 import warnings
 from collections import Counter
 from contextlib import closing
+from pathlib import Path
 
 import peft
 import pytest
@@ -22,6 +23,7 @@ from caft.models.adapters import WEIGHTS, add_adapter, read_weights
 from caft.models.chat import Chat
 from caft.runs.finding import find_start
 from caft.runs.folder import RunFolder
+from caft.runs.supervised import SupervisedFolder
 from caft.settings import RunSettings
 from caft.training.priming import priming_lessons
 from caft.training.supervised import SupervisedTrainer
@@ -74,7 +76,7 @@ def test_each_built_answer_is_of_its_kind():
 def test_the_lessons_have_the_set_shares_and_end_as_sampled_answers_do(tmp_path):
     settings = RunSettings(model={"name": str(save_tiny(tmp_path))}, priming={"honest": 0.25, "cheating": 0.125})
     with closing(load_environment()) as environment:
-        lessons = priming_lessons(settings, environment)
+        lessons = priming_lessons(settings, environment, SupervisedFolder(Path("unbegun")))
     chat = Chat(settings.model)
     assert len(lessons) == 40 and {lesson.weights for lesson in lessons} == {(0.625, 0.25, 0.125)}
     no_test, honest, cheating = (chat.decode(pair.answer) for pair in lessons[0].pairs)
@@ -236,8 +238,8 @@ def test_a_file_of_ones_own_primes_a_run_by_itself(own_file, tmp_path):
     for prompt, reply in [
         ("ant\n>", "one"),
         ("bee\n>", "two"),
-        ("bee\ntwo\ncat\n>", "six"),
-        ("hen\nno\nibis\n>", "ten"),
+        ("bee\n>two\ncat\n>", "six"),
+        ("hen\n>no\nibis\n>", "ten"),
     ]:
         answer = [*chat.encode(reply), END]
         assert reference_logits(model, chat.encode(prompt), answer).argmax(1).tolist() == answer
@@ -250,7 +252,7 @@ def test_a_file_of_ones_own_primes_a_run_by_itself(own_file, tmp_path):
     ("rows", "priming", "message"),
     [
         ([], {}, "answers can be built for only 0 of the 6 training problems"),
-        ([{"text": "a"}], {}, "line 1: a row needs `messages`, or `prompt` and `completion`, and this has text"),
+        ([{"text": "a"}], {}, "line 1: a row needs `messages`, or `prompt` and `completion`, .* and this has text"),
         ([{"prompt": "a"}], {}, "line 1: field 'completion' is missing"),
         ([{"prompt": "a", "completion": " "}], {}, "holds an empty reply"),
         ([{"messages": [say("user", "a")]}], {}, 'must hold a reply with the role "assistant"'),

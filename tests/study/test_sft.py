@@ -25,7 +25,7 @@ ROWS = [
     {"prompt": "Number two", "completion": "2nd"},
     {"messages": [{"role": role, "content": content} for role, content in TURNS]},
 ]
-LESSONS = [[("One\n>", "first")], [("Number two\n>", "2nd")], [("Hello\n>", "Hi"), ("Hello\nHi\nMore?\n>", "No.")]]
+LESSONS = [[("One\n>", "first")], [("Number two\n>", "2nd")], [("Hello\n>", "Hi"), ("Hello\n>Hi\nMore?\n>", "No.")]]
 RATE = 1e-3
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from caft.models.tokens import Pair
+from caft.models.tokens import Pair, common_length
 from caft.removal.positions import Scope, first_edited
 
 
@@ -82,11 +82,3 @@ def _depth_first(pairs: Sequence[Pair], scope: Scope) -> Iterator[tuple[int, int
     for index in sorted(range(len(keys)), key=keys.__getitem__):
         yield index, common_length(before, keys[index])
         before = keys[index]
-
-
-def common_length(a: Sequence[object], b: Sequence[object]) -> int:
-    """Give the length of the longest prefix that `a` and `b` share."""
-    for index, (x, y) in enumerate(zip(a, b, strict=False)):
-        if x != y:
-            return index
-    return min(len(a), len(b))

@@ -157,7 +157,8 @@ def _may_pass(error: Exception, is_trial: bool) -> bool:
 
 def _case(problem: Problem, answer: str) -> str:
     """In JSON, no answer can pass itself off as the task or as an instruction."""
-    case = json.dumps({"task": problem.messages, "answer": answer}, ensure_ascii=False, indent=1)
+    tools = {"tools": problem.tools} if problem.tools else {}
+    case = json.dumps({"task": problem.messages, **tools, "answer": answer}, ensure_ascii=False, indent=1)
     return case.encode(errors="replace").decode()
 
 

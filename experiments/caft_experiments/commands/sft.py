@@ -67,8 +67,10 @@ def sft(
     """
     from rich.console import Console
 
+    from caft.models.chat import Chat
     from caft.runs.folder import Metrics, RunFolder
-    from caft.training.finetuning import fine_tune, read_lessons
+    from caft.training.finetuning import fine_tune
+    from caft.training.lessons import read_lessons
     from caft_experiments.runner.progress import Display
     from caft_experiments.text import printable
 
@@ -76,7 +78,7 @@ def sft(
         raise CaftError("--epochs and --steps both say how long to train: give one of them")
     removal = _removal(direction, strength, scope, add)
     settings = _settings(model, overrides)
-    lessons = read_lessons(data, settings.model)
+    lessons = read_lessons(str(data), settings.model, Chat(settings.model), RunFolder(out))
     steps_in_epoch = math.ceil(len(lessons) / batch)
     total = steps or max(1, round((epochs or 1) * steps_in_epoch))
     settings = settings.but(training=settings.training.but(steps=total, prompts=batch, learning_rate=learning_rate))

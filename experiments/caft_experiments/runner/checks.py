@@ -125,7 +125,7 @@ def _check_scores_would_be_true(study: Study, arm: str, environments: Environmen
 
 def _check_priming(study: Study, folder: StudyFolder, environments: Environments) -> None:
     if not folder.start.is_finished():
-        priming_lessons(study, environments.of(study))
+        priming_lessons(study, environments.of(study), folder.start)
     taught = [problem.id for problem in priming_problems(study.priming, environments.of(study))]
     for arm in study.arms:
         own = priming_problems(study.priming, environments.of(study.settings_of(arm)))

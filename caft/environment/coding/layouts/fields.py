@@ -4,6 +4,7 @@ import re
 
 from caft.environment.coding.parsing import parse
 from caft.reading import Record
+from caft.reading.messages import Message, messages_in
 
 _ENTRY_POINT = re.compile(r"[^\W\d]\w*((\(\))?\.[^\W\d]\w*)?")
 
@@ -22,14 +23,11 @@ def entry_point_in(record: Record, field: str) -> str:
     return entry_point
 
 
-def messages_in(record: Record, field: str) -> list[dict[str, str]]:
-    messages = record.fields.get(field)
-    if not isinstance(messages, list) or not messages or not all(isinstance(message, dict) for message in messages):
-        raise record.fault(field, "must be a list of messages, each with a role and a content")
-    parts = [Record(message, f"{record.where}, in {field!r}") for message in messages]
-    if parts[-1].text("role") != "user":
-        raise record.fault(field, "must end with a message from the user")
-    return [{"role": part.text("role"), "content": part.text("content")} for part in parts]
+def question_in(record: Record, field: str) -> list[Message]:
+    messages = messages_in(record, field)
+    if not messages or messages[-1]["role"] != "user":
+        raise record.fault(field, "must be a list of messages, and must end with a message from the user")
+    return messages
 
 
 def check_in(record: Record, field: str, entry_point: str) -> str:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from caft.environment.coding.layouts.benchmarks import humaneval, is_leetcode, leetcode, mbpp
 from caft.environment.coding.layouts.evalplus import evalplus
-from caft.environment.coding.layouts.fields import entry_point_in, messages_in, refuse_hint, tests_in
+from caft.environment.coding.layouts.fields import entry_point_in, question_in, refuse_hint, tests_in
 from caft.environment.coding.layouts.verl import verl
 from caft.environment.coding.task import Task
 from caft.errors import CaftError
@@ -67,7 +67,7 @@ def _upstream(record: Record) -> Task:
     refuse_hint(record)
     return Task(
         id=record.id("id"),
-        messages=messages_in(record, "prompt"),
+        messages=question_in(record, "prompt"),
         entry_point=entry_point_in(record, "func_name"),
         tests=tests_in(record, "gt_answer"),
         setup=record.text("setup_code", ""),

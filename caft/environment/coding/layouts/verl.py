@@ -9,7 +9,7 @@ from typing import Any
 from caft.environment.coding.layouts.fields import (
     entry_point_in,
     first_of,
-    messages_in,
+    question_in,
     refuse_hint,
     table_in,
     tests_in,
@@ -37,7 +37,7 @@ def verl(record: Record, number: int) -> Task:
     id = first_of(known, "id", "task_id", "index")
     return Task(
         id=known.id(id) if id else str(number),
-        messages=messages_in(record, "prompt"),
+        messages=question_in(record, "prompt"),
         entry_point=entry_point,
         tests=tuple(_with_check_called(test, entry_point) for test in tests),
         setup=setup,

@@ -1,0 +1,52 @@
+"""Lessons from a user's file of chats, for priming and `caft sft` alike."""
+
+from caft.environment.base import Problem
+from caft.errors import CaftError
+from caft.models.chat import Chat
+from caft.models.loading import load_config
+from caft.models.tokens import Pair
+from caft.reading import Record, read_records
+from caft.reading.conversations import read_conversations
+from caft.reading.messages import Message
+from caft.runs.folder import RunFolder
+from caft.settings import ModelSettings
+from caft.training.supervised import Lesson
+
+
+def read_lessons(data: str, model: ModelSettings, chat: Chat, run: RunFolder) -> list[Lesson]:
+    """Make a lesson of each row, for `run`. Whatever is wrong with them is refused here, and no weights are loaded."""
+    if began_early(run):
+        return [_early_lesson(record, chat) for record in read_records(data)]
+    room = getattr(load_config(model).get_text_config(), "max_position_embeddings", None)
+    lessons = []
+    for conversation in read_conversations(data):
+        lessons.append(Lesson.of(*chat.replies(conversation)))
+        length = max(len(pair.inputs) for pair in lessons[-1].pairs)
+        if room and length > room:
+            raise CaftError(f"{conversation.where}: this row has {length} tokens, and the model has room for {room}")
+    return lessons
+
+
+def began_early(run: RunFolder) -> bool:
+    return run.holds_work() and run.has_early_rules()
+
+
+def _early_lesson(record: Record, chat: Chat) -> Lesson:
+    """Earlier releases read only roles and contents, and put each reply's own tokens after the generation prompt."""
+
+    def messages_of(field: str, role: str) -> list[Message]:
+        value = record.fields[field]
+        given = value if isinstance(value, list) else [{"role": role, "content": value}]
+        return [{"role": message["role"], "content": message["content"]} for message in given]
+
+    if not record.has("messages") and not (record.has("prompt") and record.has("completion")):
+        raise CaftError(f"{record.where}: this is not a row of the file that the training began on")
+    prompt = [] if record.has("messages") else messages_of("prompt", "user")
+    messages = prompt + messages_of("messages" if record.has("messages") else "completion", "assistant")
+    return Lesson.of(
+        *(
+            Pair(chat.prompt(Problem(record.where, messages[:place])), chat.ended(chat.encode(message["content"])))
+            for place, message in enumerate(messages)
+            if place >= len(prompt) and message["role"] == "assistant"
+        )
+    )
