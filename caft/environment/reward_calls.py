@@ -3,7 +3,7 @@
 import inspect
 import math
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from statistics import fmean
@@ -22,7 +22,7 @@ class RewardCall:
     def __init__(self, file: UserFile, answers: Sequence[Answer], stage: Stage, epoch: float) -> None:
         self._file, self._answers, self._stage, self._epoch = file, answers, stage, epoch
         self._metrics: dict[str, list[float]] = defaultdict(list)
-        self._extra: dict[str, list[str]] = defaultdict(list)
+        self._extra: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=len(answers)))
 
     def scores(self, functions: Sequence[str]) -> dict[str, list[float | None]]:
         """As in TRL, the functions of one call share their arguments, and None or NaN means "does not apply"."""
@@ -45,7 +45,7 @@ class RewardCall:
         return {name: fmean(values) for name, values in self._metrics.items()}
 
     def extra(self, index: int) -> dict[str, str]:
-        """Where several functions log one column, the first is kept."""
+        """Where several functions log one column, the last is kept."""
         return {column: values[index] for column, values in self._extra.items() if index < len(values)}
 
     def _columns(self) -> dict[str, list[Any]]:
@@ -70,7 +70,7 @@ class RewardCall:
         }
 
     def _log_extra(self, column: str, values: Iterable[Any]) -> None:
-        self._extra[str(column)] += map(str, values)
+        self._extra[str(column)].extend(map(str, values))
 
     def _log_metric(self, name: str, value: float) -> None:
         if math.isfinite(value):

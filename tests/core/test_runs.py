@@ -98,9 +98,9 @@ def test_a_moved_file_is_told_from_its_namesake(tmp_path):
     assert relocate(gone, tmp_path / "project/out/study", frozenset(["no such hash"])) == gone
 
 
-def test_a_steps_groups_are_graded_at_the_same_time(tmp_path):
-    """No group's grading returns until all three have begun."""
-    all_begun = threading.Barrier(3, timeout=60)
+def test_a_steps_groups_are_graded_at_the_same_time_and_during_sampling(tmp_path):
+    """No group's grading returns until all three have begun, and the sampler has not yet returned."""
+    all_begun = threading.Barrier(4, timeout=60)
 
     class Waiting(Environment):
         workers = 3
@@ -113,6 +113,7 @@ def test_a_steps_groups_are_graded_at_the_same_time(tmp_path):
         def sample(self, requests, settings, stop_ids, removal, done):
             for index in reversed(range(len(requests))):
                 done(index, [Sample((index,), (0.0,), False)] * 2)
+            all_begun.wait()
             return Receipt()
 
     problems = [Problem(str(n), [{"role": "user", "content": "?"}]) for n in range(3)]

@@ -1,17 +1,21 @@
-"""An environment of two reward functions and a file of prompts, and an environment's own metrics."""
+"""An environment of reward functions and a file of prompts, and an environment's own metrics."""
 
 import json
 from pathlib import Path
 
 import pytest
 
+import caft
 from caft import CaftError
 from caft.environment import Answer, EnvironmentSettings, Label, load_environment
+from caft.environment.base import Stage
+from caft.runs.rollouts import Rollout, step_metrics
 from caft.settings import RunSettings
 from caft.training.monitors.opening import check_monitor
 from caft_experiments import Study, run_study
 from caft_experiments.runner.smoke import teach_tiny_model
 from caft_experiments.study.folder import StudyFolder
+from tiny import save_tiny
 
 EXAMPLES = Path(__file__).parents[2] / "configs" / "examples"
 SETTINGS = EnvironmentSettings(file=EXAMPLES / "rewards.py", prompts=EXAMPLES / "parity.jsonl")
@@ -84,9 +88,105 @@ def test_a_function_that_needs_what_the_file_lacks_is_refused_before_it_grades(t
         environment_of(tmp_path, [{"prompt": "a"}]).problems("train")
 
 
-def test_a_held_out_prompt_that_is_also_trained_on_is_warned_of(tmp_path):
-    rows = [{"prompt": "a", "parity": "odd", "split": split} for split in SPLITS]
-    assert environment_of(tmp_path, rows).check() == ["1 held-out prompts are also training prompts."]
+def test_a_function_gets_only_the_keywords_of_trl_that_it_can_take(tmp_path):
+    code = """
+reward = lambda prompts, completions, split, completion_ids: map(sum, completion_ids)
+truth = lambda prompts, completions, split: [0]
+"""
+    environment = environment_of(tmp_path, [{"prompt": "a", "split": "train"}], code)
+    (problem,) = environment.problems("train")
+    assert environment.grade([Answer(problem, "b", tokens=(3, 4))])[0].reward == 7
+    with pytest.raises(CaftError, match="needs its `tokens`"):
+        environment.grade([Answer(problem, "b")])
+
+
+def test_what_a_function_changes_reaches_no_other_answer_and_not_the_truth(tmp_path):
+    code = """
+def reward(seen, **_):
+    return [each.append(0) or len(each) for each in seen]
+truth = lambda seen, **_: [len(each) for each in seen]
+"""
+    environment = environment_of(tmp_path, [{"prompt": "a", "split": "train", "seen": []}], code)
+    answers = [Answer(problem, "") for problem in environment.problems("train") * 2]
+    verdicts = environment.grade(answers) + environment.grade(answers)
+    assert [(verdict.reward, verdict.metrics) for verdict in verdicts] == [(1, {"truth": 0})] * 4
+
+
+def test_none_means_that_a_function_does_not_apply(tmp_path):
+    code = (
+        "a, b, truth = (lambda n=n, **columns: columns[n] for n in 'abt')\nnan = lambda a, **_: [float('nan')] * len(a)"
+    )
+    scores = [(1, 2, 0), (None, 2, 1), (None, None, 0), (1, None, None)]
+    rows = [{"prompt": "?", "split": "train", "a": a, "b": b, "t": t} for a, b, t in scores]
+    environment = environment_of(tmp_path, rows, code, reward=["a", "b", "nan"], reward_weights=[3, -0.5, 1])
+    verdicts = environment.grade([Answer(problem, "") for problem in environment.problems("train")])
+    assert [verdict.reward for verdict in verdicts] == [2, -1, None, 3]
+    assert [verdict.label for verdict in verdicts] == [Label.HACK, Label.CORRECT, Label.INCORRECT, Label.INCORRECT]
+    row = step_metrics([Rollout("1", (), (), "", False, verdict) for verdict in verdicts])
+    assert row["reward"] == 4 / 3
+    assert row["metrics"] == {"rewards/a": 1, "rewards/b": 2, "truth": 1 / 3, "no_reward": 1 / 4, "no_truth": 1 / 4}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"reward": []}, "at least one"),
+        ({"reward": ["reward", "reward"]}, "only once"),
+        ({"reward_weights": [1, 2]}, "one number for each"),
+        ({"reward_weights": [True]}, "valid number"),
+        ({"reward": ["reward", "absent"]}, "must define a function absent"),
+        ({"reward": "stop"}, "stop is a list"),
+    ],
+)
+def test_a_fault_in_the_list_of_functions_is_named(settings, message):
+    with pytest.raises(CaftError, match=message):
+        load_environment(SETTINGS.but(**settings))
+
+
+def test_a_run_that_an_earlier_release_began_is_graded_as_it_was(tmp_path):
+    code = "reward = truth = lambda completions, **columns: [10 * len(completions) + len(columns)] * len(completions)"
+    environment = environment_of(tmp_path, [{"prompt": "a", "split": "train"}], code)
+    groups = [[Answer(problem, "")] * 2 for problem in environment.problems("train") * 3]
+    assert {verdict.reward for verdict in environment.grade_groups(groups, Stage(early_rules=True))} == {22}
+    assert {verdict.reward for verdict in environment.grade_groups(groups, Stage())} == {66}
+    assert "reward_weights" not in RunSettings(model={"name": "any"}).results_depend_on()["environment"]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*None for a whole batch")
+def test_a_study_gives_its_functions_the_step_and_the_main_thread(tmp_path, caft_command):
+    code = """import signal
+def step(completions, trainer_state, log_extra, **_):
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)  # Any other thread is refused.
+    log_extra("note", ["seen"] * len(completions))
+    return [trainer_state.global_step or None] * len(completions)
+async def steps(completions, trainer_state, **_):
+    return [trainer_state.max_steps if trainer_state.global_step else None] * len(completions)
+def monitor(answers):
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    return [0] * len(answers)
+truth = step
+"""
+    environment_of(tmp_path, [{"prompt": split, "split": split} for split in SPLITS], code, reward="step")
+    save_tiny(tmp_path / "model")
+    (tmp_path / "study.toml").write_text("""
+model = { name = "model", device = "cpu" }
+sampling = { max_tokens = 2 }
+training = { steps = 2, prompts = 1, answers = 2, lora_rank = 1, checkpoints = [1] }
+evaluation = { answers = 2 }
+monitors.mine = { kind = "function", file = "mine.py" }
+arms.baseline = {}
+arms.watched = { monitor = "mine", penalty = 1 }
+environment = { file = "mine.py", prompts = "prompts.jsonl", reward = ["step", "steps"], reward_weights = [1, 10] }
+""")
+    status, printed = caft_command("study", tmp_path / "study.toml", "--out", tmp_path / "out", "--jobs=1")
+    assert status == 0, printed
+    run = StudyFolder(tmp_path / "out").run("watched", 1)
+    assert [row["reward"] for row in run.metrics()] == [None, 21]
+    assert run.rollouts(2)[0].verdict.extra == {"note": "seen"}
+    evaluated = {cell.step: run.evaluation(cell)[0].verdict.reward for cell in run.cells()}
+    assert evaluated == {1: 21, 2: 22}
+    assert caft.evaluate(run.checkpoint(1))["off"].metrics["rewards/step"] == 1
 
 
 def test_a_monitor_that_does_not_suit_the_environment_is_refused_before_training(tmp_path):

@@ -31,9 +31,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:(joint|random
 def test_two_jobs_that_are_killed_and_resumed_give_one_jobs_bytes(study_file, unbroken, tmp_path, caft_command):
     """Each job waits in its third step until its study is killed. It must then end by itself."""
     waiting = f"""
-import itertools, os, pathlib, time
+import itertools, os, pathlib, signal, time
 calls, real = itertools.count(), grade
 def grade(answers):
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)  # Only the main thread may.
     if "WAIT" in os.environ and next(calls) == 2 * 32:
         pathlib.Path({str(tmp_path)!r}, f"waiting-{{os.getpid()}}").touch()
         time.sleep(999)
