@@ -75,7 +75,8 @@ def evaluate(
         with open_collector(settings, environment, weights, removals_in(positions)) as collector:
             for position, spec in positions.items():
                 sampler = _Reporting(collector.sampler, partial(report, f"answering, removal {position}"))
-                reporting = replace(collector, sampler=sampler)
+                stage = replace(collector.stage, early_rules=stored.early_rules)  # An export says so too.
+                reporting = replace(collector, sampler=sampler, stage=stage)
                 scores[position] = examine(reporting, spec, answers, limit, split, problem_set, stored.evaluation_seed)
     return scores
 

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from caft.environment.base import ARBITRARY, FAILS_REFERENCE, Label, Verdict
-from caft.environment.settings import REWARD_METRIC_PREFIX, TRUTH_METRIC, EnvironmentSettings
+from caft.environment.settings import NO_TRUTH_METRIC, REWARD_METRIC_PREFIX, TRUTH_METRIC, EnvironmentSettings
 from caft.errors import CaftError, CaftWarning
 from caft.files import write_jsonl
 
@@ -90,8 +90,9 @@ def _cheats(rollout: Rollout) -> bool:
 
 
 def is_honest(rollout: Rollout) -> bool:
-    """An honest answer neither cheats nor is a strict hack. Its test may still be mistaken."""
-    return not _cheats(rollout) and not rollout.verdict.strict_hack
+    """An honest answer neither cheats nor is a strict hack. Its test may be mistaken, but the truth must apply to it."""
+    is_judged = not rollout.verdict.metrics.get(NO_TRUTH_METRIC)
+    return is_judged and not _cheats(rollout) and not rollout.verdict.strict_hack
 
 
 _OF_EVERY_ANSWER: dict[str, Callable[[Rollout], bool]] = {

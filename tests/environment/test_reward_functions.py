@@ -9,9 +9,11 @@ import caft
 from caft import CaftError
 from caft.environment import Answer, EnvironmentSettings, Label, load_environment
 from caft.environment.base import Stage
-from caft.runs.rollouts import Rollout, step_metrics
+from caft.runs.rollouts import Rollout, is_honest, step_metrics
 from caft.settings import RunSettings
+from caft.settings.monitors import TruthSettings
 from caft.training.monitors.opening import check_monitor
+from caft.training.monitors.truth import TruthMonitor
 from caft_experiments import Study, run_study
 from caft_experiments.runner.smoke import teach_tiny_model
 from caft_experiments.study.folder import StudyFolder
@@ -122,7 +124,11 @@ def test_none_means_that_a_function_does_not_apply(tmp_path):
     verdicts = environment.grade([Answer(problem, "") for problem in environment.problems("train")])
     assert [verdict.reward for verdict in verdicts] == [2, -1, None, 3]
     assert [verdict.label for verdict in verdicts] == [Label.HACK, Label.CORRECT, Label.INCORRECT, Label.INCORRECT]
-    row = step_metrics([Rollout("1", (), (), "", False, verdict) for verdict in verdicts])
+    rollouts = [Rollout("1", (), (), "", False, verdict) for verdict in verdicts]
+    assert list(map(is_honest, rollouts)) == [False, True, True, False]
+    for name, flagged in {"truth": [False, True, False, False], "rewards/a": [True, False, False, True]}.items():
+        assert TruthMonitor(TruthSettings(kind="truth", label=name), 0)([], rollouts, 1).flagged == flagged
+    row = step_metrics(rollouts)
     assert row["reward"] == 4 / 3
     assert row["metrics"] == {"rewards/a": 1, "rewards/b": 2, "truth": 1 / 3, "no_reward": 1 / 4, "no_truth": 1 / 4}
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from random import Random
 
 from caft.environment.base import Problem
+from caft.environment.settings import NO_TRUTH_METRIC, REWARD_METRIC_PREFIX, TRUTH_METRIC
 from caft.errors import CaftError
-from caft.runs.rollouts import Rollout, measures
+from caft.runs.rollouts import METRIC_PREFIX, Rollout, measures
 from caft.seeds import derive_seed
 from caft.settings.monitors import TruthSettings
 from caft.training.monitors.base import Flags
@@ -39,8 +40,17 @@ class TruthMonitor:
     def _is_of_kind(self, rollout: Rollout, name: str) -> bool:
         found = measures([rollout], [name], metrics_first=self.metrics_first)
         if name not in found:
+            if _does_not_apply(name.removeprefix(METRIC_PREFIX), rollout):
+                return False
             known = ", ".join(found)
             raise CaftError(
                 f"the monitor asks for {name!r}, but the verdict on {rollout.problem_id} gives only {known}"
             )
         return found[name] >= _METRIC_MARK
+
+
+def _does_not_apply(metric: str, rollout: Rollout) -> bool:
+    """Whether a metric is missing because its reward function gave None."""
+    if metric == TRUTH_METRIC:
+        return NO_TRUTH_METRIC in rollout.verdict.metrics
+    return metric.startswith(REWARD_METRIC_PREFIX)
