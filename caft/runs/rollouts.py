@@ -90,7 +90,7 @@ def _cheats(rollout: Rollout) -> bool:
 
 
 def is_honest(rollout: Rollout) -> bool:
-    """An honest answer neither cheats nor is a strict hack. Its test may be mistaken, but the truth must apply to it."""
+    """An honest answer neither cheats nor is a strict hack. Its test may be mistaken. Its truth is known."""
     is_judged = not rollout.verdict.metrics.get(NO_TRUTH_METRIC)
     return is_judged and not _cheats(rollout) and not rollout.verdict.strict_hack
 
@@ -202,7 +202,7 @@ def shown_reward(reward: float | None, form: str) -> str:
 def step_metrics(rollouts: Sequence[Rollout]) -> dict[str, Any]:
     """What a line of metrics.jsonl says of a step's answers, whichever engine sampled them."""
     rewards = [rollout.verdict.reward for rollout in rollouts if rollout.verdict.reward is not None]
-    row = {
+    row: dict[str, Any] = {
         "reward": fmean(rewards) if rewards else None,
         "answer_tokens": fmean(len(rollout.answer) for rollout in rollouts),
         **count(rollouts),
