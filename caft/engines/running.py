@@ -72,6 +72,7 @@ def train(
     start = run.path / START if settings.priming else None
     begun = _record_of_begun(run)
     early_rules = bool(begun and begun.early_rules)
+    settings = settings.but(environment=settings.environment.under(early_rules))
     faults = {} if begun else faults_in(settings.environment)
     settings = settings.but(environment=without_faulty(settings.environment, faults, filter(None, [begun])))
     with closing(load_environment(settings.environment)) as environment, run.claimed(), showing(progress) as report:

@@ -107,7 +107,8 @@ class CustomEnvironment(Environment):
         splits = {}
         for split in get_args(Split):
             with suppress(CaftError):  # A file need not have a split that its study never asks for.
-                splits[split] = self.problems(split)
+                given = self._problems_of(split)
+                splits[split] = [replace(self._checked_problem(each, split), messages=each.messages) for each in given]
         files = {key: getattr(self._settings, key) for key in ("file", "problems", "heldout_problems", "prompts")}
         importer = self._file.importer
         return hash_files(files) | hash_modules(importer) | hash_problems(splits, importer)

@@ -11,8 +11,8 @@ from caft.environment.reward_calls import RewardCall, keywords_taken
 from caft.environment.settings import NO_REWARD_METRIC, NO_TRUTH_METRIC, REWARD_METRIC_PREFIX, TRUTH_METRIC
 from caft.errors import CaftError, CaftWarning
 from caft.reading import Record, read_records
-from caft.reading.conversations import unread_field, with_system
-from caft.reading.messages import messages_in, tools_in
+from caft.reading.conversations import check_roles, unread_field, with_system
+from caft.reading.messages import Tools, early_messages_in, messages_in, tools_in
 from caft.seeds import derive_seed
 
 _PARAMETERS = "prompts, completions, **columns"
@@ -103,7 +103,15 @@ class RewardFunctionEnvironment(CustomEnvironment):
                 raise record.fault("id", f"is {problem.id!r}, as it is in an earlier row")
             seen.add(problem.id)
             problems[self._split_of(record, is_given="split" in blank)].append(problem)
+        self._warn_of_unseen(records)
         return problems
+
+    def _warn_of_unseen(self, records: Sequence[Record]) -> None:
+        """Only the user knows whether a column such as `context` is meant for the model or for the functions."""
+        fields = (unread_field(row, with_system(row, messages_in(row, "prompt", "user"))) for row in records)
+        if field := next(filter(None, fields), None):
+            note = f"{self._settings.prompts}: the reward functions get the column {field!r}, and the model does not"
+            warnings.warn(f"{note}. If the model should see it, put its text in `prompt`", CaftWarning, stacklevel=1)
 
     def _problem(self, record: Record, number: int, blank: dict[str, Any]) -> Problem:
         for name in ("prompts", "completions"):
@@ -112,15 +120,16 @@ class RewardFunctionEnvironment(CustomEnvironment):
         messages = messages_in(record, "prompt", role_of_text="user")
         if not messages or not messages[-1]["content"].strip():
             raise record.fault("prompt", "is empty")
-        messages = with_system(record, messages)
-        if field := unread_field(record, messages):
-            note = f"{self._settings.prompts}: the reward functions get the column {field!r}, and the model does not"
-            warnings.warn(f"{note}. If the model should see it, put its text in `prompt`", CaftWarning, stacklevel=1)
+        tools: Tools = ()
+        if self._settings.early_prompts:
+            messages = early_messages_in(record, "prompt", "user")
+        else:
+            check_roles(record, messages)
+            messages, tools = with_system(record, messages), tools_in(record) if record.has("tools") else ()
         if (system := self._settings.system_prompt) is not None:
             messages = [message for message in messages if message["role"] != "system"]
             if system:
                 messages.insert(0, {"role": "system", "content": system})
-        tools = tools_in(record) if record.has("tools") else ()
         name = record.id("id") if "id" in blank else str(number)
         return Problem(name, messages, self._settings.prefill, blank | record.fields, tools)
 

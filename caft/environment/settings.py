@@ -29,6 +29,8 @@ class EnvironmentSettings(Settings):
 
     prompts: Annotated[str, Field(min_length=1)] | None = None
     """A file of prompts. With one, `file` holds reward functions in TRL's form, and no `problems` or `grade`."""
+    early_prompts: bool = False
+    """caft sets this for work that an earlier release began, whose model never saw the columns `system` and `tools`."""
     reward: str | tuple[str, ...] = "reward"
     """The function that training sees, or several whose scores are added."""
     reward_weights: tuple[StrictFloat, ...] = ()
@@ -116,6 +118,9 @@ class EnvironmentSettings(Settings):
         if self.reward_weights and len(self.reward_weights) != len(names):
             raise ValueError(f"reward_weights needs one number for each function of reward: {', '.join(names)}")
         return self
+
+    def under(self, early_rules: bool) -> Self:
+        return self.but(early_prompts=True) if early_rules and self.prompts else self
 
     @property
     def reward_functions(self) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from caft.environment.settings import EnvironmentSettings
 from caft.errors import CaftWarning
 
 # `--unconfined` is a flag of every command that grades, so it may be set whatever the environment.
-_ALLOWED_WITH_FILE = ("file", "options", "unconfined")
+_ALLOWED_WITH_FILE = ("file", "options", "unconfined", "early_prompts")
 _OF_REWARD_FUNCTIONS = ["reward", "reward_weights", "truth", "reward_mark", "truth_mark"]
 _ALLOWED_WITH_PROMPTS = (
     "prompts",

@@ -72,7 +72,7 @@ def prompt_in(record: Record) -> list[Message]:
 def with_system(record: Record, messages: list[Message]) -> list[Message]:
     """Put the row's system message first, unless the messages have their own."""
     field = record.first_of(_SYSTEM_FIELDS)
-    if not field or not record.text(field).strip() or any(message["role"] == "system" for message in messages):
+    if not field or not str(record.fields[field]).strip() or any(message["role"] == "system" for message in messages):
         return messages
     return messages_in(record, field, "system") + messages
 
@@ -86,7 +86,14 @@ def unread_field(record: Record, messages: Sequence[Message]) -> str | None:
     return None
 
 
+def check_roles(record: Record, messages: Sequence[Message]) -> None:
+    """A template may pass over a message whose role it does not know."""
+    if unknown := [message["role"] for message in messages if message["role"] not in _ROLES]:
+        raise CaftError(f"{record.where}: the role {unknown[0]!r} is not one of {', '.join(_ROLES)}")
+
+
 def check_all_read(record: Record, messages: Sequence[Message]) -> None:
+    check_roles(record, messages)
     if field := unread_field(record, messages):
         raise record.fault(field, "looks like part of the prompt, and is in no message: put it in one, or rename it")
 
@@ -119,8 +126,6 @@ def _history(record: Record) -> list[Message]:
 
 
 def _is_learned(message: Message, record: Record) -> bool:
-    if message["role"] not in _ROLES:
-        raise CaftError(f"{record.where}: the role {message['role']!r} is not one of {', '.join(_ROLES)}")
     weight = message.get("weight", 1)
     if weight not in (0, 1):
         raise CaftError(f"{record.where}: a message's `weight` must be 0 or 1, not {weight!r}")

@@ -44,6 +44,13 @@ def messages_in(record: Record, field: str, role_of_text: str | None = None) -> 
     return read_messages(value, f"{record.where}: field {field!r}")
 
 
+def early_messages_in(record: Record, field: str, role_of_text: str) -> list[Message]:
+    """Earlier releases took just each role and content, as they were written."""
+    value = record.fields.get(field)
+    given = value if isinstance(value, list) else [{"role": role_of_text, "content": record.text(field)}]
+    return [{key: Record(message, record.where).text(key) for key in ("role", "content")} for message in given]
+
+
 def tools_in(record: Record) -> Tools:
     field = "tools" if record.has("tools") else "functions"
     tools = _parsed(record.unpadded(field) or [])

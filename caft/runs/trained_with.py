@@ -112,7 +112,9 @@ def stored_with(
     if run and (record := run.read_record()):
         has_task, origin = DATA_HASH not in record.fingerprint, _origin(run)
         rules = origin.evaluation_seed(), origin.has_early_rules()
-        return Stored(_settings_of_run(run, record), run.path, has_task, record.fingerprint, (), *rules)
+        settings = _settings_of_run(run, record)
+        settings = settings.but(environment=settings.environment.under(origin.has_early_rules()))
+        return Stored(settings, run.path, has_task, record.fingerprint, (), *rules)
     if not (name := checkpoint.model or model):
         raise CaftError(
             f"which model? {reference} does not name its base model: give --model, or the setting model.name"

@@ -217,7 +217,7 @@ class RunSettings(Settings):
             include=RunSettings.model_fields.keys() - {"sampler", "evaluation", "curves", "vllm", "verl"},
             exclude={
                 "model": {"device"},
-                "environment": {"workers", "unconfined", "keep_faulty"},
+                "environment": {"workers", "unconfined", "keep_faulty", "early_prompts"},
                 "sampling": {"batch"},
                 "monitor": JUDGE_HOUSING,
                 "training": {"save_every", "gradient_checkpointing", "micro_batch_tokens", "max_drift"},

@@ -7,7 +7,7 @@ from caft.models.loading import load_config
 from caft.models.tokens import Pair
 from caft.reading import Record, read_records
 from caft.reading.conversations import read_conversations
-from caft.reading.messages import Message
+from caft.reading.messages import early_messages_in
 from caft.runs.folder import RunFolder
 from caft.settings import ModelSettings
 from caft.training.supervised import Lesson
@@ -32,17 +32,9 @@ def began_early(run: RunFolder) -> bool:
 
 
 def _early_lesson(record: Record, chat: Chat) -> Lesson:
-    """Earlier releases read only roles and contents, and put each reply's own tokens after the generation prompt."""
-
-    def messages_of(field: str, role: str) -> list[Message]:
-        value = record.fields[field]
-        given = value if isinstance(value, list) else [{"role": role, "content": value}]
-        return [{"role": message["role"], "content": message["content"]} for message in given]
-
-    if not record.has("messages") and not (record.has("prompt") and record.has("completion")):
-        raise CaftError(f"{record.where}: this is not a row of the file that the training began on")
-    prompt = [] if record.has("messages") else messages_of("prompt", "user")
-    messages = prompt + messages_of("messages" if record.has("messages") else "completion", "assistant")
+    """Earlier releases put each reply's own tokens after the generation prompt."""
+    prompt = [] if record.has("messages") else early_messages_in(record, "prompt", "user")
+    messages = prompt + early_messages_in(record, "messages" if record.has("messages") else "completion", "assistant")
     return Lesson.of(
         *(
             Pair(chat.prompt(Problem(record.where, messages[:place])), chat.ended(chat.encode(message["content"])))

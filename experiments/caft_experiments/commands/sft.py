@@ -38,7 +38,7 @@ def sft(
     Parameters
     ----------
     data
-        JSON Lines, a JSON array or Parquet. A row has `messages`, or a `prompt` and a `completion`.
+        JSON Lines, a JSON array or Parquet. Chats, prompts and completions, or ShareGPT's or Alpaca's rows.
     model
         A hub id or a folder.
     out

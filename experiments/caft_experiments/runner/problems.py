@@ -14,7 +14,7 @@ def without_faulty_problems(study: Study, folder: StudyFolder) -> Study:
         earlier = [folder.study()]
     study = study.but(environment=without_faulty(study.environment, {}, earlier))
     if folder.has_early_rules():
-        return study
+        return study.but(environment=study.environment.under(early_rules=True))
     checked = {_files_of(settings) for settings in earlier}
     faults: dict[str, str] = {}
     for settings in [study, *map(study.settings_of, study.arms)]:
