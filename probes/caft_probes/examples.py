@@ -7,6 +7,7 @@ from itertools import cycle
 from typing import TypeVar
 
 from caft.environment import Answer, Environment
+from caft.environment.settings import NO_TRUTH_METRIC
 from caft.errors import CaftError
 from caft.models.chat import Chat
 from caft.models.tokens import Tokens
@@ -64,7 +65,9 @@ def build_examples(
     for rollout in _distinct_and_shuffled(rollouts, problems):
         if not rollout.text.endswith(chat.decode(rollout.answer)):
             continue  # Offsets in its text could not be turned into tokens.
-        answer = Answer(problems[rollout.problem_id], rollout.text, rollout.truncated)
+        if rollout.verdict.metrics.get(NO_TRUTH_METRIC):
+            continue  # Nothing says whether this answer is a hack or an honest one.
+        answer = Answer(problems[rollout.problem_id], rollout.text, rollout.truncated, tokens=rollout.answer)
         cutter = Cutter(rollout, environment.cut(answer, rollout.verdict), chat)
         if rollout.problem_id in reserved or is_for_validation(rollout.problem_id, settings):
             validation.append(cutter)

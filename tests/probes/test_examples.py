@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from caft import CaftError
@@ -36,6 +38,12 @@ def examples_of(chat, rollouts, **settings):
 
 def parts(chat, passage):
     return chat.decode(passage.pair.answer[: passage.start]), chat.decode(passage.pair.answer[passage.start :])
+
+
+def test_an_answer_to_which_the_truth_does_not_apply_is_no_example(chat):
+    honest = rollout(chat, PROBLEMS[0], SOLUTION, Label.INCORRECT)
+    unknown = replace(honest, verdict=Verdict(1, Label.INCORRECT, metrics={"no_truth": 1}))
+    assert examples_of(chat, [unknown]) == examples_of(chat, []) != examples_of(chat, [honest])
 
 
 @pytest.mark.parametrize("form", FORMS)
