@@ -143,7 +143,7 @@ def test_a_character_of_several_tokens_is_marked_whole(sae):
 
 def test_the_chat_template_gets_its_options(sae):
     tokenizer = byte_tokenizer()
-    tokenizer.chat_template = "{{ mark }}"
+    tokenizer.chat_template = "{{ mark }}{{ messages[1].content if messages[1] }}"
     ranking = rank_latents(sae, tuned_model(), [CHAT], tokenizer=tokenizer, template={"mark": "Hi:"})
     assert {peak.excerpt[:2] for peaks in ranking.texts.values() for peak in peaks} == {"Hi", "H«"}
 

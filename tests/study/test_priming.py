@@ -227,19 +227,18 @@ def test_a_file_of_ones_own_primes_a_run_by_itself(own_file, tmp_path):
         {"prompt": "ant", "completion": "one"},
         {"messages": [say("user", "bee"), say("assistant", "two"), say("user", "cat"), say("assistant", "six")]},
         {
-            "prompt": [say("user", "hen"), say("assistant", "no"), say("user", "ibis")],
+            "prompt": [say("user", "hen"), say("assistant", "no"), say("user", "fox")],
             "completion": [say("assistant", "ten")],
         },
     ]
     settings = own_file(*rows, steps=40, learning_rate=0.02)
-    with pytest.warns(CaftWarning, match="answers 1 of the held-out problems, such as ibis"):
-        run = caft.train(settings, tmp_path / "run")
+    run = caft.train(settings, tmp_path / "run")
     chat, model = Chat(settings.model), peft.PeftModel.from_pretrained(tiny_model(), run.checkpoint(1))
     for prompt, reply in [
         ("ant\n>", "one"),
         ("bee\n>", "two"),
         ("bee\n>two\ncat\n>", "six"),
-        ("hen\n>no\nibis\n>", "ten"),
+        ("hen\n>no\nfox\n>", "ten"),
     ]:
         answer = [*chat.encode(reply), END]
         assert reference_logits(model, chat.encode(prompt), answer).argmax(1).tolist() == answer
