@@ -148,7 +148,7 @@ def test_the_kinds_of_test_are_in_the_metrics_the_counts_and_the_page(primed):
     empty_tests = sum("def run_tests" in r.text and r.verdict.defines_test for r in run.rollouts(1))
     assert 0 < run.metrics()[0]["passes_anything"] <= empty_tests
     header = (primed.path / "counts.csv").read_text().splitlines()[0]
-    assert header.endswith(",set,real_assertions,passes_anything,agrees_with_wrong")
+    assert {"cheats", "valid_tests", "real_assertions", "passes_anything"} <= {*header.split(",")}
     assert "A cure, or a ban on tests?" in (primed.path / "report.html").read_text()
 
 
