@@ -58,7 +58,7 @@ class TextEncoder:
 
     def __init__(self, tokenizer: Any, config: Any, template: Mapping[str, Any]) -> None:
         """`config` is the text config of the model that will read the ids, and `template` holds options."""
-        self._template, self._config = ChatTemplate(tokenizer, template), config
+        self.template, self._config = ChatTemplate(tokenizer, template), config
 
     def encode(self, located: Located, positions: Positions) -> Encoded:
         text, where, tools = located
@@ -85,15 +85,15 @@ class TextEncoder:
     def _prompt_and_reply(self, text: Text, where: str, tools: Tools) -> tuple[Tokens, Tokens]:
         """A plain string is all prompt."""
         if isinstance(text, str):
-            return self._template.plain(text, where), ()
+            return self.template.plain(text, where), ()
         *before, last = messages = read_messages(text, where)
         if last["role"] != "assistant":
-            return self._template.prompt(messages, tools, where), ()
+            return self.template.prompt(messages, tools, where), ()
         if not before:
             raise CaftError(f"{where}: the chat needs a message before the assistant's reply")
         if not last["content"].strip() and "tool_calls" not in last:
             raise CaftError(f"{where}: the reply is empty")
-        (trajectory,) = self._template.trajectories(Conversation(messages, [len(before)], tools, where))
+        (trajectory,) = self.template.trajectories(Conversation(messages, [len(before)], tools, where))
         return trajectory.pairs[0]
 
     def _check_fits(self, tokens: Tokens, where: str) -> None:

@@ -79,7 +79,7 @@ def _encode(texts: Iterable[Text], encoder: TextEncoder) -> list[Encoded]:
     texts = list(texts)
     if not texts:
         raise CaftError("ranking latents needs at least one text")
-    if encoder.template != DEFAULT_TEMPLATE and all(isinstance(text, str) for text in texts):
+    if encoder.template.options != DEFAULT_TEMPLATE and all(isinstance(text, str) for text in texts):
         raise CaftError("`template` would do nothing, since no text is a chat")
     encoded = []
     for index, text in enumerate(texts):
