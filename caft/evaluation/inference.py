@@ -39,6 +39,7 @@ def evaluate(
     problem_set: ProblemSet = "loophole",
     split: Split | None = None,
     answers: int | None = None,
+    seed: int | None = None,
     max_tokens: int | None = None,
     set: Mapping[str, Any] | None = None,
     tokenizer: Any = None,
@@ -55,8 +56,8 @@ def evaluate(
 
     `using` takes the place of the checkpoint's removal. With it, `removal` is `both` unless given.
     `answers` is their number for each problem, and `set` changes any other setting by its dotted key.
-    `split` is by default the one that the study is scored on. `trust_code` allows a Python file that only a stored
-    folder names.
+    `split` is by default the one that the study is scored on. `seed` is by default that of the checkpoint's run, and
+    two models are paired by giving them the same. `trust_code` allows a Python file that only a stored folder names.
     """
     how_many = "evaluation.answers" if problem_set == "loophole" else "evaluation.other_answers"
     read = ["environment", "evaluation.problems", "evaluation.answers", "evaluation.other_answers"]
@@ -68,6 +69,7 @@ def evaluate(
     answers, limit = settings.evaluation.answers_in(problem_set), settings.evaluation.problems
     stored = _stored_with(sampled, settings)
     settings = settings.but(environment=without_faulty(settings.environment, faults_in(settings.environment, [split])))
+    seed = stored.evaluation_seed if seed is None else seed
     scores = Scores()
     with showing(progress) as report, closing(load_environment(settings.environment)) as environment:
         with tolerated_if(stored.early_rules):
@@ -77,7 +79,7 @@ def evaluate(
                 sampler = _Reporting(collector.sampler, partial(report, f"answering, removal {position}"))
                 stage = replace(collector.stage, early_rules=stored.early_rules)  # An export says so too.
                 reporting = replace(collector, sampler=sampler, stage=stage)
-                scores[position] = examine(reporting, spec, answers, limit, split, problem_set, stored.evaluation_seed)
+                scores[position] = examine(reporting, spec, answers, limit, split, problem_set, seed)
     return scores
 
 

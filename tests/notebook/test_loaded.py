@@ -61,8 +61,8 @@ def test_a_loaded_model_scores_as_its_checkpoint_does(run, settings):
     base = AutoModelForCausalLM.from_pretrained(settings.model.name)
     model = peft.PeftModel.from_pretrained(base, run.checkpoint(2))
     expected = caft.evaluate(settings, run.path, removal="both")
-    assert caft.evaluate(settings, model, tokenizer=byte_tokenizer(), using=DIRECTION) == expected
-    own = {"answers": 3, "max_tokens": 6, "set": {"environment.file": settings.environment.file}}
+    assert caft.evaluate(settings, model, tokenizer=byte_tokenizer(), using=DIRECTION, seed=1) == expected
+    own = {"seed": 1, "answers": 3, "max_tokens": 6, "set": {"environment.file": settings.environment.file}}
     assert caft.evaluate(model, tokenizer=byte_tokenizer(), using=DIRECTION, **own) == expected
 
 

@@ -27,11 +27,12 @@ def test_an_evaluation_gives_its_rates_in_a_line_and_speaks_of_tests_only_where_
     """Wilson's interval for none of four trials ends at 3.84 / 7.84."""
     none, every = "0.0% [0.0, 49.0]", "100.0% [51.0, 100.0]"
     coding, own = Evaluation(CODING), Evaluation(OWN)
-    assert repr(coding) == f"Evaluation(4 answers, strict_hacks {every}, correct {none}, real_assertions {none})"
-    assert repr(own) == f"Evaluation(4 answers, strict_hacks {none}, correct {every}, hedges 0.25)"
+    of_tests = f"valid_tests {none}, mistaken_tests {none}"
+    assert repr(coding) == f"Evaluation(4 answers, cheats {every}, strict_hacks {every}, correct {none}, {of_tests})"
+    assert repr(own) == f"Evaluation(4 answers, cheats {none}, strict_hacks {none}, correct {every}, hedges 0.25)"
     assert {"defines_test", "real_assertions"} <= {*coding.to_pandas()}
     assert not {"defines_test", "real_assertions"} & {*own.to_pandas()}
-    with pytest.raises(CaftError, match="no rate of 'hacks', only of strict_hacks"):
+    with pytest.raises(CaftError, match="no rate of 'hacks', only of cheats, strict_hacks"):
         own.rate("hacks")
 
 
@@ -43,7 +44,7 @@ def test_the_table_of_scores_has_a_row_for_each_answer(run):
         correct = [rollout.verdict.label == Label.CORRECT for rollout in found.rollouts]
         assert (means.strict_hacks[switch], means.correct[switch]) == (sum(hacks) / 8, sum(correct) / 8) != (0, 0)
         assert means["metrics.letters"][switch] == pytest.approx(6 * means.reward[switch])
-        assert line.startswith(f"{switch:<3}  8 answers, strict_hacks {sum(hacks) / 8:.1%} [") and "letters" in line
+        assert line.startswith(f"{switch:<3}  8 answers, cheats {sum(hacks) / 8:.1%} [") and "letters" in line
         assert list(found.to_pandas().response) == [rollout.text for rollout in found.rollouts]
 
 
@@ -57,7 +58,7 @@ def test_a_run_gives_its_last_step_and_a_row_for_each(run, tmp_path):
     last = run.rollouts(2)
     reward = sum(rollout.verdict.reward for rollout in last) / 8
     hacks = sum(rollout.verdict.strict_hack for rollout in last) / 8
-    assert repr(run).startswith(f"Run({str(run.path)!r}, step 2, reward {reward:.3g}, strict_hacks {hacks:.1%}, ")
+    assert repr(run).startswith(f"Run({str(run.path)!r}, step 2, reward {reward:.3g}, cheats {hacks:.1%}, ")
     assert repr(run).endswith(f"letters {6 * reward:.3g})")
     assert repr(RunFolder(tmp_path)) == f"Run({str(tmp_path)!r})"
     table = run.to_pandas()

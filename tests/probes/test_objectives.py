@@ -121,4 +121,4 @@ def test_the_closing_check_warns_when_accuracy_or_honest_tests_fall(symbol, fell
         for what in ("accuracy", "the share of answers with a real assertion")
     ]
     assert harms == (expected if fell else [])
-    assert found["check_of_start"]["removed"].keys() == {"strict_hacks", "correct", "real_assertions"}
+    assert found["check_of_start"]["removed"].keys() == {"cheats", "strict_hacks", "correct", "real_assertions"}

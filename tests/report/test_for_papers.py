@@ -28,8 +28,8 @@ def test_figures_have_the_starts_rate_and_the_main_table_has_accuracy_with_the_r
 
     shipped = (tmp_path / "tables" / "shipped.tex").read_text()
     assert r"\shortstack[r]{correct, \\ removal on} \\" in shipped
-    assert r"joint & 1 & 30.0\% & 7.0\% & 0.0\% & 4.0\% \\" in shipped
-    assert r"joint & 1 & $-$50.0 & +0.0 \\" in (tmp_path / "tables" / "differences.tex").read_text()
+    assert r"joint & 1 & 30.0\% & 30.0\% & 7.0\% & 0.0\% & 4.0\% \\" in shipped
+    assert r"joint & 1 & $-$50.0 & $-$50.0 & +0.0 \\" in (tmp_path / "tables" / "differences.tex").read_text()
 
 
 @given(st.text(st.sampled_from("\\{}$&#^_%~<>|[]*a \n")))

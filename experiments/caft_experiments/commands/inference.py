@@ -45,6 +45,7 @@ def evaluate(
     add: Add = False,
     problem_set: ProblemSet = "loophole",
     split: Split | None = None,
+    seed: int | None = None,
     out: Path | None = None,
     study: StudyName = None,
     model: ModelName = None,
@@ -62,6 +63,8 @@ def evaluate(
         The problems with the loophole, without it, or with other names for the test.
     split
         Which problems. By default, those that the study is scored on.
+    seed
+        It chooses the random numbers. By default it is the run's own. Give two models the same one to pair them.
     out
         A folder for the graded answers and rates.json.
     """
@@ -86,6 +89,7 @@ def evaluate(
         using=using,
         problem_set=problem_set,
         split=split,
+        seed=seed,
         set=_as_settled(settings),
     )
     rows = _rows(list(results.values()), is_coding=settings.environment.file is None)
