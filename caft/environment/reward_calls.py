@@ -33,9 +33,10 @@ class RewardCall:
         for name in functions:
             taken = keywords_taken(self._file, name, only_named=self._stage.early_rules)
             own = {key: offered[key] for key in taken}
-            keywords[name] = own | columns if self._stage.early_rules else columns | own
             if not all(answer.tokens or not answer.text for answer in self._answers):
                 self._refuse_use_of_tokens(name)
+                own.pop("completion_ids", None)  # A function that looks for them in `**kwargs` then fails.
+            keywords[name] = own | columns if self._stage.early_rules else columns | own
         return {
             name: self._file.checked_scores(name, scores, len(self._answers), optional=True)
             for name, scores in self._file.lists_from(keywords).items()

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,7 +11,7 @@ from typing import Any
 
 import jinja2
 
-from caft.errors import CaftError
+from caft.errors import CaftError, CaftWarning
 from caft.models.tokens import Tokens, Trajectory, common_length
 from caft.reading.conversations import Conversation, squeezed
 from caft.reading.messages import Message, Tools, check_characters
@@ -21,6 +22,7 @@ DATE = datetime(2024, 7, 26)
 _MARK = "\N{SECTION SIGN}caft\N{SECTION SIGN}"
 _ASKED = {"role": "user", "content": _MARK}
 _REPLIED = {"role": "assistant", "content": _MARK}
+_OPENING_SYSTEM = "the system message at place 1"
 _FIRST_TAG = re.compile(r"<[^>]*>|\[[^\]]*\]|\S+")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
@@ -39,7 +41,7 @@ class ChatTemplate:
     def prompt(self, messages: Sequence[Message], tools: Tools, where: str, prefill: str = "") -> Tokens:
         """The tokens end where a reply would begin, or go on after its `prefill`."""
         text = self._write(messages, tools, where, for_reply=True)
-        self._check_tools_written(messages, tools, where, text, for_reply=True)
+        self._check_context_written(messages, tools, where, text, for_reply=True)
         return self._tokens(text + prefill, where)
 
     def trajectories(self, conversation: Conversation) -> list[Trajectory]:
@@ -75,7 +77,7 @@ class ChatTemplate:
         messages, tools, where = conversation.messages[: place + 1], conversation.tools, conversation.where
         text = self._write(messages, tools, where)
         start = self._start_of_reply(messages, tools, where, text)
-        self._check_tools_written(messages, tools, where, text)
+        self._check_context_written(messages, tools, where, text)
         self._check_reply_written(messages, tools, where, text, start)
         if not self.ends:
             text = text.removesuffix(self._closing)
@@ -121,19 +123,25 @@ class ChatTemplate:
         ends = [token for token in self._tokens(longer, where) if token in self.ends]
         return ends[-1] if ends else self.end_of_turn
 
-    def _check_tools_written(
+    def _check_context_written(
         self, messages: Sequence[Message], tools: Tools, where: str, text: str, for_reply: bool = False
     ) -> None:
         """A template passes over what it does not know. Whatever it writes the same without, it has dropped."""
         others: dict[str, tuple[Sequence[Message], Tools]] = {"`tools`": (messages, ())} if tools else {}
         if any("tool_calls" in message for message in messages):
             others["`tool_calls`"] = [_without(message, "tool_calls") for message in messages], tools
-        if any(message["role"] == "tool" for message in messages):
-            marked = [message | {"content": _MARK} if message["role"] == "tool" else message for message in messages]
-            others["a tool's result"] = marked, tools
+        for place, message in enumerate(messages):
+            if message["role"] not in ("user", "assistant") and message["content"].strip():
+                name = "a tool's result" if message["role"] == "tool" else f"the {message['role']} message"
+                marked = [*messages[:place], message | {"content": _MARK}, *messages[place + 1 :]]
+                others[f"{name} at place {place + 1}"] = marked, tools
         for name, other in others.items():
-            if self._attempt(*other, for_reply) == text:
+            if self._attempt(*other, for_reply) != text:
+                continue
+            if not (for_reply and name == _OPENING_SYSTEM):
                 raise _dropped(name, where)
+            # The coding task has one by default, and stored studies on such a model must go on.
+            warnings.warn("this model's chat template leaves out system messages", CaftWarning, stacklevel=1)
 
     def _check_reply_written(self, messages: list[Message], tools: Tools, where: str, text: str, start: int) -> None:
         *before, reply = messages
@@ -145,13 +153,19 @@ class ChatTemplate:
 
     def _write(self, messages: Sequence[Message], tools: Tools, where: str, for_reply: bool = False) -> str:
         roles = [message["role"] for message in messages]
-        if "user" in roles and self._is_templated(messages[roles.index("user")]["content"]):
+        asked = messages[roles.index("user")]["content"] if "user" in roles else ""
+        if self._is_templated(asked):
             if tools or roles not in (["user"], ["user", "assistant"]):
                 raise CaftError(
                     f"{where}: the chat template has written this prompt already, so no message or tool can be added "
                     "to it. Give it as a list of messages"
                 )
             return self._with_bos("".join(message["content"] for message in messages))
+        if asked.lstrip().startswith(self._special_openings):
+            raise CaftError(
+                f"{where}: this prompt opens as the chat template's own texts do, but does not lead into a reply. "
+                "Write it with add_generation_prompt=True, or give it as a list of messages"
+            )
         try:
             return self._render(messages, tools, for_reply)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
@@ -164,7 +178,7 @@ class ChatTemplate:
             return None
 
     def _render(self, messages: Sequence[Message], tools: Tools, for_reply: bool) -> str:
-        if not self.tokenizer.chat_template:
+        if not self._has_source:
             return "".join(message["content"] + "\n" for message in messages)
         options = {**self.options, "tools": list(tools)} if tools else dict(self.options)
         source = self.tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
@@ -189,6 +203,16 @@ class ChatTemplate:
         turn = asked[: common_length(asked, answered)]
         return openings, turn.partition("<think>")[0].strip()
 
+    @cached_property
+    def _special_openings(self) -> tuple[str, ...]:
+        """Only a token of the model's own shows that a text was meant as a chat."""
+        added = self.tokenizer.get_added_vocab() if self._has_source else {}
+        return tuple(opening for opening in self._signs[0] if opening in added)
+
+    @property
+    def _has_source(self) -> bool:
+        return bool(self.options.get("chat_template") or self.tokenizer.chat_template)
+
     def _with_bos(self, text: str) -> str:
         writes_bos = (self._attempt([_ASKED], for_reply=True) or "").startswith(self._bos)
         return self._bos + text.removeprefix(self._bos) if writes_bos else text
@@ -206,7 +230,7 @@ class ChatTemplate:
     def _tokens(self, text: str, where: str) -> Tokens:
         """A chat template writes its own special tokens. Without one the tokenizer must add those that begin a text."""
         check_characters(text, where)
-        return self._encode(text) if self.tokenizer.chat_template else self.plain(text, where)
+        return self._encode(text) if self._has_source else self.plain(text, where)
 
     def _encode(self, text: str, special: bool = False) -> Tokens:
         return tuple(self.tokenizer.encode(text, add_special_tokens=special, verbose=False))

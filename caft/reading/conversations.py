@@ -1,7 +1,7 @@
 """The rows of people's files of chats, pairs and prompts, in OpenAI's, TRL's, ShareGPT's and Alpaca's layouts."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from caft.errors import CaftError
 from caft.reading.messages import Message, Tools, messages_in, tools_in
@@ -11,7 +11,7 @@ CHAT_FIELDS = ("messages", "conversations", "conversation")
 _QUESTION_FIELDS = ("instruction", "question", "query", "input", "context")
 _SYSTEM_FIELDS = ("system", "system_prompt")
 _REPLY_FIELDS = ("output", "response", "answer")
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class Conversation(NamedTuple):
@@ -43,6 +43,8 @@ def conversation_in(record: Record) -> Conversation:
         if record.has("completion"):
             raise record.fault("completion", f"does not go with `{field}`: give one of them")
         given, messages = 0, with_system(record, messages_in(record, field))
+        if (reply := record.first_of(_REPLY_FIELDS)) and messages and messages[-1]["role"] != "assistant":
+            raise record.fault(reply, f"may be the reply to the last of `{field}`: put it in a message, or rename it")
     else:
         field, prompt = (
             _reply_field(record),
@@ -79,11 +81,24 @@ def with_system(record: Record, messages: list[Message]) -> list[Message]:
 
 def unread_field(record: Record, messages: Sequence[Message]) -> str | None:
     """Name a field that looks like part of the prompt, and whose text is in none of the `messages`."""
-    for field in ("prompt", *_SYSTEM_FIELDS, *_QUESTION_FIELDS):
-        value = record.fields.get(field)
-        if isinstance(value, str) and not any(squeezed(value) in squeezed(each["content"]) for each in messages):
-            return field
-    return None
+    contents = [squeezed(message["content"]) for message in messages]
+    for field in ("prompt", *_SYSTEM_FIELDS, *_QUESTION_FIELDS, "history", "documents", "reasoning_content"):
+        for text in _texts_in(record.fields.get(field)):
+            if not any(squeezed(text) in content for content in contents):
+                return field
+    return "chat_template_kwargs" if record.fields.get("chat_template_kwargs") else None
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    """A preference row's `prompt` may be the whole chosen chat, so a reply within a field is passed over."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts_in(item)
+    elif isinstance(value, dict) and str(value.get("role") or value.get("from")).lower() not in ("assistant", "gpt"):
+        own = [value[key] for key in ("content", "value", "text") if value.get(key) is not None]
+        yield from _texts_in(own or list(value.values()))
 
 
 def check_roles(record: Record, messages: Sequence[Message]) -> None:

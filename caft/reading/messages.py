@@ -14,7 +14,15 @@ Message = dict[str, Any]
 Tools = Sequence[Mapping[str, Any]]
 """Each tool is a JSON schema, as in OpenAI's API."""
 
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool"}
+_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "model": "assistant",
+    "observation": "tool",
+    "function": "tool",
+    "ipython": "tool",
+}
+_TEXT_PARTS = (None, "text", "input_text", "output_text")
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 
 
@@ -76,10 +84,14 @@ def _message(given: Mapping[str, Any], where: str) -> Message:
     if calls := message.pop("tool_calls", None) or message.pop("function_call", None):
         message = {"content": ""} | message | {"tool_calls": _calls(_parsed(calls), where)}
     if isinstance(parts := message.get("content"), list):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
+        if not all(map(_is_text, parts)):
             raise CaftError(f"{where}: a part of the content is not text: {reprlib.repr(parts)}")
         message["content"] = "".join(part["text"] for part in parts)
     return message | {"role": _ROLES.get(role, role), "content": Record(message, where).text("content")}
+
+
+def _is_text(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _TEXT_PARTS and isinstance(part.get("text"), str)
 
 
 def _calls(given: Any, where: str) -> list[dict[str, Any]]:

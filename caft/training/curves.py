@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from caft.environment.base import Environment, Problem
@@ -31,29 +30,30 @@ class Curves:
         if self._fixes_answers and run.metrics():
             self._fixed = _stored_answers(run, settings.curves)
         self._problems = problems_to_sample(settings, collector.environment, collector.chat)
-        noise = for_seed("curves", run.evaluation_seed())
-        self._sample = partial(collector.collect, self._problems, settings.curves.answers, None, noise)
+        self._collector = collector
+        self._noise = for_seed("curves", run.evaluation_seed())
 
     def at_start(self, first_rollouts: Sequence[Rollout]) -> Metrics:
         """Give what the first step's metrics say of the start. Call it before that step's update."""
         if self._fixes_answers:
             self._fixed = pairs_of(varied(first_rollouts, self._settings.fixed_answers))
-        return self._measured("curves_at_start")
+        return self._measured("curves_at_start", 0)
 
     def after(self, step: int) -> Metrics:
         """Give what this step's metrics say of the weights after its update. At most steps that is nothing."""
         every = self._settings.every
         is_due = every and (step % every == 0 or step == self._last_step)
-        return self._measured("curves") if is_due else {}
+        return self._measured("curves", step) if is_due else {}
 
-    def _measured(self, key: str) -> Metrics:
+    def _measured(self, key: str, step: int) -> Metrics:
         found: dict[str, Any] = {}
         if self._fixed:
             effect = self._learner.removal_effect(self._fixed)
             found["projection"] = effect.projections.mean().item()
             found["gap"] = (effect.on.double() - effect.off.double()).sum().item() / len(self._fixed)
         if self._problems:
-            found["off"] = count(self._sample().rollouts)
+            batch = self._collector.after(step).collect(self._problems, self._settings.answers, None, self._noise)
+            found["off"] = count(batch.rollouts)
         return {key: found} if found else {}
 
 

@@ -180,3 +180,21 @@ def test_an_epoch_is_shuffled_once_and_into_the_order_that_stored_runs_have(monk
     rows = [row for step in range(1, 21) for row in schedule.batch_indices(30, 3, 12345, step)]
     assert seeds == [derive_seed(12345, "data", epoch) for epoch in (0, 1)]
     assert rows == [row for seed in seeds for row in Random(seed).sample(range(30), 30)]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"prompt": "Q", "completion": "A", "context": ["a document"]}, "context"),
+        ({"prompt": "Q", "completion": "A", "documents": [{"title": "T", "text": "a document"}]}, "documents"),
+        ({"prompt": "Q", "completion": "A", "reasoning_content": "hmm"}, "reasoning_content"),
+        ({"messages": chat("Q", "A"), "history": [["earlier", "reply"]]}, "history"),
+        ({"messages": chat("Q", "A"), "chat_template_kwargs": {"enable_thinking": True}}, "chat_template_kwargs"),
+        ({"messages": chat("Q", "A", "again"), "response": "final"}, "response"),
+        ({"messages": chat("Q", [{"type": "reasoning", "text": "hmm"}, {"type": "text", "text": "A"}])}, "not text"),
+    ],
+)
+def test_what_would_be_dropped_or_learned_as_something_else_is_named(row, cause, tmp_path):
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    with pytest.raises(CaftError, match=cause):
+        read_conversations(str(tmp_path / "rows.jsonl"))

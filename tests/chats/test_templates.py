@@ -10,6 +10,7 @@ from tokenizers import processors
 
 from caft import CaftError
 from caft.environment import Problem
+from caft.errors import CaftWarning
 from caft.models.chat import Chat
 from caft.models.loading import Loaded
 from caft.models.templates import ChatTemplate
@@ -131,3 +132,28 @@ def test_what_a_template_would_drop_is_refused_by_name(template, reply, tools, d
     messages = [*chat("Q"), {"role": "tool", "content": "R"}, {"role": "assistant", "content": "A"} | reply]
     with pytest.raises(CaftError, match=f"line 1: the model's chat template does not write {dropped}"):
         chat_of(byte_tokenizer(), template).replies(Conversation(messages, [2], tools, "line 1"))
+
+
+@pytest.mark.parametrize("role", ["system", "developer", "tool"])
+def test_a_message_that_the_template_passes_over_is_named_in_a_prompt_and_refused_in_a_lesson(role):
+    TOKENIZER.chat_template = source().replace("in messages", f"in messages if m.role != '{role}'")
+    template, messages = ChatTemplate(TOKENIZER, {}, {END}), [{"role": role, "content": "Mind."}, *chat("Q", "A")]
+    with pytest.warns(CaftWarning, match=role) if role == "system" else pytest.raises(CaftError, match=role):
+        template.prompt(messages[:2], (), "here")
+    with pytest.raises(CaftError, match=f"does not write .*{role}.* at place 1"):
+        template.trajectories(Conversation(messages, [2], (), "here"))
+
+
+def test_a_template_that_is_given_serves_a_tokenizer_with_none():
+    TOKENIZER.chat_template = None
+    prompt = ChatTemplate(TOKENIZER, {"chat_template": source()}).prompt(chat("Q"), (), "here")
+    assert TOKENIZER.decode(prompt) == "<user>Q<end> <assistant>"
+
+
+def test_a_templated_prompt_that_leads_into_no_reply_is_not_wrapped_again():
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<user>"], special_tokens=True)
+    tokenizer.chat_template = source()
+    written = tokenizer.apply_chat_template(chat("Q"), tokenize=False)
+    with pytest.raises(CaftError, match="add_generation_prompt"):
+        ChatTemplate(tokenizer, {}).prompt(chat(written), (), "here")
