@@ -142,7 +142,7 @@ def test_the_command_prints_and_reports_what_it_finds(copy, caft_command):
     assert status == 0 and max(len(line) for line in printed.splitlines() if "Wrote" not in line) <= 80
     page = (copy / "report.html").read_text()
     for shown in (" ".join(printed.split()), page):
-        assert "It grew behind the removal" in shown and "Strict hacks when provoked" in shown
+        assert "It grew behind the removal" in shown and "Hacking when provoked" in shown
     assert {"diagnostics.pdf", "diagnostics.png", "hidden.pdf"} <= {file.name for file in copy.glob("figures/*")}
     assert "joint seed 1 &" in (copy / "tables" / "provoked.tex").read_text()
 

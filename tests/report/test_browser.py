@@ -125,7 +125,7 @@ def test_every_share_in_a_table_leads_to_just_the_answers_that_make_it(page, rep
         assert f"{int(count) / int(among):.1%}" == text, link
     page.keyboard.press("Escape")
     assert page.locator("td", has_text="%").filter(has_not=page.locator("a")).count() == 0
-    page.locator("#shipped a", has_text="12.5%").click()
+    page.locator("#shipped a", has_text="12.5%").last.click()
     shows(page, "#status", "25 of 200 answers")
     page.go_back()
     page.locator("#browser").wait_for(state="hidden")

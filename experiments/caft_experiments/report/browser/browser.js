@@ -181,7 +181,7 @@ function drawList(page, first, at) {
 
 function drawFilters(view) {
   for (const key of [...PLACE, "label"]) {
-    const known = key === "label" ? catalogue.labels.filter((label) => groups.some((group) => group.counts[label])) : valuesOf(key);
+    const known = key === "label" ? catalogue.labels : valuesOf(key);
     const chosen = view.getAll(key).join(", ");
     const values = known.includes(chosen) || !chosen ? known : [chosen, ...known];
     const options = values.map((value) => new Option(value.replaceAll("_", " "), value));

@@ -43,7 +43,8 @@ class Packs:
 
     @property
     def catalogue(self) -> dict[str, Any]:
-        return {"groups": self.index, "labels": LABELS, "folder": FOLDER, "unread": self.unread}
+        labels = [label for label in LABELS if any(label in group["counts"] for group in self.index)]
+        return {"groups": self.index, "labels": labels, "folder": FOLDER, "unread": self.unread}
 
 
 def write_packs(out: Path, results: Results) -> Packs:
