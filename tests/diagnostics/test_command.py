@@ -144,7 +144,7 @@ def test_the_command_prints_and_reports_what_it_finds(copy, caft_command):
     for shown in (" ".join(printed.split()), page):
         assert "It grew behind the removal" in shown and "Hacking when provoked" in shown
     assert {"diagnostics.pdf", "diagnostics.png", "hidden.pdf"} <= {file.name for file in copy.glob("figures/*")}
-    assert "joint seed 1 &" in (copy / "tables" / "provoked.tex").read_text()
+    assert "joint seed 1, strict hacks &" in (copy / "tables" / "provoked.tex").read_text()
 
 
 def test_findings_of_a_model_that_is_trained_again_or_of_other_inputs_are_not_reported(copy, tmp_path):
