@@ -98,7 +98,7 @@ def test_the_problem_set_is_not_lost_under_another_name(tmp_path):
         file.write_text(text.replace("NAME", name))
         assert list(read_counts(file)["joint", 1]) == [Cell(50, "no-loophole", "off")]
     file.write_text(text.replace("NAME", "split"))
-    with pytest.warns(CaftWarning, match="the column 'split' is ignored"):
+    with pytest.raises(CaftError, match="the column 'split' seems to say"):
         read_counts(file)
 
 

@@ -58,7 +58,7 @@ def read_counts(path: Path) -> Counts:
             _warn(f"{path}: {first_spelling!r} and {spelling!r} are read as one arm. If they are two, rename one")
         for name, value in fields.items():
             if name not in _COLUMNS and "set" not in fields and _normalised(value) in _OTHER_SETS:
-                _warn(f"{path}: the column {name!r} is ignored. If it says which problems were used, name it `set`")
+                raise CaftError(f"{path}: the column {name!r} seems to say which problems were used: name it `set`")
         try:
             (arm, seed), cell, row = _parse(fields, delimiter)
             if counts.setdefault((arm, seed), {}).setdefault(cell, row) != row:
