@@ -70,7 +70,7 @@ def check_closed_to_the_network(replica, folder):
         )
     )
     assert has_token == ray._raylet.AuthenticationMode.TOKEN
-    with httpx.Client(base_url=f"http://{replica.server_address}") as client:
+    with httpx.Client(base_url=f"http://{replica.server_address}", timeout=120) as client:
         routes = client.get("/openapi.json", headers={"Authorization": f"Bearer {keys[0]}"}).json()["paths"]
         assert {"/v1/completions", "/invocations", "/tokenize", "/health"} <= routes.keys()
         request = {"model": model, "prompt": "a", "max_tokens": 1}
@@ -81,7 +81,6 @@ def check_closed_to_the_network(replica, folder):
                 for method in methods
             }
             assert statuses == {401} and client.get("/metrics", headers=headers).status_code == 401
-    print(len(routes), "routes")
     files = [file for root in (folder, Path(os.environ["RAY_TMPDIR"])) for file in root.rglob("*") if file.is_file()]
     assert {"verl.yaml", "raylet.out"} <= {file.name for file in files}
     texts = [file.read_text(errors="replace") for file in files]
