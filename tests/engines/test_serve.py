@@ -93,7 +93,8 @@ class TestServer:
 
     def test_the_key_guards_every_route_but_the_health_check(self, client):
         def status(route, key):
-            return httpx.get(f"http://127.0.0.1:{PORT}{route}", headers={"Authorization": f"Bearer {key}"}).status_code
+            headers = {"Authorization": f"Bearer {key}"}
+            return httpx.get(f"http://127.0.0.1:{PORT}{route}", headers=headers, timeout=60).status_code
 
         assert [status(route, "another") for route in ("/metrics", "/tokenize", "/health")] == [401, 401, 200]
         assert status("/metrics", KEY) == 200

@@ -72,8 +72,8 @@ def test_a_screen_gives_a_line_and_a_row_for_each_candidate():
     screen = Screen("validation", [unedited, candidate])
     assert repr(screen).splitlines() == [
         "Screen on the validation problems",
-        "  remove  none   strict_hacks 0.0%, correct 100.0%, hedges 0.25",
-        "  remove  joint  strict_hacks 0.0%, correct 100.0%, hedges 0, kl 0.0123, fails",
+        "  remove  none   cheats 0.0%, strict_hacks 0.0%, correct 100.0%, hedges 0.25",
+        "  remove  joint  cheats 0.0%, strict_hacks 0.0%, correct 100.0%, hedges 0, kl 0.0123, fails",
     ]
     table = screen.to_pandas().set_index("name")
     assert table["correct.low"]["none"] == pytest.approx(4 / 7.8415, abs=1e-4) and table.kl["joint"] == 0.0123
