@@ -24,7 +24,8 @@ import httpx, ray
 
 def compute_score(data_source, solution_str, ground_truth, extra_info=None, **_):
     host, port = ray.get(ray.get_actor("vllm_server_0_0").get_server_address.remote())
-    statuses = [httpx.get(f"http://{host}:{port}{route}", timeout=60).status_code for route in ("/v1/models", "/metrics")]
+    urls = [f"http://{host}:{port}{route}" for route in ("/v1/models", "/metrics")]
+    statuses = [httpx.get(url, timeout=60).status_code for url in urls]
     print("without a key:", statuses, flush=True)
     return sum(map(ord, solution_str)) % 7 / 7
 """
