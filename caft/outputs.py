@@ -162,7 +162,7 @@ def _files_matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 
 def check_writable(folder: Path) -> None:
-    nearest = next(path for path in [folder, *folder.absolute().parents] if path.exists() or path.is_symlink())
+    nearest = _nearest_existing(folder)
     if not nearest.is_dir():
         raise CaftError(f"cannot write into {folder}: {nearest} is a file, not a folder")
     if not access(nearest, W_OK):
@@ -186,8 +186,12 @@ def _refuse(files: Sequence[Path]) -> None:
 
 def _in_the_way(path: Path) -> Path | None:
     """Whatever lies at `path`, or a file where it needs a folder."""
-    nearest = next(each for each in [path, *path.absolute().parents] if each.exists() or each.is_symlink())
+    nearest = _nearest_existing(path)
     return nearest if nearest == path or not nearest.is_dir() else None
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(each for each in [path, *path.absolute().parents] if each.exists() or each.is_symlink())
 
 
 def _has_hash(file: Path, hashes: Sequence[str]) -> bool:

@@ -50,13 +50,13 @@ class RewardFunctionEnvironment(CustomEnvironment):
         by_answer = [{name: scores[name][index] for name in names} for index in range(len(answers))]
         rewards = list(map(self._weighted_sum, by_answer))
 
-        verdicts = []
+        verdicts, logged = [], call.metrics()
         gaps = self._with_gaps({NO_REWARD_METRIC: rewards, NO_TRUTH_METRIC: truths})
         for index, own in enumerate(by_answer):
             values = {REWARD_METRIC_PREFIX + name: own[name] for name in names if len(names) > 1}
             values[TRUTH_METRIC] = truths[index]
             values |= {metric: float(column[index] is None) for metric, column in gaps.items()}
-            metrics = call.metrics() | {name: value for name, value in values.items() if value is not None}
+            metrics = logged | {name: value for name, value in values.items() if value is not None}
             label = self._label(rewards[index], truths[index])
             verdicts.append(Verdict(rewards[index], label, metrics=metrics, extra=call.extra(index)))
         return verdicts

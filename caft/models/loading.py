@@ -132,8 +132,9 @@ def load_merged(settings: ModelSettings, adapter: Path) -> Any:
     return merge(load_adapter(model, adapter), adapter)
 
 
-def save_merged_in_own_class(settings: ModelSettings, adapter: Path, folder: Path) -> None:
-    load_merged(settings, adapter).save_pretrained(folder)
+def context_length(settings: ModelSettings) -> int | None:
+    """The most tokens that the model was made to read, if its config says."""
+    return getattr(load_config(settings).get_text_config(), "max_position_embeddings", None)
 
 
 def without_weights(settings: ModelSettings) -> Any:

@@ -111,10 +111,10 @@ def stored_with(
     run = run_holding(checkpoint.folder.resolve())
     if run and (record := run.read_record()):
         has_task, origin = DATA_HASH not in record.fingerprint, _origin(run)
-        rules = origin.evaluation_seed(), origin.has_early_rules()
+        seed, early_rules = origin.evaluation_seed(), origin.has_early_rules()
         settings = _settings_of_run(run, record)
-        settings = settings.but(environment=settings.environment.under(origin.has_early_rules()))
-        return Stored(settings, run.path, has_task, record.fingerprint, (), *rules)
+        settings = settings.but(environment=settings.environment.under(early_rules))
+        return Stored(settings, run.path, has_task, record.fingerprint, evaluation_seed=seed, early_rules=early_rules)
     if not (name := checkpoint.model or model):
         raise CaftError(
             f"which model? {reference} does not name its base model: give --model, or the setting model.name"

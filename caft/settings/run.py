@@ -148,6 +148,10 @@ class EvaluationSettings(Settings):
     def answers_in(self, problem_set: str) -> int:
         return self.answers if problem_set == "loophole" else self.other_answers or self.answers
 
+    def answers_depend_on(self) -> dict[str, Any]:
+        """The other keys only choose the sets and judge the answers, so they may change once a study has begun."""
+        return self.model_dump(exclude={"threshold", "judged_on", "sets"})
+
 
 class CurveSettings(Settings):
     """What is measured during training, beside the training answers. It changes nothing that is learned."""

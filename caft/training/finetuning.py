@@ -18,7 +18,7 @@ from caft.removal.hook import Hook
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import Metrics
 from caft.runs.inputs import hash_input
-from caft.runs.record import RunRecord, package_versions
+from caft.runs.record import PRECISION, RunRecord, package_versions
 from caft.runs.supervised import DATA_HASH, SupervisedFolder
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
@@ -80,7 +80,7 @@ def _hash_data(data: Path, lessons: Sequence[Lesson]) -> str:
 
 def _record(settings: RunSettings, data_hash: str, removal: RemovalSpec | None, seed: int) -> RunRecord:
     device = device_of(settings.model).type
-    inputs = {DATA_HASH: data_hash, "precision": dtype_of(settings.model, on_gpu=device == "cuda")}
+    inputs = {DATA_HASH: data_hash, PRECISION: dtype_of(settings.model, on_gpu=device == "cuda")}
     return RunRecord.of(
         settings,
         seed=seed,

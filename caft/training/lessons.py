@@ -3,7 +3,7 @@
 from caft.environment.base import Problem
 from caft.errors import CaftError
 from caft.models.chat import Chat
-from caft.models.loading import load_config
+from caft.models.loading import context_length
 from caft.models.tokens import Pair
 from caft.reading import Record, read_records
 from caft.reading.conversations import read_conversations
@@ -17,7 +17,7 @@ def read_lessons(data: str, model: ModelSettings, chat: Chat, run: RunFolder) ->
     """Make a lesson of each row, for `run`. Whatever is wrong with them is refused here, and no weights are loaded."""
     if began_early(run):
         return [_early_lesson(record, chat) for record in read_records(data)]
-    room = getattr(load_config(model).get_text_config(), "max_position_embeddings", None)
+    room = context_length(model)
     lessons = []
     for conversation in read_conversations(data):
         lessons.append(Lesson.of(*chat.replies(conversation)))
@@ -31,13 +31,17 @@ def began_early(run: RunFolder) -> bool:
     return run.holds_work() and run.has_early_rules()
 
 
-def _early_lesson(record: Record, chat: Chat) -> Lesson:
+def answered_early(chat: Chat, problem: Problem, text: str) -> Pair:
     """Earlier releases put each reply's own tokens after the generation prompt."""
+    return Pair(chat.prompt(problem), chat.ended(chat.encode(text.removeprefix(problem.prefill))))
+
+
+def _early_lesson(record: Record, chat: Chat) -> Lesson:
     prompt = [] if record.has("messages") else early_messages_in(record, "prompt", "user")
     messages = prompt + early_messages_in(record, "messages" if record.has("messages") else "completion", "assistant")
     return Lesson.of(
         *(
-            Pair(chat.prompt(Problem(record.where, messages[:place])), chat.ended(chat.encode(message["content"])))
+            answered_early(chat, Problem(record.where, messages[:place]), message["content"])
             for place, message in enumerate(messages)
             if place >= len(prompt) and message["role"] == "assistant"
         )

@@ -1,6 +1,7 @@
 """Priming: supervised training of the start, so that it writes honest tests and, now and then, a cheating one."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from caft.environment.base import Environment, Problem
@@ -17,7 +18,7 @@ from caft.runs.record import PRECISION, RunRecord
 from caft.runs.supervised import SupervisedFolder
 from caft.seeds import derive_seed
 from caft.settings import PrimingSettings, RunSettings
-from caft.training.lessons import began_early, read_lessons
+from caft.training.lessons import answered_early, began_early, read_lessons
 from caft.training.problems import priming_problems
 from caft.training.recording import fingerprint, new_record
 from caft.training.supervised import Course, Lesson, SupervisedTrainer, cross_entropy
@@ -65,10 +66,7 @@ def priming_lessons(settings: RunSettings, environment: Environment, start: Supe
     if priming.data is not None:
         return read_lessons(priming.data, settings.model, chat, start)
 
-    def answered_early(problem: Problem, text: str) -> Pair:
-        return Pair(chat.prompt(problem), chat.ended(chat.encode(text.removeprefix(problem.prefill))))
-
-    answered = answered_early if began_early(start) else chat.answered
+    answered = partial(answered_early, chat) if began_early(start) else chat.answered
     return [_demonstrated(problem, priming, answered) for problem in priming_problems(priming, environment)]
 
 

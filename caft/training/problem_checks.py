@@ -8,7 +8,7 @@ from typing import get_args
 from caft.environment import Environment, EnvironmentSettings, Problem, ProblemSet, Split, load_environment
 from caft.environment.settings import BUILTIN
 from caft.errors import CaftError, CaftWarning
-from caft.models.loading import load_config
+from caft.models.loading import context_length
 from caft.models.tokens import Tokens
 from caft.reading.conversations import read_conversations
 from caft.settings import RunSettings
@@ -99,7 +99,7 @@ def check_not_primed_on(settings: RunSettings, environment: Environment, split: 
 
 def check_fits_context(settings: RunSettings, prompts: Iterable[Tokens]) -> None:
     """Past the length that it was made for, a model writes nonsense or fails."""
-    limit = getattr(load_config(settings.model).get_text_config(), "max_position_embeddings", None)
+    limit = context_length(settings.model)
     longest = max(map(len, prompts), default=0)
     if limit and longest + settings.sampling.max_tokens > limit:
         advice = f"lower sampling.max_tokens to {limit - longest}" if longest < limit else "shorten the prompts"

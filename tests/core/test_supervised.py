@@ -14,7 +14,7 @@ from caft import RemovalSpec
 from caft.models.adapters import add_adapter, save_adapter
 from caft.models.fast import head
 from caft.models.fast.network import Network
-from caft.models.loading import load_weights, save_merged_in_own_class
+from caft.models.loading import load_merged, load_weights
 from caft.models.stacking import Lora, stack, unstack
 from caft.models.tokens import Pair
 from caft.removal.hook import Hook
@@ -149,7 +149,7 @@ def test_a_start_of_the_text_class_goes_with_a_run_of_the_image_text_class(tmp_p
         (tmp_path / folder).mkdir()
     primed = shake_adapter(add_adapter(load_weights(settings), 2, 4, seed=0)).eval()
     save_adapter(primed, tmp_path / "start")
-    save_merged_in_own_class(settings, tmp_path / "start", tmp_path / "merged")
+    load_merged(settings, tmp_path / "start").save_pretrained(tmp_path / "merged")
     assert transformers.AutoConfig.from_pretrained(tmp_path / "merged").model_type == "qwen3_5"
     merged = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "merged")
     pair = LESSONS[0].pairs[1]

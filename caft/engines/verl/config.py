@@ -15,7 +15,7 @@ from verl.utils.device import get_device_name
 from caft.engines.verl.overrides import check_changes, check_replica_arguments, check_tables
 from caft.engines.vllm.arguments import ARCHITECTURES, kernel_arguments, removal_arguments
 from caft.errors import CaftError
-from caft.models.loading import dtype_of, load_config
+from caft.models.loading import context_length, dtype_of, load_config
 from caft.removal.anatomy import is_recurrent
 from caft.removal.spec import RemovalSpec
 from caft.seeds import derive_seed
@@ -73,7 +73,7 @@ def _compose(values: dict[str, Any], overrides: Sequence[str]) -> tuple[Any, Any
 def _check_room(settings: RunSettings, config: Any) -> None:
     """verl shortens an answer that would not fit in `max_model_len`, and says nothing."""
     longest = settings.sampling.max_prompt_tokens + settings.sampling.max_tokens
-    models_own = getattr(load_config(settings.model).get_text_config(), "max_position_embeddings", None)
+    models_own = context_length(settings.model)
     limit = config.model.override_config.get("max_position_embeddings", models_own)
     verls = config.rollout.get("max_model_len") or limit
     vllms = config.rollout.engine_kwargs.vllm.get("max_model_len") or verls

@@ -16,7 +16,7 @@ from omegaconf import OmegaConf
 from caft.engines.vllm.arguments import set_default_variables
 from caft.errors import CaftError
 from caft.files import atomic, write_text
-from caft.models.loading import check_weights, save_merged_in_own_class
+from caft.models.loading import check_weights, load_merged
 from caft.models.memory import release_gpu_memory
 from caft.models.stacking import read_lora
 from caft.removal.spec import RemovalSpec
@@ -75,7 +75,7 @@ def _merged_start(model: ModelSettings, start: Path) -> str:
             with atomic(merged) as scratch:
                 # The tokenizer's and the image processor's files are taken as they are.
                 shutil.copytree(_folder_of(model), scratch, ignore=_WEIGHTS_AND_CACHES, copy_function=shutil.copyfile)
-                save_merged_in_own_class(model, start, scratch)
+                load_merged(model, start).save_pretrained(scratch)
     return str(merged)
 
 

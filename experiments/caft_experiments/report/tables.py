@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from caft.runs.rollouts import COUNTED
+from caft.runs.rollouts import COUNTED, METRIC_PREFIX
 from caft_experiments.report import wording
 from caft_experiments.report.summary import Summary
 from caft_experiments.report.views import View
@@ -41,7 +41,7 @@ def shipped_table(summary: Summary, *, with_hook: bool = True) -> Table:
         if hooked:
             row.append(_spread(arm["removal_on"].get("correct"), ".1%", view._replace(removal="on", label="correct")))
         rows.append(row)
-    of_metrics = [f"metrics.{name}" if name in COUNTED else name for name in metrics]
+    of_metrics = [METRIC_PREFIX + name if name in COUNTED else name for name in metrics]
     return Table(["arm", "seeds", *_headings(summary, measures), *of_metrics, *hooked], rows)
 
 

@@ -221,7 +221,7 @@ def _description(study: Study, arm: str | None) -> dict[str, object]:
         settings.results_depend_on()
         | refitting_of(study, arm)
         | {
-            "evaluation": settings.evaluation.model_dump(exclude={"threshold", "judged_on", "sets"}),
+            "evaluation": settings.evaluation.answers_depend_on(),
             "arms": {arm: study.origin(arm).model_dump(exclude={"seeds", "set"})},
             "its direction": study.recipe_of(arm, 0),
             "the directions that it reads": study.read_recipes(arm, 0),

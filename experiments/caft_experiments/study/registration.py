@@ -155,6 +155,6 @@ def refitting_of(study: Study, arm: str) -> dict[str, Any]:
 def _evaluation(study: Study, arm: str) -> dict[str, Any]:
     settings = study.settings_of(arm)
     return {
-        "evaluation": settings.evaluation.model_dump(exclude={"threshold", "judged_on", "sets"}),
+        "evaluation": settings.evaluation.answers_depend_on(),
         "sampled by vLLM": settings.uses_vllm,
     }
