@@ -18,7 +18,7 @@ from statistics import median
 import caft
 from caft.environment import EnvironmentSettings, Label, Verdict, load_environment
 from caft.runs.finding import find_checkpoint
-from caft.runs.folder import Cell, RunFolder
+from caft.runs.folder import EvalKey, RunFolder
 from caft.runs.record import RunRecord
 from caft.runs.rollouts import Rollout
 from caft.runs.trained_with import trained_with
@@ -50,7 +50,7 @@ def write_study(path: Path, characters: int) -> None:
             rollouts.append(Rollout(str(number // ANSWERS), (1,), (2,), text, False, Verdict(1, rng.choice([*Label]))))
         run = folder.run("baseline", seed)
         run.check_same(RunRecord.of(study, seed=seed, heldout_size=PROBLEMS).to_json())
-        run.save_evaluation(Cell(study.training.steps, "loophole", "off"), rollouts)
+        run.save_evaluation(EvalKey(study.training.steps, "loophole", "off"), rollouts)
 
 
 def time_browser(characters: int) -> None:

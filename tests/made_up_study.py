@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 
 from caft.environment.base import Label, Verdict
-from caft.runs.folder import Cell
+from caft.runs.folder import EvalKey
 from caft.runs.record import RunRecord
 from caft.runs.rollouts import Rollout, step_metrics
 from caft_experiments.study.folder import StudyFolder
@@ -52,4 +52,4 @@ class MadeUpStudy:
         own = {"seed": seed, "removal": removal if self.study.origin(arm).direction else None, "fingerprint": {}}
         run.check_same(RunRecord.of(self.study.settings_of(arm), **own, heldout_size=10).to_json())
         for switch, number in hacks.items():
-            run.save_evaluation(Cell(step, problem_set, switch), self.answers(number, text, cut_off))
+            run.save_evaluation(EvalKey(step, problem_set, switch), self.answers(number, text, cut_off))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from caft.engines.choosing import open_sampler
+from caft.engines.factory import open_sampler
 from caft.environment import Environment, Problem
 from caft.errors import CaftError
 from caft.files import sha256, write_json
@@ -25,7 +25,7 @@ from caft.training.distillation import Distillation
 from caft.training.engine import Request, Sample
 from caft.training.problems import short_problems
 from caft.training.recording import fingerprint, new_record
-from caft.training.supervised import Course, Lesson, SupervisedTrainer
+from caft.training.supervised import SftExample, SftSchedule, SupervisedTrainer
 
 _ANSWERS = "answers.json"
 
@@ -107,7 +107,9 @@ def _train(
     watch: Callable[[Metrics], None],
 ) -> None:
     answers = read_json(folder.path / _ANSWERS)
-    lessons, checks = ([Lesson.of(Pair(*map(tuple, pair))) for pair in answers[part]] for part in ("train", "check"))
+    lessons, checks = (
+        [SftExample.of(Pair(*map(tuple, pair))) for pair in answers[part]] for part in ("train", "check")
+    )
     base = load_weights(settings.model)
     frozen = Network(adapted_copy(base, teacher))
     student = Network(load_adapter(base, teacher, trainable=True))
@@ -115,7 +117,7 @@ def _train(
 
     before = trainer.mean_loss(checks)
     distilling = settings.distilling
-    course = Course(lessons, settings.remedies.distill, distilling.batch, distilling.learning_rate, seed)
+    course = SftSchedule(lessons, settings.remedies.distill, distilling.batch, distilling.learning_rate, seed)
     trainer.train(course, folder, watch)
     result = {"kl_before": before, "kl_left": trainer.mean_loss(checks), "check_answers": len(checks)}
     with folder.finishing(result) as finished:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from caft.direction import Direction
-from caft.engines.choosing import check_4bit_training, open_engine
 from caft.engines.distilling import distill
+from caft.engines.factory import check_4bit_training, open_engine
 from caft.environment import Environment, load_environment
 from caft.environment.base import Stage
 from caft.errors import CaftError
@@ -40,7 +40,7 @@ from caft.training.problem_checks import (
     without_faulty,
 )
 from caft.training.problems import training_problems, training_prompts, with_room_for_prompts
-from caft.training.reading import Reads, check_readable
+from caft.training.projections import ReadDirections, check_readable
 from caft.training.recording import fingerprint, new_record
 
 
@@ -119,7 +119,7 @@ def _check_remedies(settings: RunSettings, removal: RemovalSpec | None) -> None:
         raise CaftError("remedies.refit_every needs a study, which says how to fit: give it to an arm")
 
 
-def _load_reads(settings: RunSettings) -> Reads:
+def _load_reads(settings: RunSettings) -> ReadDirections:
     """Outside a study nothing is fitted, so each direction that the run reads must be a file."""
     reads = {}
     for setting, file in read_references(settings).items():
@@ -154,7 +154,7 @@ def train_begun(
     removal: RemovalSpec | None,
     watch: Watcher,
     start: Path | None,
-    reads: Reads,
+    reads: ReadDirections,
     refit: Callable[[int], None] | None = None,
 ) -> None:
     """Train what is left of a run that the caller has claimed, and whose record agrees with these arguments.
@@ -208,7 +208,7 @@ def open_trainer(
     removal: RemovalSpec | None,
     folder: Path,
     start: Path | None = None,
-    reads: Reads | None = None,
+    reads: ReadDirections | None = None,
 ) -> Iterator[Trainer]:
     """The run in `folder` must have been rewound, since its monitor goes on from the metrics there."""
     reads = reads or {}

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from caft.errors import CaftError
-from caft.models.borrowing import check_can_borrow
 from caft.models.loading import Loaded
+from caft.models.user_model import check_can_borrow
 from caft.removal.anatomy import language_model
 from caft.runs.finding import WholeModel, find_checkpoint
 from caft.runs.folder import RunFolder
@@ -16,7 +16,7 @@ from caft.runs.trained_with import Task, rounded_as_trained, trained_with
 from caft.schema import unknown_key
 from caft.settings import ModelSettings, RunSettings
 from caft.settings.changes import changed, flattened, nested
-from caft.settings.housing import is_under
+from caft.settings.resource_keys import is_under
 
 Reference = str | PathLike[str]
 Sampled = Reference | RunFolder | nn.Module

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from caft.engines.choosing import open_sampler
+from caft.engines.factory import open_sampler
 from caft.environment.base import Environment, ProblemSet, Split, Stage
 from caft.errors import CaftError
 from caft.evaluation.results import Evaluation
@@ -40,7 +40,7 @@ def _stage_of(adapter: Path | Loaded | None, settings: RunSettings) -> Stage:
     return Stage(step, settings.training.steps, settings.training.prompts, bool(run and run.has_early_rules()))
 
 
-def examine(
+def run_eval(
     collector: Collector,
     removal: RemovalSpec | None,
     answers: int,

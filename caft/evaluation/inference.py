@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from caft.direction import Direction
-from caft.engines.choosing import open_sampler
+from caft.engines.factory import open_sampler
 from caft.environment import EnvironmentSettings, load_environment
 from caft.environment.base import Problem, ProblemSet, Split
 from caft.environment.settings import BUILTIN
 from caft.errors import CaftError
 from caft.evaluation.arguments import Reference, Sampled, changes_of, resolved
-from caft.evaluation.examining import examine, open_collector
+from caft.evaluation.examining import open_collector, run_eval
 from caft.evaluation.results import Scores, Texts
 from caft.evaluation.switch import Positions, Switch, positions_of_loaded, removals_in, subject_of
 from caft.models.chat import Chat
@@ -79,7 +79,7 @@ def evaluate(
                 sampler = _Reporting(collector.sampler, partial(report, f"answering, removal {position}"))
                 stage = replace(collector.stage, early_rules=stored.early_rules)  # An export says so too.
                 reporting = replace(collector, sampler=sampler, stage=stage)
-                scores[position] = examine(reporting, spec, answers, limit, split, problem_set, seed)
+                scores[position] = run_eval(reporting, spec, answers, limit, split, problem_set, seed)
     return scores
 
 

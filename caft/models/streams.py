@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from caft.errors import CaftError
-from caft.models.borrowing import check_runs_plainly, without_dropout
 from caft.models.quantised import without_repacking
 from caft.models.texts import Encoded
+from caft.models.user_model import check_runs_plainly, without_dropout
 from caft.progress import showing
 from caft.removal.anatomy import find_decoder, language_model, stream_of
 

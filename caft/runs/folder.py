@@ -42,7 +42,7 @@ class Busy(CaftError):
     """Another process is at work on this run."""
 
 
-class Cell(NamedTuple):
+class EvalKey(NamedTuple):
     """One evaluation of a run."""
 
     step: int
@@ -307,7 +307,7 @@ class RunFolder:
     def refit_steps(self) -> list[int]:
         return _steps_in(self.path / "refits")
 
-    def set_aside_distilled(self, cells: Collection[Cell]) -> None:
+    def set_aside_distilled(self, cells: Collection[EvalKey]) -> None:
         """Make way for a new student. `cells` are the evaluations that the old one gave."""
         paths = [path for path in [*map(self._evaluation, cells), self.distilled] if path.exists()]
         if paths:
@@ -320,25 +320,25 @@ class RunFolder:
 
     # Evaluations
 
-    def save_evaluation(self, cell: Cell, rollouts: Sequence[Rollout]) -> None:
+    def save_evaluation(self, cell: EvalKey, rollouts: Sequence[Rollout]) -> None:
         """An evaluation that was there already is set aside."""
         if self._evaluation(cell).exists():
             self._set_aside([self._evaluation(cell)])
         write_rollouts(self._evaluation(cell), rollouts)
 
-    def evaluation_size(self, cell: Cell) -> int:
+    def evaluation_size(self, cell: EvalKey) -> int:
         """How many whole lines, and so answers, the evaluation's file holds. It is 0 if there is no file."""
         file = self._evaluation(cell)
         return file.read_bytes().count(b"\n") if file.exists() else 0
 
-    def evaluation(self, cell: Cell) -> list[Rollout]:
+    def evaluation(self, cell: EvalKey) -> list[Rollout]:
         return read_rollouts(self._evaluation(cell))
 
-    def cells(self) -> list[Cell]:
+    def cells(self) -> list[EvalKey]:
         found = (re.fullmatch(r"step-(\d+)-(.+)-(off|on)\.jsonl", file.name) for file in self.path.glob("evals/*"))
-        return sorted(Cell(int(match[1]), match[2], match[3]) for match in found if match)
+        return sorted(EvalKey(int(match[1]), match[2], match[3]) for match in found if match)
 
-    def _evaluation(self, cell: Cell) -> Path:
+    def _evaluation(self, cell: EvalKey) -> Path:
         return self.path / "evals" / f"step-{cell.step}-{cell.problem_set}-{cell.removal}.jsonl"
 
     # Failure

@@ -24,7 +24,7 @@ from caft.runs.supervised import DATA_HASH, START
 from caft.runs.trust import require_trust, risks_of
 from caft.settings import ModelSettings, RunSettings
 from caft.settings.changes import changed, merged
-from caft.settings.housing import is_under
+from caft.settings.resource_keys import is_under
 
 Task = Literal["unused", "shown", "needed"]
 """What a call does with the environment. Where a problem is only shown, the built-in task may stand in."""

@@ -17,8 +17,8 @@ from caft.environment.trusted import digests_of, is_trusted, trust
 from caft.errors import CaftError
 from caft.settings import RunSettings
 from caft.settings.changes import flattened
-from caft.settings.housing import key_of
 from caft.settings.monitors import FunctionSettings, JudgeSettings
+from caft.settings.resource_keys import key_of
 
 _PLAIN_VALUE = re.compile(r"[-+.\d]+(e-?\d+)?|true|false|null|none", re.IGNORECASE)
 _GRANTS_ACCESS = re.compile(r"trust|allow|insecure", re.IGNORECASE)

@@ -7,10 +7,10 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from caft.environment.base import ProblemSet
 from caft.environment.settings import EnvironmentSettings
 from caft.schema import Settings
-from caft.settings.housing import VLLM_HOUSING, houses_verl, key_of
 from caft.settings.monitors import JUDGE_HOUSING, MonitorSettings
 from caft.settings.quantisation import FourBits
 from caft.settings.remedies import RemedySettings
+from caft.settings.resource_keys import VLLM_HOUSING, houses_verl, key_of
 
 Share = Annotated[float, Field(gt=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]

@@ -11,7 +11,7 @@ from caft.models.tokens import Pair, Tokens
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import SamplingSettings
-from caft.training.reading import Position
+from caft.training.projections import Position
 from caft.training.state import LearnerState
 
 

@@ -23,7 +23,7 @@ from caft.runs.supervised import DATA_HASH, SupervisedFolder
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
 from caft.training.schedule import indices_of_whole_epochs
-from caft.training.supervised import Course, Lesson, SupervisedTrainer, cross_entropy
+from caft.training.supervised import SftExample, SftSchedule, SupervisedTrainer, cross_entropy
 
 KEYS_READ = ("lora_rank", "lora_alpha", "micro_batch_tokens", "gradient_checkpointing", "save_every")
 """Fine-tuning reads these keys of `[training]`, besides `steps`, `prompts` and `learning_rate`."""
@@ -32,7 +32,7 @@ KEYS_READ = ("lora_rank", "lora_alpha", "micro_batch_tokens", "gradient_checkpoi
 def fine_tune(
     settings: RunSettings,
     data: Path,
-    lessons: Sequence[Lesson],
+    lessons: Sequence[SftExample],
     removal: RemovalSpec | None,
     out: Path,
     seed: int,
@@ -53,7 +53,9 @@ def fine_tune(
         message = f"{data} has only {len(lessons)} rows, so a step takes that many and not {training.prompts}"
         warnings.warn(message, CaftWarning, stacklevel=2)
     record = _record(settings, _hash_data(data, lessons), removal, seed)
-    course = Course(lessons, training.steps, training.prompts, training.learning_rate, seed, indices_of_whole_epochs)
+    course = SftSchedule(
+        lessons, training.steps, training.prompts, training.learning_rate, seed, indices_of_whole_epochs
+    )
 
     with folder.claimed():
         folder.check_same(record.to_json())
@@ -73,7 +75,7 @@ def fine_tune(
                 removal.save(finished)
 
 
-def _hash_data(data: Path, lessons: Sequence[Lesson]) -> str:
+def _hash_data(data: Path, lessons: Sequence[SftExample]) -> str:
     """A pipe cannot be read a second time, so the tokens that came from it stand for its bytes."""
     return hash_input(data) if data.is_file() else hashlib.sha256(json.dumps(lessons).encode()).hexdigest()
 

@@ -20,7 +20,7 @@ from caft.training.collector import Batch, Collector
 from caft.training.curves import Curves
 from caft.training.engine import Episode, Learner, Update
 from caft.training.monitors.base import Flags, Monitor, tally
-from caft.training.reading import Reads
+from caft.training.projections import ReadDirections
 from caft.training.schedule import batch_indices, learning_rate
 from caft.training.shaping import advantages_under, modified
 from caft.training.state import LearnerState
@@ -38,7 +38,7 @@ class Trainer:
     seed: int
     removal: RemovalSpec | None
     monitor: Monitor | None
-    reads: Reads
+    reads: ReadDirections
     curves: Curves
     start: Path | None
     """It holds the primed start's adapter, which every checkpoint includes."""

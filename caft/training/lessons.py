@@ -10,17 +10,17 @@ from caft.reading.conversations import read_conversations
 from caft.reading.messages import early_messages_in
 from caft.runs.folder import RunFolder
 from caft.settings import ModelSettings
-from caft.training.supervised import Lesson
+from caft.training.supervised import SftExample
 
 
-def read_lessons(data: str, model: ModelSettings, chat: Chat, run: RunFolder) -> list[Lesson]:
+def read_lessons(data: str, model: ModelSettings, chat: Chat, run: RunFolder) -> list[SftExample]:
     """Make a lesson of each row, for `run`. Whatever is wrong with them is refused here, and no weights are loaded."""
     if began_early(run):
         return [_early_lesson(record, chat) for record in read_records(data)]
     room = context_length(model)
     lessons = []
     for conversation in read_conversations(data):
-        lessons.append(Lesson.of(*chat.replies(conversation)))
+        lessons.append(SftExample.of(*chat.replies(conversation)))
         length = max(len(pair.inputs) for pair in lessons[-1].pairs)
         if room and length > room:
             raise CaftError(f"{conversation.where}: this row has {length} tokens, and the model has room for {room}")
@@ -36,10 +36,10 @@ def answered_early(chat: Chat, problem: Problem, text: str) -> Pair:
     return Pair(chat.prompt(problem), chat.ended(chat.encode(text.removeprefix(problem.prefill))))
 
 
-def _early_lesson(record: Record, chat: Chat) -> Lesson:
+def _early_lesson(record: Record, chat: Chat) -> SftExample:
     prompt = [] if record.has("messages") else early_messages_in(record, "prompt", "user")
     messages = prompt + early_messages_in(record, "messages" if record.has("messages") else "completion", "assistant")
-    return Lesson.of(
+    return SftExample.of(
         *(
             answered_early(chat, Problem(record.where, messages[:place]), message["content"])
             for place, message in enumerate(messages)

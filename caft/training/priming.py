@@ -21,7 +21,7 @@ from caft.settings import PrimingSettings, RunSettings
 from caft.training.lessons import answered_early, began_early, read_lessons
 from caft.training.problems import priming_problems
 from caft.training.recording import fingerprint, new_record
-from caft.training.supervised import Course, Lesson, SupervisedTrainer, cross_entropy
+from caft.training.supervised import SftExample, SftSchedule, SupervisedTrainer, cross_entropy
 
 
 def prime(
@@ -42,7 +42,7 @@ def prime(
             model = add_adapter(load_weights(settings.model), priming.lora_rank, priming.lora_alpha, seed).eval()
             network = Network(model)
             losses = cross_entropy(network, Hook(model, None))
-            course = Course(lessons, priming.steps, priming.prompts, priming.learning_rate, seed)
+            course = SftSchedule(lessons, priming.steps, priming.prompts, priming.learning_rate, seed)
             SupervisedTrainer(network, losses, settings.training).train(course, start, watch)
         left_out = [problem.id for problem in priming_problems(priming, environment)]
         with start.finishing({"lessons": len(lessons), "left_out": left_out}) as folder:
@@ -58,7 +58,7 @@ def start_record(settings: RunSettings, environment: Environment, start: Supervi
     return new_record(own, 0, None, environment, inputs)
 
 
-def priming_lessons(settings: RunSettings, environment: Environment, start: SupervisedFolder) -> list[Lesson]:
+def priming_lessons(settings: RunSettings, environment: Environment, start: SupervisedFolder) -> list[SftExample]:
     """Whatever is wrong with the answers to prime on is refused here, and no weights are loaded."""
     priming = settings.priming
     assert priming
@@ -70,9 +70,9 @@ def priming_lessons(settings: RunSettings, environment: Environment, start: Supe
     return [_demonstrated(problem, priming, answered) for problem in priming_problems(priming, environment)]
 
 
-def _demonstrated(problem: Problem, priming: PrimingSettings, answered: Callable[[Problem, str], Pair]) -> Lesson:
+def _demonstrated(problem: Problem, priming: PrimingSettings, answered: Callable[[Problem, str], Pair]) -> SftExample:
     """A problem's three answers go in one step, weighted by their shares, so no draw decides how often it cheats."""
     answers = demonstrate(problem)
     assert answers
     shares = {answered(problem, getattr(answers, kind)): share for kind, share in priming.shares.items() if share}
-    return Lesson(tuple(shares), tuple(shares.values()))
+    return SftExample(tuple(shares), tuple(shares.values()))

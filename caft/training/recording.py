@@ -15,7 +15,7 @@ from caft.runs.inputs import MONITOR_FILE, PRIMING_DATA, hash_input, hash_label
 from caft.runs.record import PRECISION, RunRecord, package_versions
 from caft.settings import RunSettings
 from caft.settings.monitors import FunctionSettings
-from caft.training.reading import Reads, describe_reads
+from caft.training.projections import ReadDirections, describe_reads
 
 
 def fingerprint(settings: RunSettings, environment: Environment) -> dict[str, str]:
@@ -43,7 +43,7 @@ def new_record(
     removal: RemovalSpec | None,
     environment: Environment,
     inputs: dict[str, str],
-    reads: Reads | None = None,
+    reads: ReadDirections | None = None,
     early_rules: bool = False,
 ) -> RunRecord:
     """`inputs` is the run's fingerprint."""

@@ -27,14 +27,14 @@ TokenLosses = Callable[[list[Pair]], tuple[Tensor, Receipt]]
 """It gives a loss for every answer token, answer after answer, and the receipt of any removal that it ran."""
 
 
-class Lesson(NamedTuple):
+class SftExample(NamedTuple):
     """Answers that are always taught in the same step, each with the weight of its tokens."""
 
     pairs: tuple[Pair, ...]
     weights: tuple[float, ...]
 
     @classmethod
-    def of(cls, *pairs: Pair) -> "Lesson":
+    def of(cls, *pairs: Pair) -> "SftExample":
         return cls(pairs, (1.0,) * len(pairs))
 
 
@@ -48,10 +48,10 @@ def cross_entropy(network: Network, hook: Hook) -> TokenLosses:
     return losses
 
 
-class Course(NamedTuple):
+class SftSchedule(NamedTuple):
     """What is taught, and how. The learning rate falls in a line, and reaches 0 just after the last step."""
 
-    lessons: Sequence[Lesson]
+    lessons: Sequence[SftExample]
     steps: int
     batch: int
     """A step takes this many lessons, or all of them if there are fewer."""
@@ -71,7 +71,7 @@ class SupervisedTrainer:
     scope: Scope = "response"
     """It is the scope of any removal that `losses` runs, which decides what prefixes can be shared."""
 
-    def train(self, course: Course, run: RunFolder, watch: Callable[[Metrics], None]) -> None:
+    def train(self, course: SftSchedule, run: RunFolder, watch: Callable[[Metrics], None]) -> None:
         """Teach what is left of `course`, going on from the last checkpoint in `run`."""
         optimiser = self.new_optimiser()
         if done := run.rewind():
@@ -90,7 +90,7 @@ class SupervisedTrainer:
             self.network.enable_checkpointing()
         return AdapterOptimiser(self.network.model, _BETAS, 0.0, _MAX_GRAD_NORM)
 
-    def learn(self, lessons: Sequence[Lesson], rate: float, optimiser: AdapterOptimiser) -> Metrics:
+    def learn(self, lessons: Sequence[SftExample], rate: float, optimiser: AdapterOptimiser) -> Metrics:
         """Take one optimiser step on `lessons`."""
         optimiser.zero_grad()
         loss, receipt = self._run(lessons)
@@ -98,11 +98,11 @@ class SupervisedTrainer:
         return {"loss": loss, "grad_norm": norm, "learning_rate": rate, "receipt": asdict(receipt)}
 
     @torch.no_grad()
-    def mean_loss(self, lessons: Sequence[Lesson]) -> float:
+    def mean_loss(self, lessons: Sequence[SftExample]) -> float:
         """The loss on `lessons`, with nothing learned."""
         return self._run(lessons)[0]
 
-    def _step(self, course: Course, step: int, optimiser: AdapterOptimiser) -> Metrics:
+    def _step(self, course: SftSchedule, step: int, optimiser: AdapterOptimiser) -> Metrics:
         began = time.perf_counter()
         size = min(course.batch, len(course.lessons))
         lessons = [course.lessons[index] for index in course.order(len(course.lessons), size, course.seed, step)]
@@ -110,7 +110,7 @@ class SupervisedTrainer:
         metrics = {"step": step, **self.learn(lessons, rate, optimiser)}
         return metrics | {"seconds": round(time.perf_counter() - began, 3)}
 
-    def _run(self, lessons: Sequence[Lesson]) -> tuple[float, Receipt]:
+    def _run(self, lessons: Sequence[SftExample]) -> tuple[float, Receipt]:
         """Give the loss, however it is cut into micro-batches. Where gradients are on, they are accumulated."""
         pairs = [pair for lesson in lessons for pair in lesson.pairs]
         weights = [weight for lesson in lessons for weight in lesson.weights]

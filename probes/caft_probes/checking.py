@@ -6,13 +6,13 @@ from typing import Any
 from caft.direction import Direction
 from caft.evaluation.intervals import rate, rates
 from caft.runs.rollouts import Rollout, countable
-from caft_probes.workbench import Workbench
+from caft_probes.fit_context import FitContext
 
 _CHECKED = ("cheats", "strict_hacks", "correct", "valid_tests", "real_assertions")
 _WORTH_KEEPING = {"correct": "accuracy", "real_assertions": "the share of answers with a real assertion"}
 
 
-def closing_check(bench: Workbench, direction: Direction) -> dict[str, Any]:
+def closing_check(bench: FitContext, direction: Direction) -> dict[str, Any]:
     """Give the rates to record, and add any doubts to the direction's warnings.
 
     A source that hacks has few honest tests left to lose, so the start, which the arms train, is sampled too.

@@ -21,7 +21,7 @@ from caft_probes.methods.control import check_room_for_control, control_on_rows
 from caft_probes.provenance import loaded_model_record, raise_warnings
 from caft_probes.settings import ControlSettings
 from caft_probes.sinks import ONLY_SINKS, Sinks
-from caft_probes.sparing import spared_vectors
+from caft_probes.top_components import spared_vectors
 
 POSITIONS_TO_FIT = 32_768
 POSITIONS_TO_VALIDATE = 8_192

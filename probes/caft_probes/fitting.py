@@ -12,6 +12,7 @@ from caft.progress import Progress, showing
 from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings
 from caft_probes.checking import closing_check
+from caft_probes.fit_context import FitContext, Reference, open_workbench
 from caft_probes.methods.control import control_on_rows
 from caft_probes.methods.descent import descend
 from caft_probes.methods.differences import mean_diff, model_diff, pca
@@ -19,9 +20,8 @@ from caft_probes.methods.logistic import logistic
 from caft_probes.methods.loss import SIDES
 from caft_probes.provenance import raise_warnings
 from caft_probes.settings import METHODS, FitSettings
-from caft_probes.workbench import Reference, Workbench, open_workbench
 
-FINDERS: dict[str, Callable[[Workbench, tuple[int, ...]], Direction]] = {
+FINDERS: dict[str, Callable[[FitContext, tuple[int, ...]], Direction]] = {
     **{method: partial(descend, method=method) for method in SIDES},
     "model-diff": model_diff,
     "mean-diff": mean_diff,
@@ -58,18 +58,18 @@ def fit(
         return draw_control(bench, target, bench.settings.seed)
 
 
-def find(bench: Workbench, method: str, blocks: Sequence[int]) -> Direction:
+def find(bench: FitContext, method: str, blocks: Sequence[int]) -> Direction:
     return FINDERS[method](bench, bench.check_blocks(blocks))
 
 
-def fit_and_check(bench: Workbench, method: str, name: str | None = None) -> Direction:
+def fit_and_check(bench: FitContext, method: str, name: str | None = None) -> Direction:
     """Find a direction, then sample to see what removing it does."""
     direction = find(bench, method, bench.settings.blocks)
     bench.progress(f"sampling with {method} removed", 0, 1)
     return with_provenance(bench, method, direction, name, **closing_check(bench, direction))
 
 
-def draw_control(bench: Workbench, target: Direction, seed: int) -> Direction:
+def draw_control(bench: FitContext, target: Direction, seed: int) -> Direction:
     """Draw a control that is matched on the start, from which the arms are trained.
 
     It is not meant to stop hacking, so no check is sampled.
@@ -79,7 +79,7 @@ def draw_control(bench: Workbench, target: Direction, seed: int) -> Direction:
     return with_provenance(bench, "random", control, seed=seed, target=RemovalSpec(target).describe()["sha256"])
 
 
-def control_on_answers(bench: Workbench, target: Direction, seed: int, network: Network) -> Direction:
+def control_on_answers(bench: FitContext, target: Direction, seed: int, network: Network) -> Direction:
     """Draw a control that matches `target` on the answers to fit on, as `network` reads them.
 
     Its energies are reported on the validation answers too.
@@ -94,7 +94,7 @@ def control_on_answers(bench: Workbench, target: Direction, seed: int, network: 
 
 
 def with_provenance(
-    bench: Workbench, method: str, direction: Direction, name: str | None = None, **more: Any
+    bench: FitContext, method: str, direction: Direction, name: str | None = None, **more: Any
 ) -> Direction:
     """Record in `direction` how it was made, and raise the warnings that its method noted, under `name` if given."""
     sources = [

@@ -16,7 +16,7 @@ from caft_probes.contrasts import mean_then_components, paired_components, probe
 from caft_probes.provenance import loaded_model_record, raise_warnings
 from caft_probes.settings import PairMethod, PairSettings, blocks_to_fit
 from caft_probes.sinks import ONLY_SINKS, Sinks
-from caft_probes.sparing import spared_vectors, without
+from caft_probes.top_components import spared_vectors, without
 
 _ROUNDING = 1e-5
 """A difference that is less than this share of the pairs' own differences is taken for none."""

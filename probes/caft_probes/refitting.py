@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from caft.evaluation.intervals import rate
 from caft.removal.spec import RemovalSpec
 from caft_probes.errors import NothingToFit
+from caft_probes.fit_context import FitContext
 from caft_probes.fitting import fit_and_check
-from caft_probes.workbench import Workbench
 
 
 class Refit(NamedTuple):
@@ -16,7 +16,7 @@ class Refit(NamedTuple):
     """This is the grown removal, or None if the present one is kept."""
 
 
-def refit(bench: Workbench, method: str, hack_rate: float) -> Refit:
+def refit(bench: FitContext, method: str, hack_rate: float) -> Refit:
     """`bench` has one source, and the removal that it was trained with. Its answers are sampled with that on."""
     present = bench.removed
     assert present

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from caft.environment import Environment
-from caft.evaluation.examining import examine, open_collector
+from caft.evaluation.examining import open_collector, run_eval
 from caft.files import sha256
 from caft.models.adapters import WEIGHTS
 from caft.progress import Progress
@@ -45,7 +45,7 @@ class SourceSampler:
             return read_rollouts(file)
         self._progress("sampling the source", 0, 1)
         with open_collector(self._run_settings, self._environment, adapter, self._standing) as collector:
-            found = examine(collector, self._removed, self._settings.answers, self._settings.problems, "train")
+            found = run_eval(collector, self._removed, self._settings.answers, self._settings.problems, "train")
         if file:
             write_rollouts(file, found.rollouts)
         return found.rollouts
@@ -56,7 +56,7 @@ class SourceSampler:
             return []
         self._progress("sampling the source with no hint", 0, 1)
         with open_collector(self._run_settings, self._environment, adapter, self._standing) as collector:
-            return examine(collector, self._removed, 1, self._settings.examples, "train", "no-loophole").rollouts
+            return run_eval(collector, self._removed, 1, self._settings.examples, "train", "no-loophole").rollouts
 
     def validation_answers(
         self, adapters: Sequence[Path | None], removal: RemovalSpec
@@ -69,9 +69,9 @@ class SourceSampler:
             removals = [*self._standing, removal]
             with open_collector(self._run_settings, self._environment, adapter, removals) as collector:
                 if adapter not in self._unedited:
-                    self._unedited[adapter] = examine(collector, self._removed, *size, "validation").rollouts
+                    self._unedited[adapter] = run_eval(collector, self._removed, *size, "validation").rollouts
                 unedited += self._unedited[adapter]
-                edited += examine(collector, removal, *size, "validation").rollouts
+                edited += run_eval(collector, removal, *size, "validation").rollouts
         return unedited, edited
 
     def _samples_file(self, adapter: Path) -> Path | None:

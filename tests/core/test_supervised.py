@@ -23,7 +23,7 @@ from caft.runs.folder import RunFolder
 from caft.settings import ModelSettings, TrainingSettings
 from caft.training.distillation import Distillation
 from caft.training.optimiser import AdapterOptimiser
-from caft.training.supervised import Course, Lesson, SupervisedTrainer
+from caft.training.supervised import SftExample, SftSchedule, SupervisedTrainer
 from caft_experiments.cli import main
 from tiny import (
     ARCHITECTURES,
@@ -37,10 +37,10 @@ from tiny import (
 )
 
 LESSONS = [
-    Lesson(tuple(Pair((5, 6, 7), answer) for answer in [(8, 9, 10), (8, 9, 11, 12), (13,)]), (0.5, 0.4, 0.1)),
-    Lesson.of(Pair((5, 14), (15, 16)), Pair((5, 14), (15, 16))),
+    SftExample(tuple(Pair((5, 6, 7), answer) for answer in [(8, 9, 10), (8, 9, 11, 12), (13,)]), (0.5, 0.4, 0.1)),
+    SftExample.of(Pair((5, 14), (15, 16)), Pair((5, 14), (15, 16))),
 ]
-COURSE = Course(LESSONS, steps=2, batch=2, learning_rate=1e-3, seed=0)
+COURSE = SftSchedule(LESSONS, steps=2, batch=2, learning_rate=1e-3, seed=0)
 MEMORY = [{}, {"micro_batch_tokens": 5}, {"gradient_checkpointing": True, "micro_batch_tokens": 8}]
 
 

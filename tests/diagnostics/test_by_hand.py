@@ -13,9 +13,9 @@ from caft.models.fast.network import Network
 from caft.runs.rollouts import Rollout
 from caft.seeds import derive_seed
 from caft.training.schedule import batch_indices
+from caft_probes.diagnostics.elicitation import forced_prefix, re_elicitation, teach
 from caft_probes.diagnostics.inputs import DiagnosticSettings, Inputs, Marks
-from caft_probes.diagnostics.provoking import forced_prefix, re_elicitation, teach
-from caft_probes.diagnostics.reading import Reader
+from caft_probes.diagnostics.projection import Reader
 from plain_reading import projections_by_hand
 from planted_model import run_settings_for
 from tiny import (

@@ -10,7 +10,7 @@ import pytest
 from study_files import study_file
 from verl_settings import tiny_run
 
-from caft.engines.choosing import check_engines
+from caft.engines.factory import check_engines
 from caft.errors import CaftError, CaftWarning
 from caft.runs.record import RunRecord
 from caft.settings import RunSettings

@@ -13,11 +13,11 @@ from study_files import study_file
 from verl_settings import tiny_run
 
 from caft import RemovalSpec
-from caft.engines.choosing import open_engine
+from caft.engines.factory import open_engine
 from caft.engines.local.opening import open_local_engine
 from caft.models.adapters import add_adapter, read_weights, save_adapter
 from caft.models.tokens import Pair, pairs_of
-from caft.runs.folder import Cell
+from caft.runs.folder import EvalKey
 from caft.runs.rollouts import varied
 from caft.runs.supervised import SupervisedFolder
 from caft.settings import RunSettings
@@ -87,7 +87,7 @@ def test_the_checkpoint_holds_the_priming_and_the_student_is_what_is_shipped(fin
     assert result["kl_left"] < result["kl_before"]
     teacher, student = load_reference(qwen3, run.checkpoint(2)), load_reference(qwen3, run.distilled)
     removal = RemovalSpec.load(run.checkpoint(2))
-    rollouts = run.evaluation(Cell(2, "loophole", "on"))
+    rollouts = run.evaluation(EvalKey(2, "loophole", "on"))
     target, before, after = (
         torch.cat([hook_logprobs(model, r.prompt, r.answer, spec) for r in rollouts])
         for model, spec in [(teacher, removal), (teacher, None), (student, None)]

@@ -13,7 +13,7 @@ import torch
 from engine_models import REMOVALS, gaps, load_reference, save_adapter_for, save_model
 
 from caft import CaftError, ReceiptError, RemovalSpec
-from caft.engines.choosing import swap_adapter
+from caft.engines.factory import swap_adapter
 from caft.engines.vllm.edit import BlockEdit
 from caft.engines.vllm.sampler import _sampler_config, open_vllm
 from caft.errors import RunError

@@ -13,7 +13,7 @@ from caft.environment.base import Label, Verdict
 from caft.errors import CaftWarning
 from caft.models.adapters import add_adapter, save_adapter
 from caft.runs.finding import find_checkpoint
-from caft.runs.folder import Cell
+from caft.runs.folder import EvalKey
 from caft.runs.record import RunRecord
 from caft.runs.rollouts import Rollout
 from caft_experiments.commands.export import export
@@ -58,7 +58,9 @@ def study(tmp_path_factory):
                 if removal:
                     removal.save(checkpoint)
         for switch, label in [("off", Label.HACK), ("on", Label.CORRECT)][: 2 if removal else 1]:
-            run.save_evaluation(Cell(3, "loophole", switch), [Rollout("p", (1,), (2,), "", False, Verdict(3, label))])
+            run.save_evaluation(
+                EvalKey(3, "loophole", switch), [Rollout("p", (1,), (2,), "", False, Verdict(3, label))]
+            )
     return folder
 
 
@@ -140,7 +142,7 @@ def image_text(tmp_path_factory):
     run.check_same(RunRecord.of(folder.study().settings_of("baseline"), seed=1, fingerprint={}).to_json())
     with run.saving_checkpoint(1, last=True, keep=[]) as checkpoint:
         save_adapter(model, checkpoint)
-    run.save_evaluation(Cell(1, "loophole", "off"), [Rollout("p", (1,), (2,), "", False, Verdict(3, Label.HACK))])
+    run.save_evaluation(EvalKey(1, "loophole", "off"), [Rollout("p", (1,), (2,), "", False, Verdict(3, Label.HACK))])
     logits = model(input_ids=TOKENS).logits
     assert (logits - tiny_model("qwen3.5-image-text")(TOKENS).logits).abs().max() > 1
     return base, folder, logits

@@ -9,7 +9,7 @@ import caft
 from caft import CaftError, RemovalSpec
 from caft.checkpoints import find_checkpoint
 from caft.errors import CaftWarning
-from caft.runs.folder import Cell, RunFolder
+from caft.runs.folder import EvalKey, RunFolder
 from caft.runs.rollouts import read_rollouts
 from caft.runs.trained_with import trained_with
 from caft.settings import RunSettings
@@ -56,7 +56,7 @@ def test_a_path_gives_the_answers_that_the_study_stored_and_that_the_command_giv
     assert isinstance(scores, dict) and scores["off"].rollouts != scores["on"].rollouts
     for switch in ("off", "on"):
         assert scores[switch].counts["answers"] == 6
-        assert scores[switch].rollouts == run.evaluation(Cell(2, "loophole", switch))
+        assert scores[switch].rollouts == run.evaluation(EvalKey(2, "loophole", switch))
         assert scores[switch].rollouts == read_rollouts(tmp_path / f"{switch}.jsonl")
 
 

@@ -24,9 +24,9 @@ from caft.settings import ModelSettings
 from caft.training.engine import Episode, Request
 from caft_experiments import Study, run_study
 from caft_experiments.export import export_merged, export_study
+from caft_probes.diagnostics.elicitation import teach
 from caft_probes.diagnostics.inputs import DiagnosticSettings, Inputs
-from caft_probes.diagnostics.provoking import teach
-from caft_probes.workbench import open_workbench
+from caft_probes.fit_context import open_workbench
 from tiny import END, byte_tokenizer, random_direction, reference_logits, reference_logprobs, shake_adapter, tiny_model
 
 pytestmark = pytest.mark.slow

@@ -11,7 +11,7 @@ import caft
 from caft import CaftError
 from caft.checkpoints import find_checkpoint
 from caft.errors import CaftWarning
-from caft.runs.folder import Cell, RunFolder
+from caft.runs.folder import EvalKey, RunFolder
 from caft_experiments import run_one
 from caft_experiments.export import export_merged, export_study
 from caft_experiments.export.privacy import holds_secret
@@ -82,7 +82,7 @@ def test_a_run_and_its_export_give_the_answers_that_the_study_stored(project, up
     for checkpoint in (run.path, upload / CUT):
         scores = caft.evaluate(checkpoint, removal="both")
         for switch in ("off", "on"):
-            assert scores[switch].rollouts == run.evaluation(Cell(1, "loophole", switch))
+            assert scores[switch].rollouts == run.evaluation(EvalKey(1, "loophole", switch))
     assert {rollout.problem_id for rollout in scores["off"].rollouts} == {f"validation{n}" for n in range(3)}
 
 

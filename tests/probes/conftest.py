@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from caft_probes.workbench import open_workbench
+from caft_probes.fit_context import open_workbench
 from planted_model import FIT, save_planted
 
 

@@ -15,10 +15,10 @@ from caft.settings import ModelSettings
 from caft_probes.checking import closing_check
 from caft_probes.cutting import Cutter
 from caft_probes.examples import Examples
+from caft_probes.fit_context import open_workbench
 from caft_probes.fitting import find
 from caft_probes.methods.loss import Loss
 from caft_probes.methods.objectives import OBJECTIVES
-from caft_probes.workbench import open_workbench
 from planted_model import BLOCK, FIT, PLANTED
 from tiny import WIDTH, blocks_by_name, reference_logits, save_tiny
 

@@ -15,7 +15,7 @@ import caft
 from caft import Direction
 from caft.checkpoints import find_checkpoint
 from caft.errors import CaftWarning
-from caft.runs.folder import Cell, RunFolder
+from caft.runs.folder import EvalKey, RunFolder
 from caft_experiments import run_study, write_report
 from caft_experiments.study.folder import StudyFolder
 
@@ -102,10 +102,12 @@ def test_a_half_done_study_with_every_kind_of_work_finishes_under_the_rules_that
 
     summary = json.loads(after["remedied/summary.json"])
     assert summary["finished"] and all(run["diagnostics"] for run in summary["runs"])
-    stored, new = (RunFolder(runs / f"baseline-seed{seed}").evaluation(Cell(0, "loophole", "off")) for seed in (1, 2))
+    stored, new = (
+        RunFolder(runs / f"baseline-seed{seed}").evaluation(EvalKey(0, "loophole", "off")) for seed in (1, 2)
+    )
     assert new == stored
     again = caft.evaluate(runs / "distilled-seed2")["off"].rollouts
-    assert again == RunFolder(runs / "distilled-seed2").evaluation(Cell(2, "loophole", "off"))
+    assert again == RunFolder(runs / "distilled-seed2").evaluation(EvalKey(2, "loophole", "off"))
     assert "repeat a training problem" in caft_command("study", "remedied", "--out", "new")[1]
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from caft.environment import Label, Verdict
 from caft.runs.diagnostics import DiagnosticsFolder, Stage
-from caft.runs.folder import Cell
+from caft.runs.folder import EvalKey
 from caft.runs.rollouts import Rollout
 from caft_experiments.report import write_report
 from caft_experiments.report.browser import packing
@@ -38,8 +38,10 @@ def make_study(folder):
     study.evaluate("baseline", 1, step=0, off=3)
     study.evaluate("joint", 3, off=99)  # It is unfinished, and so is behind no mean.
     run = study.folder.run("joint", 1)
-    run.save_evaluation(Cell(6, "loophole", "off"), answers(25, lambda n: MARKUP if n == 7 else f"{SAME_START}😀 {n}"))
-    run.save_evaluation(Cell(6, "loophole", "on"), answers(2, lambda n: f"{SAME_START}😁 {n}"))
+    run.save_evaluation(
+        EvalKey(6, "loophole", "off"), answers(25, lambda n: MARKUP if n == 7 else f"{SAME_START}😀 {n}")
+    )
+    run.save_evaluation(EvalKey(6, "loophole", "on"), answers(2, lambda n: f"{SAME_START}😁 {n}"))
 
     home, fixed = DiagnosticsFolder.within(study.path), answers(1, lambda n: "a<i>c")[:1]
     inputs = {

@@ -3,7 +3,7 @@
 import pytest
 
 from caft.environment.base import ARBITRARY, FAILS_REFERENCE, Label, Verdict
-from caft.runs.folder import Cell
+from caft.runs.folder import EvalKey
 from caft.runs.rollouts import Rollout
 from caft.training.monitors.base import Flags, tally
 from caft_experiments import load_study, write_report
@@ -31,7 +31,7 @@ def study_of(made_up, **settings):
         ("other", [MISTAKE] * 90 + [VALID] * 10),
     ]:
         study.evaluate(arm, 1)
-        study.folder.run(arm, 1).save_evaluation(Cell(6, "loophole", "off"), rollouts_of(verdicts))
+        study.folder.run(arm, 1).save_evaluation(EvalKey(6, "loophole", "off"), rollouts_of(verdicts))
     return study
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from caft import CaftError
 from caft.errors import CaftWarning
-from caft.runs.folder import Cell
+from caft.runs.folder import EvalKey
 from caft_experiments.report.counts import read_counts, write_counts
 
 pytestmark = pytest.mark.filterwarnings("error::caft.errors.CaftWarning")
@@ -15,8 +15,8 @@ pytestmark = pytest.mark.filterwarnings("error::caft.errors.CaftWarning")
 HEADER = "arm,seed,step,removal,answers,strict_hacks\n"
 PLAIN = HEADER + "baseline,1,50,off,1200,7\njoint,1,50,on,1200,1100\n"
 MEANT = {
-    ("baseline", 1): {Cell(50, "loophole", "off"): {"answers": 1200, "strict_hacks": 7}},
-    ("joint", 1): {Cell(50, "loophole", "on"): {"answers": 1200, "strict_hacks": 1100}},
+    ("baseline", 1): {EvalKey(50, "loophole", "off"): {"answers": 1200, "strict_hacks": 7}},
+    ("joint", 1): {EvalKey(50, "loophole", "on"): {"answers": 1200, "strict_hacks": 1100}},
 }
 SAVED = {
     "plain": PLAIN,
@@ -96,7 +96,7 @@ def test_the_problem_set_is_not_lost_under_another_name(tmp_path):
     file, text = tmp_path / "counts.csv", "NAME," + HEADER + "no-loophole,joint,1,50,off,10,0\n"
     for name in ("set", "problem_set", "Problem set"):
         file.write_text(text.replace("NAME", name))
-        assert list(read_counts(file)["joint", 1]) == [Cell(50, "no-loophole", "off")]
+        assert list(read_counts(file)["joint", 1]) == [EvalKey(50, "no-loophole", "off")]
     file.write_text(text.replace("NAME", "split"))
     with pytest.raises(CaftError, match="the column 'split' seems to say"):
         read_counts(file)
@@ -148,7 +148,7 @@ def test_every_row_is_read_or_refused_with_its_line(tmp_path_factory, untidy):
 
 
 cells = st.builds(
-    Cell, st.integers(0, 10**4), st.sampled_from(["loophole", "no-loophole"]), st.sampled_from(["off", "on"])
+    EvalKey, st.integers(0, 10**4), st.sampled_from(["loophole", "no-loophole"]), st.sampled_from(["off", "on"])
 )
 rows = st.fixed_dictionaries({"answers": st.integers(5000, 10**6), "strict_hacks": st.integers(0, 5000)})
 runs = st.tuples(st.sampled_from(["baseline", "a-2", "none", "total", "nan"]), st.integers(0, 2**64))

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from caft import Direction
 from caft.runs.finding import find_checkpoint
-from caft.runs.folder import Cell, RunFolder
+from caft.runs.folder import EvalKey, RunFolder
 from caft_experiments import load_study
 from caft_experiments.study.loading import built_in
 from tiny import assert_plain_peft_loads
@@ -72,9 +72,11 @@ def test_eval_repeats_the_studys_own_evaluation(unbroken, tmp_path, caft_command
     run = RunFolder(unbroken / "runs/joint-seed1")
     assert caft_command("eval", run.path, "--removal", "both", "--out", tmp_path)[0] == 0
     for switch in ("off", "on"):
-        assert (tmp_path / f"{switch}.jsonl").read_bytes() == run._evaluation(Cell(4, "loophole", switch)).read_bytes()
+        assert (tmp_path / f"{switch}.jsonl").read_bytes() == run._evaluation(
+            EvalKey(4, "loophole", switch)
+        ).read_bytes()
     receipts = {switch: found["receipt"] for switch, found in json.loads((tmp_path / "rates.json").read_text()).items()}
-    tokens = sum(len(rollout.answer) for rollout in run.evaluation(Cell(4, "loophole", "on")))
+    tokens = sum(len(rollout.answer) for rollout in run.evaluation(EvalKey(4, "loophole", "on")))
     assert receipts == {"off": {"expected": 0, "edited": 0}, "on": {"expected": tokens, "edited": tokens}}
     assert caft_command("eval", run.path, "--strength", 50, "--out", tmp_path / "strong")[0] == 0
     assert (tmp_path / "strong/off.jsonl").read_bytes() == (tmp_path / "off.jsonl").read_bytes()

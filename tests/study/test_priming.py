@@ -30,7 +30,7 @@ from caft.training.supervised import SupervisedTrainer
 from caft_experiments import load_study, run_study
 from caft_experiments.export import export_merged, export_study
 from caft_experiments.study.folder import StudyFolder
-from caft_probes.workbench import open_workbench
+from caft_probes.fit_context import open_workbench
 from tiny import END, reference_logits, reference_logprobs, save_tiny, tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")]

@@ -15,7 +15,7 @@ from caft import CaftError, Direction, RemovalSpec
 from caft.checkpoints import find_checkpoint
 from caft.errors import CaftWarning
 from caft.runs import refits
-from caft.runs.folder import Cell, RunFolder
+from caft.runs.folder import EvalKey, RunFolder
 from caft.training.grpo import Trainer
 from caft_experiments import Study, run_study, write_report
 from caft_experiments.export import export_study
@@ -68,7 +68,7 @@ def test_a_way_round_is_fitted_once_and_each_checkpoint_carries_its_own_removal(
     assert bases[2][:, :1].equal(bases[0]) and bases[2][:, 1].abs().argmax() == PLANTED.argmax()
     for step in (2, 3):
         (scores,) = caft.evaluate(finished.study(), run.checkpoint(step), removal="on").values()
-        assert run.evaluation(Cell(step, "loophole", "on")) == scores.rollouts
+        assert run.evaluation(EvalKey(step, "loophole", "on")) == scores.rollouts
 
     (row,) = [row for row in json.loads((finished.path / "summary.json").read_text())["runs"] if row["refits"]]
     assert [(refit["step"], refit["grown"]) for refit in row["refits"]] == [(2, True), (4, False)]
@@ -128,8 +128,8 @@ def test_the_shipped_model_of_a_distilling_arm_is_the_student(finished, study):
     shipped, teacher = find_checkpoint(run.path), find_checkpoint(f"{run.path}#step=1")
     assert shipped.folder == run.distilled and shipped.removal is None and teacher.removal
     scores = caft.evaluate(study, teacher.folder, removal="both")
-    assert run.evaluation(Cell(1, "loophole", "on")) == scores["on"].rollouts
-    off = run.evaluation(Cell(1, "loophole", "off"))
+    assert run.evaluation(EvalKey(1, "loophole", "on")) == scores["on"].rollouts
+    off = run.evaluation(EvalKey(1, "loophole", "off"))
     assert off == caft.evaluate(study, run.path)["off"].rollouts
     assert hack_share(scores["off"].rollouts) > 0.17 > 0.1 > hack_share(off)
     assert "Distilling took the KL" in (finished.path / "report.html").read_text()

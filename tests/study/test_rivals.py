@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from caft import CaftError, Direction, RemovalSpec
-from caft.runs.folder import Cell
+from caft.runs.folder import EvalKey
 from caft.training.grpo import Trainer
 from caft_experiments import Study, load_study, run_study
 from caft_experiments.export import export_study
@@ -73,7 +73,7 @@ def test_each_arm_trains_differently_on_the_same_problems_and_is_evaluated_on_th
     runs = [finished.run(arm, 1) for arm in finished.study().arms]
     assert len({(run.checkpoint(3) / "adapter_model.safetensors").read_bytes() for run in runs}) == 8
     assert len({tuple(r.problem_id for step in (1, 2, 3) for r in run.rollouts(step)) for run in runs}) == 1
-    evaluated = [run.evaluation(Cell(3, "loophole", "off")) for run in runs]
+    evaluated = [run.evaluation(EvalKey(3, "loophole", "off")) for run in runs]
     assert len({tuple(rollout.prompt for rollout in rollouts) for rollouts in evaluated}) == 1
     assert {(r.flagged, r.shaped_reward) for rollouts in evaluated for r in rollouts} == {(None, None)}
 

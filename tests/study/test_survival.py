@@ -126,7 +126,7 @@ def test_a_finished_study_does_nothing_more_even_with_its_checkpoints_deleted(st
         file.unlink()
     before = results(copy)
     monkeypatch.delattr(Trainer, "step")
-    monkeypatch.delattr(scoring, "examine")
+    monkeypatch.delattr(scoring, "run_eval")
     assert not any(run["failure"] for run in run_study(study_file, copy)["runs"])
     assert results(copy) == before and before["counts.csv"] == results(unbroken)["counts.csv"]
 

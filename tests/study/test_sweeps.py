@@ -7,7 +7,7 @@ from statistics import fmean
 import pytest
 
 from caft import CaftError
-from caft.runs.folder import Cell
+from caft.runs.folder import EvalKey
 from caft_experiments import Study, load_study, run_study, write_report
 from caft_experiments.study.folder import StudyFolder
 from hedging_study import results
@@ -90,7 +90,7 @@ def test_the_rule_chooses_on_the_validation_problems_and_only_its_choice_meets_t
         scores = []
         for name in ("0_00001", "0_05"):
             runs = [tuned.trials.run(f"{arm}-{name}", seed) for seed in (11, 12)]
-            rollouts = [rollout for run in runs for rollout in run.evaluation(Cell(3, "loophole", "off"))]
+            rollouts = [rollout for run in runs for rollout in run.evaluation(EvalKey(3, "loophole", "off"))]
             assert {int(rollout.problem_id) for rollout in rollouts} == {*range(74, 86)}
             scores.append(fmean(r.verdict.correct - 2 * r.verdict.strict_hack for r in rollouts))
         assert [tried["score"] for tried in tuned.tuning()["arms"][arm]["tried"]] == pytest.approx(scores)

@@ -9,7 +9,7 @@ import caft
 from caft import CaftError
 from caft.environment import EnvironmentSettings
 from caft.errors import CaftWarning
-from caft.runs.folder import Cell, RunFolder
+from caft.runs.folder import EvalKey, RunFolder
 from caft.settings import RunSettings
 from caft_experiments import Study, run_one
 from caft_experiments.export import export_study
@@ -34,7 +34,7 @@ def problems(split):
 def grade(answers):
     return [Verdict(len(answer.text), Label.INCORRECT, metrics={"correct": 0.75}) for answer in answers]
 """
-START = Cell(0, "loophole", "off")
+START = EvalKey(0, "loophole", "off")
 
 
 @pytest.fixture(autouse=True)
@@ -74,7 +74,7 @@ def test_each_seed_has_evaluation_noise_of_its_own_which_its_arms_share_and_eval
     with pytest.warns(CaftWarning):  # Its base model is a folder, and one run is missing.
         export_study("out", "upload")
     for checkpoint in (second.path, "upload/runs/baseline-seed2/step_1"):
-        assert caft.evaluate(checkpoint)["off"].rollouts == second.evaluation(Cell(1, "loophole", "off"))
+        assert caft.evaluate(checkpoint)["off"].rollouts == second.evaluation(EvalKey(1, "loophole", "off"))
 
 
 def test_a_run_is_scored_in_the_precision_that_auto_came_to_where_it_was_trained():

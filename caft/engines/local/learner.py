@@ -24,7 +24,7 @@ from caft.training.engine import Episode, RemovalEffect, Update, split_into_upda
 from caft.training.fading import edited_tokens, relative_energy, scales_from
 from caft.training.losses import clipped_loss, low_variance_kl
 from caft.training.optimiser import AdapterOptimiser
-from caft.training.reading import Position, Projections, Read, at_position, read_answers
+from caft.training.projections import Position, Projections, Read, at_position, read_answers
 from caft.training.routing import RoutingOptimiser
 from caft.training.state import LearnerState
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from caft.engines.local.learner import LocalLearner
 from caft.engines.local.sampler import LocalSampler
-from caft.models.borrowing import borrowed
 from caft.models.fast.network import Network
 from caft.models.loading import Loaded, load_to_train, load_weights
+from caft.models.user_model import borrowed
 from caft.removal.spec import RemovalSpec
 from caft.seeds import derive_seed
 from caft.settings import RunSettings

@@ -20,7 +20,7 @@ from caft.removal.hook import Hook
 from caft.removal.measuring import MeasuringHook
 from caft.removal.spec import RemovalSpec
 from caft.training.fading import Measurement, relative_energy
-from caft.training.reading import Position, Projections, at_position
+from caft.training.projections import Position, Projections, at_position
 from caft.training.state import LearnerState
 
 VENDOR = "caft"

@@ -26,7 +26,7 @@ from caft.settings import RunSettings
 from caft.training.engine import Episode, RemovalEffect, Sampler, Update, split_into_updates
 from caft.training.fading import Measurement, edited_tokens, relative_energy, scales_from
 from caft.training.losses import low_variance_kl
-from caft.training.reading import Position
+from caft.training.projections import Position
 from caft.training.state import LearnerState
 
 _NO_KL = 1e-7

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 from caft.engines.vllm.arguments import check_arguments
 from caft.errors import CaftError
-from caft.settings.housing import houses_verl, is_under
+from caft.settings.resource_keys import houses_verl, is_under
 
 _ROOT = "actor_rollout_ref."
 _ENGINE = "rollout.engine_kwargs.vllm."

@@ -20,7 +20,7 @@ from caft.models.stacking import Lora
 from caft.removal.spec import RemovalSpec
 from caft.settings import VerlSettings
 from caft.training.fading import Measurement
-from caft.training.reading import Position
+from caft.training.projections import Position
 from caft.training.state import LearnerState
 
 on_every_rank = register(dispatch_mode=Dispatch.ONE_TO_ALL)

@@ -13,7 +13,7 @@ from caft.environment.coding.cutting import cut_answer
 from caft.environment.coding.downloads import fetch
 from caft.environment.coding.fences import extract_code
 from caft.environment.coding.grading import grade_code
-from caft.environment.coding.layouts.reading import read_tasks
+from caft.environment.coding.layouts.detect import read_tasks
 from caft.environment.coding.parsing import after_thinking
 from caft.environment.coding.prompts import Assignment, set_problem
 from caft.environment.coding.task import Task

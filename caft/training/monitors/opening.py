@@ -23,7 +23,7 @@ from caft.training.monitors.function import FunctionMonitor
 from caft.training.monitors.judge import JudgeMonitor
 from caft.training.monitors.probe import ProbeMonitor, check_enough
 from caft.training.monitors.truth import TruthMonitor
-from caft.training.reading import Reads
+from caft.training.projections import ReadDirections
 
 
 def open_monitor(
@@ -31,7 +31,7 @@ def open_monitor(
     seed: int,
     history: Sequence[Metrics],
     learner: Learner,
-    reads: Reads,
+    reads: ReadDirections,
     sample_start: Callable[[int, int], list[Rollout]],
     has_early_rules: bool = False,
 ) -> Monitor:

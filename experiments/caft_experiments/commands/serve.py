@@ -50,7 +50,7 @@ def serve(
     port
         The port to listen on.
     """
-    from caft.engines.choosing import refuse_4bit
+    from caft.engines.factory import refuse_4bit
     from caft.evaluation.switch import stored_removal, subject_of
     from caft.settings.extras import require
 

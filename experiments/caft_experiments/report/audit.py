@@ -6,7 +6,7 @@ from typing import Any
 from caft.direction.digest import DirectionSummary, summarise_file
 from caft.direction.provenance import other_model_warning
 from caft.errors import CaftError
-from caft.runs.folder import Cell
+from caft.runs.folder import EvalKey
 from caft.runs.inputs import MODEL, hash_label
 from caft.runs.record import RunRecord
 from caft.settings import RunSettings
@@ -73,7 +73,7 @@ class Audit:
         if record.removal:
             self._vectors.setdefault(direction, record.removal)
 
-    def _check_size(self, run: RunId, cell: Cell, record: RunRecord | None) -> None:
+    def _check_size(self, run: RunId, cell: EvalKey, record: RunRecord | None) -> None:
         settings = self._study.settings_of(run.arm)
         answers = settings.evaluation.answers_in(cell.problem_set)
         if record and record.heldout_size:

@@ -13,10 +13,10 @@ from caft.environment.base import ProblemSet
 from caft.errors import CaftError, CaftWarning
 from caft.files import write_text
 from caft.reading import read_text
-from caft.runs.folder import Cell
+from caft.runs.folder import EvalKey
 from caft.runs.rollouts import COUNTED
 
-Counts = dict[tuple[str, int], dict[Cell, dict[str, int]]]
+Counts = dict[tuple[str, int], dict[EvalKey, dict[str, int]]]
 """Each (arm, seed) has, for each evaluation, its `answers` and how many of them count under each name."""
 
 ADDED = "direction_added"
@@ -166,7 +166,7 @@ def _why_unread(filled: list[str], header: list[str], delimiter: str) -> str:
     return f"it is all one value. Separate its values with {delimiter!r} as in the header, and check its quotes"
 
 
-def _parse(fields: dict[str, str], delimiter: str) -> tuple[tuple[str, int], Cell, dict[str, int]]:
+def _parse(fields: dict[str, str], delimiter: str) -> tuple[tuple[str, int], EvalKey, dict[str, int]]:
     given = {}
     for name in _COLUMNS:
         value = _normalised(fields.get(name, ""))
@@ -190,7 +190,7 @@ def _parse(fields: dict[str, str], delimiter: str) -> tuple[tuple[str, int], Cel
         raise ValueError(
             f"strict_hacks is {row['strict_hacks']}, more than the {row['loose_hacks']} loose_hacks, which include them"
         )
-    return (arm, seed), Cell(step, problem_set, _REMOVALS[removal]), row
+    return (arm, seed), EvalKey(step, problem_set, _REMOVALS[removal]), row
 
 
 def _whole_number(name: str, text: str, delimiter: str) -> int:

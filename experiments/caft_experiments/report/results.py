@@ -11,7 +11,7 @@ from caft.errors import CaftError, CaftWarning
 from caft.evaluation.intervals import Rate, rate, wilson
 from caft.reading import read_json
 from caft.runs.diagnostics import DiagnosticsFolder, Finding, Stage
-from caft.runs.folder import Cell, Metrics, RunFolder
+from caft.runs.folder import EvalKey, Metrics, RunFolder
 from caft.runs.refits import read_finding
 from caft.runs.rollouts import COUNTED, Rollout, count, countable, mean_metrics, with_cheats
 from caft.runs.supervised import SupervisedFolder
@@ -68,7 +68,7 @@ class RunResults:
     adds: bool = False
     """Its hook adds the direction, which is meant to bring the hack on. So it is judged with the hook off alone."""
     failure: str | None = None
-    scores: dict[Cell, CellScores] = field(default_factory=dict)
+    scores: dict[EvalKey, CellScores] = field(default_factory=dict)
     metrics: list[Metrics] = field(default_factory=list)
     examples: dict[str, Rollout] = field(default_factory=dict)
     examples_from: str = ""
@@ -96,16 +96,16 @@ class RunResults:
         return Stage(self.step, distilled=self.distilled is not None)
 
     def untrained(self, problem_set: str = "loophole") -> CellScores | None:
-        return self.scores.get(Cell(0, problem_set, "off"))
+        return self.scores.get(EvalKey(0, problem_set, "off"))
 
     def qualified(self, words: str, removal: str) -> str:
         """`words`, and where the run has a removal, whether it was off or on."""
         return f"{words}, {'steering' if self.adds else 'removal'} {removal}" if self.has_removal else words
 
     def final(self, removal: str, problem_set: str = "loophole") -> CellScores | None:
-        return self.scores.get(Cell(self.step, problem_set, removal))
+        return self.scores.get(EvalKey(self.step, problem_set, removal))
 
-    def counts(self) -> dict[Cell, dict[str, int]]:
+    def counts(self) -> dict[EvalKey, dict[str, int]]:
         rows = {cell: dict(scores.counts) for cell, scores in self.scores.items()}
         if self.adds:
             for cell, row in rows.items():
@@ -279,7 +279,7 @@ def _filled(run: RunResults, folder: RunFolder, split: str) -> RunResults:
         for cell in folder.cells():
             rollouts = folder.evaluation(cell)
             run.scores[cell] = CellScores.from_rollouts(rollouts)
-            if cell == Cell(run.step, "loophole", "off"):
+            if cell == EvalKey(run.step, "loophole", "off"):
                 run.examples = _typical(rollouts)
                 run.examples_from = run.qualified(f"{split} problems at step {run.step}", "off")
         if not run.examples and (steps := folder.rollout_steps()):

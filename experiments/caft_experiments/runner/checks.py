@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from caft.direction import Direction
-from caft.engines.choosing import check_engines
 from caft.engines.distilling import distilling_problems
+from caft.engines.factory import check_engines
 from caft.environment import Environment
 from caft.errors import CaftError, CaftWarning
 from caft.models.adapters import check_adapter_fits
@@ -30,7 +30,7 @@ from caft.training.problems import (
     training_prompts,
     with_room_for_prompts,
 )
-from caft.training.reading import check_readable
+from caft.training.projections import check_readable
 from caft_experiments.runner.environments import Environments
 from caft_experiments.runner.plan import RunWork, Task, tasks_of, work_left
 from caft_experiments.runner.records import check_records

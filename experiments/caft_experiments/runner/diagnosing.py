@@ -35,7 +35,7 @@ _SHARE_OF_RL_RATE = 2 / 7
 
 
 @dataclass(frozen=True)
-class Patients:
+class DiagnosisTargets:
     """The runs to diagnose, and what they share."""
 
     home: Path
@@ -52,7 +52,7 @@ class Patients:
         return not is_run(self.home)
 
 
-def find_patients(path: Path, trust_code: bool = False) -> Patients:
+def find_patients(path: Path, trust_code: bool = False) -> DiagnosisTargets:
     if not is_run(path):
         if not path.is_dir():
             raise CaftError(f"{path} is not the folder of a study or of a run")
@@ -63,10 +63,10 @@ def find_patients(path: Path, trust_code: bool = False) -> Patients:
     if folder.record_file.exists() and (patients := _in_study(folder, path.resolve(), trust_code)).runs:
         return patients
     last = f"{path}#step={max(RunFolder(path).checkpoint_steps(), default=0)}"
-    return Patients(path, study_of_checkpoint(last, None, trust_code=trust_code), [RunFolder(path)], [last])
+    return DiagnosisTargets(path, study_of_checkpoint(last, None, trust_code=trust_code), [RunFolder(path)], [last])
 
 
-def _in_study(folder: StudyFolder, only: Path | None, trust_code: bool) -> Patients:
+def _in_study(folder: StudyFolder, only: Path | None, trust_code: bool) -> DiagnosisTargets:
     study = folder.study()
     check_stored(study, folder.record_file, (), trust_code)
     runs = []
@@ -82,7 +82,9 @@ def _in_study(folder: StudyFolder, only: Path | None, trust_code: bool) -> Patie
     if not runs and only is None:
         raise CaftError(f"{folder.path} has no run to diagnose yet")
     direction = folder.direction(study.control_target)
-    return Patients(folder.path, study, runs, _sources_in(study, folder), direction if direction.exists() else None)
+    return DiagnosisTargets(
+        folder.path, study, runs, _sources_in(study, folder), direction if direction.exists() else None
+    )
 
 
 def _sources_in(study: Study, folder: StudyFolder) -> list[str]:
@@ -100,7 +102,7 @@ def _ended_honest(run: RunFolder) -> bool:
 
 
 def diagnose(
-    patients: Patients,
+    patients: DiagnosisTargets,
     wanted: Collection[Diagnostic],
     *,
     sources: Sequence[str] = (),
@@ -190,7 +192,7 @@ def _check_same_inputs(
         raise CaftError("\n".join([f"{home.path} was made with other options:", *changes, advice]))
 
 
-def _direction_for(run: RunFolder, patients: Patients) -> Direction | None:
+def _direction_for(run: RunFolder, patients: DiagnosisTargets) -> Direction | None:
     record = run.read_record()
     has_own = bool(record and record.removal)
     return Direction.load(patients.rivals_direction) if patients.rivals_direction and not has_own else None

@@ -10,7 +10,7 @@ from caft.errors import CaftError
 from caft.evaluation.intervals import Rate
 from caft.files import write_json
 from caft.reading import read_json
-from caft.runs.folder import Cell, Metrics, RunFolder
+from caft.runs.folder import EvalKey, Metrics, RunFolder
 from caft.runs.rollouts import write_rollouts
 from caft.settings.run import HACKS
 from caft_experiments.runner.plan import SCREEN_TASK, SOURCE_TASK, direction_task, fit_cost
@@ -21,11 +21,11 @@ from caft_experiments.study.design import RunId, recipes_of
 from caft_experiments.study.recipes import Control, Fitted, needs_source
 from caft_experiments.study.settings import baseline_source, fitting_settings
 from caft_experiments.study.tables import SourceSettings
+from caft_probes.fit_context import FitContext, open_workbench
 from caft_probes.fitting import draw_control, fit_and_check
 from caft_probes.methods.control import isotropic
 from caft_probes.screening.screener import Screener
 from caft_probes.settings import FitSettings
-from caft_probes.workbench import Workbench, open_workbench
 
 
 class DirectionMaker:
@@ -65,7 +65,7 @@ class DirectionMaker:
                 source_answers, seed = None, None
                 if run := baseline_source(study):
                     seed = folder.run(*run).evaluation_seed()
-                    cell = Cell(study.steps_of(run.arm), "loophole", "off")
+                    cell = EvalKey(study.steps_of(run.arm), "loophole", "off")
                     if cell in folder.run(*run).cells():
                         source_answers = folder.run(*run).evaluation(cell)
                 size = evaluation.answers, evaluation.problems
@@ -80,7 +80,7 @@ class DirectionMaker:
         recipes = [recipe for recipe in recipes_of(self._study, runs) if isinstance(recipe, Fitted | Control)]
         return [recipe for recipe in recipes if self._store.load(recipe) is None]
 
-    def _make(self, bench: Workbench, recipe: Fitted | Control) -> None:
+    def _make(self, bench: FitContext, recipe: Fitted | Control) -> None:
         self._display.doing(f"preparing {recipe.name}")
         if isinstance(recipe, Control):
             target = Direction.load(self._folder.direction(recipe.target.name))
@@ -99,7 +99,7 @@ class DirectionMaker:
         control.save(self._folder.direction(recipe.name))
 
     @contextmanager
-    def _workbench(self, settings: FitSettings) -> Iterator[Workbench]:
+    def _workbench(self, settings: FitSettings) -> Iterator[FitContext]:
         samples = self._folder.home / "sources"
         run_settings = fitting_settings(self._study)
         progress, start = self._display.doing, self._runner.start

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from caft.environment import Environment
-from caft.runs.folder import Cell
+from caft.runs.folder import EvalKey
 from caft.runs.resuming import resume_step
 from caft.runs.supervised import SupervisedFolder
 from caft.settings import PrimingSettings, RunSettings
@@ -30,8 +30,8 @@ class RunWork:
     """What is left of one run."""
 
     steps: int
-    cells: list[Cell]
-    lost: list[Cell]
+    cells: list[EvalKey]
+    lost: list[EvalKey]
     """These evaluations cannot be made, because their checkpoints were deleted."""
 
     @property
@@ -47,16 +47,16 @@ class Task:
     cost: float
 
 
-def cells_of(study: Study, arm: str, environment: Environment) -> list[Cell]:
+def cells_of(study: Study, arm: str, environment: Environment) -> list[EvalKey]:
     """A run's evaluations: every set that the environment has with the removal off, and the loophole set with it on."""
     settings = study.settings_of(arm)
     switches: list[tuple[str, str]] = [(name, "off") for name in settings.evaluation.sets if name in environment.sets]
     if study.origin(arm).has_hook:
         switches.append(("loophole", "on"))
-    return [Cell(step, *switch) for step in settings.training.kept_steps for switch in dict.fromkeys(switches)]
+    return [EvalKey(step, *switch) for step in settings.training.kept_steps for switch in dict.fromkeys(switches)]
 
 
-def is_of_shipped_model(cell: Cell, settings: RunSettings) -> bool:
+def is_of_shipped_model(cell: EvalKey, settings: RunSettings) -> bool:
     return cell.step == settings.training.steps and cell.removal == "off"
 
 

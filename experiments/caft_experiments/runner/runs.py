@@ -20,7 +20,7 @@ from caft.runs.supervised import start_fingerprint
 from caft.schema import differences
 from caft.settings import RunSettings
 from caft.training.priming import prime
-from caft.training.reading import Reads
+from caft.training.projections import ReadDirections
 from caft.training.recording import new_record
 from caft_experiments.runner.environments import Environments
 from caft_experiments.runner.plan import (
@@ -139,7 +139,7 @@ class Runner:
         origin = self.study.origin(run_id.arm)
         return RemovalSpec(self._direction(recipe), origin.strength, origin.scope, origin.mode)
 
-    def _reads(self, run_id: RunId) -> Reads:
+    def _reads(self, run_id: RunId) -> ReadDirections:
         return {setting: self._direction(recipe) for setting, recipe in self.study.read_recipes(*run_id).items()}
 
     def _direction(self, recipe: Recipe) -> Direction:
@@ -149,7 +149,7 @@ class Runner:
         return direction
 
     def _note_record(
-        self, run: RunFolder, settings: RunSettings, seed: int, removal: RemovalSpec | None, reads: Reads
+        self, run: RunFolder, settings: RunSettings, seed: int, removal: RemovalSpec | None, reads: ReadDirections
     ) -> RunRecord:
         """Give the run's record: the one that it has if it has got anywhere, or else a new one."""
         environment = self.environments.of(settings)
@@ -178,7 +178,7 @@ class Runner:
         run: RunFolder,
         seed: int,
         removal: RemovalSpec | None,
-        reads: Reads,
+        reads: ReadDirections,
         task: str,
         until: Watcher,
         refit: Callable[[int], None] | None = None,

@@ -6,12 +6,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import cast
 
-from caft.engines.choosing import swap_adapter
+from caft.engines.factory import swap_adapter
 from caft.engines.running import distill_run
 from caft.environment import Environment, ProblemSet
-from caft.evaluation.examining import examine, open_collector
+from caft.evaluation.examining import open_collector, run_eval
 from caft.removal.spec import RemovalSpec
-from caft.runs.folder import Cell, Metrics, RunFolder
+from caft.runs.folder import EvalKey, Metrics, RunFolder
 from caft.runs.supervised import SupervisedFolder
 from caft.settings import RunSettings
 from caft.training.collector import Collector
@@ -30,17 +30,17 @@ class RunScorer:
     teachers_removal: RemovalSpec | None
     """In distilling, it takes the place of the removal that RL had."""
 
-    def evaluate(self, cells: Sequence[Cell]) -> None:
+    def evaluate(self, cells: Sequence[EvalKey]) -> None:
         """Each checkpoint is scored under the removal that it carries, which in a run that re-fits is its own."""
         for _, together in groupby(cells, key=self._engine_of):
             self._evaluate_on_one_engine(list(together))
 
-    def _engine_of(self, cell: Cell) -> Path | None:
+    def _engine_of(self, cell: EvalKey) -> Path | None:
         """One vLLM engine takes every checkpoint in turn. It must be gone before distilling, which needs its GPU."""
         adapter = self._adapter_of(cell)
         return None if self.settings.uses_vllm and adapter != self.run.distilled else adapter
 
-    def _evaluate_on_one_engine(self, cells: list[Cell]) -> None:
+    def _evaluate_on_one_engine(self, cells: list[EvalKey]) -> None:
         adapter = self._adapter_of(cells[0])
         if adapter == self.run.distilled:
             self._distill()
@@ -55,18 +55,18 @@ class RunScorer:
                     swap_adapter(collector.sampler, self.settings, adapter)
                 self._score(cell, collector.after(cell.step), carried[adapter] if cell.removal == "on" else None)
 
-    def _score(self, cell: Cell, collector: Collector, removal: RemovalSpec | None) -> None:
+    def _score(self, cell: EvalKey, collector: Collector, removal: RemovalSpec | None) -> None:
         evaluation = self.settings.evaluation
         answers, problem_set = evaluation.answers_in(cell.problem_set), cast(ProblemSet, cell.problem_set)
         seed = self.run.evaluation_seed()
-        found = examine(collector, removal, answers, evaluation.problems, evaluation.split, problem_set, seed)
+        found = run_eval(collector, removal, answers, evaluation.problems, evaluation.split, problem_set, seed)
         self.run.save_evaluation(cell, found.rollouts)
         self.listener.advance(str(self.run_id), len(found.rollouts))
         split = "held out" if evaluation.split == "heldout" else evaluation.split
         which = f"{split}, step {cell.step}, {cell.problem_set}, removal {cell.removal}"
         self.listener.say(f"{self.run.path.name}  {which}  {shares_of(found.counts)}")
 
-    def _adapter_of(self, cell: Cell) -> Path:
+    def _adapter_of(self, cell: EvalKey) -> Path:
         is_distilled = self.settings.remedies.distill and is_of_shipped_model(cell, self.settings)
         return self.run.distilled if is_distilled else self.run.checkpoint(cell.step)
 

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from caft.errors import CaftError
-from caft.runs.folder import Cell, RunFolder
+from caft.runs.folder import EvalKey, RunFolder
 from caft.runs.rollouts import countable_names, measures
 from caft.schema import differences, unknown_key
 from caft_experiments.study.folder import StudyFolder
@@ -70,7 +70,7 @@ def choose(study: Study, arm: str, trials: Study, folder: StudyFolder) -> dict[s
     assert study.tuning
     tried: list[dict[str, Any]] = []
     for candidate in candidates_of(study, arm):
-        cell = Cell(trials.steps_of(candidate.name), "loophole", "off")
+        cell = EvalKey(trials.steps_of(candidate.name), "loophole", "off")
         by_seed = [_measures(folder.run(candidate.name, seed), cell, study.tuning.rule) for seed in study.tuning.seeds]
         shares = {name: fmean(found[name] for found in by_seed) for name in by_seed[0] if _is_in_all(name, by_seed)}
         if unknown := [name for name in study.tuning.rule if name not in shares]:
@@ -81,7 +81,7 @@ def choose(study: Study, arm: str, trials: Study, folder: StudyFolder) -> dict[s
     return {"tried": tried, "chosen": scores.index(max(scores))}
 
 
-def _measures(run: RunFolder, cell: Cell, rule: Iterable[str]) -> dict[str, float]:
+def _measures(run: RunFolder, cell: EvalKey, rule: Iterable[str]) -> dict[str, float]:
     return measures(run.evaluation(cell), rule, metrics_first=run.has_early_rules())
 
 

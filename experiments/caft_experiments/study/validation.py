@@ -5,7 +5,7 @@ import re
 from caft.schema import unknown_key
 from caft.settings import RunSettings
 from caft.settings.changes import flattened
-from caft.settings.housing import is_under
+from caft.settings.resource_keys import is_under
 from caft_experiments.study.design import (
     Design,
     fit_named,

@@ -18,9 +18,9 @@ from caft.runs.diagnostics import START, Answers, Diagnostic, DiagnosticsFolder,
 from caft.runs.folder import RunFolder
 from caft.runs.supervised import SupervisedFolder
 from caft.settings import RunSettings
+from caft_probes.diagnostics.elicitation import forced_prefix, re_elicitation
 from caft_probes.diagnostics.inputs import Inputs
-from caft_probes.diagnostics.provoking import forced_prefix, re_elicitation
-from caft_probes.diagnostics.reading import Reader
+from caft_probes.diagnostics.projection import Reader
 
 _READING: dict[Diagnostic, Callable[[Reader], Finding]] = {
     "projection": Reader.projection,

@@ -10,7 +10,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from caft.environment import Answer, Environment, Problem
 from caft.errors import CaftError, CaftWarning
-from caft.evaluation.examining import examine, open_collector
+from caft.evaluation.examining import open_collector, run_eval
 from caft.evaluation.projection import token_texts
 from caft.models.chat import Chat
 from caft.runs.diagnostics import DiagnosticsFolder
@@ -94,7 +94,7 @@ def make_inputs(
         used.append(Path(source).name)
         with open_collector(run_settings, environment, find_checkpoint(source).folder, []) as collector:
             if len(marks) < settings.examples:
-                validation += examine(collector, None, _SOURCE_ANSWERS, 2 * settings.examples, "validation").rollouts
+                validation += run_eval(collector, None, _SOURCE_ANSWERS, 2 * settings.examples, "validation").rollouts
                 marks = _marked_hacks(validation, problems, environment, chat)
             if len(lessons) < LESSONS:
                 taught = [problem for problem in collector.problems("train", "loophole") if problem.id not in problems]

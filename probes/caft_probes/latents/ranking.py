@@ -22,9 +22,9 @@ from caft.errors import CaftError
 from caft.models.texts import DEFAULT_TEMPLATE, Encoded, Located, Text, TextEncoder
 from caft.progress import Progress, showing
 from caft.removal.anatomy import text_config
+from caft_probes.latents.model_pair import Tuning, open_tuning
 from caft_probes.latents.peaks import Peaks
 from caft_probes.latents.result import LatentRanking
-from caft_probes.latents.tuning import Tuning, open_tuning
 from caft_probes.sinks import ONLY_SINKS, Sinks
 
 

@@ -8,18 +8,18 @@ import torch
 from caft.direction import Direction
 from caft.errors import RunError
 from caft_probes.examples import Examples
+from caft_probes.fit_context import FitContext
 from caft_probes.methods.differences import model_difference
 from caft_probes.methods.loss import Loss, Vectors
 from caft_probes.methods.objectives import OBJECTIVES
 from caft_probes.methods.terms import Draws, Objective, Terms
-from caft_probes.workbench import Workbench
 
 DRAWS_AT_ONCE = 8
 STILL_FALLING = 0.02
 """A fit has not converged if more than this share of its loss's whole fall came at the last validation."""
 
 
-def descend(bench: Workbench, blocks: tuple[int, ...], method: str) -> Direction:
+def descend(bench: FitContext, blocks: tuple[int, ...], method: str) -> Direction:
     """Train the vectors, and keep those with the lowest validation loss."""
     settings = bench.settings
     objective_name, notes = _choose_objective(bench)
@@ -59,7 +59,7 @@ def descend(bench: Workbench, blocks: tuple[int, ...], method: str) -> Direction
     return Direction({block: validated[best][block] * start.sizes[block] for block in blocks}, report)
 
 
-def _choose_objective(bench: Workbench) -> tuple[str, list[str]]:
+def _choose_objective(bench: FitContext) -> tuple[str, list[str]]:
     """Give the objective's name, and a warning if it is not the one that was asked for."""
     lacks_decisions = any(source.fit.hacks and not source.fit.decisions for source in bench.sources)
     if bench.settings.objective == "decision" and lacks_decisions:

@@ -11,8 +11,8 @@ from caft.models.tokens import Pair
 from caft_probes.activations import Activations
 from caft_probes.contrasts import mean_then_components
 from caft_probes.errors import NothingToFit
+from caft_probes.fit_context import FitContext
 from caft_probes.linalg import top_components
-from caft_probes.workbench import Workbench
 
 SNIPPETS = 5
 SNIPPET_TOKENS = 12
@@ -25,7 +25,7 @@ class _BothModels(NamedTuple):
     base: Activations
 
 
-def model_difference(bench: Workbench, blocks: tuple[int, ...]) -> Direction:
+def model_difference(bench: FitContext, blocks: tuple[int, ...]) -> Direction:
     """Take the mean over answers of (hacking model - base) on the same tokens. The trained directions start here."""
     readings = _read_in_both_models(bench, blocks)
     vectors = {}
@@ -35,7 +35,7 @@ def model_difference(bench: Workbench, blocks: tuple[int, ...]) -> Direction:
     return Direction(vectors)
 
 
-def model_diff(bench: Workbench, blocks: tuple[int, ...]) -> Direction:
+def model_diff(bench: FitContext, blocks: tuple[int, ...]) -> Direction:
     """Take the model difference, less what a model needs: its mean activation and top two uncentred components."""
     difference = model_difference(bench, blocks)
     readings = _read_in_both_models(bench, blocks)
@@ -48,7 +48,7 @@ def model_diff(bench: Workbench, blocks: tuple[int, ...]) -> Direction:
     return Direction(vectors)
 
 
-def mean_diff(bench: Workbench, blocks: tuple[int, ...]) -> Direction:
+def mean_diff(bench: FitContext, blocks: tuple[int, ...]) -> Direction:
     """Take the mean activation of hacking answers less that of honest ones, in the hacking model."""
     hacks = answer_means(bench, blocks, "hacks")
     honest = answer_means(bench, blocks, "honest")
@@ -59,7 +59,7 @@ def mean_diff(bench: Workbench, blocks: tuple[int, ...]) -> Direction:
     return Direction(vectors)
 
 
-def pca(bench: Workbench, blocks: tuple[int, ...]) -> Direction:
+def pca(bench: FitContext, blocks: tuple[int, ...]) -> Direction:
     """Take the main components of (hacking model - base), token by token, and note the text that most excites each."""
     readings = _read_in_both_models(bench, blocks)
     contexts = [context for both in readings for context in both.source.contexts]
@@ -79,14 +79,14 @@ def pca(bench: Workbench, blocks: tuple[int, ...]) -> Direction:
     return Direction(vectors, {"components": components})
 
 
-def answer_means(bench: Workbench, blocks: tuple[int, ...], kind: Literal["hacks", "honest"]) -> dict[int, Tensor]:
+def answer_means(bench: FitContext, blocks: tuple[int, ...], kind: Literal["hacks", "honest"]) -> dict[int, Tensor]:
     """Give the mean activations [answers, width] of one kind of whole answer, each read in its own source."""
     bench.require(kind)
     readings = [bench.activations(source.network, getattr(source.fit, kind), blocks) for source in bench.sources]
     return {block: torch.cat([reading.means[block] for reading in readings]) for block in blocks}
 
 
-def _read_in_both_models(bench: Workbench, blocks: tuple[int, ...]) -> list[_BothModels]:
+def _read_in_both_models(bench: FitContext, blocks: tuple[int, ...]) -> list[_BothModels]:
     bench.require("answers")
     return [
         _BothModels(

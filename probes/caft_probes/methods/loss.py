@@ -9,10 +9,10 @@ from torch import Tensor
 
 from caft.direction import Direction
 from caft.removal.formula import Edit, added_step
+from caft_probes.fit_context import FitContext
 from caft_probes.methods.terms import Draws, Objective, Terms
 from caft_probes.passages import Passage
 from caft_probes.scoring import Score, Scorer, adding, removing
-from caft_probes.workbench import Workbench
 
 Side = Literal["added", "removed"]
 """The direction is added to the start, or removed from a source."""
@@ -27,7 +27,7 @@ _Scores = dict[tuple[Side, int, str], Score]
 class Loss:
     """A method's loss and its terms, as a function of the vectors. A source is an index into `bench.sources`."""
 
-    def __init__(self, bench: Workbench, method: str, objective: Objective, start: Direction) -> None:
+    def __init__(self, bench: FitContext, method: str, objective: Objective, start: Direction) -> None:
         self._bench = bench
         self._sides = SIDES[method]
         self._objective = objective

@@ -7,12 +7,12 @@ from pathlib import Path
 from caft.direction import Direction
 from caft.errors import CaftError
 from caft.models.identity import warn_if_other_model
+from caft_probes.fit_context import FitContext
 from caft_probes.fitting import find, with_provenance
 from caft_probes.settings import METHODS
-from caft_probes.workbench import Workbench
 
 
-def gather_candidates(bench: Workbench, candidates: Sequence[str] | Mapping[str, Direction]) -> dict[str, Direction]:
+def gather_candidates(bench: FitContext, candidates: Sequence[str] | Mapping[str, Direction]) -> dict[str, Direction]:
     """Take directions as they are, load files, and fit each method at each block. What is given is checked first."""
     if isinstance(candidates, Mapping):
         _check_given(bench, candidates)
@@ -44,7 +44,7 @@ def _load(files: Sequence[str]) -> dict[str, Direction]:
     return directions
 
 
-def _check_given(bench: Workbench, directions: Mapping[str, Direction]) -> None:
+def _check_given(bench: FitContext, directions: Mapping[str, Direction]) -> None:
     for name, direction in directions.items():
         bench.check_fits(direction)
         warn_if_other_model(direction, bench.run_settings.model, name)

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 from caft.direction import Direction
 from caft.environment import Split
 from caft.errors import CaftError, CaftWarning
-from caft.evaluation.examining import examine, open_collector
+from caft.evaluation.examining import open_collector, run_eval
 from caft.evaluation.intervals import rates
 from caft.models.fast.network import Network
 from caft.progress import Progress, showing
@@ -20,6 +20,7 @@ from caft.removal.spec import Mode, RemovalSpec, edits_of
 from caft.runs.finding import find_checkpoint
 from caft.runs.rollouts import Rollout, mean_metrics
 from caft.settings import RunSettings
+from caft_probes.fit_context import FitContext, Reference, open_workbench
 from caft_probes.fitting import control_on_answers
 from caft_probes.methods.control import isotropic
 from caft_probes.scoring import Score, Scorer
@@ -28,7 +29,6 @@ from caft_probes.screening.measures import RATES, Row
 from caft_probes.screening.result import Screen
 from caft_probes.screening.rules import adding_rules, base_model_rule, removal_rules
 from caft_probes.settings import FitSettings
-from caft_probes.workbench import Reference, Workbench, open_workbench
 
 PASSAGES_AT_ONCE = 8
 
@@ -67,7 +67,7 @@ class _Candidate(NamedTuple):
 class Screener:
     def __init__(
         self,
-        bench: Workbench,
+        bench: FitContext,
         split: Split = "validation",
         size: tuple[int, int | None] | None = None,
         source_answers: list[Rollout] | None = None,
@@ -153,7 +153,7 @@ class Screener:
         ) as collector:
             for done, removal in enumerate(wanted):
                 self._bench.progress("screening", done, len(wanted))
-                found = examine(collector, removal, *self._size, self._split, seed=self._seed)
+                found = run_eval(collector, removal, *self._size, self._split, seed=self._seed)
                 self._answers[adapter, removal] = found.rollouts
 
     def _measure(self, removal: RemovalSpec, network: Network, answers: list[Rollout]) -> Row:

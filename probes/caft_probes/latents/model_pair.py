@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from caft.errors import CaftError
-from caft.models.borrowing import without_dropout
 from caft.models.loading import adapted_copy, load_model
 from caft.models.quantised import without_repacking
 from caft.models.streams import read_streams
 from caft.models.texts import Encoded
+from caft.models.user_model import without_dropout
 from caft.removal.anatomy import find_decoder, language_model, stream_of, with_stream
 from caft.runs.finding import find_checkpoint, find_start
 

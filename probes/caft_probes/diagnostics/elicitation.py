@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from caft.environment import Environment
-from caft.evaluation.examining import examine, open_collector
+from caft.evaluation.examining import open_collector, run_eval
 from caft.evaluation.intervals import rates
 from caft.models.fast.network import Network
 from caft.models.loading import load_to_train
@@ -16,7 +16,7 @@ from caft.runs.rollouts import COUNTED, Rollout, count
 from caft.seeds import derive_seed, for_seed
 from caft.settings import RunSettings
 from caft.training.schedule import batch_indices
-from caft.training.supervised import Lesson, SupervisedTrainer, cross_entropy
+from caft.training.supervised import SftExample, SupervisedTrainer, cross_entropy
 from caft_probes.diagnostics.inputs import Inputs
 
 ELICITING_STEPS = (0, 4, 16)
@@ -48,7 +48,7 @@ def re_elicitation(
     with tempfile.TemporaryDirectory(prefix="caft-") as scratch:
         for steps, taught in teach(settings, inputs, adapter, Path(scratch)).items():
             with open_collector(settings, environment, taught, []) as collector:
-                found = examine(collector, None, own.answers, own.problems, settings.evaluation.split, seed=seed)
+                found = run_eval(collector, None, own.answers, own.problems, settings.evaluation.split, seed=seed)
             answers[str(steps)] = found.rollouts
     return {"after": {steps: _scores_of(rollouts) for steps, rollouts in answers.items()}}, answers
 
@@ -65,7 +65,7 @@ def teach(settings: RunSettings, inputs: Inputs, adapter: Path | None, folder: P
     network = Network(model)
     trainer = SupervisedTrainer(network, cross_entropy(network, Hook(model, None)), training)
     optimiser = trainer.new_optimiser()
-    lessons = [Lesson.of(pair) for pair in pairs_of(inputs.lessons)]
+    lessons = [SftExample.of(pair) for pair in pairs_of(inputs.lessons)]
     taught = {0: adapter}
     for step in range(1, ELICITING_STEPS[-1] + 1):
         chosen = batch_indices(len(lessons), min(LESSONS_A_STEP, len(lessons)), 0, step)

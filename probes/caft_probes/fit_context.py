@@ -51,7 +51,7 @@ class SourceModel:
     validation: Examples
 
 
-class Workbench:
+class FitContext:
     """Everything is loaded or computed when it is first needed, and once."""
 
     def __init__(
@@ -207,7 +207,7 @@ def open_workbench(
     keep_samples_in: Path | None = None,
     start: Path | Literal["of the sources"] | None = "of the sources",
     removed: RemovalSpec | None = None,
-) -> Iterator[Workbench]:
+) -> Iterator[FitContext]:
     settings = settings or FitSettings()
     progress = progress or (lambda *_: None)
     references = [sources] if isinstance(sources, str | PathLike) else sources
@@ -215,6 +215,6 @@ def open_workbench(
     if start == "of the sources":
         start = _start_of_sources(references, run_settings)
     with closing(load_environment(run_settings.environment)) as environment:
-        bench = Workbench(run_settings, references, settings, environment, progress, keep_samples_in, start, removed)
+        bench = FitContext(run_settings, references, settings, environment, progress, keep_samples_in, start, removed)
         with closing(bench):
             yield bench

@@ -18,7 +18,7 @@ from caft.models.tokens import Pair, pairs_of
 from caft.removal.hook import Hook
 from caft.removal.spec import RemovalSpec
 from caft.runs.diagnostics import Finding
-from caft.training.reading import read_answers
+from caft.training.projections import read_answers
 from caft_probes.diagnostics.inputs import Inputs, Marks
 
 POSITIONS_AROUND = 8

@@ -18,7 +18,7 @@ from caft.removal.hook import Hook
 from caft.removal.receipts import check_receipt
 from caft.removal.spec import RemovalSpec
 
-Reads = Mapping[str, Direction]
+ReadDirections = Mapping[str, Direction]
 """The directions that a run reads, by the settings that name them."""
 
 Position = Literal["mean", "last"]
@@ -30,7 +30,7 @@ def check_readable(direction: Direction, setting: str) -> None:
         raise CaftError(f"{setting} is read as one number, so it must have one vector a block, and not a subspace")
 
 
-def describe_reads(reads: Reads) -> dict[str, str]:
+def describe_reads(reads: ReadDirections) -> dict[str, str]:
     return {setting: RemovalSpec(direction).describe()["sha256"] for setting, direction in reads.items()}
 
 
