@@ -1,25 +1,65 @@
-"""Arrays that do not name their blocks. The user says how they are numbered, or else a known layout is assumed."""
+"""Reading tensors from other tools' files, and giving blocks to arrays that do not name them.
 
+Nothing is unpickled beyond plain tensors. The user says how an array is numbered, or else a known layout is assumed.
+"""
+
+import json
+import math
 import pickle
 import re
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import safetensors
 import torch
 from torch import Tensor
 
-from caft.direction.faults import numpy_faults
-from caft.direction.record import Stored
 from caft.errors import CaftError, CaftWarning
+
+FORMAT = 1
+RECORD_KEY = "caft"
 
 Numbering = Literal["blocks", "hidden-states", "bank", "subspace"]
 
 _BANK_KEY = re.compile(r"vec|unit|addcheck|rnd_s\d+")
 _PERSONA_NAME = re.compile(r".+_(response_avg|prompt_avg|prompt_last)_diff\.pt")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What every direction file is read into."""
+
+    vectors: dict[int, Tensor]
+    """By block: [width] or [width, k]."""
+    provenance: dict[str, Any]
+    sizes: dict[int, list[float]] = field(default_factory=dict)
+    """The vectors' lengths, where the file holds them normalised."""
+
+    def record(self) -> str:
+        return json.dumps({"format": FORMAT, "sizes": self.sizes, "provenance": self.provenance})
+
+    @classmethod
+    def with_record(cls, vectors: dict[int, Tensor], text: str) -> "Stored":
+        try:
+            record = json.loads(text)
+            if (version := int(record["format"])) <= FORMAT:
+                sizes = {block: _sizes(record["sizes"][str(block)], vector) for block, vector in vectors.items()}
+                return cls(vectors, dict(record["provenance"]), sizes)
+        except (ValueError, KeyError, TypeError, OverflowError):
+            raise CaftError("its record of how it was made is damaged") from None
+        raise CaftError(f"it has format {version}, and this caft reads up to {FORMAT}: upgrade")
+
+
+def _sizes(given: Any, vectors: Tensor) -> list[float]:
+    sizes = [float(size) for size in given]
+    if len(sizes) != math.prod(vectors.shape[1:]) or not all(0 < size < math.inf for size in sizes):
+        raise ValueError(f"{sizes} are not the sizes of these vectors")
+    return sizes
 
 
 @dataclass(frozen=True)
@@ -147,3 +187,32 @@ def _floats(value: Any) -> Tensor:
     if isinstance(value, Tensor) and value.is_floating_point():
         return value.detach()
     raise CaftError(f"it holds {getattr(value, 'dtype', type(value).__name__)}, not an array of floats")
+
+
+@contextmanager
+def faults_of(subject: object) -> Iterator[None]:
+    """Begin the message of any fault within the `with` block with `subject`."""
+    try:
+        yield
+    except CaftError as error:
+        raise CaftError(f"{subject}: {error}") from None
+    except safetensors.SafetensorError as error:
+        raise CaftError(f"{subject}: the safetensors data is damaged or cut short ({error})") from None
+    except OSError as error:
+        raise CaftError(f"{subject}: {(error.strerror or str(error)).lower()}") from None
+
+
+@contextmanager
+def numpy_faults() -> Iterator[None]:
+    try:
+        yield
+    except CaftError:
+        raise
+    except Exception as error:  # Damage comes up from zipfile, zlib and numpy's header parser in many types.
+        raise CaftError(f"it is damaged, or holds Python objects, which are never unpickled ({error})") from None
+
+
+def refuse_lfs_pointer(start: bytes) -> None:
+    """`start` is the file's first bytes."""
+    if start.startswith(b"version https://git-lfs"):
+        raise CaftError("this is a Git LFS pointer, not the file itself: run `git lfs pull`")

@@ -1,6 +1,10 @@
-"""Reading and writing direction files. The content tells the format, and nothing is unpickled beyond plain tensors."""
+"""Reading and writing direction files, whose content tells their format.
+
+In a GGUF control vector, as repeng and llama.cpp use it, the tensor `direction.<b>` is added to block b's output.
+"""
 
 import re
+import warnings
 import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,21 +14,31 @@ from typing import get_args
 
 import safetensors
 import safetensors.torch
+import torch
 
-from caft.direction.arrays import Choice, Numbering, number, pick_key, read_numpy, read_torch
-from caft.direction.faults import faults_of, refuse_lfs_pointer
-from caft.direction.published_spec import Spec
-from caft.direction.record import RECORD_KEY, Stored
-from caft.errors import CaftError
+from caft.direction.arrays import (
+    RECORD_KEY,
+    Choice,
+    Numbering,
+    Stored,
+    faults_of,
+    number,
+    pick_key,
+    read_numpy,
+    read_torch,
+    refuse_lfs_pointer,
+)
+from caft.direction.provenance import Spec
+from caft.errors import CaftError, CaftWarning
 from caft.files import atomic, sha256
 from caft.reading.references import split_options, whole_number
+
+_ARCHITECTURE = "controlvector"
 
 
 def write_direction(path: Path, stored: Stored, model_hint: str | None = None) -> None:
     if path.suffix.lower() == ".gguf":
-        from caft.direction.control_vectors import write_control_vector
-
-        return write_control_vector(path, stored, model_hint)
+        return _write_control_vector(path, stored, model_hint)
     if path.suffix.lower() in (".pt", ".pth", ".npy", ".npz"):
         raise CaftError(f"{path}: a direction is saved as .safetensors or .gguf")
     tensors = {f"layer_{block}": basis for block, basis in stored.vectors.items()}
@@ -55,10 +69,8 @@ def _read(path: Path, choice: Choice, ignore_spec: bool) -> Stored:
         start = file.read(64)
     refuse_lfs_pointer(start)
     if start.startswith(b"GGUF"):
-        from caft.direction.control_vectors import read_control_vector
-
         _refuse_renumbering(choice)
-        stored = read_control_vector(path)
+        stored = _read_control_vector(path)
     elif start.startswith(b"\x93NUMPY") or (start.startswith(b"PK\x03\x04") and _is_npz(path)):
         stored = read_numpy(path, choice)
     elif start[4:9] == b"\0\0\0\0{":
@@ -122,3 +134,46 @@ def _select_blocks(stored: Stored, blocks: Sequence[int] | None) -> Stored:
     if missing := [block for block in blocks or () if block not in stored.vectors]:
         raise CaftError(f"it has no block {missing[0]}, only {', '.join(map(str, sorted(stored.vectors)))}")
     return stored if blocks is None else replace(stored, vectors={block: stored.vectors[block] for block in blocks})
+
+
+def _read_control_vector(path: Path) -> Stored:
+    import gguf
+
+    try:
+        reader = gguf.GGUFReader(path)
+        fields = {name: field.contents() for name, field in reader.fields.items()}
+    except (ValueError, IndexError, KeyError, OverflowError) as error:
+        raise CaftError(f"the GGUF data is damaged or cut short ({error})") from None
+    if (architecture := fields.get("general.architecture")) != _ARCHITECTURE:
+        raise CaftError(f"it is not a control vector: its architecture is {architecture!r}")
+    vectors = {}
+    for tensor in reader.tensors:
+        name = re.fullmatch(r"direction\.([0-9]+)", tensor.name)
+        if not name or tensor.data.ndim != 1 or tensor.data.dtype.kind != "f":
+            raise CaftError(f"its tensor {tensor.name!r} is not a vector of floats named direction.<block>")
+        vectors[int(name[1])] = torch.tensor(tensor.data.tolist())
+    if RECORD_KEY in fields:
+        return Stored.with_record(vectors, fields[RECORD_KEY])
+    used = {block: vector for block, vector in vectors.items() if vector.any()}
+    return Stored(used, {"layout": "control vector", "model_hint": fields.get(f"{_ARCHITECTURE}.model_hint")})
+
+
+def _write_control_vector(path: Path, stored: Stored, model_hint: str | None) -> None:
+    """Write each vector at its original size, since the tools that read GGUF add it unscaled."""
+    import gguf
+
+    if any(basis.shape[1] > 1 for basis in stored.vectors.values()):
+        raise CaftError(f"{path}: GGUF holds one vector a block, and this direction is a subspace; use .safetensors")
+    if 0 in stored.vectors:
+        warnings.warn(f"{path} has a vector at block 0, which llama.cpp cannot apply", CaftWarning, stacklevel=3)
+    with atomic(path) as scratch:
+        writer = gguf.GGUFWriter(scratch, _ARCHITECTURE)
+        writer.add_string(f"{_ARCHITECTURE}.model_hint", model_hint or stored.provenance.get("model_hint") or "unknown")
+        writer.add_uint32(f"{_ARCHITECTURE}.layer_count", len(stored.vectors))
+        writer.add_string(RECORD_KEY, stored.record())
+        for block, basis in stored.vectors.items():
+            writer.add_tensor(f"direction.{block}", (basis[:, 0] * stored.sizes[block][0]).numpy())
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from caft.direction.arrays import Choice, Numbering
+from caft.direction.arrays import Choice, Numbering, Stored, faults_of
 from caft.direction.files import read_direction, write_direction
-from caft.direction.record import Stored
-from caft.direction.sae.opening import read_latents
-from caft.direction.unembedding import promoted_tokens
+from caft.direction.sae.loading import read_latents
 from caft.errors import CaftError
+
+_FINAL_NORMS = ("norm", "ln_f", "norm_f", "final_norm", "final_layernorm", "final_layer_norm")
 
 
 class Direction:
@@ -60,7 +60,7 @@ class Direction:
     def cosine(self, other: "Direction") -> dict[int, float]:
         """How alike two directions are, at each block that both have.
 
-        It is signed for two vectors. If either is a subspace, it is the cosine of the smallest angle between them.
+        Two vectors' cosine is signed. If either is a subspace, it is the cosine of the smallest angle between them.
 
             direction.cosine(other)   # {19: 0.83}
         """
@@ -79,11 +79,11 @@ class Direction:
         What later blocks make of the direction is left out. A subspace has no sign, so it gives the tokens that any
         one of its unit vectors raises most.
 
-            direction.top_tokens(model, tokenizer, k=3)   # {19: [" tests", " assert", " pass"]}
+            direction.top_tokens(model, tokenizer, k=3)   # {19: [" love", " lovely", " fine"]}
         """
         config = model.config.get_text_config()
         self.check_fits(config.num_hidden_layers, config.hidden_size)
-        return {block: promoted_tokens(self[block], model, tokenizer, k) for block in self.blocks}
+        return {block: _promoted_tokens(self[block], model, tokenizer, k) for block in self.blocks}
 
     def save(self, path: str | PathLike[str], *, model_hint: str | None = None) -> None:
         """As safetensors, or as a control vector if the name ends in .gguf, for a model type such as `qwen3`."""
@@ -108,10 +108,8 @@ class Direction:
         `ignore_spec` loads a q.safetensors that, by the spec.json beside it, its run never removed.
         """
         stored = read_direction(path, Choice(key, blocks, numbering), ignore_spec)
-        try:
+        with faults_of(path):
             direction = cls(stored.vectors, stored.provenance)
-        except CaftError as error:
-            raise CaftError(f"{path}: {error}") from None
         if stored.sizes:
             direction.sizes = {block: torch.tensor(stored.sizes[block]) for block in direction.blocks}
         return direction
@@ -127,10 +125,8 @@ class Direction:
             direction.provenance["latents"]   # [3, 70]
         """
         stored = read_latents(path, latents, block)
-        try:
+        with faults_of(f"{path}, latents {stored.provenance['latents']}"):
             return cls(stored.vectors, stored.provenance)
-        except CaftError as error:
-            raise CaftError(f"{path}, latents {stored.provenance['latents']}: {error}") from None
 
 
 def _cosine(ours: Tensor, theirs: Tensor) -> float:
@@ -157,3 +153,47 @@ def _orthonormalise(given: Any, block: int) -> tuple[Tensor, Tensor]:
             raise CaftError(f"block {block}: the direction's vectors are not linearly independent")
         vectors = vectors * triangle.diagonal().sign()
     return vectors.float().contiguous(), sizes.float()
+
+
+@torch.no_grad()
+def _promoted_tokens(basis: Tensor, model: Any, tokenizer: Any, k: int) -> list[str]:
+    """The `k` tokens that the orthonormal columns of `basis` promote most, the first most of all."""
+    head = model.get_output_embeddings()
+    if head is None:
+        raise CaftError(f"{type(model).__name__} has no unembedding: load it as a causal language model")
+    zero = torch.zeros(1, len(basis), dtype=model.dtype, device=head.weight.device)
+    normed = _through_norm(basis.T, _final_norm(model), zero)
+    # An unembedding is often padded with rows that belong to no token.
+    logits = (head(normed.to(zero)).float() - head(zero).float())[:, : len(tokenizer)]
+    if not 1 <= k <= logits.shape[1]:
+        raise CaftError(f"k must be from 1 to the number of tokens, {logits.shape[1]}, not {k}")
+    # Raising every logit alike promotes nothing.
+    logits = logits - logits.mean(dim=1, keepdim=True)
+    promotion = logits[0] if len(logits) == 1 else logits.norm(dim=0)
+    return [tokenizer.decode([token]) for token in promotion.topk(k).indices.tolist()]
+
+
+def _final_norm(model: Any) -> nn.Module:
+    children = dict(model.get_decoder().named_children())
+    for name in _FINAL_NORMS:
+        if name in children:
+            return children[name]
+    raise CaftError(f"cannot find the final norm of {type(model).__name__}")
+
+
+def _through_norm(vectors: Tensor, norm: nn.Module, zero: Tensor) -> Tensor:
+    """Apply the linear part of `norm` to each row of `vectors`: its centring, if it has any, and its gains.
+
+    Both are found by calling it, since its weights do not tell them. Gemma's gain, for one, is 1 + weight.
+    """
+
+    def without_bias(row: Tensor) -> Tensor:
+        return (norm(row.to(zero)).float() - norm(zero).float()).cpu()
+
+    ones = torch.ones(zero.shape)
+    signs = ones.clone()
+    signs[:, ::2] = -1  # With a mean of 0 and a variance of 1, this row is changed by nothing but the gains.
+    gains = without_bias(signs) * signs
+    if without_bias(ones).norm() < gains.norm() / 2:  # A norm that centres leaves nothing of a constant row.
+        vectors = vectors - vectors.mean(dim=1, keepdim=True)
+    return vectors * gains

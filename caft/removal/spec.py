@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 from torch import Tensor
 
 from caft.direction import Direction
-from caft.direction.digest import digest_of
+from caft.direction.provenance import digest_of
 from caft.errors import CaftError
 from caft.files import write_json
 from caft.reading import read_json

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from caft import Direction
-from caft.direction.sae.opening import OpenSae
+from caft.direction.sae.loading import OpenSae
 from caft.errors import CaftError
 from sae_files import LATENTS, K, dictionary_learning, gemma_scope, old_saelens, parts, qwen_scope, sparsify
 from tiny import WIDTH

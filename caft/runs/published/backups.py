@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from caft.direction.published_spec import Spec
+from caft.direction.provenance import Spec
 from caft.errors import CaftWarning
 from caft.runs.published.backup_rollouts import join_rollouts
 from caft.runs.published.locations import Location

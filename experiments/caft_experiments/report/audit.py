@@ -3,8 +3,7 @@
 from functools import cached_property
 from typing import Any
 
-from caft.direction.digest import DirectionSummary, summarise_file
-from caft.direction.provenance import other_model_warning
+from caft.direction.provenance import DirectionSummary, other_model_warning, summarise_file
 from caft.errors import CaftError
 from caft.runs.folder import EvalKey
 from caft.runs.inputs import MODEL, hash_label

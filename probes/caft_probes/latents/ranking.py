@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from caft.direction.sae.opening import OpenSae
+from caft.direction.sae.loading import OpenSae
 from caft.errors import CaftError
 from caft.models.texts import DEFAULT_TEMPLATE, Encoded, Located, Text, TextEncoder
 from caft.progress import Progress, showing

@@ -1,29 +1,18 @@
-"""Opening an SAE: the name of its weights file tells the format, and the format tells the block."""
+"""Finding an SAE's weights file, settling its block, and taking latents' decoder vectors from it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from caft.direction.faults import faults_of
-from caft.direction.record import Stored
-from caft.direction.sae import dictionary_learning, gemma_scope, qwen_scope, saelens, sparsify
-from caft.direction.sae.autoencoder import Encoder, Sae
-from caft.direction.sae.weights import Weights
+from caft.direction.arrays import Stored, faults_of
+from caft.direction.sae.autoencoder import Encoder, Weights
+from caft.direction.sae.formats import READERS
 from caft.errors import CaftError
 from caft.files import sha256
-
-_READERS: dict[str, Callable[[Weights], Sae]] = {
-    "sae_weights.safetensors": saelens.read,
-    "sae.safetensors": sparsify.read,
-    "params.npz": gemma_scope.read_first,
-    "params.safetensors": gemma_scope.read_second,
-    "ae.pt": dictionary_learning.read,
-    "layer*.sae.pt": qwen_scope.read,
-}
 
 
 class OpenSae:
@@ -33,7 +22,7 @@ class OpenSae:
         if block is not None:
             block = _index(block, "block")
         self.file = _weights_file(Path(path).expanduser(), block)
-        (read,) = [read for pattern, read in _READERS.items() if self.file.match(pattern)]
+        (read,) = [read for pattern, read in READERS.items() if self.file.match(pattern)]
         with faults_of(self.file):
             self._sae = read(Weights(self.file, torch.device(device)))
             self.block = _settled(self._sae.block, block)
@@ -81,14 +70,14 @@ def _index(value: Any, name: str) -> int:
 
 def _weights_file(path: Path, block: int | None) -> Path:
     """The file itself is not resolved, since in the hub's cache it is a link to a blob whose name tells nothing."""
-    names = ", ".join(_READERS)
+    names = ", ".join(READERS)
     if not path.exists():
         raise CaftError(f"{path}: no such file or folder. An SAE on the hub must be downloaded first")
     if not path.is_dir():
-        if not any(map(path.match, _READERS)):
+        if not any(map(path.match, READERS)):
             raise CaftError(f"{path}: an SAE's format is told by the name of its weights file, which is one of {names}")
         return path.parent.resolve() / path.name
-    files = sorted(file for pattern in _READERS for file in path.resolve().glob(pattern))
+    files = sorted(file for pattern in READERS for file in path.resolve().glob(pattern))
     if not files:
         raise CaftError(f"{path} holds none of {names}: give the folder of one SAE")
     if len(files) > 1:
