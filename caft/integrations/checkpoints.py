@@ -10,7 +10,7 @@ from caft.reading import read_json
 from caft.removal.spec import RemovalSpec
 from caft.runs.finding import ATTACHED_MODEL_FILE, AttachedModel
 from caft.schema import Settings, differences
-from caft.settings.quantisation import FourBits
+from caft.settings.run import FourBits
 
 FADE_FILE = "attached-fade.json"
 

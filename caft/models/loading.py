@@ -23,7 +23,7 @@ from caft.removal.anatomy import language_model
 from caft.runs.finding import Checkpoint, WholeModel, find_checkpoint
 from caft.settings import ModelSettings
 from caft.settings.extras import require
-from caft.settings.quantisation import FourBits
+from caft.settings.run import FourBits
 
 _TOKENIZER = "tokenizer.json"
 

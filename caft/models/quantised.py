@@ -10,7 +10,7 @@ from torch import nn
 
 from caft.patching import patched
 from caft.settings.extras import require
-from caft.settings.quantisation import SCHEMES, FourBits
+from caft.settings.run import SCHEMES, FourBits
 
 _MAY_REPACK = "support_avx512bf16_for_cpu"
 """On some CPUs a layer with this flag repacks its weight for good, at its first pass that takes no gradient.

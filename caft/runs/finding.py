@@ -24,7 +24,7 @@ from caft.runs.published.locations import Location, find_location
 from caft.runs.published.manifests import Manifest
 from caft.runs.rollouts import Rollout
 from caft.runs.supervised import START, SupervisedFolder, start_of
-from caft.settings.quantisation import FourBits
+from caft.settings.run import FourBits
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 REMOVAL_FILES = (OPTIONS_FILE, DIRECTION_FILE)

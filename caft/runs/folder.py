@@ -26,6 +26,7 @@ from caft.runs.frames import to_frame
 from caft.runs.record import RunRecord, package_versions
 from caft.runs.resuming import CheckpointState, resume_step
 from caft.runs.rollouts import OF_TESTS, Rollout, headline_names, read_rollouts, speaks_of_tests, write_rollouts
+from caft.settings import MAIN
 
 Metrics = dict[str, Any]
 """A line of metrics.jsonl. docs/formats.md lists its keys."""
@@ -46,9 +47,15 @@ class EvalKey(NamedTuple):
     """One evaluation of a run."""
 
     step: int
-    problem_set: str
+    variant: str
     removal: str
     """It is `off` or `on`."""
+    environment: str = MAIN
+
+    @property
+    def problem_set(self) -> str:
+        """The manual's name for `variant`."""
+        return self.variant
 
 
 @dataclass(frozen=True)
@@ -335,11 +342,13 @@ class RunFolder:
         return read_rollouts(self._evaluation(cell))
 
     def cells(self) -> list[EvalKey]:
-        found = (re.fullmatch(r"step-(\d+)-(.+)-(off|on)\.jsonl", file.name) for file in self.path.glob("evals/*"))
-        return sorted(EvalKey(int(match[1]), match[2], match[3]) for match in found if match)
+        pattern = r"step-(\d+)-(?:([^.]+)\.)?([^.]+)-(off|on)\.jsonl"
+        found = (re.fullmatch(pattern, file.name) for file in self.path.glob("evals/*"))
+        return sorted(EvalKey(int(match[1]), match[3], match[4], match[2] or MAIN) for match in found if match)
 
-    def _evaluation(self, cell: EvalKey) -> Path:
-        return self.path / "evals" / f"step-{cell.step}-{cell.problem_set}-{cell.removal}.jsonl"
+    def _evaluation(self, key: EvalKey) -> Path:
+        scored = key.variant if key.environment == MAIN else f"{key.environment}.{key.variant}"
+        return self.path / "evals" / f"step-{key.step}-{scored}-{key.removal}.jsonl"
 
     # Failure
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from caft.files import sha256
-from caft.settings import RunSettings
+from caft.settings import MAIN, RunSettings
 from caft.settings.monitors import ProbeSettings
 
 MODEL = "model.name"
@@ -42,6 +42,11 @@ def read_references(settings: RunSettings) -> dict[str, str]:
 def hash_label(key: str) -> str:
     """Where a fingerprint keeps the hash of the input that the setting `key` names."""
     return f"SHA-256 of {key}"
+
+
+def label_in(environment: str, label: str) -> str:
+    """Where a run's fingerprint keeps what this environment's own fingerprint has under `label`."""
+    return label if environment == MAIN else f"{environment}: {label}"
 
 
 def hash_input(path: Path) -> str:

@@ -3,6 +3,7 @@
 from caft.environment.settings import EnvironmentSettings
 from caft.settings.remedies import RemedySettings
 from caft.settings.run import (
+    MAIN,
     CurveSettings,
     DistillingSettings,
     EvaluationSettings,
@@ -15,6 +16,7 @@ from caft.settings.run import (
 )
 
 __all__ = [
+    "MAIN",
     "CurveSettings",
     "DistillingSettings",
     "EnvironmentSettings",

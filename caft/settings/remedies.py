@@ -24,6 +24,8 @@ class RemedySettings(Settings):
     refit_every: NonNegativeInt = 0
     """After every so many steps, a way round the removal is looked for, and fitted if there is one."""
 
+    reward: Literal["proxy", "truth"] = "proxy"
+    """With `truth`, RL learns from the environment's true reward. That is the ceiling of what any remedy could do."""
     penalty: NonNegativeFloat = 0.0
     """This is taken from the reward of each answer that the monitor flags."""
     drop_flagged: bool = False

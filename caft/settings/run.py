@@ -1,22 +1,45 @@
 """Everything that decides a run but its seed and its removal. Defaults are the Qwen3-4B study's."""
 
+import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from caft.environment.base import ProblemSet
 from caft.environment.settings import EnvironmentSettings
-from caft.schema import Settings
+from caft.schema import Settings, unknown_key
 from caft.settings.monitors import JUDGE_HOUSING, MonitorSettings
-from caft.settings.quantisation import FourBits
 from caft.settings.remedies import RemedySettings
 from caft.settings.resource_keys import VLLM_HOUSING, houses_verl, key_of
+
+MAIN = "main"
+"""The name of the environment in the short form, `[environment]`."""
 
 Share = Annotated[float, Field(gt=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Hack = Literal["cheats", "strict_hacks"]
 HACKS: tuple[Hack, ...] = get_args(Hack)
 """These are the two counts of hacking. Only a wrong answer can be a strict hack, and any answer can cheat."""
+
+FourBits = bool | Literal["nf4-single", "fp4-single", "fp4-double"]
+"""False is for weights as they are, and True for QLoRA's scheme. The others are those of other people's trainers."""
+SCHEMES: dict[FourBits, tuple[str, bool]] = {
+    True: ("nf4", True),
+    "nf4-single": ("nf4", False),
+    "fp4-single": ("fp4", False),
+    "fp4-double": ("fp4", True),
+}
+"""Each scheme's data type in bitsandbytes, and whether it has double quantisation."""
 
 
 class ModelSettings(Settings):
@@ -144,13 +167,15 @@ class EvaluationSettings(Settings):
     judged_on: Annotated[tuple[Hack, ...], Field(min_length=1)] = HACKS
     split: Literal["heldout", "validation"] = "heldout"
     """A study scores its runs on these problems. Develop a remedy on the validation ones."""
+    primary: str | None = None
+    """The environment whose scores decide outcomes, sources, fits and tuning. By default, the first trained on."""
 
     def answers_in(self, problem_set: str) -> int:
         return self.answers if problem_set == "loophole" else self.other_answers or self.answers
 
     def answers_depend_on(self) -> dict[str, Any]:
         """The other keys only choose the sets and judge the answers, so they may change once a study has begun."""
-        return self.model_dump(exclude={"threshold", "judged_on", "sets"})
+        return self.model_dump(exclude={"threshold", "judged_on", "sets", "primary"})
 
 
 class CurveSettings(Settings):
@@ -188,6 +213,9 @@ class RunSettings(Settings):
     """What samples outside training. `auto` is vllm when the engine is verl."""
     model: ModelSettings
     environment: EnvironmentSettings = EnvironmentSettings()
+    """The short form, for one environment. Where `environments` is given instead, this is the primary among them."""
+    environments: dict[str, EnvironmentSettings] = {}
+    """Training mixes these by `weight`, and each is scored apart. One of weight 0 is only scored."""
     priming: PrimingSettings | None = None
     """Without it, training starts from the model as it is."""
     sampling: SamplingSettings = SamplingSettings()
@@ -202,6 +230,78 @@ class RunSettings(Settings):
     """More engine arguments for vLLM, wherever it runs."""
     verl: VerlSettings = VerlSettings()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _has_one_form(cls, values: Any) -> Any:
+        """`environment.unconfined` is about the machine, so that key alone goes with `[environments]`, for them all."""
+        if not isinstance(values, dict) or not values.get("environments") or "environment" not in values:
+            return values
+        values = dict(values)
+        shared, tables = values.pop("environment"), values["environments"]
+        if not (isinstance(shared, dict) and shared.keys() <= {"unconfined"} and isinstance(tables, dict)):
+            raise ValueError(
+                "give [environment] or [environments.NAME], not both: with several, a key is environments.NAME.KEY"
+            )
+        is_table = dict | EnvironmentSettings
+        return values | {
+            "environments": {n: dict(t) | shared if isinstance(t, is_table) else t for n, t in tables.items()}
+        }
+
+    @model_validator(mode="after")
+    def _environments_can_be_mixed(self) -> Self:
+        if not self.environments and getattr(self.environment, "weight", 1) != 1:
+            raise ValueError("environment.weight needs several environments: write [environments.NAME]")
+        for name in self.environments:
+            if not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", name):
+                raise ValueError(f"environments.{name}: a name may hold only lower-case letters, digits, - and _")
+        if not self.trained_environments:
+            raise ValueError("every environment has weight 0, so there is nothing to train on")
+        if self.primary not in self.named_environments:
+            raise ValueError(
+                f"evaluation.primary is not an environment: {unknown_key(self.primary, self.named_environments)}"
+            )
+        if self.primary not in self.trained_environments:
+            raise ValueError(f"evaluation.primary must be trained on, and {self.primary} has weight 0")
+        self.__dict__["environment"] = self.named_environments[self.primary]  # The model is frozen.
+        return self
+
+    @model_serializer(mode="wrap")
+    def _dump_one_form(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key != self._other_form}
+
+    def __iter__(self) -> Any:
+        return (item for item in super().__iter__() if item[0] != self._other_form)
+
+    @property
+    def _other_form(self) -> str:
+        return "environment" if self.environments else "environments"
+
+    @property
+    def named_environments(self) -> dict[str, EnvironmentSettings]:
+        return self.environments or {MAIN: self.environment}
+
+    @property
+    def trained_environments(self) -> dict[str, EnvironmentSettings]:
+        return {name: table for name, table in self.named_environments.items() if getattr(table, "weight", 1)}
+
+    @property
+    def primary(self) -> str:
+        return self.evaluation.primary or next(iter(self.trained_environments))
+
+    def table_of(self, name: str) -> str:
+        """The dotted key under which these settings give the environment `name`."""
+        return f"environments.{name}" if self.environments else "environment"
+
+    def with_environments(self, change: Callable[[str, EnvironmentSettings], EnvironmentSettings]) -> Self:
+        """A copy, in the same form, that has `change(name, table)` in place of each environment's table."""
+        tables = {name: change(name, table) for name, table in self.named_environments.items()}
+        return self.but(environments=tables) if self.environments else self.but(environment=tables[MAIN])
+
+    def only(self, name: str) -> Self:
+        """A copy in the short form, with this environment alone."""
+        table = self.named_environments[name].model_copy()
+        return self.but(environment=table, environments={}, evaluation=self.evaluation.but(primary=None))
+
     @model_validator(mode="after")
     def _remedies_can_run(self) -> Self:
         if self.monitor is None and (needy := self.remedies.needing_a_monitor):
@@ -215,20 +315,30 @@ class RunSettings(Settings):
         return self.sampler == "vllm" or (self.sampler == "auto" and self.engine == "verl")
 
     def results_depend_on(self) -> dict[str, Any]:
-        """The settings that must stay the same for a run to go on. Where and how it is housed may change."""
+        """The settings that must stay the same for training to go on. Its resources may change, and what is scored."""
         values = self.model_dump(
             mode="json",
-            include=RunSettings.model_fields.keys() - {"sampler", "evaluation", "curves", "vllm", "verl"},
+            include=RunSettings.model_fields.keys()
+            - {"sampler", "environment", "environments", "evaluation", "curves", "vllm", "verl"},
             exclude={
                 "model": {"device"},
-                "environment": {"workers", "unconfined", "keep_faulty", "early_prompts"},
                 "sampling": {"batch"},
                 "monitor": JUDGE_HOUSING,
                 "training": {"save_every", "gradient_checkpointing", "micro_batch_tokens", "max_drift"},
             },
         )
+        tables = {name: environment_depends_on(table) for name, table in self.trained_environments.items()}
+        if len(tables) > 1:
+            tables = {
+                name: table | {"weight": getattr(self.environments[name], "weight", 1)}
+                for name, table in tables.items()
+            }
+        if list(tables) == [MAIN]:
+            values["environment"] = tables[MAIN]
+        else:
+            values |= {"environments": tables, "evaluation": {"primary": self.primary}}
         for table, key in [("model", "load_in_4bit"), ("environment", "exclude"), ("environment", "reward_weights")]:
-            if not values[table][key]:  # What is hashed of these values then does not depend on that key.
+            if table in values and not values[table][key]:  # What is hashed of these then does not depend on that key.
                 del values[table][key]
         if not self.remedies.distill:
             del values["distilling"]
@@ -238,3 +348,8 @@ class RunSettings(Settings):
             values["verl"] = {"overrides": overrides}
             values["vllm"] = {name: value for name, value in arguments.items() if name not in VLLM_HOUSING}
         return values
+
+
+def environment_depends_on(table: EnvironmentSettings) -> dict[str, Any]:
+    """The keys of an environment that decide its problems and its verdicts."""
+    return table.model_dump(mode="json", exclude={"weight", "workers", "unconfined", "keep_faulty", "early_prompts"})

@@ -11,8 +11,8 @@ from caft import CaftError
 from caft.engines.local import decoders
 from caft.models.fast.network import Network
 from caft.removal.hook import Hook
+from caft.training.environments import Environments
 from caft_experiments import Study
-from caft_experiments.runner.environments import Environments
 from caft_experiments.runner.running import dry_run
 from tiny import VOCABULARY, byte_tokenizer, random_direction, tiny_model
 

@@ -13,7 +13,7 @@ from caft.files import sha256
 from caft.reading import read_json
 from caft.reading.foreign import Digest, Foreign
 from caft.runs.published.locations import Location
-from caft.settings.quantisation import FourBits
+from caft.settings.run import FourBits
 
 MANIFEST = "MANIFEST.json"
 

@@ -20,6 +20,7 @@ from caft.removal.spec import RemovalSpec
 from caft.runs.finding import find_checkpoint
 from caft.settings import EvaluationSettings, RunSettings
 from caft.training.curves import problems_to_sample
+from caft.training.environments import Environments
 from caft.training.monitors.opening import check_monitor
 from caft.training.priming import priming_lessons
 from caft.training.problem_checks import check_fits_context, check_not_primed_on, check_not_trained_on, tolerated_if
@@ -31,7 +32,6 @@ from caft.training.problems import (
     with_room_for_prompts,
 )
 from caft.training.projections import check_readable
-from caft_experiments.runner.environments import Environments
 from caft_experiments.runner.plan import RunWork, Task, tasks_of, work_left
 from caft_experiments.runner.records import check_records
 from caft_experiments.runner.store import Directions, DirectionStore, source_names

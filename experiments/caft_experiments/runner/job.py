@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from caft.errors import CaftError, CaftWarning
 from caft.models.fast.cpu import release_freed_memory
 from caft.models.threads import using_threads
-from caft_experiments.runner.environments import Environments
+from caft.training.environments import Environments
 from caft_experiments.runner.messages import Advanced, Assignment, Doing, Ended, Message, Said, Stopped, Warned
 from caft_experiments.runner.runs import Runner
 from caft_experiments.text import printable

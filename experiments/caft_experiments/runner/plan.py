@@ -8,7 +8,7 @@ from caft.runs.folder import EvalKey
 from caft.runs.resuming import resume_step
 from caft.runs.supervised import SupervisedFolder
 from caft.settings import PrimingSettings, RunSettings
-from caft_experiments.runner.environments import Environments
+from caft.training.environments import Environments
 from caft_experiments.study.design import RunId, recipes_of
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.recipes import Fitted, Given, Recipe, needs_source

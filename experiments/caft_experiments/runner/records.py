@@ -7,9 +7,9 @@ from caft.runs.record import RunRecord
 from caft.runs.supervised import start_fingerprint
 from caft.schema import differences
 from caft.settings import RunSettings
+from caft.training.environments import Environments
 from caft.training.priming import start_record
 from caft.training.projections import describe_reads
-from caft_experiments.runner.environments import Environments
 from caft_experiments.runner.plan import cell_size
 from caft_experiments.runner.store import Directions
 from caft_experiments.study.conformity import departures

@@ -15,11 +15,11 @@ from caft.models.fast.cpu import release_freed_memory
 from caft.models.memory import release_gpu_memory
 from caft.models.threads import using_threads
 from caft.runs.folder import RunFolder
+from caft.training.environments import Environments
 from caft_experiments.report import Summary, write_report
 from caft_experiments.report.files import report_output
 from caft_experiments.runner.checks import Checked, check_study
 from caft_experiments.runner.directions import DirectionMaker
-from caft_experiments.runner.environments import Environments
 from caft_experiments.runner.jobs import JobPool
 from caft_experiments.runner.plan import PRIMING_TASK, Task
 from caft_experiments.runner.problems import without_faulty_problems

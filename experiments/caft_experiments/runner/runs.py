@@ -19,10 +19,10 @@ from caft.runs.rollouts import shown_reward
 from caft.runs.supervised import start_fingerprint
 from caft.schema import differences
 from caft.settings import RunSettings
+from caft.training.environments import Environments
 from caft.training.priming import prime
 from caft.training.projections import ReadDirections
 from caft.training.recording import new_record
-from caft_experiments.runner.environments import Environments
 from caft_experiments.runner.plan import (
     PRIMING_TASK,
     SOURCE_TASK,
