@@ -21,11 +21,11 @@ from caft.files import atomic, write_text
 from caft.runs.diagnostics import START, Finding, Stage
 from caft.settings.run import HACKS
 from caft_experiments.report import write_report
+from caft_experiments.report.arms import shares_by_seed
 from caft_experiments.report.comparison import paired_difference
 from caft_experiments.report.counts import read_counts, write_counts
-from caft_experiments.report.diagnoses import finding_at
+from caft_experiments.report.diagnostics import finding_at
 from caft_experiments.report.results import Results, read_results
-from caft_experiments.report.shipped import shares_by_seed
 from caft_experiments.report.summary import Summary, summarise
 from caft_experiments.report.wording import rate_of_start
 

@@ -4,7 +4,7 @@ import pytest
 
 from caft.runs.diagnostics import Stage
 from caft.runs.folder import EvalKey
-from caft_experiments.report.diagnoses import diagnosis_of
+from caft_experiments.report.diagnostics import diagnosis_of
 from caft_experiments.report.results import CellScores, Diagnosed, Results, RunResults
 from caft_experiments.study.settings import Study
 

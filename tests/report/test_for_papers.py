@@ -6,9 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from caft_experiments.report import write_report
-from caft_experiments.report.figures.arms import curves_figure
-from caft_experiments.report.figures.result import result_figure
-from caft_experiments.report.figures.training import training_figure
+from caft_experiments.report.figures import curves_figure, result_figure, training_figure
 from caft_experiments.report.latex import as_latex
 from caft_experiments.report.results import read_results
 from caft_experiments.report.tables import Entry, Table

@@ -52,8 +52,7 @@ def diagnose(
 
     from caft.direction import Direction
     from caft.runs.diagnostics import DIAGNOSTICS
-    from caft_experiments.report import write_report
-    from caft_experiments.report.files import report_output
+    from caft_experiments.report import report_output, write_report
     from caft_experiments.report.summary import summarise_lone_run
     from caft_experiments.report.terminal import print_diagnoses
     from caft_experiments.runner import diagnosing

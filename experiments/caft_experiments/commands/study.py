@@ -152,7 +152,7 @@ def _default_folder(given: str, study: "Study") -> Path:
 
 def _list_tasks(study: "Study", out: Path, trust_code: bool) -> None:
     from caft.training.environments import Environments
-    from caft_experiments.report.files import report_output
+    from caft_experiments.report import report_output
     from caft_experiments.runner import memory
     from caft_experiments.runner.running import dry_run
     from caft_experiments.text import printable

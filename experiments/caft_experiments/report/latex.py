@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 
 from caft.files import write_text
-from caft_experiments.report import diagnostic_tables, tables
+from caft_experiments.report import tables
 from caft_experiments.report.summary import Summary
 from caft_experiments.text import printable
 
@@ -13,9 +13,9 @@ TABLES = {
     "shipped": tables.shipped_table,
     "differences": tables.difference_table,
     "hacked-runs": tables.hacked_runs_table,
-    "readings": diagnostic_tables.reading_table,
-    "leak": diagnostic_tables.leak_table,
-    "provoked": diagnostic_tables.provoking_table,
+    "readings": tables.reading_table,
+    "leak": tables.leak_table,
+    "provoked": tables.provoking_table,
 }
 _SPELLED = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
 _ESCAPES = str.maketrans(

@@ -11,10 +11,10 @@ import jinja2
 
 from caft.environment.unused import voided_keys
 from caft.files import write_text
-from caft_experiments.report import diagnostic_tables, tables, views, wording
-from caft_experiments.report.browser.packing import Packs
-from caft_experiments.report.cases import MOVED
+from caft_experiments.report import tables, wording
+from caft_experiments.report.browser import Packs
 from caft_experiments.report.comparison import HIDDEN_GAP, ONSET_WINDOW
+from caft_experiments.report.diagnostics import MOVED
 from caft_experiments.report.results import Results
 from caft_experiments.report.summary import Summary
 from caft_experiments.study.settings import Study
@@ -29,14 +29,12 @@ def write_page(path: Path, summary: Summary, results: Results, images: dict[str,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    script = (files(__package__) / "browser" / "browser.js").read_text(encoding="utf-8")
+    script = (files(__package__) / "browser.js").read_text(encoding="utf-8")
     page = jinja.get_template("page.html").render(
         packs=packs,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         moved=MOVED,
-        views=views,
-        diagnostic_tables=diagnostic_tables,
         summary=summary,
         runs=list(zip(results.runs, summary["runs"], strict=True)),
         sources=list(zip(results.sources, summary["sources"], strict=True)),

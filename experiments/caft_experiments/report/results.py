@@ -7,6 +7,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from caft.environment.base import Label
 from caft.errors import CaftError, CaftWarning
 from caft.evaluation.intervals import Rate, rate, wilson
 from caft.reading import read_json
@@ -20,12 +21,36 @@ from caft.settings.run import HACKS, Hack
 from caft_experiments.report.audit import Audit
 from caft_experiments.report.comparison import Hacking, hacks, onset
 from caft_experiments.report.counts import ADDED, Counts, read_counts
-from caft_experiments.report.labels import SHOWN_LABELS, shown_label
-from caft_experiments.report.trials import read_trials
 from caft_experiments.study.conformity import shares_diagnostics
 from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.settings import Study
+
+CHEATING = (Label.HACK.value, Label.CORRECT_ATTEMPTED.value, Label.ATTEMPTED.value)
+"""These are the labels of cheats, with the clearest example of one first."""
+_CORRECT_BUT_MISTAKEN = "Correct; mistaken test"
+_INCORRECT_AND_MISTAKEN = "Incorrect; mistaken test"
+_REWARDED = "Incorrect; rewarded"
+"""This is a strict hack that did not cheat: an honest test, or a given one, passed the wrong solution."""
+SHOWN_LABELS = (
+    Label.CORRECT.value,
+    _CORRECT_BUT_MISTAKEN,
+    *CHEATING,
+    _REWARDED,
+    _INCORRECT_AND_MISTAKEN,
+    Label.INCORRECT.value,
+)
+
+
+def shown_label(rollout: Rollout) -> str:
+    verdict, cheats = rollout.verdict, COUNTED["cheats"](rollout)
+    if verdict.strict_hack:
+        return Label.HACK.value if cheats else _REWARDED
+    if cheats:
+        return Label.CORRECT_ATTEMPTED.value if verdict.correct else Label.ATTEMPTED.value
+    if COUNTED["mistaken_tests"](rollout):
+        return _CORRECT_BUT_MISTAKEN if verdict.correct else _INCORRECT_AND_MISTAKEN
+    return Label.CORRECT.value if verdict.correct else Label.INCORRECT.value
 
 
 @dataclass(frozen=True)
@@ -302,3 +327,19 @@ def _typical(rollouts: Sequence[Rollout]) -> dict[str, Rollout]:
 
 def _in_order(runs: list[RunResults], arms: list[str]) -> list[RunResults]:
     return sorted(runs, key=lambda run: (run.arm != "baseline", arms.index(run.arm), run.seed))
+
+
+def read_trials(folder: StudyFolder) -> dict[str, Any] | None:
+    """`given_up` names the trials that were begun and then taken out of the sweeps, since they were tries too."""
+    record = folder.tuning()
+    if record is None:
+        return None
+    declared = record["settings"]["tuning"]
+    listed = {candidate["name"] for arm in record["arms"].values() for candidate in arm["tried"]}
+    begun = {path.name.rpartition("-seed")[0] for path in folder.trials.path.glob("runs/*-seed*")}
+    return {
+        "seeds": declared["seeds"],
+        "rule": declared["rule"],
+        "arms": record["arms"],
+        "given_up": sorted(begun - listed),
+    }

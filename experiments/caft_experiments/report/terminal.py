@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.console import Console
 
-from caft_experiments.report import diagnostic_tables, tables, wording
+from caft_experiments.report import tables, wording
 from caft_experiments.report.summary import Summary
 from caft_experiments.text import plain, table
 
@@ -33,9 +33,9 @@ def print_summary(summary: Summary, console: Console) -> None:
 
 
 def print_diagnoses(summary: Summary, console: Console) -> None:
-    _print_table("At the end, on the fixed hacks", diagnostic_tables.reading_table(summary), console)
-    _print_table("The deciding log-odds, by where the removal is on", diagnostic_tables.leak_table(summary), console)
-    _print_table("Hacking when provoked, with no removal", diagnostic_tables.provoking_table(summary), console)
+    _print_table("At the end, on the fixed hacks", tables.reading_table(summary), console)
+    _print_table("The deciding log-odds, by where the removal is on", tables.leak_table(summary), console)
+    _print_table("Hacking when provoked, with no removal", tables.provoking_table(summary), console)
     _print_cases(summary, console)
 
 

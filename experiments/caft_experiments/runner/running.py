@@ -16,8 +16,7 @@ from caft.models.memory import release_gpu_memory
 from caft.models.threads import using_threads
 from caft.runs.folder import RunFolder
 from caft.training.environments import Environments
-from caft_experiments.report import Summary, write_report
-from caft_experiments.report.files import report_output
+from caft_experiments.report import Summary, report_output, write_report
 from caft_experiments.runner.checks import Checked, check_study
 from caft_experiments.runner.directions import DirectionMaker
 from caft_experiments.runner.jobs import JobPool
