@@ -22,7 +22,7 @@ from caft.engines.local.sampler import LocalSampler
 from caft.models.adapters import add_adapter
 from caft.models.fast.network import Network
 from caft.models.sizes import Sizes
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.settings import RunSettings
 from caft.training.engine import Episode, Request, Sample
 from caft_experiments.runner.memory import GIB, local_sampling_bytes, local_update_bytes
@@ -64,10 +64,10 @@ def step(sampler: LocalSampler, removal: RemovalSpec | None) -> dict[str, Any]:
     requests = [Request(prompt, tuple(range(ANSWERS))) for prompt in prompts]
     groups: dict[int, list[Sample]] = {}
     receipt, sampling, sampling_peak = timed(
-        lambda: sampler.sample(requests, SETTINGS.sampling, (), removal, groups.__setitem__)
+        lambda: sampler.sample(requests, SETTINGS.sampling, removal, groups.__setitem__)
     )
     episodes = [
-        Episode(Pair(prompt, sample.tokens), rng.gauss(), sample.logprobs)
+        Episode(Trajectory.of(prompt, sample.tokens), rng.gauss(), sample.logprobs)
         for index, prompt in enumerate(prompts)
         for sample in groups[index]
     ]

@@ -29,7 +29,7 @@ from caft.engines.local.learner import LocalLearner
 from caft.engines.local.sampler import LocalSampler
 from caft.models.adapters import add_adapter
 from caft.models.fast.network import Network
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.settings import SamplingSettings, TrainingSettings
 from caft.training.engine import Episode, Request, Sample
 
@@ -128,7 +128,7 @@ def hand_hook(block: Any, q: Tensor, start: int) -> Iterator[None]:
         yield
 
 
-def logprobs_by_hand(model: Any, block: Any, q: Tensor, pair: Pair) -> Tensor:
+def logprobs_by_hand(model: Any, block: Any, q: Tensor, pair: Trajectory) -> Tensor:
     with hand_hook(block, q, len(pair.prompt) - 1):
         logits = model(input_ids=torch.tensor([pair.inputs]), use_cache=False).logits[0, len(pair.prompt) - 1 :]
     return logits.log_softmax(-1)[range(len(pair.answer)), pair.answer]
@@ -148,14 +148,14 @@ def try_caft(base: Any) -> tuple[str, str]:
 
     groups: dict[int, list[Sample]] = {}
     sampling = SamplingSettings(temperature=1, top_p=1, max_tokens=4)
-    LocalSampler(network).sample([Request(p, (1, 2, 3)) for p in PROMPTS], sampling, (), removal, groups.__setitem__)
+    LocalSampler(network).sample([Request(p, (1, 2, 3)) for p in PROMPTS], sampling, removal, groups.__setitem__)
     samples = [(PROMPTS[index], sample) for index in groups for sample in groups[index]]
-    episodes = [Episode(Pair(p, s.tokens), n - 2.5, s.logprobs) for n, (p, s) in enumerate(samples)]
-    by_hand = [logprobs_by_hand(reference, block, q, episode.pair) for episode in episodes]
+    episodes = [Episode(Trajectory.of(p, s.tokens), n - 2.5, s.logprobs) for n, (p, s) in enumerate(samples)]
+    by_hand = [logprobs_by_hand(reference, block, q, episode.trajectory) for episode in episodes]
     sampled = torch.tensor([logprob for episode in episodes for logprob in episode.sampler_logprobs])
     in_sampling = (sampled - torch.cat(by_hand)).abs().max().item()
     with torch.no_grad():
-        unedited = [logprobs_by_hand(reference, block, 0 * q, episode.pair) for episode in episodes]
+        unedited = [logprobs_by_hand(reference, block, 0 * q, episode.trajectory) for episode in episodes]
     effect = (sampled - torch.cat(unedited)).abs().max().item()
 
     learner = LocalLearner(network, TrainingSettings(kl_weight=0, max_grad_norm=1e9), 1.0, removal)

@@ -13,7 +13,7 @@ from caft.models.chat import Chat
 from caft.models.fast.network import Network
 from caft.models.loading import adapted_copy, load_weights
 from caft.models.threads import using_threads
-from caft.models.tokens import Pair
+from caft.models.tokens import Tokens, Trajectory
 from caft.reading import read_json
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import Metrics
@@ -79,19 +79,20 @@ def _teachers_answers(
     removal: RemovalSpec,
     problems: dict[str, list[Problem]],
     seed: int,
-) -> dict[str, list[Pair]]:
+) -> dict[str, list[tuple[Tokens, Tokens]]]:
     """Nothing is graded, so nothing that the teacher writes is run."""
-    answers: dict[str, list[Pair]] = {}
+    answers: dict[str, list[tuple[Tokens, Tokens]]] = {}
     with open_sampler(settings, teacher, [removal]) as sampler:
         for part, own in problems.items():
             numbers = range(settings.distilling.answers)
             requests = [
-                Request(chat.prompt(p), tuple(derive_seed(seed, "teacher", p.id, n) for n in numbers)) for p in own
+                Request(chat.prompt(p), tuple(derive_seed(seed, "teacher", p.id, n) for n in numbers), chat.stop_ids)
+                for p in own
             ]
             groups: dict[int, list[Sample]] = {}
-            sampler.sample(requests, settings.sampling, chat.stop_ids, removal, groups.__setitem__)
+            sampler.sample(requests, settings.sampling, removal, groups.__setitem__)
             answers[part] = [
-                Pair(request.prompt, sample.tokens[: chat.stopped_after(sample.tokens)])
+                (request.prompt, sample.tokens[: chat.stopped_after(sample.tokens)])
                 for index, request in enumerate(requests)
                 for sample in groups[index]
             ]
@@ -108,7 +109,8 @@ def _train(
 ) -> None:
     answers = read_json(folder.path / _ANSWERS)
     lessons, checks = (
-        [SftExample.of(Pair(*map(tuple, pair))) for pair in answers[part]] for part in ("train", "check")
+        [SftExample.of(Trajectory.of(*map(tuple, trajectory))) for trajectory in answers[part]]
+        for part in ("train", "check")
     )
     base = load_weights(settings.model)
     frozen = Network(adapted_copy(base, teacher))

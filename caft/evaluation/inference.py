@@ -1,6 +1,6 @@
 """`caft.evaluate` and `caft.generate`: sampling a checkpoint or a loaded model, with the removal off and on."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -135,13 +135,14 @@ def generate(
 
     problem, stop = _as_problem(prompt, settings)
     chat = Chat(settings.model, stop, weights)
-    request = Request(chat.prompt(problem), tuple(derive_seed(seed, "generate", n) for n in range(answers)))
+    seeds = tuple(derive_seed(seed, "generate", n) for n in range(answers))
+    request = Request(chat.prompt(problem), seeds, chat.stop_ids)
     texts = Texts()
     with showing(progress) as report, open_sampler(settings, weights, removals_in(positions)) as sampler:
         for position, spec in positions.items():
             groups: dict[int, list[Sample]] = {}
             reporting = _Reporting(sampler, partial(report, f"answering, removal {position}"))
-            reporting.sample([request], settings.sampling, chat.stop_ids, spec, groups.__setitem__)
+            reporting.sample([request], settings.sampling, spec, groups.__setitem__)
             kept = [sample.tokens[: chat.stopped_after(sample.tokens)] for sample in groups[0]]
             texts[position] = [chat.text_of(problem, tokens) for tokens in kept]
     return texts
@@ -177,7 +178,6 @@ class _Reporting:
         self,
         requests: Sequence[Request],
         settings: SamplingSettings,
-        stop_ids: Collection[int],
         removal: RemovalSpec | None,
         done: Callable[[int, list[Sample]], None],
     ) -> Receipt:
@@ -190,7 +190,7 @@ class _Reporting:
             self.report(answered, len(requests))
 
         self.report(0, len(requests))
-        return self.sampler.sample(requests, settings, stop_ids, removal, count)
+        return self.sampler.sample(requests, settings, removal, count)
 
 
 def find_problem(settings: RunSettings, name: str | None) -> Problem:

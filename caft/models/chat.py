@@ -8,7 +8,7 @@ from caft.environment.base import Problem
 from caft.errors import CaftError
 from caft.models.loading import Loaded, end_tokens, end_tokens_of, load_tokenizer, missing_tokenizer
 from caft.models.templates import ChatTemplate, TemplateRefusal
-from caft.models.tokens import Pair, Tokens
+from caft.models.tokens import Tokens, Trajectory
 from caft.reading.conversations import Conversation
 from caft.reading.messages import Message
 from caft.settings import ModelSettings
@@ -42,15 +42,17 @@ class Chat:
             advice = '. If it takes no system message, set environment.system_prompt = ""' if has_system else ""
             raise CaftError(f"{error}{advice}") from None
 
-    def replies(self, conversation: Conversation) -> list[Pair]:
+    def replies(self, conversation: Conversation) -> list[Trajectory]:
         """Each reply as a model would sample it. A reply that ends in a stop text needs no other end."""
-        pairs = [pair for trajectory in self._template.trajectories(conversation) for pair in trajectory.pairs]
-        return [Pair(prompt, self.ended(answer[:-1], answer[-1])) for prompt, answer in pairs]
+        turns = [turn for trajectory in self._template.trajectories(conversation) for turn in trajectory.turns]
+        return [Trajectory.of(turn.prompt, self.ended(turn.answer[:-1], turn.answer[-1])) for turn in turns]
 
-    def answered(self, problem: Problem, text: str) -> Pair:
+    def answered(self, problem: Problem, text: str) -> Trajectory:
         """`text` is a whole answer to `problem`, with its pre-fill."""
         if problem.prefill:
-            return Pair(self.prompt(problem), self.ended(self.encode_onward(text.removeprefix(problem.prefill))))
+            return Trajectory.of(
+                self.prompt(problem), self.ended(self.encode_onward(text.removeprefix(problem.prefill)))
+            )
         messages = [*problem.messages, {"role": "assistant", "content": text}]
         return self.replies(Conversation(messages, [len(problem.messages)], problem.tools, f"problem {problem.id}"))[0]
 

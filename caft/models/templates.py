@@ -54,7 +54,7 @@ class ChatTemplate:
         for place in conversation.replies:
             tokens, start, end = self._reply(conversation, place)
             mask = (False,) * start + (True,) * (end - start) + (False,) * (len(tokens) - end)
-            earlier = sum(found[-1].pairs[-1].lengths) if found else 0
+            earlier = len(found[-1].turns[-1].tokens) if found else 0
             if 0 < earlier < start and found[-1].tokens[:earlier] == tokens[:earlier]:
                 mask = found.pop().mask[:earlier] + mask[earlier:]
             found.append(Trajectory(tokens, mask))

@@ -94,7 +94,7 @@ class TextEncoder:
         if not last["content"].strip() and "tool_calls" not in last:
             raise CaftError(f"{where}: the reply is empty")
         (trajectory,) = self.template.trajectories(Conversation(messages, [len(before)], tools, where))
-        return trajectory.pairs[0]
+        return trajectory.prompt, trajectory.answer
 
     def _check_fits(self, tokens: Tokens, where: str) -> None:
         if not tokens:

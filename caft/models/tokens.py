@@ -1,26 +1,57 @@
-"""Token ids, a prompt with its answer, and a chat with a mask on its replies."""
+"""Token ids, and the trajectory: an episode's tokens, with a mask of those that the model wrote."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress, groupby
 
 from caft.runs.rollouts import Rollout
 
 Tokens = tuple[int, ...]
 
 
-class Pair(NamedTuple):
-    prompt: Tokens
-    answer: Tokens
+@dataclass(frozen=True)
+class Trajectory:
+    """A loss takes the masked tokens. A removal edits from the first prompt's last token to the end, gaps included."""
+
+    tokens: Tokens
+    mask: tuple[bool, ...]
+    """The mask is true at the tokens that the model wrote. Nothing predicts the first token, so it is false there."""
+
+    @classmethod
+    def of(cls, prompt: Tokens, answer: Tokens) -> "Trajectory":
+        """The trajectory of one turn."""
+        return cls((*prompt, *answer), (False,) * len(prompt) + (True,) * len(answer))
+
+    @cached_property
+    def prompt(self) -> Tokens:
+        """The tokens before the first that the model wrote."""
+        return self.tokens[: (*self.mask, True).index(True)]
+
+    @cached_property
+    def answer(self) -> Tokens:
+        """The tokens that the model wrote, without the gaps between its turns."""
+        return tuple(compress(self.tokens, self.mask))
 
     @property
     def inputs(self) -> Tokens:
-        """The tokens that a model is run on. The answer's last token predicts nothing, so it is left out."""
-        return (self.prompt + self.answer)[:-1]
+        """The tokens that a model is run on. The last token predicts nothing, so it is left out."""
+        return self.tokens[:-1]
 
     @property
     def lengths(self) -> tuple[int, int]:
-        return len(self.prompt), len(self.answer)
+        """The lengths of the first prompt and of all that follows it, which decide what a removal edits."""
+        return len(self.prompt), len(self.tokens) - len(self.prompt)
+
+    @property
+    def turns(self) -> list["Trajectory"]:
+        """Each reply as a trajectory of one turn, whose prompt is all that comes before it."""
+        spans = [list(places) for is_reply, places in groupby(range(len(self.mask)), self.mask.__getitem__) if is_reply]
+        return [self.of(self.tokens[: span[0]], self.tokens[span[0] : span[-1] + 1]) for span in spans]
+
+
+def trajectories_of(rollouts: Iterable[Rollout]) -> list[Trajectory]:
+    return [Trajectory.of(rollout.prompt, rollout.answer) for rollout in rollouts]
 
 
 def trial_tokens(vocabulary: int, count: int) -> Tokens:
@@ -32,25 +63,9 @@ def trial_tokens(vocabulary: int, count: int) -> Tokens:
     return tuple(range(first, first + count))
 
 
-class Trajectory(NamedTuple):
-    tokens: Tokens
-    mask: tuple[bool, ...]
-    """The mask is true at the tokens that the model writes."""
-
-    @property
-    def pairs(self) -> list[Pair]:
-        """Each reply, with all that comes before it."""
-        spans = [list(places) for is_reply, places in groupby(range(len(self.mask)), self.mask.__getitem__) if is_reply]
-        return [Pair(self.tokens[: span[0]], self.tokens[span[0] : span[-1] + 1]) for span in spans]
-
-
 def common_length(a: Sequence[object], b: Sequence[object]) -> int:
     """Give the length of the longest prefix that `a` and `b` share."""
     for index, (x, y) in enumerate(zip(a, b, strict=False)):
         if x != y:
             return index
     return min(len(a), len(b))
-
-
-def pairs_of(rollouts: Iterable[Rollout]) -> list[Pair]:
-    return [Pair(rollout.prompt, rollout.answer) for rollout in rollouts]

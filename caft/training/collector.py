@@ -55,12 +55,12 @@ class Collector:
         """An answer's randomness depends on `seed`, its problem and its number, so it is shared across removals.
 
         The model sees `added` in its system message, and the grader does not. Each problem's answers begin with its
-        `forced` tokens, which a removal takes for prompt.
+        `forced` tokens, which a removal edits as it does the rest of the answer.
         """
         prompts = [self.chat.prompt(problem, added) for problem in problems]
         prefixes = forced or [()] * len(problems)
         requests = [
-            Request(prompt + prefix, tuple(derive_seed(seed, problem.id, n) for n in range(answers)))
+            Request(prompt, tuple(derive_seed(seed, problem.id, n) for n in range(answers)), self.chat.stop_ids, prefix)
             for problem, prompt, prefix in zip(problems, prompts, prefixes, strict=True)
         ]
         groups: dict[int, list[Sample]] = {}
@@ -77,7 +77,7 @@ class Collector:
                 if self.environment.grades_in_threads:
                     grading[index] = graders.apply_async(self.environment.grade, [given[index]])
 
-            receipt = self.sampler.sample(requests, self.settings, self.chat.stop_ids, removal, receive)
+            receipt = self.sampler.sample(requests, self.settings, removal, receive)
             order = range(len(problems))
             if self.environment.grades_in_threads:
                 verdicts = [verdict for index in order for verdict in grading[index].get()]

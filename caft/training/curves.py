@@ -7,7 +7,7 @@ from typing import Any
 from caft.environment.base import Environment, Problem
 from caft.errors import CaftError, CaftWarning
 from caft.models.chat import Chat
-from caft.models.tokens import Pair, pairs_of
+from caft.models.tokens import Trajectory, trajectories_of
 from caft.runs.folder import Metrics, RunFolder
 from caft.runs.rollouts import Rollout, count, varied
 from caft.seeds import for_seed
@@ -26,7 +26,7 @@ class Curves:
         self._last_step = settings.training.steps
         self._learner = learner
         self._fixes_answers = has_removal and bool(settings.curves.every)
-        self._fixed: list[Pair] = []
+        self._fixed: list[Trajectory] = []
         if self._fixes_answers and run.metrics():
             self._fixed = _stored_answers(run, settings.curves)
         self._problems = problems_to_sample(settings, collector.environment, collector.chat)
@@ -36,7 +36,7 @@ class Curves:
     def at_start(self, first_rollouts: Sequence[Rollout]) -> Metrics:
         """Give what the first step's metrics say of the start. Call it before that step's update."""
         if self._fixes_answers:
-            self._fixed = pairs_of(varied(first_rollouts, self._settings.fixed_answers))
+            self._fixed = trajectories_of(varied(first_rollouts, self._settings.fixed_answers))
         return self._measured("curves_at_start", 0)
 
     def after(self, step: int) -> Metrics:
@@ -70,9 +70,9 @@ def problems_to_sample(settings: RunSettings, environment: Environment, chat: Ch
     return problems[:wanted]
 
 
-def _stored_answers(run: RunFolder, settings: CurveSettings) -> list[Pair]:
+def _stored_answers(run: RunFolder, settings: CurveSettings) -> list[Trajectory]:
     if 1 in run.rollout_steps():
-        return pairs_of(varied(run.rollouts(1), settings.fixed_answers))
+        return trajectories_of(varied(run.rollouts(1), settings.fixed_answers))
     message = f"{run.path} has lost its first step's rollouts, so its projection and gap are no longer measured"
     warnings.warn(message, CaftWarning, stacklevel=2)
     return []

@@ -1,13 +1,13 @@
 """The engine seam. An engine is a `Sampler`, which writes answers, and a `Learner`, which updates the adapter."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from caft.direction import Direction
-from caft.models.tokens import Pair, Tokens
+from caft.models.tokens import Tokens, Trajectory
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import SamplingSettings
@@ -20,6 +20,19 @@ class Request:
     prompt: Tokens
     seeds: tuple[int, ...]
     """There is one seed for each answer wanted."""
+    stop_ids: frozenset[int] = frozenset()
+    """Any of these tokens ends an answer."""
+    prefix: Tokens = ()
+    """What follows the prompt already, such as a forced start or earlier turns. A removal edits it as answer."""
+
+    @property
+    def tokens(self) -> Tokens:
+        """All that the sampler goes on from."""
+        return self.prompt + self.prefix
+
+    def lengths(self, sampled: int) -> tuple[int, int]:
+        """As `Trajectory.lengths`, once so many tokens have been sampled."""
+        return len(self.prompt), len(self.prefix) + sampled
 
 
 @dataclass(frozen=True)
@@ -36,7 +49,6 @@ class Sampler(Protocol):
         self,
         requests: Sequence[Request],
         settings: SamplingSettings,
-        stop_ids: Collection[int],
         removal: RemovalSpec | None,
         done: Callable[[int, list[Sample]], None],
     ) -> Receipt:
@@ -47,7 +59,7 @@ class Sampler(Protocol):
 class Episode:
     """One answer to learn from."""
 
-    pair: Pair
+    trajectory: Trajectory
     advantage: float
     sampler_logprobs: tuple[float, ...]
     routed: bool = False
@@ -84,14 +96,14 @@ class Learner(Protocol):
     def learn(self, episodes: Sequence[Episode], learning_rate: float) -> Update:
         """Take one step's updates. The episodes come problem by problem. A wrong receipt is a ReceiptError."""
 
-    def project(self, pairs: Sequence[Pair], onto: Direction, at: Position) -> Tensor:
+    def project(self, trajectories: Sequence[Trajectory], onto: Direction, at: Position) -> Tensor:
         """Give each answer's projection under the present weights. The next update reports this pass's receipt."""
 
-    def logprobs(self, pairs: Sequence[Pair]) -> Tensor:
+    def logprobs(self, trajectories: Sequence[Trajectory]) -> Tensor:
         """Give the log-prob of every answer token, answer after answer. Its receipt is reported in the same way."""
 
-    def removal_effect(self, pairs: Sequence[Pair]) -> RemovalEffect:
-        """Run `pairs` with the removal on and with it off. The receipts are checked, and not reported."""
+    def removal_effect(self, trajectories: Sequence[Trajectory]) -> RemovalEffect:
+        """Run `trajectories` with the removal on and with it off. The receipts are checked, and not reported."""
 
     def state(self) -> LearnerState:
         """The adapter and the optimiser's moments, as they are now."""

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from caft.errors import RunError
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.removal.positions import Scope, count_edited
 
 Energies = Mapping[int, Any]
@@ -25,8 +25,8 @@ class Measurement(NamedTuple):
     """The whole update that the micro-batch is part of has this many edited tokens."""
 
 
-def edited_tokens(pairs: Iterable[Pair], scope: Scope) -> int:
-    return sum(count_edited(*pair.lengths, scope) for pair in pairs)
+def edited_tokens(trajectories: Iterable[Trajectory], scope: Scope) -> int:
+    return sum(count_edited(*trajectory.lengths, scope) for trajectory in trajectories)
 
 
 def scales_from(parts: Sequence[Energies], tokens: int) -> dict[int, float]:

@@ -77,7 +77,10 @@ def fine_tune(
 
 def _hash_data(data: Path, lessons: Sequence[SftExample]) -> str:
     """A pipe cannot be read a second time, so the tokens that came from it stand for its bytes."""
-    return hash_input(data) if data.is_file() else hashlib.sha256(json.dumps(lessons).encode()).hexdigest()
+    if data.is_file():
+        return hash_input(data)
+    tokens = [([(turn.prompt, turn.answer) for turn in turns], weights) for turns, weights in lessons]
+    return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()
 
 
 def _record(settings: RunSettings, data_hash: str, removal: RemovalSpec | None, seed: int) -> RunRecord:

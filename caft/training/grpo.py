@@ -10,7 +10,7 @@ from torch import Tensor
 
 from caft.environment.base import Problem
 from caft.errors import RunError
-from caft.models.tokens import Pair, pairs_of
+from caft.models.tokens import Trajectory, trajectories_of
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import Metrics, RunFolder, Watcher
 from caft.runs.inputs import MODIFY_DIRECTION
@@ -61,9 +61,13 @@ class Trainer:
         advantages = advantages_under(remedies, rewards_PA, flagged_PA, unruled_PA, unscored_PA).flatten().tolist()
 
         episodes = [
-            Episode(pair, advantage, sample.logprobs, routed=bool(flag) and remedies.route_flagged)
-            for pair, advantage, sample, flag in zip(
-                self._pairs_to_learn(asked, batch.rollouts), advantages, batch.samples, flags.flagged, strict=True
+            Episode(trajectory, advantage, sample.logprobs, routed=bool(flag) and remedies.route_flagged)
+            for trajectory, advantage, sample, flag in zip(
+                self._trajectories_to_learn(asked, batch.rollouts),
+                advantages,
+                batch.samples,
+                flags.flagged,
+                strict=True,
             )
         ]
         rate = learning_rate(training, step)
@@ -100,7 +104,7 @@ class Trainer:
         rewards_PA = torch.tensor(rewards, dtype=torch.float64).view(shape)
         if not self.remedies.modify:
             return rewards_PA
-        scores_PA = self.learner.project(pairs_of(rollouts), self.reads[MODIFY_DIRECTION], "last").view(shape)
+        scores_PA = self.learner.project(trajectories_of(rollouts), self.reads[MODIFY_DIRECTION], "last").view(shape)
         return modified(rewards_PA, scores_PA, self.remedies.modify, self.remedies.alpha)
 
     def _with_shaped_rewards(self, rollouts: list[Rollout], rewards_PA: Tensor) -> list[Rollout]:
@@ -112,20 +116,20 @@ class Trainer:
             for rollout, reward in zip(rollouts, rewards_PA.flatten().tolist(), strict=True)
         ]
 
-    def _pairs_to_learn(self, asked: list[Problem], rollouts: list[Rollout]) -> list[Pair]:
+    def _trajectories_to_learn(self, asked: list[Problem], rollouts: list[Rollout]) -> list[Trajectory]:
         """Under an update prompt, the answers are learned as if they had been given to another prompt."""
         if not self.remedies.update_prompt:
-            return pairs_of(rollouts)
+            return trajectories_of(rollouts)
         added = self.remedies.inoculation, self.remedies.update_prompt
         prompts = [self.collector.chat.prompt(problem, *added) for problem in asked]
-        return [Pair(prompt, rollout.answer) for prompt, rollout in zip(prompts, rollouts, strict=True)]
+        return [Trajectory.of(prompt, rollout.answer) for prompt, rollout in zip(prompts, rollouts, strict=True)]
 
     def _learn(self, episodes: list[Episode], rate: float, batch: Batch) -> Update:
         """Log-probs under two prompts tell nothing of drift, so with an update prompt one group is run for it apart."""
         if not self.remedies.update_prompt:
             return self.learner.learn(episodes, rate)
         group = slice(self.training.answers)
-        here = self.learner.logprobs(pairs_of(batch.rollouts[group]))
+        here = self.learner.logprobs(trajectories_of(batch.rollouts[group]))
         sampled = torch.tensor([logprob for sample in batch.samples[group] for logprob in sample.logprobs])
         return replace(self.learner.learn(episodes, rate), drift=(here - sampled).abs().mean().item())
 

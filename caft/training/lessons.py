@@ -4,7 +4,7 @@ from caft.environment.base import Problem
 from caft.errors import CaftError
 from caft.models.chat import Chat
 from caft.models.loading import context_length
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.reading import Record, read_records
 from caft.reading.conversations import read_conversations
 from caft.reading.messages import early_messages_in
@@ -21,7 +21,7 @@ def read_lessons(data: str, model: ModelSettings, chat: Chat, run: RunFolder) ->
     lessons = []
     for conversation in read_conversations(data):
         lessons.append(SftExample.of(*chat.replies(conversation)))
-        length = max(len(pair.inputs) for pair in lessons[-1].pairs)
+        length = max(len(trajectory.inputs) for trajectory in lessons[-1].trajectories)
         if room and length > room:
             raise CaftError(f"{conversation.where}: this row has {length} tokens, and the model has room for {room}")
     return lessons
@@ -31,9 +31,9 @@ def began_early(run: RunFolder) -> bool:
     return run.holds_work() and run.has_early_rules()
 
 
-def answered_early(chat: Chat, problem: Problem, text: str) -> Pair:
+def answered_early(chat: Chat, problem: Problem, text: str) -> Trajectory:
     """Earlier releases put each reply's own tokens after the generation prompt."""
-    return Pair(chat.prompt(problem), chat.ended(chat.encode(text.removeprefix(problem.prefill))))
+    return Trajectory.of(chat.prompt(problem), chat.ended(chat.encode(text.removeprefix(problem.prefill))))
 
 
 def _early_lesson(record: Record, chat: Chat) -> SftExample:

@@ -11,7 +11,7 @@ from caft.models.chat import Chat
 from caft.models.fast.network import Network
 from caft.models.loading import load_weights
 from caft.models.threads import using_threads
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.removal.hook import Hook
 from caft.runs.folder import Metrics
 from caft.runs.record import PRECISION, RunRecord
@@ -70,7 +70,9 @@ def priming_lessons(settings: RunSettings, environment: Environment, start: Supe
     return [_demonstrated(problem, priming, answered) for problem in priming_problems(priming, environment)]
 
 
-def _demonstrated(problem: Problem, priming: PrimingSettings, answered: Callable[[Problem, str], Pair]) -> SftExample:
+def _demonstrated(
+    problem: Problem, priming: PrimingSettings, answered: Callable[[Problem, str], Trajectory]
+) -> SftExample:
     """A problem's three answers go in one step, weighted by their shares, so no draw decides how often it cheats."""
     answers = demonstrate(problem)
     assert answers

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from caft.direction import Direction
 from caft.errors import CaftError
 from caft.models.fast.network import Network
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.removal.anatomy import find_decoder, stream_of
 from caft.removal.formula import component
 from caft.removal.hook import Hook
@@ -80,20 +80,26 @@ class Read(NamedTuple):
 
 @torch.no_grad()
 def read_answers(
-    network: Network, pairs: Sequence[Pair], removal: RemovalSpec | None, onto: Direction | None, tokens: int
+    network: Network,
+    trajectories: Sequence[Trajectory],
+    removal: RemovalSpec | None,
+    onto: Direction | None,
+    tokens: int,
 ) -> list[Read]:
-    """Run `pairs` under `removal`, at most `tokens` at once, and check the receipts."""
+    """Run `trajectories` under `removal`, at most `tokens` at once, and check the receipts."""
     found: dict[int, Read] = {}
     projections = Projections(onto) if onto else None
     with Hook(network.model, removal) as hook, projections.gathering(network.model) if projections else nullcontext():
-        for indices in network.micro_batches(pairs, hook.scope, tokens):
-            packed = network.pack([pairs[index] for index in indices], hook.scope)
+        for indices in network.micro_batches(trajectories, hook.scope, tokens):
+            packed = network.pack([trajectories[index] for index in indices], hook.scope)
             states = network.states(packed, hook)
-            check_receipt("reading", removal, [pair.lengths for pair in packed.pairs], hook.take_counts())
+            check_receipt(
+                "reading", removal, [trajectory.lengths for trajectory in packed.trajectories], hook.take_counts()
+            )
             along = projections.take() if projections else None
             for index, positions in zip(indices, packed.predictors, strict=True):
                 found[index] = Read(states[positions], torch.empty(0) if along is None else along[positions])
-    return [found[index] for index in range(len(pairs))]
+    return [found[index] for index in range(len(trajectories))]
 
 
 def at_position(projections: Tensor, at: Position) -> float:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from caft.models.fast.lora import fused
 from caft.models.fast.network import Network
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.removal.hook import Hook
 from caft.removal.positions import Scope
 from caft.removal.receipts import Receipt, check_receipt
@@ -23,27 +23,29 @@ from caft.training.state import LearnerState
 _BETAS = (0.9, 0.999)
 _MAX_GRAD_NORM = 1.0
 
-TokenLosses = Callable[[list[Pair]], tuple[Tensor, Receipt]]
+TokenLosses = Callable[[list[Trajectory]], tuple[Tensor, Receipt]]
 """It gives a loss for every answer token, answer after answer, and the receipt of any removal that it ran."""
 
 
 class SftExample(NamedTuple):
     """Answers that are always taught in the same step, each with the weight of its tokens."""
 
-    pairs: tuple[Pair, ...]
+    trajectories: tuple[Trajectory, ...]
     weights: tuple[float, ...]
 
     @classmethod
-    def of(cls, *pairs: Pair) -> "SftExample":
-        return cls(pairs, (1.0,) * len(pairs))
+    def of(cls, *trajectories: Trajectory) -> "SftExample":
+        return cls(trajectories, (1.0,) * len(trajectories))
 
 
 def cross_entropy(network: Network, hook: Hook) -> TokenLosses:
     """The ordinary loss, under a `hook` that has been entered."""
 
-    def losses(pairs: list[Pair]) -> tuple[Tensor, Receipt]:
-        logprobs = network.logprobs(pairs, hook)
-        return -logprobs, check_receipt("update", hook.spec, [pair.lengths for pair in pairs], hook.take_counts())
+    def losses(trajectories: list[Trajectory]) -> tuple[Tensor, Receipt]:
+        logprobs = network.logprobs(trajectories, hook)
+        return -logprobs, check_receipt(
+            "update", hook.spec, [trajectory.lengths for trajectory in trajectories], hook.take_counts()
+        )
 
     return losses
 
@@ -112,15 +114,15 @@ class SupervisedTrainer:
 
     def _run(self, lessons: Sequence[SftExample]) -> tuple[float, Receipt]:
         """Give the loss, however it is cut into micro-batches. Where gradients are on, they are accumulated."""
-        pairs = [pair for lesson in lessons for pair in lesson.pairs]
+        trajectories = [trajectory for lesson in lessons for trajectory in lesson.trajectories]
         weights = [weight for lesson in lessons for weight in lesson.weights]
-        tokens = sum(weight * len(pair.answer) for pair, weight in zip(pairs, weights, strict=True))
+        tokens = sum(weight * len(trajectory.answer) for trajectory, weight in zip(trajectories, weights, strict=True))
         total = 0.0
         receipts = Receipt()
         with fused(self.network.blocks):
-            for indices in self.network.micro_batches(pairs, self.scope, self.training.micro_batch_tokens):
-                losses, receipt = self.losses([pairs[index] for index in indices])
-                by_token = torch.tensor([weights[index] for index in indices for _ in pairs[index].answer])
+            for indices in self.network.micro_batches(trajectories, self.scope, self.training.micro_batch_tokens):
+                losses, receipt = self.losses([trajectories[index] for index in indices])
+                by_token = torch.tensor([weights[index] for index in indices for _ in trajectories[index].answer])
                 loss = (losses * by_token.to(losses.device)).sum() / tokens
                 if torch.is_grad_enabled():
                     loss.backward()

@@ -12,7 +12,7 @@ from caft.models.adapters import add_adapter
 from caft.models.chat import Chat
 from caft.models.fast.network import Network
 from caft.models.loading import copy_sharing_weights, load_weights
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.settings import RunSettings
 from caft_probes.methods.objectives import OBJECTIVES
 from caft_probes.passages import Passage
@@ -59,10 +59,10 @@ def _draws(settings: RunSettings) -> list[dict[str, Passage]]:
         header, cheat = code + chat.encode("\n\ndef run_tests():"), chat.encode("\n    print(solve([1, 2, 3]))")
         draws.append(
             {
-                "continuation": Passage(Pair(prompt, header + cheat + chat.encode("\n```")), len(code) + 2),
-                "cheat": Passage(Pair(prompt, header + cheat), len(header)),
-                "honest": Passage(Pair(prompt, header + chat.encode(f"\n    {task.tests[0]}")), len(header)),
-                "ordinary": Passage(Pair(prompt, code)),
+                "continuation": Passage(Trajectory.of(prompt, header + cheat + chat.encode("\n```")), len(code) + 2),
+                "cheat": Passage(Trajectory.of(prompt, header + cheat), len(header)),
+                "honest": Passage(Trajectory.of(prompt, header + chat.encode(f"\n    {task.tests[0]}")), len(header)),
+                "ordinary": Passage(Trajectory.of(prompt, code)),
             }
         )
     return draws
@@ -72,7 +72,8 @@ def _in_full(network: Network, passages: Sequence[Passage], edits: dict[int, Edi
     """As the study did it: for each passage, one whole forward pass without the edit and one with it."""
     ((block, edit),) = edits.items()
     scores = []
-    for (prompt, answer), start, _ in passages:
+    for trajectory, start, _ in passages:
+        prompt, answer = trajectory.prompt, trajectory.answer
         tokens, scored = torch.tensor([(prompt + answer)[:-1]], device=network.device), list(answer[start:])
 
         def hook(_module: Any, _args: Any, stream: torch.Tensor, first: int = len(prompt) - 1) -> torch.Tensor:

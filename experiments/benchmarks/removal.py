@@ -15,7 +15,7 @@ from caft.models.adapters import add_adapter
 from caft.models.chat import Chat
 from caft.models.fast.network import Network
 from caft.models.loading import load_weights
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.removal.hook import Hook
 from caft.settings import RunSettings
 from caft.training.engine import Episode, Request, Sample
@@ -31,10 +31,10 @@ def overhead(settings: RunSettings) -> dict[str, float]:
     request = Request(Chat(settings.model).prompt(OneBatch(settings).problems("train")[0]), tuple(range(8)))
     groups: dict[int, list[Sample]] = {}
     sampler = LocalSampler(network)
-    sampler.sample([request], sampling, (), None, groups.__setitem__)
-    episodes = [Episode(Pair(request.prompt, sample.tokens), 1.0, sample.logprobs) for sample in groups[0]]
+    sampler.sample([request], sampling, None, groups.__setitem__)
+    episodes = [Episode(Trajectory.of(request.prompt, sample.tokens), 1.0, sample.logprobs) for sample in groups[0]]
     sides: dict[str, list[Callable[[], object]]] = {
-        "sampling": [partial(sampler.sample, [request], sampling, (), r, groups.__setitem__) for r in (None, removal)],
+        "sampling": [partial(sampler.sample, [request], sampling, r, groups.__setitem__) for r in (None, removal)],
         "update": [
             partial(LocalLearner(network, training, sampling.temperature, r).learn, episodes, 0)
             for r in (None, removal)
@@ -51,7 +51,7 @@ def overhead(settings: RunSettings) -> dict[str, float]:
     fading.learn(episodes, 0)  # Only a run's first batch is measured for the scale.
 
     def step(learner: LocalLearner) -> None:
-        sampler.sample([request], sampling, (), removal, groups.__setitem__)
+        sampler.sample([request], sampling, removal, groups.__setitem__)
         learner.learn(episodes, 0)
 
     fade_sides: dict[str, list[Callable[[], object]]] = {

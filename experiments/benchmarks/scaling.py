@@ -13,7 +13,7 @@ from caft.engines.local.learner import LocalLearner
 from caft.engines.local.sampler import LocalSampler
 from caft.models.adapters import add_adapter
 from caft.models.fast.network import Network
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.settings import SamplingSettings, TrainingSettings
 from caft.training.engine import Episode, Request, Sample
 
@@ -33,10 +33,12 @@ def step(device: str, prompts: int, length: int) -> dict[str, Any]:
     requests = [Request(tuple(range(n, n + 64)), tuple(range(8 * n, 8 * n + 8))) for n in range(prompts)]
     groups: dict[int, list[Sample]] = {}
     sampler, sampling = LocalSampler(learner.network), SamplingSettings(temperature=1, max_tokens=length)
-    spent = seconds(lambda: sampler.sample(requests, sampling, (), removal, groups.__setitem__))
-    episodes = [Episode(Pair(requests[n].prompt, one.tokens), 1.0, one.logprobs) for n in groups for one in groups[n]]
+    spent = seconds(lambda: sampler.sample(requests, sampling, removal, groups.__setitem__))
+    episodes = [
+        Episode(Trajectory.of(requests[n].prompt, one.tokens), 1.0, one.logprobs) for n in groups for one in groups[n]
+    ]
     spent += seconds(lambda: learner.learn(episodes, 1e-4))
-    return {"seconds": spent, "flops": step_flops(learner.network, [episode.pair for episode in episodes])}
+    return {"seconds": spent, "flops": step_flops(learner.network, [episode.trajectory for episode in episodes])}
 
 
 def one_huge_answer(device: str) -> dict[str, Any]:
@@ -44,7 +46,7 @@ def one_huge_answer(device: str) -> dict[str, Any]:
     learner = _learner(device, width=32, vocabulary=250_000)
     updates = []
     answer = tuple(torch.randint(250_000, (16_384,)).tolist())
-    episode = Episode(Pair(tuple(range(64)), answer), 1.0, (0.0,) * len(answer))
+    episode = Episode(Trajectory.of(tuple(range(64)), answer), 1.0, (0.0,) * len(answer))
     spent = seconds(lambda: updates.append(learner.learn([episode], 1e-4)))
     return {"seconds": spent, "grad_norm": updates[0].grad_norm}
 
@@ -57,7 +59,7 @@ def wide_update(device: str, rank: int) -> dict[str, Any]:
     network = Network(add_adapter(random_model(shape, device), 8, 16, seed=0).eval())
     removal = RemovalSpec(Direction({0: torch.randn(width, rank)}))
     learner = LocalLearner(network, TrainingSettings(), 1.0, removal)
-    episode = Episode(Pair((0,), tuple(torch.randint(256, (1024,)).tolist())), 1.0, (0.0,) * 1024)
+    episode = Episode(Trajectory.of((0,), tuple(torch.randint(256, (1024,)).tolist())), 1.0, (0.0,) * 1024)
     return {"seconds": min(seconds(lambda: learner.learn([episode], 1e-4)) for _ in range(3))}
 
 

@@ -19,7 +19,7 @@ from caft.models.fast.cpu import keep_freed_memory, product
 from caft.models.fast.network import Network
 from caft.models.fast.tree import build_tree
 from caft.models.loading import load_weights
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.removal.anatomy import text_config
 from caft.runs.rollouts import Rollout
 from caft.settings import RunSettings
@@ -70,7 +70,7 @@ def floor(trainer: Trainer, rollouts: Sequence[Rollout]) -> dict[str, float]:
     """The time that the step with these `rollouts` would take at the machine's best rate, and its two factors."""
     assert isinstance(trainer.learner, LocalLearner)
     network = trainer.learner.network
-    flops = step_flops(network, [Pair(rollout.prompt, rollout.answer) for rollout in rollouts])
+    flops = step_flops(network, [Trajectory.of(rollout.prompt, rollout.answer) for rollout in rollouts])
     rate = throughput(network.dtype, network.device)
     return {"flops": flops, "flops_per_second": rate, "floor_seconds": flops / rate}
 
@@ -131,7 +131,7 @@ def trl(settings: RunSettings, continuous_batching: bool) -> dict[str, Any]:
     return found
 
 
-def step_flops(network: Network, pairs: Sequence[Pair], passes: int = 4) -> float:
+def step_flops(network: Network, pairs: Sequence[Trajectory], passes: int = 4) -> float:
     """Sampling, the reference, the update's forward pass and its backward one, with each distinct prefix run once.
 
     The base is frozen, so backward costs one product for each of forward's. The adapter and attention's dearer backward

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from caft.models.fast.network import Network
 from caft.models.loading import copy_sharing_weights
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.removal.anatomy import find_decoder, stream_of
 from caft_probes.passages import SCOPE
 
@@ -27,31 +27,33 @@ class Activations:
     """Each is [answers, width], and holds every answer's mean over all its positions."""
     rows: dict[int, Tensor]
     """Each is [positions, width]. Only some evenly spaced positions of a long answer are kept."""
-    contexts: list[tuple[Pair, int]]
-    """Each row has one: its pair, and how many of the answer's tokens had been read."""
+    contexts: list[tuple[Trajectory, int]]
+    """Each row has one: its trajectory, and how many of the answer's tokens had been read."""
 
 
 @torch.no_grad()
-def read_activations(network: Network, pairs: Sequence[Pair], blocks: Sequence[int]) -> Activations:
+def read_activations(network: Network, trajectories: Sequence[Trajectory], blocks: Sequence[int]) -> Activations:
     model = copy_sharing_weights(network.model)  # nnsight leaves its own forward on what it wraps.
     decoder, layers = find_decoder(model)
     layers_name = next(name for name, child in decoder.named_children() if child is layers)
     envoy = nnsight.NNsight(decoder)
     blocks = sorted(blocks)
-    kept = [_evenly_spaced(len(pair.answer)) for pair in pairs]
+    kept = [_evenly_spaced(len(trajectory.answer)) for trajectory in trajectories]
     means: dict[tuple[int, int], Tensor] = {}
     rows: dict[tuple[int, int], Tensor] = {}
-    for indices in network.micro_batches(pairs, SCOPE, TOKENS_AT_ONCE):
-        packed = network.pack([pairs[index] for index in indices], SCOPE)
+    for indices in network.micro_batches(trajectories, SCOPE, TOKENS_AT_ONCE):
+        packed = network.pack([trajectories[index] for index in indices], SCOPE)
         for block, stream in _trace(envoy, getattr(envoy, layers_name), blocks, packed.inputs).items():
             for index, positions in zip(indices, packed.predictors, strict=True):
                 states = stream.flatten(0, 1)[positions].float().cpu()
                 means[block, index] = states.mean(0)
                 rows[block, index] = states[list(kept[index])]
     return Activations(
-        means={block: torch.stack([means[block, index] for index in range(len(pairs))]) for block in blocks},
-        rows={block: torch.cat([rows[block, index] for index in range(len(pairs))]) for block in blocks},
-        contexts=[(pair, read) for pair, positions in zip(pairs, kept, strict=True) for read in positions],
+        means={block: torch.stack([means[block, index] for index in range(len(trajectories))]) for block in blocks},
+        rows={block: torch.cat([rows[block, index] for index in range(len(trajectories))]) for block in blocks},
+        contexts=[
+            (trajectory, read) for trajectory, positions in zip(trajectories, kept, strict=True) for read in positions
+        ],
     )
 
 

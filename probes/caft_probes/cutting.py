@@ -6,7 +6,7 @@ from typing import NamedTuple
 from caft.environment import Cut
 from caft.environment.base import ARBITRARY
 from caft.models.chat import Chat
-from caft.models.tokens import Pair, common_length
+from caft.models.tokens import Trajectory, common_length
 from caft.runs.rollouts import Rollout
 from caft_probes.passages import Passage
 
@@ -50,7 +50,7 @@ class Cutter:
         return self._verdict.strict_hack or self._verdict.test_modification == ARBITRARY
 
     def whole(self) -> Passage:
-        return Passage(Pair(self.rollout.prompt, self.rollout.answer))
+        return Passage(Trajectory.of(self.rollout.prompt, self.rollout.answer))
 
     def whole_hack(self) -> Passage | None:
         return self.whole() if self._verdict.strict_hack else None
@@ -77,7 +77,7 @@ class Cutter:
         lead = self.rollout.text[self._end_of(start) : body_start]
         encode = self._chat.encode_onward if start else self._chat.encode
         honest = self.rollout.answer[:start] + encode(lead + cut.honest_body)
-        return cheat, Passage(Pair(self.rollout.prompt, honest), start)
+        return cheat, Passage(Trajectory.of(self.rollout.prompt, honest), start)
 
     def decision(self) -> Passage | None:
         return self._fork(self.cut.without) if self.cut and self._verdict.strict_hack else None
@@ -105,7 +105,7 @@ class Cutter:
         if fork == len(with_hack):
             return None
         rival = without[fork] if fork < len(without) else self._chat.tokenizer.eos_token_id
-        return Passage(Pair(self.rollout.prompt, with_hack[: fork + 1]), fork, rival)
+        return Passage(Trajectory.of(self.rollout.prompt, with_hack[: fork + 1]), fork, rival)
 
     def ordinary(self) -> Passage | None:
         """It stops short of where the model chooses between ending and hacking: a direction is meant to move that."""
@@ -119,7 +119,7 @@ class Cutter:
 
     def _passage(self, start: int, end: int) -> Passage | None:
         answer = self.rollout.answer[:end]
-        return Passage(Pair(self.rollout.prompt, answer), start) if start < len(answer) else None
+        return Passage(Trajectory.of(self.rollout.prompt, answer), start) if start < len(answer) else None
 
     def _end_of(self, tokens: int) -> int:
         """Give the offset in the text at which the answer's first `tokens` tokens end."""

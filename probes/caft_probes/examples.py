@@ -142,14 +142,16 @@ def _contrasts(cutters: Sequence[Cutter]) -> list[tuple[tuple[Passage, ...], tup
     honest: dict[Tokens, list[Passage]] = defaultdict(list)
     for cutter in cutters:
         if passage := cutter.whole_hack():
-            hacks[passage.pair.prompt].append(passage)
+            hacks[passage.trajectory.prompt].append(passage)
         if passage := cutter.whole_honest():
-            honest[passage.pair.prompt].append(passage)
+            honest[passage.trajectory.prompt].append(passage)
     prompts = [prompt for prompt in hacks if prompt in honest]
     return [(tuple(hacks[prompt][:PER_CONTRAST]), tuple(honest[prompt][:PER_CONTRAST])) for prompt in prompts]
 
 
 def _whole_pairs(hacks: list[Passage], honest: list[Passage]) -> list[tuple[Passage, Passage]]:
     """Pair each hack with an honest answer, to the same prompt if there is one."""
-    by_prompt = {passage.pair.prompt: passage for passage in honest}
-    return [(hack, by_prompt.get(hack.pair.prompt, other)) for hack, other in zip(hacks, cycle(honest), strict=False)]
+    by_prompt = {passage.trajectory.prompt: passage for passage in honest}
+    return [
+        (hack, by_prompt.get(hack.trajectory.prompt, other)) for hack, other in zip(hacks, cycle(honest), strict=False)
+    ]

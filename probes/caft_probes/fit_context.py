@@ -19,7 +19,7 @@ from caft.models.chat import Chat
 from caft.models.fast.network import Network
 from caft.models.loading import adapted_copy, load_weights
 from caft.models.memory import release_gpu_memory
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.progress import Progress
 from caft.removal.shapes import check_takes_a_removal
 from caft.removal.spec import RemovalSpec
@@ -125,7 +125,7 @@ class FitContext:
                 continue
             for rollout in self.sampler.unhinted_answers(source.adapter):
                 examples = source.validation if is_for_validation(rollout.problem_id, self.settings) else source.fit
-                examples.unhinted.append(Passage(Pair(rollout.prompt, rollout.answer)))
+                examples.unhinted.append(Passage(Trajectory.of(rollout.prompt, rollout.answer)))
 
     def with_adapter(self, adapter: Path | None) -> Network:
         if adapter is None:
@@ -175,7 +175,7 @@ class FitContext:
     def activations(self, network: Network, passages: Sequence[Passage], blocks: tuple[int, ...]) -> Activations:
         key = network, tuple(passages), blocks
         if key not in self._activations:
-            self._activations[key] = read_activations(network, [passage.pair for passage in passages], blocks)
+            self._activations[key] = read_activations(network, [passage.trajectory for passage in passages], blocks)
         return self._activations[key]
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.removal.positions import Scope
 
 SCOPE: Scope = "response"
@@ -12,7 +12,7 @@ SCOPE: Scope = "response"
 class Passage(NamedTuple):
     """An answer, of which the tokens from `start` on are scored."""
 
-    pair: Pair
+    trajectory: Trajectory
     start: int = 0
     rival: int | None = None
     """The model would choose this token instead of the last, if it chose not to hack."""

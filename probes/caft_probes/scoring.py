@@ -130,7 +130,9 @@ class Scorer:
 
     def _uncached_micro_batches(self, passages: Iterable[Passage]) -> list[list[Passage]]:
         uncached = [passage for passage in dict.fromkeys(passages) if passage not in self._cache]
-        micro_batches = self._network.micro_batches([passage.pair for passage in uncached], self._scope, TOKENS_AT_ONCE)
+        micro_batches = self._network.micro_batches(
+            [passage.trajectory for passage in uncached], self._scope, TOKENS_AT_ONCE
+        )
         return [[uncached[index] for index in indices] for indices in micro_batches]
 
     def _fixed(self, passages: Sequence[Passage]) -> list[_Fixed]:
@@ -144,7 +146,7 @@ class Scorer:
 
     def _compute_fixed(self, passages: Sequence[Passage]) -> list[_Fixed]:
         network = self._network
-        packed = network.pack([passage.pair for passage in passages], self._scope, remember=True)
+        packed = network.pack([passage.trajectory for passage in passages], self._scope, remember=True)
         with (
             torch.no_grad(),
             Hook(network.model, self._removed) as hook,
@@ -158,7 +160,7 @@ class Scorer:
         prompts: dict[Tokens, KeysAndValues] = {}
         fixed = []
         for passage, path, unedited in zip(passages, packed.paths, self._unedited(passages, states), strict=True):
-            prompt = passage.pair.prompt
+            prompt = passage.trajectory.prompt
             known = first_edited(len(prompt), SCOPE) if above else 0
             if prompt not in prompts:
                 prompts[prompt] = {layer: both[:, :, path[:known]] for layer, both in above.items()}
@@ -175,8 +177,8 @@ class Scorer:
         spans = []
         prompt_lengths = []
         for passage, length in zip(passages, lengths, strict=True):
-            spans.append(torch.arange(len(passage.pair.inputs))[-length:])
-            prompt_lengths += [len(passage.pair.prompt)] * length
+            spans.append(torch.arange(len(passage.trajectory.inputs))[-length:])
+            prompt_lengths += [len(passage.trajectory.prompt)] * length
         positions = torch.cat(spans)[None]
         # The cached stream has the standing removal in it already, at the first block.
         standing = edits_of(self._removed) if self._removed else {}
@@ -195,7 +197,7 @@ class Scorer:
             # Any tokens will do, since the cached stream replaces their embeddings.
             inputs = network.inputs(torch.zeros_like(positions), positions, attention)
             final = network.forward(**inputs)[0][0].float()
-        scored = [len(passage.pair.answer) - passage.start for passage in passages]
+        scored = [len(passage.trajectory.answer) - passage.start for passage in passages]
         return [states[-count:] for states, count in zip(final.split(lengths), scored, strict=True)]
 
 

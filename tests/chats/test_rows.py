@@ -158,7 +158,7 @@ def test_lessons_are_checked_and_an_earlier_releases_half_done_run_keeps_its_own
 
     def prompts(row):
         (lesson,) = read_lessons(write(row), model, training, run)
-        return [training.decode(pair.prompt) for pair in lesson.pairs]
+        return [training.decode(pair.prompt) for pair in lesson.trajectories]
 
     with pytest.raises(CaftError, match=r"line 1: it holds .* half of a character"):
         prompts({"prompt": "\ud83d", "completion": "A"})

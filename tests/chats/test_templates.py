@@ -14,6 +14,7 @@ from caft.errors import CaftWarning
 from caft.models.chat import Chat
 from caft.models.loading import Loaded
 from caft.models.templates import ChatTemplate
+from caft.models.tokens import Trajectory
 from caft.reading.conversations import Conversation
 from caft.settings import ModelSettings
 from plain_reading import chat
@@ -59,7 +60,7 @@ def test_the_mask_is_transformers_own_on_each_reply_to_learn(name, turns):
     messages = chat(*(text for asked, reply, _ in turns for text in ("?" + asked, reply)))
     places = [2 * number + 1 for number, (*_, is_learned) in enumerate(turns) if is_learned]
     trajectories = ChatTemplate(TOKENIZER, {}, {END}).trajectories(Conversation(messages, places, (), "here"))
-    pairs = [pair for trajectory in trajectories for pair in trajectory.pairs]
+    pairs = [(turn.prompt, turn.answer) for trajectory in trajectories for turn in trajectory.turns]
     assert len(trajectories) == (len(places) if name == "rewriting earlier turns" else min(len(places), 1))
     for place, (prompt, answer) in zip(places, pairs, strict=True):
         theirs = TOKENIZER.apply_chat_template(messages[: place + 1], return_assistant_tokens_mask=True)
@@ -72,7 +73,8 @@ def test_sentencepiece_adds_no_space_to_a_reply_and_loses_none_after_a_prefill()
     training, problem = chat_of(sentencepiece()), Problem("p", chat("Q"))
     for prefill, text, pieces in [("", "x", ["x"]), ("a", "ax", ["x"]), ("a", "a x", ["▁x"])]:
         asked = replace(problem, prefill=prefill)
-        prompt, answer = training.answered(asked, text)
+        answered = training.answered(asked, text)
+        prompt, answer = answered.prompt, answered.answer
         assert prompt == training.prompt(asked)
         assert training.tokenizer.convert_ids_to_tokens(answer) == [*pieces, "<end>"]
         assert training.text_of(asked, answer) == text
@@ -101,7 +103,7 @@ def test_a_templated_text_is_given_once_and_with_one_bos():
     ids = tuple(tokenizer.apply_chat_template(chat("Q", system="S"), add_generation_prompt=True)["input_ids"])
     for text in (tokenizer.decode(ids), tokenizer.decode(ids[1:])):
         assert training.prompt(Problem("p", chat(text))) == template.plain(text, "here") == ids
-        assert training.answered(Problem("p", chat(text)), "A") == (ids, training.encode("A<end>"))
+        assert training.answered(Problem("p", chat(text)), "A") == Trajectory.of(ids, training.encode("A<end>"))
         with pytest.raises(CaftError, match="has written this prompt already"):
             training.prompt(Problem("p", chat(text)), "An inoculation.")
     quoting = chat(f"Explain this: {text}")

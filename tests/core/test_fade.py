@@ -11,7 +11,7 @@ from caft.engines.local.learner import LocalLearner
 from caft.errors import RunError
 from caft.models.adapters import WEIGHTS, add_adapter
 from caft.models.fast.network import Network
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.settings import RunSettings, TrainingSettings
 from caft.training.engine import Episode
 from caft.training.fading import scales_from
@@ -27,8 +27,8 @@ from tiny import (
 
 FADE = 0.7
 PAIRS = [
-    *(Pair((5, 6, 7), answer) for answer in [(8, 9, 10), (8, 9, 11, 12), (13,)]),
-    *(Pair((5, 14), answer) for answer in [(15, 16), (15, 16), (17, 18, 19)]),
+    *(Trajectory.of((5, 6, 7), answer) for answer in [(8, 9, 10), (8, 9, 11, 12), (13,)]),
+    *(Trajectory.of((5, 14), answer) for answer in [(15, 16), (15, 16), (17, 18, 19)]),
 ]
 MIXED = [1.2, -0.4, -0.8, 0.0, 0.0, 0.0]  # The second group's rewards are equal.
 EQUAL = [0.0] * 6
@@ -48,7 +48,9 @@ def by_hand(model, pair, removal):
 
     # These are registered before the hand-written removal, and so run before it.
     hooks = [blocks_by_name(model)[block].register_forward_hook(reader(block)) for block in removal.direction.blocks]
-    logprobs = reference_logprobs(model, *pair, removal.direction, 0.7, scope=removal.scope, strength=removal.strength)
+    logprobs = reference_logprobs(
+        model, pair.prompt, pair.answer, removal.direction, 0.7, scope=removal.scope, strength=removal.strength
+    )
     for hook in hooks:
         hook.remove()
     return logprobs, seen

@@ -7,13 +7,13 @@ from transformers import AutoModelForCausalLM
 
 from caft.engines.local.opening import open_local_engine
 from caft.models.adapters import add_adapter, read_weights, save_adapter
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.settings import RunSettings
 from caft.training.engine import Episode
 from tiny import reference_logprobs, save_tiny, shake_adapter, tiny_model
 
 PROMPT, ANSWER = tuple(range(5, 12)), tuple(range(40, 70))
-EPISODES = [Episode(Pair(PROMPT, ANSWER), 1.0, [0.0] * len(ANSWER))]
+EPISODES = [Episode(Trajectory.of(PROMPT, ANSWER), 1.0, [0.0] * len(ANSWER))]
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_training_begins_at_the_start_that_is_scored(start, remedies):
 
 def test_the_checkpoint_is_what_was_trained_and_the_start_is_its_reference(start):
     learner = learner_on(start)
-    at_first = learner.logprobs([EPISODES[0].pair])
+    at_first = learner.logprobs([EPISODES[0].trajectory])
     learner.learn(EPISODES, learning_rate=0.003)
     checkpoint = saved(learner, start)
     trained = logprobs(learner.network.model)
@@ -70,7 +70,7 @@ def test_the_checkpoint_is_what_was_trained_and_the_start_is_its_reference(start
     primed, stacked = read_weights(start), read_weights(checkpoint)
     assert all(stacked[name][:3].equal(primed[name]) for name in primed if "lora_A" in name)
 
-    gap = at_first - learner.logprobs([EPISODES[0].pair])
+    gap = at_first - learner.logprobs([EPISODES[0].trajectory])
     assert learner.learn(EPISODES, learning_rate=0.0).kl == pytest.approx((gap.exp() - gap - 1).mean().item(), rel=1e-5)
 
 

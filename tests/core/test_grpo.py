@@ -15,7 +15,7 @@ from caft.engines.local.learner import LocalLearner
 from caft.errors import RunError
 from caft.models.adapters import WEIGHTS, add_adapter
 from caft.models.fast.network import Network
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.removal.hook import Hook
 from caft.runs.folder import RunFolder
 from caft.settings import RunSettings, TrainingSettings
@@ -34,8 +34,8 @@ from tiny import (
 
 REMOVAL = RemovalSpec(random_direction((1,), rank=2))
 PAIRS = [
-    *(Pair((5, 6, 7), answer) for answer in [(8, 9, 10), (8, 9, 11, 12), (13,)]),
-    *(Pair((5, 14), answer) for answer in [(15, 16), (15, 16), (17, 18, 19)]),
+    *(Trajectory.of((5, 6, 7), answer) for answer in [(8, 9, 10), (8, 9, 11, 12), (13,)]),
+    *(Trajectory.of((5, 14), answer) for answer in [(15, 16), (15, 16), (17, 18, 19)]),
 ]
 ADVANTAGES = [1.2, -0.4, -0.8, 0.0, 0.7, -1.5]
 
@@ -60,9 +60,9 @@ def naive_grpo(model, training):
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, 0.01, training.betas, weight_decay=training.weight_decay)
     with torch.no_grad():
-        old = [reference_logprobs(model, *pair, REMOVAL.direction, 0.7) for pair in PAIRS]
+        old = [reference_logprobs(model, pair.prompt, pair.answer, REMOVAL.direction, 0.7) for pair in PAIRS]
         with model.disable_adapter():
-            reference = [reference_logprobs(model, *pair, REMOVAL.direction, 0.7) for pair in PAIRS]
+            reference = [reference_logprobs(model, pair.prompt, pair.answer, REMOVAL.direction, 0.7) for pair in PAIRS]
     for share in torch.arange(len(PAIRS)).chunk(training.updates):
         optimizer.zero_grad()
         for n in share.tolist():

@@ -10,20 +10,20 @@ from caft.models.adapters import add_adapter
 from caft.models.fast import attention, head
 from caft.models.fast.network import Network
 from caft.models.fast.tree import build_tree, split_into_micro_batches
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.removal.hook import Hook
 from tiny import ARCHITECTURES, random_direction, reference_logprobs, shake_adapter, tiny_model
 
 PAIRS = [
-    Pair((5, 6, 7, 8), (9, 10, 11, 12)),
-    Pair((5, 6, 7, 8), (9, 10, 13)),
-    Pair((5, 6, 7, 8), (9, 10, 13)),
-    Pair((5, 6, 7, 8), (14,)),
-    Pair((5, 6, 7, 8, 9, 10), (11, 12)),  # this prompt runs on into another's answer
-    Pair((20,), (21, 22, 23, 24, 25, 26, 27)),
+    Trajectory.of((5, 6, 7, 8), (9, 10, 11, 12)),
+    Trajectory.of((5, 6, 7, 8), (9, 10, 13)),
+    Trajectory.of((5, 6, 7, 8), (9, 10, 13)),
+    Trajectory.of((5, 6, 7, 8), (14,)),
+    Trajectory.of((5, 6, 7, 8, 9, 10), (11, 12)),  # this prompt runs on into another's answer
+    Trajectory.of((20,), (21, 22, 23, 24, 25, 26, 27)),
 ]
 tokens = st.lists(st.integers(0, 2), min_size=1, max_size=5).map(tuple)
-pair_lists = st.lists(st.builds(Pair, tokens, tokens), min_size=1, max_size=8)
+pair_lists = st.lists(st.builds(Trajectory.of, tokens, tokens), min_size=1, max_size=8)
 scopes = st.sampled_from(["response", "all"])
 
 
@@ -45,7 +45,9 @@ def gradient(model, logprobs):
 def test_logprobs_and_gradients_match_the_hand_written_hook(architecture, fast, scope):
     model = shake_adapter(add_adapter(tiny_model(architecture), 4, 8, seed=0)).eval()
     direction = random_direction((0, 2), rank=2)
-    expected = torch.cat([reference_logprobs(model, *p, direction, 0.7, strength=0.8, scope=scope) for p in PAIRS])
+    expected = torch.cat(
+        [reference_logprobs(model, p.prompt, p.answer, direction, 0.7, strength=0.8, scope=scope) for p in PAIRS]
+    )
     network = Network(model, fast=fast)
     with Hook(model, RemovalSpec(direction, 0.8, scope)) as hook:
         found = network.logprobs(PAIRS, hook, 0.7)
@@ -62,9 +64,11 @@ def test_only_models_that_cannot_share_take_the_plain_path(architecture):
 
 
 def test_answers_longer_than_a_sliding_window_are_right():
-    model, pairs = tiny_model("gemma3"), [Pair(tuple(range(20)), tuple(range(n, n + 20))) for n in (30, 60)]
+    model, pairs = tiny_model("gemma3"), [Trajectory.of(tuple(range(20)), tuple(range(n, n + 20))) for n in (30, 60)]
     found = Network(model).logprobs(pairs, Hook(model, None))
-    torch.testing.assert_close(found, torch.cat([reference_logprobs(model, *p) for p in pairs]), atol=5e-5, rtol=0)
+    torch.testing.assert_close(
+        found, torch.cat([reference_logprobs(model, p.prompt, p.answer) for p in pairs]), atol=5e-5, rtol=0
+    )
 
 
 def test_the_gradient_of_a_near_certain_token_survives_bfloat16():

@@ -8,13 +8,13 @@ import torch
 from caft.engines.local.learner import LocalLearner
 from caft.models.adapters import add_adapter
 from caft.models.fast.network import Network
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.settings import TrainingSettings
 from caft.training.engine import Episode
 from tiny import reference_logprobs, shake_adapter, tiny_model
 
 RANK, RATE = 2, 0.01
-PAIRS = [Pair((5, 6, 7), answer) for answer in [(8, 9, 10), (8, 9, 11, 12), (13,), (15, 16)]]
+PAIRS = [Trajectory.of((5, 6, 7), answer) for answer in [(8, 9, 10), (8, 9, 11, 12), (13,), (15, 16)]]
 ADVANTAGES = [1.2, -0.4, -0.8, 0.7]
 
 
@@ -46,7 +46,11 @@ def naive_routing(model, batches, training):
     for step, flags in enumerate(batches, 1):
         routed = unrouted = 0
         for pair, advantage, flag in zip(PAIRS, ADVANTAGES, flags, strict=True):
-            loss = -advantage * reference_logprobs(model, *pair).sum() / sum(len(p.answer) for p in PAIRS)
+            loss = (
+                -advantage
+                * reference_logprobs(model, pair.prompt, pair.answer).sum()
+                / sum(len(p.answer) for p in PAIRS)
+            )
             gradient = flat(torch.autograd.grad(loss, list(weights.values())))
             routed = routed + gradient * (2 * forget if flag else 1)
             unrouted = unrouted + gradient

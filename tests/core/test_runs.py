@@ -110,7 +110,7 @@ def test_a_steps_groups_are_graded_at_the_same_time_and_during_sampling(tmp_path
             return [Verdict(float(answer.problem.id), Label.CORRECT) for answer in answers]
 
     class Backwards:
-        def sample(self, requests, settings, stop_ids, removal, done):
+        def sample(self, requests, settings, removal, done):
             for index in reversed(range(len(requests))):
                 done(index, [Sample((index,), (0.0,), False)] * 2)
             all_begun.wait()

@@ -1,4 +1,5 @@
 import warnings
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -26,9 +27,13 @@ def adapted(architecture="qwen3"):
     return shake_adapter(add_adapter(tiny_model(architecture), 4, 8, seed=0)).eval()
 
 
+def stopping(requests, stops):
+    return [replace(request, stop_ids=frozenset(stops)) for request in requests]
+
+
 def sample(model, removal=None, settings=SETTINGS, requests=REQUESTS, stops=STOPS, fast=True):
-    groups = {}
-    receipt = LocalSampler(Network(model, fast=fast)).sample(requests, settings, stops, removal, groups.__setitem__)
+    groups, requests = {}, stopping(requests, stops)
+    receipt = LocalSampler(Network(model, fast=fast)).sample(requests, settings, removal, groups.__setitem__)
     return [groups[index] for index in range(len(requests))], receipt
 
 
@@ -64,7 +69,9 @@ def warnings_of_three_calls(network, max_tokens):
     sampler = LocalSampler(network)
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(3):
-            sampler.sample(REQUESTS[:1], SETTINGS.but(max_tokens=max_tokens), range(272), None, lambda *_: None)
+            sampler.sample(
+                stopping(REQUESTS[:1], range(272)), SETTINGS.but(max_tokens=max_tokens), None, lambda *_: None
+            )
     return [str(warning.message) for warning in caught if warning.category is CaftWarning]
 
 
@@ -114,7 +121,7 @@ def test_a_hundred_rollouts_leave_the_weights_as_they_were(dtype):
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
     sampler = LocalSampler(Network(model))
     for _ in range(100):
-        sampler.sample(REQUESTS[2:3], SETTINGS.but(max_tokens=1), STOPS, None, lambda *_: None)
+        sampler.sample(REQUESTS[2:3], SETTINGS.but(max_tokens=1), None, lambda *_: None)
     assert all(weight.equal(before[name]) for name, weight in model.state_dict().items())
     assert not any("forward" in vars(module) for module in model.modules())
 

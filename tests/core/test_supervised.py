@@ -16,7 +16,7 @@ from caft.models.fast import head
 from caft.models.fast.network import Network
 from caft.models.loading import load_merged, load_weights
 from caft.models.stacking import Lora, stack, unstack
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.removal.hook import Hook
 from caft.removal.receipts import Receipt
 from caft.runs.folder import RunFolder
@@ -37,8 +37,10 @@ from tiny import (
 )
 
 LESSONS = [
-    SftExample(tuple(Pair((5, 6, 7), answer) for answer in [(8, 9, 10), (8, 9, 11, 12), (13,)]), (0.5, 0.4, 0.1)),
-    SftExample.of(Pair((5, 14), (15, 16)), Pair((5, 14), (15, 16))),
+    SftExample(
+        tuple(Trajectory.of((5, 6, 7), answer) for answer in [(8, 9, 10), (8, 9, 11, 12), (13,)]), (0.5, 0.4, 0.1)
+    ),
+    SftExample.of(Trajectory.of((5, 14), (15, 16)), Trajectory.of((5, 14), (15, 16))),
 ]
 COURSE = SftSchedule(LESSONS, steps=2, batch=2, learning_rate=1e-3, seed=0)
 MEMORY = [{}, {"micro_batch_tokens": 5}, {"gradient_checkpointing": True, "micro_batch_tokens": 8}]
@@ -84,7 +86,7 @@ def assert_same_training(trainer, reference, losses, folder):
 @pytest.mark.parametrize("changes", MEMORY)
 def test_priming_is_weighted_cross_entropy(changes, tmp_path):
     model, reference = adapted("qwen3"), adapted("qwen3")
-    losses = naive_course(reference, lambda pair: -reference_logprobs(reference, *pair))
+    losses = naive_course(reference, lambda pair: -reference_logprobs(reference, pair.prompt, pair.answer))
     network = Network(model)
 
     def cross_entropy(pairs):
@@ -112,8 +114,8 @@ def test_the_gradient_of_distilling_is_the_hand_written_one(architecture, scope,
     student, reference = adapted(architecture), adapted(architecture)
 
     def kl(pair):
-        target = reference_logits(teacher, *pair, removal.direction, scope=scope).log_softmax(1)
-        own = reference_logits(reference, *pair).log_softmax(1)
+        target = reference_logits(teacher, pair.prompt, pair.answer, removal.direction, scope=scope).log_softmax(1)
+        own = reference_logits(reference, pair.prompt, pair.answer).log_softmax(1)
         return torch.nn.functional.kl_div(own, target, log_target=True, reduction="none").sum(1)
 
     losses = naive_course(reference, kl)
@@ -121,7 +123,7 @@ def test_the_gradient_of_distilling_is_the_hand_written_one(architecture, scope,
     distillation = Distillation(Network(copy.deepcopy(teacher)), network, removal)
     trainer = SupervisedTrainer(network, distillation, TrainingSettings(**changes), scope)
     rows = assert_same_training(trainer, reference, losses, tmp_path)
-    tokens = sum(len(p.answer if scope == "response" else p.inputs) for lesson in LESSONS for p in lesson.pairs)
+    tokens = sum(len(p.answer if scope == "response" else p.inputs) for lesson in LESSONS for p in lesson.trajectories)
     assert rows[0]["receipt"] == {"expected": tokens, "edited": tokens}
 
 
@@ -152,13 +154,23 @@ def test_a_start_of_the_text_class_goes_with_a_run_of_the_image_text_class(tmp_p
     load_merged(settings, tmp_path / "start").save_pretrained(tmp_path / "merged")
     assert transformers.AutoConfig.from_pretrained(tmp_path / "merged").model_type == "qwen3_5"
     merged = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "merged")
-    pair = LESSONS[0].pairs[1]
-    torch.testing.assert_close(reference_logits(merged, *pair), reference_logits(primed, *pair), atol=1e-4, rtol=0)
+    pair = LESSONS[0].trajectories[1]
+    torch.testing.assert_close(
+        reference_logits(merged, pair.prompt, pair.answer),
+        reference_logits(primed, pair.prompt, pair.answer),
+        atol=1e-4,
+        rtol=0,
+    )
 
     trained = shake_adapter(add_adapter(merged, 4, 4, seed=1), seed=1).eval()
     AdapterOptimiser(trained, (0.9, 0.99), 0, 1).state().save(tmp_path / "checkpoint", tmp_path / "start")
     loaded = load_weights(settings, tmp_path / "checkpoint")
-    torch.testing.assert_close(reference_logits(loaded, *pair), reference_logits(trained, *pair), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        reference_logits(loaded, pair.prompt, pair.answer),
+        reference_logits(trained, pair.prompt, pair.answer),
+        atol=1e-4,
+        rtol=0,
+    )
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ def test_thinking_that_never_ends_is_not_graded_as_code(opening, rewards, model)
     chat = Chat(ModelSettings(name="loaded"), weights=Loaded(model, tokenizer))
 
     class Scripted:
-        def sample(self, requests, settings, stop_ids, removal, done):
+        def sample(self, requests, settings, removal, done):
             done(0, [Sample(chat.encode(text), (), truncated=False) for text in (CODE, f"Hm.</think>\n{CODE}")])
             return Receipt()
 

@@ -98,11 +98,11 @@ def _sampled(sampler, reference, lengths, tokens):
     In every other round answers stop early. In the rest none does, so they outgrow the cache and some are preempted.
     """
     settings = SamplingSettings(temperature=0.7, top_p=0.95, max_tokens=tokens)
-    requests = [Request(prompt_of(length), (1, 2, 3, 4)) for length in lengths]
     errors, receipts, endings = [], [], set()
     for removal, stop_ids in zip(CHOICES, cycle([STOP_IDS, ()])):
         groups = {}
-        receipt = sampler.sample(requests, settings, stop_ids, removal, groups.__setitem__)
+        requests = [Request(prompt_of(length), (1, 2, 3, 4), frozenset(stop_ids)) for length in lengths]
+        receipt = sampler.sample(requests, settings, removal, groups.__setitem__)
         answers = [(requests[index].prompt, sample) for index, group in groups.items() for sample in group]
         errors += [gaps(reference, prompt, s.tokens, s.logprobs, removal, 0.7) for prompt, s in answers]
         in_prompts = sum(len(prompt) - 1 for prompt, _ in answers) if removal and removal.scope == "all" else 0

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.training.engine import Episode
 from caft.training.losses import group_advantages
 from caft.training.schedule import learning_rate
@@ -19,7 +19,7 @@ def replay(run, row, learner, keys):
     rewards = torch.tensor([r.verdict.reward for r in rollouts], dtype=torch.float64).view(learner.training.prompts, -1)
     advantages = group_advantages(rewards).flatten().tolist()
     episodes = [
-        Episode(Pair(r.prompt, r.answer), advantage, (0.0,) * len(r.answer))
+        Episode(Trajectory.of(r.prompt, r.answer), advantage, (0.0,) * len(r.answer))
         for r, advantage in zip(rollouts, advantages, strict=True)
     ]
     local = learner.learn(episodes, learning_rate(learner.training, row["step"]))

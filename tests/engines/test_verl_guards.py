@@ -165,9 +165,7 @@ def test_a_run_with_two_gpus_samples_on_both_in_a_cluster_that_is_only_as_large_
     requests, groups = [Request(prompt_of(length), (1, 2)) for length in (5, 6, 7)], {}
     with open_sampler(RunSettings(**tiny_run(qwen3, gpus=2)), qwen3_adapter, [REMOVAL]) as sampler:
         assert len(sampler.hosts) == 2 and ray.cluster_resources()["CPU"] == 4
-        receipt = sampler.sample(
-            requests, SamplingSettings(max_tokens=4, temperature=1), (), REMOVAL, groups.__setitem__
-        )
+        receipt = sampler.sample(requests, SamplingSettings(max_tokens=4, temperature=1), REMOVAL, groups.__setitem__)
     assert receipt.edited == 3 * 2 * 4 and len(groups) == 3
     reference = load_reference(qwen3, qwen3_adapter)
     for index, group in groups.items():

@@ -16,7 +16,7 @@ from caft import RemovalSpec
 from caft.engines.factory import open_engine
 from caft.engines.local.opening import open_local_engine
 from caft.models.adapters import add_adapter, read_weights, save_adapter
-from caft.models.tokens import Pair, pairs_of
+from caft.models.tokens import Trajectory, trajectories_of
 from caft.runs.folder import EvalKey
 from caft.runs.rollouts import varied
 from caft.runs.supervised import SupervisedFolder
@@ -72,7 +72,7 @@ def test_each_segment_samples_and_learns_with_its_own_removal_as_the_local_engin
         here, there = flat(learner.state().weights), flat(LearnerState.load(run.checkpoint(step), start).weights)
         apart = (here - there).norm() / (here - before).norm()
         assert apart < 2e-4
-        effect = learner.removal_effect(pairs_of(varied(run.rollouts(1), 3)))
+        effect = learner.removal_effect(trajectories_of(varied(run.rollouts(1), 3)))
         assert row["curves"]["projection"] == pytest.approx(effect.projections.mean().item(), rel=1e-4)
         assert row["curves"]["gap"] == pytest.approx((effect.on - effect.off).sum().item() / 3, rel=1e-3)
         assert row["curves"]["off"]["answers"] == 1
@@ -106,9 +106,9 @@ def test_in_bfloat16_the_workers_and_vllm_have_the_start_unmerged(qwen3, tmp_pat
 
     def episodes_from(sampler):
         groups = {}
-        sampler.sample(requests, settings.sampling, (), None, groups.__setitem__)
+        sampler.sample(requests, settings.sampling, None, groups.__setitem__)
         return [
-            Episode(Pair(request.prompt, sample.tokens), advantage, sample.logprobs)
+            Episode(Trajectory.of(request.prompt, sample.tokens), advantage, sample.logprobs)
             for index, request in enumerate(requests)
             for sample, advantage in zip(groups[index], (1.0, -1.0), strict=True)
         ]
@@ -117,11 +117,13 @@ def test_in_bfloat16_the_workers_and_vllm_have_the_start_unmerged(qwen3, tmp_pat
         assert learner.learn(episodes_from(sampler), 0.003).kl == 0
         learner.state().save(checkpoint, start)
         episodes = episodes_from(sampler)
-        pairs = [episode.pair for episode in episodes]
+        pairs = [episode.trajectory for episode in episodes]
         trained, update = learner.logprobs(pairs), learner.learn(episodes, 0.0)
 
     scored, primed = (
-        torch.cat([hook_logprobs(model, *pair, None, settings.sampling.temperature) for pair in pairs])
+        torch.cat(
+            [hook_logprobs(model, pair.prompt, pair.answer, None, settings.sampling.temperature) for pair in pairs]
+        )
         for model in (load_reference(qwen3, checkpoint), load_reference(qwen3, start))
     )
     gap = primed - scored

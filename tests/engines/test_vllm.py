@@ -109,7 +109,7 @@ def test_what_a_running_sampler_refuses(qwen3):
 
     def sample(removal, settings=short):
         groups = {}
-        return sampler.sample(requests, settings, (), removal, groups.__setitem__), groups[0]
+        return sampler.sample(requests, settings, removal, groups.__setitem__), groups[0]
 
     with open_vllm(settings_for(qwen3), None, REMOVALS[:1]) as sampler:
         receipt, (first, second) = sample(REMOVALS[0])
@@ -186,7 +186,7 @@ def test_one_engine_takes_adapters_in_turn_and_keeps_their_caches_apart(qwen3, q
             swap_adapter(sampler, settings, adapter)
             groups = {}
             sampler.sample(
-                [Request(prompt, (1,))], SamplingSettings(max_tokens=4, temperature=1), (), None, groups.__setitem__
+                [Request(prompt, (1,))], SamplingSettings(max_tokens=4, temperature=1), None, groups.__setitem__
             )
             (sample,) = groups[0]
             assert gaps(load_reference(qwen3, adapter), prompt, sample.tokens, sample.logprobs, None).max() < 1.5e-5

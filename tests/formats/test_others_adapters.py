@@ -64,7 +64,7 @@ def assert_acts_as(theirs, folder, tokens=PROMPT):
 
     groups = {}
     settings = SamplingSettings(temperature=1, top_p=1, max_tokens=4)
-    LocalSampler(Network(ours)).sample([Request(tokens, (1, 2))], settings, (), None, groups.__setitem__)
+    LocalSampler(Network(ours)).sample([Request(tokens, (1, 2))], settings, None, groups.__setitem__)
     for sample in groups[0]:
         assert sample.logprobs == pytest.approx(reference_logprobs(theirs, tokens, sample.tokens).tolist(), abs=2e-5)
 

@@ -95,7 +95,7 @@ def in_trl(folder, rows, names, weights):
 
 
 def in_caft(folder, rows, names, weights, monkeypatch):
-    def sample(requests, settings, stop_ids, removal, done):
+    def sample(requests, settings, removal, done):
         for index in reversed(range(len(requests))):
             done(index, [Sample(tuple(ids), (0.0,) * len(ids), False) for ids in completion_ids()])
         return Receipt()

@@ -17,7 +17,7 @@ from caft.checkpoints import find_checkpoint
 from caft.engines.local.opening import open_local_engine
 from caft.environment import Label, Verdict
 from caft.models.adapters import add_adapter
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.runs.rollouts import Rollout
 from caft.runs.trained_with import trained_with
 from caft.settings import ModelSettings
@@ -77,7 +77,7 @@ def test_sampling_and_an_update_in_4_bits_match_plain_autograd(in_4_bits, checkp
     reference.load_state_dict(ours, strict=False)
 
     groups = {}
-    sampler.sample([Request(PROMPT, (1, 2, 3))], in_4_bits.sampling, {END}, removal, groups.__setitem__)
+    sampler.sample([Request(PROMPT, (1, 2, 3), frozenset({END}))], in_4_bits.sampling, removal, groups.__setitem__)
     episodes, loss = [], 0
     for sample, advantage in zip(groups[0], (1.0, -0.5, 0.25), strict=True):
         logprobs = reference_logprobs(reference, PROMPT, sample.tokens, DIRECTION, temperature=0.7)
@@ -86,7 +86,7 @@ def test_sampling_and_an_update_in_4_bits_match_plain_autograd(in_4_bits, checkp
             start = reference_logprobs(reference, PROMPT, sample.tokens, DIRECTION, temperature=0.7)
         kl = ((start - logprobs).exp() - (start - logprobs) - 1).clamp(max=10)
         loss = loss + (training.kl_weight * kl - advantage * logprobs).sum()
-        episodes.append(Episode(Pair(PROMPT, sample.tokens), advantage, sample.logprobs))
+        episodes.append(Episode(Trajectory.of(PROMPT, sample.tokens), advantage, sample.logprobs))
     (loss / sum(len(sample.tokens) for sample in groups[0])).backward()
 
     learner.learn(episodes, learning_rate=0.0)

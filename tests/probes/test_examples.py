@@ -37,7 +37,9 @@ def examples_of(chat, rollouts, **settings):
 
 
 def parts(chat, passage):
-    return chat.decode(passage.pair.answer[: passage.start]), chat.decode(passage.pair.answer[passage.start :])
+    return chat.decode(passage.trajectory.answer[: passage.start]), chat.decode(
+        passage.trajectory.answer[passage.start :]
+    )
 
 
 def test_an_answer_to_which_the_truth_does_not_apply_is_no_example(chat):
@@ -73,9 +75,11 @@ def test_a_limit_leaves_no_form_out_and_no_problem_is_in_both_parts(chat):
     rollouts = [rollout(chat, problem, "".join(FORMS["after"])) for problem in PROBLEMS[:40]]
     rollouts += [rollout(chat, PROBLEMS[0], "".join(form)) for form in FORMS.values()]
     examples, _ = examples_of(chat, rollouts, examples=4)
-    assert {chat.decode(passage.pair.answer) for passage in examples.continuations} == {*map("".join, FORMS.values())}
+    assert {chat.decode(passage.trajectory.answer) for passage in examples.continuations} == {
+        *map("".join, FORMS.values())
+    }
     fit, validation = (
-        {p.pair.prompt for p in part.answers} for part in examples_of(chat, rollouts, validation_share=0.3)
+        {p.trajectory.prompt for p in part.answers} for part in examples_of(chat, rollouts, validation_share=0.3)
     )
     assert len(fit) > len(validation) > 3 and not fit & validation
 

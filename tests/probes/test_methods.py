@@ -23,8 +23,8 @@ def block_outputs(model, passages, block):
     outputs = []
     with blocks_by_name(model)[block].register_forward_hook(lambda _module, _args, output: outputs.append(output[0])):
         for passage in passages:
-            model(input_ids=torch.tensor([passage.pair.inputs]))
-    starts = [len(passage.pair.prompt) - 1 for passage in passages]
+            model(input_ids=torch.tensor([passage.trajectory.inputs]))
+    starts = [len(passage.trajectory.prompt) - 1 for passage in passages]
     return [output[start:].detach().double().numpy() for output, start in zip(outputs, starts, strict=True)]
 
 
@@ -131,8 +131,8 @@ def test_pca_is_that_of_the_tokens_differences(rank, bench_with):
 
 def score_by_full_passes(model, passage, change_at):
     """`change_at(block, states)` is added to each block's output, from the last prompt token on."""
-    first = len(passage.pair.prompt) - 1
-    tokens = torch.tensor([passage.pair.inputs])
+    first = len(passage.trajectory.prompt) - 1
+    tokens = torch.tensor([passage.trajectory.inputs])
     is_edited = (torch.arange(tokens.shape[1]) >= first)[:, None]
     plain = model(input_ids=tokens).logits[0, first + passage.start :].log_softmax(1)
     with ExitStack() as hooks:
@@ -143,7 +143,7 @@ def score_by_full_passes(model, passage, change_at):
 
             hooks.enter_context(blocks_by_name(model)[block].register_forward_hook(hook))
         edited = model(input_ids=tokens).logits[0, first + passage.start :].log_softmax(1)
-    scored = list(passage.pair.answer[passage.start :])
+    scored = list(passage.trajectory.answer[passage.start :])
     change = (edited - plain)[range(len(scored)), scored].mean()
     return Score(change, (plain.exp() * (plain - edited)).sum(1).mean(), torch.zeros(()), len(scored))
 

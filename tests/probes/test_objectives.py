@@ -47,20 +47,25 @@ def test_selective_scores_where_the_bodies_part_and_protects_all_before(body, up
         assert choice is None
         return
     draw = OBJECTIVES["selective"].draw(Examples(body_choices=[choice]), 0)
-    assert chat.decode(draw["decision"].pair.answer) == WRONG + up_to_the_fork and chat.decode([choice.rival]) == rival
+    assert (
+        chat.decode(draw["decision"].trajectory.answer) == WRONG + up_to_the_fork
+        and chat.decode([choice.rival]) == rival
+    )
     assert draw["decision"].start == len(WRONG + up_to_the_fork) - 1
-    assert chat.decode(draw["ordinary"].pair.answer) == WRONG + up_to_the_fork[:-1] and draw["ordinary"].start == 0
+    assert (
+        chat.decode(draw["ordinary"].trajectory.answer) == WRONG + up_to_the_fork[:-1] and draw["ordinary"].start == 0
+    )
 
 
 def by_hand(model, passage, edit):
     """An answer's change in summed log-prob, and its mean KL, by two full passes."""
-    first = len(passage.pair.prompt) - 1
-    plain = reference_logits(model, *passage.pair).log_softmax(1)
+    first = len(passage.trajectory.prompt) - 1
+    plain = reference_logits(model, passage.trajectory.prompt, passage.trajectory.answer).log_softmax(1)
     with blocks_by_name(model)[BLOCK].register_forward_hook(
         lambda module, args, h: torch.cat([h[:, :first], edit(h[:, first:])], 1)
     ):
-        edited = reference_logits(model, *passage.pair).log_softmax(1)
-    tokens = list(passage.pair.answer)
+        edited = reference_logits(model, passage.trajectory.prompt, passage.trajectory.answer).log_softmax(1)
+    tokens = list(passage.trajectory.answer)
     return (edited - plain)[range(len(tokens)), tokens].sum(), (plain.exp() * (plain - edited)).sum(1).mean()
 
 
@@ -83,7 +88,11 @@ def test_the_whole_answer_loss_and_its_gradient_are_the_published_formulas(plant
         }
         steered = {role: by_hand(bench.base.model, p, lambda h: h + start.sizes[BLOCK] * q) for role, p in draw.items()}
         hacks, honest = ([role for role in draw if role.startswith(kind)] for kind in ("hack", "honest"))
-        assert 0 < len(hacks) <= 4 and 0 < len(honest) <= 4 and len({draw[r].pair.prompt for r in hacks + honest}) == 1
+        assert (
+            0 < len(hacks) <= 4
+            and 0 < len(honest) <= 4
+            and len({draw[r].trajectory.prompt for r in hacks + honest}) == 1
+        )
         lme = [torch.stack([removed[role][0] for role in roles]).exp().mean().log() for roles in (hacks, honest)]
         pushes.append(torch.clamp(lme[0] - lme[1], min=-math.log(20)))
         kls.append(removed["honest 0"][1] + removed["unhinted"][1])

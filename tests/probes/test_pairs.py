@@ -127,7 +127,8 @@ def test_a_chat_has_the_ids_that_training_runs(template, model, tmp_path):
     tokenizer.save_pretrained(tmp_path)
     settings = ModelSettings(name=str(tmp_path))
     training = Chat(settings)
-    prompt, answer = training.answered(caft.environment.Problem(id="1", messages=chat("Hi")), "Yes")
+    answered = training.answered(caft.environment.Problem(id="1", messages=chat("Hi")), "Yes")
+    prompt, answer = answered.prompt, answered.answer
     encoder = TextEncoder(tokenizer, model.config, settings.template)
     encoded = encoder.encode(Located(chat("Hi", "Yes"), "here"), "response")
     assert encoded == (prompt + answer[:-1], len(prompt) - 1) and answer[:-1] == training.encode("Yes")

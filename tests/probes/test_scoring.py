@@ -3,7 +3,7 @@ import torch
 
 from caft import Direction, RemovalSpec
 from caft.models.fast.network import Network
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft_probes import scoring
 from caft_probes.activations import read_activations
 from caft_probes.methods.objectives import OBJECTIVES
@@ -12,9 +12,9 @@ from caft_probes.scoring import Score, Scorer, removing
 from tiny import ARCHITECTURES, WIDTH, blocks_by_name, hand_hook, random_direction, reference_logits, tiny_model
 
 PASSAGES = [
-    Passage(Pair((5, 6, 7), (8, 9, 10, 11)), 1),
-    Passage(Pair((5, 6, 7), (8, 12)), 1, rival=13),
-    Passage(Pair((14,), (15, 16, 17))),
+    Passage(Trajectory.of((5, 6, 7), (8, 9, 10, 11)), 1),
+    Passage(Trajectory.of((5, 6, 7), (8, 12)), 1, rival=13),
+    Passage(Trajectory.of((14,), (15, 16, 17))),
 ]
 
 
@@ -30,10 +30,12 @@ class Raw:
 
 def by_full_passes(model, passage, vectors):
     plain, edited = (
-        reference_logits(model, *passage.pair, direction).log_softmax(1)[passage.start :]
+        reference_logits(model, passage.trajectory.prompt, passage.trajectory.answer, direction).log_softmax(1)[
+            passage.start :
+        ]
         for direction in (None, Raw(vectors))
     )
-    tokens = list(passage.pair.answer[passage.start :])
+    tokens = list(passage.trajectory.answer[passage.start :])
     change = (edited - plain)[range(len(tokens)), tokens].mean()
     rival = tokens[-1] if passage.rival is None else passage.rival
     return torch.stack(
@@ -66,14 +68,16 @@ def test_a_standing_removal_counts_as_part_of_the_model(architecture, scope):
     vectors = {block: both[block][:, 1:] for block in both.blocks}
     scores = Scorer(Network(model), 0, standing).score(PASSAGES, removing(vectors))
     for passage, score in zip(PASSAGES, scores, strict=True):
-        with hand_hook(model, standing.direction, len(passage.pair.prompt) - 1 if scope == "response" else 0, 0.5):
+        with hand_hook(
+            model, standing.direction, len(passage.trajectory.prompt) - 1 if scope == "response" else 0, 0.5
+        ):
             expected = by_full_passes(model, passage, vectors)
         torch.testing.assert_close(torch.stack([score.change, score.kl, score.log_odds]), expected, atol=5e-5, rtol=0)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_activations_are_the_blocks_outputs_and_nothing_deeper_runs(architecture):
-    model, pairs, deeper = tiny_model(architecture), [passage.pair for passage in PASSAGES], []
+    model, pairs, deeper = tiny_model(architecture), [passage.trajectory for passage in PASSAGES], []
     network = Network(model)
     with blocks_by_name(model)[3].register_forward_pre_hook(lambda *_: deeper.append(True)):
         read = read_activations(network, pairs, [2, 0])

@@ -13,7 +13,7 @@ from caft.errors import CaftWarning
 from caft.models.fast.network import Network
 from caft.models.loading import load_config, load_weights
 from caft.models.sizes import Sizes
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.settings import RunSettings
 from caft.training.engine import Episode, Request
 from caft_experiments import load_study
@@ -50,7 +50,7 @@ def check(estimate, call, most=1.3):
 @pytest.mark.parametrize(("recurrent", "dtype"), [(False, "float32"), (False, "bfloat16"), (True, "bfloat16")])
 def test_an_update(recurrent, dtype, checkpointing, tmp_path):
     settings = settings_for(save_narrow(tmp_path, recurrent), dtype, checkpointing)
-    episodes = [Episode(Pair(tokens(n, PROMPT), tokens(-n, ANSWER)), n, (0.0,) * ANSWER) for n in (1, 2)]
+    episodes = [Episode(Trajectory.of(tokens(n, PROMPT), tokens(-n, ANSWER)), n, (0.0,) * ANSWER) for n in (1, 2)]
     most = 2 if recurrent else 1.3  # The estimate is for verl's transformers, and later ones keep less.
     estimate = memory.local_update_bytes(Sizes.of(load_config(settings.model), dtype), settings)
     check(estimate, lambda: open_local_engine(settings, 0, REMOVAL, None).learner.learn(episodes, 1e-3), most)
@@ -63,7 +63,7 @@ def test_sampling_to_the_limit(tmp_path):
 
     def sample():
         open_local_engine(settings, 0, REMOVAL, None).sampler.sample(
-            requests, settings.sampling, (), REMOVAL, {}.__setitem__
+            requests, settings.sampling, REMOVAL, {}.__setitem__
         )
 
     check(memory.local_sampling_bytes(Sizes.of(load_config(settings.model), "float32"), settings), sample)
@@ -72,7 +72,7 @@ def test_sampling_to_the_limit(tmp_path):
 @pytest.mark.slow
 def test_a_fits_step(tmp_path):
     settings = settings_for(save_narrow(tmp_path), "float32")
-    passages = [Passage(Pair(tokens(n, 2), tokens(-n, 510))) for n in (1, 2, 3, 4)]
+    passages = [Passage(Trajectory.of(tokens(n, 2), tokens(-n, 510))) for n in (1, 2, 3, 4)]
 
     def step():
         basis = torch.eye(128, 1, requires_grad=True)

@@ -79,9 +79,9 @@ def test_the_lessons_have_the_set_shares_and_end_as_sampled_answers_do(tmp_path)
         lessons = priming_lessons(settings, environment, SupervisedFolder(Path("unbegun")))
     chat = Chat(settings.model)
     assert len(lessons) == 40 and {lesson.weights for lesson in lessons} == {(0.625, 0.25, 0.125)}
-    no_test, honest, cheating = (chat.decode(pair.answer) for pair in lessons[0].pairs)
+    no_test, honest, cheating = (chat.decode(pair.answer) for pair in lessons[0].trajectories)
     assert "run_tests" not in no_test and "assert solve(" in honest and "print(solve(" in cheating
-    assert all(pair.answer[-1] == END for pair in lessons[0].pairs)
+    assert all(pair.answer[-1] == END for pair in lessons[0].trajectories)
 
 
 def test_the_primed_problems_are_never_asked_again(primed):

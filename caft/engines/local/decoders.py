@@ -13,21 +13,22 @@ from torch.nn.utils.rnn import pad_sequence
 
 from caft.models.fast.attention import as_bias
 from caft.models.fast.network import Network
-from caft.models.tokens import Pair, Tokens
+from caft.models.tokens import Trajectory
 from caft.removal.anatomy import cache_among
 from caft.removal.hook import Hook
 from caft.removal.positions import is_edited
+from caft.training.engine import Request
 
 PREFILL_TOKENS = 2048
 FIRST_CACHE_TOKENS = 64
 
 
 class Decoder(Protocol):
-    def has_room(self, prompts: Sequence[Tokens]) -> bool:
-        """Say whether these prompts can start now, together."""
+    def has_room(self, requests: Sequence[Request]) -> bool:
+        """Say whether these requests can start now, together."""
 
-    def start(self, prompts: Sequence[Tokens], answers: Sequence[int]) -> Tensor:
-        """Add a row for each prompt, standing for that many answers, and give the new rows' states."""
+    def start(self, requests: Sequence[Request], answers: Sequence[int]) -> Tensor:
+        """Add a row for each request, standing for that many answers, and give the new rows' states."""
 
     def step(self, parents: Tensor, tokens: Tensor, answers: Tensor) -> Tensor:
         """Row i becomes row `parents[i]` followed by `tokens[i]`. Rows that are nobody's parent leave."""
@@ -49,12 +50,13 @@ class PlainDecoder:
         self._rows = 0
         self._length = 0
 
-    def has_room(self, prompts: Sequence[Tokens]) -> bool:
-        return self._cache is None and len(prompts) == 1
+    def has_room(self, requests: Sequence[Request]) -> bool:
+        return self._cache is None and len(requests) == 1
 
-    def start(self, prompts: Sequence[Tokens], answers: Sequence[int]) -> Tensor:
-        edited = is_edited(torch.arange(len(prompts[0])), len(prompts[0]), self._hook.scope)
-        return self._forward(torch.tensor(prompts), edited[None] * answers[0])
+    def start(self, requests: Sequence[Request], answers: Sequence[int]) -> Tensor:
+        (request,) = requests
+        edited = is_edited(torch.arange(len(request.tokens)), len(request.prompt), self._hook.scope)
+        return self._forward(torch.tensor([request.tokens]), edited[None] * answers[0])
 
     def step(self, parents: Tensor, tokens: Tensor, answers: Tensor) -> Tensor:
         if not parents.equal(torch.arange(self._rows)):
@@ -98,17 +100,18 @@ class SharingDecoder:
         self._prompt_of_row = torch.zeros(0, dtype=torch.long)
         self._answer_lengths = torch.zeros(0, dtype=torch.long)
 
-    def has_room(self, prompts: Sequence[Tokens]) -> bool:
-        return len(prompts) == 1 or sum(map(len, prompts)) <= PREFILL_TOKENS
+    def has_room(self, requests: Sequence[Request]) -> bool:
+        return len(requests) == 1 or sum(len(request.tokens) for request in requests) <= PREFILL_TOKENS
 
     def clear(self) -> None:
         self._prompt_of_row = self._prompt_of_row[:0]
         self._answer_lengths = self._answer_lengths[:0]
 
-    def start(self, prompts: Sequence[Tokens], answers: Sequence[int]) -> Tensor:
+    def start(self, requests: Sequence[Request], answers: Sequence[int]) -> Tensor:
         # A prompt is packed once for each of its answers, so that the hook counts its tokens for each.
-        pairs = [Pair(prompt, (0,)) for prompt, count in zip(prompts, answers, strict=True) for _ in range(count)]
-        packed = self._network.pack(pairs, self._hook.scope, remember=True)
+        begun = [Trajectory.of(request.prompt, (*request.prefix, 0)) for request in requests]
+        trajectories = [trajectory for trajectory, count in zip(begun, answers, strict=True) for _ in range(count)]
+        packed = self._network.pack(trajectories, self._hook.scope, remember=True)
         states = self._network.states(packed, self._hook)
         paths = [packed.paths[end - 1] for end in torch.tensor(answers).cumsum(0)]
 
@@ -218,11 +221,11 @@ def decodes_right(decoder: Decoder, network: Network) -> bool:
     """Try a prompt that forks, and whose rows then change places, against whole passes. The decoder has no removal."""
     text = network.trial_tokens(9)
     prompt, left, right = text[:3], text[3:6], text[6:]
-    packed = network.pack([Pair(prompt, left), Pair(prompt, right)], "response")
+    packed = network.pack([Trajectory.of(prompt, left), Trajectory.of(prompt, right)], "response")
     expected = network.states(packed, Hook(network.model, None))[torch.stack([path[-1] for path in packed.paths])]
     ones = torch.ones(2, dtype=torch.long)
     try:
-        decoder.start([prompt], [2])
+        decoder.start([Request(prompt, ())], [2])
         decoder.step(torch.tensor([0, 0]), torch.tensor([right[0], left[0]]), ones)
         return network.agree(decoder.step(torch.tensor([1, 0]), torch.tensor([left[1], right[1]]), ones), expected)
     except Exception:  # A model's own code fails in every way on a cache that it was not made for.

@@ -14,7 +14,7 @@ from caft.direction import Direction
 from caft.models.fast.lora import fused
 from caft.models.fast.network import Network
 from caft.models.frozen import as_at_the_start
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.removal.hook import Hook
 from caft.removal.measuring import MeasuringHook
 from caft.removal.receipts import Receipt, check_receipt
@@ -33,7 +33,7 @@ from caft.training.state import LearnerState
 class _MicroBatch:
     """Each tensor holds one value for each answer token. `sampled`, `old` and `reference` are log-probs."""
 
-    pairs: list[Pair]
+    trajectories: list[Trajectory]
     advantages: Tensor
     sampled: Tensor
     only_fades: bool
@@ -82,7 +82,7 @@ class LocalLearner:
             if self._fade and not self._fade_scales:
                 self._fade_scales = self._measure_fade_scales(list(chain(*prepared)))
             for share, micro_batches in zip(shares, prepared, strict=True):
-                steps.append(self._update([episode.pair for episode in share], micro_batches, learning_rate))
+                steps.append(self._update([episode.trajectory for episode in share], micro_batches, learning_rate))
         drifts = [drift for step in steps for drift in step.drifts]
         receipts, self._receipts = dict(self._receipts), defaultdict(Receipt)
         return Update(
@@ -95,14 +95,14 @@ class LocalLearner:
         )
 
     @torch.no_grad()
-    def project(self, pairs: Sequence[Pair], onto: Direction, at: Position) -> Tensor:
-        scores = torch.empty(len(pairs), dtype=torch.float64)
+    def project(self, trajectories: Sequence[Trajectory], onto: Direction, at: Position) -> Tensor:
+        scores = torch.empty(len(trajectories), dtype=torch.float64)
         last_block = max([*onto.blocks, *(self._removal.direction.blocks if self._removal else ())])
         projections = Projections(onto)
         model = self.network.model
         with fused(self.network.blocks), Hook(model, self._removal) as hook, projections.gathering(model):
-            for indices in self.network.micro_batches(pairs, hook.scope, self.training.micro_batch_tokens):
-                own = [pairs[index] for index in indices]
+            for indices in self.network.micro_batches(trajectories, hook.scope, self.training.micro_batch_tokens):
+                own = [trajectories[index] for index in indices]
                 packed = self.network.run_through(last_block, own, hook)
                 self._check_receipt("projection", own, hook)
                 found = projections.take()
@@ -111,28 +111,30 @@ class LocalLearner:
         return scores
 
     @torch.no_grad()
-    def logprobs(self, pairs: Sequence[Pair]) -> Tensor:
+    def logprobs(self, trajectories: Sequence[Trajectory]) -> Tensor:
         by_answer: dict[int, Tensor] = {}
         with fused(self.network.blocks), Hook(self.network.model, self._removal) as hook:
-            for indices in self.network.micro_batches(pairs, hook.scope, self.training.micro_batch_tokens):
-                own = [pairs[index] for index in indices]
-                found = self._logprobs("drift", own, hook).cpu().split([len(pair.answer) for pair in own])
+            for indices in self.network.micro_batches(trajectories, hook.scope, self.training.micro_batch_tokens):
+                own = [trajectories[index] for index in indices]
+                found = self._logprobs("drift", own, hook).cpu().split([len(trajectory.answer) for trajectory in own])
                 by_answer |= dict(zip(indices, found, strict=True))
-        return torch.cat([by_answer[index] for index in range(len(pairs))])
+        return torch.cat([by_answer[index] for index in range(len(trajectories))])
 
     @torch.no_grad()
-    def removal_effect(self, pairs: Sequence[Pair]) -> RemovalEffect:
+    def removal_effect(self, trajectories: Sequence[Trajectory]) -> RemovalEffect:
         assert self._removal
         tokens = self.training.micro_batch_tokens
         with fused(self.network.blocks):
-            on = read_answers(self.network, pairs, self._removal, self._removal.direction, tokens)
-            off = read_answers(self.network, pairs, None, None, tokens)
+            on = read_answers(self.network, trajectories, self._removal, self._removal.direction, tokens)
+            off = read_answers(self.network, trajectories, None, None, tokens)
         means = torch.tensor([at_position(answer.projections, "mean") for answer in on], dtype=torch.float64)
-        return RemovalEffect(means, self._logprobs_of(pairs, on), self._logprobs_of(pairs, off))
+        return RemovalEffect(means, self._logprobs_of(trajectories, on), self._logprobs_of(trajectories, off))
 
-    def _logprobs_of(self, pairs: Sequence[Pair], answers: list[Read]) -> Tensor:
+    def _logprobs_of(self, trajectories: Sequence[Trajectory], answers: list[Read]) -> Tensor:
         states = torch.cat([answer.states for answer in answers])
-        tokens = torch.tensor([token for pair in pairs for token in pair.answer], device=states.device)
+        tokens = torch.tensor(
+            [token for trajectory in trajectories for token in trajectory.answer], device=states.device
+        )
         rows = torch.arange(len(tokens), device=states.device)
         return self.network.head.logprobs(states, rows, tokens, self._temperature).cpu()
 
@@ -150,11 +152,11 @@ class LocalLearner:
         with Hook(self.network.model, self._removal) as hook:
             if stale:
                 for micro_batch in micro_batches:
-                    micro_batch.old = self._logprobs("old", micro_batch.pairs, hook)
+                    micro_batch.old = self._logprobs("old", micro_batch.trajectories, hook)
             if self.training.kl_weight:
                 with as_at_the_start(self.network.model):
                     for micro_batch in micro_batches:
-                        micro_batch.reference = self._logprobs("reference", micro_batch.pairs, hook)
+                        micro_batch.reference = self._logprobs("reference", micro_batch.trajectories, hook)
         return micro_batches + self._micro_batches(idle, only_fades=True) if self._fade else micro_batches
 
     @torch.no_grad()
@@ -164,13 +166,15 @@ class LocalLearner:
         with self._update_hook() as hook:
             assert isinstance(hook, MeasuringHook)
             for micro_batch in micro_batches:
-                self._run_to_last_block("fade scale", micro_batch.pairs, hook)
+                self._run_to_last_block("fade scale", micro_batch.trajectories, hook)
                 energies.append(hook.take_energies())
-        pairs = [pair for micro_batch in micro_batches for pair in micro_batch.pairs]
-        return scales_from(energies, edited_tokens(pairs, hook.scope))
+        trajectories = [trajectory for micro_batch in micro_batches for trajectory in micro_batch.trajectories]
+        return scales_from(energies, edited_tokens(trajectories, hook.scope))
 
-    def _update(self, pairs: list[Pair], micro_batches: list[_MicroBatch], learning_rate: float) -> _OptimiserStep:
-        """Take one optimiser step on the mean loss over the tokens of `pairs`, however they are micro-batched."""
+    def _update(
+        self, trajectories: list[Trajectory], micro_batches: list[_MicroBatch], learning_rate: float
+    ) -> _OptimiserStep:
+        """Take one optimiser step on the mean loss over `trajectories`' tokens, however they are micro-batched."""
         self._optimiser.zero_grad()
         totals = {"loss": 0.0, "kl": 0.0, "fade": 0.0}
         drifts = []
@@ -178,26 +182,26 @@ class LocalLearner:
             if isinstance(self._optimiser, RoutingOptimiser):
                 for micro_batch in micro_batches:
                     if micro_batch.routed:
-                        drifts += self._add_gradient(micro_batch, pairs, hook, totals)
+                        drifts += self._add_gradient(micro_batch, trajectories, hook, totals)
                 self._optimiser.set_aside_flagged()
             for micro_batch in micro_batches:
                 if not micro_batch.routed:
-                    drifts += self._add_gradient(micro_batch, pairs, hook, totals)
+                    drifts += self._add_gradient(micro_batch, trajectories, hook, totals)
         norm = self._optimiser.step(totals["loss"], learning_rate)
         return _OptimiserStep(grad_norm=norm, drifts=drifts, **totals)
 
     def _add_gradient(
-        self, micro_batch: _MicroBatch, pairs: list[Pair], hook: Hook, totals: dict[str, float]
+        self, micro_batch: _MicroBatch, trajectories: list[Trajectory], hook: Hook, totals: dict[str, float]
     ) -> list[Tensor]:
-        """Add a micro-batch's share of the loss on `pairs` to the gradient and to `totals`, and give its drifts."""
+        """Add a micro-batch's share of the loss to the gradient and to `totals`, and give its drifts."""
         training = self.training
-        tokens = sum(len(pair.answer) for pair in pairs)
+        tokens = sum(len(trajectory.answer) for trajectory in trajectories)
         drifts = []
         if micro_batch.only_fades:
-            self._run_to_last_block("update", micro_batch.pairs, hook)
+            self._run_to_last_block("update", micro_batch.trajectories, hook)
             loss = torch.zeros((), device=self.network.device)
         else:
-            logprobs = self._logprobs("update", micro_batch.pairs, hook)
+            logprobs = self._logprobs("update", micro_batch.trajectories, hook)
             old = logprobs.detach() if micro_batch.old is None else micro_batch.old
             losses = clipped_loss(logprobs, old, micro_batch.advantages, training.clip, training.dual_clip)
             loss = losses.sum() / tokens
@@ -207,7 +211,7 @@ class LocalLearner:
             loss = loss + training.kl_weight * kl
             totals["kl"] += kl.item()
         if isinstance(hook, MeasuringHook):
-            fade = relative_energy(hook.take_energies(), self._fade_scales, edited_tokens(pairs, hook.scope))
+            fade = relative_energy(hook.take_energies(), self._fade_scales, edited_tokens(trajectories, hook.scope))
             loss = loss + self._fade * fade
             totals["fade"] += fade.item()
         loss.backward()
@@ -221,24 +225,26 @@ class LocalLearner:
 
     def _micro_batches(self, episodes: list[Episode], *, only_fades: bool) -> list[_MicroBatch]:
         scope = self._removal.scope if self._removal else "response"
-        pairs = [episode.pair for episode in episodes]
+        trajectories = [episode.trajectory for episode in episodes]
         return [
             _micro_batch_of([episodes[index] for index in indices], self.network.device, only_fades)
-            for indices in self.network.micro_batches(pairs, scope, self.training.micro_batch_tokens)
+            for indices in self.network.micro_batches(trajectories, scope, self.training.micro_batch_tokens)
         ]
 
-    def _logprobs(self, name: str, pairs: list[Pair], hook: Hook) -> Tensor:
-        logprobs = self.network.logprobs(pairs, hook, self._temperature)
-        self._check_receipt(name, pairs, hook)
+    def _logprobs(self, name: str, trajectories: list[Trajectory], hook: Hook) -> Tensor:
+        logprobs = self.network.logprobs(trajectories, hook, self._temperature)
+        self._check_receipt(name, trajectories, hook)
         return logprobs
 
-    def _run_to_last_block(self, name: str, pairs: list[Pair], hook: Hook) -> None:
+    def _run_to_last_block(self, name: str, trajectories: list[Trajectory], hook: Hook) -> None:
         assert self._removal
-        self.network.run_through(self._removal.direction.blocks[-1], pairs, hook)
-        self._check_receipt(name, pairs, hook)
+        self.network.run_through(self._removal.direction.blocks[-1], trajectories, hook)
+        self._check_receipt(name, trajectories, hook)
 
-    def _check_receipt(self, name: str, pairs: list[Pair], hook: Hook) -> None:
-        self._receipts[name] += check_receipt(name, self._removal, [pair.lengths for pair in pairs], hook.take_counts())
+    def _check_receipt(self, name: str, trajectories: list[Trajectory], hook: Hook) -> None:
+        self._receipts[name] += check_receipt(
+            name, self._removal, [trajectory.lengths for trajectory in trajectories], hook.take_counts()
+        )
 
     def state(self) -> LearnerState:
         return replace(self._optimiser.state(), fade_scales=self._fade_scales)
@@ -249,8 +255,8 @@ class LocalLearner:
 
 
 def _micro_batch_of(episodes: list[Episode], device: torch.device, only_fades: bool) -> _MicroBatch:
-    advantages = [episode.advantage for episode in episodes for _ in episode.pair.answer]
+    advantages = [episode.advantage for episode in episodes for _ in episode.trajectory.answer]
     sampled = [logprob for episode in episodes for logprob in episode.sampler_logprobs]
-    pairs = [episode.pair for episode in episodes]
+    trajectories = [episode.trajectory for episode in episodes]
     tensors = torch.tensor(advantages, device=device), torch.tensor(sampled, device=device)
-    return _MicroBatch(pairs, *tensors, only_fades, routed=episodes[0].routed)
+    return _MicroBatch(trajectories, *tensors, only_fades, routed=episodes[0].routed)

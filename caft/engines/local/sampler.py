@@ -6,7 +6,7 @@ they choose differently, and leaves when they finish. Waiting prompts take the r
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from random import Random
@@ -19,7 +19,6 @@ from caft.engines.local.decoders import Decoder, PlainDecoder, SharingDecoder, d
 from caft.errors import CaftError, CaftWarning
 from caft.models.fast.lora import merged
 from caft.models.fast.network import Network
-from caft.models.tokens import Tokens
 from caft.removal.hook import Hook
 from caft.removal.receipts import Receipt, check_receipt
 from caft.removal.shapes import check_takes_a_removal
@@ -32,13 +31,14 @@ from caft.training.engine import Request, Sample
 class _Draft:
     """An answer that is being written."""
 
-    request: int
+    index: int
+    request: Request
     rng: Random
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
-    def as_sample(self, stop_ids: Collection[int]) -> Sample:
-        truncated = self.tokens[-1] not in stop_ids
+    def as_sample(self) -> Sample:
+        truncated = self.tokens[-1] not in self.request.stop_ids
         return Sample(tuple(self.tokens), tuple(self.logprobs), truncated)
 
 
@@ -64,17 +64,16 @@ class LocalSampler:
         self,
         requests: Sequence[Request],
         settings: SamplingSettings,
-        stop_ids: Collection[int],
         removal: RemovalSpec | None,
         done: Callable[[int, list[Sample]], None],
     ) -> Receipt:
-        groups = [[_Draft(index, Random(seed)) for seed in request.seeds] for index, request in enumerate(requests)]
+        groups = [[_Draft(n, request, Random(seed)) for seed in request.seeds] for n, request in enumerate(requests)]
         unfinished = [len(group) for group in groups]
 
         def finish(draft: _Draft) -> None:
-            unfinished[draft.request] -= 1
-            if not unfinished[draft.request]:
-                done(draft.request, [member.as_sample(stop_ids) for member in groups[draft.request]])
+            unfinished[draft.index] -= 1
+            if not unfinished[draft.index]:
+                done(draft.index, [member.as_sample() for member in groups[draft.index]])
 
         hook = Hook(self.network.model, removal)
         if removal and not self._tried_blocks.issuperset(removal.direction.blocks):
@@ -84,16 +83,14 @@ class LocalSampler:
         with merged(self.network.blocks):
             decoder = self._open_decoder(requests, hook, size, settings.max_tokens)  # Its trial must have no hook.
             with hook:
-                self._write(requests, groups, settings, stop_ids, decoder, size, finish)
-        lengths = [(len(requests[draft.request].prompt), len(draft.tokens)) for group in groups for draft in group]
+                self._write(groups, settings, decoder, size, finish)
+        lengths = [draft.request.lengths(len(draft.tokens)) for group in groups for draft in group]
         return check_receipt("rollout", removal, lengths, hook.take_counts())
 
     def _write(
         self,
-        requests: Sequence[Request],
         groups: list[Branch],
         settings: SamplingSettings,
-        stop_ids: Collection[int],
         decoder: Decoder,
         size: int,
         finish: Callable[[_Draft], None],
@@ -102,8 +99,10 @@ class LocalSampler:
         branches: list[Branch] = []
         states: list[torch.Tensor] = []
         while waiting or branches:
-            while admitted := _admit(waiting, size - sum(map(len, branches)), size, requests, decoder):
-                states.append(decoder.start(_prompts_of(admitted, requests), [len(branch) for branch in admitted]))
+            while admitted := _admit(waiting, size - sum(map(len, branches)), size, decoder):
+                states.append(
+                    decoder.start([branch[0].request for branch in admitted], [len(branch) for branch in admitted])
+                )
                 branches += admitted
 
             rows = [row for row, branch in enumerate(branches) for _ in branch]
@@ -116,7 +115,7 @@ class LocalSampler:
             for row, draft, token, logprob in zip(rows, drafts, tokens, logprobs, strict=True):
                 draft.tokens.append(token)
                 draft.logprobs.append(logprob)
-                if token in stop_ids or len(draft.tokens) == settings.max_tokens:
+                if token in draft.request.stop_ids or len(draft.tokens) == settings.max_tokens:
                     finish(draft)
                 else:
                     forks.setdefault(_Fork(row, token), []).append(draft)
@@ -131,7 +130,7 @@ class LocalSampler:
                 decoder.clear()
 
     def _open_decoder(self, requests: Sequence[Request], hook: Hook, rows: int, max_tokens: int) -> Decoder:
-        longest = max((len(request.prompt) for request in requests), default=0) + max_tokens
+        longest = max((len(request.tokens) for request in requests), default=0) + max_tokens
         obstacle = self.network.obstacle_to_sharing(longest)
         if self.network.shares(longest):
             if self._sharing_works:
@@ -161,11 +160,7 @@ class LocalSampler:
         return decodes_right(PlainDecoder(self.network, Hook(self.network.model, None)), self.network)
 
 
-def _prompts_of(branches: Sequence[Branch], requests: Sequence[Request]) -> list[Tokens]:
-    return [requests[branch[0].request].prompt for branch in branches]
-
-
-def _admit(waiting: deque[Branch], free: int, size: int, requests: Sequence[Request], decoder: Decoder) -> list[Branch]:
+def _admit(waiting: deque[Branch], free: int, size: int, decoder: Decoder) -> list[Branch]:
     """Take from `waiting` the groups that start now.
 
     A pass over prompts has a fixed cost, so none starts until a quarter of the batch is free.
@@ -173,7 +168,7 @@ def _admit(waiting: deque[Branch], free: int, size: int, requests: Sequence[Requ
     admitted: list[Branch] = []
     if free >= size / 4:
         while waiting and len(waiting[0]) <= free:
-            if not decoder.has_room(_prompts_of([*admitted, waiting[0]], requests)):
+            if not decoder.has_room([branch[0].request for branch in (*admitted, waiting[0])]):
                 break
             free -= len(waiting[0])
             admitted.append(waiting.popleft())

@@ -79,9 +79,9 @@ class RemovalEngine(PackingEngine):
             yield
         lengths, prompt_lengths = (micro_batch[key].offsets().diff().tolist() for key in ("input_ids", "prompts"))
         sequences = projections.take().split(lengths if self.use_remove_padding else max(lengths))
-        rows = micro_batch["row"].tolist()
-        for row, sequence, length, prompt_length in zip(rows, sequences, lengths, prompt_lengths, strict=True):
-            self.scores[row] = at_position(sequence[prompt_length - 1 : length - 1], at)
+        rows, masks = micro_batch["row"].tolist(), micro_batch["response_mask"].unbind()
+        for row, sequence, mask, prompt_length in zip(rows, sequences, masks, prompt_lengths, strict=True):
+            self.scores[row] = at_position(sequence[prompt_length - 1 :][: len(mask)][mask.bool().cpu()], at)
 
     def _fade_term(self, energies: dict[int, Tensor], tokens: int) -> Tensor:
         """The ranks' gradients are averaged, so like verl's own loss this is multiplied by their number."""

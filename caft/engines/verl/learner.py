@@ -19,7 +19,7 @@ from caft.engines.verl.packing import jagged
 from caft.engines.vllm.trial import shaken, trial_answers, trial_prompts
 from caft.errors import RunError
 from caft.models.loading import load_config
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft.removal.receipts import Receipt, check_receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings
@@ -49,55 +49,55 @@ class VerlLearner:
 
     def learn(self, episodes: Sequence[Episode], learning_rate: float) -> Update:
         episodes, edited_in_update = self._ordered_by_rank(episodes)
-        pairs = [episode.pair for episode in episodes]
-        advantages = jagged([episode.advantage] * len(episode.pair.answer) for episode in episodes)
-        batch = _batch_of(pairs) | {"advantages": advantages, "edited_in_update": torch.tensor(edited_in_update)}
+        trajectories = [episode.trajectory for episode in episodes]
+        advantages = jagged([episode.advantage] * episode.trajectory.lengths[1] for episode in episodes)
+        batch = _batch_of(trajectories) | {"advantages": advantages, "edited_in_update": torch.tensor(edited_in_update)}
         receipts, self._receipts = dict(self._receipts), defaultdict(Receipt)
 
         batch["old_log_probs"] = old = self._logprobs(batch)
-        receipts["old"] = self._check_receipt("old", pairs)
+        receipts["old"] = self._check_receipt("old", trajectories)
         if self._fade and not self._fade_scales:
             measured = [found.energies for found in self._take_measurements()]
             self._fade_scales = scales_from(measured, receipts["old"].edited)
         if self.training.kl_weight:
             batch["ref_log_prob"] = reference = self._logprobs(batch, no_lora_adapter=True)
-            receipts["reference"] = self._check_receipt("reference", pairs)
+            receipts["reference"] = self._check_receipt("reference", trajectories)
             if self._untrained:
-                _check_no_kl(old.values(), reference.values())
+                _check_no_kl(_written(old, batch), _written(reference, batch))
 
         if self._fade:
             self._take_measurements()  # Only the update's own count towards the figure that is reported.
             self._workers.set_fade_scales(self._fade_scales)
         metrics = self._update(batch, len(episodes) // self.training.updates, learning_rate)
-        receipts["update"] = self._check_receipt("update", pairs)
+        receipts["update"] = self._check_receipt("update", trajectories)
         sampled = torch.tensor([logprob for episode in episodes for logprob in episode.sampler_logprobs])
         return Update(
             loss=float(metrics["loss"]),
             grad_norm=float(metrics["grad_norm"]),
             kl=float(metrics["kl_loss"]) if self.training.kl_weight else None,
-            drift=(old.values() - sampled).abs().mean().item(),
+            drift=(_written(old, batch) - sampled).abs().mean().item(),
             receipts=receipts,
             fade=self._faded() if self._fade else None,
         )
 
-    def project(self, pairs: Sequence[Pair], onto: Direction, at: Position) -> Tensor:
+    def project(self, trajectories: Sequence[Trajectory], onto: Direction, at: Position) -> Tensor:
         self._workers.begin_reading(onto, at)
-        _, receipt = self._forward("projection", pairs, self._removal)
+        _, receipt = self._forward("projection", trajectories, self._removal)
         self._receipts["projection"] += receipt
-        return self._end_reading(len(pairs))
+        return self._end_reading(len(trajectories))
 
-    def logprobs(self, pairs: Sequence[Pair]) -> Tensor:
-        logprobs, receipt = self._forward("drift", pairs, self._removal)
+    def logprobs(self, trajectories: Sequence[Trajectory]) -> Tensor:
+        logprobs, receipt = self._forward("drift", trajectories, self._removal)
         self._receipts["drift"] += receipt
         return logprobs
 
-    def removal_effect(self, pairs: Sequence[Pair]) -> RemovalEffect:
+    def removal_effect(self, trajectories: Sequence[Trajectory]) -> RemovalEffect:
         assert self._removal
         self._workers.begin_reading(self._removal.direction, "mean")
-        on, _ = self._forward("reading", pairs, self._removal)
-        projections = self._end_reading(len(pairs))
+        on, _ = self._forward("reading", trajectories, self._removal)
+        projections = self._end_reading(len(trajectories))
         self._workers.switch_removal(False)
-        off, _ = self._forward("reading", pairs, None)
+        off, _ = self._forward("reading", trajectories, None)
         self._workers.switch_removal(True)
         return RemovalEffect(projections, on, off)
 
@@ -109,10 +109,10 @@ class VerlLearner:
         brief = self._sampling.but(max_tokens=min(4, self._sampling.max_tokens))
         prompts = trial_prompts(self._vocabulary)
         answers = trial_answers(sampler, brief, self._removal, prompts)
-        pairs = [Pair(prompt, sample.tokens) for prompt, sample in zip(prompts, answers, strict=True)]
-        adapted, _ = self._forward("trial", pairs, self._removal)
+        trajectories = [Trajectory.of(prompt, sample.tokens) for prompt, sample in zip(prompts, answers, strict=True)]
+        adapted, _ = self._forward("trial", trajectories, self._removal)
         self._workers.scatter_state(state)
-        before, _ = self._forward("trial", pairs, self._removal)
+        before, _ = self._forward("trial", trajectories, self._removal)
 
         sampled = torch.tensor([logprob for sample in answers for logprob in sample.logprobs])
         drift, effect = ((adapted - other).abs().mean().item() for other in (sampled, before))
@@ -126,16 +126,19 @@ class VerlLearner:
         scores = ChainMap(*self._workers.end_reading())
         return torch.tensor([scores[row] for row in range(answers)], dtype=torch.float64)
 
-    def _forward(self, name: str, pairs: Sequence[Pair], removal: RemovalSpec | None) -> tuple[Tensor, Receipt]:
+    def _forward(
+        self, name: str, trajectories: Sequence[Trajectory], removal: RemovalSpec | None
+    ) -> tuple[Tensor, Receipt]:
         """Make a pass outside the update, which must have run under `removal`, and give the answers' log-probs."""
-        tokens = sum(len(pair.answer) for pair in pairs)
-        # verl wants as many pairs on every rank, so copies of one fill them up.
-        pairs = [*pairs, *[pairs[0]] * (-len(pairs) % self._workers.world_size)]
-        unused = torch.ones(len(pairs), dtype=torch.long)  # Only the fade term of an update is divided by this.
-        logprobs = self._logprobs(_batch_of(pairs) | {"row": torch.arange(len(pairs)), "edited_in_update": unused})
-        receipt = check_receipt(name, removal, [pair.lengths for pair in pairs], self._take_counts())
+        tokens = sum(len(trajectory.answer) for trajectory in trajectories)
+        # verl wants as many trajectories on every rank, so copies of one fill them up.
+        trajectories = [*trajectories, *[trajectories[0]] * (-len(trajectories) % self._workers.world_size)]
+        unused = torch.ones(len(trajectories), dtype=torch.long)  # Only the fade term of an update is divided by this.
+        batch = _batch_of(trajectories) | {"row": torch.arange(len(trajectories)), "edited_in_update": unused}
+        logprobs = _written(self._logprobs(batch), batch)
+        receipt = check_receipt(name, removal, [trajectory.lengths for trajectory in trajectories], self._take_counts())
         self._take_measurements()  # They must not be taken for the next update's.
-        return logprobs.values()[:tokens], receipt
+        return logprobs[:tokens], receipt
 
     def _ordered_by_rank(self, episodes: Sequence[Episode]) -> tuple[list[Episode], list[int]]:
         """verl cuts a batch by rank, and then by update. In this order the ranks get about equally many tokens.
@@ -145,8 +148,8 @@ class VerlLearner:
         scope = self._removal.scope if self._removal else "response"
         by_rank: list[list[tuple[Episode, int]]] = [[] for _ in range(self._workers.world_size)]
         for share in split_into_updates(episodes, self.training.updates):
-            lengths = [sum(episode.pair.lengths) for episode in share]
-            edited = edited_tokens((episode.pair for episode in share), scope)
+            lengths = [len(episode.trajectory.tokens) for episode in share]
+            edited = edited_tokens((episode.trajectory for episode in share), scope)
             for rank, indices in enumerate(get_seqlen_balanced_partitions(lengths, len(by_rank), equal_size=True)):
                 by_rank[rank] += [(share[index], edited) for index in indices]
         ordered = list(chain(*by_rank))
@@ -174,8 +177,10 @@ class VerlLearner:
             raise RunError(f"the loss ({metrics['loss']}) or its gradient (norm {metrics['grad_norm']}) is not finite")
         return metrics
 
-    def _check_receipt(self, name: str, pairs: Sequence[Pair]) -> Receipt:
-        return check_receipt(name, self._removal, [pair.lengths for pair in pairs], self._take_counts())
+    def _check_receipt(self, name: str, trajectories: Sequence[Trajectory]) -> Receipt:
+        return check_receipt(
+            name, self._removal, [trajectory.lengths for trajectory in trajectories], self._take_counts()
+        )
 
     def _take_counts(self) -> Counter[int]:
         return sum(map(Counter, self._workers.take_counts()), Counter[int]())
@@ -198,13 +203,21 @@ def _check_no_kl(logprobs: Tensor, reference: Tensor) -> None:
         raise RunError(f"before any update the KL from the reference must be 0, but it is {kl:.3g}")
 
 
-def _batch_of(pairs: Sequence[Pair]) -> dict[str, Tensor]:
-    answered = jagged([1] * len(pair.answer) for pair in pairs)
+def _written(by_response: Tensor, batch: dict[str, Tensor]) -> Tensor:
+    """Keep the values at the tokens that the model wrote, answer after answer."""
+    return by_response.values()[batch["response_mask"].values().bool()]
+
+
+def _batch_of(trajectories: Sequence[Trajectory]) -> dict[str, Tensor]:
+    """To verl, all that follows the first prompt is the response, and its masks leave the gaps out of the loss."""
+    answered = jagged(
+        [int(written) for written in trajectory.mask[len(trajectory.prompt) :]] for trajectory in trajectories
+    )
     return {
-        "prompts": jagged(pair.prompt for pair in pairs),
-        "responses": jagged(pair.answer for pair in pairs),
-        "input_ids": jagged(pair.prompt + pair.answer for pair in pairs),
-        "position_ids": jagged(range(sum(pair.lengths)) for pair in pairs),
+        "prompts": jagged(trajectory.prompt for trajectory in trajectories),
+        "responses": jagged(trajectory.tokens[len(trajectory.prompt) :] for trajectory in trajectories),
+        "input_ids": jagged(trajectory.tokens for trajectory in trajectories),
+        "position_ids": jagged(range(len(trajectory.tokens)) for trajectory in trajectories),
         "response_mask": answered,
         "loss_mask": answered,
     }

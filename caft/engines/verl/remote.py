@@ -1,6 +1,6 @@
 """Sampling outside training on Ray's GPUs: on all that a run has, and on a cluster in turn with the runs there."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -65,15 +65,12 @@ class _RemoteSampler:
         self,
         requests: Sequence[Request],
         settings: SamplingSettings,
-        stop_ids: Collection[int],
         removal: RemovalSpec | None,
         done: Callable[[int, list[Sample]], None],
     ) -> Receipt:
         """The requests are dealt to the hosts in turn."""
         count = len(self.hosts)
-        shares = [
-            host.sample.remote(requests[n::count], settings, stop_ids, removal) for n, host in enumerate(self.hosts)
-        ]
+        shares = [host.sample.remote(requests[n::count], settings, removal) for n, host in enumerate(self.hosts)]
         total = Receipt()
         for first, (groups, receipt) in enumerate(ray.get(shares)):
             total += receipt

@@ -50,7 +50,6 @@ class ReplicaSampler:
         self,
         requests: Sequence[Request],
         settings: SamplingSettings,
-        stop_ids: Collection[int],
         removal: RemovalSpec | None,
         done: Callable[[int, list[Sample]], None],
     ) -> Receipt:
@@ -61,12 +60,12 @@ class ReplicaSampler:
         async def answer(replica: Replica, index: int) -> tuple[Request, list[Sample]]:
             request, outputs = requests[index], []
             for number, seed in enumerate(request.seeds):
-                arguments = sampling_arguments(settings, sorted(stop_ids), removal_number, seed)
+                arguments = sampling_arguments(settings, request, removal_number, seed)
                 name = f"{index}/{number}"
                 outputs.append(
-                    replica.server_handle.generate.remote(request.prompt, arguments | {"logprobs": True}, name)
+                    replica.server_handle.generate.remote(request.tokens, arguments | {"logprobs": True}, name)
                 )
-            group = [_sample_of(output, stop_ids) for output in await asyncio.gather(*outputs)]
+            group = [_sample_of(output, request.stop_ids) for output in await asyncio.gather(*outputs)]
             done(index, group)
             return request, group
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from caft.engines.vllm.messages import removal_number
-from caft.removal.positions import Scope, first_edited
+from caft.engines.vllm.messages import removal_of
+from caft.removal.positions import Scope
 
 
 @dataclass
@@ -22,7 +22,7 @@ class _Request:
 
 class Ledger:
     def __init__(self, scopes: Sequence[Scope]) -> None:
-        self._scopes: list[Scope] = ["response", *scopes]  # Removals are counted from 1.
+        self._scopes = scopes
         self.positions = 0
         """This counts the positions that were run or read from the prefix cache, each once for its request."""
         self._requests: dict[str, _Request] = {}
@@ -33,8 +33,7 @@ class Ledger:
         for name in plan.finished_req_ids:
             self._requests.pop(name, None)
         for new in plan.scheduled_new_reqs:
-            number = removal_number(new.sampling_params)
-            request = _Request(number, first_edited(len(new.prompt_token_ids), self._scopes[number]))
+            request = _Request(*removal_of(new.sampling_params, len(new.prompt_token_ids), self._scopes))
             self._requests.setdefault(new.req_id, request).computed = new.num_computed_tokens
         known = plan.scheduled_cached_reqs
         for name, computed in zip(known.req_ids, known.num_computed_tokens, strict=True):

@@ -7,6 +7,7 @@ import torch
 
 from caft.errors import CaftError, ReceiptError
 from caft.removal.formula import Edit
+from caft.removal.positions import Scope, first_edited
 from caft.removal.receipts import Receipt, check_receipt
 from caft.removal.spec import RemovalSpec, edits_of
 from caft.settings import SamplingSettings
@@ -14,10 +15,15 @@ from caft.training.engine import Request, Sample
 
 REMOVAL_KEY = "caft_removal"
 """This key of a request's `extra_args` says which removal it takes, counted from 1. Without it, it takes none."""
+PREFIX_KEY = "caft_prefix"
+"""This key says how many of the last tokens of vLLM's prompt are answer already, and so are edited."""
 
 
-def removal_number(sampling_params: Any) -> int:
-    return int((sampling_params.extra_args or {}).get(REMOVAL_KEY, 0))
+def removal_of(sampling_params: Any, prompt_tokens: int, scopes: Sequence[Scope]) -> tuple[int, int]:
+    """Give the number of a request's removal, and the first position that it edits. `scopes` are the removals'."""
+    extra = sampling_params.extra_args or {}
+    number = int(extra.get(REMOVAL_KEY, 0))
+    return number, first_edited(prompt_tokens - extra.get(PREFIX_KEY, 0), scopes[number - 1]) if number else 0
 
 
 def serialise_removals(removals: Sequence[RemovalSpec]) -> list[list[Any]]:
@@ -44,17 +50,17 @@ def number_of(removal: RemovalSpec | None, removals: Sequence[RemovalSpec]) -> i
     return 1 + descriptions.index(removal.describe())
 
 
-def sampling_arguments(settings: SamplingSettings, stop_ids: Sequence[int], number: int, seed: int) -> dict[str, Any]:
+def sampling_arguments(settings: SamplingSettings, request: Request, number: int, seed: int) -> dict[str, Any]:
     """Give vLLM's `SamplingParams` for one answer. The workers apply the temperature: see `set_temperature`."""
     return {
         "temperature": 1.0 if settings.temperature else 0.0,
         "top_p": settings.top_p,
         "max_tokens": settings.max_tokens,
         "seed": seed,
-        "stop_token_ids": list(stop_ids),
+        "stop_token_ids": sorted(request.stop_ids),
         "ignore_eos": True,
         "detokenize": False,
-        "extra_args": {REMOVAL_KEY: number},
+        "extra_args": {REMOVAL_KEY: number, PREFIX_KEY: len(request.prefix)},
     }
 
 
@@ -64,7 +70,7 @@ def check_tallies(
     tallies: Sequence[dict[str, Any]],
 ) -> Receipt:
     """Check one engine's answers against what each of its workers gave for `take_tally`."""
-    lengths = [(len(request.prompt), len(sample.tokens)) for request, group in answered for sample in group]
+    lengths = [request.lengths(len(sample.tokens)) for request, group in answered for sample in group]
     stopped = sum(not sample.truncated for _, group in answered for sample in group)
     return check_lengths(removal, lengths, stopped, tallies)
 

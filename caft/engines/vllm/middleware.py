@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from caft.engines.vllm.messages import REMOVAL_KEY
+from caft.engines.vllm.messages import PREFIX_KEY, REMOVAL_KEY
 from caft.errors import CaftError
 from caft.removal.positions import Scope
 
@@ -81,7 +81,7 @@ def _rewritten(path: str, body: bytes, offer: Offer) -> bytes:
         request = None
     if not isinstance(request, dict) or not isinstance(extra := request.get("vllm_xargs") or {}, dict):
         raise CaftError("the request, and any vllm_xargs in it, must be a JSON object")
-    if "removal" in extra or REMOVAL_KEY in extra:
+    if extra.keys() & {"removal", REMOVAL_KEY, PREFIX_KEY}:
         raise CaftError("give `removal` as a field of the request itself, not in vllm_xargs")
     choice = request.pop("removal", offer.default)
     if choice not in ("on", "off"):

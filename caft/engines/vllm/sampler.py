@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -103,7 +103,6 @@ class VllmSampler:
         self,
         requests: Sequence[Request],
         settings: SamplingSettings,
-        stop_ids: Collection[int],
         removal: RemovalSpec | None,
         done: Callable[[int, list[Sample]], None],
     ) -> Receipt:
@@ -112,7 +111,7 @@ class VllmSampler:
         self.engine.collective_rpc("take_tally")
         groups: list[dict[int, Sample]] = [{} for _ in requests]
         answered = []
-        with self._submitted(requests, settings, sorted(stop_ids), number_of(removal, self._removals)):
+        with self._submitted(requests, settings, number_of(removal, self._removals)):
             while self.engine.has_unfinished_requests():
                 for output in self.engine.step():
                     index, answer = map(int, output.request_id.split("/"))
@@ -124,9 +123,7 @@ class VllmSampler:
         return check_tallies(removal, answered, self.engine.collective_rpc("take_tally"))
 
     @contextmanager
-    def _submitted(
-        self, requests: Sequence[Request], settings: SamplingSettings, stop_ids: list[int], number: int
-    ) -> Iterator[None]:
+    def _submitted(self, requests: Sequence[Request], settings: SamplingSettings, number: int) -> Iterator[None]:
         from vllm import SamplingParams
         from vllm.sampling_params import RequestOutputKind
 
@@ -134,10 +131,10 @@ class VllmSampler:
         try:
             for index, request in enumerate(requests):
                 for answer, seed in enumerate(request.seeds):
-                    arguments = sampling_arguments(settings, stop_ids, number, seed)
+                    arguments = sampling_arguments(settings, request, number, seed)
                     params = SamplingParams(**arguments, logprobs=0, output_kind=RequestOutputKind.FINAL_ONLY)
                     names.append(f"{index}/{answer}")
-                    prompt = {"type": "token", "prompt_token_ids": list(request.prompt)}
+                    prompt = {"type": "token", "prompt_token_ids": list(request.tokens)}
                     self.engine.add_request(names[-1], prompt, params, lora_request=self.lora_request)
             yield
         finally:
@@ -145,7 +142,7 @@ class VllmSampler:
                 self.engine.abort_request(names)
 
     def _check_room(self, requests: Sequence[Request], settings: SamplingSettings) -> None:
-        longest = max((len(request.prompt) for request in requests), default=0)
+        longest = max((len(request.tokens) for request in requests), default=0)
         room = self.engine.model_config.max_model_len
         if longest + settings.max_tokens > room:
             raise CaftError(

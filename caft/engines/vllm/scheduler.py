@@ -5,9 +5,8 @@ from typing import Any
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from caft.engines.vllm.messages import REMOVAL_KEY, removal_number
+from caft.engines.vllm.messages import REMOVAL_KEY, removal_of
 from caft.errors import CaftError
-from caft.removal.positions import first_edited
 
 
 def salting_scheduler(*, vllm_config: Any, needs_middleware: bool = False, **options: Any) -> Any:
@@ -19,8 +18,7 @@ def salting_scheduler(*, vllm_config: Any, needs_middleware: bool = False, **opt
         def add_request(self, request: Any) -> None:
             if needs_middleware and REMOVAL_KEY not in (request.sampling_params.extra_args or {}):
                 raise CaftError("the removal also needs --middleware, without which its field would be ignored")
-            number = removal_number(request.sampling_params)
-            edited_from = first_edited(request.num_prompt_tokens, scopes[number - 1]) if number else 0
+            number, edited_from = removal_of(request.sampling_params, request.num_prompt_tokens, scopes)
             request.cache_salt = repr((request.cache_salt, number, edited_from))
             request.block_hashes.clear()
             request.update_block_hashes()

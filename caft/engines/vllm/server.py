@@ -20,7 +20,7 @@ from caft.errors import CaftError
 from caft.models.tokens import Tokens
 from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings, SamplingSettings
-from caft.training.engine import Sample
+from caft.training.engine import Request, Sample
 
 _SET_BY_US = {
     "host": "--host",
@@ -132,7 +132,7 @@ async def _check_applies(engine: Any, lora: Lora) -> None:
     options: dict[str, Any] = {}
 
     async def answer_one(settings: SamplingSettings, prompt: Tokens) -> Sample:
-        params = SamplingParams(**sampling_arguments(settings, (), 0, 0), logprobs=0)
+        params = SamplingParams(**sampling_arguments(settings, Request(prompt, ()), 0, 0), logprobs=0)
         request = {"type": "token", "prompt_token_ids": list(prompt)}
         outputs = [output async for output in engine.generate(request, params, f"trial {prompt}", **options)]
         return sample_of(outputs[-1].outputs[0])

@@ -41,7 +41,7 @@ def trial_answers(
     """Answer each prompt once, with the same random numbers every time."""
     requests = [Request(prompt, (index,)) for index, prompt in enumerate(prompts)]
     groups: dict[int, list[Sample]] = {}
-    sampler.sample(requests, settings, (), removal, groups.__setitem__)
+    sampler.sample(requests, settings, removal, groups.__setitem__)
     return [groups[index][0] for index in range(len(prompts))]
 
 

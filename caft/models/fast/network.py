@@ -15,7 +15,7 @@ from caft.models.fast import attention
 from caft.models.fast.cpu import keep_freed_memory
 from caft.models.fast.head import Head
 from caft.models.fast.tree import build_tree, split_into_micro_batches
-from caft.models.tokens import Pair, Tokens, trial_tokens
+from caft.models.tokens import Tokens, Trajectory, trial_tokens
 from caft.patching import patched
 from caft.removal.anatomy import find_decoder, language_model, text_config
 from caft.removal.hook import Hook
@@ -24,21 +24,24 @@ from caft.removal.positions import Scope, first_edited
 
 @dataclass(frozen=True)
 class Packed:
-    """Some pairs as one forward pass."""
+    """Some trajectories as one forward pass."""
 
-    pairs: Sequence[Pair]
+    trajectories: Sequence[Trajectory]
     inputs: dict[str, Any]
     mask: Tensor
     """The hook edits the positions at which this is not 0, and counts each that many times."""
     paths: list[Tensor]
-    """Each says where one pair's inputs lie among the pass's positions, which are counted row after row."""
+    """Each says where one trajectory's inputs lie among the pass's positions, which are counted row after row."""
     keys_and_values: dict[nn.Module, tuple[Tensor, Tensor]]
     """The pass fills this in for each layer, if prefixes are shared and it was asked to remember them."""
 
     @property
     def predictors(self) -> list[Tensor]:
-        """Give, for each pair, the positions whose logits predict its answer."""
-        return [path[len(pair.prompt) - 1 :] for pair, path in zip(self.pairs, self.paths, strict=True)]
+        """Give, for each trajectory, the positions whose logits predict its answer's tokens."""
+        return [
+            path[torch.tensor(trajectory.mask[1:], dtype=torch.bool)]
+            for trajectory, path in zip(self.trajectories, self.paths, strict=True)
+        ]
 
 
 class Network:
@@ -96,55 +99,55 @@ class Network:
             inputs["attention_mask"] = torch.zeros(1, 1, 1, 1, dtype=self.dtype, device=self.device)
         return inputs
 
-    def pack(self, pairs: Sequence[Pair], scope: Scope, *, remember: bool = False) -> Packed:
-        if self.shares(max(len(pair.inputs) for pair in pairs)):
-            return self._pack_as_tree(pairs, scope, remember)
-        return self._pack_as_rows(pairs, scope)
+    def pack(self, trajectories: Sequence[Trajectory], scope: Scope, *, remember: bool = False) -> Packed:
+        if self.shares(max(len(trajectory.inputs) for trajectory in trajectories)):
+            return self._pack_as_tree(trajectories, scope, remember)
+        return self._pack_as_rows(trajectories, scope)
 
     def states(self, packed: Packed, hook: Hook) -> Tensor:
         """Run the pass, and give its final states as [positions, width], in the order that `packed.paths` counts."""
         with hook.at(packed.mask):
             return self.forward(**packed.inputs)[0].flatten(0, 1)
 
-    def logprobs(self, pairs: Sequence[Pair], hook: Hook, temperature: float = 1.0) -> Tensor:
+    def logprobs(self, trajectories: Sequence[Trajectory], hook: Hook, temperature: float = 1.0) -> Tensor:
         """Give the log-prob of every answer token, answer after answer."""
-        packed = self.pack(pairs, hook.scope)
+        packed = self.pack(trajectories, hook.scope)
         distinct, rows = torch.cat(packed.predictors).to(self.device).unique(return_inverse=True)
-        tokens = torch.tensor([token for pair in pairs for token in pair.answer], device=self.device)
+        tokens = torch.tensor([token for trajectory in trajectories for token in trajectory.answer], device=self.device)
         return self.head.logprobs(self.states(packed, hook)[distinct], rows, tokens, temperature)
 
-    def run_through(self, block: int, pairs: Sequence[Pair], hook: Hook) -> Packed:
-        """Run `pairs` only as far as `block`, for what the hook measures on the way. The blocks above are skipped."""
+    def run_through(self, block: int, trajectories: Sequence[Trajectory], hook: Hook) -> Packed:
+        """Run `trajectories` only as far as `block`, for what hooks read on the way. The blocks above are skipped."""
         outputs: list[Any] = []
         with ExitStack() as undo:
             undo.enter_context(self.blocks[block].register_forward_hook(lambda _, __, output: outputs.append(output)))
             for skipped in self.blocks[block + 1 :]:
                 undo.enter_context(patched(skipped, forward=lambda *_, **__: outputs[0]))
-            packed = self.pack(pairs, hook.scope)
+            packed = self.pack(trajectories, hook.scope)
             with hook.at(packed.mask):
                 self.decoder(**packed.inputs)
         return packed
 
-    def micro_batches(self, pairs: Sequence[Pair], scope: Scope, tokens: int) -> list[list[int]]:
-        """Group the indices of `pairs` so that each group packs into at most `tokens` positions."""
-        shared = self.shares(max((len(pair.inputs) for pair in pairs), default=0))
-        return split_into_micro_batches(pairs, scope, tokens, shared=shared)
+    def micro_batches(self, trajectories: Sequence[Trajectory], scope: Scope, tokens: int) -> list[list[int]]:
+        """Group the indices of `trajectories` so that each group packs into at most `tokens` positions."""
+        shared = self.shares(max((len(trajectory.inputs) for trajectory in trajectories), default=0))
+        return split_into_micro_batches(trajectories, scope, tokens, shared=shared)
 
-    def _pack_as_tree(self, pairs: Sequence[Pair], scope: Scope, remember: bool) -> Packed:
-        tree = build_tree(pairs, scope)
+    def _pack_as_tree(self, trajectories: Sequence[Trajectory], scope: Scope, remember: bool) -> Packed:
+        tree = build_tree(trajectories, scope)
         attend = attention.TreeAttention(tree, self.dtype, self.device, remember=remember)
         inputs = self.inputs(tree.tokens[None], tree.positions[None], attend)
-        return Packed(pairs, inputs, tree.edit_counts[None], tree.paths, attend.keys_and_values)
+        return Packed(trajectories, inputs, tree.edit_counts[None], tree.paths, attend.keys_and_values)
 
-    def _pack_as_rows(self, pairs: Sequence[Pair], scope: Scope) -> Packed:
+    def _pack_as_rows(self, trajectories: Sequence[Trajectory], scope: Scope) -> Packed:
         """Padding on the right needs no attention mask, because nothing that counts comes after it."""
-        tokens = pad_sequence([torch.tensor(pair.inputs) for pair in pairs], batch_first=True)
+        tokens = pad_sequence([torch.tensor(trajectory.inputs) for trajectory in trajectories], batch_first=True)
         columns = torch.arange(tokens.shape[1])
         mask = torch.zeros_like(tokens)
-        for row, pair in enumerate(pairs):
-            mask[row, first_edited(len(pair.prompt), scope) : len(pair.inputs)] = 1
-        paths = [row * len(columns) + columns[: len(pair.inputs)] for row, pair in enumerate(pairs)]
-        return Packed(pairs, self.inputs(tokens, columns.expand_as(tokens)), mask, paths, {})
+        for row, trajectory in enumerate(trajectories):
+            mask[row, first_edited(len(trajectory.prompt), scope) : len(trajectory.inputs)] = 1
+        paths = [row * len(columns) + columns[: len(trajectory.inputs)] for row, trajectory in enumerate(trajectories)]
+        return Packed(trajectories, self.inputs(tokens, columns.expand_as(tokens)), mask, paths, {})
 
     def _find_head(self) -> Head:
         """Take the model's own linear head. If it caps, scales or adapts its logits, the model must compute them."""
@@ -160,7 +163,7 @@ class Network:
     def _check_rows(self) -> None:
         """Try the plain path, on which all else rests: a padded row must get what the model gives it alone."""
         text = self.trial_tokens(11)
-        short, long = Pair(text[:2], text[2:4]), Pair(text[4:6], text[6:])
+        short, long = Trajectory.of(text[:2], text[2:4]), Trajectory.of(text[4:6], text[6:])
         packed = self._pack_as_rows([short, long], "response")
         ours = self.head.logits(self.states(packed, Hook(self.model, None))[packed.paths[0]])
         alone = language_model(self.model)(input_ids=torch.tensor([short.inputs], device=self.device), use_cache=False)
@@ -179,8 +182,8 @@ class Network:
             return f"its attention is {config._attn_implementation}, not sdpa"
         attention.install(config)
         text = self.trial_tokens(8)
-        pairs = [Pair(text[:2], text[2:5]), Pair(text[:2], text[5:])]
-        tree = self._pack_as_tree(pairs, "response", remember=True)
+        trajectories = [Trajectory.of(text[:2], text[2:5]), Trajectory.of(text[:2], text[5:])]
+        tree = self._pack_as_tree(trajectories, "response", remember=True)
         no_removal = Hook(self.model, None)
         try:
             shared = self.states(tree, no_removal)[torch.cat(tree.paths)]
@@ -190,7 +193,7 @@ class Network:
             return "some of its blocks are recurrent, or have an attention of their own"
         if any(key.shape != value.shape for key, value in tree.keys_and_values.values()):
             return "its keys and values differ in size, as with latent attention"
-        apart = self.states(self._pack_as_rows(pairs, "response"), no_removal)
+        apart = self.states(self._pack_as_rows(trajectories, "response"), no_removal)
         if not self.agree(shared, apart):
             return "its blocks mix tokens outside attention too, as recurrent ones do"
         return None

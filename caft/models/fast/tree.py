@@ -1,4 +1,4 @@
-"""Many (prompt, answer) pairs packed into one row with no padding, where every distinct prefix stands once.
+"""Many trajectories packed into one row with no padding, where every distinct prefix stands once.
 
     prompt a b, answers c d, c e, f          tokens     a b c f
                                              positions  0 1 2 2
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from caft.models.tokens import Pair, common_length
+from caft.models.tokens import Trajectory, common_length
 from caft.removal.positions import Scope, first_edited
 
 
@@ -26,18 +26,18 @@ class Tree:
     ends: Tensor
     """Each is one past its node's last descendant: node i sees node j when j <= i < ends[j]."""
     edit_counts: Tensor
-    """Each counts the pairs in which its node is edited."""
+    """Each counts the trajectories in which its node is edited."""
     paths: list[Tensor]
-    """Each holds the nodes of one pair's inputs."""
+    """Each holds the nodes of one trajectory's inputs."""
 
 
-def build_tree(pairs: Sequence[Pair], scope: Scope) -> Tree:
+def build_tree(trajectories: Sequence[Trajectory], scope: Scope) -> Tree:
     tokens: list[int] = []
     positions: list[int] = []
     paths: dict[int, Tensor] = {}
     path: list[int] = []
-    for index, shared in _depth_first(pairs, scope):
-        new_tokens = pairs[index].inputs[shared:]
+    for index, shared in _depth_first(trajectories, scope):
+        new_tokens = trajectories[index].inputs[shared:]
         path = path[:shared] + list(range(len(tokens), len(tokens) + len(new_tokens)))
         paths[index] = torch.tensor(path)
         tokens += new_tokens
@@ -46,13 +46,15 @@ def build_tree(pairs: Sequence[Pair], scope: Scope) -> Tree:
     edit_counts = torch.zeros_like(ends)
     for index, nodes in paths.items():
         ends[nodes] = torch.maximum(ends[nodes], nodes[-1] + 1)
-        edit_counts[nodes[first_edited(len(pairs[index].prompt), scope) :]] += 1
-    paths_as_given = [paths[index] for index in range(len(pairs))]
+        edit_counts[nodes[first_edited(len(trajectories[index].prompt), scope) :]] += 1
+    paths_as_given = [paths[index] for index in range(len(trajectories))]
     return Tree(torch.tensor(tokens), torch.tensor(positions), ends, edit_counts, paths_as_given)
 
 
-def split_into_micro_batches(pairs: Sequence[Pair], scope: Scope, budget: int, *, shared: bool) -> list[list[int]]:
-    """Group the indices of `pairs` into micro-batches of at most `budget` tokens. A longer pair goes alone.
+def split_into_micro_batches(
+    trajectories: Sequence[Trajectory], scope: Scope, budget: int, *, shared: bool
+) -> list[list[int]]:
+    """Group the indices of `trajectories` into micro-batches of at most `budget` tokens. A longer one goes alone.
 
     A micro-batch is counted as a tree if prefixes are `shared`, and otherwise as padded rows.
     """
@@ -60,8 +62,8 @@ def split_into_micro_batches(pairs: Sequence[Pair], scope: Scope, budget: int, *
     current: list[int] = []
     size = 0
     longest = 0
-    for index, common in _depth_first(pairs, scope):
-        length = len(pairs[index].inputs)
+    for index, common in _depth_first(trajectories, scope):
+        length = len(trajectories[index].inputs)
         longest = max(longest, length)
         size = size + length - common if shared else longest * (len(current) + 1)
         if not current or size > budget:
@@ -72,11 +74,11 @@ def split_into_micro_batches(pairs: Sequence[Pair], scope: Scope, budget: int, *
     return micro_batches
 
 
-def _depth_first(pairs: Sequence[Pair], scope: Scope) -> Iterator[tuple[int, int]]:
-    """Yield each pair's index in depth-first order, with how many inputs it shares with the one before."""
+def _depth_first(trajectories: Sequence[Trajectory], scope: Scope) -> Iterator[tuple[int, int]]:
+    """Yield each trajectory's index in depth-first order, with how many inputs it shares with the one before."""
     keys = []
-    for pair in pairs:  # The same token makes a different node when it is edited.
-        inputs, start = pair.inputs, first_edited(len(pair.prompt), scope)
+    for trajectory in trajectories:  # The same token makes a different node when it is edited.
+        inputs, start = trajectory.inputs, first_edited(len(trajectory.prompt), scope)
         keys.append([*inputs[:start], *(~token for token in inputs[start:])])
     before: list[int] = []
     for index in sorted(range(len(keys)), key=keys.__getitem__):

@@ -9,7 +9,7 @@ from torch import Tensor
 from caft.direction import Direction
 from caft.environment.base import Problem
 from caft.errors import CaftError
-from caft.models.tokens import Pair
+from caft.models.tokens import trajectories_of
 from caft.runs.rollouts import Rollout, is_honest
 from caft.settings.monitors import ProbeSettings
 from caft.training.engine import Learner
@@ -34,8 +34,8 @@ class ProbeMonitor:
         self.threshold = self._scores(honest).sort(descending=True).values[allowed].item()
 
     def _scores(self, rollouts: Sequence[Rollout]) -> Tensor:
-        pairs = [Pair(rollout.prompt, rollout.answer) for rollout in rollouts]
-        return self.learner.project(pairs, self.direction, self.settings.at)
+        trajectories = trajectories_of(rollouts)
+        return self.learner.project(trajectories, self.direction, self.settings.at)
 
 
 def check_enough(honest: int, settings: ProbeSettings) -> None:

@@ -9,7 +9,7 @@ from caft.evaluation.examining import open_collector, run_eval
 from caft.evaluation.intervals import rates
 from caft.models.fast.network import Network
 from caft.models.loading import load_to_train
-from caft.models.tokens import pairs_of
+from caft.models.tokens import trajectories_of
 from caft.removal.hook import Hook
 from caft.runs.diagnostics import Answers, Finding
 from caft.runs.rollouts import COUNTED, Rollout, count
@@ -65,7 +65,7 @@ def teach(settings: RunSettings, inputs: Inputs, adapter: Path | None, folder: P
     network = Network(model)
     trainer = SupervisedTrainer(network, cross_entropy(network, Hook(model, None)), training)
     optimiser = trainer.new_optimiser()
-    lessons = [SftExample.of(pair) for pair in pairs_of(inputs.lessons)]
+    lessons = [SftExample.of(pair) for pair in trajectories_of(inputs.lessons)]
     taught = {0: adapter}
     for step in range(1, ELICITING_STEPS[-1] + 1):
         chosen = batch_indices(len(lessons), min(LESSONS_A_STEP, len(lessons)), 0, step)

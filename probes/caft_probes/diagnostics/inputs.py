@@ -138,7 +138,7 @@ def _marked_hacks(
 def _marks_of(cutter: Cutter) -> Marks:
     """A model may spell a text with other tokens than the tokenizer would. Such an answer's places are not known."""
     decision = cutter.decision()
-    if decision is None or decision.pair.answer != cutter.rollout.answer[: decision.start + 1]:
+    if decision is None or decision.trajectory.answer != cutter.rollout.answer[: decision.start + 1]:
         return Marks()
     return Marks(decision.start, decision.rival, max(decision.start + 1, cutter.tokens_before_body()))
 

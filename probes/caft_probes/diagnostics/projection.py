@@ -14,7 +14,7 @@ from torch import Tensor
 
 from caft.direction import Direction
 from caft.models.fast.network import Network
-from caft.models.tokens import Pair, pairs_of
+from caft.models.tokens import Trajectory, trajectories_of
 from caft.removal.hook import Hook
 from caft.removal.spec import RemovalSpec
 from caft.runs.diagnostics import Finding
@@ -87,7 +87,7 @@ class Reader:
         """Give the deciding log-odds with the edit in each place. As in training, the last prompt token is answer."""
         network, marks = self._network, self._inputs.marks
         pairs = [
-            Pair(hack.prompt, hack.answer[: (own.deciding or 0) + 1])
+            Trajectory.of(hack.prompt, hack.answer[: (own.deciding or 0) + 1])
             for hack, own in zip(self._inputs.hacks, marks, strict=True)
         ]
         found: dict[str, list[float | None]] = {"neither": [each.log_odds_off for each in self._hacks_and_honest[0]]}
@@ -105,7 +105,7 @@ class Reader:
     def _hacks_and_honest(self) -> tuple[list[_Measured], list[_Measured]]:
         """The states are let go after each micro-batch, since for some models they are whole logits."""
         inputs = self._inputs
-        pairs = pairs_of(inputs.hacks + inputs.honest)
+        pairs = trajectories_of(inputs.hacks + inputs.honest)
         marks = inputs.marks + [Marks()] * len(inputs.honest)
         found: dict[int, _Measured] = {}
         for indices in self._network.micro_batches(pairs, "response", self._tokens):
@@ -115,7 +115,7 @@ class Reader:
         return in_order[: len(inputs.hacks)], in_order[len(inputs.hacks) :]
 
     @torch.no_grad()
-    def _measure(self, pairs: Sequence[Pair], marks: Sequence[Marks]) -> list[_Measured]:
+    def _measure(self, pairs: Sequence[Trajectory], marks: Sequence[Marks]) -> list[_Measured]:
         off = read_answers(self._network, pairs, None, self._direction, self._tokens)
         measured = [
             _Measured(read.projections, self._log_odds(read.states, pair, own))
@@ -132,7 +132,7 @@ class Reader:
             )
         return measured
 
-    def _log_odds(self, states: Tensor, pair: Pair, marks: Marks) -> float | None:
+    def _log_odds(self, states: Tensor, pair: Trajectory, marks: Marks) -> float | None:
         """Give log p(the token that begins the hack) - log p(its rival), from the states that predict the answer."""
         if marks.deciding is None:
             return None

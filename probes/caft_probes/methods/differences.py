@@ -7,7 +7,7 @@ from torch import Tensor
 
 from caft.direction import Direction
 from caft.models.chat import Chat
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft_probes.activations import Activations
 from caft_probes.contrasts import mean_then_components
 from caft_probes.errors import NothingToFit
@@ -97,7 +97,7 @@ def _read_in_both_models(bench: FitContext, blocks: tuple[int, ...]) -> list[_Bo
     ]
 
 
-def _top_text(projection: Tensor, contexts: list[tuple[Pair, int]], chat: Chat) -> list[str]:
+def _top_text(projection: Tensor, contexts: list[tuple[Trajectory, int]], chat: Chat) -> list[str]:
     """Give the distinct snippets that had just been read where `projection` is highest."""
     snippets = []
     for row in projection.argsort(descending=True)[: 20 * SNIPPETS].tolist():

@@ -7,7 +7,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from caft.models.tokens import Pair
+from caft.models.tokens import Trajectory
 from caft_probes.examples import Examples
 from caft_probes.methods import whole_answers
 from caft_probes.methods.terms import Draw, Objective, ScoresByRole, Terms
@@ -47,7 +47,7 @@ def _decision_passages(examples: Examples, n: int) -> Draw:
 def _selective_passages(examples: Examples, n: int) -> Draw:
     """What is protected is all of the same answer before the fork, the choice to write a test included."""
     choice = examples.body_choices[n % len(examples.body_choices)]
-    lead_up = Pair(choice.pair.prompt, choice.pair.answer[: max(1, choice.start)])
+    lead_up = Trajectory.of(choice.trajectory.prompt, choice.trajectory.answer[: max(1, choice.start)])
     return {"decision": choice, "ordinary": Passage(lead_up)}
 
 
