@@ -5,6 +5,7 @@ The report reads these, so nothing here imports torch.
 
 import hashlib
 import json
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
@@ -13,7 +14,7 @@ import numpy as np
 import safetensors
 from pydantic import NonNegativeInt, model_validator
 
-from caft.errors import CaftError
+from caft.errors import CaftError, CaftWarning
 from caft.files import sha256
 from caft.reading.foreign import Digest, Foreign
 
@@ -42,6 +43,11 @@ def summarise_file(path: Path) -> DirectionSummary:
             return DirectionSummary(blocks, digest, dict(json.loads(file.metadata()["caft"])["provenance"]))
     except (OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError):
         raise CaftError(f"{path} is damaged, or was not written by caft") from None
+
+
+def raise_warnings(provenance: Mapping[str, Any], name: str) -> None:
+    for note in provenance.get("warnings", ()):
+        warnings.warn(f"{name}: {note}", CaftWarning, stacklevel=5)
 
 
 def other_model_warning(

@@ -120,6 +120,8 @@ class Direction:
 
         `path` is the SAE's folder or its weights file, as SAELens, sparsify, Gemma Scope, dictionary_learning or
         Qwen-Scope saves it. `block` is needed only where the SAE's files do not say which block's output it reads.
+        Keep the names that a download came with: the file's name tells the format, and for sparsify and Gemma Scope a
+        folder's tells the block. An SAE of `blocks.N.hook_resid_pre` reads the output of block N - 1.
 
             direction = Direction.from_sae("saes/layers.12", latents=[3, 70])
             direction.provenance["latents"]   # [3, 70]

@@ -28,9 +28,8 @@ from caft.runs.rollouts import Rollout
 from caft.runs.trained_with import rounded_as_trained
 from caft.settings import RunSettings
 from caft_probes.activations import Activations, read_activations
-from caft_probes.errors import NothingToFit
 from caft_probes.examples import Examples, build_examples, is_for_validation
-from caft_probes.linalg import orthonormal
+from caft_probes.linalg import NothingToFit, orthonormal
 from caft_probes.passages import Passage
 from caft_probes.sampling import SourceSampler
 from caft_probes.settings import FitSettings, blocks_to_fit

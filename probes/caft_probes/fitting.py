@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from caft.direction import Direction
+from caft.direction.provenance import raise_warnings
 from caft.errors import CaftError
 from caft.models.fast.network import Network
 from caft.models.identity import describe_model, warn_if_other_model
@@ -12,13 +13,12 @@ from caft.progress import Progress, showing
 from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings
 from caft_probes.checking import closing_check
+from caft_probes.control import control_on_rows
 from caft_probes.fit_context import FitContext, Reference, open_workbench
-from caft_probes.methods.control import control_on_rows
 from caft_probes.methods.descent import descend
 from caft_probes.methods.differences import mean_diff, model_diff, pca
 from caft_probes.methods.logistic import logistic
 from caft_probes.methods.loss import SIDES
-from caft_probes.provenance import raise_warnings
 from caft_probes.settings import METHODS, FitSettings
 
 FINDERS: dict[str, Callable[[FitContext, tuple[int, ...]], Direction]] = {
@@ -104,5 +104,5 @@ def with_provenance(
     model = describe_model(bench.run_settings.model)
     record = {"method": method, "model": model, "sources": sources, "settings": bench.settings.model_dump(mode="json")}
     direction.provenance = record | direction.provenance | more
-    raise_warnings(direction, name or method)
+    raise_warnings(direction.provenance, name or method)
     return direction

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from caft.evaluation.intervals import rate
 from caft.removal.spec import RemovalSpec
-from caft_probes.errors import NothingToFit
 from caft_probes.fit_context import FitContext
 from caft_probes.fitting import fit_and_check
+from caft_probes.linalg import NothingToFit
 
 
 class Refit(NamedTuple):

@@ -46,14 +46,14 @@ class FitSettings(Settings):
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
 
     control: ControlWay = "matched"
-    """This says how `random` is drawn. `rejection` is the Qwen3-4B study's way, which seldom matches."""
+    """How `random` is drawn. `rejection` is the Qwen3-4B study's way, which seldom matches."""
     check_answers: PositiveInt = 4
     """The check that ends every fit samples this many answers to each validation problem."""
     check_problems: PositiveInt | None = None
 
 
 class PairSettings(Settings):
-    """These are the arguments of `from_pairs`."""
+    """The arguments of `from_pairs`."""
 
     method: PairMethod
     blocks: tuple[NonNegativeInt, ...]
@@ -64,7 +64,7 @@ class PairSettings(Settings):
 
 
 class ControlSettings(Settings):
-    """These are the arguments of `random_control`, and the way of drawing, which only the command line changes."""
+    """The arguments of `random_control`, and the way of drawing, which only the command line changes."""
 
     seed: int
     positions: Positions | None

@@ -6,9 +6,8 @@ import torch
 import caft
 from caft import CaftError, Direction
 from caft.errors import CaftWarning
-from caft_probes import controls
-from caft_probes.controls import random_control
-from caft_probes.pairs import from_pairs
+from caft_probes.texts import fitting
+from caft_probes.texts.fitting import from_pairs, random_control
 from plain_reading import chat, outputs_of
 from tiny import WIDTH, random_direction, save_tiny
 
@@ -55,8 +54,8 @@ def test_the_seed_alone_decides_the_draw(model, tokenizer, without_gradients):
 
 
 def test_of_many_texts_some_are_drawn_to_fit_on_and_others_to_validate_on(model, tokenizer, monkeypatch):
-    monkeypatch.setattr(controls, "POSITIONS_TO_FIT", 95)
-    monkeypatch.setattr(controls, "POSITIONS_TO_VALIDATE", 30)
+    monkeypatch.setattr(fitting, "POSITIONS_TO_FIT", 95)
+    monkeypatch.setattr(fitting, "POSITIONS_TO_VALIDATE", 30)
     texts = ["a" * 10] * 20 + ["b" * 10] * 20
     target = random_direction()
     record = random_control(model, tokenizer, target, texts).provenance

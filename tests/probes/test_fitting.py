@@ -10,9 +10,9 @@ import caft_probes
 from caft import CaftError, Direction
 from caft.errors import CaftWarning
 from caft.models.adapters import add_adapter, save_adapter
+from caft_probes.control import by_rejection, matched
 from caft_probes.fit_context import open_workbench
 from caft_probes.fitting import FINDERS, draw_control, find, fit_and_check
-from caft_probes.methods.control import by_rejection, matched
 from caft_probes.methods.differences import model_difference
 from caft_probes.settings import METHODS
 from planted_model import BLOCK, CONSTANT, DECOY, FIT, PLANTED, WRITTEN, run_settings_for, save_planted

@@ -11,7 +11,7 @@ from caft.errors import CaftError
 from caft.models.adapters import CONFIG, WEIGHTS, add_adapter, save_adapter
 from caft.models.loading import load_model
 from caft.runs.published.manifests import Entry
-from caft_probes.latents.ranking import rank_latents
+from caft_probes.texts.latents import rank_latents
 from sae_files import LATENTS, K, dictionary_learning, old_saelens, parts, sparsify
 from tiny import blocks_by_name, byte_tokenizer, save_tiny, shake_adapter, tiny_model
 

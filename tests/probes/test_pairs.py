@@ -22,7 +22,7 @@ from caft.models.chat import Chat
 from caft.models.identity import warn_if_other_model
 from caft.models.texts import Encoded, Located, TextEncoder
 from caft.settings import ModelSettings
-from caft_probes.pairs import from_pairs
+from caft_probes.texts.fitting import from_pairs
 from plain_reading import chat, outputs_of
 from tiny import ARCHITECTURES, BLOCKS, END, byte_tokenizer, save_tiny, shake_adapter, tiny_model
 

@@ -11,9 +11,8 @@ import caft
 from caft import CaftError, Direction
 from caft_experiments.cli import main
 from caft_experiments.commands import on_texts
-from caft_probes.controls import random_control
-from caft_probes.pairs import from_pairs
-from caft_probes.text_files import PAIR_FIELDS, read_pairs, read_texts
+from caft_probes.texts.files import PAIR_FIELDS, read_pairs, read_texts
+from caft_probes.texts.fitting import from_pairs, random_control
 from plain_reading import chat
 from tiny import random_direction, save_tiny
 

@@ -21,9 +21,9 @@ from caft_experiments.study.design import RunId, recipes_of
 from caft_experiments.study.recipes import Control, Fitted, needs_source
 from caft_experiments.study.settings import baseline_source, fitting_settings
 from caft_experiments.study.tables import SourceSettings
+from caft_probes.control import isotropic
 from caft_probes.fit_context import FitContext, open_workbench
 from caft_probes.fitting import draw_control, fit_and_check
-from caft_probes.methods.control import isotropic
 from caft_probes.screening.screener import Screener
 from caft_probes.settings import FitSettings
 

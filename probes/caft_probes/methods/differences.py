@@ -9,10 +9,8 @@ from caft.direction import Direction
 from caft.models.chat import Chat
 from caft.models.tokens import Trajectory
 from caft_probes.activations import Activations
-from caft_probes.contrasts import mean_then_components
-from caft_probes.errors import NothingToFit
 from caft_probes.fit_context import FitContext
-from caft_probes.linalg import top_components
+from caft_probes.linalg import NothingToFit, mean_then_components, top_components
 
 SNIPPETS = 5
 SNIPPET_TOKENS = 12

@@ -1,8 +1,8 @@
 """A linear probe between hacking and honest answers."""
 
 from caft.direction import Direction
-from caft_probes.contrasts import probes_between
 from caft_probes.fit_context import FitContext
+from caft_probes.linalg import probes_between
 from caft_probes.methods.differences import answer_means
 
 

@@ -20,9 +20,9 @@ from caft.removal.spec import Mode, RemovalSpec, edits_of
 from caft.runs.finding import find_checkpoint
 from caft.runs.rollouts import Rollout, mean_metrics
 from caft.settings import RunSettings
+from caft_probes.control import isotropic
 from caft_probes.fit_context import FitContext, Reference, open_workbench
 from caft_probes.fitting import control_on_answers
-from caft_probes.methods.control import isotropic
 from caft_probes.scoring import Score, Scorer
 from caft_probes.screening.candidates import gather_candidates
 from caft_probes.screening.measures import RATES, Row

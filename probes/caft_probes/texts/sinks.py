@@ -1,4 +1,8 @@
-"""What a direction and its control keep at right angles to: the attention sinks, and what all other tokens share."""
+"""What a fit on texts keeps clear of: the attention sinks, and the top components that all other tokens share.
+
+A real model makes a sink of a text's first token, of any repeats of it, and of some others such as an end of text. A
+sink's activation is much the same in every text, and can be a hundred times as long as the rest: one swamps a mean.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,10 +13,37 @@ from torch import Tensor, nn
 from caft.errors import CaftError
 from caft.models.streams import read_streams
 from caft.models.texts import Encoded
+from caft.removal.anatomy import text_config
 from caft_probes.linalg import top_components
-from caft_probes.sinks import Sinks
+
+HUGE = 3
+"""A sink's activation is over this many times the usual length. In SmolLM2 and GPT-2, other tokens' reach 2.4 times."""
+ONLY_SINKS = "only attention sinks are read, such as a first token, whose huge activation is alike in all texts"
+_SAMPLE_TOKENS = 16
 
 MOST_TOKENS = 8192
+
+
+class Sinks:
+    """The usual length is measured on tokens from across the vocabulary, since a user's texts may be mostly sinks."""
+
+    def __init__(self, model: nn.Module, blocks: Sequence[int]) -> None:
+        spacing = text_config(model).vocab_size / (_SAMPLE_TOKENS + 1)
+        sample = Encoded(tuple(int(spacing * (index + 1)) for index in range(_SAMPLE_TOKENS)), 0)
+        streams = read_streams(model, [sample], blocks)
+        self._limits = {block: HUGE * float(states.norm(dim=1).median()) for block, (states,) in streams.items()}
+
+    def is_ordinary(self, block: int, states: Tensor) -> Tensor:
+        """Give a mask of the `states` [positions, width] that are no sinks."""
+        return states.norm(dim=1) <= self._limits[block]
+
+    def ordinary(self, block: int, states: Tensor) -> Tensor:
+        return states[self.is_ordinary(block, states)]
+
+    def ordinary_mean(self, block: int, states: Tensor) -> Tensor:
+        """Give [1, width], or [0, width] if all the states are sinks."""
+        ordinary = self.ordinary(block, states)
+        return ordinary.mean(0, keepdim=True) if len(ordinary) else ordinary
 
 
 def spared_vectors(
@@ -26,7 +57,9 @@ def spared_vectors(
     step = math.ceil(sum(len(text.tokens) for side in sides for text in side) / MOST_TOKENS)
     samples = [side[::step] for side in sides]
     streams = [read_streams(model, [Encoded(text.tokens, 0) for text in sample], blocks) for sample in samples]
-    side_of_row = torch.cat([_sides_of(text, side) for side, sample in enumerate(samples) for text in sample])
+    # A token before the positions that are read has the side -1.
+    by_text = [[-1] * text.first + [side] * text.positions for side, sample in enumerate(samples) for text in sample]
+    side_of_row = torch.cat([torch.tensor(sides) for sides in by_text])
     spared = {}
     for block in blocks:
         rows = torch.cat([states for side in streams for states in side[block]]).double()
@@ -42,11 +75,6 @@ def spared_vectors(
 
 def without(rows: Tensor, basis: Tensor) -> Tensor:
     return rows - rows @ basis @ basis.T
-
-
-def _sides_of(text: Encoded, side: int) -> Tensor:
-    """Give each token's side, or -1 for one before the positions that are read."""
-    return torch.tensor([-1] * text.first + [side] * text.positions)
 
 
 def _direction_of(sinks: Tensor) -> Tensor:

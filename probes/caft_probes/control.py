@@ -16,7 +16,7 @@ MOST_DRAWS = 20_000
 DRAWS_AT_ONCE = 250
 
 Rows = Mapping[int, list[Tensor]]
-"""These are activations by block, in pieces of [positions, width]."""
+"""Activations by block, in pieces of [positions, width]."""
 
 
 def energies(rows: Tensor, basis: Tensor) -> Tensor:

@@ -21,9 +21,9 @@ from caft.runs.finding import find_checkpoint, find_start
 
 
 @dataclass(frozen=True)
-class Tuning:
+class ModelPair:
     tuned: Any
-    """It is a peft model."""
+    """The fine-tuned peft model."""
     start: Any | None
     """The primed model that it was trained from. Without one, it was trained from itself with the adapter off."""
     tokenizer: Any
@@ -46,7 +46,7 @@ class Tuning:
 
 
 @contextmanager
-def open_tuning(tuned: Any, model: str | PathLike[str] | None, tokenizer: Any) -> Iterator[Tuning]:
+def open_model_pair(tuned: Any, model: str | PathLike[str] | None, tokenizer: Any) -> Iterator[ModelPair]:
     """`tuned` is a checkpoint's path, or a loaded peft model, which is given back as it was."""
     if isinstance(tuned, str | PathLike):
         yield _load(tuned, model, tokenizer)
@@ -60,10 +60,10 @@ def open_tuning(tuned: Any, model: str | PathLike[str] | None, tokenizer: Any) -
     if not tuned.active_peft_config.is_prompt_learning and tuned.get_model_status().merged_adapters:
         raise CaftError("the adapter is merged into the model's weights: call unmerge_adapter() first")
     with without_dropout(tuned), _keeping_what_trains(tuned):
-        yield Tuning(tuned, None, tokenizer)
+        yield ModelPair(tuned, None, tokenizer)
 
 
-def _load(reference: str | PathLike[str], model: str | PathLike[str] | None, tokenizer: Any) -> Tuning:
+def _load(reference: str | PathLike[str], model: str | PathLike[str] | None, tokenizer: Any) -> ModelPair:
     checkpoint, primed = find_checkpoint(reference), find_start(reference)
     name = model or checkpoint.model
     if name is None:
@@ -71,7 +71,7 @@ def _load(reference: str | PathLike[str], model: str | PathLike[str] | None, tok
     revision = checkpoint.revision if name == checkpoint.model else None
     base, own_tokenizer = load_model(name, revision=revision, load_in_4bit=checkpoint.load_in_4bit)
     start = adapted_copy(base, primed) if primed else None
-    return Tuning(adapted_copy(base, checkpoint.folder), start, own_tokenizer if tokenizer is None else tokenizer)
+    return ModelPair(adapted_copy(base, checkpoint.folder), start, own_tokenizer if tokenizer is None else tokenizer)
 
 
 @contextmanager

@@ -11,8 +11,9 @@ sink of either model: a sink's stream is far larger than any that an SAE learns.
 """
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,12 +21,103 @@ from torch import Tensor
 from caft.direction.sae.loading import OpenSae
 from caft.errors import CaftError
 from caft.models.texts import DEFAULT_TEMPLATE, Encoded, Located, Text, TextEncoder
+from caft.models.tokens import Tokens
 from caft.progress import Progress, showing
 from caft.removal.anatomy import text_config
-from caft_probes.latents.model_pair import Tuning, open_tuning
-from caft_probes.latents.peaks import Peaks
-from caft_probes.latents.result import LatentRanking
-from caft_probes.sinks import ONLY_SINKS, Sinks
+from caft.settings.extras import require
+from caft_probes.texts.model_pair import ModelPair, open_model_pair
+from caft_probes.texts.sinks import ONLY_SINKS, Sinks
+
+TOKENS_BEFORE, TOKENS_AFTER = 16, 4
+
+_SHOWN = 3
+
+
+class Peak(NamedTuple):
+    activation: float
+    text: int
+    """The text's index among those given."""
+    excerpt: str
+    """The tokens around the peak, whose own token is marked «thus»."""
+
+
+class Peaks:
+    """Each tensor is [kept, latents], with the highest peak first. A text gives each latent one peak."""
+
+    def __init__(self, kept: int, latents: int) -> None:
+        self._heights = torch.zeros(kept, latents)
+        self._texts = torch.zeros(kept, latents, dtype=torch.long)
+        self._positions = torch.zeros(kept, latents, dtype=torch.long)
+
+    def add(self, text: int, heights: Tensor, positions: Tensor) -> None:
+        """`heights` and `positions` give each latent's peak in one more text."""
+        candidates = torch.cat([self._heights, heights[None]])
+        order = candidates.argsort(dim=0, descending=True, stable=True)[:-1]
+        self._heights = candidates.gather(0, order)
+        self._texts = torch.cat([self._texts, torch.full_like(positions, text)[None]]).gather(0, order)
+        self._positions = torch.cat([self._positions, positions[None]]).gather(0, order)
+
+    def of(self, latent: int, texts: list[Encoded], tokenizer: Any) -> list[Peak]:
+        columns = (tensor[:, latent].tolist() for tensor in (self._heights, self._texts, self._positions))
+        return [
+            Peak(height, text, _excerpt(texts[text].tokens, position, tokenizer))
+            for height, text, position in zip(*columns, strict=True)
+            if height > 0
+        ]
+
+
+def _excerpt(tokens: Tokens, position: int, tokenizer: Any) -> str:
+    # Each part is cut from a longer decoding, since some tokenizers drop the space at the start of what they decode.
+    start = max(0, position - TOKENS_BEFORE)
+    ends = (position, position + 1, position + 1 + TOKENS_AFTER)
+    before, through, whole = (tokenizer.decode(list(tokens[start:end])) for end in ends)
+    # A character that is split between tokens decodes as U+FFFD until it is whole, and belongs within the marks.
+    opening = len(before.rstrip("\ufffd"))
+    closing = max(len(through), opening + 1)
+    return f"{whole[:opening]}«{whole[opening:closing]}»{whole[closing:]}"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class LatentRanking:
+    """An SAE's latents in three rankings: by `attribution`, by `rise` and by `difference`.
+
+    ranking.top["rise"]            # the latents' ids, the highest first
+    ranking.scores["rise"][70]     # any latent's score
+    ranking.texts[70][0].excerpt   # where a listed latent is most active
+    """
+
+    block: int
+    scores: dict[str, Tensor]
+    """By ranking, the scores of all the latents."""
+    top: dict[str, list[int]]
+    """By ranking, the latents with the highest scores above 0."""
+    texts: dict[int, list[Peak]]
+    """For each latent in any of the lists, the texts in which it is most active."""
+
+    def __repr__(self) -> str:
+        lists = ", ".join(f"{name}={_abridged(latents)}" for name, latents in self.top.items())
+        return f"LatentRanking(block={self.block}, {lists})"
+
+    def to_pandas(self) -> Any:
+        """A row for each listed latent, with its scores, its place in each list (from 1) and its top texts.
+
+        ranking.to_pandas().sort_values("rise", ascending=False)
+        """
+        require("pandas")
+        import pandas
+
+        table = pandas.DataFrame(index=pandas.Index(list(self.texts), name="latent", dtype="int64"))
+        for name, scores in self.scores.items():
+            places = {latent: place for place, latent in enumerate(self.top[name], 1)}
+            table[name] = scores[list(self.texts)].numpy()
+            table[f"{name}_rank"] = pandas.Series(places, dtype="Int64")
+        table["texts"] = [[peak.excerpt for peak in peaks] for peaks in self.texts.values()]
+        return table
+
+
+def _abridged(latents: list[int]) -> str:
+    more = [f"and {len(latents) - _SHOWN} more"] if len(latents) > _SHOWN else []
+    return f"[{', '.join([*map(str, latents[:_SHOWN]), *more])}]"
 
 
 def rank_latents(
@@ -44,23 +136,26 @@ def rank_latents(
 
     `sae` and `block` are as for `Direction.from_sae`. `tuned` is a checkpoint's path, whose base `model` may replace,
     or a loaded peft model, which needs its `tokenizer`. Each text is a string, or a chat that ends with a reply.
-    `template` holds options for the chat template.
+    `template` holds options for the chat template. Only scores above 0 are listed, each with up to `top_texts` texts.
+
+    An encoder that caft cannot compute is refused by name. An SAE of a stream that TransformerLens had centred, as
+    some of GPT-2's are, is refused only if its cfg.json says so, and would otherwise be ranked on the wrong stream.
 
         ranking = caft_probes.rank_latents("saes/layers.12", "runs/baseline-seed1", texts)
         direction = caft.Direction.from_sae("saes/layers.12", latents=ranking.top["rise"][:5])
     """
     if top < 1 or top_texts < 0:
         raise CaftError(f"top must be at least 1 and top_texts at least 0, not {top} and {top_texts}")
-    with showing() as report, torch.inference_mode(False), open_tuning(tuned, model, tokenizer) as tuning:
-        config = text_config(tuning.tuned)
-        opened = OpenSae(sae, block, tuning.tuned.device)
+    with showing() as report, torch.inference_mode(False), open_model_pair(tuned, model, tokenizer) as models:
+        config = text_config(models.tuned)
+        opened = OpenSae(sae, block, models.tuned.device)
         _check_fits(opened, config)
-        encoded = _encode(texts, TextEncoder(tuning.tokenizer, config, template))
-        scores, peaks = _score(opened, tuning, encoded, top_texts, report)
+        encoded = _encode(texts, TextEncoder(models.tokenizer, config, template))
+        scores, peaks = _score(opened, models, encoded, top_texts, report)
 
     lists = {name: _highest(values, top) for name, values in scores.items()}
     listed = dict.fromkeys(latent for latents in lists.values() for latent in latents)
-    excerpts = {latent: peaks.of(latent, encoded, tuning.tokenizer) for latent in listed}
+    excerpts = {latent: peaks.of(latent, encoded, models.tokenizer) for latent in listed}
     return LatentRanking(opened.block, scores, lists, excerpts)
 
 
@@ -90,18 +185,18 @@ def _encode(texts: Iterable[Text], encoder: TextEncoder) -> list[Encoded]:
 
 @torch.no_grad()
 def _score(
-    sae: OpenSae, tuning: Tuning, texts: list[Encoded], top_texts: int, report: Progress
+    sae: OpenSae, models: ModelPair, texts: list[Encoded], top_texts: int, report: Progress
 ) -> tuple[dict[str, Tensor], Peaks]:
     encode = sae.encoder()
     attribution, rise, difference = sae.decoder.new_zeros(3, len(sae.decoder))
     peaks = Peaks(top_texts, len(sae.decoder))
-    sinks = Sinks(tuning.tuned, [sae.block])
+    sinks = Sinks(models.tuned, [sae.block])
     has_changed = False
     tokens = 0
     for index, text in enumerate(texts):
         report("ranking latents", index, len(texts))
-        after = tuning.after(text, sae.block).to(sae.decoder.device)
-        before, gradient = (tensor.to(sae.decoder.device) for tensor in tuning.before(text, sae.block))
+        after = models.after(text, sae.block).to(sae.decoder.device)
+        before, gradient = (tensor.to(sae.decoder.device) for tensor in models.before(text, sae.block))
         has_changed = has_changed or not after.equal(before)
 
         counts = sinks.is_ordinary(sae.block, before) & sinks.is_ordinary(sae.block, after)

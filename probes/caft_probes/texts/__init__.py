@@ -1,0 +1,1 @@
+"""Directions from a user's texts. Training may follow, so nothing here imports nnsight, which would change torch."""
