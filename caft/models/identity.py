@@ -11,7 +11,7 @@ from caft.direction.provenance import other_model_warning
 from caft.errors import CaftWarning
 from caft.models.loading import load_config
 from caft.runs.inputs import MODEL, hash_input, hash_label
-from caft.runs.record import MODEL_COMMIT
+from caft.runs.matching import MODEL_COMMIT
 from caft.settings import ModelSettings
 
 

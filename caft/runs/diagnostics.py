@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from caft.errors import CaftError
 from caft.files import is_as_listed, sha256, write_json
 from caft.reading import read_json
-from caft.runs.record import FORMAT, check_format
+from caft.runs.migrations import FORMAT, format_of
 from caft.runs.rollouts import Rollout, read_rollouts, write_rollouts
 
 Diagnostic = Literal["projection", "gap", "leak", "forced-prefix", "re-elicitation"]
@@ -92,7 +92,7 @@ class DiagnosticsFolder:
             record = read_json(file)
         if not isinstance(record, dict) or "files" not in record:
             return None
-        check_format(record.get("format"), file)
+        format_of(record, file)
         return record if not record["files"] or is_as_listed(self.path, record["files"]) else None
 
     def _file(self, stem: str) -> Path:

@@ -11,8 +11,8 @@ from caft.files import atomic, sha256
 from caft.reading import read_json
 from caft.reading.foreign import Foreign
 from caft.runs.inputs import ENVIRONMENT_FILES, change_texts
+from caft.runs.migrations import format_of
 from caft.runs.published.locations import Location
-from caft.runs.record import check_format
 
 SETTINGS_FILE = "settings.json"
 
@@ -38,7 +38,7 @@ class Exported(Foreign):
         values = read_json(file.fetch()) if file.exists() else None
         if not isinstance(values, dict) or not {"format", "settings"} <= values.keys():
             return None
-        check_format(values["format"], Path(str(file)))
+        format_of(values, file)
         return cls.parse(values, file)
 
     def with_files(self, folder: Location) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The settings that a checkpoint was trained with, for the calls and commands that are given nothing else."""
 
-import re
 from collections.abc import Collection, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -13,17 +12,18 @@ from caft.environment.fingerprint import PROBLEMS_LABEL, hash_files, hash_module
 from caft.environment.importing import FolderImporter
 from caft.errors import CaftError
 from caft.reading import read_json
-from caft.reading.foreign import Foreign
 from caft.runs.exported import SETTINGS_FILE, Exported
 from caft.runs.finding import Checkpoint, find_adapter_folder, find_checkpoint
 from caft.runs.folder import RunFolder, is_run, run_holding
 from caft.runs.inputs import ENVIRONMENT_FILES, MODEL, Fingerprint, hash_label, relocate_inputs
+from caft.runs.matching import PRECISION
+from caft.runs.migrations import upgraded_study
 from caft.runs.published.locations import Location, find_location
-from caft.runs.record import PRECISION, RunRecord, check_format
+from caft.runs.record import RunRecord
 from caft.runs.supervised import DATA_HASH, START
 from caft.runs.trust import require_trust, risks_of
 from caft.settings import ModelSettings, RunSettings
-from caft.settings.changes import changed, merged
+from caft.settings.changes import merged
 from caft.settings.resource_keys import is_under
 
 Task = Literal["unused", "shown", "needed"]
@@ -110,11 +110,9 @@ def stored_with(
         return _of_export(folder, whole, with_files) or Stored(RunSettings(model=whole), reference)
     run = run_holding(checkpoint.folder.resolve())
     if run and (record := run.read_record()):
-        has_task, origin = DATA_HASH not in record.fingerprint, _origin(run)
-        seed, early_rules = origin.evaluation_seed(), origin.has_early_rules()
-        settings = _settings_of_run(run, record)
-        settings = settings.but(environment=settings.environment.under(early_rules))
-        return Stored(settings, run.path, has_task, record.fingerprint, evaluation_seed=seed, early_rules=early_rules)
+        record = _origin(run).read_record() or record
+        has_task, rules = DATA_HASH not in record.fingerprint, (record.evaluation_seed, record.early_rules)
+        return Stored(_settings_of_run(run, record), run.path, has_task, record.fingerprint, (), *rules)
     if not (name := checkpoint.model or model):
         raise CaftError(
             f"which model? {reference} does not name its base model: give --model, or the setting model.name"
@@ -183,59 +181,13 @@ def study_holding(checkpoint: Checkpoint) -> Path | None:
     return _study_around(_origin(run)) if run else None
 
 
-class _Arm(Foreign):
-    set: dict[str, Any] = {}
-    continues: str | None = None
-    seeds: tuple[int, ...] | None = None
-
-
-class _Source(Foreign):
-    seeds: tuple[int, ...] = ()
-
-
-class _Runs(Foreign):
-    """What a stored study says of which runs it has, and of how their settings differ from its own."""
-
-    seeds: tuple[int, ...]
-    arms: dict[str, _Arm]
-    source: _Source = _Source()
-
-    def changes_of(self, run: RunFolder) -> dict[str, Any] | None:
-        """None is for a run that only lies among the study's."""
-        if run.path.name == START:
-            return {}
-        match = re.fullmatch(r"(runs|sources)/(.+)-seed(\d+)", f"{run.path.parent.name}/{run.path.name}")
-        if match is None:
-            return None
-        kind, arm, seed = match[1], match[2], int(match[3])
-        if kind == "sources":
-            return {} if seed in self.source.seeds else None
-        is_listed = arm in self.arms and seed in (self.arms[arm].seeds or self.seeds)
-        return self._set_by(arm) if is_listed else None
-
-    def _set_by(self, arm: str) -> dict[str, Any]:
-        parent = self.arms[arm].continues
-        return merged(self._set_by(parent) if parent else {}, self.arms[arm].set)
-
-
 def _settings_of_run(run: RunFolder, record: RunRecord) -> RunSettings:
-    """A run's record leaves out what may change as it goes on, such as `[evaluation]`, so its study comes first."""
-    recorded = record.model_dump(mode="json", include=_TABLES)
-    origin = _origin(run)
-    study = _study_around(origin)
-    if study is None:
-        return RunSettings.parse(recorded, run.path)
-
-    file = study / _STUDY_FILE
-    stored = read_json(file)
-    check_format(stored.get("format") if isinstance(stored, dict) else None, file)
-    changes = _Runs.parse(stored.get("settings"), file).changes_of(origin)
-    if changes is None:
-        return RunSettings.parse(recorded, run.path)
-    if origin.path.name != START:
-        changes = merged(changes, {"training": {key: recorded["training"][key] for key in ("steps", "checkpoints")}})
-    values = relocate_inputs(changed(stored["settings"], changes), study, [record.fingerprint])
-    return RunSettings.parse({table: values[table] for table in _TABLES & values.keys()}, file)
+    """The start's own record holds nothing that is set for RL, so it is sampled as its study samples."""
+    values = record.model_dump(mode="json", include=_TABLES)
+    if run.path.name == START and (study := _study_around(run)):
+        stored = upgraded_study(read_json(study / _STUDY_FILE), study / _STUDY_FILE)
+        values = relocate_inputs(stored["settings"], study, [record.fingerprint])
+    return RunSettings.parse({table: values[table] for table in _TABLES & values.keys()}, run.path)
 
 
 def _origin(run: RunFolder) -> RunFolder:

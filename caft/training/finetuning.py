@@ -18,7 +18,8 @@ from caft.removal.hook import Hook
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import Metrics
 from caft.runs.inputs import hash_input
-from caft.runs.record import PRECISION, RunRecord, package_versions
+from caft.runs.matching import PRECISION
+from caft.runs.record import RunRecord, package_versions
 from caft.runs.supervised import DATA_HASH, SupervisedFolder
 from caft.seeds import derive_seed
 from caft.settings import RunSettings

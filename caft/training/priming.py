@@ -14,7 +14,8 @@ from caft.models.threads import using_threads
 from caft.models.tokens import Trajectory
 from caft.removal.hook import Hook
 from caft.runs.folder import Metrics
-from caft.runs.record import PRECISION, RunRecord
+from caft.runs.matching import PRECISION
+from caft.runs.record import RunRecord
 from caft.runs.supervised import SupervisedFolder
 from caft.seeds import derive_seed
 from caft.settings import PrimingSettings, RunSettings

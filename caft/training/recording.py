@@ -12,7 +12,8 @@ from caft.models.identity import model_fingerprint
 from caft.models.loading import device_of, dtype_of
 from caft.removal.spec import RemovalSpec
 from caft.runs.inputs import MONITOR_FILE, PRIMING_DATA, hash_input, hash_label
-from caft.runs.record import PRECISION, RunRecord, package_versions
+from caft.runs.matching import PRECISION
+from caft.runs.record import RunRecord, package_versions
 from caft.settings import RunSettings
 from caft.settings.monitors import FunctionSettings
 from caft.training.projections import ReadDirections, describe_reads

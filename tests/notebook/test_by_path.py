@@ -64,7 +64,7 @@ def test_a_checkpoint_has_the_settings_of_its_arm_and_the_start_has_the_studys(s
     stored = load_study(study, ["model.dtype=float32"])  # This is what `auto` came to.
     for arm in ("mine", "longer"):
         assert settings_by_path(study / f"runs/{arm}-seed1") == stored.settings_of(arm)
-    assert dict(settings_by_path(study / "start")) == {key: getattr(stored, key) for key in RunSettings.model_fields}
+    assert settings_by_path(study / "start") == RunSettings(**stored.model_dump(include={*RunSettings.model_fields}))
 
 
 def test_a_run_that_only_lies_among_a_studys_has_its_own_settings(study, run, settings):

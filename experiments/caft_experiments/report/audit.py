@@ -43,9 +43,8 @@ class Audit:
             self._check_size(run, cell, record)
 
     def versions(self, run: RunId) -> dict[str, str] | None:
-        """A run of format 1 has none of its own, and so gets the study's."""
         record = self._folder.run(*run).read_record()
-        return (record.versions or self._folder.versions()) if record else None
+        return record.versions if record else None
 
     def provenances(self) -> dict[str, dict[str, Any]]:
         """Each direction's record of how it was made. Ask after the runs have been checked."""

@@ -14,7 +14,8 @@ from caft.reading import read_json
 from caft.reading.foreign import Foreign
 from caft.runs.folder import RunFolder
 from caft.runs.inputs import Fingerprint, change_texts, hash_input, relocate, relocate_inputs
-from caft.runs.record import FORMAT, RunRecord, check_format, package_versions
+from caft.runs.migrations import FORMAT, upgraded_study
+from caft.runs.record import RunRecord, package_versions
 from caft.runs.supervised import START, TUNING, SupervisedFolder
 from caft_experiments.study.settings import Study
 from caft_experiments.study.tables import places_of
@@ -208,16 +209,4 @@ def _hash_of_source(reference: str) -> str | None:
 
 
 def _read_record(file: Path) -> dict[str, Any]:
-    record = read_json(file)
-    check_format(record.get("format") if isinstance(record, dict) else None, file)
-    if record["format"] < 3:
-        _forget_default_keys(record.get("settings"))
-    return dict(record)
-
-
-def _forget_default_keys(settings: Any) -> None:
-    """Before format 3, a judge was stored with OpenAI's key whether or not the user had named that for its `url`."""
-    monitors = settings.get("monitors") if isinstance(settings, dict) else None
-    for monitor in monitors.values() if isinstance(monitors, dict) else ():
-        if isinstance(monitor, dict) and monitor.get("url") and monitor.get("key_variable") == "OPENAI_API_KEY":
-            monitor["key_variable"] = None
+    return upgraded_study(read_json(file), file)

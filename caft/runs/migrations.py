@@ -1,0 +1,132 @@
+"""Upgrading what earlier releases stored, as it is read. No other module knows of an old format.
+
+Each function takes a file's values and gives them as today's format would have them. No file is written again.
+A setting that a record lacks needs no upgrade, since it takes its default.
+"""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from caft.environment.settings import BUILTIN
+from caft.errors import CaftError
+from caft.reading import read_json
+from caft.reading.foreign import Foreign
+from caft.runs.inputs import hash_label
+from caft.runs.matching import changeable
+from caft.settings import RunSettings
+from caft.settings.changes import changed, merged
+
+FORMAT = 3
+_BUILTIN_PROBLEMS_OF_FORMAT_1 = "13d2d80bb33c8308b461b92d5e3b2ed0711783a4dc3330647aa579d48ea30fe3"
+
+Values = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The rules that a run is trained and scored by, where releases differ. The defaults are today's."""
+
+    seeds_evaluations: bool = True
+    """Each seed is evaluated with random numbers of its own."""
+    checks_problems: bool = True
+    """Faulty problems are left out. Repeated ones, and answers that could outgrow the context, are refused."""
+    counts_first: bool = True
+    """A name that both a count and a metric have is the count's."""
+    calibrates_on_mistakes: bool = True
+    """An honest answer with a mistake in it is among those that set a probe's threshold."""
+    templates_replies: bool = True
+    """The chat template gives the tokens of a supervised reply."""
+    follows_trl: bool = True
+    """Reward functions get whole batches and all of TRL's keywords, and prompts get their `system` and `tools`."""
+
+
+EARLY_RULES = Rules(False, False, False, False, False, False)
+"""A study that began before format 3 is finished by these, in its new runs too."""
+
+
+def format_of(values: Any, file: object) -> int:
+    found = values.get("format") if isinstance(values, dict) else None
+    if not isinstance(found, int):
+        raise CaftError(f"{file} is not one of caft's records: it gives no format version")
+    if found > FORMAT:
+        raise CaftError(f"{file} has format {found}, and this caft reads up to {FORMAT}: upgrade")
+    return found
+
+
+# study.json and tuning.json
+
+
+def upgraded_study(values: Any, file: Path) -> Values:
+    """Before format 3, a judge was stored with OpenAI's key whether or not the user had named that for its `url`."""
+    if format_of(values, file) < 3:
+        for monitor in _table(values, "settings", "monitors").values():
+            if isinstance(monitor, dict) and monitor.get("url") and monitor.get("key_variable") == "OPENAI_API_KEY":
+                monitor["key_variable"] = None
+    return dict(values)
+
+
+# run.json
+
+
+def upgraded_run(values: Values, file: Path) -> Values:
+    values = {"format": 1, "early_rules": True} | values
+    environment = _table(values, "environment")
+    is_builtin = not environment.get("file") and environment.get("problems", BUILTIN) == BUILTIN
+    if format_of(values, file) == 1 and is_builtin:  # Format 1 had only one set of built-in problems, and no hash.
+        builtin = {hash_label("environment.problems"): _BUILTIN_PROBLEMS_OF_FORMAT_1}
+        values["fingerprint"] = _table(values, "fingerprint") | builtin
+    if values["early_rules"] and environment.get("prompts"):
+        values["environment"] = environment | {"early_prompts": True}
+    return values if "changeable" in values else _with_all_settings(values, file.parent.resolve())
+
+
+def _with_all_settings(values: Values, run: Path) -> Values:
+    """A record once held only what training depends on, so the rest of its settings come from its study, if any."""
+    lacking = ["evaluation", *(("verl", "vllm") if values["format"] == 1 else ())]
+    file = run.parent.parent / "study.json"
+    with suppress(CaftError):
+        study = upgraded_study(read_json(file), file)
+        if settings := _settings_in_study(_table(study, "settings"), run):
+            tables = settings.model_dump(mode="json", include={*lacking})
+            return tables | {"changeable": changeable(settings), "versions": study.get("versions", {})} | values
+    return values | {"unrecorded": lacking}
+
+
+class _Arm(Foreign):
+    set: Values = {}
+    continues: str | None = None
+    seeds: tuple[int, ...] | None = None
+
+
+class _Arms(Foreign):
+    seeds: tuple[int, ...]
+    arms: dict[str, _Arm]
+
+    def changes_of(self, arm: str) -> Values:
+        parent = self.arms[arm].continues
+        return merged(self.changes_of(parent) if parent else {}, self.arms[arm].set)
+
+
+def _settings_in_study(study: Values, run: Path) -> RunSettings | None:
+    """None is for a run that only lies among the study's."""
+    stored = _Arms.parse(study, run)
+    match = re.fullmatch(r"(runs|sources)/(.+)-seed(\d+)", f"{run.parent.name}/{run.name}")
+    if match and match[1] == "sources" and int(match[3]) in _table(study, "source").get("seeds", ()):
+        changes = {}
+    elif match and match[2] in stored.arms and int(match[3]) in (stored.arms[match[2]].seeds or stored.seeds):
+        changes = stored.changes_of(match[2])
+    else:
+        return None
+    values = changed(study, merged(changes, {"training": {"checkpoints": []}}))  # The record has its own.
+    tables = RunSettings.model_fields.keys() - {"monitor"}
+    return RunSettings.parse({table: values[table] for table in tables & values.keys()}, run)
+
+
+def _table(values: Any, *keys: str) -> Values:
+    """The table at these keys. Whatever has another shape is left for validation to name."""
+    for key in keys:
+        values = values.get(key) if isinstance(values, dict) else None
+    return values if isinstance(values, dict) else {}
