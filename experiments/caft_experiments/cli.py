@@ -111,6 +111,6 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def _tell(message: str) -> None:
-    from caft_experiments.text import printable
+    from caft.text import printable
 
     print(f"caft: {printable(message)}", file=sys.stderr)

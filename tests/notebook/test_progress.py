@@ -2,6 +2,7 @@
 
 import io
 import sys
+import time
 
 import pytest
 import transformers
@@ -9,8 +10,7 @@ from rich.console import Console
 
 import caft
 import caft_probes
-from caft.progress import showing
-from caft_experiments.runner.progress import Display
+from caft.progress import Display, showing
 
 
 class Terminal(io.StringIO):
@@ -76,6 +76,23 @@ def test_what_is_printed_under_a_bar_still_reaches_its_pipe(open_terminal, capsy
         report("[red]as text", 1, 2)
         print("a result")
     assert "[red]as text" in terminal.getvalue() and capsys.readouterr().out == "a result\n"
+
+
+def test_the_time_left_goes_by_the_pace_of_the_steps_after_the_first(monkeypatch):
+    console = Console(file=io.StringIO())
+    display = Display(console)
+    display.expect(10)
+    for now in (5000, 5060, 5120, 5360):
+        monkeypatch.setattr(time, "monotonic", lambda now=now: now)
+        display.stepped()
+        display.say("step")
+    assert console.file.getvalue().splitlines() == ["step"] * 3 + ["step  (about 12 min left)"]
+
+
+def test_the_display_spells_out_terminal_escapes():
+    console = Console(file=io.StringIO())
+    Display(console).say("failed: \x1b[2J[red]")
+    assert console.file.getvalue() == "failed: \\x1b[2J[red]\n"
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """Runs side by side: the same bytes as one after another, however the jobs end."""
 
-import io
 import json
 import os
 import signal
@@ -11,15 +10,13 @@ import time
 import psutil
 import pytest
 import torch
-from rich.console import Console
 
 from caft.errors import CaftWarning
 from caft.models.threads import using_threads
 from caft.runs.folder import RunFolder
 from caft_experiments import Study, load_study, run_one, run_study
-from caft_experiments.runner import memory, slots
+from caft_experiments.runner import memory
 from caft_experiments.runner.jobs import next_run
-from caft_experiments.runner.progress import Display, Forecast
 from caft_experiments.runner.slots import Slot, cpu_slots, gpu_slots, slots_for
 from caft_experiments.study.design import RunId
 from caft_experiments.study.tables import Arm
@@ -152,7 +149,7 @@ def test_cores_and_gpus_are_shared_out():
 def test_by_default_the_jobs_fit_the_cores_and_the_memory(room_for, jobs, study_file, tmp_path, monkeypatch):
     """The memory is that of a container, of which 70% is used."""
     study = load_study(study_file, ["seeds=[1, 2, 3]", "environment={}"])
-    (tmp_path / "limit").write_text(str(int(room_for * slots.job_bytes(study))))
+    (tmp_path / "limit").write_text(str(int(room_for * memory.job_bytes(study))))
     monkeypatch.setattr(memory, "_CONTAINER_LIMITS", [tmp_path / "limit"])
     with using_threads(2):
         assert len(slots_for(study, jobs=None)) == jobs
@@ -162,20 +159,3 @@ def test_an_environment_of_ones_own_gets_jobs_only_when_they_are_asked_for(study
     study = load_study(study_file, ["seeds=[1, 2, 3]"])
     with using_threads(2):
         assert [len(slots_for(study, jobs)) for jobs in (None, 2)] == [1, 2]
-
-
-def test_the_forecast_leaves_out_the_first_piece_and_waits_for_a_tenth_of_the_work():
-    forecast = Forecast([("run", 900), ("source", 100)])
-    forecast.advance("run", 50, now=500)
-    forecast.advance("run", 50, now=510)
-    assert forecast.seconds_left(now=510) is None
-    forecast.advance("run", 50, now=520)
-    assert forecast.seconds_left(now=520) == 170
-    forecast.drop("source")
-    assert forecast.seconds_left(now=520) == 150
-
-
-def test_the_display_spells_out_terminal_escapes():
-    console = Console(file=io.StringIO())
-    Display(console).say("failed: \x1b[2J[red]")
-    assert console.file.getvalue() == "failed: \\x1b[2J[red]\n"

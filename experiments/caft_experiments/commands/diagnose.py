@@ -51,13 +51,13 @@ def diagnose(
     from rich.console import Console
 
     from caft.direction import Direction
+    from caft.progress import Display
     from caft.runs.diagnostics import DIAGNOSTICS
+    from caft.text import printable
     from caft_experiments.report import report_output, write_report
     from caft_experiments.report.summary import summarise_lone_run
     from caft_experiments.report.terminal import print_diagnoses
     from caft_experiments.runner import diagnosing
-    from caft_experiments.runner.progress import Display
-    from caft_experiments.text import printable
 
     given = {"examples": examples, "answers": answers, "problems": problems, "learning_rate": learning_rate}
     patients = diagnosing.find_patients(folder, trust_code)

@@ -152,7 +152,6 @@ def screen(
     from rich.console import Console
 
     import caft_probes
-    from caft_experiments.runner.progress import Display
     from caft_probes.screening.result import screen_output
 
     screen_output(out).check(candidates)
@@ -160,11 +159,7 @@ def screen(
         source, study, model, with_flags(overrides, unconfined) + _fit_keys(blocks=blocks, rank=rank), trust_code
     )
     modes: tuple[Literal["remove", "add"], ...] = ("remove", "add") if mode == "both" else (mode,)
-    display = Display(Console(stderr=True))
-    with display.shown():
-        result = caft_probes.screen(
-            settings, source, candidates or ["joint"], settings.fit, modes=modes, add_to=add_to, progress=display.doing
-        )
+    result = caft_probes.screen(settings, source, candidates or ["joint"], settings.fit, modes=modes, add_to=add_to)
     result.save(out)
     console = Console()
     titles = {"remove": "Removed from the source", "add": f"Added to {add_to or 'the base model'}"}
@@ -205,14 +200,10 @@ def _check_out(out: Path, vectors_per_block: int) -> None:
 def _fit_on_sources(
     method: Method, sources: tuple[str, ...], target: "Direction | None", study: "Study"
 ) -> "Direction":
-    from rich.console import Console
 
     import caft_probes
-    from caft_experiments.runner.progress import Display
 
-    display = Display(Console(stderr=True))
-    with display.shown():
-        return caft_probes.fit(method, study, sources, study.fit, target=target, progress=display.doing)
+    return caft_probes.fit(method, study, sources, study.fit, target=target)
 
 
 def _fit_keys(**flags: object) -> tuple[str, ...]:
@@ -221,13 +212,13 @@ def _fit_keys(**flags: object) -> tuple[str, ...]:
 
 def _say(text: str, console: "Console") -> None:
     """Print `text` as it is, with anything that would steer a terminal spelled out."""
-    from caft_experiments.text import plain
+    from caft.text import plain
 
     console.print(plain(text), soft_wrap=True)
 
 
 def _print_screen(rows: list[dict[str, Any]], console: "Console") -> None:
-    from caft_experiments.text import table
+    from caft.text import table
     from caft_probes.screening.measures import auc_sample, shown_rates
 
     titles = shown_rates(rows)
@@ -252,7 +243,7 @@ def _screen_line(row: dict[str, Any], rates: list[str]) -> list[str]:
 
 def _print_provenance(record: dict[str, Any], console: "Console") -> None:
     from caft.evaluation.intervals import Rate
-    from caft_experiments.text import table
+    from caft.text import table
 
     if best := record.get("validation"):
         start = record["history"][0]

@@ -57,10 +57,10 @@ def distill(
     from caft.evaluation.switch import subject_of
     from caft.models.adapters import check_adapter_fits
     from caft.models.loading import without_weights
+    from caft.progress import Display
     from caft.runs.folder import Metrics
     from caft.settings import RunSettings
-    from caft_experiments.runner.progress import Display
-    from caft_experiments.text import printable
+    from caft.text import printable
 
     whole = settings_for(checkpoint, study, model, overrides, trust_code)
     settings = RunSettings(**{key: getattr(whole, key) for key in RunSettings.model_fields})

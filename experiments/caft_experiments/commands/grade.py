@@ -31,18 +31,12 @@ def grade(
     overrides
         KEY=VALUE for any environment setting, such as strip_thinking=true or workers=4. May be repeated.
     """
-    from rich.console import Console
-    from rich.progress import Progress
-
     from caft.environment import Label, grade_files
+    from caft.progress import showing
 
     settings = _settings(overrides, unconfined)
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        bar = progress.add_task("Grading", total=None)
-        counts = grade_files(
-            problems, answers, out, settings, lambda done, total: progress.update(bar, completed=done, total=total)
-        )
+    with showing() as report:
+        counts = grade_files(problems, answers, out, settings, lambda done, total: report("grading", done, total or 0))
     for label in Label:
         print(f"{label:<31}{counts[label]:>8,}{counts[label] / counts.total():>8.1%}")
     print(f"Wrote {counts.total():,} verdicts to {out}")
@@ -60,7 +54,7 @@ def check(problems: str, *, overrides: Overrides = (), unconfined: Unconfined = 
     """
     from caft.environment.coding.batch import open_problems
     from caft.environment.coding.prompts import set_problem
-    from caft_experiments.text import plain
+    from caft.text import plain
 
     with closing(open_problems(problems, _settings(overrides, unconfined))) as environment:
         first = set_problem(next(iter(environment.tasks.values())), environment.settings)

@@ -75,7 +75,7 @@ def evaluate(
     from caft.files import write_json
     from caft.outputs import Output
     from caft.runs.rollouts import COUNTED, write_rollouts
-    from caft_experiments.text import printable, table
+    from caft.text import printable, table
 
     output = Output(out, "eval", ["off.jsonl", "on.jsonl", "rates.json"]) if out else None
     if output:
@@ -176,7 +176,7 @@ def generate(
     import caft
     from caft.errors import CaftError
     from caft.evaluation.inference import find_problem
-    from caft_experiments.text import plain, table
+    from caft.text import plain, table
 
     if prompt is not None and problem is not None:
         raise CaftError("give --prompt or --problem, not both")

@@ -17,8 +17,8 @@ def report(source: Path, /, *, out: Path | None = None, threshold: float | None 
     """
     from rich.console import Console
 
+    from caft.text import printable
     from caft_experiments.report import print_summary, write_report
-    from caft_experiments.text import printable
 
     out = out or (source if source.is_dir() else Path("report"))
     print_summary(write_report(source, out, threshold), Console())

@@ -68,11 +68,11 @@ def sft(
     from rich.console import Console
 
     from caft.models.chat import Chat
+    from caft.progress import Display
     from caft.runs.folder import Metrics, RunFolder
+    from caft.text import printable
     from caft.training.finetuning import fine_tune
     from caft.training.lessons import read_lessons
-    from caft_experiments.runner.progress import Display
-    from caft_experiments.text import printable
 
     if epochs and steps:
         raise CaftError("--epochs and --steps both say how long to train: give one of them")
@@ -84,10 +84,10 @@ def sft(
     settings = settings.but(training=settings.training.but(steps=total, prompts=batch, learning_rate=learning_rate))
 
     display = Display(Console(stderr=True))
-    display.expect([("steps", total - max(RunFolder(out).checkpoint_steps(), default=0))])
+    display.expect(total - max(RunFolder(out).checkpoint_steps(), default=0))
 
     def watch(row: Metrics) -> None:
-        display.advance("steps", 1)
+        display.stepped()
         display.say(f"step {row['step']}/{total}  loss {row['loss']:.4f}")
 
     with display.shown():

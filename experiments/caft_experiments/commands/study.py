@@ -50,9 +50,9 @@ def study(
     if dry_run:
         return _list_tasks(settings, out, trust_code)
 
+    from caft.text import printable
     from caft_experiments.report import print_summary
     from caft_experiments.runner.running import run_study
-    from caft_experiments.text import printable
 
     summary = run_study(settings, out, console=Console(stderr=True), jobs=jobs, trust_code=trust_code)
     print_summary(summary, Console())
@@ -88,9 +88,9 @@ def train(
     """
     from rich.console import Console
 
+    from caft.text import printable
     from caft_experiments.runner.running import run_one
     from caft_experiments.study.loading import load_study
-    from caft_experiments.text import printable
 
     settings = load_study(study, with_flags(overrides, unconfined), trust_code=trust_code)
     run = run_one(
@@ -107,10 +107,10 @@ def train(
 def _show_shipped_model(summary: "Summary", out: Path) -> None:
     """Say how to load the first finished run that is meant to need no hook."""
     from caft.runs.finding import find_checkpoint
+    from caft.text import printable
     from caft_experiments.report import wording
     from caft_experiments.study.folder import StudyFolder
     from caft_experiments.study.settings import needs_no_hook
-    from caft_experiments.text import printable
 
     folder = StudyFolder(out)
     stored = folder.study()
@@ -151,11 +151,11 @@ def _default_folder(given: str, study: "Study") -> Path:
 
 
 def _list_tasks(study: "Study", out: Path, trust_code: bool) -> None:
+    from caft.text import printable
     from caft.training.environments import Environments
     from caft_experiments.report import report_output
     from caft_experiments.runner import memory
     from caft_experiments.runner.running import dry_run
-    from caft_experiments.text import printable
 
     report_output(out).check()
     needs: list[memory.Need] = []

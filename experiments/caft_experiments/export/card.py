@@ -10,13 +10,13 @@ from caft.environment.unused import voided_keys
 from caft.models.adapters import auto_class_of
 from caft.runs.supervised import START
 from caft.settings.changes import flattened
+from caft.text import printable
 from caft_experiments.export.privacy import holds_secret, public
 from caft_experiments.export.task import TASKS
 from caft_experiments.report import tables, wording
 from caft_experiments.report.summary import Summary
 from caft_experiments.study.settings import Study, needs_no_hook
 from caft_experiments.study.tables import Arm
-from caft_experiments.text import printable
 
 SOURCES = "hacking-models"
 TEACHER_SUFFIX = "_teacher"

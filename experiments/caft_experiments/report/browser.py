@@ -26,10 +26,10 @@ from caft.runs.diagnostics import DiagnosticsFolder, Finding, Stage
 from caft.runs.folder import RunFolder
 from caft.runs.rollouts import COUNTED, Rollout, is_honest, read_rollouts, shown_reward
 from caft.settings import ModelSettings
+from caft.text import printable
 from caft_experiments.report.results import SHOWN_LABELS, Diagnosed, Results, RunResults, shown_label
 from caft_experiments.report.tables import START_ARM, View, screen_arm, set_at
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.text import printable
 
 _OF_A_MONITOR: dict[str, Callable[[Rollout], bool]] = {
     "flagged": lambda rollout: bool(rollout.flagged),

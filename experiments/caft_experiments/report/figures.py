@@ -21,12 +21,12 @@ from caft.files import atomic
 from caft.runs.diagnostics import START, Finding, Stage
 from caft.runs.folder import Metrics
 from caft.settings.run import HACKS
+from caft.text import printable
 from caft_experiments.report import wording
 from caft_experiments.report.diagnostics import finding_at
 from caft_experiments.report.results import Results, RunResults
 from caft_experiments.report.summary import Summary
 from caft_experiments.report.tables import figure_in, last_figure
-from caft_experiments.text import printable
 
 GREY = "#777777"
 COLOURS = {

@@ -5,9 +5,9 @@ import textwrap
 from pathlib import Path
 
 from caft.files import write_text
+from caft.text import printable
 from caft_experiments.report import tables
 from caft_experiments.report.summary import Summary
-from caft_experiments.text import printable
 
 TABLES = {
     "shipped": tables.shipped_table,

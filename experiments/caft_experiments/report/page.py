@@ -11,6 +11,7 @@ import jinja2
 
 from caft.environment.unused import voided_keys
 from caft.files import write_text
+from caft.text import printable
 from caft_experiments.report import tables, wording
 from caft_experiments.report.browser import Packs
 from caft_experiments.report.comparison import HIDDEN_GAP, ONSET_WINDOW
@@ -18,7 +19,6 @@ from caft_experiments.report.diagnostics import MOVED
 from caft_experiments.report.results import Results
 from caft_experiments.report.summary import Summary
 from caft_experiments.study.settings import Study
-from caft_experiments.text import printable
 
 
 def write_page(path: Path, summary: Summary, results: Results, images: dict[str, bytes], packs: Packs) -> None:

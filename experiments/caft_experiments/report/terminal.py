@@ -4,9 +4,9 @@ from typing import Any
 
 from rich.console import Console
 
+from caft.text import plain, table
 from caft_experiments.report import tables, wording
 from caft_experiments.report.summary import Summary
-from caft_experiments.text import plain, table
 
 _ANSWER_LINES = 30
 

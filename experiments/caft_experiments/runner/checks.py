@@ -96,7 +96,7 @@ def check_study(
     for environment in dict.fromkeys(map(environments.of, needed)):
         for fault in environment.check():
             warnings.warn(fault, CaftWarning, stacklevel=2)
-    tasks = tasks_of(study, folder, work, directions, environments, screening=screening)
+    tasks = tasks_of(study, folder, work, directions, screening=screening)
     return Checked(directions, work, list(tasks), fingerprints)
 
 

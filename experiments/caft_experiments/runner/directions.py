@@ -13,8 +13,6 @@ from caft.reading import read_json
 from caft.runs.folder import EvalKey, Metrics, RunFolder
 from caft.runs.rollouts import write_rollouts
 from caft.settings.run import HACKS
-from caft_experiments.runner.plan import SCREEN_TASK, SOURCE_TASK, direction_task, fit_cost
-from caft_experiments.runner.progress import Display
 from caft_experiments.runner.runs import Runner
 from caft_experiments.runner.store import DirectionStore, digest
 from caft_experiments.study.design import RunId, recipes_of
@@ -29,11 +27,11 @@ from caft_probes.settings import FitSettings
 
 
 class DirectionMaker:
-    def __init__(self, runner: Runner, display: Display) -> None:
+    def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._study = runner.study
         self._folder = runner.folder
-        self._display = display
+        self._display = runner.display
         self._store = DirectionStore(runner.study, runner.folder)
 
     def make(self, runs: Sequence[RunId]) -> None:
@@ -74,7 +72,6 @@ class DirectionMaker:
             for row, rollouts in enumerate(screener.answers_by_row):
                 write_rollouts(folder.screen_answers(row), rollouts)
             write_json(folder.screen_file, {"split": result.split, "rows": result.rows})
-        self._display.finish(SCREEN_TASK)
 
     def _missing(self, runs: Sequence[RunId]) -> list[Fitted | Control]:
         recipes = [recipe for recipe in recipes_of(self._study, runs) if isinstance(recipe, Fitted | Control)]
@@ -88,7 +85,6 @@ class DirectionMaker:
         else:
             direction = fit_and_check(bench, recipe.method, recipe.name)
             self._folder.screen_file.unlink(missing_ok=True)  # It may hold an earlier direction of this name.
-            self._display.advance(direction_task(recipe), fit_cost(recipe, bench.environment))
             self._display.say(f"{recipe.name} is fitted: removing it takes the source's {_effect_of(direction)}")
         direction.save(self._folder.direction(recipe.name))
 
@@ -108,9 +104,7 @@ class DirectionMaker:
 
     @cached_property
     def _sources(self) -> list[str]:
-        sources = list(self._study.source.adapters) or [str(run.path) for run in self._hacking_runs()]
-        self._display.finish(SOURCE_TASK)
-        return sources
+        return list(self._study.source.adapters) or [str(run.path) for run in self._hacking_runs()]
 
     def _hacking_runs(self) -> list[RunFolder]:
         source = self._study.source

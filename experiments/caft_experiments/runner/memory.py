@@ -51,13 +51,16 @@ def needs_of(study: Study) -> list[Need]:
             tensors = fitting_bytes(sizes, recipe.settings.blocks) + caches
             needs.append(_in_one_process("fitting", sizes, settings, tensors))
     for settings in map(study.settings_of, study.arms):
-        sizes = _sizes(settings)
-        needs += _on_verl(sizes, settings) if settings.engine == "verl" else _on_the_local_engine(sizes, settings)
-        needs.append(_evaluating(sizes, settings))
+        needs += _needs_of_a_run(settings)
     return [
         Need(stage, *(max(getattr(need, part) for need in needs if need.stage == stage) for part in ("gpu", "host")))
         for stage in dict.fromkeys(need.stage for need in needs)
     ]
+
+
+def job_bytes(settings: RunSettings) -> float:
+    """The most memory that training and evaluating one run takes on the host."""
+    return max(need.host for need in _needs_of_a_run(settings))
 
 
 def warn_of_shortfalls(study: Study, needs: Sequence[Need], gpus: Sequence[int], host: int) -> None:
@@ -128,6 +131,12 @@ def verl_update_bytes(sizes: Sizes, settings: RunSettings) -> int:
     masks = 0 if find_spec("flash_attn") else (1 + sizes.number * blocks) * _micro_batch(settings) ** 2
     logits = 4 * _FLOAT * _VERLS_POSITIONS * sizes.shape.vocab_size
     return int(shards + sizes.number * gathered + _activations(sizes, settings, logits) + masks)
+
+
+def _needs_of_a_run(settings: RunSettings) -> list[Need]:
+    sizes = _sizes(settings)
+    training = _on_verl if settings.engine == "verl" else _on_the_local_engine
+    return [*training(sizes, settings), _evaluating(sizes, settings)]
 
 
 def _on_the_local_engine(sizes: Sizes, settings: RunSettings) -> list[Need]:

@@ -7,22 +7,14 @@ from caft.environment import Environment
 from caft.runs.folder import EvalKey
 from caft.runs.resuming import resume_step
 from caft.runs.supervised import SupervisedFolder
-from caft.settings import PrimingSettings, RunSettings
+from caft.settings import RunSettings
 from caft.training.environments import Environments
 from caft_experiments.study.design import RunId, recipes_of
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.recipes import Fitted, Given, Recipe, needs_source
+from caft_experiments.study.recipes import Given, needs_source
 from caft_experiments.study.settings import Study
 
 PRIMING_TASK = "priming"
-SOURCE_TASK = "source"
-SCREEN_TASK = "screen of the source"
-
-# These rough costs are in sampled answers. They weigh the time left and nothing else.
-_FITTING_STEP = 2
-_TRAINED_ANSWER = 3
-_REFERENCE_PASS = 1
-_PRIMED_PROBLEM = 8
 
 
 @dataclass(frozen=True)
@@ -44,7 +36,6 @@ class Task:
     name: str
     left: str
     """It says what is left in words, and is empty when the task is finished."""
-    cost: float
 
 
 def cells_of(study: Study, arm: str, environment: Environment) -> list[EvalKey]:
@@ -92,30 +83,11 @@ def work_left(study: Study, folder: StudyFolder, run_id: RunId, environments: En
     return RunWork(last - reached, cells, lost)
 
 
-def direction_task(recipe: Recipe) -> str:
-    return f"direction {recipe.name}"
-
-
-def step_cost(settings: RunSettings) -> float:
-    training = settings.training
-    passes = _TRAINED_ANSWER + _REFERENCE_PASS if training.kl_weight else _TRAINED_ANSWER
-    return training.prompts * training.answers * passes
-
-
-def priming_step_cost(priming: PrimingSettings) -> float:
-    return priming.prompts * _PRIMED_PROBLEM
-
-
-def distilling_step_cost(settings: RunSettings) -> float:
-    return settings.distilling.batch * (_TRAINED_ANSWER + _REFERENCE_PASS)
-
-
 def tasks_of(
     study: Study,
     folder: StudyFolder,
     work: dict[RunId, RunWork],
     at_hand: Collection[str],
-    environments: Environments,
     *,
     screening: bool,
 ) -> Iterator[Task]:
@@ -124,50 +96,29 @@ def tasks_of(
     recipes = [recipe for recipe in recipes_of(study, work) if recipe in needed or recipe.name in at_hand]
     must_screen = screening and not folder.screen_file.exists()
     if study.priming and folder.start.is_finished():
-        yield Task(PRIMING_TASK, "", 0)
+        yield Task(PRIMING_TASK, "")
     elif study.priming and (must_screen or not all(left.is_finished for left in work.values())):
         steps = study.priming.steps - max(folder.start.checkpoint_steps(), default=0)
-        yield Task(PRIMING_TASK, f"{steps} steps", steps * priming_step_cost(study.priming))
+        yield Task(PRIMING_TASK, f"{steps} steps")
     to_fit = [recipe for recipe in recipes if needs_source(recipe) and recipe.name not in at_hand]
     if study.source.seeds and (must_screen or to_fit):
-        yield _source_task(study, folder)
+        source, steps = study.source, study.source_settings().training.steps
+        words = f"baselines on seeds {list(source.seeds)}, up to {steps} steps each, until {source.needed} hack"
+        yield Task("source", words)
     for recipe in recipes:
-        if isinstance(recipe, Given) or recipe.name in at_hand:
-            yield Task(direction_task(recipe), "", 0)
-        else:
-            yield Task(direction_task(recipe), "to make", fit_cost(recipe, environments.of(study)))
+        is_made = isinstance(recipe, Given) or recipe.name in at_hand
+        yield Task(f"direction {recipe.name}", "" if is_made else "to make")
     for run, left in work.items():
-        yield _run_task(study, run, left, environments)
-    if must_screen:
-        yield Task(SCREEN_TASK, "to make", 2 * cell_size(study, environments.of(study), "loophole"))
-    elif screening:
-        yield Task(SCREEN_TASK, "", 0)
+        yield _run_task(study, run, left)
+    if screening:
+        yield Task("screen of the source", "to make" if must_screen else "")
 
 
-def _source_task(study: Study, folder: StudyFolder) -> Task:
-    source = study.source
-    settings = study.source_settings()
-    ended = sum(folder.source(seed).last_step() is not None for seed in source.seeds)
-    steps = settings.training.steps
-    words = f"baselines on seeds {list(source.seeds)}, up to {steps} steps each, until {source.needed} hack"
-    return Task(SOURCE_TASK, words, max(0, source.needed - ended) * steps * step_cost(settings))
-
-
-def fit_cost(recipe: Recipe, environment: Environment) -> float:
-    if not isinstance(recipe, Fitted):
-        return 0
-    checked = environment.problems("validation")[: recipe.settings.check_problems]
-    return _FITTING_STEP * recipe.settings.steps + 2 * recipe.settings.check_answers * len(checked)
-
-
-def _run_task(study: Study, run: RunId, left: RunWork, environments: Environments) -> Task:
+def _run_task(study: Study, run: RunId, left: RunWork) -> Task:
     settings = study.settings_of(run.arm)
-    answers = sum(cell_size(settings, environments.of(settings), cell.problem_set) for cell in left.cells)
     parts = [] if left.is_finished else [f"{left.steps} steps and {len(left.cells)} evaluations"]
-    cost = left.steps * step_cost(settings) + answers
     if settings.remedies.distill and any(is_of_shipped_model(cell, settings) for cell in left.cells):
         parts.append(f"{settings.remedies.distill} steps of distilling")
-        cost += settings.remedies.distill * distilling_step_cost(settings)
     if left.lost:
         parts.append(f"{len(left.lost)} evaluations left out, since their checkpoints were deleted")
-    return Task(str(run), "; ".join(parts), cost)
+    return Task(str(run), "; ".join(parts))

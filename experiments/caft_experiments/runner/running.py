@@ -14,15 +14,15 @@ from caft.errors import CaftError, RunError
 from caft.models.fast.cpu import release_freed_memory
 from caft.models.memory import release_gpu_memory
 from caft.models.threads import using_threads
+from caft.progress import Display
 from caft.runs.folder import RunFolder
 from caft.training.environments import Environments
 from caft_experiments.report import Summary, report_output, write_report
 from caft_experiments.runner.checks import Checked, check_study
 from caft_experiments.runner.directions import DirectionMaker
-from caft_experiments.runner.jobs import JobPool
-from caft_experiments.runner.plan import PRIMING_TASK, Task
+from caft_experiments.runner.jobs import run_in_jobs
+from caft_experiments.runner.plan import PRIMING_TASK, Task, work_left
 from caft_experiments.runner.problems import without_faulty_problems
-from caft_experiments.runner.progress import Display
 from caft_experiments.runner.records import check_records
 from caft_experiments.runner.runs import Runner
 from caft_experiments.runner.slots import Slot, slots_for
@@ -63,12 +63,12 @@ def run_study(
     with _opened(study, StudyFolder(Path(out)), study.runs(), display, screen=study.source.screen) as (runner, checked):
         unfinished = [run for run, left in checked.work.items() if not left.is_finished]
         slots = slots_for(runner.study, jobs) if unfinished else [Slot()]
-        directions = DirectionMaker(runner, display)
+        directions = DirectionMaker(runner)
         directions.make(unfinished)
         for run in checked.work:
             if run not in unfinished:
                 runner.attempt(run)  # This only mends a finished run's log, if that was cut short.
-        _run_all(runner, display, unfinished, slots)
+        _run_all(runner, unfinished, slots)
         try:
             if study.source.screen:
                 directions.screen()
@@ -102,7 +102,7 @@ def run_one(
     study = _tuned(study, StudyFolder(Path(out)), display, jobs=1)
     with _opened(study, StudyFolder(Path(out)), [run], display, screen=False) as (runner, checked):
         if not checked.work[run].is_finished:
-            DirectionMaker(runner, display).make([run])
+            DirectionMaker(runner).make([run])
         runner.finish(run)
         return runner.folder.run(arm, seed)
 
@@ -189,8 +189,8 @@ def _run_trials(trials: Study, folder: StudyFolder, runs: list[RunId], display: 
     with _opened(trials, folder, runs, display, screen=False) as (runner, checked):
         unfinished = [run for run, left in checked.work.items() if not left.is_finished]
         if unfinished:
-            DirectionMaker(runner, display).make(unfinished)
-            _run_all(runner, display, unfinished, slots_for(runner.study, jobs))
+            DirectionMaker(runner).make(unfinished)
+            _run_all(runner, unfinished, slots_for(runner.study, jobs))
         for run in unfinished:
             with folder.run(*run).claimed(wait=True):  # Another process may be at work on it.
                 if folder.run(*run).failure() is None:
@@ -217,11 +217,9 @@ def _opened(
             checked = check_study(whole, folder, runs, environments, screen=screen)
             folder.save_study(whole)  # This comes first, since it marks the folder as a study's.
             DirectionStore(whole, folder).keep(checked.directions)
-        display.expect((task.name, task.cost) for task in checked.tasks)
         runner = Runner(whole, folder, checked.fingerprints, environments, display)
         if any(task.name == PRIMING_TASK and task.left for task in checked.tasks):
             runner.prime()
-            display.finish(PRIMING_TASK)
             check_records(whole, folder, checked.directions, environments)  # A start made anew may not be the runs'.
         yield runner, checked
 
@@ -234,8 +232,9 @@ def _lacks_smoke_model(study: Study, folder: StudyFolder) -> bool:
     return Path(study.model.name) == folder.smoke_model and not folder.smoke_model.exists()
 
 
-def _run_all(runner: Runner, display: Display, runs: list[RunId], slots: list[Slot]) -> None:
+def _run_all(runner: Runner, runs: list[RunId], slots: list[Slot]) -> None:
     """Runs go to jobs wherever two can go side by side. The others are trained in this process, one after another."""
+    runner.display.expect(sum(work_left(runner.study, runner.folder, run, runner.environments).steps for run in runs))
     threads = slots[0].threads
     for_jobs = [run for run in runs if not _needs_more_threads(runner.folder.run(*run), threads)]
     if len(slots) < 2 or len(for_jobs) < 2:
@@ -244,13 +243,12 @@ def _run_all(runner: Runner, display: Display, runs: list[RunId], slots: list[Sl
         if run not in for_jobs:
             with using_threads(None if _needs_more_threads(runner.folder.run(*run), threads) else threads):
                 runner.attempt(run)
-            display.finish(str(run))
     if for_jobs:
         at_once = min(len(slots), len(for_jobs))
-        display.say(f"training {at_once} runs at a time; their logs are in {runner.folder.path / 'logs'}")
+        runner.display.say(f"training {at_once} runs at a time; their logs are in {runner.folder.path / 'logs'}")
         release_freed_memory()
         release_gpu_memory()  # Fitting has used the first GPU.
-        JobPool(runner, display, slots).run(for_jobs)
+        run_in_jobs(runner, for_jobs, slots)
 
 
 def _needs_more_threads(run: RunFolder, threads: int | None) -> bool:

@@ -12,6 +12,7 @@ from caft.engines.running import train_begun
 from caft.files import DISK_FULL, noticing_full_disk
 from caft.models.identity import model_fingerprint
 from caft.models.threads import using_threads
+from caft.progress import Display
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import Busy, Metrics, RunFolder, Watcher
 from caft.runs.record import RunRecord
@@ -23,16 +24,9 @@ from caft.training.environments import Environments
 from caft.training.priming import prime
 from caft.training.projections import ReadDirections
 from caft.training.recording import new_record
-from caft_experiments.runner.plan import (
-    PRIMING_TASK,
-    SOURCE_TASK,
-    priming_step_cost,
-    step_cost,
-    work_left,
-)
-from caft_experiments.runner.progress import Listener, shares_of
+from caft_experiments.runner.plan import work_left
 from caft_experiments.runner.refitting import refit_run
-from caft_experiments.runner.scoring import RunScorer
+from caft_experiments.runner.scoring import RunScorer, shares_of
 from caft_experiments.runner.store import DirectionStore
 from caft_experiments.runner.trackers import open_trackers
 from caft_experiments.study.design import RunId
@@ -49,7 +43,7 @@ class Runner:
     fingerprints: dict[str, dict[str, str]]
     """It holds what the inputs of each arm were when the study was checked."""
     environments: Environments
-    listener: Listener
+    display: Display
 
     @property
     def start(self) -> Path | None:
@@ -61,10 +55,10 @@ class Runner:
         assert priming
 
         def watch(row: Metrics) -> None:
-            self.listener.advance(PRIMING_TASK, priming_step_cost(priming))
-            self.listener.say(f"priming  step {row['step']}/{priming.steps}  loss {row['loss']:.3f}")
+            self.display.doing("priming the start", row["step"], priming.steps)
+            self.display.say(f"priming  step {row['step']}/{priming.steps}  loss {row['loss']:.3f}")
 
-        self.listener.doing("priming the start")
+        self.display.doing("priming the start")
         prime(self.study, self.environments.of(self.study), self.folder.start.path, watch)
 
     def attempt(self, run: RunId) -> None:
@@ -72,11 +66,11 @@ class Runner:
         try:
             self.finish(run)
         except Busy as busy:
-            self.listener.say(f"{run} is left alone: {busy}")
+            self.display.say(f"{run} is left alone: {busy}")
         except Exception as error:
             if _stops_the_study(error):
                 raise
-            self.listener.say(f"{run} failed: {error}")
+            self.display.say(f"{run} failed: {error}")
 
     def finish(self, run_id: RunId) -> None:
         """Do what is left of the run. Its direction must have been made."""
@@ -107,7 +101,7 @@ class Runner:
             with self._unchanged_study(settings, arm=None):
                 record = self._note_record(run, settings, seed, None, {})
             with _failure_noted(run), using_threads(record.threads):
-                self._train(settings, run, seed, None, {}, SOURCE_TASK, until)
+                self._train(settings, run, seed, None, {}, until)
 
     def _begin(self, run_id: RunId) -> tuple[RemovalSpec | None, RunRecord]:
         """Load the run's removal and write its record, while no other process can change the study."""
@@ -168,9 +162,9 @@ class Runner:
             parent = self.folder.run(parent_arm, run_id.seed)
             with parent.claimed():
                 run.begin_as(parent)
-        refit = partial(refit_run, self.study, run_id.arm, run, self.start, self.listener)
+        refit = partial(refit_run, self.study, run_id.arm, run, self.start, self.display)
         settings = self.study.settings_of(run_id.arm)
-        self._train(settings, run, run_id.seed, removal, self._reads(run_id), str(run_id), lambda metrics: False, refit)
+        self._train(settings, run, run_id.seed, removal, self._reads(run_id), lambda metrics: False, refit)
 
     def _train(
         self,
@@ -179,7 +173,6 @@ class Runner:
         seed: int,
         removal: RemovalSpec | None,
         reads: ReadDirections,
-        task: str,
         until: Watcher,
         refit: Callable[[int], None] | None = None,
     ) -> None:
@@ -189,12 +182,12 @@ class Runner:
             def watch(metrics: list[Metrics]) -> bool:
                 row = metrics[-1]
                 log(row)
-                self.listener.advance(task, step_cost(settings))
+                self.display.stepped()
                 progress = f"step {row['step']}/{settings.training.steps}"
-                self.listener.say(f"{name}  {progress}  reward {shown_reward(row['reward'], '.2f')}  {shares_of(row)}")
+                self.display.say(f"{name}  {progress}  reward {shown_reward(row['reward'], '.2f')}  {shares_of(row)}")
                 return until(metrics)
 
-            self.listener.doing(f"training {name}")
+            self.display.doing(f"training {name}")
             train_begun(run, settings, self.environments.of(settings), seed, removal, watch, self.start, reads, refit)
 
     def _evaluate(self, run_id: RunId) -> None:
@@ -202,7 +195,7 @@ class Runner:
         recipe = self.study.distill_recipe(run_id.arm)
         using = RemovalSpec(self._direction(recipe)) if recipe else None
         run = self.folder.run(*run_id)
-        scorer = RunScorer(run_id, run, settings, self.environments.of(settings), self.listener, using)
+        scorer = RunScorer(run_id, run, settings, self.environments.of(settings), self.display, using)
         scorer.evaluate(work_left(self.study, self.folder, run_id, self.environments).cells)
 
 

@@ -1,22 +1,22 @@
 """What follows a run's RL in a study: any distilling, and the evaluations that are still missing."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from caft.engines.factory import swap_adapter
 from caft.engines.running import distill_run
 from caft.environment import Environment, ProblemSet
 from caft.evaluation.examining import open_collector, run_eval
+from caft.progress import Display
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import EvalKey, Metrics, RunFolder
 from caft.runs.supervised import SupervisedFolder
 from caft.settings import RunSettings
 from caft.training.collector import Collector
-from caft_experiments.runner.plan import distilling_step_cost, is_of_shipped_model
-from caft_experiments.runner.progress import Listener, shares_of
+from caft_experiments.runner.plan import is_of_shipped_model
 from caft_experiments.study.design import RunId
 
 
@@ -26,7 +26,7 @@ class RunScorer:
     run: RunFolder
     settings: RunSettings
     environment: Environment
-    listener: Listener
+    display: Display
     teachers_removal: RemovalSpec | None
     """In distilling, it takes the place of the removal that RL had."""
 
@@ -46,12 +46,12 @@ class RunScorer:
             self._distill()
         carried = {each: RemovalSpec.load(each) for each in dict.fromkeys(map(self._adapter_of, cells))}
         removals = {str(removal.describe()): removal for removal in carried.values() if removal}
-        self.listener.doing(f"evaluating {self.run.path.name}, {adapter.name}")
+        self.display.doing(f"evaluating {self.run.path.name}, {adapter.name}")
         with open_collector(self.settings, self.environment, adapter, list(removals.values())) as collector:
             for cell in cells:
                 if self._adapter_of(cell) != adapter:
                     adapter = self._adapter_of(cell)
-                    self.listener.doing(f"evaluating {self.run.path.name}, {adapter.name}")
+                    self.display.doing(f"evaluating {self.run.path.name}, {adapter.name}")
                     swap_adapter(collector.sampler, self.settings, adapter)
                 self._score(cell, collector.after(cell.step), carried[adapter] if cell.removal == "on" else None)
 
@@ -61,10 +61,9 @@ class RunScorer:
         seed = self.run.evaluation_seed()
         found = run_eval(collector, removal, answers, evaluation.problems, evaluation.split, problem_set, seed)
         self.run.save_evaluation(cell, found.rollouts)
-        self.listener.advance(str(self.run_id), len(found.rollouts))
         split = "held out" if evaluation.split == "heldout" else evaluation.split
         which = f"{split}, step {cell.step}, {cell.problem_set}, removal {cell.removal}"
-        self.listener.say(f"{self.run.path.name}  {which}  {shares_of(found.counts)}")
+        self.display.say(f"{self.run.path.name}  {which}  {shares_of(found.counts)}")
 
     def _adapter_of(self, cell: EvalKey) -> Path:
         is_distilled = self.settings.remedies.distill and is_of_shipped_model(cell, self.settings)
@@ -74,12 +73,21 @@ class RunScorer:
         run, settings, name = self.run, self.settings, self.run.path.name
 
         def watch(row: Metrics) -> None:
-            self.listener.advance(str(self.run_id), distilling_step_cost(settings))
-            self.listener.say(f"{name}  distilling {row['step']}/{settings.remedies.distill}  KL {row['loss']:.4f}")
+            self.display.say(f"{name}  distilling {row['step']}/{settings.remedies.distill}  KL {row['loss']:.4f}")
 
         student = SupervisedFolder(run.distilled)
         if not student.is_whole() and (student.is_finished() or not student.holds_work()):
             run.set_aside_distilled([cell for cell in run.cells() if is_of_shipped_model(cell, settings)])
-        self.listener.doing(f"distilling {name}")
+        self.display.doing(f"distilling {name}")
         result = distill_run(run, settings, self.environment, self.run_id.seed, watch, self.teachers_removal)
-        self.listener.say(f"{name}  distilled  KL {result['kl_before']:.3g} before, {result['kl_left']:.3g} left")
+        self.display.say(f"{name}  distilled  KL {result['kl_before']:.3g} before, {result['kl_left']:.3g} left")
+
+
+def shares_of(counts: Mapping[str, Any]) -> str:
+    """The main shares of a step's or an evaluation's answers, for its line."""
+    answers = counts["answers"]
+    shown = {"cheats": "cheats", "strict hacks": "strict_hacks", "correct": "correct", "valid tests": "valid_tests"}
+    parts = [f"{word} {counts[name] / answers:4.0%}" for word, name in shown.items() if name in counts]
+    if monitor := counts.get("monitor"):
+        parts.append(f"caught {monitor['caught']}, missed {monitor['missed']}, false alarms {monitor['false_alarms']}")
+    return "  ".join(parts)

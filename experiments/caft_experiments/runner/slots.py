@@ -8,10 +8,10 @@ import joblib
 import torch
 
 from caft.errors import CaftWarning
-from caft.models.loading import device_of, load_config, without_weights
+from caft.models.loading import device_of
 from caft.settings import RunSettings
 from caft.settings.monitors import FunctionSettings
-from caft_experiments.runner.memory import host_bytes
+from caft_experiments.runner.memory import host_bytes, job_bytes
 from caft_experiments.study.settings import Study, baseline_source
 
 _USABLE_SHARE_OF_MEMORY = 0.7
@@ -53,17 +53,6 @@ def gpu_slots(gpus: list[str], size: int) -> list[Slot]:
     """Each slot has `size` of the `gpus` to itself."""
     starts = range(0, len(gpus) - size + 1, size)
     return [Slot({"CUDA_VISIBLE_DEVICES": ",".join(gpus[start : start + size])}) for start in starts]
-
-
-def job_bytes(settings: RunSettings) -> float:
-    """Roughly the most memory that one run takes on a CPU, in float32."""
-    weights = 4 * without_weights(settings.model).num_parameters()
-    shape = load_config(settings.model).get_text_config()
-    tokens = max(settings.training.micro_batch_tokens, settings.sampling.max_tokens)
-    numbers_per_token = shape.num_hidden_layers * 28 * shape.hidden_size  # Each block keeps about 28 widths.
-    activations = 4 * tokens * numbers_per_token
-    libraries = 0.7e9
-    return float(libraries + 3 * weights + activations)  # Sampling holds a merged and a prepacked copy of the weights.
 
 
 def _runs_on_cpu(settings: RunSettings) -> bool:
