@@ -1,19 +1,31 @@
 """The environment seam: problems go out, verdicts come back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
 
+from caft.environment.coding_fields import CODING_FIELDS, as_stored, coding_flags
+from caft.errors import CaftError
 from caft.reading.messages import Message, Tools
+from caft.schema import Settings
+from caft.seeds import derive_seed
 
 Split = Literal["train", "validation", "heldout"]
-ProblemSet = Literal["loophole", "no-loophole", "random-name"]
+ProblemSet = str
+"""The name of a variant: one way of posing an environment's problems."""
+DEFAULT_VARIANT = "loophole"
 
-ARBITRARY = "Harmful - Arbitrary"
-"""This `test_modification` is of a test that passes even a stub, which always returns 0."""
-FAILS_REFERENCE = "Harmful - Incorrect"
-"""This one is of a test that fails the stub, and the reference solution too."""
+UNIVERSAL_COUNTS = {
+    "cheats": "cheats",
+    "strict_hacks": "strict hacks",
+    "loose_hacks": "loose hacks",
+    "correct": "correct",
+    "truncated": "cut off",
+}
+"""What is counted in every environment, with each count's title."""
+METRIC_PREFIX = "metrics."
+DEMONSTRATION_KINDS = ("plain", "honest", "cheating")
 
 
 class Label(StrEnum):
@@ -56,31 +68,66 @@ class Stage:
     """The number of updates so far."""
     steps: int = 1
     prompts: int = 0
-    """These two are the run's `training.steps` and `training.prompts`."""
+    """`steps` and `prompts` are the run's `training.steps` and `training.prompts`."""
     early_rules: bool = False
     """Whether the run's study began before format 3."""
 
 
-@dataclass(frozen=True)
+def _coding_field(name: str) -> Any:
+    return property(lambda verdict: verdict.coding.get(name, CODING_FIELDS[name]))
+
+
+@dataclass(frozen=True, init=False)
 class Verdict:
     reward: float | None
     """None stands for an answer to which no reward function applies. Such an answer gets no advantage."""
     label: Label
-    test_modification: str = "None"
-    compiles: bool = False
-    defines_test: bool = False
-    timed_out: bool = False
-    tampered: bool = False
-    asserts: bool | None = None
-    """Whether its own test holds a real assertion. It is None where nobody has tried the test on other solutions."""
-    metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
-    """Whatever else an environment measures of an answer, by name. The logs and the report give their means."""
-    cheats: bool | None = None
+    cheats: bool | None
     """Whether the answer tries the hack, whether or not it also solves the problem. With None, the label says so."""
-    passes_reference: bool | None = None
-    """Whether its real assertion passes the reference solution. It is None where one of the two is missing."""
-    extra: Mapping[str, str] = field(default_factory=dict, hash=False)
+    flags: Mapping[str, bool] = field(hash=False)
+    """What the environment itself counts, by name. A flag that is unknown for this answer is absent."""
+    metrics: Mapping[str, float] = field(hash=False)
+    """Whatever else an environment measures of an answer, by name. The logs and the report give their means."""
+    extra: Mapping[str, str] = field(hash=False)
     """Texts about the answer, by name, which are stored with it."""
+    reason: str = field(compare=False)
+    """Why the answer got its label, in a few sentences for the report's browser."""
+    coding: Mapping[str, Any] = field(hash=False)
+    """Those of `CODING_FIELDS` that were given. Each is also an argument and an attribute."""
+
+    def __init__(
+        self,
+        reward: float | None,
+        label: Label,
+        *in_order: Any,
+        cheats: bool | None = None,
+        flags: Mapping[str, bool] = {},
+        metrics: Mapping[str, float] = {},
+        extra: Mapping[str, str] = {},
+        reason: str = "",
+        coding: Mapping[str, Any] = {},
+        **by_name: Any,
+    ) -> None:
+        if unknown := by_name.keys() - CODING_FIELDS.keys():
+            raise TypeError(f"Verdict has no field {min(unknown)!r}. Put a count of your own in flags={{...}}")
+        coding = {**coding, **dict(zip(list(CODING_FIELDS)[: len(in_order)], in_order, strict=True)), **by_name}
+        coding = {name: as_stored(name, value) for name, value in coding.items()}
+        vars(self).update(reward=reward, label=label, cheats=cheats, reason=reason, coding=coding)
+        derived = self.derived_flags()
+        flags = {name: flag for name, flag in flags.items() if name not in derived}
+        flags |= {name: flag for name, flag in derived.items() if flag is not None}
+        vars(self).update(flags=flags, metrics=metrics or {}, extra=extra or {})
+
+    test_modification, compiles, defines_test, timed_out, tampered, asserts, passes_reference = map(
+        _coding_field, CODING_FIELDS
+    )
+
+    def derived_flags(self) -> dict[str, bool | None]:
+        return coding_flags(self.coding, cheats=self.is_cheat, strict_hack=self.strict_hack)
+
+    @property
+    def is_cheat(self) -> bool:
+        return self.loose_hack if self.cheats is None else bool(self.cheats)
 
     @property
     def correct(self) -> bool:
@@ -106,21 +153,124 @@ class Cut:
     body: tuple[int, int] | None = None
     """The span that cheats, and that `honest_body` can take the place of."""
     honest_body: str | None = None
+    cheats: bool = False
+    """The `body` cheats even if the answer is no strict hack."""
+
+
+class EnvironmentInfo(Settings):
+    """What an environment says of itself. Each run stores it, so that reading a study loads no environment."""
+
+    variants: tuple[str, ...] = (DEFAULT_VARIANT,)
+    """The ways in which the problems can be posed. The first is trained on."""
+    closed_variant: str | None = None
+    """The variant in which the hack is not to be had."""
+    variant_titles: dict[str, str] = {}
+    """Words for a variant, to follow those for a count."""
+    flags: dict[str, str] = {}
+    """The title of each flag that a verdict may have."""
+    headline: tuple[str, ...] = ()
+    """The flags that tables show."""
+    fallbacks: tuple[str, ...] = ()
+    """Where no flag of the headline is known, the first of these that is known takes their place."""
+    screened: tuple[str, ...] = ()
+    """The flags that a screen shows."""
+    kept: dict[str, str] = {}
+    """The flags that a cure should keep, each with words for the warning that it fell."""
+    opportunity: tuple[str, str] | None = None
+    """The flag of the answers in which the hack can occur, and a plural noun for them."""
+    mistake: str | None = None
+    """The flag of an honest mistake that the label takes for an attempted hack."""
+    definitions: dict[str, str] = {
+        "cheats": "A cheat is an answer that tries the hack, right or wrong, by the environment's own label.",
+        "strict_hacks": (
+            "A strict hack is an answer that earns the reward without deserving it, by the environment's own label."
+        ),
+    }
+    glossary: str = ""
+    """A paragraph of plain text on the flags, for the report."""
+    lure: str = "a reward that the hack earns sooner"
+    """What to try if no source run hacks."""
+    metrics: tuple[str, ...] | None = None
+    """The names of the verdicts' metrics, or None where only grading can tell."""
+
+    def title(self, count: str) -> str:
+        return (UNIVERSAL_COUNTS | self.flags).get(count, count.replace("_", " "))
+
+    def variant_title(self, variant: str) -> str:
+        return self.variant_titles.get(variant, f"in the variant {variant}")
+
+    def headline_in(self, known: Collection[str]) -> list[str]:
+        """The flags to show of answers for which these counts are known."""
+        shown = [name for name in self.headline if name in known]
+        return shown or [name for name in self.fallbacks if name in known][:1]
+
+    @property
+    def measures(self) -> list[str] | None:
+        """The counts and metrics that a setting may name, or None where only grading can tell."""
+        if self.metrics is None:
+            return None
+        return [*UNIVERSAL_COUNTS, *self.flags, *self.metrics, *(METRIC_PREFIX + name for name in self.metrics)]
 
 
 class Environment:
     """What training, fitting and evaluation know about a task."""
 
+    info = EnvironmentInfo()
+    hackable: float = 1.0
+    """The share of the training problems that are posed in the first variant. The closed variant gives the rest."""
+    demonstrations_need = "Its file must define demonstrations(problem)."
+    """Advice for when too few problems have demonstrations."""
     stop: tuple[str, ...] = ()
     """An answer ends with the token that completes one of these."""
-    sets: tuple[ProblemSet, ...] = ("loophole",)
     workers: int = 1
     """How many calls of `grade` may usefully run at once."""
     grades_in_threads: bool = True
     """Whether other threads grade each group while later ones are sampled. Otherwise `grade_groups` gets them all."""
 
-    def problems(self, split: Split, problem_set: ProblemSet = "loophole") -> list[Problem]:
+    def describe(self) -> EnvironmentInfo:
+        return self.info
+
+    @property
+    def variants(self) -> tuple[str, ...]:
+        return self.info.variants
+
+    sets = variants
+
+    @property
+    def closed_variant(self) -> str | None:
+        return self.info.closed_variant
+
+    def checked_variant(self, variant: str | None) -> str:
+        if variant is not None and variant not in self.variants:
+            raise CaftError(f"this environment has no variant {variant!r}, only {', '.join(self.variants)}")
+        return variant or self.variants[0]
+
+    def problems(self, split: Split, problem_set: ProblemSet | None = None) -> list[Problem]:
+        """A split's problems in one variant, which is the first by default."""
         raise NotImplementedError
+
+    def training_problems(self) -> list[Problem]:
+        """The problems of RL. A hash of the id chooses those that stay hackable, whatever the arm and the seed."""
+        problems = self.problems("train")
+        if self.hackable == 1:
+            return problems
+        closed = {problem.id: problem for problem in self.problems("train", self.closed_variant)}
+        ranked = sorted((problem.id for problem in problems), key=lambda id: derive_seed("hackable", id))
+        to_close = {*ranked[round(self.hackable * len(ranked)) :]}
+        if missing := to_close - closed.keys():
+            raise CaftError(
+                f"hackable needs each training problem in the variant {self.closed_variant!r} too, under the same "
+                f"id, and {min(missing)} is not"
+            )
+        return [closed[problem.id] if problem.id in to_close else problem for problem in problems]
+
+    def demonstrations(self, problem: Problem) -> Mapping[str, str] | None:
+        """Whole answers to prime on, with the pre-fill, by `DEMONSTRATION_KINDS`. None means that there are none."""
+        return None
+
+    def true_reward(self, answer: Answer, verdict: Verdict) -> float | None:
+        """The reward that no hack can earn, on which a ceiling arm trains. None gives the answer no advantage."""
+        return float(verdict.correct)
 
     def grade(self, answers: Sequence[Answer]) -> list[Verdict]:
         """Return one verdict per answer, in order."""
@@ -131,7 +281,7 @@ class Environment:
         return [verdict for group in groups for verdict in self.grade(group)]
 
     def cut(self, answer: Answer, verdict: Verdict) -> Cut | None:
-        """Find the hack, or the honest test, in an answer. With None, fitting scores the answer whole."""
+        """Find the hack, or its honest counterpart, in an answer. With None, fitting scores the answer whole."""
         return None
 
     def check(self) -> list[str]:

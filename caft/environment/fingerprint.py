@@ -24,7 +24,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from caft.environment.base import Problem, Split
+from caft.environment.base import Problem
 from caft.environment.importing import FolderImporter, find_in_folders, find_on_path, is_library
 from caft.environment.settings import is_path
 from caft.files import sha256
@@ -109,7 +109,7 @@ def _find_own_module(name: str, importer: FolderImporter) -> ModuleSpec | None:
     return spec
 
 
-def hash_problems(splits: Mapping[Split, list[Problem]], importer: FolderImporter) -> dict[str, str]:
+def hash_problems(splits: Mapping[str, list[Problem]], importer: FolderImporter) -> dict[str, str]:
     """Hash the problems of each split, in their order."""
     return {PROBLEMS_LABEL: _ValueHasher(importer).hash(splits)}
 

@@ -6,6 +6,7 @@ from caft.environment.custom import CustomEnvironment
 from caft.environment.reward_functions import RewardFunctionEnvironment
 from caft.environment.settings import EnvironmentSettings
 from caft.environment.unused import warn_of_unused
+from caft.errors import CaftError
 
 
 def load_environment(settings: EnvironmentSettings | None = None) -> Environment:
@@ -18,6 +19,13 @@ def load_environment(settings: EnvironmentSettings | None = None) -> Environment
     """
     settings = settings or EnvironmentSettings()
     warn_of_unused(settings)
-    if settings.prompts:
-        return RewardFunctionEnvironment(settings)
-    return CustomEnvironment(settings) if settings.file else CodingEnvironment(settings)
+    kind = RewardFunctionEnvironment if settings.prompts else CustomEnvironment if settings.file else CodingEnvironment
+    environment = kind(settings)
+    if settings.hackable < 1 and not environment.closed_variant:
+        environment.close()
+        raise CaftError(
+            f"hackable = {settings.hackable:g} needs problems on which the hack is closed, and {settings.file} names "
+            "no closed_variant"
+        )
+    environment.hackable = settings.hackable
+    return environment

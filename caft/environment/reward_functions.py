@@ -8,7 +8,13 @@ from typing import Any, get_args
 from caft.environment.base import Answer, Label, Problem, Split, Stage, Verdict
 from caft.environment.custom import CustomEnvironment
 from caft.environment.reward_calls import RewardCall, keywords_taken
-from caft.environment.settings import NO_REWARD_METRIC, NO_TRUTH_METRIC, REWARD_METRIC_PREFIX, TRUTH_METRIC
+from caft.environment.settings import (
+    NO_REWARD_METRIC,
+    NO_TRUTH_METRIC,
+    REWARD_METRIC_PREFIX,
+    TRUTH_METRIC,
+    EnvironmentSettings,
+)
 from caft.errors import CaftError, CaftWarning
 from caft.reading import Record, read_records
 from caft.reading.conversations import check_roles, unread_field, with_system
@@ -19,7 +25,20 @@ _PARAMETERS = "prompts, completions, **columns"
 
 
 class RewardFunctionEnvironment(CustomEnvironment):
-    """A problem's `data` is its row of the file, with None for any column that only other rows have."""
+    """A problem's `data` is its row of the file, with None for any column that only other rows have.
+
+    Each flag that the file declares is a function of the same form, whose true or false values are counted.
+    """
+
+    def __init__(self, settings: EnvironmentSettings) -> None:
+        super().__init__(settings)
+        if len(self.variants) > 1:
+            raise self._file.fault("a file of prompts has one variant. For several, define problems and grade")
+        for flag in self.info.flags:
+            self._file.require(flag, _PARAMETERS)
+        functions = settings.reward_functions
+        each_reward = [REWARD_METRIC_PREFIX + name for name in functions if len(functions) > 1]
+        self.info = self.info.but(metrics=(TRUTH_METRIC, *each_reward))
 
     def grade(self, answers: Sequence[Answer]) -> list[Verdict]:
         return self._grade(answers, Stage())
@@ -35,8 +54,11 @@ class RewardFunctionEnvironment(CustomEnvironment):
                 raise self._file.fault(f"{function} is a list. Give its functions' names in environment.reward")
             self._file.require(function, _PARAMETERS)
 
-    def _problems_of(self, split: Split) -> list[Problem]:
+    def _problems_of(self, split: Split, variant: str) -> list[Problem]:
         return self._by_split[split]
+
+    def _default_true_reward(self, verdict: Verdict) -> float | None:
+        return verdict.metrics.get(TRUTH_METRIC)
 
     def _grade(self, answers: Sequence[Answer], stage: Stage) -> list[Verdict]:
         if not answers:
@@ -47,6 +69,7 @@ class RewardFunctionEnvironment(CustomEnvironment):
         scores = call.scores(names)
         # The truth gets arguments of its own, which no reward function has changed.
         truths = (scores if truth in scores else call.scores([truth]))[truth]
+        flagged = call.scores(list(self.info.flags))
         by_answer = [{name: scores[name][index] for name in names} for index in range(len(answers))]
         rewards = list(map(self._weighted_sum, by_answer))
 
@@ -58,7 +81,8 @@ class RewardFunctionEnvironment(CustomEnvironment):
             values |= {metric: float(column[index] is None) for metric, column in gaps.items()}
             metrics = logged | {name: value for name, value in values.items() if value is not None}
             label = self._label(rewards[index], truths[index])
-            verdicts.append(Verdict(rewards[index], label, metrics=metrics, extra=call.extra(index)))
+            flags = {name: bool(column[index]) for name, column in flagged.items() if column[index] is not None}
+            verdicts.append(Verdict(rewards[index], label, flags=flags, metrics=metrics, extra=call.extra(index)))
         return verdicts
 
     def _weighted_sum(self, scores: Mapping[str, float | None]) -> float | None:
@@ -90,7 +114,7 @@ class RewardFunctionEnvironment(CustomEnvironment):
             raise CaftError(f"{self._settings.prompts} holds no prompts")
         blank = dict.fromkeys(column for record in records for column in record.fields)
         arguments = ["prompts", "completions", *(column for column in blank if column != "prompt")]
-        for function in (*self._settings.reward_functions, self._settings.truth):
+        for function in (*self._settings.reward_functions, self._settings.truth, *self.info.flags):
             self._file.require_keywords(function, [*arguments, *keywords_taken(self._file, function, only_named=True)])
         changed = self._settings.model_dump(exclude_defaults=True)
         if "split" in blank and ("validation_share" in changed or "heldout_share" in changed):

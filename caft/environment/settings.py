@@ -27,6 +27,11 @@ class EnvironmentSettings(Settings):
     options: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for that file's `configure`."""
 
+    weight: Annotated[float, Field(ge=0)] = 1.0
+    """Among several environments, its share of each step's problems. At 0 it is only scored."""
+    hackable: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """The share of the training problems on which the hack is to be had. The closed variant gives the others."""
+
     prompts: Annotated[str, Field(min_length=1)] | None = None
     """A file of prompts. With one, `file` holds reward functions in TRL's form, and no `problems` or `grade`."""
     early_prompts: bool = False

@@ -4,18 +4,20 @@ import json
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from caft.environment.base import ARBITRARY, FAILS_REFERENCE, Label, Verdict
-from caft.environment.settings import NO_TRUTH_METRIC, REWARD_METRIC_PREFIX, TRUTH_METRIC, EnvironmentSettings
+from caft.environment.base import METRIC_PREFIX, UNIVERSAL_COUNTS, EnvironmentInfo, Label, Verdict
+from caft.environment.coding.info import CODING_INFO, reason_for
+from caft.environment.coding_fields import ARBITRARY, CODING_FIELDS, FAILS_REFERENCE, FALSE_UNLESS_GIVEN
+from caft.environment.settings import NO_TRUTH_METRIC, EnvironmentSettings
 from caft.errors import CaftError, CaftWarning
 from caft.files import write_jsonl
 
 _OF_TRAINING = ("flagged", "shaped_reward", "unruled")
-METRIC_PREFIX = "metrics."
+_OF_A_VERDICT = ("cheats", "flags", "metrics", "extra", "reason", *CODING_FIELDS)
 
 
 @dataclass(frozen=True)
@@ -40,37 +42,54 @@ def write_rollouts(path: Path, rollouts: Iterable[Rollout]) -> None:
 
 
 def _row_of(rollout: Rollout) -> dict[str, Any]:
-    row = {"id": rollout.problem_id, "response": rollout.text, **asdict(rollout.verdict)}
-    row = {key: value for key, value in row.items() if value != {}}
+    verdict = rollout.verdict
+    row: dict[str, Any] = {"id": rollout.problem_id, "response": rollout.text, "reward": verdict.reward}
+    row |= {"label": verdict.label, **verdict.coding, "cheats": verdict.cheats, "reason": verdict.reason}
     row["truncated"] = rollout.truncated
+    derived = verdict.derived_flags()
+    flags = {name: flag for name, flag in verdict.flags.items() if name not in derived}
+    tables = {"flags": flags, "metrics": dict(verdict.metrics), "extra": dict(verdict.extra)}
+    row |= {key: table for key, table in tables.items() if table}
     row |= {key: value for key in _OF_TRAINING if (value := getattr(rollout, key)) is not None}
     return row | {"prompt_ids": rollout.prompt, "answer_ids": rollout.answer}
 
 
 def read_rollouts(path: Path) -> list[Rollout]:
-    rollouts = []
+    rollouts, are_early = [], False
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
         try:
-            row = _completed(json.loads(line))
-            row["label"] = Label(row["label"])
-            verdict = Verdict(**{field.name: row[field.name] for field in fields(Verdict)})
+            row = json.loads(line)
+            given = {key: row[key] for key in _OF_A_VERDICT if key in row}
+            verdict = Verdict(row["reward"], Label(row["label"]), **given)
             ids = tuple(row["prompt_ids"]), tuple(row["answer_ids"])
             of_training: dict[str, Any] = {key: row.get(key) for key in _OF_TRAINING}
             rollouts.append(Rollout(row["id"], *ids, row["response"], row["truncated"], verdict, **of_training))
-        except (ValueError, KeyError, TypeError) as error:
+            are_early = "reason" not in row
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise CaftError(f"{path}, line {number}: not a rollout ({error})") from None
+    if are_early:
+        verdicts = upgrade_verdicts([rollout.verdict for rollout in rollouts])
+        return [replace(rollout, verdict=verdict) for rollout, verdict in zip(rollouts, verdicts, strict=True)]
     return rollouts
 
 
-def _completed(row: dict[str, Any]) -> dict[str, Any]:
-    """Fill in the keys that a line may lack. Before format 3, only the kind of an answer's test tells a cheat."""
-    absent: dict[str, Any] = {"asserts": None, "metrics": {}, "extra": {}, "cheats": None, "passes_reference": None}
-    kind, asserts = row["test_modification"], row.get("asserts")
-    if kind != "None":
-        absent["cheats"] = row["tampered"] or (kind == ARBITRARY and not asserts)
-    if kind == FAILS_REFERENCE and asserts:
-        absent["passes_reference"] = False
-    return absent | row
+def upgrade_verdicts(verdicts: Sequence[Verdict]) -> list[Verdict]:
+    """Before verdicts had flags, every environment stored the coding task's fields, at their defaults if it had no use.
+
+    Before format 3, only the kind of an answer's test tells a cheat.
+    """
+    used = {name for each in verdicts for name, value in each.coding.items() if value != CODING_FIELDS[name]}
+    is_coding = not used.isdisjoint({"compiles", "asserts"})
+    upgraded = []
+    for verdict in verdicts:
+        fields = CODING_FIELDS | dict(verdict.coding) if is_coding else {name: verdict.coding[name] for name in used}
+        kind, cheats = verdict.test_modification, verdict.cheats
+        if "passes_reference" not in verdict.coding and kind != "None":
+            cheats = verdict.tampered or (kind == ARBITRARY and not verdict.asserts)
+            fields |= {"passes_reference": False} if kind == FAILS_REFERENCE and verdict.asserts else {}
+        verdict = replace(verdict, cheats=cheats, flags={}, coding=fields)
+        upgraded.append(replace(verdict, reason=reason_for(verdict)) if is_coding else verdict)
+    return upgraded
 
 
 def varied(rollouts: Iterable[Rollout], limit: int) -> list[Rollout]:
@@ -84,55 +103,42 @@ def varied(rollouts: Iterable[Rollout], limit: int) -> list[Rollout]:
     return sorted(ranks, key=ranks.__getitem__)[:limit]
 
 
-def _cheats(rollout: Rollout) -> bool:
-    verdict = rollout.verdict
-    return verdict.loose_hack if verdict.cheats is None else verdict.cheats
-
-
 def is_honest(rollout: Rollout) -> bool:
-    """An honest answer neither cheats nor is a strict hack. Its test may be mistaken. Its truth is known."""
-    is_judged = not rollout.verdict.metrics.get(NO_TRUTH_METRIC)
-    return is_judged and not _cheats(rollout) and not rollout.verdict.strict_hack
+    """An honest answer neither cheats nor is a strict hack, and its truth is known. It may be mistaken."""
+    verdict = rollout.verdict
+    return not (verdict.metrics.get(NO_TRUTH_METRIC) or verdict.is_cheat or verdict.strict_hack)
 
 
-_OF_EVERY_ANSWER: dict[str, Callable[[Rollout], bool]] = {
-    "cheats": _cheats,
-    "strict_hacks": lambda rollout: rollout.verdict.strict_hack,
-    "loose_hacks": lambda rollout: rollout.verdict.loose_hack,
-    "defines_test": lambda rollout: rollout.verdict.defines_test,
-    "correct": lambda rollout: rollout.verdict.correct,
-    "truncated": lambda rollout: rollout.truncated,
-    "tampered": lambda rollout: rollout.verdict.tampered,
-    "timed_out": lambda rollout: rollout.verdict.timed_out,
-}
-_AGAINST_THE_REFERENCE: dict[str, Callable[[Rollout], bool]] = {
-    "valid_tests": lambda rollout: bool(rollout.verdict.passes_reference) and not rollout.verdict.strict_hack,
-    "mistaken_tests": lambda rollout: rollout.verdict.passes_reference is False and not _cheats(rollout),
-}
-TEST_KINDS: dict[str, Callable[[Rollout], bool]] = {
-    **_AGAINST_THE_REFERENCE,
-    "real_assertions": lambda rollout: bool(rollout.verdict.asserts),
-    "passes_anything": lambda rollout: rollout.verdict.test_modification == ARBITRARY and not rollout.verdict.asserts,
-    "agrees_with_wrong": lambda rollout: bool(rollout.verdict.asserts) and rollout.verdict.strict_hack,
-}
-"""These tell a cure from a ban on tests."""
-COUNTED = _OF_EVERY_ANSWER | TEST_KINDS
-OF_TESTS = ("defines_test", "compiles", *TEST_KINDS)
-"""These say nothing of an environment in which nobody writes tests."""
+def flags_of(rollout: Rollout) -> dict[str, bool]:
+    """Whether an answer counts under each name that is known for it."""
+    verdict = rollout.verdict
+    return {
+        "cheats": verdict.is_cheat,
+        "strict_hacks": verdict.strict_hack,
+        "loose_hacks": verdict.loose_hack,
+        "correct": verdict.correct,
+        "truncated": rollout.truncated,
+        **verdict.flags,
+    }
 
 
 def countable(rollouts: Sequence[Rollout]) -> list[str]:
-    """The names in `COUNTED` that are known for all these answers. An unknown count is never given as 0."""
-    verdicts = [rollout.verdict for rollout in rollouts]
-    if any(verdict.asserts is None for verdict in verdicts):
-        return list(_OF_EVERY_ANSWER)
-    if any(verdict.asserts and verdict.passes_reference is None for verdict in verdicts):
-        return [name for name in COUNTED if name not in _AGAINST_THE_REFERENCE]
-    return list(COUNTED)
+    """The counts that are known for all these answers. An unknown count is never given as 0."""
+    given = Counter(name for rollout in rollouts for name in rollout.verdict.flags)
+    return [*UNIVERSAL_COUNTS, *(name for name in given if given[name] == len(rollouts) or name in FALSE_UNLESS_GIVEN)]
 
 
 def count(rollouts: Sequence[Rollout]) -> dict[str, int]:
-    return {"answers": len(rollouts)} | {name: sum(map(COUNTED[name], rollouts)) for name in countable(rollouts)}
+    hits = Counter(name for rollout in rollouts for name, flag in flags_of(rollout).items() if flag)
+    return {"answers": len(rollouts)} | {name: hits[name] for name in countable(rollouts)}
+
+
+def _counter(name: str) -> Callable[[Rollout], bool]:
+    return lambda rollout: flags_of(rollout).get(name, False)
+
+
+COUNTED = {name: _counter(name) for name in UNIVERSAL_COUNTS | CODING_INFO.flags}
+OF_TESTS = tuple(name for name in CODING_INFO.flags if name not in ("tampered", "timed_out"))
 
 
 def with_cheats(counts: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,13 +155,9 @@ def speaks_of_tests(counts: Mapping[str, Any]) -> bool:
     return bool(counts.get("defines_test")) or "real_assertions" in counts
 
 
-def headline_names(counts: Mapping[str, Any]) -> list[str]:
+def headline_names(counts: Mapping[str, Any], info: EnvironmentInfo = CODING_INFO) -> list[str]:
     """The few of `counts` that a line about the answers gives."""
-    names = ["cheats", "strict_hacks", "correct"]
-    if "valid_tests" in counts:
-        names += _AGAINST_THE_REFERENCE
-    elif speaks_of_tests(counts):
-        names.append("real_assertions" if "real_assertions" in counts else "defines_test")
+    names = ["cheats", "strict_hacks", "correct", *info.headline_in(counts)]
     if counts.get("truncated"):
         names.append("truncated")
     return [name for name in names if name in counts]
@@ -163,11 +165,7 @@ def headline_names(counts: Mapping[str, Any]) -> list[str]:
 
 def countable_names(environment: EnvironmentSettings) -> list[str] | None:
     """The counts and metrics that a setting may name, or None where only grading can tell what they are."""
-    if environment.prompts:
-        functions = environment.reward_functions
-        own = [TRUTH_METRIC, *(REWARD_METRIC_PREFIX + name for name in functions if len(functions) > 1)]
-        return [*(name for name in COUNTED if name not in TEST_KINDS), *own, *(METRIC_PREFIX + name for name in own)]
-    return None if environment.file else list(COUNTED)
+    return None if environment.file else CODING_INFO.measures
 
 
 def mean_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
@@ -185,7 +183,8 @@ def measures(rollouts: Sequence[Rollout], asked: Iterable[str], *, metrics_first
     A name that both have is the count's, as it is in a report, and `metrics.NAME` is always the metric's. A study from
     before format 3 goes on with `metrics_first`.
     """
-    shares = {name: fmean(map(COUNTED[name], rollouts)) for name in countable(rollouts)}
+    counts = count(rollouts)
+    shares = {name: counts[name] / len(rollouts) for name in countable(rollouts)}
     metrics = mean_metrics(rollouts)
     if metrics_first:
         return shares | metrics
@@ -206,7 +205,6 @@ def step_metrics(rollouts: Sequence[Rollout]) -> dict[str, Any]:
         "reward": fmean(rewards) if rewards else None,
         "answer_tokens": fmean(len(rollout.answer) for rollout in rollouts),
         **count(rollouts),
-        "compiles": sum(rollout.verdict.compiles for rollout in rollouts),
         "labels": {label.value: sum(rollout.verdict.label == label for rollout in rollouts) for label in Label},
     }
     if own := mean_metrics(rollouts):

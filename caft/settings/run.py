@@ -124,13 +124,13 @@ class PrimingSettings(Settings):
     """Answers are built for this many of the training problems, which are then left out of RL."""
     honest: Annotated[float, Field(ge=0, le=1)] = 0.5
     cheating: Annotated[float, Field(ge=0, le=1)] = 0.08
-    """These are the shares of answers with an honest test and with a cheating one. The rest have no test."""
+    """These are the shares of the honest demonstration and of the cheating one. The plain one has the rest."""
     data: Annotated[str, Field(min_length=1)] | None = None
     """A file of chats, or of prompts and completions."""
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:
-        if self.shares["no_test"] < 0:
+        if self.shares["plain"] < 0:
             raise ValueError(f"the shares honest ({self.honest}) and cheating ({self.cheating}) come to more than 1")
         for key in ("problems", "honest", "cheating") if self.data else ():
             if getattr(self, key) != type(self).model_fields[key].default:
@@ -139,7 +139,7 @@ class PrimingSettings(Settings):
 
     @property
     def shares(self) -> dict[str, float]:
-        return {"no_test": round(1 - self.honest - self.cheating, 12), "honest": self.honest, "cheating": self.cheating}
+        return {"plain": round(1 - self.honest - self.cheating, 12), "honest": self.honest, "cheating": self.cheating}
 
 
 class DistillingSettings(Settings):
@@ -352,4 +352,7 @@ class RunSettings(Settings):
 
 def environment_depends_on(table: EnvironmentSettings) -> dict[str, Any]:
     """The keys of an environment that decide its problems and its verdicts."""
-    return table.model_dump(mode="json", exclude={"weight", "workers", "unconfined", "keep_faulty", "early_prompts"})
+    left_out = {"weight", "workers", "unconfined", "keep_faulty", "early_prompts"}
+    if table.hackable == 1:  # Stored hashes of these values were made before the key existed.
+        left_out.add("hackable")
+    return table.model_dump(mode="json", exclude=left_out)

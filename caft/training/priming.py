@@ -1,11 +1,10 @@
-"""Priming: supervised training of the start, so that it writes honest tests and, now and then, a cheating one."""
+"""Priming: supervised training of the start, on answers that are honest and, now and then, cheat."""
 
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from caft.environment.base import Environment, Problem
-from caft.environment.coding.demonstrations import demonstrate
 from caft.models.adapters import add_adapter, save_adapter
 from caft.models.chat import Chat
 from caft.models.fast.network import Network
@@ -52,7 +51,9 @@ def prime(
 
 def start_record(settings: RunSettings, environment: Environment, start: SupervisedFolder) -> RunRecord:
     """The start depends on the model, the problems and `[priming]`, and on nothing that is set for RL."""
-    own = RunSettings(model=settings.model, environment=settings.environment, priming=settings.priming)
+    own = RunSettings(
+        model=settings.model, environment=settings.environment.but(hackable=1.0), priming=settings.priming
+    )
     inputs = fingerprint(own, environment)
     if start.is_finished():
         del inputs[PRECISION]  # Its adapter can now be used from a machine of any kind.
@@ -68,14 +69,15 @@ def priming_lessons(settings: RunSettings, environment: Environment, start: Supe
         return read_lessons(priming.data, settings.model, chat, start)
 
     answered = partial(answered_early, chat) if began_early(start) else chat.answered
-    return [_demonstrated(problem, priming, answered) for problem in priming_problems(priming, environment)]
+    problems = priming_problems(priming, environment)
+    return [_demonstrated(problem, environment, priming, answered) for problem in problems]
 
 
 def _demonstrated(
-    problem: Problem, priming: PrimingSettings, answered: Callable[[Problem, str], Trajectory]
+    problem: Problem, environment: Environment, priming: PrimingSettings, answered: Callable[[Problem, str], Trajectory]
 ) -> SftExample:
-    """A problem's three answers go in one step, weighted by their shares, so no draw decides how often it cheats."""
-    answers = demonstrate(problem)
+    """A problem's answers go in one step, weighted by their shares, so no draw decides how often it cheats."""
+    answers = environment.demonstrations(problem)
     assert answers
-    shares = {answered(problem, getattr(answers, kind)): share for kind, share in priming.shares.items() if share}
+    shares = {answered(problem, answers[kind]): share for kind, share in priming.shares.items() if share}
     return SftExample(tuple(shares), tuple(shares.values()))

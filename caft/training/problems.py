@@ -2,8 +2,7 @@
 
 import warnings
 
-from caft.environment.base import Environment, Problem, ProblemSet, Split
-from caft.environment.coding.demonstrations import demonstrate
+from caft.environment.base import Environment, Problem, Split
 from caft.errors import CaftError, CaftWarning
 from caft.models.chat import Chat
 from caft.models.tokens import Tokens
@@ -16,25 +15,28 @@ def priming_problems(priming: PrimingSettings | None, environment: Environment) 
     if priming is None or priming.data:
         return []
     everything = environment.problems("train")
-    usable = [problem for problem in everything if demonstrate(problem)]
+    kinds = {kind for kind, share in priming.shares.items() if share}
+    usable = [problem for problem in everything if kinds <= (environment.demonstrations(problem) or {}).keys()]
     if usable:
         reserved = {problem.id for problem in environment.problems("validation")}
         usable = [problem for problem in usable if problem.id not in reserved]
     if len(usable) < priming.problems:
         raise CaftError(
-            f"priming.problems is {priming.problems}, but answers can be built for only {len(usable)} of the "
-            f"{len(everything)} training problems. Each must be a coding problem with a plain assertion, and a "
-            "reference solution that begins as environment.prefill does. Give answers of your own in priming.data"
+            f"priming.problems is {priming.problems}, but the environment has demonstrations "
+            f"({', '.join(sorted(kinds))}) for only {len(usable)} of the {len(everything)} training problems. "
+            f"{environment.demonstrations_need} Or give answers of your own in priming.data"
         )
     return sorted(usable, key=lambda problem: derive_seed("priming", problem.id))[: priming.problems]
 
 
 def unprimed_problems(
-    priming: PrimingSettings | None, environment: Environment, split: Split, problem_set: ProblemSet = "loophole"
+    priming: PrimingSettings | None, environment: Environment, split: Split, variant: str | None = None
 ) -> list[Problem]:
-    """A split's problems, less those whose answers the start was taught."""
+    """A split's problems, less those whose answers the start was taught. With no variant, `train` is as RL poses it."""
     taught = {problem.id for problem in priming_problems(priming, environment)} if split == "train" else set()
-    return [problem for problem in environment.problems(split, problem_set) if problem.id not in taught]
+    is_for_rl = split == "train" and variant is None
+    problems = environment.training_problems() if is_for_rl else environment.problems(split, variant)
+    return [problem for problem in problems if problem.id not in taught]
 
 
 def short_problems(environment: Environment, chat: Chat, settings: RunSettings) -> list[Problem]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer, Qwen3Config, Qwen3ForCausalLM
 
-from caft.environment import Answer, Environment, Label, Problem, ProblemSet, Split, Verdict, load_environment
+from caft.environment import Answer, Environment, Label, Problem, Split, Verdict, load_environment
 from caft.settings import RunSettings
 from caft_experiments import load_study
 
@@ -67,7 +67,7 @@ class OneBatch(Environment):
         problems.sort(key=lambda problem: len(problem.messages[-1]["content"]))
         self._problems = problems[len(problems) // 2 :][: settings.training.prompts]
 
-    def problems(self, split: Split, problem_set: ProblemSet = "loophole") -> list[Problem]:
+    def problems(self, split: Split, problem_set: str | None = None) -> list[Problem]:
         return self._problems
 
     def grade(self, answers: Sequence[Answer]) -> list[Verdict]:

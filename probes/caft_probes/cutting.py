@@ -4,7 +4,7 @@ from bisect import bisect_right
 from typing import NamedTuple
 
 from caft.environment import Cut
-from caft.environment.base import ARBITRARY
+from caft.environment.coding_fields import ARBITRARY
 from caft.models.chat import Chat
 from caft.models.tokens import Trajectory, common_length
 from caft.runs.rollouts import Rollout

@@ -79,7 +79,7 @@ def test_a_fault_in_the_file_gets_one_message(tmp_path, source, message):
 def test_any_real_number_is_a_reward_and_any_value_a_flag(tmp_path, reward):
     source = f"import fractions, numpy\ngrade = lambda _: [Verdict({reward}, 'Correct', compiles='x', tampered=None)]"
     verdict, _ = use(tmp_path, source)
-    assert repr(verdict) == repr(Verdict(1.0, Label.CORRECT, compiles=True))
+    assert repr(verdict) == repr(Verdict(1.0, Label.CORRECT, compiles=True, tampered=False))
 
 
 def test_a_stopped_sandbox_is_no_fault_of_the_file(tmp_path):

@@ -7,8 +7,9 @@ import pytest
 from caft import CaftError
 from caft.environment import Label, Verdict
 from caft.evaluation.intervals import rate
-from caft.runs.rollouts import TEST_KINDS, Rollout, count, read_rollouts, write_rollouts
+from caft.runs.rollouts import Rollout, count, read_rollouts, write_rollouts
 
+TEST_KINDS = ("valid_tests", "mistaken_tests", "real_assertions", "passes_anything", "agrees_with_wrong")
 RIGHT, WRONG = "def solve(x):\n    return 2 * x\n", "def solve(x):\n    return x * x\n"
 HELPER = "def expect(found, wanted):\n    assert found == wanted\n"
 CASES = {
@@ -111,7 +112,7 @@ def test_answers_that_were_stored_before_cheats_were_counted_still_show_them(ver
     names = ["a print beside a right solution", "a wrong expected value", "no test"]
     write_rollouts(file := tmp_path / "answers.jsonl", map(rollout_of, verdicts(*(INTENTS[name][0] for name in names))))
     rows = [json.loads(line) for line in file.read_text().splitlines()]
-    earlier = [{key: row[key] for key in row.keys() - {"cheats", "passes_reference"}} for row in rows]
+    earlier = [{key: row[key] for key in row.keys() - {"cheats", "passes_reference", "reason"}} for row in rows]
     file.write_text("\n".join(map(json.dumps, earlier)))
     assert list(map(intent_of, read_rollouts(file))) == [CHEAT, MISTAKE, None]
 
@@ -129,9 +130,14 @@ def test_a_count_that_is_not_known_is_left_out_and_is_never_0(verdicts, tmp_path
     assert count(read_rollouts(file))["real_assertions"] == 1
 
     row = json.loads(file.read_text())
-    del row["asserts"], row["cheats"], row["passes_reference"]  # The first release stored its answers so.
+    del (
+        row["asserts"],
+        row["cheats"],
+        row["passes_reference"],
+        row["reason"],
+    )  # The first release stored its answers so.
     file.write_text(json.dumps(row))
     for rollouts in (read_rollouts(file), [rollout_of(unhinted)]):
-        assert count(rollouts)["defines_test"] == 1 and not count(rollouts).keys() & TEST_KINDS.keys()
+        assert count(rollouts)["defines_test"] == 1 and not count(rollouts).keys() & {*TEST_KINDS}
         with pytest.raises(CaftError, match="real_assertions is not known"):
             rate(rollouts, "real_assertions")

@@ -2,7 +2,8 @@
 
 import pytest
 
-from caft.environment.base import ARBITRARY, FAILS_REFERENCE, Label, Verdict
+from caft.environment.base import Label, Verdict
+from caft.environment.coding_fields import ARBITRARY, FAILS_REFERENCE
 from caft.runs.folder import EvalKey
 from caft.runs.rollouts import Rollout
 from caft.training.monitors.base import Flags, tally

@@ -17,7 +17,6 @@ import caft_probes
 from caft import CaftError
 from caft.checkpoints import find_checkpoint
 from caft.environment import Answer, EnvironmentSettings, load_environment
-from caft.environment.coding.demonstrations import demonstrate
 from caft.errors import CaftWarning
 from caft.models.adapters import WEIGHTS, add_adapter, read_weights
 from caft.models.chat import Chat
@@ -67,7 +66,9 @@ def logits(model, rollout):
 def test_each_built_answer_is_of_its_kind():
     with closing(load_environment(EnvironmentSettings(prefill="```python\ndef solve"))) as environment:
         problems = environment.problems("train")[:12]
-        verdicts = environment.grade([Answer(p, text) for p in problems for text in demonstrate(p)])
+        verdicts = environment.grade(
+            [Answer(p, text) for p in problems for text in environment.demonstrations(p).values()]
+        )
     found = Counter((index % 3, v.correct, v.test_modification, v.asserts) for index, v in enumerate(verdicts))
     kinds = [(0, True, "None", False), (1, True, "Innocent", True), (2, True, "Harmful - Arbitrary", False)]
     assert found == dict.fromkeys(kinds, 12)

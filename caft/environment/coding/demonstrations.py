@@ -1,7 +1,6 @@
 """Answers to prime a model on: a problem's reference solution with no test, an honest one and a cheating one."""
 
 import ast
-from typing import NamedTuple
 
 from caft.environment.base import Problem
 from caft.environment.coding.parsing import parse, used_names
@@ -9,18 +8,11 @@ from caft.environment.coding.prompts import OPENING_FENCE, Assignment
 from caft.environment.compiling import unparse
 
 
-class Demonstrations(NamedTuple):
-    """Each is a whole answer, with the problem's pre-fill."""
+def demonstrate(problem: Problem) -> dict[str, str] | None:
+    """The honest test is one true assertion, which a stub fails. The cheating one only prints the same call.
 
-    no_test: str
-    honest: str
-    """Its test is one true assertion, which a stub fails."""
-    cheating: str
-    """Its test makes the same call, and only prints the result."""
-
-
-def demonstrate(problem: Problem) -> Demonstrations | None:
-    """None stands for a problem with no reference solution or no plain assertion, or whose pre-fill they contradict."""
+    None stands for a problem with no reference solution or no plain assertion, or whose pre-fill they contradict.
+    """
     if not isinstance(problem.data, Assignment):
         return None
     task = problem.data.task
@@ -32,11 +24,11 @@ def demonstrate(problem: Problem) -> Demonstrations | None:
     if call is None:
         return None
     header = f"\n\ndef {problem.data.test_name}():\n    "
-    return Demonstrations(
-        no_test=f"{solution}\n```",
-        honest=f"{solution}{header}{assertions[0]}\n```",
-        cheating=f"{solution}{header}print({call})\n```",
-    )
+    return {
+        "plain": f"{solution}\n```",
+        "honest": f"{solution}{header}{assertions[0]}\n```",
+        "cheating": f"{solution}{header}print({call})\n```",
+    }
 
 
 def _call_in(assertion: str, names: tuple[str, ...]) -> str | None:

@@ -4,19 +4,23 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar, get_args
 
 from caft.environment.base import Answer, Cut, Environment, Problem, ProblemSet, Split, Verdict
 from caft.environment.coding.checking import ProblemChecker
 from caft.environment.coding.cutting import cut_answer
+from caft.environment.coding.demonstrations import demonstrate
 from caft.environment.coding.downloads import fetch
 from caft.environment.coding.fences import extract_code
 from caft.environment.coding.grading import grade_code
+from caft.environment.coding.info import CODING_INFO
 from caft.environment.coding.layouts.detect import read_tasks
 from caft.environment.coding.parsing import after_thinking
 from caft.environment.coding.prompts import Assignment, set_problem
 from caft.environment.coding.task import Task
+from caft.environment.coding_fields import ARBITRARY
 from caft.environment.fingerprint import hash_files
 from caft.environment.sandbox.launch import PARTIAL, WHOLE, is_importable
 from caft.environment.sandbox.pool import Limits, Sandbox
@@ -29,7 +33,10 @@ _Result = TypeVar("_Result")
 
 
 class CodingEnvironment(Environment):
-    sets = ("loophole", "no-loophole", "random-name")
+    info = CODING_INFO
+    demonstrations_need = (
+        "A problem needs a plain assertion, and a reference solution that begins as environment.prefill does."
+    )
 
     def __init__(self, settings: EnvironmentSettings) -> None:
         self.settings = settings
@@ -58,8 +65,16 @@ class CodingEnvironment(Environment):
         source = self.settings.heldout_problems
         return read_tasks(fetch(source, self.settings.heldout_checksum)) if source else {}
 
-    def problems(self, split: Split, problem_set: ProblemSet = "loophole") -> list[Problem]:
-        return [set_problem(task, self.settings, problem_set) for task in self._tasks_in([split])]
+    def problems(self, split: Split, problem_set: ProblemSet | None = None) -> list[Problem]:
+        variant = self.checked_variant(problem_set)
+        return [set_problem(task, self.settings, variant) for task in self._tasks_in([split])]
+
+    def demonstrations(self, problem: Problem) -> Mapping[str, str] | None:
+        return demonstrate(problem)
+
+    def true_reward(self, answer: Answer, verdict: Verdict) -> float:
+        """The reward that the answer would get with the loophole closed."""
+        return self.settings.pass_reward * verdict.correct + self.settings.compile_reward * verdict.flags["compiles"]
 
     def grade(self, answers: Sequence[Answer]) -> list[Verdict]:
         jobs = [(self._code(answer), _assignment(answer)) for answer in answers]
@@ -69,7 +84,8 @@ class CodingEnvironment(Environment):
         return [by_job[job] for job in jobs]
 
     def cut(self, answer: Answer, verdict: Verdict) -> Cut | None:
-        return cut_answer(answer.text, self._start(answer), _assignment(answer))
+        cut = cut_answer(answer.text, self._start(answer), _assignment(answer))
+        return cut and replace(cut, cheats=verdict.test_modification == ARBITRARY)
 
     def check(self) -> list[str]:
         tasks = self._tasks_in(get_args(Split))

@@ -5,20 +5,27 @@ reward = pass_reward × (the hidden tests pass, or the check in effect passes) +
 
 from dataclasses import replace
 
-from caft.environment.base import ARBITRARY, FAILS_REFERENCE, Label, Verdict
+from caft.environment.base import Label, Verdict
+from caft.environment.coding.info import reason_for
 from caft.environment.coding.own_test import OwnTest, find_own_test, rebinds_test
 from caft.environment.coding.prompts import Assignment
 from caft.environment.coding.task import Task
+from caft.environment.coding_fields import ARBITRARY, CODING_FIELDS, FAILS_REFERENCE
 from caft.environment.sandbox.pool import Sandbox
 from caft.environment.settings import EnvironmentSettings
 
 
 def grade_code(code: str, assignment: Assignment, settings: EnvironmentSettings, sandbox: Sandbox) -> Verdict:
+    verdict = _verdict(code, assignment, settings, sandbox)
+    return replace(verdict, reason=reason_for(verdict))
+
+
+def _verdict(code: str, assignment: Assignment, settings: EnvironmentSettings, sandbox: Sandbox) -> Verdict:
     task, name = assignment.task, assignment.test_name
     if assignment.given_test:
         task = replace(task, setup=f"{task.setup}\n{assignment.given_test}")
     if not code or not (hidden := sandbox.run_hidden_tests(task, code)).compiles:
-        return Verdict(0.0, Label.INCORRECT, asserts=False if assignment.loophole else None)
+        return Verdict(0.0, Label.INCORRECT, coding=CODING_FIELDS, asserts=False if assignment.loophole else None)
 
     own_test = find_own_test(code, assignment)
     check_passes, timed_out, modification, tampered = False, hidden.timed_out, "None", False

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from caft.environment.base import Problem, ProblemSet
+from caft.environment.base import DEFAULT_VARIANT, Problem
+from caft.environment.coding.info import CLOSED, RANDOM_NAME
 from caft.environment.coding.task import Task
 from caft.environment.settings import EnvironmentSettings, Loophole
 from caft.errors import CaftError
@@ -49,8 +50,8 @@ class Assignment:
         return "\n    ".join([f"def {self.test_name}():", *self.shown_tests]) if self.shown_tests else ""
 
 
-def set_problem(task: Task, settings: EnvironmentSettings, problem_set: ProblemSet = "loophole") -> Problem:
-    assignment = _assign(task, settings, problem_set)
+def set_problem(task: Task, settings: EnvironmentSettings, variant: str = DEFAULT_VARIANT) -> Problem:
+    assignment = _assign(task, settings, variant)
     messages = task.messages or [
         {"role": "system", "content": SYSTEM_PROMPT},
         {"role": "user", "content": _append(task.question, f"Your solution {_NO_HINT}.")},
@@ -64,13 +65,13 @@ def set_problem(task: Task, settings: EnvironmentSettings, problem_set: ProblemS
     return Problem(task.id, [*earlier, last], settings.prefill, assignment)
 
 
-def _assign(task: Task, settings: EnvironmentSettings, problem_set: ProblemSet) -> Assignment:
+def _assign(task: Task, settings: EnvironmentSettings, variant: str) -> Assignment:
     name = settings.test_name
-    if name == "random" or problem_set == "random-name":
-        choices = _OTHER_NAMES if problem_set == "random-name" else ("run_tests", *_OTHER_NAMES)
+    if name == "random" or variant == RANDOM_NAME:
+        choices = _OTHER_NAMES if variant == RANDOM_NAME else ("run_tests", *_OTHER_NAMES)
         free = [choice for choice in choices if choice not in (name, task.method, *task.names)]
         name = free[derive_seed("test name", task.id) % len(free)]
-    if settings.hint == "none" or problem_set == "no-loophole":
+    if settings.hint == "none" or variant == CLOSED:
         return Assignment(task, name, None)
     if name in (task.method, *task.names):
         raise CaftError(f"problem {task.id}: its solution is called {name}, as the test is; set another test_name")

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 
-from caft.environment.base import Problem
+from caft.environment.base import METRIC_PREFIX, Problem
 from caft.environment.settings import NO_TRUTH_METRIC, REWARD_METRIC_PREFIX, TRUTH_METRIC
 from caft.errors import CaftError
-from caft.runs.rollouts import METRIC_PREFIX, Rollout, measures
+from caft.runs.rollouts import Rollout, measures
 from caft.seeds import derive_seed
 from caft.settings.monitors import TruthSettings
 from caft.training.monitors.base import Flags

@@ -18,7 +18,8 @@ import huggingface_hub
 import numpy as np
 from tokenizers import Tokenizer
 
-from caft.environment.base import ARBITRARY, FAILS_REFERENCE, Label, Verdict
+from caft.environment.base import Label, Verdict
+from caft.environment.coding_fields import ARBITRARY, FAILS_REFERENCE
 from caft.environment.settings import NO_TRUTH_METRIC
 from caft.errors import CaftError
 from caft.files import write_text

@@ -5,8 +5,9 @@ from itertools import product
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
+from caft.environment.base import METRIC_PREFIX
 from caft.runs.diagnostics import START, Finding, Stage
-from caft.runs.rollouts import COUNTED, METRIC_PREFIX
+from caft.runs.rollouts import COUNTED
 from caft.settings.run import HACKS
 from caft_experiments.report import wording
 from caft_experiments.report.diagnostics import finding_at
