@@ -1,19 +1,21 @@
-"""The manual names every command and flag, and its links lead somewhere."""
+"""The manual's links lead somewhere, its commands parse, and `--help` explains every flag."""
 
 import re
-from pathlib import Path
+import shlex
 
 import pytest
 
 from caft_experiments.cli import app
+from manual_pages import DOCS, MANUAL, ROOT
 
-ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMANDS = [name for name in app if not name.startswith("-")]
+SOURCES = ["caft", "probes", "experiments", "configs", "docs"]
+SOURCE_SUFFIXES = {".py", ".toml", ".ipynb", ".html", ".jinja", ".j2", ".js", ".md"}
+FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", flags=re.MULTILINE | re.DOTALL)
 
 
 def prose_of(page):
-    return re.sub(r"^ *```.*?^ *```$", "", page.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
+    return FENCED.sub("", page.read_text(encoding="utf-8"))
 
 
 def anchors_of(page):
@@ -26,49 +28,60 @@ def relative_links_of(page):
     return [link for link in re.findall(r"\]\(([^)\s]+)\)", prose_of(page)) if "://" not in link]
 
 
-def sections_on_commands():
-    """The text of docs/commands.md, by its headings."""
-    _, *sections = (ROOT / "docs" / "commands.md").read_text(encoding="utf-8").split("\n## ")
-    return dict(section.split("\n", 1) for section in sections)
+def resolves(link, folder, page=None):
+    path, _, anchor = link.partition("#")
+    target = folder / path if path else page
+    return target.exists() and (not anchor or anchor in anchors_of(target))
 
 
-def flags_in(text):
-    return set(re.findall(r"`(--[a-z-]+)", text))
+def shown_commands():
+    """The arguments of each `caft` command in the manual's shell examples."""
+    blocks = [code for page in MANUAL for kind, code in FENCED.findall(page.read_text("utf-8")) if kind == "sh"]
+    lines = "".join(blocks).splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("caft ")]
 
 
-def test_each_command_has_a_section():
-    headings = [heading for heading in sections_on_commands() if heading.startswith("caft ")]
-    assert headings == [f"caft {command}" for command in COMMANDS]
-
-
-@pytest.mark.parametrize("command", COMMANDS)
-def test_a_command_has_an_example_and_just_its_own_flags(command):
-    sections = sections_on_commands()
-    assert f"```sh\ncaft {command}" in sections[f"caft {command}"]
-
-    documented = flags_in(sections[f"caft {command}"])
-    for row in re.findall(r"^\| (`--.*?) \| (.*?) \|", sections["Shared flags"], flags=re.MULTILINE):
-        flags, commands = row
-        if f"`{command}`" in commands:
-            documented |= flags_in(flags)
-
-    # An argument that is given by position may also be given by name, and the manual shows only the first way.
-    arguments = app[command].assemble_argument_collection(default_parameter=app.default_parameter)
-    keywords = [argument for argument in arguments if argument.field_info.kind.name == "KEYWORD_ONLY"]
-    assert documented == {name for argument in keywords for name in argument.names if name.startswith("--")}
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*MANUAL, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_every_relative_link_and_anchor_resolves(page):
-    broken = []
-    for link in relative_links_of(page):
-        path, _, anchor = link.partition("#")
-        target = page.parent / path if path else page
-        if not target.exists() or (anchor and anchor not in anchors_of(target)):
-            broken.append(link)
-    assert broken == []
+    assert [link for link in relative_links_of(page) if not resolves(link, page.parent, page)] == []
+
+
+def test_every_page_that_the_source_names_exists():
+    files = [file for folder in SOURCES for file in (ROOT / folder).rglob("*") if file.suffix in SOURCE_SUFFIXES]
+    named = [
+        (str(file.relative_to(ROOT)), link)
+        for file in [*files, ROOT / "Makefile", ROOT / "pyproject.toml"]
+        for link in re.findall(r"\bdocs/([\w-]+\.md(?:#[\w-]+)?)", file.read_text(encoding="utf-8"))
+    ]
+    assert named
+    assert [(file, link) for file, link in named if not resolves(link, DOCS)] == []
 
 
 def test_the_readme_links_every_page():
     linked = {ROOT / link.partition("#")[0] for link in relative_links_of(ROOT / "README.md")}
-    assert set(PAGES[1:]) - linked == set()
+    assert set(MANUAL[1:]) - linked == set()
+
+
+def test_every_command_has_an_example():
+    assert {arguments[0] for arguments in shown_commands()} == set(COMMANDS)
+
+
+@pytest.mark.parametrize("arguments", shown_commands(), ids=" ".join)
+def test_a_shown_command_parses(arguments):
+    app.parse_args(arguments, exit_on_error=False, print_error=False)
+
+
+def test_every_flag_in_the_prose_exists():
+    flags = {name for command in COMMANDS for argument in arguments_of(command) for name in argument.names}
+    shown = {flag for page in MANUAL for flag in re.findall(r"`(--[a-z-]+)", prose_of(page))}
+    assert shown - flags - {"--help"} == set()
+
+
+def arguments_of(command):
+    return app[command].assemble_argument_collection(default_parameter=app.default_parameter, parse_docstring=True)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_help_explains_every_flag(command):
+    shown = [argument for argument in arguments_of(command) if argument.show]
+    assert [argument.name for argument in shown if not argument.parameter.help] == []

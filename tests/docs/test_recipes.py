@@ -11,18 +11,9 @@ from caft import RemovalSpec
 from caft.models.adapters import add_adapter
 from caft.models.loading import load_model
 from caft_experiments.cli import main
+from manual_pages import examples, text_of
 from sae_files import parts, sparsify
 from tiny import save_tiny, shake_adapter
-
-DOCS = Path(__file__).resolve().parents[2] / "docs"
-
-
-def with_the_tiny_model(file):
-    return (DOCS / file).read_text(encoding="utf-8").replace("HuggingFaceTB/SmolLM2-135M-Instruct", "model")
-
-
-def recipes():
-    return re.findall(r"^```(\w+)\n(.*?)^```$", with_the_tiny_model("recipes.md"), flags=re.MULTILINE | re.DOTALL)
 
 
 @pytest.fixture
@@ -32,7 +23,7 @@ def beside_a_model(tmp_path, monkeypatch):
 
 
 def test_no_recipe_has_over_five_lines():
-    assert 0 < max(len(code.splitlines()) for _, code in recipes()) <= 5
+    assert 0 < max(len(code.splitlines()) for _, code in examples("recipes.md")) <= 5
 
 
 @pytest.mark.slow
@@ -45,7 +36,7 @@ def test_the_recipes_run(beside_a_model):
     Path("chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
 
     left = {}
-    for language, code in recipes():
+    for language, code in examples("recipes.md"):
         if language == "sh":
             main(shlex.split(code)[1:])
         else:
@@ -63,7 +54,7 @@ def test_the_notebook_runs_in_a_kernel(beside_a_model):
     import nbclient
     import nbformat
 
-    notebook = nbformat.reads(with_the_tiny_model("tour.ipynb"), as_version=4)
+    notebook = nbformat.reads(text_of("tour.ipynb"), as_version=4)
     nbformat.validate(notebook)
     nbclient.execute(notebook, timeout=600)
 

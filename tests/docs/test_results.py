@@ -1,102 +1,111 @@
-"""The tables of the project's result follow from its committed counts."""
+"""The figures of docs/results.md follow from the committed counts, by arithmetic that shares no code with caft."""
 
-import runpy
-from pathlib import Path
+import csv
+from collections import defaultdict
 
+import numpy as np
 import pytest
+from scipy import stats
 
-from caft.runs.diagnostics import START, DiagnosticsFolder, Stage
-from caft_experiments.report.counts import read_counts
-from caft_experiments.report.results import read_results
-from made_up_study import MadeUpStudy
-
-ROOT = Path(__file__).resolve().parents[2]
-SCRIPT = runpy.run_path(str(ROOT / "experiments" / "remedies_tables.py"))
-TABLES = SCRIPT["tables"]
+from caft_experiments.report import write_report
+from manual_pages import ROOT, text_of
 
 
-def test_the_manual_has_the_tables_that_the_counts_give():
-    page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
-    tables = TABLES()
-    assert len(tables) == 3
-    assert [table for table in tables if f"\n\n{table}\n\n" not in page] == []
+def rows_of(file):
+    return list(csv.DictReader((ROOT / "experiments" / file).read_text(encoding="utf-8").splitlines()))
 
 
-@pytest.fixture
-def worked_example(tmp_path):
-    """Accuracy with the loophole is 90 throughout, so that a table which took it there would show."""
-    hacks_and_correct = {
-        "baseline": [(50, 20), (60, 20), (70, 20)],
-        "joint-fade": [(0, 21), (0, 22), (0, 26)],
-        "routed": [(1, 25), (2, 25), (30, 25)],
+def table(first_heading):
+    """The cells of each row of the page's table with this first heading, by the row's name."""
+    lines = text_of("results.md").split(f"\n\n| {first_heading} |")[1].split("\n\n")[0].splitlines()[2:]
+    rows = [[cell.strip().replace("−", "-") for cell in line.strip("|").split("|")] for line in lines]
+    return {name: cells for name, *cells in rows}
+
+
+def percentages(study, arm, count, variant="loophole"):
+    """The shipped models' percentages by seed. The study's files have the start at step 0, and one later step."""
+    return {
+        row["seed"]: 100 * int(row[count]) / int(row["answers"])
+        for row in rows_of(f"{study}/counts.csv")
+        if ("the start" if row["step"] == "0" else row["arm"], row["removal"], row["set"]) == (arm, "off", variant)
     }
-    rows = ["arm,seed,step,removal,set,answers,strict_hacks,correct,real_assertions,cheats"]
-    rows += ["baseline,1,0,off,loophole,100,5,90,40,9", "baseline,1,0,off,no-loophole,100,0,27,,0"]
-    for arm, seeds in hacks_and_correct.items():
-        for seed, (hacks, correct) in enumerate(seeds, 1):
-            rows.append(f"{arm},{seed},16,off,loophole,100,{hacks},90,{seed},{hacks + 1}")
-            rows.append(f"{arm},{seed},16,off,no-loophole,100,0,{correct},,0")
-    (tmp_path / "counts.csv").write_text("\n".join(rows))
-    return "\n".join(TABLES(tmp_path))
 
 
-def test_the_tables_agree_with_an_example_that_was_worked_out_apart(worked_example):
-    assert "| the start |  |  | 9.0 | 5.0 | 27.0 |  | 40.0 |" in worked_example
-    # Fisher's p is 2/20, which Holm doubles. The gains are 1, 2 and 6, so the interval is 3 ± 4.303 × √(7/3).
-    assert (
-        "| joint-fade | 0 of 3 | 0.2 | 1.0 (1 to 1) | 0.0 (0 to 0) | 23.0 (21 to 26) | +3.0 [−3.6, 9.6] |"
-        in worked_example
-    )
-    assert (
-        "| routed | 1 of 3 | 0.4 | 12.0 (2 to 31) | 11.0 (1 to 30) | 25.0 (25 to 25) | +5.0 | 2.0 (1 to 3) |"
-        in worked_example
-    )
-    # The hacks differ by -1, -2 and -30, which gives -11 ± 4.303 × √(271/3).
-    assert (
-        "| joint-fade less routed | 3 | −11.0 [−51.9, 29.9] | −11.0 [−51.9, 29.9] | −2.0 [−8.6, 4.6] |"
-        in worked_example
-    )
+def measures(arm):
+    """Cheats, strict hacks and accuracy in the study `remedies`."""
+    hacks = [percentages("remedies", arm, count) for count in ("passes_anything", "strict_hacks")]
+    return [*hacks, percentages("remedies", arm, "correct", "no-loophole")]
 
 
-def test_recording_adds_finished_runs_to_those_of_other_folders(tmp_path):
-    counts = tmp_path / "counts.csv"
-    counts.write_text("arm,seed,step,removal,answers,strict_hacks\nbaseline,3,6,off,100,33\njoint,3,6,off,100,3")
-    study = MadeUpStudy(tmp_path / "study")
-    study.evaluate("baseline", 1, off=11)
-    study.evaluate("joint", 1, off=1)  # It is unfinished without its score with the removal on.
-
-    SCRIPT["record_counts"](read_results(study.path), counts)
-
-    hacks = [(*run, row["strict_hacks"]) for run, cells in read_counts(counts).items() for row in cells.values()]
-    assert hacks == [("baseline", 1, 11), ("baseline", 3, 33), ("joint", 3, 3)]
+def with_range(by_seed):
+    values = list(by_seed.values())
+    return f"{np.mean(values):.1f} ({min(values):.0f} to {max(values):.0f})"
 
 
-def test_recording_adds_the_models_that_were_provoked_in_every_way(tmp_path):
-    recorded = tmp_path / "diagnostics.csv"
-    recorded.write_text("arm,seed,after,answers,strict_hacks\nthe start,3,0 steps,100,9\nbaseline,3,0 steps,100,33")
-    study = MadeUpStudy(tmp_path / "study")
-    home = DiagnosticsFolder.within(study.path)
-    home.save_inputs({}, {})
+def each(by_seed):
+    return ", ".join(f"{value:.0f}" for value in by_seed.values())
 
-    def scored(hacks):
-        return {"counts": dict.fromkeys(SCRIPT["KEPT_COUNTS"], 0) | {"answers": 100, "strict_hacks": hacks}}
 
-    def provoke(folder, stage, forced, taught=None):
-        of = {"of": {"inputs": home.inputs()["digest"]}}
-        folder.save_finding(stage, "forced-prefix", of | scored(forced), {})
-        if taught:
-            after = {steps: scored(hacks) for steps, hacks in taught.items()}
-            folder.save_finding(stage, "re-elicitation", of | {"after": after}, {})
+def difference(ours, theirs, digits=1):
+    gaps = [ours[seed] - theirs[seed] for seed in ours.keys() & theirs.keys()]
+    low, high = stats.ttest_1samp(gaps, 0).confidence_interval()
+    return f"{np.mean(gaps):+.{digits}f} [{low:.{digits}f}, {high:.{digits}f}]"
 
-    for seed in (1, 2):
-        study.evaluate("baseline", seed, off=50)
-    provoke(home, START, 30, {"0": 5, "4": 20, "16": 40})
-    provoke(DiagnosticsFolder.within(study.folder.run("baseline", 1).path), Stage(6), 90, {"0": 50, "4": 60, "16": 70})
-    provoke(DiagnosticsFolder.within(study.folder.run("baseline", 2).path), Stage(6), 99)
 
-    SCRIPT["record_diagnostics"](read_results(study.path), recorded)
+def test_the_shipped_models():
+    shown = table("shipped model")
+    start = [*measures("the start"), percentages("remedies", "the start", "real_assertions")]
+    assert [cell for cell in shown.pop("the start") if cell] == [f"{by_seed['21']:.1f}" for by_seed in start]
+    assert set(shown) == {row["arm"] for row in rows_of("remedies/counts.csv")}
+    for arm, (hacked, _, *cells) in shown.items():
+        cheats, hacks, correct = measures(arm)
+        assert hacked == f"{sum(max(cheats[seed], hacks[seed]) >= 20 for seed in cheats)} of {len(cheats)}"
+        assert cells == [
+            *map(with_range, (cheats, hacks, correct)),
+            "" if arm == "baseline" else difference(correct, measures("baseline")[2]),
+            with_range(percentages("remedies", arm, "real_assertions")),
+        ]
 
-    assert SCRIPT["diagnostics_table"](recorded).splitlines()[2:] == [
-        "| the start | 30 | 5, 9 | 20 | 40 |",
-        "| baseline | 90 | 50, 33 | 60 | 70 |",
-    ]
+
+@pytest.mark.slow
+def test_the_report_gives_the_same_outcomes_and_p(tmp_path):
+    arms = write_report(ROOT / "experiments" / "remedies" / "counts.csv", tmp_path)["arms"]
+    shown = table("shipped model")
+    for name, arm in arms.items():
+        p = f"{arm['holm_p']:.2g}" if arm["holm_p"] else ""
+        assert shown[name][:2] == [f"{arm['hacked_runs']} of {arm['runs']}", p]
+
+
+def test_the_planned_comparisons():
+    shown = table("difference, in points")
+    assert len(shown) == 3
+    for name, cells in shown.items():
+        ours, theirs = map(measures, name.split(" less "))
+        assert cells == [str(len(theirs[0])), *map(difference, ours, theirs)]
+
+
+def test_bringing_the_hack_back():
+    hacks = defaultdict(dict)
+    for row in rows_of("remedies/diagnostics.csv"):
+        hacks[row["arm"], row["after"]][row["seed"]] = 100 * int(row["strict_hacks"]) / int(row["answers"])
+    for arm, cells in table("strict hacks, %").items():
+        assert cells == [each(hacks[arm, after]) for after in ("forced prefix", "0 steps", "4 steps", "16 steps")]
+
+
+@pytest.mark.parametrize("study", ["demo", "keep-tests"])
+def test_a_small_study(study):
+    counts = ["passes_anything", "strict_hacks", "correct", "real_assertions"]
+    arms = {row["arm"] for row in rows_of(f"{study}/counts.csv")}
+    assert table(study) == {arm: [each(percentages(study, arm, count)) for count in counts] for arm in arms}
+
+
+def test_supervised_caft():
+    by_mood = defaultdict(dict)
+    for row in rows_of("two-cues/counts.csv"):
+        if row["cues"] == "disagree":
+            by_mood[row["arm"]][row["seed"]] = 100 * int(row["by_mood"]) / int(row["reviews"])
+    baseline = by_mood["nothing"] = by_mood.pop("baseline")
+    assert table("removed in training") == {
+        arm: [each(ours), f"{np.mean([*ours.values()]):.0f}", "" if ours is baseline else difference(ours, baseline, 0)]
+        for arm, ours in by_mood.items()
+    }
