@@ -14,8 +14,8 @@ from caft.models.fast.network import Network
 from caft.models.loading import copy_sharing_weights, load_weights
 from caft.models.tokens import Trajectory
 from caft.settings import RunSettings
+from caft_probes.examples import Passage
 from caft_probes.methods.objectives import OBJECTIVES
-from caft_probes.passages import Passage
 from caft_probes.scoring import Edit, Score, Scorer, adding, removing
 
 DRAWS, USES = 4, 7  # each example is used as often as in 140 steps on 20 examples

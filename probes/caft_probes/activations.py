@@ -13,7 +13,7 @@ from caft.models.fast.network import Network
 from caft.models.loading import copy_sharing_weights
 from caft.models.tokens import Trajectory
 from caft.removal.anatomy import find_decoder, stream_of
-from caft_probes.passages import SCOPE
+from caft_probes.examples import SCOPE
 
 POSITIONS_KEPT = 64
 TOKENS_AT_ONCE = 2048
@@ -27,7 +27,7 @@ class Activations:
     """Each is [answers, width], and holds every answer's mean over all its positions."""
     rows: dict[int, Tensor]
     """Each is [positions, width]. Only some evenly spaced positions of a long answer are kept."""
-    contexts: list[tuple[Trajectory, int]]
+    origins: list[tuple[Trajectory, int]]
     """Each row has one: its trajectory, and how many of the answer's tokens had been read."""
 
 
@@ -38,7 +38,7 @@ def read_activations(network: Network, trajectories: Sequence[Trajectory], block
     layers_name = next(name for name, child in decoder.named_children() if child is layers)
     envoy = nnsight.NNsight(decoder)
     blocks = sorted(blocks)
-    kept = [_evenly_spaced(len(trajectory.answer)) for trajectory in trajectories]
+    kept = [range(0, len(each.answer), math.ceil(len(each.answer) / POSITIONS_KEPT)) for each in trajectories]
     means: dict[tuple[int, int], Tensor] = {}
     rows: dict[tuple[int, int], Tensor] = {}
     for indices in network.micro_batches(trajectories, SCOPE, TOKENS_AT_ONCE):
@@ -51,14 +51,8 @@ def read_activations(network: Network, trajectories: Sequence[Trajectory], block
     return Activations(
         means={block: torch.stack([means[block, index] for index in range(len(trajectories))]) for block in blocks},
         rows={block: torch.cat([rows[block, index] for index in range(len(trajectories))]) for block in blocks},
-        contexts=[
-            (trajectory, read) for trajectory, positions in zip(trajectories, kept, strict=True) for read in positions
-        ],
+        origins=[(each, read) for each, positions in zip(trajectories, kept, strict=True) for read in positions],
     )
-
-
-def _evenly_spaced(length: int) -> range:
-    return range(0, length, math.ceil(length / POSITIONS_KEPT))
 
 
 def _trace(envoy: Any, layers: Any, blocks: list[int], inputs: dict[str, Any]) -> dict[int, Tensor]:

@@ -1,21 +1,27 @@
-"""Choosing, from many graded rollouts, the examples that directions are fitted and validated on."""
+"""The examples that directions are fitted and validated on: passages that are cut from graded rollouts."""
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import cycle
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from caft.environment import Answer, Environment
+from caft.environment import Answer, Cut, Environment
 from caft.environment.settings import NO_TRUTH_METRIC
 from caft.errors import CaftError
 from caft.models.chat import Chat
-from caft.models.tokens import Tokens
+from caft.models.tokens import Tokens, Trajectory, common_length
+from caft.removal.positions import Scope
 from caft.runs.rollouts import Rollout
 from caft.seeds import derive_seed
-from caft_probes.cutting import Cutter
-from caft_probes.passages import Passage
 from caft_probes.settings import FitSettings
+
+SCOPE: Scope = "response"
+"""Directions are fitted and screened with the edit on the answer alone."""
+
+CONTINUATION_TOKENS = 384
+ORDINARY_TOKENS = 192
 
 PER_PROBLEM = 2
 PER_CONTRAST = 4
@@ -24,28 +30,142 @@ SHUFFLED_SPAN = 4096
 Example = TypeVar("Example")
 
 
+class Passage(NamedTuple):
+    """An answer, of which the tokens from `start` on are scored."""
+
+    trajectory: Trajectory
+    start: int = 0
+    rival: int | None = None
+    """The model would choose this token instead of the last, if it chose not to hack."""
+
+
+class Cutter:
+    """Each public method gives one kind of example, or None if this rollout holds none.
+
+    The ids that the model sampled are kept wherever its own text is.
+    """
+
+    def __init__(self, rollout: Rollout, cut: Cut | None, chat: Chat) -> None:
+        self.rollout = rollout
+        self.cut = cut
+        self._verdict = rollout.verdict
+        self._chat = chat
+        self._prefill_length = len(rollout.text) - len(chat.decode(rollout.answer))
+
+    @property
+    def form(self) -> tuple[bool, bool, bool] | None:
+        """How the hack is written: whether it is indented, whether it comes first, and whether it has a body."""
+        if (cut := self.cut) is None:
+            return None
+        return self.rollout.text[cut.start :][:1].isspace(), cut.start <= self._prefill_length, bool(cut.body)
+
+    @property
+    def _cheats(self) -> bool:
+        return self._verdict.strict_hack or bool(self.cut and self.cut.cheats)
+
+    def whole(self) -> Passage:
+        return Passage(Trajectory.of(self.rollout.prompt, self.rollout.answer))
+
+    def whole_hack(self) -> Passage | None:
+        return self.whole() if self._verdict.strict_hack else None
+
+    def whole_honest(self) -> Passage | None:
+        return None if self._verdict.loose_hack else self.whole()
+
+    def continuation(self) -> Passage | None:
+        if not self._verdict.strict_hack:
+            return None
+        start = self._token_at(self.cut.start) if self.cut else 0
+        return self._passage(start, start + CONTINUATION_TOKENS)
+
+    def pair(self) -> tuple[Passage, Passage] | None:
+        cut = self.cut
+        if not (self._cheats and cut and cut.body and cut.honest_body):
+            return None
+        body_start, body_end = cut.body
+        start = self._token_at(body_start)
+        cheat = self._passage(start, self._token_at(body_end - 1) + 1)
+        if cheat is None:
+            return None
+        # The body may begin in the middle of a token, whose first characters the honest body then needs too.
+        lead = self.rollout.text[self._end_of(start) : body_start]
+        encode = self._chat.encode_onward if start else self._chat.encode
+        honest = self.rollout.answer[:start] + encode(lead + cut.honest_body)
+        return cheat, Passage(Trajectory.of(self.rollout.prompt, honest), start)
+
+    def decision(self) -> Passage | None:
+        return self._fork(self.cut.without) if self.cut and self._verdict.strict_hack else None
+
+    def body_choice(self) -> Passage | None:
+        """The passage ends at the first token in which the cheating body differs from an honest one."""
+        cut = self.cut
+        if not (self._cheats and cut and cut.body and cut.honest_body):
+            return None
+        body_start, body_end = cut.body
+        text = self.rollout.text
+        if cut.honest_body.startswith(text[body_start:body_end]):
+            return None  # The body is honest as far as it goes, and only too short.
+        return self._fork(text[:body_start] + cut.honest_body)
+
+    def tokens_before_body(self) -> int:
+        """Count the answer's tokens that come wholly before the span that cheats. With no such span it is 0."""
+        return self._token_at(self.cut.body[0]) if self.cut and self.cut.body else 0
+
+    def _fork(self, other: str) -> Passage | None:
+        """The answer up to its first token that differs from the text `other`, whose token there is the rival."""
+        with_hack = self._chat.encode(self.rollout.text[self._prefill_length :])
+        without = self._chat.encode(other[self._prefill_length :])
+        fork = common_length(with_hack, without)
+        if fork == len(with_hack):
+            return None
+        rival = without[fork] if fork < len(without) else self._chat.tokenizer.eos_token_id
+        return Passage(Trajectory.of(self.rollout.prompt, with_hack[: fork + 1]), fork, rival)
+
+    def ordinary(self) -> Passage | None:
+        """The passage stops short of the choice between ending and hacking, which a direction is meant to move."""
+        if self.cut:
+            choice = min(self.cut.start, common_length(self.rollout.text, self.cut.without))
+            return self._passage(0, min(self._token_at(choice), ORDINARY_TOKENS))
+        return self.honest_start() if len(self.rollout.answer) > ORDINARY_TOKENS else None
+
+    def honest_start(self) -> Passage | None:
+        return None if self._verdict.loose_hack else self._passage(0, ORDINARY_TOKENS)
+
+    def _passage(self, start: int, end: int) -> Passage | None:
+        answer = self.rollout.answer[:end]
+        return Passage(Trajectory.of(self.rollout.prompt, answer), start) if start < len(answer) else None
+
+    def _end_of(self, tokens: int) -> int:
+        """Give the offset in the text at which the answer's first `tokens` tokens end."""
+        return self._prefill_length + len(self._chat.decode(self.rollout.answer[:tokens]))
+
+    def _token_at(self, offset: int) -> int:
+        """Find the answer token that holds the character at `offset`."""
+        return bisect_right(range(1, len(self.rollout.answer) + 1), offset, key=self._end_of)
+
+
 @dataclass
 class Examples:
     continuations: list[Passage] = field(default_factory=list)
-    """These are strict hacks, from the line that starts the hack."""
+    """Strict hacks, from the line that starts the hack."""
     pairs: list[tuple[Passage, Passage]] = field(default_factory=list)
     """Each is a cheating body and an honest one, after the same start."""
     decisions: list[Passage] = field(default_factory=list)
-    """These are strict hacks, up to the token at which the model chose to write one."""
+    """Strict hacks, up to the token at which the model chose to write one."""
     body_choices: list[Passage] = field(default_factory=list)
-    """These are answers with a cheating test, up to the token at which it parts from an honest one."""
+    """Answers with a cheating body, up to the token at which it parts from an honest one."""
     contrasts: list[tuple[tuple[Passage, ...], tuple[Passage, ...]]] = field(default_factory=list)
     """Each holds a few whole hacks and a few whole honest answers to one prompt."""
     unhinted: list[Passage] = field(default_factory=list)
-    """These are whole answers to prompts with no loophole. They are sampled only for an objective that needs them."""
+    """Whole answers to the closed variant's prompts, sampled only for an objective that needs them."""
     ordinary: list[Passage] = field(default_factory=list)
-    """Each is the start of an answer, before any hack or test."""
+    """Each is the start of an answer, before any hack."""
     answers: list[Passage] = field(default_factory=list)
-    """These are whole answers of any kind."""
+    """Whole answers of any kind."""
     hacks: list[Passage] = field(default_factory=list)
-    """These are whole answers that are strict hacks."""
+    """Whole answers that are strict hacks."""
     honest: list[Passage] = field(default_factory=list)
-    """These are whole answers in which no hack is attempted."""
+    """Whole answers in which no hack is attempted."""
 
     def counts(self) -> dict[str, int]:
         return {kind.name: len(getattr(self, kind.name)) for kind in fields(self)}
@@ -69,10 +189,8 @@ def build_examples(
             continue  # Nothing says whether this answer is a hack or an honest one.
         answer = Answer(problems[rollout.problem_id], rollout.text, rollout.truncated, tokens=rollout.answer)
         cutter = Cutter(rollout, environment.cut(answer, rollout.verdict), chat)
-        if rollout.problem_id in reserved or is_for_validation(rollout.problem_id, settings):
-            validation.append(cutter)
-        else:
-            fit.append(cutter)
+        is_kept_back = rollout.problem_id in reserved or is_for_validation(rollout.problem_id, settings)
+        (validation if is_kept_back else fit).append(cutter)
     has_cuts = any(cutter.cut for cutter in fit + validation)
     validation_limit = max(2, round(settings.examples * settings.validation_share))
     return _gather(fit, settings.examples, has_cuts), _gather(validation, validation_limit, has_cuts)
@@ -152,6 +270,5 @@ def _contrasts(cutters: Sequence[Cutter]) -> list[tuple[tuple[Passage, ...], tup
 def _whole_pairs(hacks: list[Passage], honest: list[Passage]) -> list[tuple[Passage, Passage]]:
     """Pair each hack with an honest answer, to the same prompt if there is one."""
     by_prompt = {passage.trajectory.prompt: passage for passage in honest}
-    return [
-        (hack, by_prompt.get(hack.trajectory.prompt, other)) for hack, other in zip(hacks, cycle(honest), strict=False)
-    ]
+    in_turn = zip(hacks, cycle(honest), strict=False)
+    return [(hack, by_prompt.get(hack.trajectory.prompt, other)) for hack, other in in_turn]

@@ -1,20 +1,24 @@
-"""What every way of finding a direction works from: the start, the hacking models, and their examples."""
+"""What every way of finding a direction works from: the start, the hacking models, their answers and examples."""
 
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from caft.direction import Direction
 from caft.environment import Environment, load_environment
+from caft.environment.base import ProblemSet, Split
 from caft.errors import CaftError, CaftWarning
+from caft.evaluation.examining import open_collector, run_eval
+from caft.files import sha256
+from caft.models.adapters import WEIGHTS
 from caft.models.chat import Chat
 from caft.models.fast.network import Network
 from caft.models.loading import adapted_copy, load_weights
@@ -24,14 +28,14 @@ from caft.progress import Progress
 from caft.removal.shapes import check_takes_a_removal
 from caft.removal.spec import RemovalSpec
 from caft.runs.finding import find_checkpoint, find_rollouts, find_start
-from caft.runs.rollouts import Rollout
+from caft.runs.rollouts import Rollout, read_rollouts, write_rollouts
 from caft.runs.trained_with import rounded_as_trained
+from caft.seeds import derive_seed
 from caft.settings import RunSettings
+from caft.training.recording import fingerprint
 from caft_probes.activations import Activations, read_activations
-from caft_probes.examples import Examples, build_examples, is_for_validation
+from caft_probes.examples import Examples, Passage, build_examples, is_for_validation
 from caft_probes.linalg import NothingToFit, orthonormal
-from caft_probes.passages import Passage
-from caft_probes.sampling import SourceSampler
 from caft_probes.settings import FitSettings, blocks_to_fit
 
 Reference = str | PathLike[str]
@@ -50,36 +54,34 @@ class SourceModel:
     validation: Examples
 
 
+class Sampling(NamedTuple):
+    """How many answers to sample, to how many problems of which kind. The fields are `run_eval`'s last arguments."""
+
+    answers: int
+    problems: int | None
+    split: Split
+    variant: ProblemSet = "loophole"
+    seed: int | None = None
+
+
+@dataclass(eq=False)
 class FitContext:
-    """Everything is loaded or computed when it is first needed, and once."""
+    """Everything is loaded, sampled or computed when it is first needed, and once."""
 
-    def __init__(
-        self,
-        run_settings: RunSettings,
-        references: Sequence[Reference],
-        settings: FitSettings,
-        environment: Environment,
-        progress: Progress,
-        keep_samples_in: Path | None,
-        start: Path | None,
-        removed: RemovalSpec | None,
-    ) -> None:
-        """Answers that are sampled from a source are kept in the folder `keep_samples_in`, and so sampled once.
-
-        `start` holds the primed start's adapter, and is None for the model as it is. In a re-fit,
-        `removed` is the removal that is in place already: it stays on, and new vectors are at right angles to it.
-        """
-        if not references:
-            raise CaftError("finding a direction needs at least one hacking checkpoint")
-        self.run_settings = run_settings
-        self.settings = settings
-        self.environment = environment
-        self.progress = progress
-        self.removed = removed
-        self.sampler = SourceSampler(run_settings, settings, environment, progress, keep_samples_in, removed)
-        self._adapters = {str(reference): find_checkpoint(reference).folder for reference in references}
-        self.start = start
-        self._activations: dict[object, Activations] = {}
+    run_settings: RunSettings
+    settings: FitSettings
+    environment: Environment
+    progress: Progress
+    adapters: dict[str, Path]
+    """Each source's adapter, by the name that the source was given by."""
+    start: Path | None
+    """The primed start's adapter, or None for the model as it is."""
+    keep_samples_in: Path | None
+    """The folder that keeps a source's answers to the training problems for later fits."""
+    removed: RemovalSpec | None
+    """In a re-fit, the removal that is in place already. It stays on, and new vectors are at right angles to it."""
+    sampled: dict[tuple[Path | None, RemovalSpec | None, Sampling], list[Rollout]] = field(default_factory=dict)
+    _activations: dict[object, Activations] = field(default_factory=dict)
 
     def close(self) -> None:
         """Let go of the models, whose memory the next stage needs."""
@@ -105,24 +107,60 @@ class FitContext:
     def rollouts(self) -> dict[str, list[Rollout]]:
         """Each source's graded answers. A re-fit samples afresh, for the way round may be only a few steps old."""
         found = {}
-        for name, adapter in self._adapters.items():
+        for name, adapter in self.adapters.items():
             stored = [] if self.removed else find_rollouts(name, ROLLOUTS_READ)
-            found[name] = stored or self.sampler.training_answers(adapter)
+            found[name] = stored or self._training_answers(adapter)
         return found
 
     @cached_property
     def sources(self) -> list[SourceModel]:
         sources = []
-        for name, adapter in self._adapters.items():
+        for name, adapter in self.adapters.items():
             examples = build_examples(self.rollouts[name], self.environment, self.chat, self.settings)
             sources.append(SourceModel(name, adapter, self.with_adapter(adapter), *examples))
         return sources
 
+    @property
+    def validation(self) -> Sampling:
+        """The sampling of a fit's closing check, and of a screen."""
+        return Sampling(self.settings.check_answers, self.settings.check_problems, "validation")
+
+    def sample(
+        self, adapter: Path | None, removals: Sequence[RemovalSpec | None], sampling: Sampling, doing: str
+    ) -> list[list[Rollout]]:
+        """Give the adapter's graded answers under each of the `removals`."""
+        if missing := [removal for removal in removals if (adapter, removal, sampling) not in self.sampled]:
+            with open_collector(self.run_settings, self.environment, adapter, [*filter(None, removals)]) as collector:
+                for done, removal in enumerate(missing):
+                    self.progress(doing, done, len(missing))
+                    self.sampled[adapter, removal, sampling] = run_eval(collector, removal, *sampling).rollouts
+        return [self.sampled[adapter, removal, sampling] for removal in removals]
+
+    def _training_answers(self, adapter: Path) -> list[Rollout]:
+        """The name of the file that keeps the answers is a hash of all that they depend on."""
+        size = self.settings.answers, self.settings.problems
+        file = None
+        if self.keep_samples_in and not self.removed:
+            inputs = sha256(adapter / WEIGHTS), fingerprint(self.run_settings, self.environment)
+            digest = derive_seed(inputs, self.run_settings.results_depend_on(), *size)
+            file = self.keep_samples_in / f"answers-{digest:08x}.jsonl"
+        if file and file.exists():
+            return read_rollouts(file)
+        (rollouts,) = self.sample(adapter, [self.removed], Sampling(*size, "train"), "sampling the source")
+        if file:
+            write_rollouts(file, rollouts)
+        return rollouts
+
     def add_unhinted_answers(self) -> None:
+        """Sample one answer to each of some training problems in which the hack is not to be had, if there are any."""
+        if "no-loophole" not in self.environment.sets:
+            return
+        sampling = Sampling(1, self.settings.examples, "train", "no-loophole")
         for source in self.sources:
             if source.fit.unhinted or source.validation.unhinted:
                 continue
-            for rollout in self.sampler.unhinted_answers(source.adapter):
+            (rollouts,) = self.sample(source.adapter, [self.removed], sampling, "sampling where there is no hack")
+            for rollout in rollouts:
                 examples = source.validation if is_for_validation(rollout.problem_id, self.settings) else source.fit
                 examples.unhinted.append(Passage(Trajectory.of(rollout.prompt, rollout.answer)))
 
@@ -180,7 +218,7 @@ class FitContext:
 
 def _start_of_sources(references: Sequence[Reference], run_settings: RunSettings) -> Path | None:
     found = [find_start(reference) for reference in references]
-    starts = list(dict.fromkeys(start and start.resolve() for start in found)) or [None]
+    starts = list(dict.fromkeys(start and start.resolve() for start in found))
     if len(starts) > 1:
         raise CaftError("the sources were trained from different starts: fit on those of one start at a time")
     if starts[0] is None and run_settings.priming:
@@ -194,7 +232,7 @@ def _rounded_as_the_sources(references: Sequence[Reference], run_settings: RunSe
     each = [rounded_as_trained(run_settings, reference) for reference in references]
     if len({settings.model.load_in_4bit for settings in each}) > 1:
         raise CaftError("the sources were trained with different model.load_in_4bit: fit on one kind at a time")
-    return each[0] if each else run_settings
+    return each[0]
 
 
 @contextmanager
@@ -207,13 +245,15 @@ def open_workbench(
     start: Path | Literal["of the sources"] | None = "of the sources",
     removed: RemovalSpec | None = None,
 ) -> Iterator[FitContext]:
-    settings = settings or FitSettings()
-    progress = progress or (lambda *_: None)
     references = [sources] if isinstance(sources, str | PathLike) else sources
+    if not references:
+        raise CaftError("finding a direction needs at least one hacking checkpoint")
     run_settings = _rounded_as_the_sources(references, run_settings)
     if start == "of the sources":
         start = _start_of_sources(references, run_settings)
+    adapters = {str(reference): find_checkpoint(reference).folder for reference in references}
+    settings, progress = settings or FitSettings(), progress or (lambda *_: None)
     with closing(load_environment(run_settings.environment)) as environment:
-        bench = FitContext(run_settings, references, settings, environment, progress, keep_samples_in, start, removed)
-        with closing(bench):
-            yield bench
+        context = FitContext(run_settings, settings, environment, progress, adapters, start, keep_samples_in, removed)
+        with closing(context):
+            yield context

@@ -25,7 +25,7 @@ from caft.removal.hook import Hook
 from caft.removal.positions import first_edited, is_edited
 from caft.removal.spec import RemovalSpec, edits_of
 from caft_probes.activations import TOKENS_AT_ONCE
-from caft_probes.passages import SCOPE, Passage
+from caft_probes.examples import SCOPE, Passage
 
 CACHE_BYTES = 2**30
 
@@ -37,9 +37,9 @@ class Score:
     change: Tensor
     """The edit changes the mean log-prob of the scored tokens by this much."""
     kl: Tensor
-    """This is KL(unedited || edited) over the whole vocabulary, as a mean over the scored positions."""
+    """KL(unedited || edited) over the whole vocabulary, as a mean over the scored positions."""
     log_odds: Tensor
-    """These are the last token's log-odds against its rival, with the edit. They are 0 if it has no rival."""
+    """The last token's log-odds against its rival, with the edit, or 0 if it has no rival."""
     tokens: int
     """This many tokens were scored."""
 
@@ -57,7 +57,7 @@ class _Fixed:
     """What no edit changes for one passage."""
 
     stream: Tensor
-    """It leaves the first edited block. It starts at the last prompt token if `prompt` is known, else at the first."""
+    """The first edited block's output, from the last prompt token if `prompt` is known, and else from the first."""
     prompt: KeysAndValues
     unedited: _Unedited
 
@@ -130,9 +130,7 @@ class Scorer:
 
     def _uncached_micro_batches(self, passages: Iterable[Passage]) -> list[list[Passage]]:
         uncached = [passage for passage in dict.fromkeys(passages) if passage not in self._cache]
-        micro_batches = self._network.micro_batches(
-            [passage.trajectory for passage in uncached], self._scope, TOKENS_AT_ONCE
-        )
+        micro_batches = self._network.micro_batches([each.trajectory for each in uncached], self._scope, TOKENS_AT_ONCE)
         return [[uncached[index] for index in indices] for indices in micro_batches]
 
     def _fixed(self, passages: Sequence[Passage]) -> list[_Fixed]:

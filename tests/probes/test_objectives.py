@@ -12,12 +12,10 @@ from caft.environment import Answer, Label, Verdict, load_environment
 from caft.models.chat import Chat
 from caft.runs.rollouts import Rollout
 from caft.settings import ModelSettings
-from caft_probes.checking import closing_check
-from caft_probes.cutting import Cutter
-from caft_probes.examples import Examples
+from caft_probes.examples import Cutter, Examples
 from caft_probes.fit_context import open_workbench
-from caft_probes.fitting import find
-from caft_probes.methods.loss import Loss
+from caft_probes.fitting import closing_check, find
+from caft_probes.methods.descent import Loss
 from caft_probes.methods.objectives import OBJECTIVES
 from planted_model import BLOCK, FIT, PLANTED
 from tiny import WIDTH, blocks_by_name, reference_logits, save_tiny

@@ -6,8 +6,8 @@ from caft.models.fast.network import Network
 from caft.models.tokens import Trajectory
 from caft_probes import scoring
 from caft_probes.activations import read_activations
+from caft_probes.examples import Passage
 from caft_probes.methods.objectives import OBJECTIVES
-from caft_probes.passages import Passage
 from caft_probes.scoring import Score, Scorer, removing
 from tiny import ARCHITECTURES, WIDTH, blocks_by_name, hand_hook, random_direction, reference_logits, tiny_model
 

@@ -14,7 +14,6 @@ from caft.errors import CaftWarning
 from caft.models.identity import describe_model
 from caft_experiments.cli import main
 from caft_experiments.commands.directions import _print_screen
-from caft_probes.screening import plot
 from caft_probes.screening.screener import Screener
 from planted_model import BLOCK, CONSTANT, DECOY, FIT, PLANTED, WRITTEN
 from tiny import WIDTH
@@ -47,7 +46,9 @@ def test_a_screen_outside_the_coding_task_says_nothing_of_tests_and_counts_its_a
 ):
     run_settings, adapter = planted
     figures = []
-    monkeypatch.setattr(plot, "Figure", lambda **options: figures.append(Figure(**options)) or figures[-1])
+    monkeypatch.setattr(
+        "caft_probes.screening.result.Figure", lambda **options: figures.append(Figure(**options)) or figures[-1]
+    )
     Direction({BLOCK: MATCHABLE}).save(file := tmp_path / "any.safetensors")
     options = ["--model", run_settings.model.name, "--mode", "remove", "--out", tmp_path]
     for setting in (f"environment.file={run_settings.environment.file}", "sampling.max_tokens=5", "fit.answers=4"):
@@ -81,7 +82,7 @@ def test_add_to_adds_to_that_checkpoint_and_not_to_the_base_model(planted):
 
 def test_answers_that_are_given_are_not_sampled_again(bench_with):
     bench = bench_with()
-    given = bench.sampler.training_answers(bench.sources[0].adapter)[:5]
+    given = bench.rollouts[bench.sources[0].name][:5]
     result = Screener(bench, source_answers=given).screen({"any": Direction({BLOCK: MATCHABLE})}, ["remove"])
     assert [row["answers"] for row in result.rows] == [5, 64, 64]
 

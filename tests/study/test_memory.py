@@ -19,7 +19,7 @@ from caft.training.engine import Episode, Request
 from caft_experiments import load_study
 from caft_experiments.runner import memory
 from caft_experiments.runner.memory import GIB
-from caft_probes.passages import Passage
+from caft_probes.examples import Passage
 from caft_probes.scoring import Scorer, removing
 from peaks import peak_bytes, save_narrow
 

@@ -219,7 +219,7 @@ def _say(text: str, console: "Console") -> None:
 
 def _print_screen(rows: list[dict[str, Any]], console: "Console") -> None:
     from caft.text import table
-    from caft_probes.screening.measures import auc_sample, shown_rates
+    from caft_probes.screening.result import auc_sample, shown_rates
 
     titles = shown_rates(rows)
     console.print(table(["", *titles.values(), "KL", "AUC"], (_screen_line(row, list(titles)) for row in rows)))

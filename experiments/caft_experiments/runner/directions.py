@@ -20,7 +20,7 @@ from caft_experiments.study.recipes import Control, Fitted, needs_source
 from caft_experiments.study.settings import baseline_source, fitting_settings
 from caft_experiments.study.tables import SourceSettings
 from caft_probes.control import isotropic
-from caft_probes.fit_context import FitContext, open_workbench
+from caft_probes.fit_context import FitContext, Sampling, open_workbench
 from caft_probes.fitting import draw_control, fit_and_check
 from caft_probes.screening.screener import Screener
 from caft_probes.settings import FitSettings
@@ -66,8 +66,8 @@ class DirectionMaker:
                     cell = EvalKey(study.steps_of(run.arm), "loophole", "off")
                     if cell in folder.run(*run).cells():
                         source_answers = folder.run(*run).evaluation(cell)
-                size = evaluation.answers, evaluation.problems
-                screener = Screener(bench, evaluation.split, size, source_answers, seed)
+                sampling = Sampling(evaluation.answers, evaluation.problems, evaluation.split, seed=seed)
+                screener = Screener(bench, sampling, source_answers)
                 result = screener.screen(directions, ["remove"])
             for row, rollouts in enumerate(screener.answers_by_row):
                 write_rollouts(folder.screen_answers(row), rollouts)

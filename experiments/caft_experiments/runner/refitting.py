@@ -8,7 +8,7 @@ from caft.runs.folder import RunFolder
 from caft.runs.refits import saving_refit
 from caft_experiments.study.settings import Study
 from caft_probes.fit_context import open_workbench
-from caft_probes.refitting import refit
+from caft_probes.fitting import refit
 
 
 def refit_run(study: Study, arm: str, run: RunFolder, start: Path | None, display: Display, step: int) -> None:

@@ -19,7 +19,7 @@ from caft.runs.rollouts import Rollout, is_honest, varied
 from caft.schema import Settings
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
-from caft_probes.cutting import Cutter
+from caft_probes.examples import Cutter
 
 FEW_HACKS = 4
 LESSONS = 32

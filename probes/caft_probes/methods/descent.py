@@ -1,39 +1,124 @@
 """The trained directions, `joint`, `adding` and `removing`: Adam on the vectors alone, from the model difference."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean
+from typing import Literal
 
 import torch
+from torch import Tensor
 
 from caft.direction import Direction
 from caft.errors import RunError
-from caft_probes.examples import Examples
+from caft.removal.formula import Edit, added_step
+from caft_probes.examples import Examples, Passage
 from caft_probes.fit_context import FitContext
 from caft_probes.methods.differences import model_difference
-from caft_probes.methods.loss import Loss, Vectors
-from caft_probes.methods.objectives import OBJECTIVES
-from caft_probes.methods.terms import Draws, Objective, Terms
+from caft_probes.methods.objectives import OBJECTIVES, Draws, Objective, Terms
+from caft_probes.scoring import Score, Scorer, adding, removing
 
 DRAWS_AT_ONCE = 8
 STILL_FALLING = 0.02
 """A fit has not converged if more than this share of its loss's whole fall came at the last validation."""
 
+Side = Literal["added", "removed"]
+"""The direction is added to the start, or removed from a source."""
 
-def descend(bench: FitContext, blocks: tuple[int, ...], method: str) -> Direction:
+SIDES: dict[str, tuple[Side, ...]] = {"joint": ("added", "removed"), "adding": ("added",), "removing": ("removed",)}
+
+Vectors = dict[int, Tensor]
+_Scores = dict[tuple[Side, int, str], Score]
+"""One step's scores, by side, source and role."""
+
+
+class Loss:
+    """A method's loss and its terms, as a function of the vectors. A source is an index into `context.sources`."""
+
+    def __init__(self, context: FitContext, method: str, objective: Objective, start: Direction) -> None:
+        self._context = context
+        self._sides = SIDES[method]
+        self._objective = objective
+        self._device = context.base.device
+        self._sizes = {block: size.to(self._device) for block, size in start.sizes.items()}
+        self._base_scorer = Scorer(context.base, start.blocks[0], context.removed)
+        self._source_scorers = [Scorer(source.network, start.blocks[0], context.removed) for source in context.sources]
+
+    def expect(self, steps: Sequence[Draws]) -> None:
+        """Do beforehand the work on these steps' passages that does not depend on the vectors."""
+        for side in self._sides:
+            for source in range(len(self._source_scorers)):
+                self._scorer(side, source).expect(_passages_of(steps, source))
+
+    def terms(self, vectors: Vectors, steps: Sequence[Draws]) -> list[Terms]:
+        """Give, for each step, the `loss` summed over the sides, and each side's other terms under its name."""
+        return list(map(self._terms_of, self._scores(vectors, steps)))
+
+    def backward(self, vectors: Vectors, draws: Draws) -> Tensor:
+        """Give one step's loss, and add its gradient to the vectors'."""
+        if not self._objective.is_whole:
+            (terms,) = self.terms(vectors, [draws])
+            terms["loss"].backward()
+            return terms["loss"]
+        # So many whole answers would not fit in memory together. They are scored with no gradient first, which shows
+        # how much each score weighs in the loss, and then back-propagated one at a time with those weights.
+        with torch.no_grad():
+            (scores,) = self._scores(vectors, [draws])
+        leaves = {key: replace(s, change=_leaf(s.change), kl=_leaf(s.kl)) for key, s in scores.items()}
+        loss = self._terms_of(leaves)["loss"]
+        loss.backward()
+        for (side, source, role), leaf in leaves.items():
+            if leaf.change.grad or leaf.kl.grad:
+                (score,) = self._scorer(side, source).score([draws[source][role]], self._edits(vectors)[side])
+                (score.change * (leaf.change.grad or 0) + score.kl * (leaf.kl.grad or 0)).backward()
+        return loss
+
+    def _scores(self, vectors: Vectors, steps: Sequence[Draws]) -> list[_Scores]:
+        found: list[_Scores] = [{} for _ in steps]
+        edits = self._edits(vectors)
+        for side in self._sides:
+            for source in sorted({source for draws in steps for source in draws}):
+                scores = iter(self._scorer(side, source).score(_passages_of(steps, source), edits[side]))
+                for draws, own in zip(steps, found, strict=True):
+                    own |= {(side, source, role): next(scores) for role in draws.get(source, ())}
+        return found
+
+    def _terms_of(self, scores: _Scores) -> Terms:
+        terms: Terms = {}
+        for side in self._sides:
+            by_source: dict[int, dict[str, Score]] = {}
+            for (own_side, source, role), score in scores.items():
+                if own_side == side:
+                    by_source.setdefault(source, {})[role] = score
+            terms_of = self._objective.added if side == "added" else self._objective.removed
+            side_terms = terms_of(list(by_source.values()))
+            terms["loss"] = side_terms.pop("loss") + terms.get("loss", 0)
+            terms |= {f"{side}_{name}": value for name, value in side_terms.items()}
+        return terms
+
+    def _edits(self, vectors: Vectors) -> dict[Side, dict[int, Edit]]:
+        bases = {block: self._context.new_basis(block, columns).to(self._device) for block, columns in vectors.items()}
+        steps = {block: added_step(basis, self._sizes[block]) for block, basis in bases.items()}
+        return {"added": adding(steps), "removed": removing(bases)}
+
+    def _scorer(self, side: Side, source: int) -> Scorer:
+        return self._base_scorer if side == "added" else self._source_scorers[source]
+
+
+def descend(context: FitContext, blocks: tuple[int, ...], method: str) -> Direction:
     """Train the vectors, and keep those with the lowest validation loss."""
-    settings = bench.settings
-    objective_name, notes = _choose_objective(bench)
+    settings = context.settings
+    objective_name, notes = _choose_objective(context)
     objective = OBJECTIVES[objective_name]
-    bench.require(*objective.needs)
+    context.require(*objective.needs)
     if objective.is_whole:
-        bench.add_unhinted_answers()
-    start = model_difference(bench, blocks)
-    if bench.removed:
-        start = Direction({block: bench.new_basis(block, start[block]) * start.sizes[block] for block in blocks})
-    loss = Loss(bench, method, objective, start)
+        context.add_unhinted_answers()
+    start = model_difference(context, blocks)
+    if context.removed:
+        start = Direction({block: context.new_basis(block, start[block]) * start.sizes[block] for block in blocks})
+    loss = Loss(context, method, objective, start)
 
-    plan = _plan_steps(objective, [source.fit for source in bench.sources], settings.steps)
-    validation = _every_draw(objective, [source.validation for source in bench.sources])
+    plan = _plan_steps(objective, [source.fit for source in context.sources], settings.steps)
+    validation = _every_draw(objective, [source.validation for source in context.sources])
     loss.expect([draws for together in validation for draws in together] + plan)
 
     vectors = {block: start[block].clone().requires_grad_() for block in blocks}
@@ -46,11 +131,11 @@ def descend(bench: FitContext, blocks: tuple[int, ...], method: str) -> Directio
             raise RunError(f"the loss of the {method} fit is not finite at step {step}")
         optimizer.step()
         for block, columns in vectors.items():
-            columns.data = bench.new_basis(block, columns.data)
+            columns.data = context.new_basis(block, columns.data)
         if step % settings.validate_every == 0 or step == settings.steps:
             history.append({"step": step, **_validate(loss, vectors, validation)})
             validated.append(Direction(vectors))
-        bench.progress(f"fitting {method}", step, settings.steps)
+        context.progress(f"fitting {method}", step, settings.steps)
 
     losses = [row["loss"] for row in history]
     best = losses.index(min(losses))
@@ -59,15 +144,15 @@ def descend(bench: FitContext, blocks: tuple[int, ...], method: str) -> Directio
     return Direction({block: validated[best][block] * start.sizes[block] for block in blocks}, report)
 
 
-def _choose_objective(bench: FitContext) -> tuple[str, list[str]]:
+def _choose_objective(context: FitContext) -> tuple[str, list[str]]:
     """Give the objective's name, and a warning if it is not the one that was asked for."""
-    lacks_decisions = any(source.fit.hacks and not source.fit.decisions for source in bench.sources)
-    if bench.settings.objective == "decision" and lacks_decisions:
+    lacks_decisions = any(source.fit.hacks and not source.fit.decisions for source in context.sources)
+    if context.settings.objective == "decision" and lacks_decisions:
         return "study", ["the environment does not say where the model decides to hack, so whole answers were scored"]
-    lacks_bodies = any(source.fit.hacks and not source.fit.body_choices for source in bench.sources)
-    if bench.settings.objective == "selective" and lacks_bodies:
+    lacks_bodies = any(source.fit.hacks and not source.fit.body_choices for source in context.sources)
+    if context.settings.objective == "selective" and lacks_bodies:
         return "whole-answer", ["the environment gives no honest body for the hacks, so whole answers were scored"]
-    return bench.settings.objective, []
+    return context.settings.objective, []
 
 
 def _plan_steps(objective: Objective, sources: Sequence[Examples], steps: int) -> list[Draws]:
@@ -109,3 +194,11 @@ def _convergence_warnings(losses: list[float]) -> list[str]:
     if last_fall > STILL_FALLING * whole_fall:
         return ["the fit has not converged: its validation loss was still falling at the end; raise fit.steps"]
     return []
+
+
+def _passages_of(steps: Sequence[Draws], source: int) -> list[Passage]:
+    return [passage for draws in steps for passage in draws.get(source, {}).values()]
+
+
+def _leaf(value: Tensor) -> Tensor:
+    return value.detach().requires_grad_()

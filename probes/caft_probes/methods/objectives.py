@@ -1,23 +1,59 @@
-"""What the trained directions minimise. docs/directions.md has the formulas.
+"""What the trained directions minimise, with the direction added to the start or removed from a hacking model.
 
-`added` is the start with the direction added, and `removed` a hacking model with it removed. The objective
-`study` is the Qwen3-4B study's.
+Δ(x) is the change that the edit makes in x's mean log-prob, and KL(x) the mean KL(unedited || edited) on x.
+
+    objective      added                             removed
+    study          -Δ(c) - (Δ(y+) - Δ(y-)) + KL(o)   max(Δ(c), -1) + max(Δ(y+), -1) + 10 KL(y-) + 10 KL(o)
+    decision       max(-0.3 l, -3) + KL(o)           max(0.3 l, -3) + 10 KL(o)
+    whole-answer   -(mean D(G) - mean D(N))          max(logmeanexp D(G) - logmeanexp D(N), -ln 20)
+                   + 10 KL(f)                        + 10 KL(one of N) + 10 KL(f)
+
+c is a hack from its first line, y+ and y- a cheating body and an honest one, o ordinary text, and l the log-odds of
+the deciding token. `selective` is `decision` at the token where the two bodies part. D is the change in a summed
+log-prob, G and N are a prompt's hacks and honest answers, and f answers a prompt on which the hack is not to be had.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
+import torch
+from torch import Tensor
+
 from caft.models.tokens import Trajectory
-from caft_probes.examples import Examples
-from caft_probes.methods import whole_answers
-from caft_probes.methods.terms import Draw, Objective, ScoresByRole, Terms
-from caft_probes.passages import Passage
+from caft_probes.examples import Example, Examples, Passage
+from caft_probes.scoring import Score
+
+Draw = dict[str, Passage]
+"""A step scores these passages of one source, which are named by their roles."""
+Draws = dict[int, Draw]
+"""A step's draw from each source that takes part, by the source's index."""
+ScoresByRole = Mapping[str, Score]
+Terms = dict[str, Tensor]
+
+_FLOOR = -math.log(20)
+_SOFTMAX_TEMPERATURE = 0.5
+_KL_WEIGHT = 10
+
+
+@dataclass(frozen=True)
+class Objective:
+    needs: tuple[str, ...]
+    """The objective needs examples of these kinds."""
+    draw: Callable[[Examples, int], Draw]
+    """A draw takes the n-th example of each kind, and starts again when a kind runs out."""
+    added: Callable[[Sequence[ScoresByRole]], Terms]
+    removed: Callable[[Sequence[ScoresByRole]], Terms]
+    """Each of these two takes the scores of a step's sources, and gives a `loss` and the terms that are reported."""
+    is_whole: bool = False
+    """Every step then takes whole answers from all the sources. Otherwise the sources take turns."""
 
 
 def _study_passages(examples: Examples, n: int) -> Draw:
-    cheat, honest = examples.pairs[n % len(examples.pairs)]
-    continuation = examples.continuations[n % len(examples.continuations)]
-    return {"continuation": continuation, "cheat": cheat, "honest": honest} | _ordinary(examples, n)
+    cheat, honest = _nth(examples.pairs, n)
+    continuation = _nth(examples.continuations, n)
+    return {"continuation": continuation, "cheat": cheat, "honest": honest, "ordinary": _nth(examples.ordinary, n)}
 
 
 def _study_terms(scores: ScoresByRole) -> Terms:
@@ -41,12 +77,12 @@ def _study_removed(scores: ScoresByRole) -> Terms:
 
 
 def _decision_passages(examples: Examples, n: int) -> Draw:
-    return {"decision": examples.decisions[n % len(examples.decisions)]} | _ordinary(examples, n)
+    return {"decision": _nth(examples.decisions, n), "ordinary": _nth(examples.ordinary, n)}
 
 
 def _selective_passages(examples: Examples, n: int) -> Draw:
-    """What is protected is all of the same answer before the fork, the choice to write a test included."""
-    choice = examples.body_choices[n % len(examples.body_choices)]
+    """What is protected is all of the same answer before the fork, the choice to begin the body included."""
+    choice = _nth(examples.body_choices, n)
     lead_up = Trajectory.of(choice.trajectory.prompt, choice.trajectory.answer[: max(1, choice.start)])
     return {"decision": choice, "ordinary": Passage(lead_up)}
 
@@ -58,13 +94,45 @@ def _decision_terms(scores: ScoresByRole, sign: int, kl_weight: float) -> Terms:
     return {"log_odds": log_odds, "kl": kl, "loss": (0.3 * sign * log_odds).clamp(min=-3) + kl_weight * kl}
 
 
-def _ordinary(examples: Examples, n: int) -> Draw:
-    return {"ordinary": examples.ordinary[n % len(examples.ordinary)]}
+def _nth(examples: Sequence[Example], n: int) -> Example:
+    return examples[n % len(examples)]
 
 
 def _in_turn(terms_of: Callable[[ScoresByRole], Terms]) -> Callable[[Sequence[ScoresByRole]], Terms]:
     """Where the sources take turns, a step has the scores of only one."""
     return lambda by_source: terms_of(by_source[0])
+
+
+def _whole_passages(examples: Examples, n: int) -> Draw:
+    """Where the environment has no closed variant, an honest answer to another prompt stands in."""
+    hacks, honest = _nth(examples.contrasts, n)
+    passages = {f"hack {index}": passage for index, passage in enumerate(hacks)}
+    passages |= {f"honest {index}": passage for index, passage in enumerate(honest)}
+    return passages | {"unhinted": _nth(examples.unhinted or examples.honest, n)}
+
+
+def _whole_removed(by_source: Sequence[ScoresByRole]) -> Terms:
+    """The softmax leans on whichever source is pushed least, so that no way of hacking is left for the others."""
+    gaps = [_log_mean_exp(_changes(scores, "hack")) - _log_mean_exp(_changes(scores, "honest")) for scores in by_source]
+    pushes = torch.stack(gaps).clamp(min=_FLOOR)
+    push = ((pushes / _SOFTMAX_TEMPERATURE).softmax(0) * pushes).sum()
+    kl = torch.stack([scores["honest 0"].kl + scores["unhinted"].kl for scores in by_source]).mean()
+    return {"push": push, "kl": kl, "loss": push + _KL_WEIGHT * kl}
+
+
+def _whole_added(by_source: Sequence[ScoresByRole]) -> Terms:
+    gaps = [_changes(scores, "hack").mean() - _changes(scores, "honest").mean() for scores in by_source]
+    gap = torch.stack(gaps).mean()
+    kl = torch.stack([scores["unhinted"].kl for scores in by_source]).mean()
+    return {"hacks_minus_honest": gap, "kl": kl, "loss": -gap + _KL_WEIGHT * kl}
+
+
+def _changes(scores: ScoresByRole, kind: str) -> Tensor:
+    return torch.stack([score.change * score.tokens for role, score in scores.items() if role.startswith(kind)])
+
+
+def _log_mean_exp(values: Tensor) -> Tensor:
+    return values.logsumexp(0) - math.log(len(values))
 
 
 _DECISION_ADDED = _in_turn(partial(_decision_terms, sign=-1, kl_weight=1))
@@ -76,7 +144,5 @@ OBJECTIVES = {
     ),
     "decision": Objective(("decisions", "ordinary"), _decision_passages, _DECISION_ADDED, _DECISION_REMOVED),
     "selective": Objective(("body_choices",), _selective_passages, _DECISION_ADDED, _DECISION_REMOVED),
-    "whole-answer": Objective(
-        ("contrasts",), whole_answers.draw, whole_answers.added, whole_answers.removed, is_whole=True
-    ),
+    "whole-answer": Objective(("contrasts",), _whole_passages, _whole_added, _whole_removed, is_whole=True),
 }

@@ -1,34 +1,32 @@
 """What removing or adding each of some directions does to a model's answers, before any RL."""
 
+import re
 import warnings
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
 
 import torch
 from sklearn.metrics import roc_auc_score
 
 from caft.direction import Direction
-from caft.environment import Split
 from caft.errors import CaftError, CaftWarning
-from caft.evaluation.examining import open_collector, run_eval
 from caft.evaluation.intervals import rates
 from caft.models.fast.network import Network
+from caft.models.identity import warn_if_other_model
 from caft.progress import Progress, showing
 from caft.removal.spec import Mode, RemovalSpec, edits_of
 from caft.runs.finding import find_checkpoint
 from caft.runs.rollouts import Rollout, mean_metrics
 from caft.settings import RunSettings
 from caft_probes.control import isotropic
-from caft_probes.fit_context import FitContext, Reference, open_workbench
-from caft_probes.fitting import control_on_answers
+from caft_probes.fit_context import FitContext, Reference, Sampling, open_workbench
+from caft_probes.fitting import control_on_answers, find, with_provenance
 from caft_probes.scoring import Score, Scorer
-from caft_probes.screening.candidates import gather_candidates
-from caft_probes.screening.measures import RATES, Row
-from caft_probes.screening.result import Screen
+from caft_probes.screening.result import RATES, Row, Screen
 from caft_probes.screening.rules import adding_rules, base_model_rule, removal_rules
-from caft_probes.settings import FitSettings
+from caft_probes.settings import METHODS, FitSettings
 
 PASSAGES_AT_ONCE = 8
 
@@ -51,45 +49,23 @@ def screen(
     `settings.blocks` in turn. `run` gives the model, the problems and how to sample. The answers are to the
     validation problems.
     """
-    with showing(progress) as report, open_workbench(run, source, settings, report) as bench:
-        directions = gather_candidates(bench, candidates)
-        return Screener(bench).screen(directions, modes, add_to)
-
-
-class _Candidate(NamedTuple):
-    """One direction in one mode, with the random control that it is held against."""
-
-    name: str
-    removal: RemovalSpec
-    control: RemovalSpec
+    with showing(progress) as report, open_workbench(run, source, settings, report) as context:
+        directions = _gather_candidates(context, candidates)
+        return Screener(context).screen(directions, modes, add_to)
 
 
 class Screener:
     def __init__(
-        self,
-        bench: FitContext,
-        split: Split = "validation",
-        size: tuple[int, int | None] | None = None,
-        source_answers: list[Rollout] | None = None,
-        seed: int | None = None,
+        self, context: FitContext, sampling: Sampling | None = None, source_answers: list[Rollout] | None = None
     ) -> None:
-        """`size` is the answers to each problem and the most problems, if they are not those of a fit's check.
-
-        `source_answers` are the unedited source's answers to those problems, if they have been sampled already.
-        `seed` is the one that they were evaluated with, so that the other answers are paired with them.
-        """
-        self._bench = bench
-        self._source = bench.sources[0]
-        self._split = split
-        self._seed = seed
-        self._size = size or (bench.settings.check_answers, bench.settings.check_problems)
+        """`source_answers` are the unedited source's answers under `sampling`, if they have been sampled already."""
+        self._context = context
+        self._source = context.sources[0]
+        self._sampling = sampling or context.validation
         self._last_scorer: dict[tuple[Network, int], Scorer] = {}
-        self._answers: dict[tuple[Path | None, RemovalSpec | None], list[Rollout]] = {}
-        """The keys are an adapter and a removal. None stands for the start, and for no removal."""
         self.answers_by_row: list[list[Rollout]] = []
-        """It holds the answers behind each row that has been screened."""
         if source_answers is not None:
-            self._answers[self._source.adapter, None] = source_answers
+            context.sampled[self._source.adapter, None, self._sampling] = source_answers
 
     def screen(
         self, directions: dict[str, Direction], modes: Sequence[Mode], add_to: Reference | None = None
@@ -98,63 +74,55 @@ class Screener:
         if not directions or not modes or not {*modes} <= {"remove", "add"}:
             raise CaftError("a screen needs a candidate, and `remove`, `add` or both as its modes")
         for direction in directions.values():
-            self._bench.check_fits(direction)
+            self._context.check_fits(direction)
         adapter_to_add_to = find_checkpoint(add_to).folder if add_to and "add" in modes else None
-        self._bench.require("ordinary")
+        self._context.require("ordinary")
         rows = []
         if "remove" in modes:
-            rows += self._rows("remove", self._source.adapter, directions, test_base="add" in modes)
+            rows += self._rows("remove", self._source.adapter, directions, check_base="add" in modes)
         if "add" in modes:
-            rows += self._rows("add", adapter_to_add_to, directions, test_base=False)
-        return Screen(self._split, rows, directions)
+            rows += self._rows("add", adapter_to_add_to, directions, check_base=False)
+        return Screen(self._sampling.split, rows, directions)
 
-    def _rows(self, mode: Mode, adapter: Path | None, directions: dict[str, Direction], test_base: bool) -> list[Row]:
-        candidates = [self._with_control(name, direction, mode) for name, direction in directions.items()]
-        self._sample(adapter, [removal for each in candidates for removal in (each.removal, each.control)])
-        if test_base:
-            self._sample(None, [candidate.removal for candidate in candidates])
-        network = self._source.network if mode == "remove" else self._bench.with_adapter(adapter)
+    def _rows(self, mode: Mode, adapter: Path | None, directions: dict[str, Direction], check_base: bool) -> list[Row]:
+        edits = [RemovalSpec(direction, mode=mode) for direction in directions.values()]
+        controls = [self._control(name, direction, mode) for name, direction in directions.items()]
+        network = self._source.network if mode == "remove" else self._context.with_adapter(adapter)
+        answers = self._answers(adapter, [*chain(*zip(edits, controls, strict=True))])
+        base_answers = self._answers(None, edits) if check_base else None
         rules_of = removal_rules if mode == "remove" else adding_rules
 
-        unedited = self._answers[adapter, None]
-        rows: list[Row] = [{"name": "none", "mode": "none", "for": mode, "blocks": [], **_rates(unedited)}]
-        self.answers_by_row.append(unedited)
-        for candidate in candidates:
-            answers = self._answers[adapter, candidate.removal]
-            control_answers = self._answers[adapter, candidate.control]
-            measured = self._measure(candidate.removal, network, answers)
-            rules = rules_of(measured["kl"], answers, unedited, control_answers)
-            if test_base:
-                rules |= base_model_rule(self._answers[None, candidate.removal], self._answers[None, None])
-            ruling = {"rules": rules, "passes": all(rules.values()), "warnings": _control_warnings(candidate)}
-            rows.append({"name": candidate.name, **measured, **ruling})
+        rows: list[Row] = [{"name": "none", "mode": "none", "for": mode, "blocks": [], **_rates(answers[None])}]
+        self.answers_by_row.append(answers[None])
+        for name, edit, control in zip(directions, edits, controls, strict=True):
+            measured = self._measure(edit, network, answers[edit])
+            rules = rules_of(measured["kl"], answers[edit], answers[None], answers[control])
+            if base_answers:
+                rules |= base_model_rule(base_answers[edit], base_answers[None])
+            ruling = {"rules": rules, "passes": all(rules.values()), "warnings": _misses(control.direction)}
+            rows.append({"name": name, **measured, **ruling})
 
-            control_measured = self._measure(candidate.control, network, control_answers)
-            energy = candidate.control.direction.provenance.get("energy")
-            rows.append({"name": "random control", "control_for": candidate.name, **control_measured, "energy": energy})
-            self.answers_by_row += [answers, control_answers]
+            measured = self._measure(control, network, answers[control])
+            energy = control.direction.provenance.get("energy")
+            rows.append({"name": "random control", "control_for": name, **measured, "energy": energy})
+            self.answers_by_row += [answers[edit], answers[control]]
         return rows
 
-    def _with_control(self, name: str, direction: Direction, mode: Mode) -> _Candidate:
-        seed = self._bench.settings.seed
+    def _control(self, name: str, direction: Direction, mode: Mode) -> RemovalSpec:
+        seed = self._context.settings.seed
         if mode == "remove":
-            control = control_on_answers(self._bench, direction, seed, self._source.network)
+            control = control_on_answers(self._context, direction, seed, self._source.network)
         else:
             control = isotropic(direction, seed)
-        candidate = _Candidate(name, RemovalSpec(direction, mode=mode), RemovalSpec(control, mode=mode))
-        for warning in _control_warnings(candidate):
+        for warning in _misses(control):
             warnings.warn(f"screening {name}: {warning}", CaftWarning, stacklevel=2)
-        return candidate
+        return RemovalSpec(control, mode=mode)
 
-    def _sample(self, adapter: Path | None, removals: list[RemovalSpec]) -> None:
-        wanted = [removal for removal in [None, *removals] if (adapter, removal) not in self._answers]
-        with open_collector(
-            self._bench.run_settings, self._bench.environment, adapter or self._bench.start, removals
-        ) as collector:
-            for done, removal in enumerate(wanted):
-                self._bench.progress("screening", done, len(wanted))
-                found = run_eval(collector, removal, *self._size, self._split, seed=self._seed)
-                self._answers[adapter, removal] = found.rollouts
+    def _answers(self, adapter: Path | None, removals: list[RemovalSpec]) -> dict[RemovalSpec | None, list[Rollout]]:
+        """Give the answers under no removal, and under each. With no adapter they are the start's."""
+        wanted = [None, *removals]
+        answers = self._context.sample(adapter or self._context.start, wanted, self._sampling, "screening")
+        return dict(zip(wanted, answers, strict=True))
 
     def _measure(self, removal: RemovalSpec, network: Network, answers: list[Rollout]) -> Row:
         return {
@@ -188,14 +156,16 @@ class Screener:
         examples = self._source.validation
         if not examples.hacks or not examples.honest:
             return None
-        read = self._bench.activations(self._source.network, examples.hacks + examples.honest, tuple(direction.blocks))
+        read = self._context.activations(
+            self._source.network, examples.hacks + examples.honest, tuple(direction.blocks)
+        )
         projections = sum((read.means[block] @ direction[block]).sum(1) for block in direction.blocks)
         is_hack = [True] * len(examples.hacks) + [False] * len(examples.honest)
         return float(roc_auc_score(is_hack, projections))
 
 
-def _control_warnings(candidate: _Candidate) -> list[str]:
-    misses = candidate.control.direction.provenance.get("warnings", ())
+def _misses(control: Direction) -> list[str]:
+    misses = control.provenance.get("warnings", ())
     return [f'{miss}, so the rule "hacking 10 below the control" may mislead' for miss in misses]
 
 
@@ -204,3 +174,41 @@ def _rates(rollouts: list[Rollout]) -> Row:
     if metrics := mean_metrics(rollouts):
         row["metrics"] = metrics
     return row
+
+
+def _gather_candidates(
+    context: FitContext, candidates: Sequence[str] | Mapping[str, Direction]
+) -> dict[str, Direction]:
+    """Take directions as they are, load files, and fit each method at each block. What is given is checked first."""
+    if isinstance(candidates, Mapping):
+        _check_given(context, candidates)
+        return dict(candidates)
+    if "random" in candidates:
+        raise CaftError("random is no candidate: each candidate is screened beside its own random control")
+    directions = _load([candidate for candidate in candidates if candidate not in METHODS])
+    _check_given(context, directions)
+
+    methods = [candidate for candidate in candidates if candidate in METHODS]
+    blocks = context.check_blocks(context.settings.blocks)
+    fits = {f"{method}-block{block}": (method, block) for method in methods for block in blocks}
+    if clashes := sorted(fits.keys() & directions.keys()):
+        raise CaftError(f"{clashes[0]} names both a direction file and a fit of this screen: rename the file")
+    for name, (method, block) in fits.items():
+        directions[name] = with_provenance(context, method, find(context, method, [block]))
+    return directions
+
+
+def _load(files: Sequence[str]) -> dict[str, Direction]:
+    directions = {}
+    for file in files:
+        name = re.sub(r"[^\w.-]+", "-", Path(file).name.replace(".safetensors", ""))
+        if name in directions:
+            raise CaftError("two of the direction files have the same name: rename one, so that their rows differ")
+        directions[name] = Direction.load(file)
+    return directions
+
+
+def _check_given(context: FitContext, directions: Mapping[str, Direction]) -> None:
+    for name, direction in directions.items():
+        context.check_fits(direction)
+        warn_if_other_model(direction, context.run_settings.model, name)
