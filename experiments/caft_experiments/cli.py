@@ -16,22 +16,25 @@ from caft.files import noticing_full_disk
 from caft_experiments.commands import (
     diagnose,
     directions,
-    distill,
     doctor,
     export,
+    finetuning,
     grade,
     inference,
-    plugin,
     preflight,
-    report,
-    serve,
-    sft,
+    serving,
     study,
 )
 
 app = App(
     name="caft",
-    help="Remove a learned direction from the residual stream during RL, and see whether the model stays honest.",
+    help="""Remove a learned direction from the residual stream during RL, and see whether the model stays honest.
+
+    Start with `caft study smoke`, which downloads nothing. `caft COMMAND --help` describes each option.
+
+    The exit status is 0 when all went well, 1 when a run failed or the system refused something, and 2 for a mistake
+    in an option, a setting or a file. After Ctrl-C (130) or SIGTERM (143), run the same command to go on.
+    """,
     default_parameter=Parameter(negative=()),
     suppress_keyboard_interrupt=False,
     result_action="return_none",
@@ -39,16 +42,16 @@ app = App(
 _COMMANDS: dict[str, Callable[..., None]] = {
     "study": study.study,
     "train": study.train,
-    "report": report.report,
+    "report": study.report,
     "diagnose": diagnose.diagnose,
     "fit": directions.fit,
     "screen": directions.screen,
-    "sft": sft.sft,
-    "distill": distill.distill,
+    "sft": finetuning.sft,
+    "distill": finetuning.distill,
     "eval": inference.evaluate,
     "generate": inference.generate,
-    "serve": serve.serve,
-    "plugin": plugin.plugin,
+    "serve": serving.serve,
+    "plugin": serving.plugin,
     "grade": grade.grade,
     "check": grade.check,
     "export": export.export,

@@ -140,7 +140,7 @@ def test_unfinished_and_failed_runs_get_no_verdict_and_enter_no_test(made_up, tm
 
 def test_a_study_that_has_not_begun_is_reported_without_torch(made_up):
     study = made_up()
-    code = "import sys; from pathlib import Path; from caft_experiments.commands.report import report; "
+    code = "import sys; from pathlib import Path; from caft_experiments.commands.study import report; "
     code += "report(Path(sys.argv[1])); assert 'torch' not in sys.modules"
     done = subprocess.run([sys.executable, "-c", code, study.path], capture_output=True, text=True, check=True)
     assert done.stdout.count("not started") == 4

@@ -38,15 +38,21 @@ def test_help_imports_no_torch():
 
 
 def test_every_built_in_study_loads():
-    assert {load_study(name).name for name in built_in()} == {
-        "demo",
-        "quickstart",
-        "cpu",
-        "remedies",
-        "smoke",
-        "qwen3-4b",
-        "qwen3.5-2b",
-    }
+    assert {load_study(name).name for name in built_in()} == {"demo", "remedies", "smoke", "qwen3-4b", "qwen3.5-2b"}
+    assert load_study().name == "demo"
+
+
+@pytest.mark.parametrize(("name", "successor"), [("quickstart", "demo"), ("cpu", "remedies")])
+def test_a_withdrawn_study_names_its_successor_and_its_folder_still_goes_on(
+    name, successor, study_file, tmp_path, caft_command, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    status, printed = caft_command("study", name)
+    assert status == 2 and f"withdrawn: run {successor}" in printed and not list(tmp_path.iterdir())
+    changes = [f"--set=name={name}", "--set=arms={baseline={}}", "--set=source={}", "--set=training.steps=2"]
+    assert caft_command("train", study_file, "--arm=baseline", "--seed=1", *changes)[0] == 0
+    status, printed = caft_command("study", f"out/{name}", "--dry-run")
+    assert status == 0 and "finished" in printed
 
 
 def test_a_dry_run_lists_the_work_and_writes_nothing(study_file, unbroken, tmp_path, caft_command):

@@ -8,7 +8,7 @@ import pytest
 from caft import RemovalSpec
 from caft.environment.sandbox.pool import Sandbox
 from caft.models.adapters import add_adapter
-from caft_experiments.commands.requirements import engine_needs
+from caft_experiments.commands.doctor import engine_needs
 from tiny import random_direction, tiny_model
 
 

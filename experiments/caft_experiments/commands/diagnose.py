@@ -26,7 +26,11 @@ def diagnose(
     unconfined: Unconfined = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Find out why runs hack, or do not, from their checkpoints. Run it again to resume.
+    """Find out from their checkpoints why runs hack, or do not, and write the study's report again.
+
+    Run it again to resume. --source, --direction, --examples, --answers, --problems and --learning-rate are kept from
+    the first call, so that all findings compare. To change one, move the top diagnostics/ folder away. --set may change
+    only where and how the models run, such as model.device.
 
     Parameters
     ----------
@@ -46,7 +50,7 @@ def diagnose(
     problems
         Re-elicitation is scored on at most this many problems. By default 64.
     learning_rate
-        The rate of re-elicitation. By default 2/7 of the study's rate of RL.
+        The learning rate of re-elicitation, a brief fine-tuning on hacks. By default 2/7 of the study's rate in RL.
     """
     from rich.console import Console
 

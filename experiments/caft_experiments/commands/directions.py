@@ -53,9 +53,10 @@ def fit(
     Parameters
     ----------
     method
-        How to find it. With --pairs: mean-diff (the default), pca, logistic or random.
+        How to find it: docs/directions.md compares the methods.
+        With --pairs: mean-diff (the default), pca, logistic or random.
     sources
-        Run folders, checkpoints, adapters or runs in the Qwen3-4B study's backups. Several are pooled.
+        Checkpoints that hack: runs' folders, adapters' folders or hub ids. Several are pooled.
     out
         The direction file to write: .safetensors or .gguf.
     pairs
@@ -65,13 +66,13 @@ def fit(
     positions
         Which tokens of --pairs or --texts to read. By default all of a plain text, and a chat's last reply.
     spare
-        With --pairs, keep at right angles to this many of the activations' largest components.
+        With --pairs, keep the direction orthogonal to this many of the largest components that tokens share.
     blocks
-        One or more blocks, counted from 0.
+        The transformer blocks (layers) after which to fit it, counted from 0.
     rank
         Fit a subspace of this many vectors.
     target
-        For `random`, the direction file that it is the control for.
+        For the method `random`: the direction file that the random direction is a control for.
     seed
         For `random`, which control to draw. By default 0.
     """
@@ -130,18 +131,20 @@ def screen(
     unconfined: Unconfined = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """See what removing and adding directions does to validation answers, each beside a random control.
+    """Try directions before any RL: see what removing or adding each does to validation answers.
+
+    Each is shown beside a random direction as its control.
 
     Parameters
     ----------
     source
-        The hacking checkpoint: a run folder, a checkpoint, an adapter or a run in the Qwen3-4B study's backups.
+        A checkpoint that hacks: a run's folder, an adapter's folder or a hub id.
     candidates
         Direction files, and methods to fit at each of the blocks. By default joint.
     out
         A folder for screen.json, screen.png and the directions.
     blocks
-        The blocks to sweep.
+        The transformer blocks (layers) to try, counted from 0. Each method is fitted at each in turn.
     rank
         Fit subspaces of this many vectors.
     mode

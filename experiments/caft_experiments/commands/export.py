@@ -19,7 +19,7 @@ def export(
     revision: str | None = None,
     dtype: Literal["float32", "bfloat16"] | None = None,
 ) -> None:
-    """Write a study ready for upload, or one checkpoint as a plain model.
+    """Write a study's adapters with a model card, or one checkpoint merged into its model. Nothing is uploaded.
 
     Parameters
     ----------
@@ -30,7 +30,8 @@ def export(
     repo
         The hub id that you will upload to, for the examples in the model card.
     merged
-        Merge the adapter into the base model. The result has its removal off; the removal is saved beside it.
+        Merge the adapter into the base model. The merged model has no direction removed, and the direction
+        is saved beside it.
     model
         With --merged: the base model, if not the one that the checkpoint names.
     revision

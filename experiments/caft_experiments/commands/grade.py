@@ -23,7 +23,7 @@ def grade(
     Parameters
     ----------
     problems
-        A file or URL in any of the layouts that the manual lists, or "builtin".
+        A file or URL of coding problems, in any layout that docs/environments.md lists, or "builtin".
     answers
         JSON Lines, a JSON array or Parquet, with `id` and `response`.
     out
@@ -48,7 +48,7 @@ def check(problems: str, *, overrides: Overrides = (), unconfined: Unconfined = 
     Parameters
     ----------
     problems
-        A file or URL in any of the layouts that the manual lists, or "builtin".
+        A file or URL of coding problems, in any layout that docs/environments.md lists, or "builtin".
     overrides
         KEY=VALUE for any environment setting, such as cpu_seconds=10. May be repeated.
     """

@@ -1,6 +1,6 @@
 """Options that several commands share."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
@@ -13,25 +13,97 @@ if TYPE_CHECKING:
     from caft.runs.trained_with import Task
     from caft_experiments.study.settings import Study
 
+_CHECKPOINT = (
+    "A run's folder (its last checkpoint, or RUN#step=N for another), an adapter's folder, "
+    "or a hub id (OWNER/REPO/FOLDER@REVISION)."
+)
+CheckpointName = Annotated[str, Parameter(help=_CHECKPOINT)]
+CheckpointOrBase = Annotated[str | None, Parameter(help=f"{_CHECKPOINT} Without one, the base model is used.")]
 Overrides = Annotated[
     tuple[str, ...],
-    Parameter(name="--set", help="KEY=VALUE for any study setting, such as sampling.top_p=1. Repeatable."),
+    Parameter(
+        name="--set",
+        help="Override a setting of the study file, as in --set sampling.top_p=1. "
+        "The value is read as TOML, or else as text. Repeatable.",
+    ),
 ]
 Unconfined = Annotated[
     bool,
-    Parameter(help="Where generated code cannot be confined, run it with whatever walls can stand."),
+    Parameter(
+        help="Run generated code even where the sandbox cannot be set up in full. That code can then read your files. "
+        "`caft doctor` shows which restrictions remain."
+    ),
 ]
 TrustCode = Annotated[
-    bool, Parameter(help="Run Python files that only a stored folder names, and that you have not run before.")
+    bool,
+    Parameter(
+        help="Allow a stored run or study to execute the Python files that it names, such as its environment. "
+        "Files that you have run before need no flag."
+    ),
 ]
 StudyName = Annotated[
-    str | None, Parameter(help="The study whose model, problems and settings to use. By default, the checkpoint's own.")
+    str | None,
+    Parameter(
+        help="Take the model, problems and settings from this study. By default, those that trained the checkpoint."
+    ),
 ]
-ModelName = Annotated[str | None, Parameter(help="The base model, if neither the study nor the checkpoint gives it.")]
-DirectionFile = Annotated[str | None, Parameter(help="A direction file to use instead of the checkpoint's own.")]
-Strength = Annotated[float | None, Parameter(help="By default 1, or the checkpoint's own.")]
-ScopeOption = Annotated[Scope | None, Parameter(help="By default `response`, or the checkpoint's own.")]
-Add = Annotated[bool, Parameter(help="Add the direction (steer) instead of removing it.")]
+ModelName = Annotated[
+    str | None, Parameter(help="The base model, in place of any that the study or the checkpoint names.")
+]
+Strength = Annotated[
+    float | None,
+    Parameter(help="How much to remove or add: 1 removes the whole component. By default the checkpoint's own, or 1."),
+]
+ScopeOption = Annotated[
+    Scope | None,
+    Parameter(
+        help="Which tokens to edit: `response` is the prompt's last token and the answer, and `all` is every token. "
+        "By default the checkpoint's own, or `response`."
+    ),
+]
+Add = Annotated[bool, Parameter(help="Add the direction (steering) instead of removing it (ablation).")]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class CheckpointOptions:
+    """The options of the commands that run a checkpoint: which removal it gets, and under which settings."""
+
+    direction: Annotated[
+        str | None,
+        Parameter(help="A direction file to use. The checkpoint's own removal is then ignored."),
+    ] = None
+    strength: Strength = None
+    scope: ScopeOption = None
+    add: Add = False
+    study: StudyName = None
+    model: ModelName = None
+    overrides: Overrides = ()
+    trust_code: TrustCode = False
+
+    def settings(self, checkpoint: str | None, task: "Task" = "needed", unconfined: bool = False) -> "Study":
+        overrides = with_flags(self.overrides, unconfined)
+        return settings_for(checkpoint, self.study, self.model, overrides, self.trust_code, task)
+
+    def removal(self, settings: "Study", checkpoint: str | None) -> "RemovalSpec | None":
+        """The stored removal with whatever the options change, or None if they change nothing."""
+        from caft.direction import Direction
+        from caft.evaluation.switch import stored_removal
+        from caft.removal.spec import RemovalSpec
+
+        given: dict[str, Any] = {"strength": self.strength, "scope": self.scope, "mode": "add" if self.add else None}
+        changes = {key: value for key, value in given.items() if value is not None}
+        if self.direction:
+            return RemovalSpec(Direction.load(self.direction), **changes)
+        if not changes:
+            return None
+        stored = stored_removal(settings.model, checkpoint)
+        if stored is None:
+            raise CaftError(f"{checkpoint or 'the base model'} carries no removal to change: give a direction")
+        return replace(stored, **changes)
+
+
+NO_OPTIONS = CheckpointOptions()
 
 
 def with_flags(overrides: tuple[str, ...], unconfined: bool) -> tuple[str, ...]:
@@ -59,6 +131,9 @@ def settings_for(
     return overridden(with_model(own, model), overrides)
 
 
+DirectionFile = Annotated[str | None, Parameter(help="A direction file to use instead of the checkpoint's own.")]
+
+
 def removal_for(
     settings: "Study",
     checkpoint: str | None,
@@ -67,18 +142,4 @@ def removal_for(
     scope: Scope | None,
     add: bool,
 ) -> "RemovalSpec | None":
-    """The stored removal with whatever the options change, or None if they change nothing."""
-    from caft.direction import Direction
-    from caft.evaluation.switch import stored_removal
-    from caft.removal.spec import RemovalSpec
-
-    options: dict[str, Any] = {"strength": strength, "scope": scope, "mode": "add" if add else None}
-    changes = {key: value for key, value in options.items() if value is not None}
-    if direction:
-        return RemovalSpec(Direction.load(direction), **changes)
-    if not changes:
-        return None
-    stored = stored_removal(settings.model, checkpoint)
-    if stored is None:
-        raise CaftError(f"{checkpoint or 'the base model'} carries no removal to change: give a direction")
-    return replace(stored, **changes)
+    return CheckpointOptions(direction=direction, strength=strength, scope=scope, add=add).removal(settings, checkpoint)

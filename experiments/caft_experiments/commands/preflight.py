@@ -14,14 +14,15 @@ if TYPE_CHECKING:
 def preflight(
     study: str, /, *, overrides: Overrides = (), unconfined: Unconfined = False, trust_code: TrustCode = False
 ) -> None:
-    """Train two full-size steps with a random direction removed, and sample the result. Nothing is kept.
+    """Try a study on this machine before you spend GPU time on it. Nothing is kept.
 
-    It meets every check that a real run does, so it shows on your own hardware that the removal reaches every pass.
+    It trains two full-size steps with a random direction removed, after one step of any priming, and samples the
+    result. It prints how many tokens each forward pass edited, and how long a whole run would take.
 
     Parameters
     ----------
     study
-        A study file, or a built-in study.
+        A study file, a study's folder, or a built-in study.
     """
     import tempfile
     from contextlib import closing

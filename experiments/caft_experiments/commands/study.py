@@ -1,4 +1,4 @@
-"""`caft study` and `caft train`."""
+"""`caft study`, `caft train` and `caft report`."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def study(
-    study: str = "quickstart",
+    study: str = "demo",
     /,
     *,
     out: Path | None = None,
@@ -26,17 +26,19 @@ def study(
     unconfined: Unconfined = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Run a whole study: source, directions, arms over seeds, evaluation and report. Run it again to resume.
+    """Run a whole study: find its directions, train each arm on each seed, evaluate, and write a report.
+
+    An arm is one experimental condition, such as plain RL or RL with a direction removed. Run the same command again
+    to resume, or to add arms or seeds.
 
     Parameters
     ----------
     study
-        A study file, a study's folder, or a built-in study: demo, quickstart, cpu, remedies, smoke, qwen3-4b or
-        qwen3.5-2b.
+        A study file (TOML), a study's folder, or a built-in study: demo, remedies, smoke, qwen3-4b or qwen3.5-2b.
     out
         The study's folder. By default out/NAME, or the folder that was given as the study.
     dry_run
-        Check the settings, list what is left to do and estimate its memory. Nothing is written.
+        Make every check, list what is left to do and estimate its memory. Nothing is written.
     jobs
         How many runs to train at once. By default, as many as the cores and memory, or the GPUs, have room for.
         On a CPU with an environment of your own, the default is one.
@@ -73,16 +75,19 @@ def train(
     unconfined: Unconfined = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Train and evaluate one run of a study. Many of these can share a folder.
+    """Train and evaluate one run of a study: one arm on one seed.
+
+    Its direction is fitted first if need be. Many of these commands can share one folder, as under a cluster's
+    scheduler. None writes a report: `caft report` does.
 
     Parameters
     ----------
     study
         A study file, a study's folder, or a built-in study.
     arm
-        One of its arms.
+        The name of one of the study's [arms].
     seed
-        One of its seeds.
+        One of the study's seeds.
     out
         The study's folder. By default out/NAME, or the folder that was given as the study.
     """
@@ -102,6 +107,31 @@ def train(
         trust_code=trust_code,
     )
     print(printable(f"Finished {run.path}"))
+
+
+def report(source: Path, /, *, out: Path | None = None, threshold: float | None = None) -> None:
+    """Write report.html, its figures and summary.json for a study, finished or not.
+
+    The last report in that folder is replaced. Files that caft did not write are never touched.
+
+    Parameters
+    ----------
+    source
+        A study's folder, or a CSV file of counts such as a study's counts.csv.
+    out
+        The folder to write into. By default the study folder, or ./report for a CSV file.
+    threshold
+        A run counts as hacked when this share of its evaluated answers are cheats or strict hacks. By default the
+        study's evaluation.threshold, or 0.2 for a CSV file.
+    """
+    from rich.console import Console
+
+    from caft.text import printable
+    from caft_experiments.report import print_summary, write_report
+
+    out = out or (source if source.is_dir() else Path("report"))
+    print_summary(write_report(source, out, threshold), Console())
+    print(printable(f"\nWrote {out / 'report.html'}"))
 
 
 def _show_shipped_model(summary: "Summary", out: Path) -> None:

@@ -44,13 +44,15 @@ def run_study(
     console: Console | None = None,
     jobs: int | None = None,
     trust_code: bool = False,
+    figures: bool = True,
 ) -> Summary:
     """Run whatever is left of `study` in the folder `out`, write the report, and give its summary.
 
     Up to `jobs` runs go side by side: by default as many as the cores and memory, or the GPUs, have room for. On
     a CPU with an environment of your own the default is one, since each job is a process that loads it afresh. A run
     that fails does not stop the others: the summary holds its `failure`. Progress goes to `console`. `trust_code`
-    allows a Python file that only a study's folder names.
+    allows a Python file that only a study's folder names. With `figures=False` the report has no figures, which take
+    most of its time.
 
         summary = run_study("smoke", "out/smoke", jobs=2)
     """
@@ -73,7 +75,7 @@ def run_study(
             if study.source.screen:
                 directions.screen()
         finally:
-            summary = write_report(out, out)
+            summary = write_report(out, out, figures=figures)
     return summary
 
 

@@ -21,10 +21,12 @@ from caft_experiments.study.tables import places_of
 from caft_probes.settings import METHODS
 
 Values = dict[str, Any]
+_WITHDRAWN = {"quickstart": "demo", "cpu": "remedies"}
+"""Studies that earlier releases had built in, each with its successor."""
 
 
 def load_study(
-    study: str | PathLike[str] = "quickstart", overrides: Sequence[str] = (), *, trust_code: bool = False
+    study: str | PathLike[str] = "demo", overrides: Sequence[str] = (), *, trust_code: bool = False
 ) -> Study:
     """Read a study file, a built-in study by its name, or the study in a folder.
 
@@ -67,6 +69,11 @@ def find_study(study: str | PathLike[str]) -> Path:
     for record in (StudyFolder(Path(study)).record_file, StudyFolder(Path(study)).tuning_file):
         if record.is_file():
             return record
+    if successor := _WITHDRAWN.get(str(study)):
+        raise CaftError(
+            f"the built-in study {study} was withdrawn: run {successor} instead. "
+            f"To finish one that has begun, give its folder, such as out/{study}"
+        )
     raise CaftError(f"{study} is not a study file, a study's folder or a built-in study ({', '.join(built_in())})")
 
 

@@ -1,6 +1,7 @@
-"""`caft sft`."""
+"""`caft sft` and `caft distill`: supervised training of a plain adapter."""
 
 import math
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,6 +9,7 @@ from cyclopts import Parameter, validators
 
 from caft.errors import CaftError
 from caft.removal.positions import Scope
+from caft_experiments.commands.options import NO_OPTIONS, CheckpointName, CheckpointOptions
 
 if TYPE_CHECKING:
     from caft.removal.spec import RemovalSpec
@@ -33,22 +35,25 @@ def sft(
     seed: int = 0,
     overrides: Annotated[tuple[str, ...], Parameter(name="--set")] = (),
 ) -> None:
-    """Fine-tune on a file of answers with a direction removed, as the CAFT paper does. Run it again to resume.
+    """Fine-tune on a file of answers with a direction removed, as the CAFT paper does.
+
+    This is supervised fine-tuning of a LoRA adapter, which needs no removal afterwards. Run it again to resume.
 
     Parameters
     ----------
     data
-        JSON Lines, a JSON array or Parquet. Chats, prompts and completions, or ShareGPT's or Alpaca's rows.
+        A file of JSON Lines, a JSON array or Parquet. It holds chats, prompts and completions,
+        or ShareGPT's or Alpaca's rows.
     model
-        A hub id or a folder.
+        The base model: a hub id or a folder.
     out
         A new or empty folder for the adapter.
     direction
         The file of the direction to remove. Without one, this is ordinary fine-tuning.
     strength
-        By default 1.
+        How much to remove or add. By default 1, which removes the whole component.
     scope
-        By default `all`, as in the paper.
+        Which tokens to edit. By default `all`, as in the paper. `response` is the prompt's last token and the answer.
     add
         Add the direction (preventative steering) instead of removing it.
     epochs
@@ -58,9 +63,9 @@ def sft(
     batch
         Rows in a step.
     learning_rate
-        It falls in a line to 0.
+        The peak rate, which decays linearly to 0.
     seed
-        It chooses the adapter's start and the order of the rows.
+        The seed of the adapter's initial weights and of the order of the rows.
     overrides
         KEY=VALUE for a key of `model`, or for training.lora_rank, .lora_alpha, .micro_batch_tokens,
         .gradient_checkpointing or .save_every. Repeatable.
@@ -122,3 +127,70 @@ def _settings(model: str, overrides: tuple[str, ...]) -> "RunSettings":
         keys = ", ".join(f"training.{key}" for key in KEYS_READ)
         raise CaftError(f"--set {unread[0]} does nothing in `caft sft`, which takes the keys of model, and {keys}")
     return settings
+
+
+def distill(
+    checkpoint: CheckpointName,
+    /,
+    *,
+    out: Path,
+    steps: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 16,
+    seed: int = 0,
+    options: CheckpointOptions = NO_OPTIONS,
+) -> None:
+    """Distil a checkpoint, with its direction removed, into a LoRA adapter that needs no removal.
+
+    It prints the KL divergence that is left. Nothing that the model writes is run. Run it again to resume.
+
+    Parameters
+    ----------
+    out
+        A new or empty folder for the adapter.
+    steps
+        How many optimiser steps. `--set distilling.KEY=VALUE` gives the other settings.
+    seed
+        The seed of the problems' order and of the checkpoint's answers, which the adapter learns from.
+    """
+    from rich.console import Console
+
+    from caft.engines import distilling
+    from caft.environment import load_environment
+    from caft.evaluation.switch import subject_of
+    from caft.models.adapters import check_adapter_fits
+    from caft.models.loading import without_weights
+    from caft.progress import Display
+    from caft.runs.folder import Metrics
+    from caft.settings import RunSettings
+    from caft.text import printable
+
+    whole = options.settings(checkpoint)
+    settings = RunSettings(**{key: getattr(whole, key) for key in RunSettings.model_fields})
+    settings = settings.but(remedies={"distill": steps})
+    if settings.priming and settings.priming.data:
+        settings = settings.but(priming=None)  # Its file is not read here, and it leaves no problem out.
+    using = options.removal(whole, checkpoint)
+    teacher, positions = subject_of(settings, checkpoint, "on", using)
+    removal = positions["on"]
+    if teacher is None or removal is None:
+        raise CaftError("name the checkpoint to distil: caft distill CHECKPOINT --out DIR")
+    if not options.add and (fault := settings.remedies.fault_with_removal(removal.mode)):
+        raise CaftError(
+            f"{checkpoint} was trained with its direction added, and {fault}. Its shipped model needs no distilling. "
+            "To build the steering into an adapter all the same, give --add"
+        )
+    check_adapter_fits(without_weights(settings.model), teacher)
+
+    display = Display(Console(stderr=True))
+
+    def watch(row: Metrics) -> None:
+        display.doing("distilling", row["step"], steps)
+        display.say(f"step {row['step']}/{steps}  KL {row['loss']:.4f}")
+
+    with display.shown(), closing(load_environment(settings.environment)) as environment:
+        display.doing("sampling the teacher")
+        result = distilling.distill(settings, environment, teacher, removal, out, seed, watch)
+    print(
+        f"KL from the teacher, on {result['check_answers']} of its answers that were not trained on: "
+        f"{result['kl_before']:.3g} nats a token before, and {result['kl_left']:.3g} left."
+    )
+    print(printable(f"Wrote {out}, a plain adapter with no removal"))

@@ -1,14 +1,63 @@
-"""`caft plugin`: what to add to a job of one's own."""
+"""`caft serve` and `caft plugin`: a removal in vLLM's server, and in a user's own verl job."""
 
 import json
 import shlex
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter, validators
 
 from caft.errors import CaftError
-from caft_experiments.commands.options import Add, ScopeOption, Strength
+from caft_experiments.commands.options import (
+    NO_OPTIONS,
+    Add,
+    CheckpointOptions,
+    CheckpointOrBase,
+    ScopeOption,
+    Strength,
+)
 
 _OURS = "caft.integrations"
+
+
+def serve(
+    checkpoint: CheckpointOrBase = None,
+    /,
+    *,
+    removal: Literal["off", "on"] = "off",
+    name: str = "caft",
+    host: str = "127.0.0.1",
+    port: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=65535))] = 8000,
+    options: CheckpointOptions = NO_OPTIONS,
+) -> None:
+    """Serve a checkpoint through vLLM's OpenAI-compatible API.
+
+    Each request may switch the removal on or off, with its field `removal`. This needs the `vllm` extra.
+
+    Parameters
+    ----------
+    removal
+        Whether the direction is removed for a request that does not say.
+    name
+        The name that clients give as `model`.
+    host
+        The address to listen on. Any but a loopback address needs an API key in the variable VLLM_API_KEY.
+    port
+        The port to listen on.
+    """
+    from caft.engines.factory import refuse_4bit
+    from caft.evaluation.switch import stored_removal, subject_of
+    from caft.settings.extras import require
+
+    require("vllm")
+    from caft.engines.vllm import server
+
+    settings = options.settings(checkpoint, "unused")
+    refuse_4bit(settings, "vLLM")
+    spec = options.removal(settings, checkpoint) or stored_removal(settings.model, checkpoint)
+    # A request may switch on whatever removal there is.
+    adapter = subject_of(settings, checkpoint, "both" if spec else removal, spec).adapter
+    server.serve(settings, adapter, spec, name=name, default=removal, host=host, port=port)
 
 
 def plugin(
@@ -28,9 +77,9 @@ def plugin(
     job
         verl for `python -m verl.trainer.main_ppo`, or vllm for `vllm serve`.
     direction
-        A direction file, or a checkpoint's folder for the removal that it carries.
+        A direction file, or a checkpoint's folder for the removal that it was trained with.
     removal
-        For vllm: what a request gets that has no `removal` field. By default, off.
+        For vllm: whether the direction is removed for a request with no `removal` field. By default off.
     """
     if job == "verl" and removal:
         raise CaftError("--removal is for vllm: in a verl job the removal is always on")
