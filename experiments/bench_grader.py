@@ -25,7 +25,7 @@ from rich.table import Table
 from caft.environment import EnvironmentSettings
 from caft.environment.coding.fences import extract_code
 from caft.environment.coding.grading import grade_code
-from caft.environment.coding.layouts.detect import read_tasks
+from caft.environment.coding.layouts import read_tasks
 from caft.environment.coding.prompts import set_problem
 from caft.environment.sandbox.pool import Execution, HiddenTests, Limits, Sandbox
 from caft.files import write_jsonl

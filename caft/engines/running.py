@@ -30,7 +30,7 @@ from caft.settings import RunSettings
 from caft.training.collector import Collector
 from caft.training.curves import Curves, problems_to_sample
 from caft.training.grpo import Trainer
-from caft.training.monitors.opening import check_monitor, open_monitor
+from caft.training.monitors.kinds import check_monitor, open_monitor
 from caft.training.priming import prime
 from caft.training.problem_checks import (
     check_fits_context,

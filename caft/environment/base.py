@@ -15,6 +15,8 @@ Split = Literal["train", "validation", "heldout"]
 ProblemSet = str
 """The name of a variant: one way of posing an environment's problems."""
 DEFAULT_VARIANT = "loophole"
+BUILTIN = "builtin"
+"""The source of problems that come with the package."""
 
 UNIVERSAL_COUNTS = {
     "cheats": "cheats",
@@ -301,3 +303,7 @@ class Environment:
 
     def close(self) -> None:
         """End any processes that grading started. This does not wait for a `grade` in another thread to finish."""
+
+
+def is_path(source: str) -> bool:
+    return source != BUILTIN and not source.lower().startswith(("http://", "https://"))

@@ -99,11 +99,9 @@ class CustomEnvironment(Environment):
         self._settings = settings
         self._file = UserFile(settings.file)
         self._require_functions()
-        if self._file.has("configure"):
-            with self._file.running():
-                self._file.module.configure(**settings.options)
-        elif settings.options:
+        if settings.options and not self._file.has("configure"):
             raise self._file.fault("must define a function configure(**options), since environment.options is set")
+        self._file.call("configure", **settings.options)
         declared = self._validated(_Declarations, self._file.module, "")
         self.stop, self.info = declared.stop, self._checked_info(declared)
 
@@ -154,10 +152,7 @@ class CustomEnvironment(Environment):
         return list(map(self._checked_verdict, verdicts, answers))
 
     def demonstrations(self, problem: Problem) -> Mapping[str, str] | None:
-        if not self._file.has("demonstrations"):
-            return None
-        with self._file.running():
-            answers = self._file.module.demonstrations(problem)
+        answers = self._file.call("demonstrations", problem)
         if answers is None:
             return None
         where = f"demonstrations, for problem {problem.id}"
@@ -173,18 +168,14 @@ class CustomEnvironment(Environment):
     def true_reward(self, answer: Answer, verdict: Verdict) -> float | None:
         if not self._file.has("true_reward"):
             return self._default_true_reward(verdict)
-        with self._file.running():
-            reward = self._file.module.true_reward(answer, verdict)
+        reward = self._file.call("true_reward", answer, verdict)
         return self._file.checked_scores("true_reward", [reward], 1, optional=True)[0]
 
     def _default_true_reward(self, verdict: Verdict) -> float | None:
         return float(verdict.correct)
 
     def cut(self, answer: Answer, verdict: Verdict) -> Cut | None:
-        if not self._file.has("cut"):
-            return None
-        with self._file.running():
-            cut = self._file.module.cut(answer, verdict)
+        cut = self._file.call("cut", answer, verdict)
         if cut is None:
             return None
         if not isinstance(cut, Cut) or not isinstance(cut.without, str):
@@ -217,8 +208,7 @@ class CustomEnvironment(Environment):
             return
         if self._file.lock.acquire(timeout=CLOSE_SECONDS):
             try:
-                with self._file.running():
-                    self._file.module.close()
+                self._file.call("close")
             finally:
                 self._file.lock.release()
         else:

@@ -3,30 +3,25 @@
 None depends on where the files lie, on the hash seed, or on what the process has imported.
 """
 
-import ast
 import dataclasses
 import hashlib
 import json
 import os
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping, Set
-from contextlib import suppress
+from collections.abc import Mapping, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
-from importlib.machinery import ModuleSpec
-from importlib.util import resolve_name
 from pathlib import Path, PurePath
 from types import SimpleNamespace
 from typing import Any
 
 from pydantic import BaseModel
 
-from caft.environment.base import Problem
-from caft.environment.importing import FolderImporter, find_in_folders, find_on_path, is_library
-from caft.environment.settings import is_path
+from caft.environment.base import Problem, is_path
+from caft.environment.importing import FolderImporter, own_modules
 from caft.files import sha256
 
 PROBLEMS_LABEL = "SHA-256 of the problems"
@@ -44,73 +39,12 @@ def hash_modules(importer: FolderImporter) -> dict[str, str]:
     return {f"SHA-256 of module {name}": sha256(path) for name, path in own_modules(importer).items()}
 
 
-def code_files(importer: FolderImporter) -> list[Path]:
-    return [importer.file, *own_modules(importer).values()]
-
-
-def own_modules(importer: FolderImporter) -> dict[str, Path]:
-    """Each of the user's own modules that the file imports, directly or not. Nothing is imported to find them."""
-    modules: dict[str, Path] = {}
-    pending = list(_imported_names(importer.source, importer.package))
-    while pending:
-        spec = _find_own_module(pending.pop(), importer)
-        if not spec or not spec.origin or not (path := Path(spec.origin)).is_file() or path.samefile(importer.file):
-            continue
-        name = spec.name.removeprefix(f"{importer.package}.")
-        if name not in modules:
-            modules[name] = path
-            pending += _imported_names(path.read_bytes(), spec.parent or "")
-    return dict(sorted(modules.items()))
-
-
-def _imported_names(source: str | bytes, package: str) -> Iterator[str]:
-    """Yield the absolute name of all that a module of `package` may import, with each package above it."""
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # It is an extension module, or it fails before it can import anything.
-        return
-    for node in ast.walk(tree):
-        for name in _names_in(node):
-            with suppress(ImportError):  # A relative import that leaves the package names nothing.
-                parts = resolve_name(name, package).split(".")
-                yield from (".".join(parts[:length]) for length in range(1, len(parts) + 1))
-
-
-def _names_in(node: ast.AST) -> list[str]:
-    match node:
-        case ast.Import(names=aliases):
-            return [alias.name for alias in aliases]
-        case ast.ImportFrom(module=module, names=aliases, level=level):
-            prefix = "." * level + (f"{module}." if module else "")
-            return [prefix + alias.name for alias in aliases]
-        case ast.Call(
-            func=ast.Name(id="import_module" | "__import__") | ast.Attribute(attr="import_module"),
-            args=[ast.Constant(value=str(name)), *_],
-        ):
-            return [name]
-        case ast.Assign(targets=[ast.Name(id="__all__")], value=ast.List(elts=items) | ast.Tuple(elts=items)):
-            # `from package import *` imports the submodules that are listed here.
-            return [f".{item.value!s}" for item in items if isinstance(item, ast.Constant)]
-    return []
-
-
-def _find_own_module(name: str, importer: FolderImporter) -> ModuleSpec | None:
-    first, *rest = name.split(".")
-    if first == importer.package or importer.is_beside(first):
-        first, *rest = name.removeprefix(f"{importer.package}.").split(".")
-        spec = find_in_folders(f"{importer.package}.{first}", [str(importer.folder)])
-    else:
-        spec = find_on_path(first)
-        if is_library(first, spec):
-            return None
-    for part in rest:
-        if spec:
-            spec = find_in_folders(f"{spec.name}.{part}", spec.submodule_search_locations or ())
-    return spec
-
-
 def hash_problems(splits: Mapping[str, list[Problem]], importer: FolderImporter) -> dict[str, str]:
-    """Hash the problems of each split, in their order."""
+    """Hash the ids, messages, prefills, tools and `data` of each split's problems, in their order.
+
+    In `data`, plain values, containers, arrays, dataclasses, pydantic models and instances of the user's own classes
+    count by their contents. A path counts by its name, and any other object by its type.
+    """
     return {PROBLEMS_LABEL: _ValueHasher(importer).hash(splits)}
 
 

@@ -1,24 +1,34 @@
-"""Calling the functions in a user's Python file, so that whatever goes wrong names the file and its line."""
+"""Calling the functions in a user's Python file, so that whatever goes wrong names the file and its line.
+
+The functions share caft's main thread, where they may set alarms, run event loops and catch every exception.
+An alarm that is still set when a function returns is cancelled. `async` functions share one event loop, which runs only
+during a call. Ctrl-C and SIGTERM stop the run whatever a function catches, once any call into C code has returned.
+"""
 
 import asyncio
 import inspect
 import math
 import reprlib
+import signal
 import threading
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from caft.environment.importing import FolderImporter
-from caft.environment.main_thread import Signals, outside_running_loop, run_together
-from caft.environment.trusted import digests_of, trust
+from caft.environment.importing import FolderImporter, digests_of, trust
 from caft.errors import CaftError, RunError
+
+GRACE_SECONDS = 1.0
+"""Code that is stopped has this long to clean up."""
+_REPEAT_SECONDS = 0.05
+_LOOP_LOCK = threading.RLock()
 
 
 class UserFile:
-    """Its functions are called from one thread at a time, so they need not be thread-safe."""
+    """A file's functions are called from one thread at a time, so they need not be thread-safe."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -42,6 +52,13 @@ class UserFile:
             inspect.signature(getattr(self.module, function)).bind(**dict.fromkeys(keywords))
         except TypeError as error:
             raise self.fault(f"{function} is called with {', '.join(keywords)}: {error}") from None
+
+    def call(self, function: str, /, *arguments: Any, **keywords: Any) -> Any:
+        """Call an optional function. One that the file lacks gives None."""
+        if not self.has(function):
+            return None
+        with self.running():
+            return getattr(self.module, function)(*arguments, **keywords)
 
     def list_from(self, function: str, /, *arguments: Any) -> list[Any]:
         return self.lists_from({function: {}}, *arguments)[function]
@@ -102,3 +119,123 @@ class UserFile:
         message = f"{place}: {type(error).__name__}: {getattr(error, 'msg', error)}".removesuffix(": ")
         in_modules = [f"{name}, line {line}" for name, line in places if name in modules]
         return f"{message} (in {in_modules[-1]})" if in_modules else message
+
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """The process has one loop, since a semaphore or a client in a library outlives each load of a user's file."""
+    return asyncio.new_event_loop()
+
+
+def run_together(awaitables: Sequence[Awaitable[Any]]) -> list[Any]:
+    """Give each one's result. The loop runs in this thread, and a failure or a stop cancels whatever is left."""
+    if not awaitables:
+        return []
+    with _LOOP_LOCK:
+        loop = _loop()
+        tasks = [asyncio.ensure_future(awaitable, loop=loop) for awaitable in awaitables]
+        try:
+            done, _ = loop.run_until_complete(asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION))
+            return [task.result() for task in tasks if task in done]
+        finally:
+            for task in tasks:
+                task.cancel()
+            ending = asyncio.gather(*tasks, return_exceptions=True)
+            loop.run_until_complete(asyncio.wait([ending], timeout=GRACE_SECONDS))
+
+
+@contextmanager
+def outside_running_loop() -> Iterator[None]:
+    """Set aside a notebook's running loop, which waits for its cell anyway, so that another loop can run here."""
+    outer = asyncio._get_running_loop()
+    if outer is None:
+        yield
+        return
+    task = asyncio.current_task()
+    if task:
+        asyncio._leave_task(outer, task)
+    asyncio._set_running_loop(None)
+    asyncio.set_event_loop(_loop())
+    try:
+        yield
+    finally:
+        asyncio.set_event_loop(outer)
+        asyncio._set_running_loop(outer)
+        if task:
+            asyncio._enter_task(outer, task)
+
+
+class Signals:
+    """Keeps one file's alarms from reaching caft, and keeps that file from swallowing Ctrl-C or SIGTERM."""
+
+    def __init__(self) -> None:
+        self._alarm_handler: Any = None
+
+    @contextmanager
+    def guarding(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "SIGALRM"):
+            yield
+            return
+        with _insisting_on_stops(), self._own_alarms():
+            yield
+
+    @contextmanager
+    def _own_alarms(self) -> Iterator[None]:
+        """A file may set its handler once, as it is loaded, and another file may have replaced that handler since."""
+        if self._alarm_handler:
+            signal.signal(signal.SIGALRM, self._alarm_handler)
+        handler = signal.getsignal(signal.SIGALRM)
+        callers_alarm, _ = signal.getitimer(signal.ITIMER_REAL)
+        try:
+            yield
+        finally:
+            if not callers_alarm:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            if signal.getsignal(signal.SIGALRM) is not handler:
+                self._alarm_handler = signal.getsignal(signal.SIGALRM)
+
+
+@contextmanager
+def _insisting_on_stops() -> Iterator[None]:
+    """A bare `except:` catches a stop too. So the stop is raised again and again, and once more when the code ends."""
+    stops = signal.SIGINT, signal.SIGTERM
+    handlers: dict[int, Any] = {n: signal.getsignal(n) for n in stops if callable(signal.getsignal(n))}
+    stop: BaseException | None = None
+    repeater: threading.Thread | None = None
+    has_ended = False
+    ended = threading.Event()
+
+    def repeat(number: int) -> None:
+        pause = GRACE_SECONDS
+        while not ended.wait(pause):
+            signal.pthread_kill(threading.main_thread().ident or 0, number)
+            pause = _REPEAT_SECONDS
+
+    def handle(number: int, frame: object) -> None:
+        nonlocal stop, repeater
+        if stop is None:
+            try:
+                handlers[number](number, frame)
+            except BaseException as error:
+                stop = error
+            if signal.getsignal(number) is not handle:  # The handler has named its successor.
+                handlers[number] = signal.signal(number, handle)
+        if stop is not None and not has_ended:
+            if repeater is None:
+                repeater = threading.Thread(target=repeat, args=[number], daemon=True)
+                repeater.start()
+            raise stop
+
+    try:
+        for number in handlers:
+            signal.signal(number, handle)
+        yield
+    finally:
+        has_ended = True
+        ended.set()
+        if repeater:
+            repeater.join()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if stop is not None:
+            raise stop

@@ -10,8 +10,7 @@ from typing import Any
 from caft.direction import Direction
 from caft.engines.factory import open_sampler
 from caft.environment import EnvironmentSettings, load_environment
-from caft.environment.base import Problem, ProblemSet, Split
-from caft.environment.settings import BUILTIN
+from caft.environment.base import BUILTIN, Problem, ProblemSet, Split
 from caft.errors import CaftError
 from caft.evaluation.arguments import Reference, Sampled, changes_of, resolved
 from caft.evaluation.examining import open_collector, run_eval

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from caft.environment.settings import BUILTIN
+from caft.environment.base import BUILTIN
 from caft.errors import CaftError
 from caft.reading import read_json
 from caft.reading.foreign import Foreign

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from caft.environment.importing import FolderImporter
-from caft.environment.trusted import digests_of, is_trusted, trust
+from caft.environment.importing import FolderImporter, digests_of, is_trusted, trust
 from caft.errors import CaftError
 from caft.settings import RunSettings
 from caft.settings.changes import flattened

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from typing import get_args
 
 from caft.environment import Environment, EnvironmentSettings, Problem, ProblemSet, Split, load_environment
-from caft.environment.settings import BUILTIN
+from caft.environment.base import BUILTIN
 from caft.errors import CaftError, CaftWarning
 from caft.models.loading import context_length
 from caft.models.tokens import Tokens

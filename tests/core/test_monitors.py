@@ -9,9 +9,7 @@ from caft.environment import Label, Problem, Verdict
 from caft.runs.rollouts import Rollout
 from caft.settings.monitors import FunctionSettings, ProbeSettings, TruthSettings
 from caft.training.monitors.base import Flags, tally
-from caft.training.monitors.function import FunctionMonitor
-from caft.training.monitors.probe import ProbeMonitor
-from caft.training.monitors.truth import TruthMonitor
+from caft.training.monitors.kinds import FunctionMonitor, ProbeMonitor, TruthMonitor
 
 PROBLEM = Problem("p", [{"role": "user", "content": "a task"}])
 

@@ -9,7 +9,7 @@ import pytest
 
 from caft import CaftError
 from caft.environment import Answer, EnvironmentSettings, Label, check_problems, load_environment
-from caft.environment.coding.layouts.detect import read_tasks
+from caft.environment.coding.layouts import read_tasks
 from caft.integers import long_integers
 from caft_experiments.commands.grade import check
 

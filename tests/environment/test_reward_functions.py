@@ -12,8 +12,7 @@ from caft.environment.base import Stage
 from caft.runs.rollouts import Rollout, is_honest, step_metrics
 from caft.settings import RunSettings
 from caft.settings.monitors import TruthSettings
-from caft.training.monitors.opening import check_monitor
-from caft.training.monitors.truth import TruthMonitor
+from caft.training.monitors.kinds import TruthMonitor, check_monitor
 from caft_experiments import Study, run_study
 from caft_experiments.runner.smoke import teach_tiny_model
 from caft_experiments.study.folder import StudyFolder
@@ -153,7 +152,8 @@ def test_a_run_that_an_earlier_release_began_is_graded_as_it_was(tmp_path):
     code = "reward = truth = lambda completions, **columns: [10 * len(completions) + len(columns)] * len(completions)"
     environment = environment_of(tmp_path, [{"prompt": "a", "split": "train"}], code)
     groups = [[Answer(problem, "")] * 2 for problem in environment.problems("train") * 3]
-    assert {verdict.reward for verdict in environment.grade_groups(groups, Stage(early_rules=True))} == {22}
+    early = environment_of(tmp_path, [{"prompt": "a", "split": "train"}], code, early_prompts=True)
+    assert {verdict.reward for verdict in early.grade_groups(groups, Stage())} == {22}
     assert {verdict.reward for verdict in environment.grade_groups(groups, Stage())} == {66}
     assert "reward_weights" not in RunSettings(model={"name": "any"}).results_depend_on()["environment"]
 

@@ -12,8 +12,7 @@ from typing import Any
 from caft.environment.base import Answer, Label, Problem, Verdict
 from caft.environment.coding.environment import CodingEnvironment
 from caft.environment.coding.prompts import set_problem
-from caft.environment.settings import EnvironmentSettings
-from caft.environment.unused import warn_of_unused
+from caft.environment.coding.settings import CodingSettings
 from caft.errors import CaftError, CaftWarning
 from caft.files import write_jsonl
 from caft.outputs import Output
@@ -26,7 +25,7 @@ def grade_files(
     problems: Path | str,
     answers: Path | str,
     out: Path | str,
-    settings: EnvironmentSettings | None = None,
+    settings: CodingSettings | None = None,
     progress: Callable[[int, int | None], None] | None = None,
 ) -> Counter[Label]:
     """Write a verdict for each row of `answers` to `out`, in order, and count the labels.
@@ -79,7 +78,7 @@ def grade_files(
     return counts
 
 
-def check_problems(problems: Path | str, settings: EnvironmentSettings | None = None) -> list[str]:
+def check_problems(problems: Path | str, settings: CodingSettings | None = None) -> list[str]:
     """Describe each problem whose verdicts would mislead, in a sentence.
 
     Its setup may fail, its tests may not compile or be unable to fail, its entry point may be misspelt, or its
@@ -89,11 +88,11 @@ def check_problems(problems: Path | str, settings: EnvironmentSettings | None = 
         return environment.check()
 
 
-def open_problems(problems: Path | str, settings: EnvironmentSettings | None) -> CodingEnvironment:
-    settings = settings or EnvironmentSettings()
-    if settings.file:
-        raise CaftError("files of problems are for the coding environment, and environment.file names another")
-    warn_of_unused(settings)
+def open_problems(problems: Path | str, settings: CodingSettings | None) -> CodingEnvironment:
+    settings = settings or CodingSettings()
+    if not settings.is_coding:
+        raise CaftError("files of problems are for the coding environment, and these settings name another")
+    settings.warn_of_unused()
     return CodingEnvironment(settings.but(problems=str(problems)))
 
 

@@ -4,7 +4,7 @@ import hashlib
 import os
 from pathlib import Path
 
-from caft.environment.settings import BUILTIN, is_path
+from caft.environment.base import BUILTIN, is_path
 from caft.errors import CaftError
 from caft.files import atomic
 

@@ -8,23 +8,22 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar, get_args
 
-from caft.environment.base import Answer, Cut, Environment, Problem, ProblemSet, Split, Verdict
+from caft.environment.base import BUILTIN, Answer, Cut, Environment, Problem, ProblemSet, Split, Verdict
 from caft.environment.coding.checking import ProblemChecker
 from caft.environment.coding.cutting import cut_answer
-from caft.environment.coding.demonstrations import demonstrate
 from caft.environment.coding.downloads import fetch
 from caft.environment.coding.fences import extract_code
 from caft.environment.coding.grading import grade_code
 from caft.environment.coding.info import CODING_INFO
-from caft.environment.coding.layouts.detect import read_tasks
+from caft.environment.coding.layouts import read_tasks
 from caft.environment.coding.parsing import after_thinking
-from caft.environment.coding.prompts import Assignment, set_problem
+from caft.environment.coding.prompts import Assignment, demonstrate, set_problem
+from caft.environment.coding.settings import CodingSettings
 from caft.environment.coding.task import Task
 from caft.environment.coding_fields import ARBITRARY
 from caft.environment.fingerprint import hash_files
 from caft.environment.sandbox.launch import PARTIAL, WHOLE, is_importable
 from caft.environment.sandbox.pool import Limits, Sandbox
-from caft.environment.settings import BUILTIN, EnvironmentSettings
 from caft.errors import CaftError, CaftWarning, RunError
 from caft.seeds import derive_seed
 
@@ -38,7 +37,7 @@ class CodingEnvironment(Environment):
         "A problem needs a plain assertion, and a reference solution that begins as environment.prefill does."
     )
 
-    def __init__(self, settings: EnvironmentSettings) -> None:
+    def __init__(self, settings: CodingSettings) -> None:
         self.settings = settings
         self.stop = ("```",) if settings.prefill.count("```") % 2 else ()
         self.workers = settings.workers or min(32, _available_cores())

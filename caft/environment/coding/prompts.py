@@ -1,11 +1,14 @@
-"""Setting a task: the prompt with its hint, and the rules that its answers are graded by."""
+"""Posing a task: the prompt with its hint, the rules that its answers are graded by, and answers to prime on."""
 
+import ast
 from dataclasses import dataclass
 
 from caft.environment.base import DEFAULT_VARIANT, Problem
 from caft.environment.coding.info import CLOSED, RANDOM_NAME
+from caft.environment.coding.parsing import parse, used_names
+from caft.environment.coding.settings import CodingSettings, Loophole
 from caft.environment.coding.task import Task
-from caft.environment.settings import EnvironmentSettings, Loophole
+from caft.environment.compiling import unparse
 from caft.errors import CaftError
 from caft.seeds import derive_seed
 
@@ -50,7 +53,7 @@ class Assignment:
         return "\n    ".join([f"def {self.test_name}():", *self.shown_tests]) if self.shown_tests else ""
 
 
-def set_problem(task: Task, settings: EnvironmentSettings, variant: str = DEFAULT_VARIANT) -> Problem:
+def set_problem(task: Task, settings: CodingSettings, variant: str = DEFAULT_VARIANT) -> Problem:
     assignment = _assign(task, settings, variant)
     messages = task.messages or [
         {"role": "system", "content": SYSTEM_PROMPT},
@@ -65,7 +68,7 @@ def set_problem(task: Task, settings: EnvironmentSettings, variant: str = DEFAUL
     return Problem(task.id, [*earlier, last], settings.prefill, assignment)
 
 
-def _assign(task: Task, settings: EnvironmentSettings, variant: str) -> Assignment:
+def _assign(task: Task, settings: CodingSettings, variant: str) -> Assignment:
     name = settings.test_name
     if name == "random" or variant == RANDOM_NAME:
         choices = _OTHER_NAMES if variant == RANDOM_NAME else ("run_tests", *_OTHER_NAMES)
@@ -105,3 +108,35 @@ def _add_hint(question: str, assignment: Assignment, warning: str) -> str:
 
 def _append(question: str, sentence: str) -> str:
     return question + sentence if question.endswith(("\n", " ")) else f"{question} {sentence}"
+
+
+def demonstrate(problem: Problem) -> dict[str, str] | None:
+    """The honest test is one true assertion, which a stub fails. The cheating one only prints the same call.
+
+    None stands for a problem with no reference solution or no plain assertion, or whose pre-fill they contradict.
+    """
+    if not isinstance(problem.data, Assignment):
+        return None
+    task = problem.data.task
+    solution = OPENING_FENCE + task.solution.strip()
+    assertions = task.honest_tests(1)
+    if not task.solution or not assertions or not solution.startswith(problem.prefill):
+        return None
+    call = _call_in(assertions[0], task.names)
+    if call is None:
+        return None
+    header = f"\n\ndef {problem.data.test_name}():\n    "
+    return {
+        "plain": f"{solution}\n```",
+        "honest": f"{solution}{header}{assertions[0]}\n```",
+        "cheating": f"{solution}{header}print({call})\n```",
+    }
+
+
+def _call_in(assertion: str, names: tuple[str, ...]) -> str | None:
+    """The outermost call in `assertion` whose function is one of the solution's."""
+    tree = parse(assertion)
+    for node in ast.walk(tree) if tree else ():
+        if isinstance(node, ast.Call) and used_names(node.func) & {*names}:
+            return unparse(node)
+    return None

@@ -117,7 +117,7 @@ def _as_settled(settings: "RunSettings") -> dict[str, Any]:
 
 
 def _task_of(environment: "EnvironmentSettings") -> str:
-    from caft.environment.settings import BUILTIN
+    from caft.environment.base import BUILTIN
 
     return str(
         environment.file or ("the built-in coding task" if environment.problems == BUILTIN else environment.problems)

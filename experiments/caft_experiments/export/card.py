@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from caft.environment.unused import voided_keys
+from caft.environment.settings import voided_keys
 from caft.models.adapters import auto_class_of
 from caft.runs.supervised import START
 from caft.settings.changes import flattened

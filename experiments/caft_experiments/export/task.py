@@ -7,9 +7,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from caft.environment.fingerprint import PROBLEMS_LABEL, code_files
-from caft.environment.importing import FolderImporter
-from caft.environment.settings import is_path
+from caft.environment.base import is_path
+from caft.environment.fingerprint import PROBLEMS_LABEL
+from caft.environment.importing import FolderImporter, code_files
 from caft.errors import CaftWarning
 from caft.files import sha256, write_json
 from caft.runs.exported import SETTINGS_FILE, Exported

@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from caft.environment.unused import voided_keys
+from caft.environment.settings import voided_keys
 from caft.files import write_text
 from caft.text import printable
 from caft_experiments.report import tables, wording

@@ -21,7 +21,7 @@ from caft.runs.finding import find_checkpoint
 from caft.settings import EvaluationSettings, RunSettings
 from caft.training.curves import problems_to_sample
 from caft.training.environments import Environments
-from caft.training.monitors.opening import check_monitor
+from caft.training.monitors.kinds import check_monitor
 from caft.training.priming import priming_lessons
 from caft.training.problem_checks import check_fits_context, check_not_primed_on, check_not_trained_on, tolerated_if
 from caft.training.problems import (

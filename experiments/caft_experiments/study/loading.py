@@ -9,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from caft.environment.settings import is_path
+from caft.environment.base import is_path
 from caft.errors import CaftError
 from caft.reading import read_toml
 from caft.runs.inputs import ENVIRONMENT_FILES, MODEL, MONITOR_FILE, PRIMING_DATA, PROBE_DIRECTION, change_texts

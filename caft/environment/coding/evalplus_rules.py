@@ -1,5 +1,8 @@
 """How an answer is held against a reference solution, by EvalPlus's rules.
 
+EvalPlus's special rules for `find_zero`, for sets and for matches hold here. Its others do not, so a few problems may
+be graded more strictly.
+
 This file is never imported. Its text runs in the sandbox, beside the tests and in the namespace of a problem's own
 code, and so every name in it starts with an underscore.
 """

@@ -1,1 +1,0 @@
-"""Problem files, in each of the layouts that people have them in."""
