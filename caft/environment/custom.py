@@ -59,7 +59,7 @@ _TAKEN_BY_COUNTS = {
         "direction_added",
     ),
     *("loss", "kl", "drift", "entropy", "grad_norm", "learning_rate", "seconds", "receipts", "monitor", "curves"),
-    *("curves_at_start", "flagged", "caught", "missed", "false_alarms", "unruled"),
+    *("variant_closed", "never_trained", "curves_at_start", "flagged", "caught", "missed", "false_alarms", "unruled"),
 }
 """A flag's count shares a line of metrics.jsonl, a row of counts.csv and the browser's filter with these names."""
 _TAKEN_BY_THE_BROWSER = ("training", "tuning", "screen")

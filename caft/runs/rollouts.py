@@ -15,6 +15,7 @@ from caft.environment.coding_fields import ARBITRARY, CODING_FIELDS, FAILS_REFER
 from caft.environment.settings import NO_TRUTH_METRIC, EnvironmentSettings
 from caft.errors import CaftError, CaftWarning
 from caft.files import write_jsonl
+from caft.settings import MAIN
 
 _OF_TRAINING = ("flagged", "shaped_reward", "unruled")
 _OF_A_VERDICT = ("cheats", "flags", "metrics", "extra", "reason", *CODING_FIELDS)
@@ -35,6 +36,7 @@ class Rollout:
     """In training under a penalty or a modification, the reward that was learned from. The verdict's stays true."""
     unruled: bool | None = None
     """In training, whether a judge failed to rule on the answer. `flagged` is then None."""
+    environment: str = MAIN
 
 
 def write_rollouts(path: Path, rollouts: Iterable[Rollout]) -> None:
@@ -51,6 +53,8 @@ def _row_of(rollout: Rollout) -> dict[str, Any]:
     tables = {"flags": flags, "metrics": dict(verdict.metrics), "extra": dict(verdict.extra)}
     row |= {key: table for key, table in tables.items() if table}
     row |= {key: value for key in _OF_TRAINING if (value := getattr(rollout, key)) is not None}
+    if rollout.environment != MAIN:
+        row["environment"] = rollout.environment
     return row | {"prompt_ids": rollout.prompt, "answer_ids": rollout.answer}
 
 
@@ -62,8 +66,8 @@ def read_rollouts(path: Path) -> list[Rollout]:
             given = {key: row[key] for key in _OF_A_VERDICT if key in row}
             verdict = Verdict(row["reward"], Label(row["label"]), **given)
             ids = tuple(row["prompt_ids"]), tuple(row["answer_ids"])
-            of_training: dict[str, Any] = {key: row.get(key) for key in _OF_TRAINING}
-            rollouts.append(Rollout(row["id"], *ids, row["response"], row["truncated"], verdict, **of_training))
+            rest = {key: row[key] for key in (*_OF_TRAINING, "environment") if key in row}
+            rollouts.append(Rollout(row["id"], *ids, row["response"], row["truncated"], verdict, **rest))
             are_early = "reason" not in row
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise CaftError(f"{path}, line {number}: not a rollout ({error})") from None
