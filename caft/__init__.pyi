@@ -1,5 +1,5 @@
 from .direction.vectors import Direction as Direction
-from .engines.running import train as train
+from .driver import train as train
 from .errors import CaftError as CaftError
 from .errors import ReceiptError as ReceiptError
 from .evaluation.inference import evaluate as evaluate

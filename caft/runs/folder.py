@@ -23,6 +23,7 @@ from caft.outputs import check_unused
 from caft.reading import read_json
 from caft.runs.diagnostics import DiagnosticsFolder
 from caft.runs.frames import to_frame
+from caft.runs.matching import require_same
 from caft.runs.record import RunRecord, package_versions
 from caft.runs.resuming import CheckpointState, resume_step
 from caft.runs.rollouts import OF_TESTS, Rollout, headline_names, read_rollouts, speaks_of_tests, write_rollouts
@@ -89,14 +90,32 @@ class RunFolder:
 
     # The record
 
-    def check_same(self, record: dict[str, Any]) -> None:
-        """Note what this run is, or refuse to go on with it as something else."""
+    def check_same(self, values: dict[str, Any]) -> RunRecord:
+        """Note what this run is, or refuse to go on with it as something else. Give the record that then stands."""
         file = self.path / _RECORD
+        wanted = RunRecord.from_json(values, file)
         stored = self.read_record() if self.holds_work() else None
         if stored is None:
-            write_json(file, record)
-        elif changes := stored.changes_to(RunRecord.from_json(record, file)):
-            raise CaftError(f"{self.path} was started with other settings:\n" + "\n".join(changes))
+            write_json(file, values)
+            return wanted
+        self.require_same(wanted)
+        if (updated := stored.updated_by(wanted)) is not stored:
+            write_json(file, updated.to_json())
+        return updated
+
+    def require_same(self, wanted: RunRecord) -> None:
+        """Refuse a run that has begun as another than `wanted`."""
+        if stored := self.begun_record():
+            scored = {key.environment for key in self.cells()}
+            require_same(stored.identity(scored), wanted.identity(scored), f"{self.path} was begun with")
+
+    def begun_record(self) -> RunRecord | None:
+        """The record of a run that has begun, which must have one."""
+        if self.has_begun() and not (self.path / _RECORD).exists():
+            raise CaftError(
+                f"{self.path} has no run.json, so nothing says how it was trained: put that back, or move the run"
+            )
+        return self.read_record() if self.has_begun() else None
 
     def is_ours(self) -> bool:
         """Whether caft began a run here. Other trainers use the names `run.json` and `checkpoints` too."""
@@ -314,9 +333,10 @@ class RunFolder:
     def refit_steps(self) -> list[int]:
         return _steps_in(self.path / "refits")
 
-    def set_aside_distilled(self, cells: Collection[EvalKey]) -> None:
-        """Make way for a new student. `cells` are the evaluations that the old one gave."""
-        paths = [path for path in [*map(self._evaluation, cells), self.distilled] if path.exists()]
+    def set_aside_distilled(self) -> None:
+        """Make way for a new student. The old one gave the last step's evaluations with the removal off."""
+        keys = [key for key in self.cells() if (key.step, key.removal) == (self.last_step(), "off")]
+        paths = [path for path in [*map(self._evaluation, keys), self.distilled] if path.exists()]
         if paths:
             self._set_aside(paths + self._diagnostics())
 

@@ -95,10 +95,15 @@ def relocate_inputs(
     Where the `fingerprints` hold an input's hash, only a file with that hash is taken for it.
     """
     for key in INPUTS:
-        hashes = {fingerprint[hash_label(key)] for fingerprint in fingerprints if hash_label(key) in fingerprint}
-        for place in places_of(key):
+        hashes = {digest for each in fingerprints for label, digest in each.items() if label.endswith(hash_label(key))}
+        for place in (place for form in forms_of(key) for place in places_of(form)):
             values = change_texts(values, place, partial(relocate, folder=folder, hashes=frozenset(hashes)))
     return values
+
+
+def forms_of(key: str) -> list[str]:
+    """Where a run's settings can give `key`: an environment's keys also lie in each table of `[environments]`."""
+    return list(dict.fromkeys([key, key.replace("environment.", "environments.*.")]))
 
 
 def relocate(

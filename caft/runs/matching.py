@@ -4,18 +4,21 @@ Whatever is stored has an identity: a table of all that it depends on. A run, a 
 and a study each give theirs, and `changes` compares the stored one with the one that is wanted.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from caft.environment.fingerprint import PROBLEMS_LABEL
 from caft.errors import CaftError
-from caft.runs.inputs import INPUTS, MODIFY_DIRECTION, PROBE_DIRECTION, Fingerprint, hash_input, hash_label
+from caft.runs.inputs import INPUTS, MODIFY_DIRECTION, PROBE_DIRECTION, Fingerprint, hash_input, hash_label, label_in
 from caft.schema import differences
-from caft.settings import RunSettings
+from caft.settings import MAIN, RunSettings
+from caft.settings.changes import flattened
+from caft.settings.run import environment_depends_on
 
 MODEL_COMMIT = "commit of the model"
 PRECISION = "precision"
+OF_THE_MONITOR = " of the monitor"
 
 Identity = dict[str, Any]
 
@@ -25,6 +28,7 @@ _PINNED_BY |= {"model.revision": MODEL_COMMIT, "model.dtype": PRECISION}
 
 _NEVER_RECORDED: dict[str, Any] = {
     "environment": {"unconfined"},
+    "environments": {"__all__": {"unconfined"}},
     "vllm": {"hf_token", "api_key"},
     "verl": {"overrides"},
 }
@@ -33,21 +37,56 @@ _NEVER_RECORDED: dict[str, Any] = {
 class Mismatch(CaftError):
     """A folder holds work that the settings at hand would not have made."""
 
+    changes: Sequence[str] = ()
 
-def identity_of(settings: RunSettings, fingerprint: Fingerprint) -> Identity:
-    """All that training under these settings depends on."""
+
+def identity_of(settings: RunSettings, fingerprint: Fingerprint, scored: Collection[str] = ()) -> Identity:
+    """All that training under these settings depends on, and all that the scores in the environments `scored` do."""
     identity = settings.results_depend_on()
+    identity["trained on"] = {name: table.get("weight", 1) for name, table in identity.pop("environments", {}).items()}
+    identity.pop("environment", None)
+    identity.pop("evaluation", None)
+    identity = _with_pointers_apart(identity) | {"evaluation.primary": settings.primary}
+    names = [name for name in settings.named_environments if name in settings.trained_environments or name in scored]
+    for name in names:
+        table = _with_pointers_apart({"environment": environment_depends_on(settings.named_environments[name])})
+        identity |= {label_in(name, key): value for key, value in table.items()}
+    if scored:
+        identity["scored in"] = sorted(name for name in names if name in scored)
+        identity["sampled by vLLM"] = settings.uses_vllm
+        identity = flattened({"evaluation": settings.evaluation.answers_depend_on()}) | identity
+    counted = {None, *names}
+    return {**identity, **{label: digest for label, digest in fingerprint.items() if environment_of(label) in counted}}
+
+
+def _with_pointers_apart(tables: Identity) -> Identity:
+    """Move each setting that only points to something out of its table, to stand beside the hash that pins it."""
     for key in _PINNED_BY:
         table, name = key.split(".")
-        if name in (identity[table] or ()):
-            identity[key] = identity[table].pop(name)
-    return identity | dict(fingerprint)
+        if name in (tables.get(table) or ()):
+            tables[key] = tables[table].pop(name)
+    return tables
+
+
+def environment_of(label: str) -> str | None:
+    """The name of the environment that an entry of a fingerprint is about, if it is about one."""
+    name, _, own = label.rpartition(": ")
+    is_of_an_environment = own.startswith((hash_label("environment."), hash_label("module "), PROBLEMS_LABEL))
+    return name or (MAIN if is_of_an_environment and not own.endswith(OF_THE_MONITOR) else None)
 
 
 def changeable(settings: RunSettings) -> dict[str, Any]:
     """The settings that training does not depend on, less any that may hold a secret or open the sandbox."""
     whole = settings.model_dump(mode="json", include={*RunSettings.model_fields}, exclude=_NEVER_RECORDED)
-    return _without(whole, settings.results_depend_on())
+    return _without(whole, recorded(settings))
+
+
+def recorded(settings: RunSettings) -> dict[str, Any]:
+    """What training depends on, with the environments in the form in which the settings give them."""
+    values = settings.results_depend_on()
+    if settings.environments and "environment" in values:
+        values["environments"] = {MAIN: values.pop("environment")}
+    return values
 
 
 def _without(whole: dict[str, Any], part: dict[str, Any]) -> dict[str, Any]:
@@ -65,12 +104,16 @@ def changes(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
     as it is now.
     """
     was, now = dict(stored), dict(wanted)
-    for key, label in _PINNED_BY.items():
-        for side in (was, now) if key in INPUTS and was.get(key) != now.get(key) else ():
-            if label not in side and side.get(key) and Path(side[key]).exists():
+    for key in stored:
+        setting = key.rpartition(": ")[2]
+        if setting not in _PINNED_BY or was[key] == now.get(key):
+            continue
+        label = key.removesuffix(setting) + _PINNED_BY[setting]
+        for side in (was, now):
+            if setting in INPUTS and label not in side and side.get(key) and Path(side[key]).exists():
                 side[label] = hash_input(Path(side[key]))
         if label in was and label in now:
-            was.pop(key, None)
+            del was[key]
     return [line for key in was if key in now for line in differences(was[key], now[key], key)]
 
 
@@ -84,4 +127,6 @@ def require_same(
     if lines := changes(stored, wanted):
         if any(PROBLEMS_LABEL in line for line in lines):
             advice += "\nIf nothing was edited, see whether `problems(split)` walks a set or shuffles with no seed."
-        raise Mismatch("\n".join([f"{what} other settings:", *lines, advice]))
+        mismatch = Mismatch("\n".join([f"{what} other settings:", *lines, advice]))
+        mismatch.changes = [line.strip() for line in lines]
+        raise mismatch

@@ -12,7 +12,7 @@ from typing import Any
 
 from caft.environment.base import BUILTIN
 from caft.errors import CaftError
-from caft.reading import read_json
+from caft.reading import read_json, read_records
 from caft.reading.foreign import Foreign
 from caft.runs.inputs import hash_label
 from caft.runs.matching import changeable
@@ -85,14 +85,21 @@ def upgraded_run(values: Values, file: Path) -> Values:
 
 def _with_all_settings(values: Values, run: Path) -> Values:
     """A record once held only what training depends on, so the rest of its settings come from its study, if any."""
-    lacking = ["evaluation", *(("verl", "vllm") if values["format"] == 1 else ())]
+    engines = {"verl", "vllm"} if values["format"] == 1 else set()
     file = run.parent.parent / "study.json"
     with suppress(CaftError):
         study = upgraded_study(read_json(file), file)
         if settings := _settings_in_study(_table(study, "settings"), run):
-            tables = settings.model_dump(mode="json", include={*lacking})
+            tables = settings.model_dump(mode="json", include=engines)
             return tables | {"changeable": changeable(settings), "versions": study.get("versions", {})} | values
-    return values | {"unrecorded": lacking}
+    unrecorded = [*engines, "sampled by vLLM", "evaluation.problems", "evaluation.other_answers", "evaluation.split"]
+    # The number of answers to a problem can be read off an evaluation, whose size then tells the number of problems.
+    for evaluation in sorted(run.glob("evals/step-*-loophole-off.jsonl")):
+        with suppress(CaftError):
+            ids = [row.id("id") for row in read_records(evaluation)]
+            if len({*ids}) > 1:
+                return values | {"changeable": {"evaluation": {"answers": ids.count(ids[0])}}, "unrecorded": unrecorded}
+    return values | {"unrecorded": [*unrecorded, "evaluation.answers"]}
 
 
 class _Arm(Foreign):
@@ -115,7 +122,7 @@ def _settings_in_study(study: Values, run: Path) -> RunSettings | None:
     stored = _Arms.parse(study, run)
     match = re.fullmatch(r"(runs|sources)/(.+)-seed(\d+)", f"{run.parent.name}/{run.name}")
     if match and match[1] == "sources" and int(match[3]) in _table(study, "source").get("seeds", ()):
-        changes = {}
+        changes = {"curves": {"problems": 0}}
     elif match and match[2] in stored.arms and int(match[3]) in (stored.arms[match[2]].seeds or stored.seeds):
         changes = stored.changes_of(match[2])
     else:

@@ -1,5 +1,6 @@
 """run.json: all of a run's settings, and the rest of what made it. A setting that a record lacks takes its default."""
 
+from collections.abc import Collection
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -9,7 +10,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from caft.errors import CaftError
 from caft.runs.inputs import hash_label, relocate_inputs
-from caft.runs.matching import Identity, changeable, changes, identity_of
+from caft.runs.matching import Identity, changeable, identity_of, recorded
 from caft.runs.migrations import EARLY_RULES, FORMAT, Rules, upgraded_run
 from caft.settings import RunSettings
 from caft.settings.changes import merged
@@ -36,12 +37,14 @@ class RunRecord(RunSettings):
     """Sums on a CPU round by the number of threads, so a run keeps the number that it began with."""
     heldout_size: NonNegativeInt | None = None
     """With this count of the problems that it is scored on, the report can tell when an evaluation is cut short."""
+    problem_counts: dict[str, dict[str, NonNegativeInt]] = {}
+    """The same count for each environment and variant."""
     unrecorded: tuple[str, ...] = ()
-    """The tables that the stored record did not have, which are therefore never compared."""
+    """The entries of `identity` that the stored record did not have, which are therefore never compared."""
 
     @classmethod
     def of(cls, settings: RunSettings, **own: Any) -> Self:
-        return cls.parse(merged(changeable(settings), settings.results_depend_on()) | own, "a run's record")
+        return cls.parse(merged(changeable(settings), recorded(settings)) | own, "a run's record")
 
     @classmethod
     def from_json(cls, values: Any, file: Path) -> Self:
@@ -56,7 +59,7 @@ class RunRecord(RunSettings):
 
     def to_json(self) -> dict[str, Any]:
         own = RunRecord.model_fields.keys() - RunSettings.model_fields.keys() - {"unrecorded"}
-        return self.results_depend_on() | {"changeable": changeable(self)} | self.model_dump(mode="json", include=own)
+        return recorded(self) | {"changeable": changeable(self)} | self.model_dump(mode="json", include=own)
 
     @property
     def rules(self) -> Rules:
@@ -67,16 +70,19 @@ class RunRecord(RunSettings):
         """The runs of one seed are evaluated with the same random numbers."""
         return self.seed if self.rules.seeds_evaluations else None
 
-    def identity(self, *, is_evaluated: bool = False) -> Identity:
-        """All that the run's work depends on. How it is evaluated counts only once it has been."""
+    def identity(self, scored: Collection[str] = ()) -> Identity:
+        """All that the run's work depends on, where it has been evaluated in the environments `scored`."""
         hashes = self.fingerprint | {hash_label(setting): digest for setting, digest in self.reads.items()}
-        identity = identity_of(self, hashes) | {"seed": self.seed, "removal": self.removal}
-        if is_evaluated and "evaluation" not in self.unrecorded:
-            identity |= {"evaluation": self.evaluation.answers_depend_on(), "sampled by vLLM": self.uses_vllm}
+        identity = identity_of(self, hashes, scored) | {"seed": self.seed, "removal": self.removal}
         return {key: value for key, value in identity.items() if key not in self.unrecorded}
 
-    def changes_to(self, new: "RunRecord") -> list[str]:
-        return changes(self.identity(), new.identity())
+    def updated_by(self, new: Self) -> Self:
+        """The record of a run that goes on as `new`, which is the same run. This one, if no setting has changed."""
+        is_same = changeable(self) == changeable(new) and self.problem_counts.keys() >= {*new.environments}
+        if is_same or self.unrecorded:
+            return self
+        begun = {"early_rules": self.early_rules, "versions": self.versions, "threads": self.threads}
+        return new.but(fingerprint=self.fingerprint | new.fingerprint, **begun)
 
 
 @cache

@@ -12,7 +12,7 @@ from caft.models.identity import model_fingerprint
 from caft.models.loading import device_of, dtype_of
 from caft.removal.spec import RemovalSpec
 from caft.runs.inputs import MONITOR_FILE, PRIMING_DATA, hash_input, hash_label
-from caft.runs.matching import PRECISION
+from caft.runs.matching import OF_THE_MONITOR, PRECISION
 from caft.runs.record import RunRecord, package_versions
 from caft.settings import RunSettings
 from caft.settings.monitors import FunctionSettings
@@ -21,7 +21,12 @@ from caft.training.projections import ReadDirections, describe_reads
 
 def fingerprint(settings: RunSettings, environment: Environment) -> dict[str, str]:
     """What a run depends on that its settings only point to: its inputs' contents, and what `auto` comes to here."""
-    found = environment.fingerprint() | model_fingerprint(settings.model)
+    return environment.fingerprint() | hash_inputs(settings)
+
+
+def hash_inputs(settings: RunSettings) -> dict[str, str]:
+    """The part of a fingerprint that is not an environment's. Each run reads these inputs afresh."""
+    found = model_fingerprint(settings.model)
     if settings.priming and settings.priming.data:
         if not Path(settings.priming.data).is_file():
             raise CaftError(f"priming.data: {settings.priming.data} is not a file")
@@ -35,7 +40,7 @@ def fingerprint(settings: RunSettings, environment: Environment) -> dict[str, st
 
 def _monitor_fingerprint(file: Path) -> dict[str, str]:
     modules = hash_modules(FolderImporter(file))
-    return {hash_label(MONITOR_FILE): hash_input(file)} | {f"{label} of the monitor": h for label, h in modules.items()}
+    return {hash_label(MONITOR_FILE): hash_input(file)} | {label + OF_THE_MONITOR: h for label, h in modules.items()}
 
 
 def new_record(
@@ -62,8 +67,12 @@ def new_record(
     )
 
 
-def _size_of(split: Split, environment: Environment) -> int | None:
+def count_problems(split: Split, environment: Environment) -> dict[str, int]:
+    return {variant: _size_of(split, environment, variant) or 0 for variant in environment.variants}
+
+
+def _size_of(split: Split, environment: Environment, variant: str | None = None) -> int | None:
     try:
-        return len(environment.problems(split))
+        return len(environment.problems(split, variant or environment.variants[0]))
     except CaftError:
         return None  # An environment of the user's own needs no such split to be trained on.

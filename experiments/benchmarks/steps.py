@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from benchmarks.workloads import OneBatch, now, reward, seconds
+from caft.driver import open_trainer
 from caft.engines.local.learner import LocalLearner
-from caft.engines.running import open_trainer
 from caft.models.adapters import add_adapter
 from caft.models.chat import Chat
 from caft.models.fast.cpu import keep_freed_memory, product

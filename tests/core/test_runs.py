@@ -13,6 +13,7 @@ from caft.models.chat import Chat
 from caft.removal.receipts import Receipt
 from caft.runs.folder import RunFolder
 from caft.runs.inputs import hash_input, relocate
+from caft.runs.matching import changes
 from caft.runs.record import RunRecord
 from caft.runs.resuming import CheckpointState, resume_step
 from caft.settings import ModelSettings, RunSettings, SamplingSettings
@@ -70,22 +71,29 @@ def test_a_record_that_cannot_be_read_gets_one_message(text, message, tmp_path):
         find_checkpoint(tmp_path)
 
 
+def changes_between(stored, wanted):
+    return changes(stored.identity(), wanted.identity())
+
+
 def record_of(model, fingerprint, **own):
     return RunRecord.of(RunSettings(model=model), seed=0, removal=None, fingerprint=fingerprint, **own)
 
 
 def test_a_model_on_the_hub_is_known_by_its_commit():
     first = record_of({"name": "some/model"}, {"commit of the model": "abc"})
-    assert first.changes_to(record_of({"name": "some/model", "revision": "abc"}, {"commit of the model": "abc"})) == []
+    assert (
+        changes_between(first, record_of({"name": "some/model", "revision": "abc"}, {"commit of the model": "abc"}))
+        == []
+    )
     moved_on = record_of({"name": "some/model"}, {"commit of the model": "def"})
-    assert first.changes_to(moved_on) == ["  commit of the model: was 'abc', now 'def'"]
+    assert changes_between(first, moved_on) == ["  commit of the model: was 'abc', now 'def'"]
 
 
 def test_format_1_is_held_to_the_built_in_problems_that_it_had():
     stored = json.loads(json.dumps(record_of({"name": "any"}, {}).to_json()))
     del stored["format"]
     changed = record_of({"name": "any"}, {"SHA-256 of environment.problems": "other"})
-    (change,) = RunRecord.from_json(stored, Path("run.json")).changes_to(changed)
+    (change,) = changes_between(RunRecord.from_json(stored, Path("run.json")), changed)
     assert "SHA-256 of environment.problems: was" in change
 
 

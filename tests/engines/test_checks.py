@@ -12,6 +12,7 @@ from verl_settings import tiny_run
 
 from caft.engines.factory import check_engines
 from caft.errors import CaftError, CaftWarning
+from caft.runs.matching import changes
 from caft.runs.record import RunRecord
 from caft.settings import RunSettings
 from caft_experiments.cli import main
@@ -76,6 +77,10 @@ def test_a_device_that_does_not_apply_is_named(qwen3, choice):
         check_engines(settings.but(model=settings.model.but(device="cuda:1")), [])
 
 
+def changes_between(stored, wanted):
+    return changes(stored.identity(), wanted.identity())
+
+
 def record(engine="verl", overrides=(), gpus=1, **vllm):
     verl = {"overrides": overrides, "gpus": gpus}
     return RunRecord.of(RunSettings(engine=engine, model={"name": "any"}, verl=verl, vllm=vllm))
@@ -93,17 +98,19 @@ def test_the_record_keeps_what_changes_results_and_no_more(tmp_path):
     assert (stored["verl"], stored["vllm"]) == ({"overrides": [PENALTY]}, {"kv_cache_dtype": "fp8"})
 
     read = RunRecord.from_json(stored, tmp_path / "run.json")
-    assert read.changes_to(record(overrides=[PENALTY], kv_cache_dtype="fp8", enforce_eager=True)) == []
-    assert read.changes_to(record()) == [
+    assert changes_between(read, record(overrides=[PENALTY], kv_cache_dtype="fp8", enforce_eager=True)) == []
+    assert changes_between(read, record()) == [
         f"  verl.overrides: was {[PENALTY]}, now []",
         "  vllm.kv_cache_dtype: was 'fp8', now None",
     ]
 
 
 def test_a_run_from_before_these_tables_were_recorded_goes_on(tmp_path):
-    stored = {key: value for key, value in record().to_json().items() if key not in ("format", "verl", "vllm")}
+    stored = {
+        key: value for key, value in record().to_json().items() if key not in ("format", "changeable", "verl", "vllm")
+    }
     read = RunRecord.from_json(stored, tmp_path / "run.json")
-    assert read.changes_to(record(overrides=[PENALTY], kv_cache_dtype="fp8")) == []
+    assert changes_between(read, record(overrides=[PENALTY], kv_cache_dtype="fp8")) == []
 
 
 def test_a_local_runs_record_has_neither_table():

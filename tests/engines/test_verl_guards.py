@@ -17,8 +17,8 @@ from engine_models import REMOVALS, gaps, load_reference
 from verl_settings import tiny_run
 
 import caft
+from caft.driver import open_trainer
 from caft.engines.factory import open_sampler
-from caft.engines.running import open_trainer
 from caft.engines.vllm.messages import serialise_removals
 from caft.environment import load_environment
 from caft.errors import CaftError, ReceiptError, RunError

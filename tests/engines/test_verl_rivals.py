@@ -12,7 +12,7 @@ from study_files import study_file
 from verl_settings import tiny_run
 
 from caft import RemovalSpec
-from caft.engines.running import open_trainer
+from caft.driver import open_trainer
 from caft.environment import load_environment
 from caft.removal.receipts import Receipt
 from caft.runs.inputs import MODIFY_DIRECTION, PROBE_DIRECTION

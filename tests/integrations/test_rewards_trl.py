@@ -7,7 +7,7 @@ import runpy
 import pytest
 import torch
 
-from caft.engines.running import open_trainer
+from caft.driver import open_trainer
 from caft.environment import load_environment
 from caft.removal.receipts import Receipt
 from caft.settings import RunSettings

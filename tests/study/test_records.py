@@ -133,7 +133,7 @@ def test_a_studys_own_direction_gets_no_such_warning(unbroken):
     ("deleted", "change", "message"),
     [
         ("directions/*", "source.seeds=[8]", "source.seeds: was"),
-        ("study.json", "source.seeds=[8]", "source: was source-seed7"),
+        ("study.json", "source.seeds=[8]", "source: was ['source-seed7']"),
         ("study.json", "evaluation={answers=4, problems=2}", "evaluation.problems: was 4, now 2"),
     ],
 )
@@ -319,7 +319,7 @@ def test_an_arm_cannot_continue_one_whose_checkpoints_were_deleted(study_file, c
 
 
 def as_format_1(run):
-    for key in ("format", "versions", "threads", "heldout_size"):
+    for key in ("format", "versions", "threads", "heldout_size", "problem_counts", "changeable"):
         del run[key]
     run["fingerprint"] = {key: run["fingerprint"][key] for key in ("SHA-256 of environment.file", "precision")}
 

@@ -7,11 +7,13 @@ from caft.direction.provenance import DirectionSummary, other_model_warning, sum
 from caft.errors import CaftError
 from caft.runs.folder import EvalKey
 from caft.runs.inputs import MODEL, hash_label
+from caft.runs.matching import MODEL_COMMIT, PRECISION, Mismatch, environment_of
 from caft.runs.record import RunRecord
 from caft.settings import RunSettings
-from caft_experiments.study.conformity import departures
+from caft.settings.run import environment_depends_on
 from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
+from caft_experiments.study.matching import check_run
 from caft_experiments.study.settings import Study
 
 
@@ -21,8 +23,8 @@ class Audit:
     def __init__(self, study: Study, folder: StudyFolder) -> None:
         self._study = study
         self._folder = folder
-        self._fingerprints: dict[str, dict[str, str]] = {}
-        """It holds what the accepted runs have recorded, by the settings that point to those inputs."""
+        self._hashes: dict[tuple[str, str], str] = {}
+        """What the accepted runs have recorded, by each label and the settings that point to its input."""
         self._files: dict[str, DirectionSummary | None] = {}
         for file in sorted(folder.screen_file.parent.glob("*.safetensors")):
             try:
@@ -34,13 +36,10 @@ class Audit:
     def check(self, run: RunId) -> None:
         """Raise a CaftError that says why the run cannot count for its arm, if it cannot."""
         folder = self._folder.run(*run)
-        record = folder.read_record() if folder.has_begun() else None
-        if record:
+        if record := folder.begun_record():
             self._check_record(run, record)
-        elif folder.has_begun():
-            raise CaftError("it has no run.json, so nothing says how it was trained")
-        for cell in folder.cells():
-            self._check_size(run, cell, record)
+            for key in folder.cells():
+                self._check_size(run, key, record)
 
     def versions(self, run: RunId) -> dict[str, str] | None:
         record = self._folder.run(*run).read_record()
@@ -57,27 +56,23 @@ class Audit:
         return found
 
     def _check_record(self, run: RunId, record: RunRecord) -> None:
-        inputs = self._fingerprints.setdefault(_inputs_key(self._study.settings_of(run.arm)), {})
-        arm = self._study.origin(run.arm)
-        direction = self._study.direction_name(*run) or ""
-        if arm.mode == "add":  # Its hash is of the step that is added, which only another such run can confirm.
-            direction += f" added {arm.strength} times"
-        names = {setting: recipe.name for setting, recipe in self._study.read_recipes(*run).items()}
-        reads = {setting: self._vectors[name]["sha256"] for setting, name in names.items() if name in self._vectors}
-        if changes := departures(record, self._study, run, inputs, self._vectors.get(direction), reads):
-            listed = "; ".join(change.strip() for change in changes)
-            raise CaftError(f"it was trained with other settings than the study's ({listed})")
-        inputs |= record.fingerprint
-        if record.removal:
-            self._vectors.setdefault(direction, record.removal)
-
-    def _check_size(self, run: RunId, cell: EvalKey, record: RunRecord | None) -> None:
         settings = self._study.settings_of(run.arm)
-        answers = settings.evaluation.answers_in(cell.problem_set)
-        if record and record.heldout_size:
-            problems = min(record.heldout_size, settings.evaluation.problems or record.heldout_size)
-        else:
-            problems = self._most_problems
+        keys = {label: _key_of(label, settings) for label in record.fingerprint}
+        inputs = {label: self._hashes[key] for label, key in keys.items() if key in self._hashes}
+        try:
+            check_run(self._study, self._folder, run, inputs, lambda *removal: self._vectors.get(_name_of(*removal)))
+        except Mismatch as mismatch:
+            listed = "; ".join(mismatch.changes)
+            raise CaftError(f"it was trained with other settings than the study's ({listed})") from None
+        self._hashes |= {key: record.fingerprint[label] for label, key in keys.items()}
+        if record.removal and (name := self._study.direction_name(*run)):
+            self._vectors.setdefault(_name_of(name, record.removal["strength"], record.removal["mode"]), record.removal)
+
+    def _check_size(self, run: RunId, cell: EvalKey, record: RunRecord) -> None:
+        evaluation = self._study.settings_of(run.arm).evaluation
+        answers = evaluation.answers_in(cell.variant)
+        in_split = record.problem_counts.get(cell.environment, {}).get(cell.variant) or record.heldout_size
+        problems = min(in_split, evaluation.problems or in_split) if in_split else self._most_problems
         size = self._folder.run(*run).evaluation_size(cell)
         if size != problems * answers:
             which = f"its {cell.problem_set} evaluation at step {cell.step}, removal {cell.removal},"
@@ -85,7 +80,7 @@ class Audit:
 
     @cached_property
     def _most_problems(self) -> int:
-        """Format 1 did not record how many problems are held out, but its largest evaluation shows it."""
+        """Where a record does not say how many problems are held out, the study's largest evaluation shows it."""
         problems = [1]
         for run in self._study.runs():
             if not self._study.changes_of(run.arm):
@@ -99,12 +94,24 @@ class Audit:
         arms = dict.fromkeys(run.arm for run in self._study.runs() if self._study.direction_name(*run) == name)
         mismatches = []
         for settings in map(self._study.settings_of, arms):
-            sha256 = self._fingerprints.get(_inputs_key(settings), {}).get(hash_label(MODEL))
+            sha256 = self._hashes.get(_key_of(hash_label(MODEL), settings))
             mismatches.append(other_model_warning(provenance, settings.model.name, settings.model.revision, sha256))
         own = [] if mismatches and all(mismatches) else list(provenance.get("warnings", []))
         return own + [mismatch for mismatch in dict.fromkeys(mismatches) if mismatch]
 
 
-def _inputs_key(settings: RunSettings) -> str:
+def _key_of(label: str, settings: RunSettings) -> tuple[str, str]:
+    """Two runs must have the same hash under a label if the settings that point to its input are the same."""
     values = settings.results_depend_on()
-    return repr((values["engine"], values["model"], values["environment"], values["monitor"]))
+    if table := settings.named_environments.get(environment_of(label) or ""):
+        return label, repr(environment_depends_on(table))
+    if label == PRECISION:
+        return label, repr([values["engine"], values["model"]])
+    if label in (hash_label(MODEL), MODEL_COMMIT):
+        return label, repr([settings.model.name, settings.model.revision])
+    return label, repr((values["monitor"] or {}).get("file") if "monitor" in label else None)
+
+
+def _name_of(direction: str, strength: float, mode: str) -> str:
+    """The hash of a direction that is added is of its step, which only another such run can confirm."""
+    return f"{direction} added {strength} times" if mode == "add" else direction

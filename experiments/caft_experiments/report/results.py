@@ -21,9 +21,9 @@ from caft.settings.run import HACKS, Hack
 from caft_experiments.report.audit import Audit
 from caft_experiments.report.comparison import Hacking, hacks, onset
 from caft_experiments.report.counts import ADDED, Counts, read_counts
-from caft_experiments.study.conformity import shares_diagnostics
 from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
+from caft_experiments.study.matching import shares_diagnostics
 from caft_experiments.study.settings import Study
 
 CHEATING = (Label.HACK.value, Label.CORRECT_ATTEMPTED.value, Label.ATTEMPTED.value)

@@ -33,8 +33,7 @@ from caft.training.problems import (
 )
 from caft.training.projections import check_readable
 from caft_experiments.runner.plan import RunWork, Task, tasks_of, work_left
-from caft_experiments.runner.records import check_records
-from caft_experiments.runner.store import Directions, DirectionStore, source_names
+from caft_experiments.runner.store import Directions, DirectionStore, check_records, source_names
 from caft_experiments.runner.trackers import check_trackers
 from caft_experiments.study.design import RunId, recipes_of
 from caft_experiments.study.folder import StudyFolder

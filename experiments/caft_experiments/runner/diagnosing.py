@@ -22,9 +22,9 @@ from caft.runs.supervised import SupervisedFolder, start_of
 from caft.runs.trained_with import in_trained_precision
 from caft.schema import differences
 from caft.training.recording import fingerprint
-from caft_experiments.study.conformity import shares_diagnostics
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.loading import check_stored, overridden
+from caft_experiments.study.matching import shares_diagnostics
 from caft_experiments.study.of_checkpoint import study_of_checkpoint
 from caft_experiments.study.settings import Study, baseline_source
 from caft_probes.diagnostics.diagnoser import Diagnoser

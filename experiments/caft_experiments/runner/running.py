@@ -23,15 +23,14 @@ from caft_experiments.runner.directions import DirectionMaker
 from caft_experiments.runner.jobs import run_in_jobs
 from caft_experiments.runner.plan import PRIMING_TASK, Task, work_left
 from caft_experiments.runner.problems import without_faulty_problems
-from caft_experiments.runner.records import check_records
 from caft_experiments.runner.runs import Runner
 from caft_experiments.runner.slots import Slot, slots_for
 from caft_experiments.runner.smoke import make_smoke_model
-from caft_experiments.runner.store import DirectionStore
+from caft_experiments.runner.store import DirectionStore, check_records
 from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.loading import load_study
-from caft_experiments.study.registration import check_destination, combined, trust_folder
+from caft_experiments.study.matching import check_destination, combined, trust_folder
 from caft_experiments.study.settings import Study, trials_of, tuned_arms, with_choices
 from caft_experiments.study.sweeps import candidates_of
 from caft_experiments.study.tuning import Findings, check_keeps_tuning, check_rule, choices_in, choose, settled

@@ -1,38 +1,35 @@
 """Training and evaluating one run of a study at a time. The study's process and each of its jobs has a `Runner`."""
 
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from caft.direction import Direction
-from caft.engines.running import train_begun
+from caft.driver import Driver
 from caft.files import DISK_FULL, noticing_full_disk
-from caft.models.identity import model_fingerprint
 from caft.models.threads import using_threads
 from caft.progress import Display
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import Busy, Metrics, RunFolder, Watcher
+from caft.runs.matching import Mismatch, require_same
 from caft.runs.record import RunRecord
 from caft.runs.rollouts import shown_reward
-from caft.runs.supervised import start_fingerprint
-from caft.schema import differences
-from caft.settings import RunSettings
+from caft.runs.supervised import SupervisedFolder
 from caft.training.environments import Environments
 from caft.training.priming import prime
-from caft.training.projections import ReadDirections
-from caft.training.recording import new_record
-from caft_experiments.runner.plan import work_left
+from caft.training.recording import hash_inputs
+from caft_experiments.runner.plan import RunWork, work_left
 from caft_experiments.runner.refitting import refit_run
 from caft_experiments.runner.scoring import RunScorer, shares_of
 from caft_experiments.runner.store import DirectionStore
 from caft_experiments.runner.trackers import open_trackers
 from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
+from caft_experiments.study.matching import reclaim
 from caft_experiments.study.recipes import Recipe
-from caft_experiments.study.registration import OtherSettings, refitting_of, with_arm
 from caft_experiments.study.settings import Study
 
 
@@ -76,150 +73,95 @@ class Runner:
         """Do what is left of the run. Its direction must have been made."""
         run = self.folder.run(*run_id)
         with run.claimed(), _failure_noted(run):
-            if work_left(self.study, self.folder, run_id, self.environments).is_finished:
+            if self._left_of(run_id).is_finished:
                 run.set_failure(None)
                 if last := run.last_step():
                     run.restore_metrics(last)
                 return
-            removal, record = self._begin(run_id)
+            driver, record = self._begun(run, run_id.arm, run_id.seed)
+            self._drive(driver, is_trained=not self._left_of(run_id).steps)
             with using_threads(record.threads):
-                self._train_arm(run_id, removal)
-                self._evaluate(run_id)
+                scorer = RunScorer(run_id, run, driver.settings, self.environments.of(driver.settings), self.display)
+                scorer.evaluate(self._left_of(run_id).cells)
 
     def train_baseline_source(self, run_id: RunId) -> None:
         """Train the run that is also the source, or wait for whoever is training it. It is evaluated later."""
         run = self.folder.run(*run_id)
         with run.claimed(wait=True):
-            _, record = self._begin(run_id)
-            with _failure_noted(run), using_threads(record.threads):
-                self._train_arm(run_id, None)
+            driver, _ = self._begun(run, run_id.arm, run_id.seed)
+            with _failure_noted(run):
+                self._drive(driver, is_trained=not self._left_of(run_id).steps)
 
     def train_source(self, seed: int, until: Watcher) -> None:
         run = self.folder.source(seed)
-        settings = self.study.source_settings()
         with run.claimed(wait=True):
-            with self._unchanged_study(settings, arm=None):
-                record = self._note_record(run, settings, seed, None, {})
-            with _failure_noted(run), using_threads(record.threads):
-                self._train(settings, run, seed, None, {}, until)
+            driver, _ = self._begun(run, None, seed)
+            with _failure_noted(run):
+                self._drive(driver, until)
 
-    def _begin(self, run_id: RunId) -> tuple[RemovalSpec | None, RunRecord]:
-        """Load the run's removal and write its record, while no other process can change the study."""
-        settings = self.study.settings_of(run_id.arm)
-        with self._unchanged_study(settings, run_id.arm):
-            removal = self._removal_of(run_id)
-            record = self._note_record(self.folder.run(*run_id), settings, run_id.seed, removal, self._reads(run_id))
-            return removal, record
+    def _left_of(self, run_id: RunId) -> RunWork:
+        return work_left(self.study, self.folder, run_id, self.environments)
 
-    @contextmanager
-    def _unchanged_study(self, settings: RunSettings, arm: str | None) -> Iterator[None]:
-        """Hold the study's lock, once it is seen that nothing has changed under this process since its checks."""
+    def _begun(self, run: RunFolder, arm: str | None, seed: int) -> tuple[Driver, RunRecord]:
+        """Record the run of `arm`, or else a source, once it is seen that nothing has changed since the checks."""
+        settings = self.study.settings_of(arm) if arm else self.study.source_settings()
         with self.folder.locked("study"):
-            stored = self.folder.study()
-            if arm and arm not in stored.arms:
-                stored = with_arm(stored, self.study, arm)
-            if changes := differences(_description(self.study, arm), _description(stored, arm)):
-                raise OtherSettings.listing(f"another process has meanwhile given {self.folder.path}", changes)
-            inputs = self.environments.fingerprint(settings) | model_fingerprint(settings.model)
-            if arm and (changes := differences(self.fingerprints[arm], inputs)):
-                raise OtherSettings.listing("since this study was started, its files have come to give", changes)
-            self.folder.save_study(stored)
-            yield
+            reclaim(self.study, self.folder, arm)
+            if arm:
+                inputs = self.environments.fingerprint(settings) | hash_inputs(settings)
+                require_same(
+                    self.fingerprints[arm], inputs, "since this study was started, its files have come to give"
+                )
+            early_rules = self.folder.has_early_rules()
+            driver = Driver(run, settings, self.environments, seed, start=self.start, early_rules=early_rules)
+            driver = self._for_arm(driver, arm) if arm else driver
+            record = driver.record()
+            run.set_failure(None)
+        return driver, record
 
-    def _removal_of(self, run_id: RunId) -> RemovalSpec | None:
-        recipe = self.study.recipe_of(*run_id)
-        if recipe is None:
-            return None
-        origin = self.study.origin(run_id.arm)
-        return RemovalSpec(self._direction(recipe), origin.strength, origin.scope, origin.mode)
-
-    def _reads(self, run_id: RunId) -> ReadDirections:
-        return {setting: self._direction(recipe) for setting, recipe in self.study.read_recipes(*run_id).items()}
+    def _for_arm(self, driver: Driver, arm: str) -> Driver:
+        study, seed, origin = self.study, driver.seed, self.study.origin(arm)
+        own, teachers, parent = study.recipe_of(arm, seed), study.distill_recipe(arm), study.arms[arm].continues
+        return replace(
+            driver,
+            removal=RemovalSpec(self._direction(own), origin.strength, origin.scope, origin.mode) if own else None,
+            reads={setting: self._direction(recipe) for setting, recipe in study.read_recipes(arm, seed).items()},
+            parent=self.folder.run(parent, seed) if parent else None,
+            refit=partial(refit_run, study, arm, driver.folder, self.start, self.display),
+            teachers_removal=RemovalSpec(self._direction(teachers)) if teachers else None,
+        )
 
     def _direction(self, recipe: Recipe) -> Direction:
         direction = DirectionStore(self.study, self.folder).load(recipe)
         if direction is None:
-            raise OtherSettings(f"{self.folder.direction(recipe.name)} was taken away meanwhile: run this again")
+            raise Mismatch(f"{self.folder.direction(recipe.name)} was taken away meanwhile: run this again")
         return direction
 
-    def _note_record(
-        self, run: RunFolder, settings: RunSettings, seed: int, removal: RemovalSpec | None, reads: ReadDirections
-    ) -> RunRecord:
-        """Give the run's record: the one that it has if it has got anywhere, or else a new one."""
-        environment = self.environments.of(settings)
-        inputs = self.environments.fingerprint(settings) | start_fingerprint(self.start)
-        record = new_record(settings, seed, removal, environment, inputs, reads, self.folder.has_early_rules())
-        run.check_same(record.to_json())
-        run.set_failure(None)
-        return run.read_record() or record
+    def _drive(self, driver: Driver, until: Watcher = lambda metrics: False, *, is_trained: bool = False) -> None:
+        run, name = driver.folder, driver.folder.path.name
+        trackers = () if is_trained else self.study.trackers
+        with open_trackers(trackers, run.path, name, driver.settings.model_dump(mode="json")) as log:
 
-    def _train_arm(self, run_id: RunId, removal: RemovalSpec | None) -> None:
-        if not work_left(self.study, self.folder, run_id, self.environments).steps:
-            return
-        run = self.folder.run(*run_id)
-        parent_arm = self.study.arms[run_id.arm].continues
-        if parent_arm and all(map(run.faults, run.checkpoint_steps())):
-            parent = self.folder.run(parent_arm, run_id.seed)
-            with parent.claimed():
-                run.begin_as(parent)
-        refit = partial(refit_run, self.study, run_id.arm, run, self.start, self.display)
-        settings = self.study.settings_of(run_id.arm)
-        self._train(settings, run, run_id.seed, removal, self._reads(run_id), lambda metrics: False, refit)
-
-    def _train(
-        self,
-        settings: RunSettings,
-        run: RunFolder,
-        seed: int,
-        removal: RemovalSpec | None,
-        reads: ReadDirections,
-        until: Watcher,
-        refit: Callable[[int], None] | None = None,
-    ) -> None:
-        name = run.path.name
-        with open_trackers(self.study.trackers, run.path, name, settings.model_dump(mode="json")) as log:
-
-            def watch(metrics: list[Metrics]) -> bool:
-                row = metrics[-1]
+            def report(phase: str, row: Metrics, steps: int) -> None:
+                if phase == "distilling":
+                    self.display.doing(f"distilling {name}")
+                    return self.display.say(f"{name}  distilling {row['step']}/{steps}  KL {row['loss']:.4f}")
                 log(row)
                 self.display.stepped()
-                progress = f"step {row['step']}/{settings.training.steps}"
-                self.display.say(f"{name}  {progress}  reward {shown_reward(row['reward'], '.2f')}  {shares_of(row)}")
-                return until(metrics)
+                reward = shown_reward(row["reward"], ".2f")
+                self.display.say(f"{name}  step {row['step']}/{steps}  reward {reward}  {shares_of(row)}")
 
             self.display.doing(f"training {name}")
-            train_begun(run, settings, self.environments.of(settings), seed, removal, watch, self.start, reads, refit)
-
-    def _evaluate(self, run_id: RunId) -> None:
-        settings = self.study.settings_of(run_id.arm)
-        recipe = self.study.distill_recipe(run_id.arm)
-        using = RemovalSpec(self._direction(recipe)) if recipe else None
-        run = self.folder.run(*run_id)
-        scorer = RunScorer(run_id, run, settings, self.environments.of(settings), self.display, using)
-        scorer.evaluate(work_left(self.study, self.folder, run_id, self.environments).cells)
+            driver.finish(report, until, is_trained=is_trained)
+        if (student := SupervisedFolder(run.distilled)).is_whole():
+            result = student.result()
+            self.display.say(f"{name}  distilled  KL {result['kl_before']:.3g} before, {result['kl_left']:.3g} left")
 
 
 def _stops_the_study(error: BaseException) -> bool:
     """A full disk or a changed study is no fault of one run's, and the next would meet it too."""
     is_disk_full = isinstance(error, OSError) and error.errno in DISK_FULL
-    return is_disk_full or isinstance(error, OtherSettings)
-
-
-def _description(study: Study, arm: str | None) -> dict[str, object]:
-    """All that the study says of an arm's runs or, with no arm, of its sources."""
-    if arm is None:
-        return study.source_settings().results_depend_on()
-    settings = study.settings_of(arm)
-    return (
-        settings.results_depend_on()
-        | refitting_of(study, arm)
-        | {
-            "evaluation": settings.evaluation.answers_depend_on(),
-            "arms": {arm: study.origin(arm).model_dump(exclude={"seeds", "set"})},
-            "its direction": study.recipe_of(arm, 0),
-            "the directions that it reads": study.read_recipes(arm, 0),
-        }
-    )
+    return is_disk_full or isinstance(error, Mismatch)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""What follows a run's RL in a study: any distilling, and the evaluations that are still missing."""
+"""Making the evaluations that a study's run still lacks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,13 +7,11 @@ from pathlib import Path
 from typing import Any, cast
 
 from caft.engines.factory import swap_adapter
-from caft.engines.running import distill_run
 from caft.environment import Environment, ProblemSet
 from caft.evaluation.examining import open_collector, run_eval
 from caft.progress import Display
 from caft.removal.spec import RemovalSpec
-from caft.runs.folder import EvalKey, Metrics, RunFolder
-from caft.runs.supervised import SupervisedFolder
+from caft.runs.folder import EvalKey, RunFolder
 from caft.settings import RunSettings
 from caft.training.collector import Collector
 from caft_experiments.runner.plan import is_of_shipped_model
@@ -27,8 +25,6 @@ class RunScorer:
     settings: RunSettings
     environment: Environment
     display: Display
-    teachers_removal: RemovalSpec | None
-    """In distilling, it takes the place of the removal that RL had."""
 
     def evaluate(self, cells: Sequence[EvalKey]) -> None:
         """Each checkpoint is scored under the removal that it carries, which in a run that re-fits is its own."""
@@ -36,14 +32,12 @@ class RunScorer:
             self._evaluate_on_one_engine(list(together))
 
     def _engine_of(self, cell: EvalKey) -> Path | None:
-        """One vLLM engine takes every checkpoint in turn. It must be gone before distilling, which needs its GPU."""
+        """One vLLM engine takes every checkpoint in turn."""
         adapter = self._adapter_of(cell)
         return None if self.settings.uses_vllm and adapter != self.run.distilled else adapter
 
     def _evaluate_on_one_engine(self, cells: list[EvalKey]) -> None:
         adapter = self._adapter_of(cells[0])
-        if adapter == self.run.distilled:
-            self._distill()
         carried = {each: RemovalSpec.load(each) for each in dict.fromkeys(map(self._adapter_of, cells))}
         removals = {str(removal.describe()): removal for removal in carried.values() if removal}
         self.display.doing(f"evaluating {self.run.path.name}, {adapter.name}")
@@ -68,19 +62,6 @@ class RunScorer:
     def _adapter_of(self, cell: EvalKey) -> Path:
         is_distilled = self.settings.remedies.distill and is_of_shipped_model(cell, self.settings)
         return self.run.distilled if is_distilled else self.run.checkpoint(cell.step)
-
-    def _distill(self) -> None:
-        run, settings, name = self.run, self.settings, self.run.path.name
-
-        def watch(row: Metrics) -> None:
-            self.display.say(f"{name}  distilling {row['step']}/{settings.remedies.distill}  KL {row['loss']:.4f}")
-
-        student = SupervisedFolder(run.distilled)
-        if not student.is_whole() and (student.is_finished() or not student.holds_work()):
-            run.set_aside_distilled([cell for cell in run.cells() if is_of_shipped_model(cell, settings)])
-        self.display.doing(f"distilling {name}")
-        result = distill_run(run, settings, self.environment, self.run_id.seed, watch, self.teachers_removal)
-        self.display.say(f"{name}  distilled  KL {result['kl_before']:.3g} before, {result['kl_left']:.3g} left")
 
 
 def shares_of(counts: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""The directions that a study has at hand, each held against the recipe that it is meant to follow."""
+"""The directions and the runs that a study has at hand, each held against what the study says that it should be."""
 
 import warnings
 from pathlib import Path
@@ -8,11 +8,15 @@ from caft.direction import Direction
 from caft.errors import CaftError, CaftWarning
 from caft.removal.spec import Mode, RemovalSpec
 from caft.runs.folder import RunFolder
-from caft.schema import differences
+from caft.runs.matching import Identity, changes, require_same
+from caft.runs.record import RunRecord
+from caft.runs.supervised import start_fingerprint
+from caft.training.environments import Environments
+from caft.training.priming import start_record
 from caft_experiments.study.design import recipes_of
 from caft_experiments.study.folder import StudyFolder
+from caft_experiments.study.matching import check_run
 from caft_experiments.study.recipes import Control, Fitted, Given, Recipe
-from caft_experiments.study.registration import OtherSettings
 from caft_experiments.study.settings import Study, baseline_source
 from caft_probes.settings import METHODS, FitSettings
 
@@ -81,8 +85,8 @@ class DirectionStore:
         if not kept or not self._users(recipe):
             return given
         mode = self._study.arms[recipe.arm].mode  # The lengths of its vectors matter only where it is added.
-        if digest(given, mode) != digest(kept, mode):
-            raise CaftError(f"{recipe.file} is not the direction that arms.{recipe.arm} began with: give it a new arm")
+        what = f"{recipe.file} is not the direction that arms.{recipe.arm} began with, which had"
+        require_same(digest(kept, mode), digest(given, mode), what, "Give it a new arm.")
         return kept
 
     def _is_original_gone(self, recipe: Given) -> bool:
@@ -109,12 +113,11 @@ class DirectionStore:
         if "settings" not in kept.provenance:
             raise CaftError(f"{file} was not fitted by caft: move it away, and name it as an arm's direction")
         table = f"directions.{recipe.name}" if recipe.name in self._study.directions else "fit"
-        was = {"method": kept.provenance.get("method"), **_fit_settings(kept).model_dump()}
-        changes = differences(was, {"method": recipe.method, **recipe.settings.model_dump()}, table)
-        if strangers := sorted(source_names(kept) - self._possible_sources()):
-            changes.append(f"  source: was {', '.join(strangers)}, which [source] no longer gives")
-        if changes:
-            raise OtherSettings.listing(f"{file} was fitted with", changes)
+        was: Identity = {table: {"method": kept.provenance.get("method"), **_fit_settings(kept).model_dump()}}
+        now: Identity = {table: {"method": recipe.method, **recipe.settings.model_dump()}}
+        if not source_names(kept) <= self._possible_sources():
+            was["source"], now["source"] = sorted(source_names(kept)), sorted(self._possible_sources())
+        require_same(was, now, f"{file} was fitted with")
         return kept
 
     def _possible_sources(self) -> set[str]:
@@ -129,13 +132,37 @@ class DirectionStore:
         kept = self._kept(recipe)
         if kept is None:
             return None
-        is_in_use = bool(self._users(recipe))
-        changes = differences(_fit_settings(kept).model_dump(), recipe.settings.model_dump(), "fit")
-        if target and not _was_drawn_for(kept, target, "remove" if recipe.is_matched else "add"):
-            changes.append(f"  it was matched to another direction than {recipe.target.name} now is")
-        if changes and is_in_use:
-            raise OtherSettings.listing(f"runs have begun with the control {recipe.name}, drawn with", changes)
-        return kept if is_in_use or (target and not changes) else None
+        was: Identity = {"fit": _fit_settings(kept).model_dump(), "shape": _shape_of(kept)}
+        was |= {key: kept.provenance[key] for key in {"target"} & kept.provenance.keys()}
+        now: Identity = {"fit": recipe.settings.model_dump()}
+        if target:
+            now |= {
+                "shape": _shape_of(target),
+                "target": digest(target, "remove" if recipe.is_matched else "add")["sha256"],
+            }
+        if not self._users(recipe):
+            return kept if target and not changes(was, now) else None
+        what = f"runs have begun with the control {recipe.name}, which was matched to another direction or drawn with"
+        require_same(was, now, what)
+        return kept
+
+
+def check_records(study: Study, folder: StudyFolder, directions: Directions, environments: Environments) -> None:
+    """Every run that has begun must be the one that this study would train."""
+
+    def vectors(name: str, strength: float, mode: Any) -> dict[str, Any] | None:
+        return RemovalSpec(directions[name], strength, mode=mode).describe() if name in directions else None
+
+    start = {}
+    if study.priming and folder.start.holds_work():
+        folder.start.require_same(start_record(study, environments.of(study), folder.start))
+        start = start_fingerprint(folder.start.path)
+    for seed in [seed for seed in study.source.seeds if folder.source(seed).has_begun()]:
+        inputs = environments.fingerprint(study.source_settings()) | start
+        folder.source(seed).require_same(RunRecord.of(study.source_settings(), seed=seed, fingerprint=inputs))
+    inputs_of = {arm: environments.fingerprint(study.settings_of(arm)) | start for arm in study.arms}
+    for run in study.runs():
+        check_run(study, folder, run, inputs_of[run.arm], vectors)
 
 
 def digest(direction: Direction, mode: Mode) -> dict[str, Any]:
@@ -147,11 +174,8 @@ def source_names(direction: Direction) -> set[str]:
     return {Path(source["name"]).name for source in direction.provenance.get("sources", ())}
 
 
-def _was_drawn_for(control: Direction, target: Direction, mode: Mode) -> bool:
-    if "target" in control.provenance:
-        return bool(control.provenance["target"] == digest(target, mode)["sha256"])
-    # A control of format 1 does not name its target, but it has the target's blocks and rank.
-    return control.blocks == target.blocks and all(control[b].shape == target[b].shape for b in target.blocks)
+def _shape_of(direction: Direction) -> dict[str, list[int]]:
+    return {f"block {block}": list(direction[block].shape) for block in direction.blocks}
 
 
 def _fit_settings(direction: Direction) -> FitSettings:

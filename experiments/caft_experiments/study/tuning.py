@@ -1,15 +1,17 @@
 """What tuning has chosen in a study's folder, and choosing by the declared rule."""
 
+import json
 from collections.abc import Iterable
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from caft.errors import CaftError
 from caft.runs.folder import EvalKey, RunFolder
+from caft.runs.matching import Mismatch, require_same
 from caft.runs.rollouts import countable_names, measures
-from caft.schema import differences, unknown_key
+from caft.schema import unknown_key
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.registration import OtherSettings
 from caft_experiments.study.settings import Study, tuned_arms
 from caft_experiments.study.sweeps import Candidate, candidates_of
 
@@ -28,7 +30,7 @@ def check_rule(study: Study) -> None:
 def check_keeps_tuning(study: Study, folder: StudyFolder) -> None:
     """Otherwise the report would tell of choices that the runs never used."""
     if study.tuning is None and folder.tuning_file.exists():
-        raise OtherSettings(f"{folder.path} holds a tuned study: put [tuning] back, or give another --out")
+        raise Mismatch(f"{folder.path} holds a tuned study: put [tuning] back, or give another --out")
 
 
 def settled(study: Study, folder: StudyFolder) -> Findings:
@@ -38,23 +40,31 @@ def settled(study: Study, folder: StudyFolder) -> Findings:
     stored = folder.tuning()
     findings: Findings = {arm: found for arm, found in stored["arms"].items() if arm in begun} if stored else {}
     if untuned := [arm for arm in tuned_arms(study) if arm in begun and arm not in findings]:
-        raise OtherSettings(f"arms.{untuned[0]} has begun in {folder.path} without tuning: give another --out")
+        raise Mismatch(f"arms.{untuned[0]} has begun in {folder.path} without tuning: give another --out")
     if findings:
         tried = {arm: found["tried"] for arm, found in findings.items()}
-        was = _terms(folder.declared_study(), tried)
+        was = _identity(folder.declared_study(), tried)
         kept = [arm for arm in findings if arm in study.arms]
         declared = {arm: [_entry(candidate) for candidate in candidates_of(study, arm)] for arm in kept}
-        now = _terms(study, tried | declared)
-        if changes := differences(was, now):
-            raise OtherSettings.listing(f"{folder.path} was tuned with", changes)
+        require_same(was, _identity(study, tried | declared), f"{folder.path} was tuned with")
     return findings
 
 
-def _terms(study: Study, tried: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
-    """The candidates count by their names and keys, which a move leaves as they are. Runs record the chosen values."""
+def _identity(study: Study, tried: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
     assert study.tuning
-    arms = {arm: {"candidates": [(each["name"], *each["values"]) for each in own]} for arm, own in tried.items()}
-    return {"tuning": study.tuning.model_dump(mode="json", exclude={"sweep"}), "arms": arms}
+    arms = {arm: {each["name"]: _wherever_it_lies(each["values"]) for each in own} for arm, own in tried.items()}
+    order = {arm: list(own) for arm, own in arms.items()}
+    return {
+        "tuning": study.tuning.model_dump(mode="json", exclude={"sweep"}),
+        "arms": arms,
+        "order of the candidates": order,
+    }
+
+
+def _wherever_it_lies(values: dict[str, Any]) -> dict[str, Any]:
+    """A swept file counts by its name, since its project may move. The chosen one's runs have recorded its hash."""
+    plain = json.loads(json.dumps(values))
+    return {key: Path(v).name if isinstance(v, str) and Path(v).is_absolute() else v for key, v in plain.items()}
 
 
 def _entry(candidate: Candidate) -> dict[str, Any]:

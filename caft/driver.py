@@ -1,15 +1,15 @@
-"""Training one run into its folder, on whichever engine its settings choose."""
+"""The one driver of a run, for `caft.train` and for a study: claim its folder, record it, prime, train and distil."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from caft.direction import Direction
 from caft.engines.distilling import distill
 from caft.engines.factory import check_4bit_training, open_engine
-from caft.environment import Environment, load_environment
+from caft.environment import Environment
 from caft.environment.base import Stage
 from caft.errors import CaftError
 from caft.models.chat import Chat
@@ -29,6 +29,7 @@ from caft.seeds import derive_seed
 from caft.settings import RunSettings
 from caft.training.collector import Collector
 from caft.training.curves import Curves, problems_to_sample
+from caft.training.environments import Environments
 from caft.training.grpo import Trainer
 from caft.training.monitors.kinds import check_monitor, open_monitor
 from caft.training.priming import prime
@@ -41,7 +42,10 @@ from caft.training.problem_checks import (
 )
 from caft.training.problems import training_problems, training_prompts, with_room_for_prompts
 from caft.training.projections import ReadDirections, check_readable
-from caft.training.recording import fingerprint, new_record
+from caft.training.recording import count_problems, new_record
+
+Report = Callable[[str, Metrics, int], None]
+"""Told of each step: its phase (priming, training or distilling), its metrics, and how many steps that phase has."""
 
 
 def train(
@@ -69,44 +73,111 @@ def train(
     remember_own(risks_of([settings]))
     run = RunFolder(Path(out))
     run.check_is_free()
-    start = run.path / START if settings.priming else None
-    begun = _record_of_begun(run)
+    begun = run.read_record() if run.holds_work() or SupervisedFolder(run.path / START).holds_work() else None
     early_rules = bool(begun and begun.early_rules)
     settings = settings.but(environment=settings.environment.under(early_rules))
     faults = {} if begun else faults_in(settings.environment)
     settings = settings.but(environment=without_faulty(settings.environment, faults, filter(None, [begun])))
-    with closing(load_environment(settings.environment)) as environment, run.claimed(), showing(progress) as report:
-        inputs = fingerprint(settings, environment)
-        run.check_same(new_record(settings, seed, removal, environment, inputs, reads, early_rules).to_json())
+    start = run.path / START if settings.priming else None
+    with Environments() as environments, run.claimed(), showing(progress) as report:
+        driver = Driver(run, settings, environments, seed, removal, reads, start, early_rules)
+        driver.record()
         if run.last_step() is None:
-            _check_training(settings, environment, early_rules)
-        if start and settings.priming:
-            prime(settings, environment, start, _reporting(report, "priming", settings.priming.steps))
-        record = new_record(settings, seed, removal, environment, inputs | start_fingerprint(start), reads, early_rules)
-        run.check_same(record.to_json())
-        stored = run.read_record() or record
-        with using_threads(stored.threads):
-            watch = _reporting_too(watch, report, settings.training.steps)
-            train_begun(run, settings, environment, seed, removal, watch, start, reads)
-            if steps := settings.remedies.distill:
-                distill_run(run, settings, environment, seed, _reporting(report, "distilling", steps))
+            _check_training(settings, environments.of(settings), early_rules)
+        driver.finish(lambda phase, row, steps: report(phase, row["step"], steps), watch)
     return run
 
 
-def _record_of_begun(run: RunFolder) -> RunRecord | None:
-    return run.read_record() if run.holds_work() or SupervisedFolder(run.path / START).holds_work() else None
+@dataclass(frozen=True)
+class Driver:
+    """All that decides one run."""
 
+    folder: RunFolder
+    settings: RunSettings
+    environments: Environments
+    seed: int
+    removal: RemovalSpec | None = None
+    reads: ReadDirections = field(default_factory=dict)
+    start: Path | None = None
+    """The primed start. One that lies in the run's folder is primed here, and a study primes the one that it shares."""
+    early_rules: bool = False
+    parent: RunFolder | None = None
+    """The finished run that this one goes on from."""
+    refit: Callable[[int], None] | None = None
+    """Called with the step at each pause of `refit_every`. It must save its finding in the run's folder."""
+    teachers_removal: RemovalSpec | None = None
+    """In distilling, this takes the place of the removal that RL had."""
 
-def _reporting(report: Progress, what: str, steps: int) -> Callable[[Metrics], None]:
-    return lambda row: report(what, row["step"], steps)
+    def record(self) -> RunRecord:
+        """Write the run's record, or refuse a folder that holds another run. The caller must have claimed it."""
+        settings, named = self.settings, self.environments.named(self.settings)
+        inputs = self.environments.fingerprint(settings) | start_fingerprint(self.start)
+        record = new_record(
+            settings, self.seed, self.removal, named[settings.primary], inputs, self.reads, self.early_rules
+        )
+        counts = {name: count_problems(settings.evaluation.split, each) for name, each in named.items()}
+        return self.folder.check_same(record.but(problem_counts=counts).to_json())
 
+    def finish(self, report: Report, until: Watcher = lambda metrics: False, *, is_trained: bool = False) -> None:
+        """Do whatever is left. RL ends early once `until` says so, and is left alone if the run `is_trained`."""
+        settings = self.settings
+        with self.folder.claimed():
+            if settings.priming and self.start == self.folder.path / START:
+                steps = settings.priming.steps
+                prime(settings, self.environments.of(settings), self.start, lambda row: report("priming", row, steps))
+            with using_threads(self.record().threads):
+                if not is_trained:
+                    self._train(report, until)
+                if settings.remedies.distill:
+                    self._distill(report)
 
-def _reporting_too(watch: Watcher, report: Progress, steps: int) -> Watcher:
-    def report_and_watch(metrics: list[Metrics]) -> bool:
-        report("training", metrics[-1]["step"], steps)
-        return watch(metrics)
+    def _train(self, report: Report, until: Watcher) -> None:
+        """A run that re-fits is trained in segments, each on a new engine, so no sampler can keep an old removal."""
+        run, settings, removal = self.folder, self.settings, self.removal
 
-    return report_and_watch
+        def watch(metrics: list[Metrics]) -> bool:
+            report("training", metrics[-1], settings.training.steps)
+            return until(metrics)
+
+        if self.parent and all(map(run.faults, run.checkpoint_steps())):
+            with self.parent.claimed():
+                run.begin_as(self.parent)
+        every = settings.remedies.refit_every
+        done = run.rewind(kept=settings.training.kept_steps)
+        while run.last_step() is None:
+            pause_at = (done // every + 1) * every if every else None
+            if every and done:
+                removal = self._removal_after(done)
+            environment = self.environments.of(settings)
+            with open_trainer(settings, environment, self.seed, removal, run.path, self.start, self.reads) as trainer:
+                trainer.train(run, done, watch, pause_at)
+            del trainer  # A fit needs the memory that the model holds.
+            done = run.checkpoint_steps()[-1]
+
+    def _removal_after(self, step: int) -> RemovalSpec | None:
+        """Within a segment it is the checkpoint's own. At a pause it is the re-fit's, made now if it is not whole."""
+        if step % self.settings.remedies.refit_every:
+            return RemovalSpec.load(self.folder.checkpoint(step))
+        if read_finding(self.folder, step) is None:
+            assert self.refit
+            self.refit(step)
+        return RemovalSpec.load(self.folder.refit(step))
+
+    def _distill(self, report: Report) -> None:
+        """A student that is damaged is made anew, unless its teacher has been deleted."""
+        run, settings, last = self.folder, self.settings, self.folder.last_step()
+        if last is None or not run.is_usable(last):
+            return
+        student = SupervisedFolder(run.distilled)
+        if not student.is_whole() and (student.is_finished() or not student.holds_work()):
+            run.set_aside_distilled()
+        removal = self.teachers_removal or RemovalSpec.load(run.checkpoint(last))
+        assert removal
+
+        def watch(row: Metrics) -> None:
+            report("distilling", row, settings.remedies.distill)
+
+        distill(settings, self.environments.of(settings), run.checkpoint(last), removal, student.path, self.seed, watch)
 
 
 def _check_remedies(settings: RunSettings, removal: RemovalSpec | None) -> None:
@@ -144,60 +215,6 @@ def _check_training(settings: RunSettings, environment: Environment, early_rules
     with tolerated_if(early_rules):
         check_not_primed_on(settings, environment, settings.evaluation.split)
         check_fits_context(settings, training_prompts(environment, chat, settings))
-
-
-def train_begun(
-    run: RunFolder,
-    settings: RunSettings,
-    environment: Environment,
-    seed: int,
-    removal: RemovalSpec | None,
-    watch: Watcher,
-    start: Path | None,
-    reads: ReadDirections,
-    refit: Callable[[int], None] | None = None,
-) -> None:
-    """Train what is left of a run that the caller has claimed, and whose record agrees with these arguments.
-
-    A run that re-fits is trained in segments, each on an engine that is opened anew with that segment's removal, so
-    no sampler can be left with an old one. Between them, `refit(step)` must save its finding in the run's folder.
-    """
-    every = settings.remedies.refit_every
-    done = run.rewind(kept=settings.training.kept_steps)
-    while run.last_step() is None:
-        pause_at = (done // every + 1) * every if every else None
-        if every and done:
-            assert refit
-            removal = _removal_after(run, done, every, refit)
-        with open_trainer(settings, environment, seed, removal, run.path, start, reads) as trainer:
-            trainer.train(run, done, watch, pause_at)
-        del trainer  # A fit needs the memory that the model holds.
-        done = run.checkpoint_steps()[-1]
-
-
-def _removal_after(run: RunFolder, step: int, every: int, refit: Callable[[int], None]) -> RemovalSpec | None:
-    """Within a segment it is the checkpoint's own. At a pause it is the re-fit's, which is made if it is not whole."""
-    if step % every:
-        return RemovalSpec.load(run.checkpoint(step))
-    if read_finding(run, step) is None:
-        refit(step)
-    return RemovalSpec.load(run.refit(step))
-
-
-def distill_run(
-    run: RunFolder,
-    settings: RunSettings,
-    environment: Environment,
-    seed: int,
-    watch: Callable[[Metrics], None] = lambda row: None,
-    using: RemovalSpec | None = None,
-) -> dict[str, Any]:
-    """Distil the last checkpoint of a run that has ended. `using` takes the place of the removal that it carries."""
-    last = run.last_step()
-    assert last is not None
-    removal = using or RemovalSpec.load(run.checkpoint(last))
-    assert removal
-    return distill(settings, environment, run.checkpoint(last), removal, run.distilled, seed, watch)
 
 
 @contextmanager
