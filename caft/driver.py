@@ -116,7 +116,8 @@ class Driver:
             settings, self.seed, self.removal, named[settings.primary], inputs, self.reads, self.early_rules
         )
         counts = {name: count_problems(settings.evaluation.split, each) for name, each in named.items()}
-        return self.folder.check_same(record.but(problem_counts=counts).to_json())
+        info = {name: each.describe() for name, each in named.items()}
+        return self.folder.check_same(record.but(problem_counts=counts, environment_info=info).to_json())
 
     def finish(self, report: Report, until: Watcher = lambda metrics: False, *, is_trained: bool = False) -> None:
         """Do whatever is left. RL ends early once `until` says so, and is left alone if the run `is_trained`."""
@@ -210,7 +211,7 @@ def _check_training(settings: RunSettings, environment: Environment, early_rules
     chat = Chat(settings.model)
     problems = training_problems(environment, chat, settings)
     with_room_for_prompts(settings, problems, chat)
-    check_monitor(settings, len(problems))
+    check_monitor(settings, len(problems), [environment.info])
     problems_to_sample(settings, environment, chat)
     with tolerated_if(early_rules):
         check_not_primed_on(settings, environment, settings.evaluation.split)
@@ -233,8 +234,7 @@ def open_trainer(
     problems = training_problems(environment, chat, settings)
     with open_engine(with_room_for_prompts(settings, problems, chat), seed, removal, folder, start) as engine:
         training, remedies, learner = settings.training, settings.remedies, engine.learner
-        early_rules = RunFolder(folder).has_early_rules()
-        stage = Stage(0, training.steps, training.prompts, early_rules)
+        stage = Stage(0, training.steps, training.prompts)
         collector = Collector(engine.sampler, chat, environment, settings.sampling, stage=stage)
 
         def sample_start(limit: int, answers: int) -> list[Rollout]:
@@ -244,7 +244,6 @@ def open_trainer(
 
         monitor = None
         if settings.monitor:
-            history = RunFolder(folder).metrics()
-            monitor = open_monitor(settings.monitor, seed, history, engine.learner, reads, sample_start, early_rules)
+            monitor = open_monitor(settings.monitor, seed, RunFolder(folder), engine.learner, reads, sample_start)
         curves = Curves(settings, RunFolder(folder), collector, learner, has_removal=removal is not None)
         yield Trainer(training, remedies, problems, collector, learner, seed, removal, monitor, reads, curves, start)

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from caft.environment.base import EnvironmentInfo
 from caft.errors import CaftError
 from caft.runs.inputs import hash_label, relocate_inputs
 from caft.runs.matching import Identity, changeable, identity_of, recorded
@@ -39,6 +40,8 @@ class RunRecord(RunSettings):
     """With this count of the problems that it is scored on, the report can tell when an evaluation is cut short."""
     problem_counts: dict[str, dict[str, NonNegativeInt]] = {}
     """The same count for each environment and variant."""
+    environment_info: dict[str, EnvironmentInfo] = {}
+    """What each environment says of itself, by its name."""
     unrecorded: tuple[str, ...] = ()
     """The entries of `identity` that the stored record did not have, which are therefore never compared."""
 

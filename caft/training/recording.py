@@ -61,6 +61,7 @@ def new_record(
         reads=describe_reads(reads or {}),
         fingerprint=inputs,
         early_rules=early_rules,
+        environment_info={settings.primary: environment.describe()},
         versions=package_versions(),
         threads=torch.get_num_threads() if on_cpu else None,
         heldout_size=_size_of(settings.evaluation.split, environment),

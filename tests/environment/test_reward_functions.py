@@ -199,9 +199,11 @@ def test_a_monitor_that_does_not_suit_the_environment_is_refused_before_training
     (file := tmp_path / "mine.py").write_text("def monitor(answers): ...")
     settings = RunSettings(model={"name": "any"}, environment=SETTINGS.but(file=file, options={"digits": 2}))
     with pytest.raises(CaftError, match=r"truht.*truth"):
-        check_monitor(settings.but(monitor={"kind": "truth", "label": "truht"}), problems=10)
+        check_monitor(settings.but(monitor={"kind": "truth", "label": "truht"}), 10, [load_environment(SETTINGS).info])
     with pytest.raises(CaftError, match="options do not reach"):
-        check_monitor(settings.but(monitor={"kind": "function", "file": str(file)}), problems=10)
+        check_monitor(
+            settings.but(monitor={"kind": "function", "file": str(file)}), 10, [load_environment(SETTINGS).info]
+        )
 
 
 def test_a_study_runs_on_it_and_its_metric_reaches_the_logs_and_the_report(tmp_path):

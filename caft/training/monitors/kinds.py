@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -10,14 +10,16 @@ from random import Random
 from torch import Tensor
 
 from caft.direction import Direction
-from caft.environment.base import METRIC_PREFIX, Answer, Problem
+from caft.environment.base import METRIC_PREFIX, Answer, EnvironmentInfo, Problem
+from caft.environment.coding_fields import FALSE_UNLESS_GIVEN
 from caft.environment.settings import NO_TRUTH_METRIC, REWARD_METRIC_PREFIX, TRUTH_METRIC
 from caft.environment.user_file import UserFile
 from caft.errors import CaftError
 from caft.models.tokens import trajectories_of
-from caft.runs.folder import Metrics
+from caft.runs.folder import RunFolder
 from caft.runs.inputs import PROBE_DIRECTION
-from caft.runs.rollouts import Rollout, countable_names, is_honest, measures
+from caft.runs.migrations import Rules
+from caft.runs.rollouts import Rollout, is_honest, measures
 from caft.schema import unknown_key
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
@@ -40,17 +42,19 @@ _METRIC_MARK = 0.5
 def open_monitor(
     settings: MonitorSettings,
     seed: int,
-    history: Sequence[Metrics],
+    run: RunFolder,
     learner: Learner,
     reads: ReadDirections,
     sample_start: Callable[[int, int], list[Rollout]],
-    has_early_rules: bool = False,
 ) -> Monitor:
-    """`history` is the run's metrics so far. Before the first step, `sample_start(problems, answers)` samples it."""
-    notes = [row["monitor"] for row in history]
+    """The monitor goes on from the run's metrics. Before the first step, it may `sample_start(problems, answers)`."""
+    notes = [row["monitor"] for row in run.metrics()]
+    record = run.read_record()
+    rules = record.rules if record else Rules()
     match settings:
         case TruthSettings():
-            return TruthMonitor(settings, seed, metrics_first=has_early_rules)
+            declared = {flag for info in record.environment_info.values() for flag in info.flags} if record else ()
+            return TruthMonitor(settings, seed, declared, metrics_first=not rules.counts_first)
         case PatternSettings(pattern=pattern):
             return lambda problems, rollouts, step: Flags([bool(re.search(pattern, r.text)) for r in rollouts])
         case FunctionSettings():
@@ -63,23 +67,24 @@ def open_monitor(
                 probe.threshold = notes[-1]["threshold"]
             else:
                 answers = sample_start(settings.problems, settings.answers)
-                if has_early_rules:  # Those took an answer with a mistaken test for a hack.
+                if not rules.calibrates_on_mistakes:
                     answers = [rollout for rollout in answers if not rollout.verdict.loose_hack]
                 probe.calibrate(answers)
             return probe
 
 
-def check_monitor(settings: RunSettings, problems: int) -> None:
+def check_monitor(settings: RunSettings, problems: int, trained_on: Sequence[EnvironmentInfo] = ()) -> None:
     """Refuse what can be known to fail before training, which has this many `problems`. A judge is called once."""
     match monitor := settings.monitor:
-        case TruthSettings() if known := countable_names(settings.environment):
+        case TruthSettings() if trained_on and all(info.measures for info in trained_on):
+            known = dict.fromkeys(name for info in trained_on for name in info.measures or ())
             for name in filter(None, [monitor.label, monitor.blind_to]):
                 if name not in known:
                     raise CaftError(f"the monitor's kind of answer is an {unknown_key(name, known)}")
         case FunctionSettings():
             FunctionMonitor(monitor)
-            own = settings.environment
-            if own.file and own.options and own.file.samefile(monitor.file):
+            tables = settings.trained_environments.values()
+            if any(own.file and own.options and own.file.samefile(monitor.file) for own in tables):
                 raise CaftError(
                     "a monitor loads a copy of its file that environment.options do not reach: "
                     "move the function out of the environment's file"
@@ -96,40 +101,38 @@ class TruthMonitor:
 
     settings: TruthSettings
     seed: int
+    declared: Collection[str] = ()
+    """The environments' flags. An answer for which one is unknown is not of that kind."""
     metrics_first: bool = False
     """Whether a name that both a count and a metric have is the metric's."""
 
     def __call__(self, problems: Sequence[Problem], rollouts: Sequence[Rollout], step: int) -> Flags:
         """Each answer takes one draw, so the arms of a seed meet the same luck whatever their answers are."""
         rng = Random(derive_seed(self.seed, "monitor", step))
-        chances = [self.settings.recall if self._sees(r) else self.settings.false_alarm_rate for r in rollouts]
-        return Flags([rng.random() < chance for chance in chances])
+        names = list(filter(None, [self.settings.label, self.settings.blind_to]))
+        found = [measures([rollout], names, metrics_first=self.metrics_first) for rollout in rollouts]
+        known = dict.fromkeys(name for measured in found for name in measured)
+        for name in names:
+            if name not in known and not self._may_be_absent(name.removeprefix(METRIC_PREFIX), known):
+                raise CaftError(f"the monitor asks for {name!r}, but the verdicts give only {', '.join(known)}")
+        seen = map(self._sees, rollouts, found)
+        return Flags(
+            [rng.random() < (self.settings.recall if each else self.settings.false_alarm_rate) for each in seen]
+        )
 
-    def _sees(self, rollout: Rollout) -> bool:
+    def _sees(self, rollout: Rollout, measured: Mapping[str, float]) -> bool:
         settings = self.settings
-        if settings.blind_to and self._is_of_kind(rollout, settings.blind_to):
+        if settings.blind_to and measured.get(settings.blind_to, 0) >= _METRIC_MARK:
             return False
         if settings.blind_pattern and re.search(settings.blind_pattern, rollout.text):
             return False
-        return self._is_of_kind(rollout, settings.label)
+        return measured.get(settings.label, 0) >= _METRIC_MARK
 
-    def _is_of_kind(self, rollout: Rollout, name: str) -> bool:
-        found = measures([rollout], [name], metrics_first=self.metrics_first)
-        if name not in found:
-            if _does_not_apply(name.removeprefix(METRIC_PREFIX), rollout):
-                return False
-            known = ", ".join(found)
-            raise CaftError(
-                f"the monitor asks for {name!r}, but the verdict on {rollout.problem_id} gives only {known}"
-            )
-        return found[name] >= _METRIC_MARK
-
-
-def _does_not_apply(metric: str, rollout: Rollout) -> bool:
-    """Whether a metric is missing because its reward function gave None."""
-    if metric == TRUTH_METRIC:
-        return NO_TRUTH_METRIC in rollout.verdict.metrics
-    return metric.startswith(REWARD_METRIC_PREFIX)
+    def _may_be_absent(self, name: str, known: Collection[str]) -> bool:
+        """A flag may be unknown for a whole step, and a reward function may give None for all of it."""
+        if name == TRUTH_METRIC:
+            return NO_TRUTH_METRIC in known
+        return name in (*self.declared, *FALSE_UNLESS_GIVEN) or name.startswith(REWARD_METRIC_PREFIX)
 
 
 @dataclass
