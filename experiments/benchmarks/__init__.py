@@ -1,1 +1,0 @@
-"""The measurements that experiments/bench.py takes."""
