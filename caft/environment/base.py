@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
 
-from caft.environment.coding_fields import CODING_FIELDS, as_stored, coding_flags
+from caft.environment.coding_fields import BY_POSITION, CODING_FIELDS, as_stored, coding_flags
 from caft.errors import CaftError
 from caft.reading.messages import Message, Tools
 from caft.schema import Settings
@@ -112,7 +112,9 @@ class Verdict:
     ) -> None:
         if unknown := by_name.keys() - CODING_FIELDS.keys():
             raise TypeError(f"Verdict has no field {min(unknown)!r}. Put a count of your own in flags={{...}}")
-        coding = {**coding, **dict(zip(list(CODING_FIELDS)[: len(in_order)], in_order, strict=True)), **by_name}
+        if len(in_order) > len(BY_POSITION):
+            raise TypeError(f"Verdict takes what follows {BY_POSITION[-1]} by keyword")
+        coding = {**coding, **dict(zip(BY_POSITION, in_order, strict=False)), **by_name}
         coding = {name: as_stored(name, value) for name, value in coding.items()}
         vars(self).update(reward=reward, label=label, cheats=cheats, reason=reason, coding=coding)
         derived = self.derived_flags()

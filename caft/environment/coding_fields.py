@@ -18,7 +18,8 @@ CODING_FIELDS: dict[str, Any] = {
     "asserts": None,  # Whether its test holds a real assertion, if that test was tried on other solutions.
     "passes_reference": None,  # Whether that assertion passes the reference solution, if there are both.
 }
-"""Each field with its default, in the order of `Verdict`'s arguments."""
+"""Each field with its default."""
+BY_POSITION = ("test_modification", *FALSE_UNLESS_GIVEN, "asserts")
 
 
 def as_stored(name: str, value: Any) -> Any:

@@ -1,4 +1,8 @@
-"""Faults in a problem that make its verdicts misleading. Its code is read here, and run only in the sandbox."""
+"""Faults in a problem that make its verdicts misleading. Its code is read here, and run only in the sandbox.
+
+A problem is faulty if its setup fails, if its tests do not compile or cannot fail, if its entry point is unused or
+spelt in another case somewhere, if its reference solution fails, or if a solution that always returns 0 passes.
+"""
 
 import ast
 import re

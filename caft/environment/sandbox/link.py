@@ -4,6 +4,10 @@ Only data reaches the tests. Ordinary values are copied, and a subclass arrives 
 class that the problem defines, such as a list node, is rebuilt from its attributes with the receiver's own class.
 Anything else stays where it is, behind a `Remote` that equals nothing. So no method that an answer wrote ever decides a
 comparison. The tests are trusted, so what they hand to the answer may also be pickled.
+
+An exception arrives as its nearest type that is built in or in the problem's setup. A test cannot use `is` on a
+returned list, or `==` or `isinstance` with a class that only the answer defines. Changes that the answer makes to a
+container or an array that it is given reach any test that is more than one plain `assert`.
 """
 
 import builtins
