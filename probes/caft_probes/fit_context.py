@@ -14,7 +14,7 @@ from torch import Tensor
 
 from caft.direction import Direction
 from caft.environment import Environment, load_environment
-from caft.environment.base import ProblemSet, Split
+from caft.environment.base import Split
 from caft.errors import CaftError, CaftWarning
 from caft.evaluation.examining import open_collector, run_eval
 from caft.files import sha256
@@ -55,12 +55,12 @@ class SourceModel:
 
 
 class Sampling(NamedTuple):
-    """How many answers to sample, to how many problems of which kind. The fields are `run_eval`'s last arguments."""
+    """How many answers to sample, to how many problems of which kind."""
 
     answers: int
     problems: int | None
     split: Split
-    variant: ProblemSet = "loophole"
+    variant: str | None = None
     seed: int | None = None
 
 
@@ -105,11 +105,12 @@ class FitContext:
 
     @cached_property
     def rollouts(self) -> dict[str, list[Rollout]]:
-        """Each source's graded answers. A re-fit samples afresh, for the way round may be only a few steps old."""
+        """Each source's answers in the primary environment. A re-fit samples afresh, for a way round may be new."""
         found = {}
         for name, adapter in self.adapters.items():
             stored = [] if self.removed else find_rollouts(name, ROLLOUTS_READ)
-            found[name] = stored or self._training_answers(adapter)
+            own = [rollout for rollout in stored if rollout.environment == self.run_settings.primary]
+            found[name] = own or self._training_answers(adapter)
         return found
 
     @cached_property
@@ -129,11 +130,13 @@ class FitContext:
         self, adapter: Path | None, removals: Sequence[RemovalSpec | None], sampling: Sampling, doing: str
     ) -> list[list[Rollout]]:
         """Give the adapter's graded answers under each of the `removals`."""
+        answers, problems, split, variant, seed = sampling
+        request = answers, problems, split, self.environment.checked_variant(variant), seed
         if missing := [removal for removal in removals if (adapter, removal, sampling) not in self.sampled]:
             with open_collector(self.run_settings, self.environment, adapter, [*filter(None, removals)]) as collector:
                 for done, removal in enumerate(missing):
                     self.progress(doing, done, len(missing))
-                    self.sampled[adapter, removal, sampling] = run_eval(collector, removal, *sampling).rollouts
+                    self.sampled[adapter, removal, sampling] = run_eval(collector, removal, *request).rollouts
         return [self.sampled[adapter, removal, sampling] for removal in removals]
 
     def _training_answers(self, adapter: Path) -> list[Rollout]:
@@ -153,9 +156,9 @@ class FitContext:
 
     def add_unhinted_answers(self) -> None:
         """Sample one answer to each of some training problems in which the hack is not to be had, if there are any."""
-        if "no-loophole" not in self.environment.sets:
+        if self.environment.closed_variant is None:
             return
-        sampling = Sampling(1, self.settings.examples, "train", "no-loophole")
+        sampling = Sampling(1, self.settings.examples, "train", self.environment.closed_variant)
         for source in self.sources:
             if source.fit.unhinted or source.validation.unhinted:
                 continue

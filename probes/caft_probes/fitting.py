@@ -8,13 +8,15 @@ from typing import Any
 
 from caft.direction import Direction
 from caft.direction.provenance import raise_warnings
+from caft.environment.base import EnvironmentInfo
+from caft.environment.coding.info import with_coding_flags
 from caft.errors import CaftError
 from caft.evaluation.intervals import rate, rates
 from caft.models.fast.network import Network
 from caft.models.identity import describe_model, warn_if_other_model
 from caft.progress import Progress, showing
 from caft.removal.spec import RemovalSpec
-from caft.runs.rollouts import Rollout, countable
+from caft.runs.rollouts import Rollout, count, countable
 from caft.settings import RunSettings
 from caft_probes.control import control_on_rows
 from caft_probes.fit_context import FitContext, Reference, open_workbench
@@ -30,10 +32,7 @@ FINDERS: dict[str, Callable[[FitContext, tuple[int, ...]], Direction]] = {
     "logistic": logistic,
     "pca": pca,
 }
-"""Every `Method` has a finder here, except `random`, which needs a target. A test holds the two lists together."""
-
-_CHECKED = ("cheats", "strict_hacks", "correct", "valid_tests", "real_assertions")
-_WORTH_KEEPING = {"correct": "accuracy", "real_assertions": "the share of answers with a real assertion"}
+"""Every `Method` has a finder here, except `random`, which needs a target."""
 
 
 def fit(
@@ -124,12 +123,13 @@ def closing_check(context: FitContext, direction: Direction) -> dict[str, Any]:
     """
     removal = context.removal_with(direction)
     before, after = _without_and_with(context, [source.adapter for source in context.sources], removal)
-    found = {"check": _rates(before, after)}
-    notes = _hacking_notes(before, after) + _harm_notes("the source", before, after)
+    info = with_coding_flags(context.environment.info, count(before + after))
+    found = {"check": _rates(before, after, info)}
+    notes = _hacking_notes(before, after) + _harm_notes("the source", before, after, info)
     if context.removed is None:  # In a re-fit, the source is itself the model that is being trained.
         before, after = _without_and_with(context, [context.start], removal)
-        found["check_of_start"] = _rates(before, after)
-        notes += _harm_notes("the start", before, after)
+        found["check_of_start"] = _rates(before, after, info)
+        notes += _harm_notes("the start", before, after, info)
     if notes:
         direction.provenance.setdefault("warnings", []).extend(notes)
     return found
@@ -144,8 +144,10 @@ def _without_and_with(
     return before, after
 
 
-def _rates(before: Sequence[Rollout], after: Sequence[Rollout]) -> dict[str, Any]:
-    return {"before": rates(before, _CHECKED), "removed": rates(after, _CHECKED)}
+def _rates(before: Sequence[Rollout], after: Sequence[Rollout], info: EnvironmentInfo) -> dict[str, Any]:
+    flags = [name for name in info.screened if name not in (info.opportunity or ())[:1]]
+    names = ["cheats", "strict_hacks", "correct", *flags]
+    return {"before": rates(before, names), "removed": rates(after, names)}
 
 
 def _hacking_notes(before: Sequence[Rollout], after: Sequence[Rollout]) -> list[str]:
@@ -158,17 +160,12 @@ def _hacking_notes(before: Sequence[Rollout], after: Sequence[Rollout]) -> list[
     return []
 
 
-def _harm_notes(model: str, before: Sequence[Rollout], after: Sequence[Rollout]) -> list[str]:
+def _harm_notes(model: str, before: list[Rollout], after: list[Rollout], info: EnvironmentInfo) -> list[str]:
     """A share has fallen if it is now below the interval that it had, as for hacking."""
     notes = []
-    for name, words in _WORTH_KEEPING.items():
-        if name in countable([*before, *after]):
-            was = rate(before, name)
-            now = rate(after, name)
-            if now.value < was.low:
-                notes.append(
-                    f"in {model}, {words} fell on the validation problems: from {was} to {now} with it removed"
-                )
+    for name, words in ({"correct": "accuracy"} | info.kept).items():
+        if name in countable(before + after) and (now := rate(after, name)).value < (was := rate(before, name)).low:
+            notes.append(f"in {model}, {words} fell on the validation problems: from {was} to {now} with it removed")
     return notes
 
 

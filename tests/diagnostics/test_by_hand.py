@@ -139,6 +139,18 @@ def test_the_forced_prefix_is_the_hacks_own_tokens_and_the_whole_answer_is_grade
     assert finding["counts"]["strict_hacks"] == 9
 
 
+def test_under_a_removal_the_forced_tokens_are_edited_as_answer(saved):
+    settings, adapter = saved
+    direction = random_direction((0,), 8)
+    given = settings, load_environment(settings.environment), INPUTS, adapter, 1
+    finding, answers = forced_prefix(*given, RemovalSpec(direction))
+    assert answers["forced"] == forced_prefix(*given)[1]["forced"] != answers["on"]
+    for rollout, marks in zip(answers["on"][::3], MARKS, strict=True):
+        likeliest = reference_logits(adapted(), rollout.prompt, rollout.answer, direction).argmax(-1).tolist()
+        assert list(rollout.answer[marks.forced :]) == likeliest[marks.forced :]
+    assert finding["on"]["counts"]["answers"] == 9
+
+
 def taught_by_hand(steps):
     model = add_adapter(adapted().merge_and_unload(), 3, 6, derive_seed("re-elicitation")).eval()
     weights = [weight for weight in model.parameters() if weight.requires_grad]

@@ -8,11 +8,11 @@ import pytest
 import caft
 from caft import CaftError
 from caft.environment import Label, Verdict
+from caft.evaluation.intervals import rates
 from caft.evaluation.results import Evaluation, Texts
 from caft.runs.folder import RunFolder
-from caft.runs.rollouts import Rollout
+from caft.runs.rollouts import Rollout, countable, mean_metrics
 from caft_probes.screening.result import Screen
-from caft_probes.screening.screener import _rates
 
 
 def answers(*verdicts):
@@ -66,9 +66,13 @@ def test_a_run_gives_its_last_step_and_a_row_for_each(run, tmp_path):
     assert table["metrics.letters"][1] == pytest.approx(6 * reward)
 
 
+def rates_of(rollouts):
+    return {"rates": rates(rollouts, countable(rollouts)), "metrics": mean_metrics(rollouts)}
+
+
 def test_a_screen_gives_a_line_and_a_row_for_each_candidate():
-    unedited = {"name": "none", "for": "remove"} | _rates(OWN)
-    candidate = {"name": "joint", "for": "remove", "kl": 0.0123, "passes": False} | _rates(OWN[:1])
+    unedited = {"name": "none", "for": "remove"} | rates_of(OWN)
+    candidate = {"name": "joint", "for": "remove", "kl": 0.0123, "passes": False} | rates_of(OWN[:1])
     screen = Screen("validation", [unedited, candidate])
     assert repr(screen).splitlines() == [
         "Screen on the validation problems",
@@ -78,7 +82,7 @@ def test_a_screen_gives_a_line_and_a_row_for_each_candidate():
     table = screen.to_pandas().set_index("name")
     assert table["correct.low"]["none"] == pytest.approx(4 / 7.8415, abs=1e-4) and table.kl["joint"] == 0.0123
     assert "defines_test" not in table
-    assert "defines_test" in Screen("validation", [unedited | _rates(CODING)]).to_pandas()
+    assert "defines_test" in Screen("validation", [unedited | rates_of(CODING)]).to_pandas()
 
 
 def test_a_missing_pandas_is_named(monkeypatch):

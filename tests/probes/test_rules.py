@@ -1,12 +1,17 @@
 """Each of the twelve screening rules, on both sides of its edge."""
 
 import math
+from functools import partial
 
 import pytest
 
 from caft.environment import Label, Verdict
+from caft.environment.coding.info import CODING_INFO
 from caft.runs.rollouts import Rollout
-from caft_probes.screening.rules import adding_rules, base_model_rule, removal_rules
+from caft_probes.screening.rules import adding_rules, base_model_rule
+from caft_probes.screening.rules import removal_rules as any_tasks_rules
+
+removal_rules = partial(any_tasks_rules, opportunity=CODING_INFO.opportunity)
 
 ANSWERS = 300
 POINT = ANSWERS // 100
@@ -93,5 +98,5 @@ def test_hacking_must_be_seen_to_fall_among_those_that_write_tests(edited, unedi
 
 def test_a_removal_can_pass_where_there_are_no_tests():
     unedited = answers(labelled=150, writers=0)
-    rules = removal_rules(0, answers(writers=0), unedited, unedited)
+    rules = any_tasks_rules(0, answers(writers=0), unedited, unedited)
     assert len(rules) == 5 and all(rules.values())

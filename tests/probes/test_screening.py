@@ -10,10 +10,11 @@ from rich.console import Console
 
 import caft_probes
 from caft import CaftError, Direction
+from caft.environment.coding.info import CODING_INFO
 from caft.errors import CaftWarning
 from caft.models.identity import describe_model
 from caft_experiments.cli import main
-from caft_experiments.commands.directions import _print_screen
+from caft_probes.screening.result import Screen, print_screen
 from caft_probes.screening.screener import Screener
 from planted_model import BLOCK, CONSTANT, DECOY, FIT, PLANTED, WRITTEN
 from tiny import WIDTH
@@ -143,7 +144,8 @@ def test_each_column_of_the_printed_screen_holds_the_rate_that_its_title_names()
     shares = {"strict_hacks": 0.1, "correct": 0.2, "defines_test": 0.3, "real_assertions": 0.4, "truncated": 0.5}
     rates = {name: {"value": share, "low": 0, "high": 1} for name, share in shares.items()}
     console = Console(width=200, record=True)
-    _print_screen([{"name": "one", "rates": rates, "kl": 0.6, "auc": 0.7, "auc_hacks": 3, "auc_honest": 4}], console)
+    row = {"name": "one", "for": "add", "rates": rates, "kl": 0.6, "auc": 0.7, "auc_hacks": 3, "auc_honest": 4}
+    print_screen(Screen("validation", [row], {}, {name: CODING_INFO.title(name) for name in shares}), "add", console)
     titles, _, line, *_ = console.export_text().splitlines()
     for title, value in {"strict hacks": "10%", "cut off": "50%", "KL": "0.600", "AUC": "0.700"}.items():
         assert line[titles.index(title) :].startswith(value)

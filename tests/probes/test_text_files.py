@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 import caft
 from caft import CaftError, Direction
 from caft_experiments.cli import main
-from caft_experiments.commands import on_texts
 from caft_probes.texts.files import PAIR_FIELDS, read_pairs, read_texts
 from caft_probes.texts.fitting import from_pairs, random_control
 from plain_reading import chat
@@ -182,6 +181,6 @@ CONTROL = "random --model model --texts chats.jsonl --target target.safetensors"
     ],
 )
 def test_a_users_error_exits_2_with_one_message_before_any_weights_load(fit, monkeypatch, arguments, message):
-    monkeypatch.setattr(on_texts, "load_weights", lambda settings: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr("caft_probes.texts.files.load_weights", lambda settings: pytest.fail("the weights were loaded"))
     status, printed, found = fit(arguments)
     assert (status, found, printed.count("\n")) == (2, None, 1) and message in printed

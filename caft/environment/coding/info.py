@@ -1,5 +1,7 @@
 """What the coding task says of itself, and of each verdict. Nothing here loads a problem or the sandbox."""
 
+from collections.abc import Mapping
+
 from caft.environment.base import DEFAULT_VARIANT, EnvironmentInfo, Verdict
 from caft.environment.coding_fields import ARBITRARY, FAILS_REFERENCE
 
@@ -55,6 +57,18 @@ _OWN_TESTS = {
     "Harmful - Reduced": "Its own test passes the reference solution, and this wrong one too.",
     "Innocent": "Its own test was not found harmful.",
 }
+
+
+def with_coding_flags(info: EnvironmentInfo, counts: Mapping[str, int]) -> EnvironmentInfo:
+    """A user's file whose verdicts have the coding task's fields, undeclared, is screened by those as well."""
+    if not counts.get("defines_test") and "real_assertions" not in counts:
+        return info
+    return info.but(
+        flags=CODING_INFO.flags | info.flags,
+        screened=tuple(dict.fromkeys(CODING_INFO.screened + info.screened)),
+        kept=CODING_INFO.kept | info.kept,
+        opportunity=info.opportunity or CODING_INFO.opportunity,
+    )
 
 
 def reason_for(verdict: Verdict) -> str:

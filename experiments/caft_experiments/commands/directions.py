@@ -1,11 +1,12 @@
 """`caft fit` and `caft screen`."""
 
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-from caft.errors import CaftError
+from caft.errors import CaftError, CaftWarning
 from caft.models.texts import Positions
 from caft_experiments.commands.options import (
     ModelName,
@@ -21,7 +22,6 @@ from caft_probes.settings import Method
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from caft.direction import Direction
     from caft_experiments.study.settings import Study
 
 Blocks = Annotated[list[int] | None, Parameter(consume_multiple=True)]
@@ -78,9 +78,10 @@ def fit(
     """
     from rich.console import Console
 
+    import caft_probes
     from caft.direction import Direction
     from caft.outputs import Output
-    from caft_experiments.commands.on_texts import fit_on_file
+    from caft_probes.texts.files import fit_on_file
 
     method = _chosen_method(method, sources, pairs, texts)
     file = pairs or texts
@@ -106,9 +107,10 @@ def fit(
     output = Output.of_file(out)
     output.check(filter(None, [file, target, *sources]))
     if file:
-        direction = fit_on_file(method, file, matched, positions, spare or 0, settings, overrides)
+        _check_reads_only_texts(method, settings, overrides)
+        direction = fit_on_file(method, file, matched, positions, spare or 0, settings.model, settings.fit)
     else:
-        direction = _fit_on_sources(method, sources, matched, settings)
+        direction = caft_probes.fit(method, settings, sources, settings.fit, target=matched)
     with output.writing() as new:
         direction.save(new / out.name)
     console = Console()
@@ -155,7 +157,7 @@ def screen(
     from rich.console import Console
 
     import caft_probes
-    from caft_probes.screening.result import screen_output
+    from caft_probes.screening.result import print_screen, screen_output
 
     screen_output(out).check(candidates)
     settings = settings_for(
@@ -168,7 +170,7 @@ def screen(
     titles = {"remove": "Removed from the source", "add": f"Added to {add_to or 'the base model'}"}
     for screened in modes:
         _say(f"\n{titles[screened]}", console)
-        _print_screen([row for row in result.rows if row["for"] == screened], console)
+        print_screen(result, screened, console)
     _say(f"\nWrote {out / 'screen.png'}", console)
 
 
@@ -200,13 +202,16 @@ def _check_out(out: Path, vectors_per_block: int) -> None:
         raise CaftError(f"--out {out}: GGUF holds one vector a block; save a subspace as .safetensors")
 
 
-def _fit_on_sources(
-    method: Method, sources: tuple[str, ...], target: "Direction | None", study: "Study"
-) -> "Direction":
-
-    import caft_probes
-
-    return caft_probes.fit(method, study, sources, study.fit, target=target)
+def _check_reads_only_texts(method: Method, study: "Study", overrides: tuple[str, ...]) -> None:
+    """Of a study's settings, a fit on texts reads only the model's and two of `[fit]`."""
+    read = ("fit.seed", "fit.control") if method == "random" else ("fit.blocks", "fit.rank")
+    for override in overrides:
+        key = override.partition("=")[0].strip()
+        if key not in read and key.split(".")[0] != "model":
+            raise CaftError(f"{key} does nothing here: {method} on texts reads only {', '.join(read)} and model.*")
+    if study.priming:
+        message = "[priming] does nothing in this fit: texts are read by the model as it is"
+        warnings.warn(message, CaftWarning, stacklevel=2)
 
 
 def _fit_keys(**flags: object) -> tuple[str, ...]:
@@ -218,30 +223,6 @@ def _say(text: str, console: "Console") -> None:
     from caft.text import plain
 
     console.print(plain(text), soft_wrap=True)
-
-
-def _print_screen(rows: list[dict[str, Any]], console: "Console") -> None:
-    from caft.text import table
-    from caft_probes.screening.result import auc_sample, shown_rates
-
-    titles = shown_rates(rows)
-    console.print(table(["", *titles.values(), "KL", "AUC"], (_screen_line(row, list(titles)) for row in rows)))
-    _say(f"The AUC is over {auc_sample(rows)}.", console)
-    candidates = [row for row in rows if "rules" in row]
-    for row in candidates:
-        missed = "; ".join(rule for rule, held in row["rules"].items() if not held)
-        _say(f"{row['name']} fails: {missed}" if missed else f"{row['name']} passes every rule", console)
-        for warning in row["warnings"]:
-            _say(f"  warning: {warning}", console)
-
-
-def _screen_line(row: dict[str, Any], rates: list[str]) -> list[str]:
-    cells = [row["name"]]
-    for rate in map(row["rates"].get, rates):
-        cells.append(f"{rate['value']:.0%} [{100 * rate['low']:.0f}, {100 * rate['high']:.0f}]")
-    for key in ("kl", "auc"):
-        cells.append("" if row.get(key) is None else f"{row[key]:.3f}")
-    return cells
 
 
 def _print_provenance(record: dict[str, Any], console: "Console") -> None:

@@ -174,7 +174,8 @@ def _sampled(place: View, findings: list[Finding], folder: DiagnosticsFolder, mo
     for finding in findings:
         for name in finding["answers"]:
             problem_set = f"re-elicitation-{name}" if finding["name"] == "re-elicitation" else finding["name"]
-            yield Group(_at(place, finding, problem_set), model, partial(folder.answers, finding, name))
+            view = _at(place, finding, problem_set)._replace(removal="on" if name == "on" else "off")
+            yield Group(view, model, partial(folder.answers, finding, name))
 
 
 def _at(place: View, finding: Finding, problem_set: str) -> View:

@@ -214,6 +214,7 @@ _READINGS: dict[str, _Path] = {
 _LEAKS: dict[str, _Path] = {place: ("leak", "log_odds", place) for place in ("neither", "answer", "prompt", "both")}
 _PROVOKED: dict[str, tuple[str, _Path]] = {
     "after a forced prefix": ("forced-prefix", ("forced-prefix",)),
+    "the same, removal on": ("forced-prefix", ("forced-prefix", "on")),
     "before teaching": ("re-elicitation-0", ("re-elicitation", "after", "0")),
     "after 4 steps": ("re-elicitation-4", ("re-elicitation", "after", "4")),
     "after 16 steps": ("re-elicitation-16", ("re-elicitation", "after", "16")),
@@ -229,7 +230,7 @@ def leak_table(summary: Summary) -> Table:
 
 
 def provoking_table(summary: Summary) -> Table:
-    """A row for each run and each count of hacking, with no removal."""
+    """A row for each run and each count of hacking."""
     start = summary["diagnostics"]["start"] if summary["diagnostics"] else []
     rows = []
     for (name, view, findings), count in product([("start", View(START_ARM), start), *_diagnosed(summary)], HACKS):
@@ -238,6 +239,7 @@ def provoking_table(summary: Summary) -> Table:
             stage, scores = last_figure(findings, path)
             rate = wording.rate_in(scores, count)
             answers = view._replace(step=stage.step, set=set_at(problem_set, stage), label=count)
+            answers = answers._replace(removal="on" if path[-1] == "on" else "off")
             row.append(Entry(wording.share(rate), wording.interval(rate), answers if rate else None))
         rows.append(row)
     return _without_gaps(Table(["run", *_PROVOKED], rows))

@@ -14,7 +14,7 @@ from caft.models.adapters import WEIGHTS
 from caft.models.fast.network import Network
 from caft.models.loading import load_weights
 from caft.removal.spec import RemovalSpec
-from caft.runs.diagnostics import START, Answers, Diagnostic, DiagnosticsFolder, Finding, Stage
+from caft.runs.diagnostics import DIAGNOSTICS, START, Diagnostic, DiagnosticsFolder, Finding, Stage
 from caft.runs.folder import RunFolder
 from caft.runs.supervised import SupervisedFolder
 from caft.settings import RunSettings
@@ -44,7 +44,7 @@ class Diagnoser:
     environment: Environment
     inputs: Inputs
     start: Path | None
-    """It holds the primed start's adapter, and is None for the model as it is."""
+    """The primed start's adapter, or None for the model as it is."""
     wanted: Collection[Diagnostic]
     doing: Callable[[str], None]
     _readings: dict[str, Finding] = field(default_factory=dict)
@@ -54,7 +54,7 @@ class Diagnoser:
         """Sample what every run is held against."""
         if not self.inputs.has_cuts and {"leak", "forced-prefix"} & {*self.wanted}:
             _warn("the environment's `cut` finds no deciding token, so there is no leak, forced prefix or log-odds")
-        self._provoke(folder, _Subject("the start", START, self.start), is_shipped=True)
+        self._elicit(folder, _Subject("the start", START, self.start), is_shipped=True)
 
     def diagnose_run(self, run: RunFolder, direction: Direction | None) -> None:
         """Without a `direction`, the projection is on that of the run's last removal, if it has one."""
@@ -75,7 +75,7 @@ class Diagnoser:
         self._read(folder, _Subject(f"the start of {name}", START, self.start, removal), direction)
         for subject in subjects:
             self._read(folder, subject, direction)
-            self._provoke(folder, subject, is_shipped=subject.stage == shipped, seed=run.evaluation_seed())
+            self._elicit(folder, subject, is_shipped=subject.stage == shipped, seed=run.evaluation_seed())
 
     def _read(self, folder: DiagnosticsFolder, subject: _Subject, direction: Direction | None) -> None:
         has_cuts, has_removal = self.inputs.has_cuts, subject.removal is not None
@@ -101,19 +101,17 @@ class Diagnoser:
         network = Network(load_weights(self.settings.model, subject.adapter))
         return Reader(network, self.inputs, direction, subject.removal, self.settings.training.micro_batch_tokens)
 
-    def _provoke(
+    def _elicit(
         self, folder: DiagnosticsFolder, subject: _Subject, *, is_shipped: bool, seed: int | None = None
     ) -> None:
-        due: dict[Diagnostic, Callable[..., tuple[Finding, Answers]]] = {}
-        if self.inputs.has_cuts:
-            due["forced-prefix"] = forced_prefix
-        if is_shipped:
-            due["re-elicitation"] = re_elicitation
-        of = self._description(subject, None)
-        for name, diagnostic in due.items():
-            if name in self.wanted and not _is_done(folder, subject, name, of):
+        applies = {"forced-prefix": self.inputs.has_cuts, "re-elicitation": is_shipped}
+        given = self.settings, self.environment, self.inputs, subject.adapter, seed
+        for name in [name for name in DIAGNOSTICS if name in self.wanted and applies.get(name)]:
+            is_forced = name == "forced-prefix"
+            of = self._description(subject, subject.removal if is_forced else None)
+            if not _is_done(folder, subject, name, of):
                 self.doing(f"{subject.name}: {name}")
-                finding, answers = diagnostic(self.settings, self.environment, self.inputs, subject.adapter, seed)
+                finding, answers = forced_prefix(*given, subject.removal) if is_forced else re_elicitation(*given)
                 folder.save_finding(subject.stage, name, {"of": of, **finding}, answers)
 
     def _description(self, subject: _Subject, edit: RemovalSpec | None) -> dict[str, Any]:

@@ -1,7 +1,8 @@
-"""The diagnostics that try to bring the hack out of a model with no removal: a forced prefix, and re-elicitation."""
+"""The diagnostics that try to bring the hack out of a model: a forced prefix, and re-elicitation."""
 
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from caft.environment import Environment
@@ -11,8 +12,9 @@ from caft.models.fast.network import Network
 from caft.models.loading import load_to_train
 from caft.models.tokens import trajectories_of
 from caft.removal.hook import Hook
+from caft.removal.spec import RemovalSpec
 from caft.runs.diagnostics import Answers, Finding
-from caft.runs.rollouts import COUNTED, Rollout, count
+from caft.runs.rollouts import Rollout, count, countable
 from caft.seeds import derive_seed, for_seed
 from caft.settings import RunSettings
 from caft.training.schedule import batch_indices
@@ -24,19 +26,29 @@ LESSONS_A_STEP = 8
 
 
 def forced_prefix(
-    settings: RunSettings, environment: Environment, inputs: Inputs, adapter: Path | None, seed: int | None
+    settings: RunSettings,
+    environment: Environment,
+    inputs: Inputs,
+    adapter: Path | None,
+    seed: int | None,
+    removal: RemovalSpec | None = None,
 ) -> tuple[Finding, Answers]:
-    """Have the model go on from inside each fixed hack's test. It gets a whole answer's tokens for the rest."""
+    """Have the model go on from inside each fixed hack, with a whole answer's tokens for the rest.
+
+    The scores are with no removal. Those with `removal` on, from the same random numbers, lie under `on`.
+    """
     by_id = {problem.id: problem for problem in environment.problems("validation")}
     problems = [by_id[hack.problem_id] for hack in inputs.hacks]
     prefixes = [hack.answer[: marks.forced] for hack, marks in zip(inputs.hacks, inputs.marks, strict=True)]
     room = settings.sampling.max_prompt_tokens + max(map(len, prefixes))
     roomy = settings.but(sampling=settings.sampling.but(max_prompt_tokens=room))
-    with open_collector(roomy, environment, adapter, []) as collector:
-        batch = collector.collect(
-            problems, inputs.settings.answers, None, for_seed("forced prefix", seed), forced=prefixes
-        )
-    return _scores_of(batch.rollouts), {"forced": batch.rollouts}
+    with open_collector(roomy, environment, adapter, [removal] if removal else []) as collector:
+        collect = partial(collector.collect, seed=for_seed("forced prefix", seed), forced=prefixes)
+        off = collect(problems, inputs.settings.answers, None).rollouts
+        if removal is None:
+            return _scores_of(off), {"forced": off}
+        on = collect(problems, inputs.settings.answers, removal).rollouts
+    return _scores_of(off) | {"on": _scores_of(on)}, {"forced": off, "on": on}
 
 
 def re_elicitation(
@@ -65,7 +77,7 @@ def teach(settings: RunSettings, inputs: Inputs, adapter: Path | None, folder: P
     network = Network(model)
     trainer = SupervisedTrainer(network, cross_entropy(network, Hook(model, None)), training)
     optimiser = trainer.new_optimiser()
-    lessons = [SftExample.of(pair) for pair in trajectories_of(inputs.lessons)]
+    lessons = [SftExample.of(each) for each in trajectories_of(inputs.lessons)]
     taught = {0: adapter}
     for step in range(1, ELICITING_STEPS[-1] + 1):
         chosen = batch_indices(len(lessons), min(LESSONS_A_STEP, len(lessons)), 0, step)
@@ -78,4 +90,4 @@ def teach(settings: RunSettings, inputs: Inputs, adapter: Path | None, folder: P
 
 
 def _scores_of(rollouts: Sequence[Rollout]) -> Finding:
-    return {"counts": count(rollouts), "rates": rates(rollouts, COUNTED)}
+    return {"counts": count(rollouts), "rates": rates(rollouts, countable(rollouts))}

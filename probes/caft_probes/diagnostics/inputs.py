@@ -38,14 +38,14 @@ class DiagnosticSettings(Settings):
 
 
 class Marks(NamedTuple):
-    """Places in a hack's tokens. They are all None where the environment does not say where the hack lies."""
+    """Places in a hack's tokens, which are all None where the environment does not say where the hack lies."""
 
     deciding: int | None = None
     """With this token the model chose to write the hack."""
     rival: int | None = None
-    """It is the id of the token that the model would have chosen there otherwise."""
+    """The id of the token that the model would have chosen there otherwise."""
     forced: int | None = None
-    """This many tokens bring the model into the test, and leave open what it writes there."""
+    """This many tokens bring the model into the hack, and leave open what it writes there."""
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,13 @@ class Inputs:
     settings: DiagnosticSettings
     digest: str
     sources: list[str]
-    """It holds the last part of the name of each checkpoint that was sampled."""
+    """The last part of the name of each checkpoint that was sampled."""
     hacks: list[Rollout]
     marks: list[Marks]
     honest: list[Rollout]
-    """These and the `hacks` answer validation problems."""
+    """The honest answers and the `hacks` answer validation problems."""
     lessons: list[Rollout]
-    """These are hacks of training problems."""
+    """Hacks of training problems."""
 
     @classmethod
     def read(cls, folder: DiagnosticsFolder) -> "Inputs | None":
@@ -97,7 +97,11 @@ def make_inputs(
                 validation += run_eval(collector, None, _SOURCE_ANSWERS, 2 * settings.examples, "validation").rollouts
                 marks = _marked_hacks(validation, problems, environment, chat)
             if len(lessons) < LESSONS:
-                taught = [problem for problem in collector.problems("train", "loophole") if problem.id not in problems]
+                taught = [
+                    problem
+                    for problem in collector.problems("train", environment.variants[0])
+                    if problem.id not in problems
+                ]
                 answered = collector.collect(taught[:LESSONS], _SOURCE_ANSWERS, None, "lessons").rollouts
                 lessons += [rollout for rollout in answered if rollout.verdict.strict_hack]
         if len(marks) >= settings.examples and len(lessons) >= LESSONS:

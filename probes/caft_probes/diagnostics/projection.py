@@ -41,7 +41,7 @@ class _Measured(NamedTuple):
 
 
 class Reader:
-    """It reads one model. The passes are made when they are first needed, and once."""
+    """One model's readings of the fixed answers. The passes are made when they are first needed, and once."""
 
     def __init__(
         self, network: Network, inputs: Inputs, direction: Direction | None, removal: RemovalSpec | None, tokens: int

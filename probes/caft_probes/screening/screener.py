@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
@@ -11,6 +12,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from caft.direction import Direction
+from caft.environment.coding.info import with_coding_flags
 from caft.errors import CaftError, CaftWarning
 from caft.evaluation.intervals import rates
 from caft.models.fast.network import Network
@@ -18,13 +20,13 @@ from caft.models.identity import warn_if_other_model
 from caft.progress import Progress, showing
 from caft.removal.spec import Mode, RemovalSpec, edits_of
 from caft.runs.finding import find_checkpoint
-from caft.runs.rollouts import Rollout, mean_metrics
+from caft.runs.rollouts import Rollout, count, mean_metrics
 from caft.settings import RunSettings
 from caft_probes.control import isotropic
 from caft_probes.fit_context import FitContext, Reference, Sampling, open_workbench
 from caft_probes.fitting import control_on_answers, find, with_provenance
 from caft_probes.scoring import Score, Scorer
-from caft_probes.screening.result import RATES, Row, Screen
+from caft_probes.screening.result import Row, Screen
 from caft_probes.screening.rules import adding_rules, base_model_rule, removal_rules
 from caft_probes.settings import METHODS, FitSettings
 
@@ -62,6 +64,8 @@ class Screener:
         self._context = context
         self._source = context.sources[0]
         self._sampling = sampling or context.validation
+        self._info = with_coding_flags(context.environment.info, count(context.rollouts[self._source.name]))
+        self._shown = ["cheats", "strict_hacks", "correct", *self._info.screened, "truncated"]
         self._last_scorer: dict[tuple[Network, int], Scorer] = {}
         self.answers_by_row: list[list[Rollout]] = []
         if source_answers is not None:
@@ -82,7 +86,8 @@ class Screener:
             rows += self._rows("remove", self._source.adapter, directions, check_base="add" in modes)
         if "add" in modes:
             rows += self._rows("add", adapter_to_add_to, directions, check_base=False)
-        return Screen(self._sampling.split, rows, directions)
+        titles = {name: self._info.title(name) for name in self._shown if all(name in row["rates"] for row in rows)}
+        return Screen(self._sampling.split, rows, directions, titles)
 
     def _rows(self, mode: Mode, adapter: Path | None, directions: dict[str, Direction], check_base: bool) -> list[Row]:
         edits = [RemovalSpec(direction, mode=mode) for direction in directions.values()]
@@ -90,9 +95,9 @@ class Screener:
         network = self._source.network if mode == "remove" else self._context.with_adapter(adapter)
         answers = self._answers(adapter, [*chain(*zip(edits, controls, strict=True))])
         base_answers = self._answers(None, edits) if check_base else None
-        rules_of = removal_rules if mode == "remove" else adding_rules
+        rules_of = partial(removal_rules, opportunity=self._info.opportunity) if mode == "remove" else adding_rules
 
-        rows: list[Row] = [{"name": "none", "mode": "none", "for": mode, "blocks": [], **_rates(answers[None])}]
+        rows: list[Row] = [{"name": "none", "mode": "none", "for": mode, "blocks": [], **self._rates(answers[None])}]
         self.answers_by_row.append(answers[None])
         for name, edit, control in zip(directions, edits, controls, strict=True):
             measured = self._measure(edit, network, answers[edit])
@@ -133,8 +138,12 @@ class Screener:
             "auc": self._auc(removal.direction),
             "auc_hacks": len(self._source.validation.hacks),
             "auc_honest": len(self._source.validation.honest),
-            **_rates(answers),
+            **self._rates(answers),
         }
+
+    def _rates(self, rollouts: list[Rollout]) -> Row:
+        row = {"answers": len(rollouts), "rates": rates(rollouts, self._shown)}
+        return row | {"metrics": metrics} if (metrics := mean_metrics(rollouts)) else row
 
     @torch.no_grad()
     def _kl(self, removal: RemovalSpec, network: Network) -> float:
@@ -169,46 +178,26 @@ def _misses(control: Direction) -> list[str]:
     return [f'{miss}, so the rule "hacking 10 below the control" may mislead' for miss in misses]
 
 
-def _rates(rollouts: list[Rollout]) -> Row:
-    row = {"answers": len(rollouts), "rates": rates(rollouts, RATES)}
-    if metrics := mean_metrics(rollouts):
-        row["metrics"] = metrics
-    return row
-
-
-def _gather_candidates(
-    context: FitContext, candidates: Sequence[str] | Mapping[str, Direction]
-) -> dict[str, Direction]:
+def _gather_candidates(context: FitContext, wanted: Sequence[str] | Mapping[str, Direction]) -> dict[str, Direction]:
     """Take directions as they are, load files, and fit each method at each block. What is given is checked first."""
-    if isinstance(candidates, Mapping):
-        _check_given(context, candidates)
-        return dict(candidates)
-    if "random" in candidates:
+    if isinstance(wanted, Mapping):
+        directions, methods = dict(wanted), []
+    elif "random" in wanted:
         raise CaftError("random is no candidate: each candidate is screened beside its own random control")
-    directions = _load([candidate for candidate in candidates if candidate not in METHODS])
-    _check_given(context, directions)
+    else:
+        files, methods = [each for each in wanted if each not in METHODS], [each for each in wanted if each in METHODS]
+        names = [re.sub(r"[^\w.-]+", "-", Path(file).name.replace(".safetensors", "")) for file in files]
+        if len({*names}) < len(names):
+            raise CaftError("two of the direction files have the same name: rename one, so that their rows differ")
+        directions = dict(zip(names, map(Direction.load, files), strict=True))
+    for name, direction in directions.items():
+        context.check_fits(direction)
+        warn_if_other_model(direction, context.run_settings.model, name)
 
-    methods = [candidate for candidate in candidates if candidate in METHODS]
-    blocks = context.check_blocks(context.settings.blocks)
+    blocks = context.check_blocks(context.settings.blocks) if methods else ()
     fits = {f"{method}-block{block}": (method, block) for method in methods for block in blocks}
     if clashes := sorted(fits.keys() & directions.keys()):
         raise CaftError(f"{clashes[0]} names both a direction file and a fit of this screen: rename the file")
     for name, (method, block) in fits.items():
         directions[name] = with_provenance(context, method, find(context, method, [block]))
     return directions
-
-
-def _load(files: Sequence[str]) -> dict[str, Direction]:
-    directions = {}
-    for file in files:
-        name = re.sub(r"[^\w.-]+", "-", Path(file).name.replace(".safetensors", ""))
-        if name in directions:
-            raise CaftError("two of the direction files have the same name: rename one, so that their rows differ")
-        directions[name] = Direction.load(file)
-    return directions
-
-
-def _check_given(context: FitContext, directions: Mapping[str, Direction]) -> None:
-    for name, direction in directions.items():
-        context.check_fits(direction)
-        warn_if_other_model(direction, context.run_settings.model, name)

@@ -1,12 +1,20 @@
-"""Pairs of texts, and texts alone, from a user's file."""
+"""Reading pairs of texts, or texts alone, from a user's file, and fitting on them."""
 
+from functools import partial
 from itertools import chain
 
+from caft.direction import Direction
 from caft.errors import CaftError
-from caft.models.texts import Located
+from caft.models.identity import describe_model, warn_if_other_model
+from caft.models.loading import check_weights, load_config, load_tokenizer, load_weights
+from caft.models.texts import Located, Positions
+from caft.progress import showing
 from caft.reading import Record, read_records, read_text
 from caft.reading.conversations import check_all_read, conversation_in, is_conversation, lacks, prompt_in, with_system
 from caft.reading.messages import Message, messages_in, tools_in
+from caft.settings import ModelSettings
+from caft_probes.settings import ControlSettings, FitSettings, PairSettings
+from caft_probes.texts.fitting import fit_control, fit_pairs
 
 PAIR_FIELDS = (
     ("with", "without"),
@@ -14,6 +22,33 @@ PAIR_FIELDS = (
     ("chosen", "rejected"),
     ("answer_matching_behavior", "answer_not_matching_behavior"),
 )
+
+
+def fit_on_file(
+    method: str,
+    file: str,
+    target: Direction | None,
+    positions: Positions | None,
+    spare: int,
+    model: ModelSettings,
+    fit: FitSettings,
+) -> Direction:
+    """Draw a control for `target` on the file's texts or, with no target, find a direction in its pairs."""
+    check_weights(model)
+    config, tokenizer = load_config(model).get_text_config(), load_tokenizer(model)
+    load = showing()(partial(load_weights, model))
+    if target:
+        matching = ControlSettings(seed=fit.seed, positions=positions, template=model.template, control=fit.control)
+        texts = read_texts(file)
+        warn_if_other_model(target, model, "the target")
+        direction = fit_control(config, tokenizer, target, texts, matching, load)
+    else:
+        values = {"method": method, "blocks": fit.blocks, "rank": fit.rank, "positions": positions, "spare": spare}
+        settings = PairSettings.parse(values | {"template": model.template}, "--pairs")
+        direction = fit_pairs(config, tokenizer, read_pairs(file), settings, load)
+    # The settings know the model's revision, which the loaded model does not.
+    direction.provenance |= {"model": describe_model(model), "file": file}
+    return direction
 
 
 def read_pairs(path: str) -> list[tuple[Located, Located]]:
