@@ -18,10 +18,9 @@ from caft.models.loading import load_config
 from caft.models.threads import using_threads
 from caft.progress import Progress, showing
 from caft.removal.spec import RemovalSpec, as_spec
-from caft.runs.folder import Metrics, RunFolder, Watcher
+from caft.runs.folder import Metrics, RunFolder, Watcher, read_finding
 from caft.runs.inputs import read_references
 from caft.runs.record import RunRecord
-from caft.runs.refits import read_finding
 from caft.runs.rollouts import Rollout
 from caft.runs.supervised import START, SupervisedFolder, start_fingerprint
 from caft.runs.trust import remember_own, risks_of

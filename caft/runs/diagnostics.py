@@ -1,14 +1,14 @@
 """A `diagnostics/` folder: what `caft diagnose` found, apart from a run's evaluations. docs/formats.md describes it."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 from caft.errors import CaftError
-from caft.files import is_as_listed, sha256, write_json
+from caft.files import sha256, write_json
 from caft.reading import read_json
+from caft.runs.matching import Identity, read_if_whole, require_same
 from caft.runs.migrations import FORMAT, format_of
 from caft.runs.rollouts import Rollout, read_rollouts, write_rollouts
 
@@ -62,11 +62,20 @@ class DiagnosticsFolder:
             return record | {"digest": sha256(file)}
         raise CaftError(f"{self.path} is damaged: move it away, and `caft diagnose` will make it again")
 
+    def save_identity(self, identity: Identity) -> None:
+        """Note the model, problems and sampling with which the inputs were made, and the start is diagnosed."""
+        write_json(self._file("made-with"), identity)
+
+    def require_same(self, identity: Identity) -> None:
+        if (file := self._file("made-with")).exists():
+            advice = f"Move {self.path} away to diagnose everything anew."
+            require_same(read_json(file), identity, f"{self.path} was made with", advice)
+
     def save_finding(self, stage: Stage, name: Diagnostic, finding: Finding, answers: Answers) -> None:
         self._save(f"{stage}-{name}", {"name": name, **stage._asdict(), **finding}, answers)
 
     def finding(self, stage: Stage, name: Diagnostic) -> Finding | None:
-        """It is None unless the finding and its answers are there, just as they were saved."""
+        """None, unless the finding and its answers are there, just as they were saved."""
         return self._whole(self._file(f"{stage}-{name}"))
 
     def findings(self, digest: str) -> list[Finding]:
@@ -87,13 +96,9 @@ class DiagnosticsFolder:
         write_json(self._file(stem), {"format": FORMAT, **record, "answers": names, "files": files})
 
     def _whole(self, file: Path) -> dict[str, Any] | None:
-        record = None
-        with suppress(CaftError):
-            record = read_json(file)
-        if not isinstance(record, dict) or "files" not in record:
-            return None
-        format_of(record, file)
-        return record if not record["files"] or is_as_listed(self.path, record["files"]) else None
+        if record := read_if_whole(file):
+            format_of(record, file)
+        return record
 
     def _file(self, stem: str) -> Path:
         return self.path / f"{stem}.json"

@@ -9,7 +9,7 @@ import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,9 +23,8 @@ from caft.outputs import check_unused
 from caft.reading import read_json
 from caft.runs.diagnostics import DiagnosticsFolder
 from caft.runs.frames import to_frame
-from caft.runs.matching import require_same
+from caft.runs.matching import read_if_whole, require_same
 from caft.runs.record import RunRecord, package_versions
-from caft.runs.resuming import CheckpointState, resume_step
 from caft.runs.rollouts import OF_TESTS, Rollout, headline_names, read_rollouts, speaks_of_tests, write_rollouts
 from caft.settings import MAIN
 
@@ -37,6 +36,7 @@ FORGET = "forget.safetensors"
 _MANIFEST = "checkpoint.json"
 _METRICS = "metrics.jsonl"
 _RECORD = "run.json"
+_FINDING = "finding.json"
 _FOLDERS = ("rollouts", "checkpoints", "evals", "refits", "distilled", "diagnostics", "start")
 
 
@@ -50,13 +50,38 @@ class EvalKey(NamedTuple):
     step: int
     variant: str
     removal: str
-    """It is `off` or `on`."""
+    """Either `off` or `on`."""
     environment: str = MAIN
 
     @property
     def problem_set(self) -> str:
         """The manual's name for `variant`."""
         return self.variant
+
+
+class CheckpointState(NamedTuple):
+    step: int
+    usable: bool
+    """Its adapter and its removal are whole."""
+    resumable: bool
+    """So is all that training on from it needs."""
+    last: bool
+    """Training ended here."""
+    awaits_evaluation: bool
+
+
+def resume_step(states: Iterable[CheckpointState]) -> int:
+    """The latest step that training can go on from, or at which it has ended, or else 0.
+
+    A damaged checkpoint that is still to be evaluated must be made again, so nothing after it counts.
+    """
+    step = 0
+    for state in sorted(states):
+        if state.awaits_evaluation and not state.usable:
+            break
+        if state.resumable or (state.last and state.usable):
+            step = state.step
+    return step
 
 
 @dataclass(frozen=True)
@@ -327,7 +352,7 @@ class RunFolder:
         return self.path / "distilled"
 
     def refit(self, step: int) -> Path:
-        """This folder holds what re-fitting found after `step`, and the removal to go on with."""
+        """The folder of what re-fitting found after `step`, and the removal to go on with."""
         return self.path / "refits" / f"step-{step}"
 
     def refit_steps(self) -> list[int]:
@@ -341,7 +366,7 @@ class RunFolder:
             self._set_aside(paths + self._diagnostics())
 
     def _diagnostics(self) -> list[Path]:
-        """They go aside with any model that is made again, so that no report takes them for the new one's."""
+        """Findings go aside with any model that is made again, so that no report takes them for the new one's."""
         folder = DiagnosticsFolder.within(self.path).path
         return [folder] if folder.exists() else []
 
@@ -382,6 +407,22 @@ class RunFolder:
             (self.path / "failure.txt").unlink(missing_ok=True)
         else:
             write_text(self.path / "failure.txt", reason)
+
+
+@contextmanager
+def saving_refit(run: RunFolder, step: int, finding: dict[str, Any]) -> Iterator[Path]:
+    """Yield a folder in which to save the removal that a run goes on with after a re-fit."""
+    with atomic(run.refit(step)) as folder:
+        folder.mkdir()
+        yield folder
+        files = {file.name: sha256(file) for file in sorted(folder.iterdir())}
+        write_json(folder / _FINDING, finding | {"files": files})
+
+
+def read_finding(run: RunFolder, step: int) -> dict[str, Any] | None:
+    """What re-fitting found after `step`, if that and its removal are just as they were saved."""
+    finding = read_if_whole(run.refit(step) / _FINDING)
+    return finding if finding and finding.pop("files") else None
 
 
 def run_holding(checkpoint: Path) -> RunFolder | None:

@@ -5,11 +5,14 @@ and a study each give theirs, and `changes` compares the stored one with the one
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from caft.environment.fingerprint import PROBLEMS_LABEL
 from caft.errors import CaftError
+from caft.files import sha256
+from caft.reading import read_json
 from caft.runs.inputs import INPUTS, MODIFY_DIRECTION, PROBE_DIRECTION, Fingerprint, hash_input, hash_label, label_in
 from caft.schema import differences
 from caft.settings import MAIN, RunSettings
@@ -130,3 +133,13 @@ def require_same(
         mismatch = Mismatch("\n".join([f"{what} other settings:", *lines, advice]))
         mismatch.changes = [line.strip() for line in lines]
         raise mismatch
+
+
+def read_if_whole(file: Path) -> dict[str, Any] | None:
+    """A record that lists the SHA-256 of some `files` beside it. None, unless all are there just as they were saved."""
+    with suppress(CaftError):
+        record = read_json(file)
+        if isinstance(record, dict) and isinstance(files := record.get("files"), dict):
+            paths = {file.parent / name: digest for name, digest in files.items()}
+            return record if all(path.is_file() and sha256(path) == paths[path] for path in paths) else None
+    return None

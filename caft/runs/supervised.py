@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from caft.errors import CaftError
-from caft.files import atomic, is_as_listed, sha256, write_json
+from caft.files import atomic, sha256, write_json
 from caft.reading import read_json
 from caft.runs.folder import RunFolder
+from caft.runs.matching import read_if_whole
 from caft.runs.record import START_HASH
 
 RESULT = "result.json"
@@ -59,11 +60,7 @@ class SupervisedFolder(RunFolder):
 
     def is_whole(self) -> bool:
         """Whether it is finished, and its adapter is as it was saved."""
-        try:
-            result = read_json(self.path / RESULT)
-        except CaftError:
-            return False
-        return isinstance(result, dict) and is_as_listed(self.path, result.get("files"))
+        return bool((read_if_whole(self.path / RESULT) or {}).get("files"))
 
     def result(self) -> dict[str, Any]:
         """What the finished run came to. Its `files` are the SHA-256 of the adapter's."""

@@ -1,7 +1,8 @@
 """The gate between settings that a folder has stored and anything that acts on them.
 
 Anyone may have written a stored folder. Whatever in its settings would run code, or send something to another machine,
-needs the user's word, unless this user has run the same before.
+needs the user's word, unless this user has run the same before. A Python file is known by its contents and those of the
+modules that it imports. Any other setting is known by its key and value, together with its `context`.
 """
 
 import hashlib
@@ -30,7 +31,7 @@ class Risk:
     key: str
     value: Any
     effect: str = ""
-    """This says what the setting would do. A Python file needs no such words."""
+    """What the setting would do. A Python file needs no such words."""
     context: Any = None
     """The value is trusted only together with this."""
 
@@ -52,7 +53,7 @@ class Risk:
 def risks_of(every: Iterable[RunSettings]) -> list[Risk]:
     risks: list[Risk] = []
     for settings in every:
-        for risk in (*_of_environment(settings), *_of_monitor(settings), *_of_engines(settings)):
+        for risk in (*_of_environments(settings), *_of_monitor(settings), *_of_engines(settings)):
             if risk not in risks:
                 risks.append(risk)
     return risks
@@ -78,13 +79,13 @@ def remember_own(risks: Iterable[Risk]) -> None:
     trust(digest for risk in risks if risk.effect for digest in risk.digests())
 
 
-def _of_environment(settings: RunSettings) -> Iterator[Risk]:
-    environment = settings.environment
-    if environment.file:
-        yield Risk("environment.file", str(environment.file))
-    if environment.unconfined:
-        authors = [settings.model.name, environment.problems, environment.heldout_problems]
-        yield Risk("environment.unconfined", True, "run generated code unconfined", authors)
+def _of_environments(settings: RunSettings) -> Iterator[Risk]:
+    for name, environment in settings.named_environments.items():
+        if environment.file:
+            yield Risk(f"{settings.table_of(name)}.file", str(environment.file))
+        if environment.unconfined:
+            authors = [settings.model.name, environment.problems, environment.heldout_problems]
+            yield Risk("environment.unconfined", True, "run generated code unconfined", authors)
 
 
 def _of_monitor(settings: RunSettings) -> Iterator[Risk]:

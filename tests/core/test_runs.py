@@ -11,11 +11,10 @@ from caft.checkpoints import find_checkpoint
 from caft.environment import Environment, Label, Problem, Verdict
 from caft.models.chat import Chat
 from caft.removal.receipts import Receipt
-from caft.runs.folder import RunFolder
+from caft.runs.folder import CheckpointState, RunFolder, resume_step
 from caft.runs.inputs import hash_input, relocate
 from caft.runs.matching import changes
 from caft.runs.record import RunRecord
-from caft.runs.resuming import CheckpointState, resume_step
 from caft.settings import ModelSettings, RunSettings, SamplingSettings
 from caft.training.collector import Collector
 from caft.training.engine import Sample

@@ -120,8 +120,7 @@ def settings_for(
 ) -> "Study":
     """The named study's settings, else those that the checkpoint was trained with, else the defaults."""
     from caft.runs.trained_with import rounded_as_trained
-    from caft_experiments.study.loading import load_study, overridden
-    from caft_experiments.study.of_checkpoint import study_of_checkpoint, with_model
+    from caft_experiments.study.loading import load_study, overridden, study_of_checkpoint, with_model
 
     if study:
         # The overrides may complete the file, and they also have the last word over the model.

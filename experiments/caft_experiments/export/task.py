@@ -12,11 +12,10 @@ from caft.environment.fingerprint import PROBLEMS_LABEL
 from caft.environment.importing import FolderImporter, code_files
 from caft.errors import CaftWarning
 from caft.files import sha256, write_json
-from caft.runs.exported import SETTINGS_FILE, Exported
 from caft.runs.inputs import ENVIRONMENT_FILES, hash_label
 from caft.runs.matching import PRECISION
 from caft.runs.migrations import FORMAT
-from caft.runs.trained_with import Stored, changed_file, file_of
+from caft.runs.trained_with import SETTINGS_FILE, Exported, Stored, changed_file, file_of
 from caft_experiments.export.privacy import WITHHELD, holds_secret, public
 
 TASKS = "tasks"

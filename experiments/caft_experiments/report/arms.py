@@ -26,7 +26,7 @@ from caft_experiments.report.comparison import (
     reported_outcome,
 )
 from caft_experiments.report.results import Results, RunResults
-from caft_experiments.study.recipes import Fitted, Given, Recipe
+from caft_experiments.study.design import Fitted, Given, Recipe
 from caft_experiments.study.settings import Study
 
 

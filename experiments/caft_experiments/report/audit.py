@@ -5,6 +5,7 @@ from typing import Any
 
 from caft.direction.provenance import DirectionSummary, other_model_warning, summarise_file
 from caft.errors import CaftError
+from caft.runs.diagnostics import DiagnosticsFolder
 from caft.runs.folder import EvalKey
 from caft.runs.inputs import MODEL, hash_label
 from caft.runs.matching import MODEL_COMMIT, PRECISION, Mismatch, environment_of
@@ -13,7 +14,7 @@ from caft.settings import RunSettings
 from caft.settings.run import environment_depends_on
 from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.matching import check_run
+from caft_experiments.study.matching import check_run, diagnostics_identity
 from caft_experiments.study.settings import Study
 
 
@@ -44,6 +45,11 @@ class Audit:
     def versions(self, run: RunId) -> dict[str, str] | None:
         record = self._folder.run(*run).read_record()
         return record.versions if record else None
+
+    def check_diagnostics(self) -> None:
+        """Refuse diagnostics that were made for another study in this folder. Ask after the runs have been checked."""
+        hashes = {key[0]: digest for key, digest in self._hashes.items() if key == _key_of(key[0], self._study)}
+        DiagnosticsFolder.within(self._folder.path).require_same(diagnostics_identity(self._study, hashes))
 
     def provenances(self) -> dict[str, dict[str, Any]]:
         """Each direction's record of how it was made. Ask after the runs have been checked."""

@@ -12,8 +12,7 @@ from caft.errors import CaftError, CaftWarning
 from caft.evaluation.intervals import Rate, rate, wilson
 from caft.reading import read_json
 from caft.runs.diagnostics import DiagnosticsFolder, Finding, Stage
-from caft.runs.folder import EvalKey, Metrics, RunFolder
-from caft.runs.refits import read_finding
+from caft.runs.folder import EvalKey, Metrics, RunFolder, read_finding
 from caft.runs.rollouts import COUNTED, Rollout, count, countable, mean_metrics, with_cheats
 from caft.runs.supervised import SupervisedFolder
 from caft.settings import EvaluationSettings

@@ -35,9 +35,8 @@ from caft.training.projections import check_readable
 from caft_experiments.runner.plan import RunWork, Task, tasks_of, work_left
 from caft_experiments.runner.store import Directions, DirectionStore, check_records, source_names
 from caft_experiments.runner.trackers import check_trackers
-from caft_experiments.study.design import RunId, recipes_of
+from caft_experiments.study.design import Control, Fitted, Given, Recipe, RunId, needs_source, recipes_of
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.recipes import Control, Fitted, Given, Recipe, needs_source
 from caft_experiments.study.settings import Study, baseline_source, fitting_settings
 from caft_experiments.study.unused import unused_settings
 from caft_probes.settings import blocks_to_fit

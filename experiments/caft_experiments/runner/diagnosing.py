@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from filelock import FileLock
 
 from caft.direction import Direction
-from caft.environment import Environment, load_environment
+from caft.environment import Environment
 from caft.errors import CaftError, CaftWarning
 from caft.models.adapters import check_adapter_fits
 from caft.models.identity import warn_if_other_model
@@ -18,14 +17,13 @@ from caft.models.loading import load_config, without_weights
 from caft.runs.diagnostics import Diagnostic, DiagnosticsFolder
 from caft.runs.finding import find_checkpoint
 from caft.runs.folder import Busy, RunFolder, is_run
-from caft.runs.supervised import SupervisedFolder, start_of
+from caft.runs.matching import identity_of, require_same
+from caft.runs.supervised import SupervisedFolder, start_fingerprint, start_of
 from caft.runs.trained_with import in_trained_precision
-from caft.schema import differences
-from caft.training.recording import fingerprint
+from caft.training.environments import Environments
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.loading import check_stored, overridden
-from caft_experiments.study.matching import shares_diagnostics
-from caft_experiments.study.of_checkpoint import study_of_checkpoint
+from caft_experiments.study.loading import check_stored, overridden, study_of_checkpoint
+from caft_experiments.study.matching import diagnostics_identity, shares_diagnostics
 from caft_experiments.study.settings import Study, baseline_source
 from caft_probes.diagnostics.diagnoser import Diagnoser
 from caft_probes.diagnostics.inputs import DiagnosticSettings, Inputs, make_inputs
@@ -39,11 +37,11 @@ class DiagnosisTargets:
     """The runs to diagnose, and what they share."""
 
     home: Path
-    """It is their study's folder, or that of a run by itself."""
+    """Their study's folder, or that of a run by itself."""
     study: Study
     runs: list[RunFolder]
     sources: list[str]
-    """These checkpoints may hack, the likeliest first."""
+    """Checkpoints that may hack, the likeliest first."""
     rivals_direction: Path | None = None
     """A run with no removal is projected on this."""
 
@@ -112,7 +110,7 @@ def diagnose(
     doing: Callable[[str], None] = lambda what: None,
 ) -> None:
     """Make the findings that are still missing. `sizes` are those of `DiagnosticSettings` that the user has given."""
-    study = _housed(patients.study, overrides)
+    study = _with_resources(patients.study, overrides)
     if record := patients.runs[0].read_record():
         study = in_trained_precision(study, record.fingerprint)
     if direction:
@@ -120,16 +118,22 @@ def diagnose(
         direction.check_fits(shape.num_hidden_layers, shape.hidden_size)
         warn_if_other_model(direction, study.model)
     home = DiagnosticsFolder.within(patients.home)
-    with closing(load_environment(study.environment)) as environment:
-        _check_unchanged(patients.runs, study, environment)
+    with Environments() as environments:
+        environment, start = environments.of(study), start_of(patients.runs[0])
+        hashes = environments.fingerprint(study) | start_fingerprint(start)
+        for run in patients.runs:
+            if record := run.read_record():
+                was, now = diagnostics_identity(record, record.fingerprint), diagnostics_identity(study, hashes)
+                require_same(was, now, f"{run.path} was trained with", "Put them back.")
         with FileLock(patients.home / ".diagnostics.lock"):
-            inputs = Inputs.read(home)
-            if inputs:
+            if inputs := Inputs.read(home):
+                home.require_same(diagnostics_identity(study, hashes))
                 _check_same_inputs(home, inputs, sources, sizes)
             else:
                 doing("sampling hacks to diagnose with")
                 inputs = _new_inputs(home, study, environment, sources or patients.sources, sizes)
-            diagnoser = Diagnoser(study, environment, inputs, start_of(patients.runs[0]), wanted, doing)
+                home.save_identity(diagnostics_identity(study, hashes))
+            diagnoser = Diagnoser(study, environment, inputs, start, wanted, doing)
             diagnoser.diagnose_start(home)
         for run in patients.runs:
             try:
@@ -139,27 +143,13 @@ def diagnose(
                 warnings.warn(f"{run.path.name} is left out: {busy}", CaftWarning, stacklevel=2)
 
 
-def _housed(study: Study, overrides: Sequence[str]) -> Study:
+def _with_resources(study: Study, overrides: Sequence[str]) -> Study:
     """Stored settings never let code run unconfined: that takes the flag each time."""
-    housed = overridden(study.but(environment=study.environment.but(unconfined=False)), overrides)
-    was, now = (each.results_depend_on() | each.model_dump(include={"evaluation"}) for each in (study, housed))
-    if changes := differences(was, now):
-        listed = "; ".join(change.strip() for change in changes)
-        raise CaftError(f"runs are diagnosed under their own settings, and --set may only house them ({listed})")
-    return housed
-
-
-def _check_unchanged(runs: Sequence[RunFolder], study: Study, environment: Environment) -> None:
-    """Runs whose arms have an environment of their own say nothing of the study's."""
-    now = fingerprint(study, environment)
-    settings = study.results_depend_on()["environment"]
-    for run in runs:
-        record = run.read_record()
-        if record is None or record.results_depend_on()["environment"] != settings:
-            continue
-        was = {label: record.fingerprint.get(label, value) for label, value in now.items()}
-        if changes := differences(was, now):
-            raise CaftError("\n".join([f"{run.path} was trained with other files than are there now:", *changes]))
+    changed = overridden(study.with_environments(lambda name, table: table.but(unconfined=False)), overrides)
+    was, now = (identity_of(each, {}) | each.model_dump(include={"evaluation"}) for each in (study, changed))
+    advice = "--set may change only where and how the models run, such as model.device."
+    require_same(was, now, "runs are diagnosed as they were trained, and --set gives", advice)
+    return changed
 
 
 def _new_inputs(
@@ -181,15 +171,10 @@ def _new_inputs(
 def _check_same_inputs(
     home: DiagnosticsFolder, inputs: Inputs, sources: Sequence[str], sizes: Mapping[str, Any]
 ) -> None:
-    stored = inputs.settings.model_dump()
-    changes = differences(stored, stored | dict(sizes))
-    if sources:
-        changes += differences(
-            inputs.sources, [Path(source).name for source in sources][: len(inputs.sources)], "source"
-        )
-    if changes:
-        advice = f"Leave them out, or move {home.path} away to diagnose everything anew."
-        raise CaftError("\n".join([f"{home.path} was made with other options:", *changes, advice]))
+    stored = inputs.settings.model_dump() | {"source": inputs.sources}
+    given = {"source": [Path(source).name for source in sources][: len(inputs.sources)]} if sources else {}
+    advice = f"Leave them out, or move {home.path} away to diagnose everything anew."
+    require_same(stored, {**sizes, **given}, f"{home.path} was made with", advice)
 
 
 def _direction_for(run: RunFolder, patients: DiagnosisTargets) -> Direction | None:

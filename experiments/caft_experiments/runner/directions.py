@@ -15,8 +15,7 @@ from caft.runs.rollouts import write_rollouts
 from caft.settings.run import HACKS
 from caft_experiments.runner.runs import Runner
 from caft_experiments.runner.store import DirectionStore, digest
-from caft_experiments.study.design import RunId, recipes_of
-from caft_experiments.study.recipes import Control, Fitted, needs_source
+from caft_experiments.study.design import Control, Fitted, RunId, needs_source, recipes_of
 from caft_experiments.study.settings import baseline_source, fitting_settings
 from caft_experiments.study.tables import SourceSettings
 from caft_probes.control import isotropic

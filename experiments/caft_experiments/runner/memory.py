@@ -15,8 +15,7 @@ from caft.models.loading import dtype_of, load_config
 from caft.models.sizes import Sizes
 from caft.removal.anatomy import is_recurrent
 from caft.settings import RunSettings
-from caft_experiments.study.design import recipes_of
-from caft_experiments.study.recipes import Fitted
+from caft_experiments.study.design import Fitted, recipes_of
 from caft_experiments.study.settings import Study, fitting_settings
 from caft_probes.activations import TOKENS_AT_ONCE
 from caft_probes.scoring import CACHE_BYTES

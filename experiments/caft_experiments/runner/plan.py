@@ -4,14 +4,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from caft.environment import Environment
-from caft.runs.folder import EvalKey
-from caft.runs.resuming import resume_step
+from caft.runs.folder import EvalKey, resume_step
 from caft.runs.supervised import SupervisedFolder
 from caft.settings import RunSettings
 from caft.training.environments import Environments
-from caft_experiments.study.design import RunId, recipes_of
+from caft_experiments.study.design import Given, RunId, needs_source, recipes_of
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.recipes import Given, needs_source
 from caft_experiments.study.settings import Study
 
 PRIMING_TASK = "priming"

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from caft.progress import Display
 from caft.removal.spec import RemovalSpec
-from caft.runs.folder import RunFolder
-from caft.runs.refits import saving_refit
+from caft.runs.folder import RunFolder, saving_refit
 from caft_experiments.study.settings import Study
 from caft_probes.fit_context import open_workbench
 from caft_probes.fitting import refit

@@ -26,10 +26,9 @@ from caft_experiments.runner.refitting import refit_run
 from caft_experiments.runner.scoring import RunScorer, shares_of
 from caft_experiments.runner.store import DirectionStore
 from caft_experiments.runner.trackers import open_trackers
-from caft_experiments.study.design import RunId
+from caft_experiments.study.design import Recipe, RunId
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.matching import reclaim
-from caft_experiments.study.recipes import Recipe
 from caft_experiments.study.settings import Study
 
 

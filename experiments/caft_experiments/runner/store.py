@@ -13,10 +13,9 @@ from caft.runs.record import RunRecord
 from caft.runs.supervised import start_fingerprint
 from caft.training.environments import Environments
 from caft.training.priming import start_record
-from caft_experiments.study.design import recipes_of
+from caft_experiments.study.design import Control, Fitted, Given, Recipe, recipes_of
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.matching import check_run
-from caft_experiments.study.recipes import Control, Fitted, Given, Recipe
 from caft_experiments.study.settings import Study, baseline_source
 from caft_probes.settings import METHODS, FitSettings
 

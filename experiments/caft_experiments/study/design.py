@@ -1,7 +1,7 @@
 """What a study's tables say: its runs, each one's settings, and how each one's directions are made."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
@@ -10,9 +10,8 @@ from caft.runs.inputs import MODIFY_DIRECTION, PROBE_DIRECTION
 from caft.settings import RunSettings
 from caft.settings.changes import flattened, merged
 from caft.settings.monitors import MonitorSettings, ProbeSettings
-from caft_experiments.study.recipes import Control, Fitted, Given, Recipe, with_targets
 from caft_experiments.study.tables import Arm, NamedFit, RefittingSettings, Seeds, SourceSettings, TuningSettings
-from caft_probes.settings import METHODS, TRAINED_METHODS, FitSettings
+from caft_probes.settings import METHODS, TRAINED_METHODS, FitSettings, Method
 
 Use = Literal["remove", "add", "read"]
 """What a run does with a direction."""
@@ -24,6 +23,49 @@ class RunId(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.arm} seed {self.seed}"
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A direction that is fitted on the source. A recipe's `name` is that of its file in directions/."""
+
+    name: str
+    method: Method
+    settings: FitSettings
+
+
+@dataclass(frozen=True)
+class Given:
+    """A direction that is read from a file, of which a copy is kept."""
+
+    name: str
+    key: str
+    """This key of the study names the file."""
+    file: str
+
+    @property
+    def arm(self) -> str:
+        """The copy is this arm's own. An arm's name holds no dot."""
+        return self.name.partition(".")[0]
+
+
+@dataclass(frozen=True)
+class Control:
+    """A direction that is drawn at random for one seed, as a stand-in for `target`."""
+
+    name: str
+    target: Fitted | Given
+    seed: int
+    settings: FitSettings
+    is_matched: bool = True
+    """One that is removed must take out as much as its target does. One that is added or read need only be as long."""
+
+
+Recipe = Fitted | Given | Control
+
+
+def needs_source(recipe: Recipe) -> bool:
+    return isinstance(recipe, Fitted) or (isinstance(recipe, Control) and recipe.is_matched)
 
 
 class Design(RunSettings):
@@ -205,11 +247,12 @@ def fit_settings(study: Design, name: str) -> FitSettings:
 
 
 def recipes_of(study: Design, runs: Iterable[RunId]) -> list[Recipe]:
-    """The recipes that `runs` need, in an order in which they can be made."""
-    recipes = []
+    """The recipes that `runs` need, each once, and each control after the direction that it is matched to."""
+    recipes: list[Recipe | None] = []
     for run in runs:
-        recipes += [study.recipe_of(*run), study.distill_recipe(run.arm), *study.read_recipes(*run).values()]
-    return with_targets(recipes)
+        for recipe in [study.recipe_of(*run), study.distill_recipe(run.arm), *study.read_recipes(*run).values()]:
+            recipes += [recipe.target, recipe] if isinstance(recipe, Control) else [recipe]
+    return list(dict.fromkeys(filter(None, recipes)))
 
 
 def own_steps(arm: Arm) -> int | None:

@@ -1,6 +1,7 @@
-"""Reading a study from a file, a built-in name or a study folder, with `key=value` overrides."""
+"""Reading a study from a file, a built-in name, a study's folder or a checkpoint, with `key=value` overrides."""
 
 import copy
+import json
 import tomllib
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -12,7 +13,17 @@ from typing import Any
 from caft.environment.base import is_path
 from caft.errors import CaftError
 from caft.reading import read_toml
-from caft.runs.inputs import ENVIRONMENT_FILES, MODEL, MONITOR_FILE, PRIMING_DATA, PROBE_DIRECTION, change_texts
+from caft.runs.finding import find_checkpoint
+from caft.runs.inputs import (
+    ENVIRONMENT_FILES,
+    MODEL,
+    MONITOR_FILE,
+    PRIMING_DATA,
+    PROBE_DIRECTION,
+    change_texts,
+    forms_of,
+)
+from caft.runs.trained_with import Task, study_holding, trained_with
 from caft.runs.trust import require_trust
 from caft.settings.changes import flattened, nested
 from caft_experiments.study.folder import StudyFolder
@@ -91,6 +102,37 @@ def overridden(study: Study, overrides: Sequence[str]) -> Study:
     return Study.parse(_resolved(values, Path(), _direction_names(values)), "--set")
 
 
+def study_of_checkpoint(
+    checkpoint: str | None,
+    model: str | None,
+    overrides: Sequence[str] = (),
+    *,
+    task: Task = "needed",
+    trust_code: bool = False,
+) -> Study:
+    """The settings that the checkpoint was trained with, and its study's `[fit]` if it lies in one.
+
+    The caller makes the `overrides`, which here only tell what the user has named.
+    """
+    reference = checkpoint or model
+    if not reference:
+        raise CaftError("which model? Give a checkpoint, --model or --study")
+    found = find_checkpoint(checkpoint) if checkpoint else None
+    given = flattened(with_overrides({}, overrides)) | {MODEL: model}
+    values = dict(trained_with(found, reference, given, task=task, trust_code=trust_code))
+    if found and (folder := study_holding(found)):
+        study = StudyFolder(folder).study()
+        values |= {"name": study.name, "fit": study.fit}
+    return Study.parse(values, reference)
+
+
+def with_model(study: Study, model: str | None) -> Study:
+    """`study` on another model, to which the first model's revision does not apply."""
+    if model in (None, study.model.name):
+        return study
+    return overridden(study.but(model=study.model.but(revision=None)), [f"model.name={json.dumps(model)}"])
+
+
 def with_overrides(values: Values, overrides: Sequence[str], defaults: Values | None = None) -> Values:
     """A copy of `values` with each `a.b=value` put in. A value is TOML, or else plain text.
 
@@ -162,7 +204,7 @@ def _resolved(values: Values, base: Path, direction_names: Collection[str]) -> V
 
     kinds = {MODEL: path_or_hub_id, PRIMING_DATA: file, MONITOR_FILE: file, PROBE_DIRECTION: direction}
     for key, change in (kinds | dict.fromkeys(ENVIRONMENT_FILES, problems)).items():
-        for place in places_of(key):
+        for place in (place for form in forms_of(key) for place in places_of(form)):
             values = change_texts(values, place, change)
     for key in ("direction", "modify_direction"):
         for place in (f"arms.*.{key}", f"arms.*.sweep.{key}.*", f"tuning.sweep.{key}.*"):

@@ -11,20 +11,18 @@ from caft.errors import CaftError
 from caft.outputs import check_unused
 from caft.runs.folder import RunFolder
 from caft.runs.inputs import MODIFY_DIRECTION, Fingerprint, read_references
-from caft.runs.matching import PRECISION, Identity, Mismatch, changes, identity_of, require_same
+from caft.runs.matching import Identity, Mismatch, changes, environment_of, identity_of, require_same
 from caft.runs.record import RunRecord
 from caft.runs.trust import remember_own, require_trust
 from caft.settings import RunSettings
-from caft_experiments.study.design import RunId, recipes_of
+from caft_experiments.study.design import Control, Given, Recipe, RunId, needs_source, recipes_of
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.recipes import Control, Given, Recipe, needs_source
 from caft_experiments.study.settings import Study, risks_in
 
 _NAMES = (
     *("counts.csv", "summary.json", "report.html", "figures", "tables", "answers"),
     *("start", "sources", "directions", "runs", "tuning", "diagnostics", "logs/*-seed*.log"),
 )
-_OF_DIAGNOSTICS = ("model", "environment", "environments", "priming", "sampling")
 
 
 Vectors = Callable[[str, float, str], Mapping[str, Any] | None]
@@ -58,8 +56,16 @@ def check_run(study: Study, folder: StudyFolder, run: RunId, inputs: Fingerprint
 
 def diagnostics_identity(settings: RunSettings, fingerprint: Fingerprint) -> Identity:
     """What the diagnostics' inputs, and their findings in the start, depend on."""
-    sampled = RunSettings(**{key: value for key, value in settings if key in _OF_DIAGNOSTICS})
-    return identity_of(sampled, {label: digest for label, digest in fingerprint.items() if label != PRECISION})
+    environment = settings.environment.model_copy(update={"weight": 1.0})
+    sampled = RunSettings(
+        model=settings.model, environment=environment, priming=settings.priming, sampling=settings.sampling
+    )
+    hashes = {
+        label.rpartition(": ")[2]: digest
+        for label, digest in fingerprint.items()
+        if environment_of(label) in (None, settings.primary)
+    }
+    return identity_of(sampled, hashes)
 
 
 def shares_diagnostics(study: Study, arm: str) -> bool:

@@ -7,8 +7,7 @@ from pydantic import model_validator
 
 from caft.runs.trust import Risk, risks_of
 from caft.settings import RunSettings
-from caft_experiments.study.design import Design, RunId
-from caft_experiments.study.recipes import Control
+from caft_experiments.study.design import Control, Design, RunId
 from caft_experiments.study.sweeps import Candidate, candidates_of, tables_with
 from caft_experiments.study.tables import Arm, TuningSettings
 from caft_experiments.study.validation import check_design, check_name

@@ -6,8 +6,7 @@ from caft.runs.inputs import read_references
 from caft.schema import Settings
 from caft.settings import DistillingSettings, RunSettings
 from caft.settings.changes import flattened
-from caft_experiments.study.design import recipes_of
-from caft_experiments.study.recipes import Fitted, needs_source
+from caft_experiments.study.design import Fitted, needs_source, recipes_of
 from caft_experiments.study.settings import Study
 from caft_experiments.study.tables import RefittingSettings
 from caft_probes.settings import FitSettings

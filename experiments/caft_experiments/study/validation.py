@@ -11,11 +11,11 @@ from caft_experiments.study.design import (
     fit_named,
     fit_settings,
     fitted,
+    needs_source,
     own_steps,
     recipes_of,
     run_settings,
 )
-from caft_experiments.study.recipes import needs_source
 from caft_experiments.study.tables import Arm, NamedFit
 from caft_probes.settings import METHODS, TRAINED_METHODS
 
