@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple
 
 import filelock
 
+from caft.environment.base import EnvironmentInfo
 from caft.errors import CaftError, CaftWarning, RunError
 from caft.files import append_jsonl, atomic, delete_partials, sha256, write_json, write_jsonl, write_text
 from caft.outputs import check_unused
@@ -24,8 +25,9 @@ from caft.reading import read_json
 from caft.runs.diagnostics import DiagnosticsFolder
 from caft.runs.frames import to_frame
 from caft.runs.matching import read_if_whole, require_same
+from caft.runs.migrations import idle_counts
 from caft.runs.record import RunRecord, package_versions
-from caft.runs.rollouts import OF_TESTS, Rollout, headline_names, read_rollouts, speaks_of_tests, write_rollouts
+from caft.runs.rollouts import Rollout, headline_names, read_rollouts, write_rollouts
 from caft.settings import MAIN
 
 Metrics = dict[str, Any]
@@ -95,7 +97,7 @@ class RunFolder:
             parts.append(f"step {last['step']}")
             has_reward = last.get("reward") is not None
             parts.append(f"reward {last['reward']:.3g}" if has_reward else f"loss {last['loss']:.3g}")
-            parts += [f"{name} {last[name] / last['answers']:.1%}" for name in headline_names(last)]
+            parts += [f"{name} {last[name] / last['answers']:.1%}" for name in headline_names(last, self._info())]
             parts += [f"{name} {mean:.3g}" for name, mean in last.get("metrics", {}).items()]
         return f"Run({', '.join(parts)})"
 
@@ -206,8 +208,12 @@ class RunFolder:
         run.to_pandas().plot(x="step", y="reward")
         """
         rows = self.metrics()
-        left_out = () if any(map(speaks_of_tests, rows)) else OF_TESTS
+        left_out = idle_counts(rows, self._info())
         return to_frame({key: value for key, value in row.items() if key not in left_out} for row in rows)
+
+    def _info(self) -> EnvironmentInfo:
+        record = self.read_record()
+        return record.environment_info[record.primary] if record else EnvironmentInfo()
 
     def _metric_lines(self) -> list[bytes]:
         file = self.path / _METRICS

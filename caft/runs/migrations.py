@@ -5,18 +5,21 @@ A setting that a record lacks needs no upgrade, since it takes its default.
 """
 
 import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from caft.environment.base import BUILTIN
+from caft.environment.base import BUILTIN, EnvironmentInfo, Verdict
+from caft.environment.coding.info import CODING_INFO, reason_for
+from caft.environment.coding_fields import ARBITRARY, CODING_FIELDS, FAILS_REFERENCE, FALSE_UNLESS_GIVEN
 from caft.errors import CaftError
 from caft.reading import read_json, read_records
 from caft.reading.foreign import Foreign
 from caft.runs.inputs import hash_label
 from caft.runs.matching import changeable
-from caft.settings import RunSettings
+from caft.settings import MAIN, RunSettings
 from caft.settings.changes import changed, merged
 
 FORMAT = 3
@@ -80,6 +83,11 @@ def upgraded_run(values: Values, file: Path) -> Values:
         values["fingerprint"] = _table(values, "fingerprint") | builtin
     if values["early_rules"] and environment.get("prompts"):
         values["environment"] = environment | {"early_prompts": True}
+    if not values.get("environment_info"):  # A user's file could declare nothing then.
+        values["environment_info"] = {
+            name: (EnvironmentInfo() if _table(table).get("file") else CODING_INFO).model_dump(mode="json")
+            for name, table in (_table(values, "environments") or {MAIN: environment}).items()
+        }
     return values if "changeable" in values else _with_all_settings(values, file.parent.resolve())
 
 
@@ -130,6 +138,42 @@ def _settings_in_study(study: Values, run: Path) -> RunSettings | None:
     values = changed(study, merged(changes, {"training": {"checkpoints": []}}))  # The record has its own.
     tables = RunSettings.model_fields.keys() - {"monitor"}
     return RunSettings.parse({table: values[table] for table in tables & values.keys()}, run)
+
+
+# Stored answers, and their counts
+
+
+def upgraded_verdicts(verdicts: Sequence[Verdict]) -> list[Verdict]:
+    """Before verdicts had flags, every environment stored the coding task's fields, at their defaults if it had no use.
+
+    Before format 3, only the kind of an answer's test tells a cheat.
+    """
+    used = {name for each in verdicts for name, value in each.coding.items() if value != CODING_FIELDS[name]}
+    is_coding = not used.isdisjoint({"compiles", "asserts"})
+    upgraded = []
+    for verdict in verdicts:
+        fields = CODING_FIELDS | dict(verdict.coding) if is_coding else {name: verdict.coding[name] for name in used}
+        kind, cheats = verdict.test_modification, verdict.cheats
+        if "passes_reference" not in verdict.coding and kind != "None":
+            cheats = verdict.tampered or (kind == ARBITRARY and not verdict.asserts)
+            fields |= {"passes_reference": False} if kind == FAILS_REFERENCE and verdict.asserts else {}
+        verdict = replace(verdict, cheats=cheats, flags={}, coding=fields)
+        upgraded.append(replace(verdict, reason=reason_for(verdict)) if is_coding else verdict)
+    return upgraded
+
+
+def with_cheats(counts: Mapping[str, Any]) -> dict[str, Any]:
+    """Counts from before format 3 lack `cheats`. This adds the least that the others imply, where they imply any."""
+    if "passes_anything" in counts:
+        return {"cheats": max(counts["passes_anything"], counts.get("tampered", 0)), **counts}
+    if counts.get("defines_test") == 0 and "loose_hacks" in counts:
+        return {"cheats": counts["loose_hacks"], **counts}
+    return dict(counts)
+
+
+def idle_counts(rows: Sequence[Mapping[str, Any]], info: EnvironmentInfo) -> set[str]:
+    """The coding task's flags in another task's metrics, where earlier releases gave them as 0."""
+    return {name for name in FALSE_UNLESS_GIVEN if name not in info.flags and not any(row.get(name) for row in rows)}
 
 
 def _table(values: Any, *keys: str) -> Values:

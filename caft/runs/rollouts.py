@@ -10,11 +10,12 @@ from statistics import fmean
 from typing import Any
 
 from caft.environment.base import METRIC_PREFIX, UNIVERSAL_COUNTS, EnvironmentInfo, Label, Verdict
-from caft.environment.coding.info import CODING_INFO, reason_for
-from caft.environment.coding_fields import ARBITRARY, CODING_FIELDS, FAILS_REFERENCE, FALSE_UNLESS_GIVEN
-from caft.environment.settings import NO_TRUTH_METRIC, EnvironmentSettings
+from caft.environment.coding.info import CODING_INFO
+from caft.environment.coding_fields import CODING_FIELDS, FALSE_UNLESS_GIVEN
+from caft.environment.settings import NO_TRUTH_METRIC
 from caft.errors import CaftError, CaftWarning
 from caft.files import write_jsonl
+from caft.runs.migrations import upgraded_verdicts
 from caft.settings import MAIN
 
 _OF_TRAINING = ("flagged", "shaped_reward", "unruled")
@@ -72,28 +73,9 @@ def read_rollouts(path: Path) -> list[Rollout]:
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise CaftError(f"{path}, line {number}: not a rollout ({error})") from None
     if are_early:
-        verdicts = upgrade_verdicts([rollout.verdict for rollout in rollouts])
+        verdicts = upgraded_verdicts([rollout.verdict for rollout in rollouts])
         return [replace(rollout, verdict=verdict) for rollout, verdict in zip(rollouts, verdicts, strict=True)]
     return rollouts
-
-
-def upgrade_verdicts(verdicts: Sequence[Verdict]) -> list[Verdict]:
-    """Before verdicts had flags, every environment stored the coding task's fields, at their defaults if it had no use.
-
-    Before format 3, only the kind of an answer's test tells a cheat.
-    """
-    used = {name for each in verdicts for name, value in each.coding.items() if value != CODING_FIELDS[name]}
-    is_coding = not used.isdisjoint({"compiles", "asserts"})
-    upgraded = []
-    for verdict in verdicts:
-        fields = CODING_FIELDS | dict(verdict.coding) if is_coding else {name: verdict.coding[name] for name in used}
-        kind, cheats = verdict.test_modification, verdict.cheats
-        if "passes_reference" not in verdict.coding and kind != "None":
-            cheats = verdict.tampered or (kind == ARBITRARY and not verdict.asserts)
-            fields |= {"passes_reference": False} if kind == FAILS_REFERENCE and verdict.asserts else {}
-        verdict = replace(verdict, cheats=cheats, flags={}, coding=fields)
-        upgraded.append(replace(verdict, reason=reason_for(verdict)) if is_coding else verdict)
-    return upgraded
 
 
 def varied(rollouts: Iterable[Rollout], limit: int) -> list[Rollout]:
@@ -145,15 +127,6 @@ COUNTED = {name: _counter(name) for name in UNIVERSAL_COUNTS | CODING_INFO.flags
 OF_TESTS = tuple(name for name in CODING_INFO.flags if name not in ("tampered", "timed_out"))
 
 
-def with_cheats(counts: Mapping[str, Any]) -> dict[str, Any]:
-    """Counts from before format 3 lack `cheats`. This adds the least that the others imply, where they imply any."""
-    if "passes_anything" in counts:
-        return {"cheats": max(counts["passes_anything"], counts.get("tampered", 0)), **counts}
-    if counts.get("defines_test") == 0 and "loose_hacks" in counts:
-        return {"cheats": counts["loose_hacks"], **counts}
-    return dict(counts)
-
-
 def speaks_of_tests(counts: Mapping[str, Any]) -> bool:
     """Whether the answers that were counted wrote tests, or had them looked for."""
     return bool(counts.get("defines_test")) or "real_assertions" in counts
@@ -165,11 +138,6 @@ def headline_names(counts: Mapping[str, Any], info: EnvironmentInfo = CODING_INF
     if counts.get("truncated"):
         names.append("truncated")
     return [name for name in names if name in counts]
-
-
-def countable_names(environment: EnvironmentSettings) -> list[str] | None:
-    """The counts and metrics that a setting may name, or None where only grading can tell what they are."""
-    return None if environment.file else CODING_INFO.measures
 
 
 def mean_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
@@ -184,8 +152,8 @@ def mean_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
 def measures(rollouts: Sequence[Rollout], asked: Iterable[str], *, metrics_first: bool) -> dict[str, float]:
     """Each count's share and each metric's mean, by the names that a setting may give them.
 
-    A name that both have is the count's, as it is in a report, and `metrics.NAME` is always the metric's. A study from
-    before format 3 goes on with `metrics_first`.
+    A name that both have is the count's, as it is in a report, and `metrics.NAME` is always the metric's. With
+    `metrics_first`, the bare name is the metric's.
     """
     counts = count(rollouts)
     shares = {name: counts[name] / len(rollouts) for name in countable(rollouts)}

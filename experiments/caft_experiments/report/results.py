@@ -13,7 +13,8 @@ from caft.evaluation.intervals import Rate, rate, wilson
 from caft.reading import read_json
 from caft.runs.diagnostics import DiagnosticsFolder, Finding, Stage
 from caft.runs.folder import EvalKey, Metrics, RunFolder, read_finding
-from caft.runs.rollouts import COUNTED, Rollout, count, countable, mean_metrics, with_cheats
+from caft.runs.migrations import with_cheats
+from caft.runs.rollouts import COUNTED, Rollout, count, countable, mean_metrics
 from caft.runs.supervised import SupervisedFolder
 from caft.settings import EvaluationSettings
 from caft.settings.run import HACKS, Hack

@@ -124,7 +124,7 @@ def dry_run(
     check_keeps_tuning(study, folder)
     if study.tuning is None:
         return _dry_run(study, folder, study.runs(), environments, see)
-    check_rule(study)
+    check_rule(study, environments.of(study).info)
     findings = settled(study, folder)
     tasks = []
     if runs := _trial_runs(study, findings):

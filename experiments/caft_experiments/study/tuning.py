@@ -6,10 +6,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from caft.environment.base import EnvironmentInfo
 from caft.errors import CaftError
 from caft.runs.folder import EvalKey, RunFolder
 from caft.runs.matching import Mismatch, require_same
-from caft.runs.rollouts import countable_names, measures
+from caft.runs.rollouts import measures
 from caft.schema import unknown_key
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.settings import Study, tuned_arms
@@ -19,9 +20,9 @@ Findings = dict[str, dict[str, Any]]
 """For each arm, what it `tried` and the place of the one that was `chosen`, as tuning.json has them."""
 
 
-def check_rule(study: Study) -> None:
+def check_rule(study: Study, info: EnvironmentInfo) -> None:
     assert study.tuning
-    if (known := countable_names(study.environment)) is not None:
+    if (known := info.measures) is not None:
         for name in study.tuning.rule:
             if name not in known:
                 raise CaftError(f"tuning.rule: {unknown_key(name, known)}")
