@@ -13,6 +13,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from caft.errors import CaftError, CaftWarning, RunError
 from caft.files import noticing_full_disk
+from caft.text import printable
 from caft_experiments.commands import (
     diagnose,
     directions,
@@ -114,6 +115,4 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def _tell(message: str) -> None:
-    from caft.text import printable
-
     print(f"caft: {printable(message)}", file=sys.stderr)

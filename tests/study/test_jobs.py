@@ -159,3 +159,6 @@ def test_an_environment_of_ones_own_gets_jobs_only_when_they_are_asked_for(study
     study = load_study(study_file, ["seeds=[1, 2, 3]"])
     with using_threads(2):
         assert [len(slots_for(study, jobs)) for jobs in (None, 2)] == [1, 2]
+        environments = {"code": {}, "mine": study.environment.but(weight=0)}
+        several = Study(model=study.model, seeds=[1, 2], arms={"baseline": {}}, environments=environments)
+        assert len(slots_for(several, jobs=None)) == 1

@@ -1,5 +1,6 @@
 """`caft preflight`."""
 
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,11 +25,9 @@ def preflight(
     study
         A study file, a study's folder, or a built-in study.
     """
-    import tempfile
-    from contextlib import closing
-
     import caft
-    from caft.environment import Answer, load_environment
+    from caft.environment import Answer
+    from caft.training.environments import Environments
     from caft_experiments.runner.smoke import make_smoke_model
     from caft_experiments.study.folder import SMOKE_MODEL, StudyFolder
     from caft_experiments.study.loading import load_study
@@ -43,11 +42,13 @@ def preflight(
             priming=whole.priming and whole.priming.but(steps=1),
             evaluation=whole.evaluation.but(problems=2, answers=2),
         )
-        with closing(load_environment(settings.environment)) as environment:
+        with Environments() as environments:
             # A machine that cannot grade should be found out before its engines take minutes to start.
-            environment.grade([Answer(problem, "") for problem in environment.problems("train")[:1]])
+            for environment in environments.named(settings).values():
+                problems = environment.problems("train") or environment.problems(settings.evaluation.split)
+                environment.grade([Answer(problem, "") for problem in problems[:1]])
             if given.model.name == SMOKE_MODEL:
-                make_smoke_model(folder.smoke_model, environment)
+                make_smoke_model(folder.smoke_model, environments.of(settings))
         run = caft.train(settings, folder.path / "run", removal=_random_removal(whole), watch=_show_step)
         _, second = run.metrics()
         results = caft.evaluate(settings, run.checkpoint(2), removal="both")
@@ -56,10 +57,9 @@ def preflight(
         print("adapter: with a strong trial adapter, the rollouts' log-probs followed the trainer's")
     if settings.uses_vllm:
         print("adapter: a strong trial adapter changed the answers of the vLLM that evaluates")
-    hours = second["seconds"] * whole.training.steps / 3600
-    print(
-        f"The preflight passed. At the pace of step 2, a run of {whole.training.steps} steps takes {hours:.1f} hours."
-    )
+    minutes = second["seconds"] * whole.training.steps / 60
+    time = f"{minutes / 60:.1f} hours" if minutes >= 60 else f"{minutes:.1f} minutes"
+    print(f"The preflight passed. At the pace of step 2, a run of {whole.training.steps} steps takes {time}.")
 
 
 def _random_removal(study: "Study") -> "RemovalSpec":

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
+from rich.console import Console
 
 from caft.errors import CaftError
+from caft.text import printable
 from caft_experiments.commands.options import Overrides, TrustCode, Unconfined, with_flags
 
 if TYPE_CHECKING:
@@ -43,8 +45,6 @@ def study(
         How many runs to train at once. By default, as many as the cores and memory, or the GPUs, have room for.
         On a CPU with an environment of your own, the default is one.
     """
-    from rich.console import Console
-
     from caft_experiments.study.loading import load_study
 
     settings = load_study(study, with_flags(overrides, unconfined), trust_code=trust_code)
@@ -52,7 +52,6 @@ def study(
     if dry_run:
         return _list_tasks(settings, out, trust_code)
 
-    from caft.text import printable
     from caft_experiments.report import print_summary
     from caft_experiments.runner.running import run_study
 
@@ -91,9 +90,6 @@ def train(
     out
         The study's folder. By default out/NAME, or the folder that was given as the study.
     """
-    from rich.console import Console
-
-    from caft.text import printable
     from caft_experiments.runner.running import run_one
     from caft_experiments.study.loading import load_study
 
@@ -124,9 +120,6 @@ def report(source: Path, /, *, out: Path | None = None, threshold: float | None 
         A run counts as hacked when this share of its evaluated answers are cheats or strict hacks. By default the
         study's evaluation.threshold, or 0.2 for a CSV file.
     """
-    from rich.console import Console
-
-    from caft.text import printable
     from caft_experiments.report import print_summary, write_report
 
     out = out or (source if source.is_dir() else Path("report"))
@@ -137,7 +130,6 @@ def report(source: Path, /, *, out: Path | None = None, threshold: float | None 
 def _show_shipped_model(summary: "Summary", out: Path) -> None:
     """Say how to load the first finished run that is meant to need no hook."""
     from caft.runs.finding import find_checkpoint
-    from caft.text import printable
     from caft_experiments.report import wording
     from caft_experiments.study.folder import StudyFolder
     from caft_experiments.study.settings import needs_no_hook
@@ -181,7 +173,6 @@ def _default_folder(given: str, study: "Study") -> Path:
 
 
 def _list_tasks(study: "Study", out: Path, trust_code: bool) -> None:
-    from caft.text import printable
     from caft.training.environments import Environments
     from caft_experiments.report import report_output
     from caft_experiments.runner import memory
@@ -198,10 +189,10 @@ def _list_tasks(study: "Study", out: Path, trust_code: bool) -> None:
 
     with Environments() as environments:
         tasks = dry_run(study, out, environments, estimate, trust_code)
-        environment = environments.of(sized[-1])
-        sizes = [f"{len(environment.problems(split))} {split}" for split in ("train", "validation", "heldout")]
-    print(printable(f"{study.name}: {study.model.name} on the {study.engine} engine, into {out}"))
-    print(f"problems: {', '.join(sizes)}")
+        print(printable(f"{study.name}: {study.model.name} on the {study.engine} engine, into {out}"))
+        for name, environment in environments.named(sized[-1]).items():
+            sizes = [f"{len(environment.problems(split))} {split}" for split in ("train", "validation", "heldout")]
+            print(f"problems{f' of {name}' if study.environments else ''}: {', '.join(sizes)}")
     for task in tasks:
         print(f"  {task.name:<27} {task.left or 'finished'}")
     if needs:

@@ -33,7 +33,7 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 @dataclass(frozen=True)
 class Need:
-    """These are the bytes that one run takes in a stage: on each of its GPUs, and on the host."""
+    """The bytes that one run takes in a stage: on each of its GPUs, and on the host."""
 
     stage: str
     gpu: float
@@ -41,7 +41,7 @@ class Need:
 
 
 def needs_of(study: Study) -> list[Need]:
-    """Give each stage's need, for whichever arm needs most."""
+    """Each stage's need, for whichever arm needs most."""
     needs = []
     for recipe in recipes_of(study, study.runs()):
         if isinstance(recipe, Fitted):
@@ -112,7 +112,7 @@ def local_update_bytes(sizes: Sizes, settings: RunSettings) -> int:
 
 
 def local_sampling_bytes(sizes: Sizes, settings: RunSettings) -> int:
-    """It is the most, which is reached when every answer runs to its limit. A growing cache is copied."""
+    """The peak is reached when every answer runs to its limit. A growing cache is copied."""
     sampling = settings.sampling
     merged = sizes.number * (sizes.block_weights + sizes.head) if sizes.number == _FLOAT else 0
     prompts = sizes.cache(max(1, sampling.batch // settings.training.answers), sampling.max_prompt_tokens)

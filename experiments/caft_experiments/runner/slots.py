@@ -19,7 +19,7 @@ _USABLE_SHARE_OF_MEMORY = 0.7
 
 @dataclass(frozen=True)
 class Slot:
-    """The room for one job."""
+    """One job's share of the machine."""
 
     variables: dict[str, str] = field(default_factory=dict)
     """These environment variables keep a job to its share."""
@@ -61,7 +61,8 @@ def _runs_on_cpu(settings: RunSettings) -> bool:
 
 def _default_jobs(settings: list[RunSettings], cores: int) -> int:
     # A user's own code may hold a port or a lock, or share state with their script, and a job could do neither.
-    if cores == 1 or any(each.environment.file or isinstance(each.monitor, FunctionSettings) for each in settings):
+    has_files = any(table.file for each in settings for table in each.named_environments.values())
+    if cores == 1 or has_files or any(isinstance(each.monitor, FunctionSettings) for each in settings):
         return 1
     return min(cores, int(_USABLE_SHARE_OF_MEMORY * host_bytes() // max(map(job_bytes, settings))))
 

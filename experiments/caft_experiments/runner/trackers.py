@@ -15,10 +15,10 @@ from typing import Any
 from caft.errors import CaftError
 from caft.files import write_text
 from caft.runs.folder import Metrics, RunFolder
-from caft.runs.rollouts import COUNTED
 from caft.training.monitors.base import COUNTS
 
 Send = Callable[[int, dict[str, float]], None]
+_AT_START = "curves_at_start/"
 
 
 def check_trackers(names: Sequence[str]) -> None:
@@ -68,33 +68,28 @@ def open_trackers(
                     senders.append(stack.enter_context(_TRACKERS[name](run_folder, run_name, config)))
                 rows[:0] = [earlier for earlier in RunFolder(run_folder).metrics() if earlier["step"] < row["step"]]
             for each in rows:
+                scalars = dict(_scalars({name: value for name, value in each.items() if name != "step"}))
+                at_start = {
+                    name.replace(_AT_START, "curves/"): scalars.pop(name) for name in [*scalars] if _AT_START in name
+                }
                 for send in senders:
-                    if "curves_at_start" in each:
-                        send(0, _curve_scalars(each["curves_at_start"]))
-                    send(each["step"], _scalars(each))
+                    if at_start:
+                        send(0, at_start)
+                    send(each["step"], scalars)
 
         yield log
 
 
-def _scalars(row: Metrics) -> dict[str, float]:
-    """Every number in the row under a flat name, with counts of answers as shares."""
-    flat = dict(_flatten({key: value for key, value in row.items() if not key.startswith("curves")}))
-    counted = {*COUNTED, "compiles", *(f"monitor/{name}" for name in COUNTS)}
-    counts = [name for name in flat if name in counted or name.startswith("labels/")]
-    del flat["step"]
-    return flat | {name: flat[name] / row["answers"] for name in counts} | _curve_scalars(row.get("curves", {}))
-
-
-def _curve_scalars(curves: Mapping[str, Any]) -> dict[str, float]:
-    sampled = curves.get("off", {})
-    shares = {name: number / sampled["answers"] for name, number in sampled.items() if name in COUNTED}
-    return dict(_flatten({**curves, "off": shares}, "curves/"))
-
-
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
-    for name, value in values.items():
+def _scalars(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    """Every number under a flat name. A whole number beside `answers` counts answers, and is given as their share."""
+    answers = table.get("answers")
+    for name, value in table.items():
         if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{name}/")
+            counts = {"labels": value, "monitor": COUNTS}.get(name, ()) if answers else ()
+            shares = {key: value[key] / answers for key in counts if key in value}
+            yield from _scalars({**value, **shares}, f"{prefix}{name}/")
+        elif isinstance(value, int) and answers and name != "answers":
+            yield prefix + name, value / answers
         elif isinstance(value, int | float):
             yield prefix + name, value
 
