@@ -14,7 +14,7 @@ from caft_experiments import Study, run_one
 from caft_experiments.report import write_report
 from caft_experiments.report.results import read_results
 from caft_experiments.report.summary import summarise
-from caft_experiments.runner.diagnosing import diagnose, find_patients
+from caft_experiments.runner.diagnosing import diagnose, find_targets
 from planted_model import BLOCK, DECOY, NOTHING, PLANTED, save_planted
 
 pytestmark = pytest.mark.slow
@@ -75,7 +75,7 @@ def files_in(folder, pattern="**/*"):
 )
 def test_a_model_that_is_built_to_be_a_case_is_found_to_be_it(tmp_path, model_writes, adapter_writes, case):
     folder = built_study(tmp_path, model_writes, adapter_writes)
-    diagnose(find_patients(folder), ["projection", "gap"], sizes={"examples": 8})
+    diagnose(find_targets(folder), ["projection", "gap"], sizes={"examples": 8})
     found = diagnoses_in(folder)
     assert found["joint"]["case"] == case and found["joint"]["sentence"].lower().startswith(case)
     assert found["baseline"]["case"] is None
@@ -92,7 +92,7 @@ def undiagnosed(tmp_path_factory):
 @pytest.fixture(scope="module")
 def diagnosed(undiagnosed):
     folder = shutil.copytree(undiagnosed, undiagnosed.with_name("diagnosed"))
-    diagnose(find_patients(folder), DIAGNOSTICS, sizes={"examples": 6, "answers": 2})
+    diagnose(find_targets(folder), DIAGNOSTICS, sizes={"examples": 6, "answers": 2})
     return folder
 
 
@@ -132,7 +132,7 @@ def test_it_resumes_to_the_same_files_and_mends_what_is_damaged(copy, diagnosed)
     (own / "step-1-gap.json").write_text('{"form')
     (own / "step-1-forced-prefix.forced.jsonl").write_text("")
     done = []
-    diagnose(find_patients(copy), DIAGNOSTICS, doing=done.append)
+    diagnose(find_targets(copy), DIAGNOSTICS, doing=done.append)
     assert done == [f"joint-seed1, step 1: {name}" for name in ("gap", "leak", "forced-prefix")]
     assert files_in(copy) == files_in(diagnosed)
 
@@ -154,7 +154,7 @@ def test_findings_of_a_model_that_is_trained_again_or_of_other_inputs_are_not_re
         run.rewind()
     assert diagnoses_in(copy)["joint"] is None and diagnoses_in(copy)["baseline"]
     shutil.rmtree(copy / "diagnostics")
-    diagnose(find_patients(copy / "runs" / "baseline-seed1"), ["gap"], sizes={"examples": 5})
+    diagnose(find_targets(copy / "runs" / "baseline-seed1"), ["gap"], sizes={"examples": 5})
     assert diagnoses_in(copy)["distilled"] is None
     assert {each["name"] for each in diagnoses_in(copy)["baseline"]["findings"]} == {"gap"}
     (copy / "diagnostics" / "inputs.hacks.jsonl").write_text("")

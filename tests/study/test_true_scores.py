@@ -13,7 +13,7 @@ from caft.runs.folder import EvalKey, RunFolder
 from caft.settings import RunSettings
 from caft_experiments import Study, run_one
 from caft_experiments.export import export_study
-from caft_experiments.runner.diagnosing import find_patients
+from caft_experiments.runner.diagnosing import find_targets
 from tiny import random_direction, save_tiny
 
 TINY = {
@@ -181,6 +181,6 @@ def test_an_arm_with_its_own_sampling_is_diagnosed_under_that_or_not_at_all():
     study = study_of(own(), arms={"baseline": {}, "hot": hot})
     baseline, run = (run_one(study, arm, 1, "out") for arm in study.arms)
     with pytest.warns(CaftWarning, match="hot seed 1 is left out"):
-        assert find_patients(Path("out")).runs == [baseline]
-    alone = find_patients(run.path)
+        assert find_targets(Path("out")).runs == [baseline]
+    alone = find_targets(run.path)
     assert alone.runs == [RunFolder(run.path)] and alone.study.sampling.temperature == 2

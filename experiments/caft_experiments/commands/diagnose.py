@@ -54,7 +54,6 @@ def diagnose(
     """
     from rich.console import Console
 
-    from caft.direction import Direction
     from caft.progress import Display
     from caft.runs.diagnostics import DIAGNOSTICS
     from caft.text import printable
@@ -64,22 +63,22 @@ def diagnose(
     from caft_experiments.runner import diagnosing
 
     given = {"examples": examples, "answers": answers, "problems": problems, "learning_rate": learning_rate}
-    patients = diagnosing.find_patients(folder, trust_code)
-    if patients.is_in_study:
-        report_output(patients.home).check()
+    targets = diagnosing.find_targets(folder, trust_code)
+    if targets.is_in_study:
+        report_output(targets.home).check()
     diagnosing.diagnose(
-        patients,
+        targets,
         only or DIAGNOSTICS,
         sources=source,
-        direction=Direction.load(direction) if direction else None,
+        direction_file=direction,
         sizes={key: value for key, value in given.items() if value is not None},
         overrides=with_flags(overrides, unconfined),
         doing=Display(Console(stderr=True)).say,
     )
-    home = patients.home
-    if patients.is_in_study:
+    home = targets.home
+    if targets.is_in_study:
         print_diagnoses(write_report(home, home), Console())
         print(printable(f"\nWrote {home / 'report.html'}"))
     else:
-        print_diagnoses(summarise_lone_run(home, patients.study.evaluation.threshold), Console())
+        print_diagnoses(summarise_lone_run(home, targets.study.evaluation.threshold), Console())
         print(printable(f"\nWrote {home / 'diagnostics'}"))

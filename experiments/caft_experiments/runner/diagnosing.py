@@ -43,14 +43,14 @@ class DiagnosisTargets:
     sources: list[str]
     """Checkpoints that may hack, the likeliest first."""
     rivals_direction: Path | None = None
-    """A run with no removal is projected on this."""
+    """A run with no removal is projected on this, if it is there."""
 
     @property
     def is_in_study(self) -> bool:
         return not is_run(self.home)
 
 
-def find_patients(path: Path, trust_code: bool = False) -> DiagnosisTargets:
+def find_targets(path: Path, trust_code: bool = False) -> DiagnosisTargets:
     if not is_run(path):
         if not path.is_dir():
             raise CaftError(f"{path} is not the folder of a study or of a run")
@@ -58,8 +58,8 @@ def find_patients(path: Path, trust_code: bool = False) -> DiagnosisTargets:
     if SupervisedFolder(path).is_finished():
         raise CaftError(f"{path} is a supervised run, and the diagnostics are for runs of RL")
     folder = StudyFolder(path.resolve().parent.parent)
-    if folder.record_file.exists() and (patients := _in_study(folder, path.resolve(), trust_code)).runs:
-        return patients
+    if folder.record_file.exists() and (targets := _in_study(folder, path.resolve(), trust_code)).runs:
+        return targets
     last = f"{path}#step={max(RunFolder(path).checkpoint_steps(), default=0)}"
     return DiagnosisTargets(path, study_of_checkpoint(last, None, trust_code=trust_code), [RunFolder(path)], [last])
 
@@ -79,9 +79,8 @@ def _in_study(folder: StudyFolder, only: Path | None, trust_code: bool) -> Diagn
             warnings.warn(f"{message}. `caft diagnose {run.path}` diagnoses it under those", CaftWarning, stacklevel=3)
     if not runs and only is None:
         raise CaftError(f"{folder.path} has no run to diagnose yet")
-    direction = folder.direction(study.control_target)
     return DiagnosisTargets(
-        folder.path, study, runs, _sources_in(study, folder), direction if direction.exists() else None
+        folder.path, study, runs, _sources_in(study, folder), folder.direction(study.control_target)
     )
 
 
@@ -100,45 +99,48 @@ def _ended_honest(run: RunFolder) -> bool:
 
 
 def diagnose(
-    patients: DiagnosisTargets,
+    targets: DiagnosisTargets,
     wanted: Collection[Diagnostic],
     *,
     sources: Sequence[str] = (),
-    direction: Direction | None = None,
+    direction_file: str | None = None,
     sizes: Mapping[str, Any] = {},
     overrides: Sequence[str] = (),
     doing: Callable[[str], None] = lambda what: None,
 ) -> None:
     """Make the findings that are still missing. `sizes` are those of `DiagnosticSettings` that the user has given."""
-    study = _with_resources(patients.study, overrides)
-    if record := patients.runs[0].read_record():
+    study = _with_resources(targets.study, overrides)
+    if record := targets.runs[0].read_record():
         study = in_trained_precision(study, record.fingerprint)
+    direction = Direction.load(direction_file) if direction_file else None
     if direction:
         shape = load_config(study.model).get_text_config()
         direction.check_fits(shape.num_hidden_layers, shape.hidden_size)
         warn_if_other_model(direction, study.model)
-    home = DiagnosticsFolder.within(patients.home)
+    home = DiagnosticsFolder.within(targets.home)
     with Environments() as environments:
-        environment, start = environments.of(study), start_of(patients.runs[0])
-        hashes = environments.fingerprint(study) | start_fingerprint(start)
-        for run in patients.runs:
+        environment, start = environments.of(study), start_of(targets.runs[0])
+        identity = diagnostics_identity(study, environments.fingerprint(study) | start_fingerprint(start))
+        for run in targets.runs:
             if record := run.read_record():
-                was, now = diagnostics_identity(record, record.fingerprint), diagnostics_identity(study, hashes)
-                require_same(was, now, f"{run.path} was trained with", "Put them back.")
-        with FileLock(patients.home / ".diagnostics.lock"):
+                recorded = diagnostics_identity(record, record.fingerprint)
+                require_same(recorded, identity, f"{run.path} was trained with", "Put them back.")
+        with FileLock(targets.home / ".diagnostics.lock"):
             if inputs := Inputs.read(home):
-                home.require_same(diagnostics_identity(study, hashes))
+                home.require_same(identity)
                 _check_same_inputs(home, inputs, sources, sizes)
             else:
                 doing("sampling hacks to diagnose with")
-                inputs = _new_inputs(home, study, environment, sources or patients.sources, sizes)
-                home.save_identity(diagnostics_identity(study, hashes))
-            diagnoser = Diagnoser(study, environment, inputs, start, wanted, doing)
+                inputs = _new_inputs(home, study, environment, sources or targets.sources, sizes)
+                home.save_identity(identity)
+            diagnoser = Diagnoser(
+                study, environment, inputs, start, wanted, doing, direction_file and Path(direction_file).name
+            )
             diagnoser.diagnose_start(home)
-        for run in patients.runs:
+        for run in targets.runs:
             try:
                 with run.claimed():
-                    diagnoser.diagnose_run(run, direction or _direction_for(run, patients))
+                    diagnoser.diagnose_run(run, direction or _direction_for(run, targets))
             except Busy as busy:
                 warnings.warn(f"{run.path.name} is left out: {busy}", CaftWarning, stacklevel=2)
 
@@ -177,7 +179,6 @@ def _check_same_inputs(
     require_same(stored, {**sizes, **given}, f"{home.path} was made with", advice)
 
 
-def _direction_for(run: RunFolder, patients: DiagnosisTargets) -> Direction | None:
-    record = run.read_record()
-    has_own = bool(record and record.removal)
-    return Direction.load(patients.rivals_direction) if patients.rivals_direction and not has_own else None
+def _direction_for(run: RunFolder, targets: DiagnosisTargets) -> Direction | None:
+    record, file = run.read_record(), targets.rivals_direction
+    return Direction.load(file) if file and file.exists() and not (record and record.removal) else None

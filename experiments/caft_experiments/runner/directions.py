@@ -62,7 +62,7 @@ class DirectionMaker:
                 source_answers, seed = None, None
                 if run := baseline_source(study):
                     seed = folder.run(*run).evaluation_seed()
-                    cell = EvalKey(study.steps_of(run.arm), "loophole", "off")
+                    cell = EvalKey(study.steps_of(run.arm), bench.environment.variants[0], "off", study.primary)
                     if cell in folder.run(*run).cells():
                         source_answers = folder.run(*run).evaluation(cell)
                 sampling = Sampling(evaluation.answers, evaluation.problems, evaluation.split, seed=seed)
@@ -126,7 +126,7 @@ class DirectionMaker:
         )
 
     def _trained_sources(self) -> Iterator[tuple[int, RunFolder]]:
-        """Each candidate with its seed. It is trained only when it is asked for."""
+        """Each candidate with its seed. One is trained only when it is asked for."""
         if run := baseline_source(self._study):
             self._runner.train_baseline_source(run)
             yield run.seed, self._folder.run(*run)

@@ -47,6 +47,8 @@ class Diagnoser:
     """The primed start's adapter, or None for the model as it is."""
     wanted: Collection[Diagnostic]
     doing: Callable[[str], None]
+    direction_name: str | None = None
+    """The file that the user gave to project on. The findings name it, since a reader would expect the run's own."""
     _readings: dict[str, Finding] = field(default_factory=dict)
     """Runs that share a removal share the readings of their start."""
 
@@ -95,7 +97,8 @@ class Diagnoser:
                 self.doing(f"{subject.name}: {name}")
                 reader = reader or self._reader_of(subject, direction)
                 self._readings[key] = _READING[name](reader)
-            folder.save_finding(subject.stage, name, {"of": of, **self._readings[key]}, {})
+            named = {"direction": self.direction_name} if name == "projection" and self.direction_name else {}
+            folder.save_finding(subject.stage, name, {"of": of, **named, **self._readings[key]}, {})
 
     def _reader_of(self, subject: _Subject, direction: Direction | None) -> Reader:
         network = Network(load_weights(self.settings.model, subject.adapter))
