@@ -15,7 +15,7 @@ from caft.direction import Direction
 from caft.errors import CaftError, ReceiptError
 from caft.integrations.batches import Batch
 from caft.integrations.checkpoints import FadeState, check_four_bits, save_four_bits, save_removal, scales_to_resume
-from caft.integrations.fading import Fader
+from caft.integrations.fading import UpdateTerms
 from caft.integrations.passes import Passes
 from caft.integrations.trainers import Window, check_attachable, forget_sampled_answers, grpo_window, is_grpo
 from caft.models.identity import warn_if_other_model
@@ -26,6 +26,7 @@ from caft.removal.positions import Scope
 from caft.removal.receipts import Receipt
 from caft.removal.spec import Mode, RemovalSpec
 from caft.settings import ModelSettings
+from caft.training.losses import Fade, LossTerms
 
 Method = Callable[..., Any]
 
@@ -42,6 +43,11 @@ def attach(
     """Keep `direction` removed in every pass that `trainer` makes, for the length of a `with` block.
 
     The options are those of `RemovalSpec`, with its defaults. A spec that is given in place of a direction has its own.
+
+    `fade` is the weight of a mean over the edited tokens that an update's loss depends on, across accumulated batches
+    and processes. If a loss makes several passes, only the first is faded. The scale c₀ takes one more pass at the
+    first update, unless a checkpoint is resumed. The logs get `fade`, and their `loss` leaves it out. Where GRPO's
+    `steps_per_generation` is not `gradient_accumulation_steps`, the tokens are reckoned from the last answers sampled.
 
         with caft.attach(trainer, direction, scope="all"):
             trainer.train()
@@ -67,10 +73,11 @@ class Attachment:
         self.receipts: list[dict[str, Receipt]] = []
         """For each step so far, it holds the receipts of this process's passes, by their names."""
         self._trainer = trainer
-        self._policy = Passes(trainer.model, spec, no_gradient_name="scoring", measuring=fade > 0)
+        self._fade = fade
+        self._policy = Passes(trainer.model, spec, no_gradient_name="scoring", terms=LossTerms([Fade(fade)]))
         reference = getattr(trainer, "ref_model", None)
         self._reference = None if reference is None else Passes(reference, spec, no_gradient_name="reference")
-        self._fader = Fader(fade, self._policy, trainer.accelerator) if fade else None
+        self._terms = UpdateTerms(self._policy, trainer.accelerator) if self._policy.terms.of_streams else None
         self._window = Window([], 1)
         self._learned_answers = 0
         self._undo = ExitStack()
@@ -128,9 +135,8 @@ class Attachment:
             folder = get_last_checkpoint(self._trainer.args.output_dir)
         if folder:
             check_four_bits(Path(folder), scheme_of(self._trainer.model))
-            scales = scales_to_resume(Path(folder), self.spec, self._fader.weight if self._fader else 0.0)
-            if self._fader:
-                self._fader.scales = scales
+            scales = scales_to_resume(Path(folder), self.spec, self._fade)
+            self._policy.terms.scales = {Fade.name: scales} if scales else {}
         return train(*args, **kwargs)
 
     def _get_batch_samples(self, get_batch_samples: Method, *args: Any, **kwargs: Any) -> Any:
@@ -141,12 +147,12 @@ class Attachment:
         return batches, items
 
     def _compute_loss(self, compute_loss: Method, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
-        self._policy.update_energies.clear()
+        self._policy.update_sums.clear()
         if model.training and is_grpo(self._trainer):
             self._check_were_sampled_here(len(inputs["completion_ids"]))
-        if model.training and self._fader:
+        if model.training and self._terms:
             window = grpo_window(self._trainer) if is_grpo(self._trainer) else self._window
-            self._fader.prepare(model, window)
+            self._terms.prepare(model, window)
         with ExitStack() as batch:
             for passes in self._models:
                 batch.enter_context(passes.on(inputs))
@@ -154,14 +160,14 @@ class Attachment:
 
     def _backward(self, backward: Method, loss: Tensor, **kwargs: Any) -> None:
         """Where a loss makes several passes with a gradient, the first is taken for the one on the batch."""
-        energies, self._policy.update_energies = self._policy.update_energies, []
-        if not energies:
+        sums, self._policy.update_sums = self._policy.update_sums, []
+        if not sums:
             raise ReceiptError("this update's loss did not come from the model that has the removal")
-        backward(loss + self._fader.term(energies[0]) if self._fader else loss, **kwargs)
+        backward(self._terms.add_to(loss, sums[0]) if self._terms else loss, **kwargs)
 
     def _log(self, log: Method, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if self._fader and "loss" in logs and (fade := self._fader.take_mean()) is not None:
-            logs["fade"] = fade
+        if self._terms and "loss" in logs:
+            logs |= self._terms.take_means()
         log(logs, *args, **kwargs)
 
     def _save_model(self, save_model: Method, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
@@ -171,7 +177,7 @@ class Attachment:
 
     def _save_removal(self, output_dir: str | None = None) -> None:
         if self._trainer.args.should_save:
-            fading = FadeState(fade=self._fader.weight, scales=self._fader.scales) if self._fader else FadeState()
+            fading = FadeState(fade=self._fade, scales=self._policy.terms.scales.get(Fade.name, {}))
             folder = Path(output_dir or self._trainer.args.output_dir)
             save_removal(folder, self.spec, fading)
             save_four_bits(folder, scheme_of(self._trainer.model))
@@ -194,8 +200,8 @@ class Attachment:
         self.receipts.append({name: found for passes in self._models for name, found in passes.take_receipts().items()})
         if "update" not in self.receipts[-1]:
             raise ReceiptError("this step took no gradient through the model that has the removal")
-        if self._fader:
-            self._fader.end_step()
+        if self._terms:
+            self._terms.end_step()
 
 
 class _Events(TrainerCallback):

@@ -1,4 +1,4 @@
-"""Fade's term in someone else's update. It is a mean over all the update's edited tokens, in every process."""
+"""The stream terms, such as fade, in someone else's update. Each is a mean over its tokens in every process."""
 
 import inspect
 from statistics import fmean
@@ -13,58 +13,53 @@ from caft.integrations.passes import Passes
 from caft.integrations.trainers import Window
 from caft.patching import patched
 from caft.removal.anatomy import language_model
-from caft.training.fading import relative_energy, scales_from
+from caft.training.losses import ByBlock
 
 
-class Fader:
-    def __init__(self, weight: float, passes: Passes, accelerator: Any) -> None:
-        self.weight = weight
-        self.scales: dict[int, float] = {}
-        """It holds each block's c₀, once that has been measured or read from a checkpoint."""
+class UpdateTerms:
+    def __init__(self, passes: Passes, accelerator: Any) -> None:
+        self._terms = passes.terms
         self._passes = passes
         self._accelerator = accelerator
         self._tokens: float | None = None
-        self._shares: list[float] = []  # It holds each micro-batch's share of this step's term.
-        self._of_steps: list[float] = []
+        self._were_added = False
+        self._of_steps: list[dict[str, float]] = []
 
     def prepare(self, model: Any, window: Window) -> None:
         """Count the tokens of the update that is under way. The first that has any also takes a pass for the scales."""
         tokens = int(self._total(sum(self._counted_in(batch) for batch in window.batches)))
         self._tokens = tokens * window.per_update / len(window.batches)
-        if tokens and not self.scales:
-            parts = [self._energies_of(model, batch) for batch in window.batches]
-            totals = {block: self._total(sum(float(part[block]) for part in parts)) for block in parts[0]}
-            self.scales = scales_from([totals], tokens)
+        if tokens and self._terms.lacks_scales:
+            parts = [self._sums_of(model, batch) for batch in window.batches]
+            totals = {
+                name: {block: self._total(sum(float(part[name][block]) for part in parts)) for block in blocks}
+                for name, blocks in parts[0].items()
+            }
+            self._terms.measure_scales([totals], tokens)
 
-    def term(self, energies: dict[int, Tensor]) -> Tensor | float:
-        """Give what to add to a micro-batch's loss, just before accelerate takes its gradient."""
-        if self._tokens is None or not energies:
+    def add_to(self, loss: Tensor, sums: ByBlock) -> Tensor:
+        """Give a micro-batch's loss with the terms, just before accelerate takes its gradient."""
+        if self._tokens is None or not sums:
             raise CaftError("fade needs the update's first pass to be made in `compute_loss`, on the trainer's batch")
+        self._were_added = True
         if not self._tokens:  # GRPO may have masked every answer.
-            self._shares.append(0.0)
-            return 0.0
-        share = relative_energy(energies, self.scales, self._tokens)
-        if not share.requires_grad:
-            raise CaftError(
-                "fade has no gradient: nothing at or below the direction's blocks is trained or, in an older "
-                "transformers, checkpointing needs use_reentrant=False"
-            )
-        self._shares.append(share.item())
+            return loss
         # Gradients are averaged over the processes, and over any steps that accelerate itself accumulates.
         accelerator = self._accelerator
         accumulated = 1 if accelerator.distributed_type == "DEEPSPEED" else accelerator.gradient_accumulation_steps
-        return self.weight * accelerator.num_processes * accumulated * share
+        shares = self._terms.stream_shares(sums, self._tokens)
+        return self._terms.add(loss, shares, accelerator.num_processes * accumulated)
 
     def end_step(self) -> None:
-        shares, self._shares = self._shares, []
-        if not shares:
+        if not self._were_added:
             raise ReceiptError("this step lacks fade's term, which is added in `accelerator.backward`: call that")
-        self._of_steps.append(self._total(sum(shares)))
+        self._were_added = False
+        self._of_steps.append({name: self._total(own) for name, own in self._terms.take_totals().items()})
 
-    def take_mean(self) -> float | None:
-        """Give the term before its weight, over the steps since this was last asked."""
+    def take_means(self) -> dict[str, float]:
+        """Give each term before its weight, over the steps since this was last asked."""
         steps, self._of_steps = self._of_steps, []
-        return fmean(steps) if steps else None
+        return {name: fmean(step[name] for step in steps) for name in steps[0]} if steps else {}
 
     def _counted_in(self, batch: Batch) -> int:
         counted = faded_in(batch, self._passes.spec.scope)
@@ -73,7 +68,7 @@ class Fader:
         return int(counted.sum())
 
     @torch.no_grad()
-    def _energies_of(self, model: Any, batch: Batch) -> dict[int, Tensor]:
+    def _sums_of(self, model: Any, batch: Batch) -> ByBlock:
         """The pass leaves the random numbers as they were, so that dropout is the same with fade and without."""
         device = self._accelerator.device
         batch = {key: value.to(device) if isinstance(value, Tensor) else value for key, value in batch.items()}
@@ -83,7 +78,7 @@ class Fader:
         gpus = [device] if device.type == "cuda" else []
         with torch.random.fork_rng(gpus), self._passes.on(batch), patched(self._passes, no_gradient_name="fade scale"):
             model(**inputs)
-        return self._passes.energies
+        return self._passes.sums
 
     def _total(self, own: float) -> float:
         """Sum a number over the processes."""

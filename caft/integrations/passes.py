@@ -14,29 +14,13 @@ from caft.integrations.batches import Batch, faded_in, predictors_of, real_token
 from caft.models.quantised import without_repacking
 from caft.patching import patched
 from caft.removal.anatomy import find_decoder, language_model
-from caft.removal.formula import component
 from caft.removal.hook import Hook
 from caft.removal.positions import count_edited
 from caft.removal.receipts import Receipt, check_counts
 from caft.removal.spec import RemovalSpec
+from caft.training.losses import ByBlock, LossTerms
 
 _PROMPTS = ("input_ids", "inputs")
-
-
-class _EnergyHook(Hook):
-    """It keeps Σ (q·h)² at each position of the latest pass, from before the edit."""
-
-    def __init__(self, model: nn.Module, spec: RemovalSpec) -> None:
-        super().__init__(model, spec)
-        self.energies: dict[int, Tensor] = {}
-
-    def _observe(self, block: int, stream: Tensor, mask: Tensor) -> None:
-        basis = self._edits[block].basis
-        assert basis is not None
-        # A block that checkpointing runs again must repeat the same operations, though nothing is kept of them.
-        energy = component(stream, basis).square().sum(-1)
-        if not self._recomputing:
-            self.energies[block] = energy
 
 
 class Passes:
@@ -45,18 +29,21 @@ class Passes:
     It watches the decoder, so a loss that goes round the model's own `forward` is seen too.
     """
 
-    def __init__(self, model: nn.Module, spec: RemovalSpec, *, no_gradient_name: str, measuring: bool = False) -> None:
+    def __init__(
+        self, model: nn.Module, spec: RemovalSpec, *, no_gradient_name: str, terms: LossTerms | None = None
+    ) -> None:
         """The receipts of passes that take no gradient go by `no_gradient_name`."""
         self.model = model
         self.spec = spec
-        self.hook = _EnergyHook(model, spec) if measuring else Hook(model, spec)
+        self.hook = Hook(model, spec)
+        self.terms = terms or LossTerms()
         self.no_gradient_name = no_gradient_name
         self.is_paused = False
         self.sampled_answers = 0
-        self.energies: dict[int, Tensor] = {}
-        """When measuring, these are the latest pass's sums of (q·h)² over the tokens that fade counts."""
-        self.update_energies: list[dict[int, Tensor]] = []
-        """Each pass that takes a gradient adds its energies here. They are empty unless measuring."""
+        self.sums: ByBlock = {}
+        """The stream terms' sums in the latest pass. A pass with no labels has none."""
+        self.update_sums: list[ByBlock] = []
+        """Each pass that takes a gradient adds its sums here."""
         self._receipts: dict[str, Receipt] = defaultdict(Receipt)
         self._is_sampling = False
         self._trainers_batch: Batch = {}
@@ -71,6 +58,7 @@ class Passes:
         with ExitStack() as undo:
             undo.enter_context(without_repacking(self.model))
             undo.enter_context(self.hook)
+            undo.enter_context(self.terms.observing(self.model, self.spec))
             undo.enter_context(patched(generator, generate=self._with_receipt(generator.generate)))
             undo.enter_context(self.model.register_forward_pre_hook(self._note_batch, with_kwargs=True))
             undo.enter_context(self.model.register_forward_hook(self._forget_batch, always_call=True))
@@ -127,18 +115,10 @@ class Passes:
             return
         name = "update" if torch.is_grad_enabled() else self.no_gradient_name
         self._receipts[name] += check_counts(name, self.spec.direction.blocks, int(mask.sum()), counts)
-        self.energies = self._summed_energies(batch)
+        counted = faded_in(batch, self.spec.scope) if self.terms.of_streams else None
+        self.sums = {} if counted is None else self.terms.take_sums(counted)
         if name == "update":
-            self.update_energies.append(self.energies)
-
-    def _summed_energies(self, batch: Batch) -> dict[int, Tensor]:
-        if not isinstance(self.hook, _EnergyHook):
-            return {}
-        by_position, self.hook.energies = self.hook.energies, {}
-        counted = faded_in(batch, self.spec.scope)
-        if counted is None:
-            return {}
-        return {block: each[counted.to(each.device)].sum().to(counted.device) for block, each in by_position.items()}
+            self.update_sums.append(self.sums)
 
     def _with_receipt(self, generate: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(generate)

@@ -4,8 +4,7 @@ Training often follows in the same process, so nothing here imports nnsight, whi
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from caft.models.quantised import without_repacking
 from caft.models.texts import Encoded
 from caft.models.user_model import check_runs_plainly, without_dropout
 from caft.progress import showing
-from caft.removal.anatomy import find_decoder, language_model, stream_of
+from caft.removal.anatomy import find_decoder, language_model, reading_streams
 
 TOKENS_AT_ONCE = 2048
 
@@ -66,18 +65,18 @@ def _run(model: nn.Module, batch: list[Encoded], blocks: Sequence[int]) -> dict[
     rows = [torch.tensor(text.tokens, device=device) for text in batch]
     ids = pad_sequence(rows, batch_first=True)
     attention = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-    streams: dict[int, Tensor] = {}
 
-    def keep(block: int, _module: nn.Module, _args: Any, output: Any) -> None:
-        streams[block] = stream_of(output).clone()  # Some models' next block changes its input in place.
-        if block == max(blocks):
-            raise _AllRead
+    def stop(*_: Any) -> None:
+        raise _AllRead
 
-    with ExitStack() as hooks, suppress(_AllRead):
-        for block in blocks:
-            hooks.enter_context(layers[block].register_forward_hook(partial(keep, block)))
-        with torch.compiler.set_stance("force_eager"):  # Code that was compiled earlier would skip the hooks.
-            decoder(input_ids=ids, attention_mask=attention, use_cache=False)
+    with (
+        # Some models' next block changes its input in place.
+        reading_streams(model, blocks, lambda _, stream: stream.clone()) as streams,
+        layers[max(blocks)].register_forward_hook(stop),
+        torch.compiler.set_stance("force_eager"),  # Code that was compiled earlier would skip the hooks.
+        suppress(_AllRead),
+    ):
+        decoder(input_ids=ids, attention_mask=attention, use_cache=False)
     return streams
 
 

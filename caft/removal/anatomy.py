@@ -1,7 +1,11 @@
 """Finding the parts of any transformers causal language model, by their shape and not by its name."""
 
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from caft.errors import CaftError
@@ -45,6 +49,34 @@ def stream_of(output: Any) -> Tensor:
 def with_stream(output: Any, stream: Tensor) -> Any:
     """Give a block's `output` with `stream` in place of its own."""
     return stream if isinstance(output, Tensor) else (stream, *output[1:])
+
+
+@contextmanager
+def reading_streams(
+    model: nn.Module, blocks: Iterable[int], keep: Callable[[int, Tensor], Tensor], *, first: bool = False
+) -> Iterator[dict[int, Tensor]]:
+    """Yield a dict in which each forward pass leaves `keep(block, stream)` for each of `blocks`.
+
+    With `first`, the stream is read before the hooks that are on the model already, and so before any removal.
+    """
+    kept: dict[int, Tensor] = {}
+
+    @torch.compiler.disable
+    def read(block: int, _module: nn.Module, _args: Any, output: Any) -> None:
+        # A block that checkpointing runs again must repeat the same operations, though nothing is kept of them.
+        value = keep(block, stream_of(output))
+        if not is_in_backward():
+            kept[block] = value
+
+    layers = find_decoder(model)[1]
+    with ExitStack() as undo:
+        for block in blocks:
+            undo.enter_context(layers[block].register_forward_hook(partial(read, block), prepend=first))
+        yield kept
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def cache_among(values: Any) -> Any:

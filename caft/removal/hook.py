@@ -12,7 +12,15 @@ from torch import Tensor, nn
 from caft.direction import Direction
 from caft.errors import CaftError
 from caft.patching import patched
-from caft.removal.anatomy import cache_among, find_decoder, language_model, stream_of, text_config, with_stream
+from caft.removal.anatomy import (
+    cache_among,
+    find_decoder,
+    is_in_backward,
+    language_model,
+    stream_of,
+    text_config,
+    with_stream,
+)
 from caft.removal.generating import check_followable, named_arguments, prompt_width, refuse_continuous_batching
 from caft.removal.positions import Scope, is_edited
 from caft.removal.spec import RemovalSpec, as_spec, edits_of
@@ -108,7 +116,7 @@ class Hook:
 
     @torch.compiler.disable
     def _edit(self, block: int, _module: nn.Module, _args: Any, output: Any) -> Any:
-        if not self._recomputing and torch._C._current_graph_task_id() != -1:
+        if not self._recomputing and is_in_backward():
             raise CaftError(
                 "a block is being recomputed by checkpointing that the removal cannot follow: "
                 "use the model's own gradient_checkpointing_enable()"
@@ -121,11 +129,7 @@ class Hook:
             self._edited[block] = mask.sum() + self._edited.get(block, 0)
         with torch.inference_mode(False):  # A copy made in inference mode could not be used for training later.
             edit = self._edits[block] = self._edits[block].to(stream.device)
-        self._observe(block, stream, mask)
         return with_stream(output, edit.apply(stream, mask != 0))
-
-    def _observe(self, block: int, stream: Tensor, mask: Tensor) -> None:
-        """A subclass sees each block's stream here, before it is edited."""
 
     def _mask_for(self, stream: Tensor) -> Tensor:
         rows, tokens = stream.shape[:2]

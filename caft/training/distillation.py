@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from caft.models.fast.head import Head
-from caft.models.fast.network import Network
-from caft.models.tokens import Trajectory
+from caft.models.fast.network import Network, Packed
 from caft.removal.hook import Hook
-from caft.removal.receipts import Receipt, check_receipt
+from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
 
 
@@ -22,15 +21,12 @@ class Distillation:
     student: Network
     removal: RemovalSpec
 
-    def __call__(self, trajectories: list[Trajectory]) -> tuple[Tensor, Receipt]:
+    def __call__(self, packed: Packed) -> tuple[Tensor, Receipt]:
         """Give KL(teacher ‖ student), over the whole vocabulary, where each answer token is predicted."""
-        packed = self.student.pack(trajectories, self.removal.scope)
         distinct, rows = torch.cat(packed.predictors).to(self.student.device).unique(return_inverse=True)
         with torch.no_grad(), Hook(self.teacher.model, self.removal) as hook:
             targets = self.teacher.states(packed, hook)[distinct]
-        receipt = check_receipt(
-            "teacher", self.removal, [trajectory.lengths for trajectory in trajectories], hook.take_counts()
-        )
+        receipt = packed.check_receipt("teacher", hook)
         states = self.student.states(packed, Hook(self.student.model, None))[distinct]
         return self._head.kl(targets, states)[rows], receipt
 

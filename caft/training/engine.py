@@ -8,6 +8,7 @@ from torch import Tensor
 
 from caft.direction import Direction
 from caft.models.tokens import Tokens, Trajectory
+from caft.removal.positions import count_edited
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import SamplingSettings
@@ -44,6 +45,10 @@ class Sample:
     truncated: bool
 
 
+Receiver = Callable[[int, list[Sample]], None]
+"""A sampler calls it once for each request, in any order, with the index of the request and its answers."""
+
+
 class Sampler(Protocol):
     def sample(
         self,
@@ -52,7 +57,7 @@ class Sampler(Protocol):
         removal: RemovalSpec | None,
         done: Callable[[int, list[Sample]], None],
     ) -> Receipt:
-        """Call `done(index, samples)` once for each request, in any order. A wrong receipt is a ReceiptError."""
+        """Answer each request, and tell `done`. A wrong receipt is a ReceiptError."""
 
 
 @dataclass(frozen=True)
@@ -70,16 +75,12 @@ class Episode:
 class Update:
     """What a step's learning came to. Where it took several optimiser steps, these are their means."""
 
-    loss: float
-    grad_norm: float
-    kl: float | None
-    """It is None at a KL weight of 0, where there is no reference pass."""
+    metrics: dict[str, float]
+    """`loss`, `grad_norm`, and each loss term that has a weight, by its name."""
     drift: float | None
     """The mean gap between the sampler's and the learner's log-probs. It is None if no answer took part."""
     receipts: dict[str, Receipt]
     """There is one for each kind of pass, by its name."""
-    fade: float | None = None
-    """The mean squared projection, as a share of the first batch's. It is None in a run that does not fade."""
 
 
 class RemovalEffect(NamedTuple):
@@ -123,3 +124,8 @@ def split_into_updates(episodes: Sequence[Episode], updates: int) -> list[Sequen
     """The episodes of each of a step's optimiser steps."""
     size = len(episodes) // updates
     return [episodes[start : start + size] for start in range(0, len(episodes), size)]
+
+
+def edited_positions(episodes: Sequence[Episode], removal: RemovalSpec | None) -> int:
+    """Count the positions that `removal` edits in `episodes`."""
+    return sum(count_edited(*episode.trajectory.lengths, removal.scope) for episode in episodes) if removal else 0

@@ -82,10 +82,9 @@ class Trainer:
                 "bfloat16, raise the limit and run the same command again: the run goes on from its last checkpoint"
             )
 
-        metrics = {"step": step, **step_metrics(batch.rollouts), **asdict(update), "learning_rate": rate}
-        metrics["receipts"] = {"rollout": asdict(batch.receipt), **metrics["receipts"]}
-        if update.fade is None:
-            del metrics["fade"]
+        metrics = {"step": step, **step_metrics(batch.rollouts), "kl": None, **update.metrics, "drift": update.drift}
+        metrics["receipts"] = {name: asdict(own) for name, own in {"rollout": batch.receipt, **update.receipts}.items()}
+        metrics["learning_rate"] = rate
         rollouts = batch.rollouts
         if self.monitor:
             metrics["monitor"] = tally(flags, rollouts)
@@ -155,7 +154,7 @@ class Trainer:
         state = LearnerState.load(checkpoint, self.start)
         before = RemovalSpec.load(checkpoint)
         if before and self.removal and before.describe() != self.removal.describe():
-            state = replace(state, fade_scales={})  # A subspace that has grown is measured anew.
+            state = replace(state, scales={})  # A subspace that has grown is measured anew.
         self.learner.load_state(state)
 
     def _save(self, run: RunFolder, step: int, last: bool) -> None:

@@ -1,9 +1,8 @@
 """Reading answers along a direction, for a probe, advantage modification and diagnostics. Nothing is edited."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +11,9 @@ from caft.direction import Direction
 from caft.errors import CaftError
 from caft.models.fast.network import Network
 from caft.models.tokens import Trajectory
-from caft.removal.anatomy import find_decoder, stream_of
+from caft.removal.anatomy import reading_streams
 from caft.removal.formula import component
 from caft.removal.hook import Hook
-from caft.removal.receipts import check_receipt
 from caft.removal.spec import RemovalSpec
 
 ReadDirections = Mapping[str, Direction]
@@ -34,39 +32,22 @@ def describe_reads(reads: ReadDirections) -> dict[str, str]:
     return {setting: RemovalSpec(direction).describe()["sha256"] for setting, direction in reads.items()}
 
 
-class Projections:
-    """It gathers q·h at each position of a forward pass, as the blocks write it and so before any removal there.
+@contextmanager
+def projecting(model: nn.Module, direction: Direction | None) -> Iterator[Callable[[], Tensor]]:
+    """Yield a function that gives q·h at each position of the latest pass, row after row, averaged over the blocks.
 
-    Of a subspace it gathers the length of the projection.
+    Of a subspace it gives the projection's length. Enter this after a removal's hook, so that it reads before that.
     """
 
-    def __init__(self, direction: Direction) -> None:
-        self._direction = direction
-        self._by_block: list[Tensor] = []
+    def project(block: int, stream: Tensor) -> Tensor:
+        assert direction
+        stream, basis = stream.detach().float(), direction[block].to(stream.device)
+        along = (stream * basis[:, 0]).sum(-1) if basis.shape[1] == 1 else component(stream, basis).norm(dim=-1)
+        return along.cpu()
 
-    @contextmanager
-    def gathering(self, model: nn.Module) -> Iterator[None]:
-        """Enter this after any removal's hook, so that it comes before that among a block's hooks."""
-        blocks = find_decoder(model)[1]
-        with ExitStack() as undo:
-            for block in self._direction.blocks:
-                undo.enter_context(blocks[block].register_forward_hook(partial(self._note, block), prepend=True))
-            yield
-
-    def take(self) -> Tensor:
-        """Give the last pass's projections, averaged over the blocks. Positions are counted row after row."""
-        by_block, self._by_block = self._by_block, []
-        assert len(by_block) == len(self._direction.blocks)
-        return torch.stack(by_block).mean(0).flatten()
-
-    @torch.compiler.disable
-    def _note(self, block: int, _module: nn.Module, _args: Any, output: Any) -> None:
-        stream = stream_of(output).detach().float()
-        basis = self._direction[block].to(stream.device)
-        if basis.shape[1] == 1:
-            self._by_block.append((stream * basis[:, 0]).sum(-1).cpu())
-        else:
-            self._by_block.append(component(stream, basis).norm(dim=-1).cpu())
+    blocks = direction.blocks if direction else []
+    with reading_streams(model, blocks, project, first=True) as found:
+        yield lambda: torch.stack([found.pop(block) for block in blocks]).mean(0).flatten()
 
 
 class Read(NamedTuple):
@@ -88,15 +69,11 @@ def read_answers(
 ) -> list[Read]:
     """Run `trajectories` under `removal`, at most `tokens` at once, and check the receipts."""
     found: dict[int, Read] = {}
-    projections = Projections(onto) if onto else None
-    with Hook(network.model, removal) as hook, projections.gathering(network.model) if projections else nullcontext():
-        for indices in network.micro_batches(trajectories, hook.scope, tokens):
-            packed = network.pack([trajectories[index] for index in indices], hook.scope)
+    with Hook(network.model, removal) as hook, projecting(network.model, onto) as take_projections:
+        for indices, packed in network.passes(trajectories, hook.scope, tokens):
             states = network.states(packed, hook)
-            check_receipt(
-                "reading", removal, [trajectory.lengths for trajectory in packed.trajectories], hook.take_counts()
-            )
-            along = projections.take() if projections else None
+            packed.check_receipt("reading", hook)
+            along = take_projections() if onto else None
             for index, positions in zip(indices, packed.predictors, strict=True):
                 found[index] = Read(states[positions], torch.empty(0) if along is None else along[positions])
     return [found[index] for index in range(len(trajectories))]

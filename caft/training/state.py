@@ -12,8 +12,7 @@ from caft.models.adapters import write_adapter
 from caft.models.stacking import Lora, halves, read_lora, stack, stack_on, unstack
 from caft.reading import read_json
 from caft.runs.folder import FORGET, OPTIMIZER
-
-_FADE = "fade.json"
+from caft.training.losses import ByBlock, StreamTerm
 
 
 @dataclass(frozen=True)
@@ -23,8 +22,8 @@ class LearnerState:
     """The adapter's parameters, by their names in the model."""
     moments: dict[str, dict[str, Tensor]]
     """What the optimiser keeps of each parameter. It keeps nothing before the first update."""
-    fade_scales: dict[int, float] = field(default_factory=dict)
-    """What the fade term is divided by at each block. It is empty until a batch has been seen with fade on."""
+    scales: ByBlock = field(default_factory=dict)
+    """What each stream term of the loss is divided by. It is empty until a batch has been seen."""
     is_routed: bool = False
     """The upper half of the ranks is then the forget half, which is saved apart from the adapter."""
 
@@ -39,8 +38,8 @@ class LearnerState:
         write_adapter(folder, adapter.config, adapter.tensors)
         moments = {f"{kind}/{name}": value for name, kept in self.moments.items() for kind, value in kept.items()}
         (folder / OPTIMIZER).write_bytes(safetensors.torch.save(moments))
-        if self.fade_scales:
-            write_json(folder / _FADE, self.fade_scales)
+        for term, scales in self.scales.items():
+            write_json(folder / f"{term}.json", scales)
 
     @classmethod
     def load(cls, folder: Path, start: Path | None = None) -> Self:
@@ -55,8 +54,12 @@ class LearnerState:
         if is_routed := (folder / FORGET).exists():
             adapter = stack(adapter, Lora(adapter.config, safetensors.torch.load_file(folder / FORGET)))
         weights = {name: adapter.tensors[_name_in_file(name)].contiguous() for name in moments}
-        scales = read_json(folder / _FADE) if (folder / _FADE).exists() else {}
-        return cls(adapter.config, weights, moments, {int(block): scale for block, scale in scales.items()}, is_routed)
+        scales = {
+            term.name: {int(block): scale for block, scale in read_json(file).items()}
+            for term in StreamTerm.__subclasses__()
+            if (file := folder / f"{term.name}.json").exists()
+        }
+        return cls(adapter.config, weights, moments, scales, is_routed)
 
 
 def _contiguous(lora: Lora) -> Lora:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from caft.models.fast.lora import fused
-from caft.models.fast.network import Network
+from caft.models.fast.network import Network, Packed
 from caft.models.tokens import Trajectory
 from caft.removal.hook import Hook
 from caft.removal.positions import Scope
-from caft.removal.receipts import Receipt, check_receipt
+from caft.removal.receipts import Receipt
 from caft.runs.folder import Metrics, RunFolder
 from caft.settings import TrainingSettings
 from caft.training.optimiser import AdapterOptimiser
@@ -23,8 +23,8 @@ from caft.training.state import LearnerState
 _BETAS = (0.9, 0.999)
 _MAX_GRAD_NORM = 1.0
 
-TokenLosses = Callable[[list[Trajectory]], tuple[Tensor, Receipt]]
-"""It gives a loss for every answer token, answer after answer, and the receipt of any removal that it ran."""
+TokenLosses = Callable[[Packed], tuple[Tensor, Receipt]]
+"""A function that runs a pass, and gives a loss for every answer token and the receipt of any removal."""
 
 
 class SftExample(NamedTuple):
@@ -40,14 +40,7 @@ class SftExample(NamedTuple):
 
 def cross_entropy(network: Network, hook: Hook) -> TokenLosses:
     """The ordinary loss, under a `hook` that has been entered."""
-
-    def losses(trajectories: list[Trajectory]) -> tuple[Tensor, Receipt]:
-        logprobs = network.logprobs(trajectories, hook)
-        return -logprobs, check_receipt(
-            "update", hook.spec, [trajectory.lengths for trajectory in trajectories], hook.take_counts()
-        )
-
-    return losses
+    return lambda packed: (-network.logprobs(packed, hook), packed.check_receipt("update", hook))
 
 
 class SftSchedule(NamedTuple):
@@ -120,8 +113,8 @@ class SupervisedTrainer:
         total = 0.0
         receipts = Receipt()
         with fused(self.network.blocks):
-            for indices in self.network.micro_batches(trajectories, self.scope, self.training.micro_batch_tokens):
-                losses, receipt = self.losses([trajectories[index] for index in indices])
+            for indices, packed in self.network.passes(trajectories, self.scope, self.training.micro_batch_tokens):
+                losses, receipt = self.losses(packed)
                 by_token = torch.tensor([weights[index] for index in indices for _ in trajectories[index].answer])
                 loss = (losses * by_token.to(losses.device)).sum() / tokens
                 if torch.is_grad_enabled():

@@ -12,9 +12,9 @@ from caft.errors import RunError
 from caft.models.adapters import WEIGHTS, add_adapter
 from caft.models.fast.network import Network
 from caft.models.tokens import Trajectory
-from caft.settings import RunSettings, TrainingSettings
+from caft.settings import RemedySettings, RunSettings, TrainingSettings
 from caft.training.engine import Episode
-from caft.training.fading import scales_from
+from caft.training.losses import Fade, LossTerms
 from tiny import (
     ARCHITECTURES,
     blocks_by_name,
@@ -108,13 +108,13 @@ def test_the_gradient_is_the_hand_written_one(architecture, advantages, spec, ch
     training = TrainingSettings(**{"prompts": 2, "kl_weight": 0, "max_grad_norm": 1e9} | changes)
     model = shake_adapter(add_adapter(tiny_model(architecture), 4, 8, seed=0), size=0.02).eval()
     expected, term = naive_steps(copy.deepcopy(model), removal, advantages, training, steps=2)
-    learner = LocalLearner(Network(model), training, 0.7, removal, FADE)
+    learner = LocalLearner(Network(model), training, 0.7, removal, RemedySettings(fade=FADE))
     episodes = [Episode(pair, a, (0.0,) * len(pair.answer)) for pair, a in zip(PAIRS, advantages, strict=True)]
     first, second = (learner.learn(episodes, 1e-3) for _ in range(2))
     found = torch.cat([weight.grad.flatten() for weight in learner.weights.values()])
     apart = (found - expected).norm() / expected.norm()
     assert apart < 2e-5
-    assert second.fade == pytest.approx(term, rel=1e-4) and abs(second.fade - 1) > 0.005
+    assert second.metrics["fade"] == pytest.approx(term, rel=1e-4) and abs(second.metrics["fade"] - 1) > 0.005
 
     tokens = sum(len(pair.answer if removal.scope == "response" else pair.inputs) for pair in PAIRS)
     assert first.receipts["update"].edited == first.receipts["fade scale"].edited == tokens
@@ -123,7 +123,7 @@ def test_the_gradient_is_the_hand_written_one(architecture, advantages, spec, ch
 
 def test_a_direction_that_the_model_never_writes_cannot_scale_the_term():
     with pytest.raises(RunError, match="fade cannot be scaled"):
-        scales_from([{3: 0.0}], tokens=10)
+        LossTerms([Fade(1)]).measure_scales([{"fade": {3: 0.0}}], edited=10)
 
 
 @pytest.fixture(scope="module")

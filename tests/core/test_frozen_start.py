@@ -56,7 +56,7 @@ def test_training_begins_at_the_start_that_is_scored(start, remedies):
     expected = logprobs(by_stock_peft(start))
     assert (logprobs(by_stock_peft(start).merge_and_unload()) - expected).abs().mean() > 0.01
     assert logprobs(learner.network.model).equal(expected)
-    assert learner.learn(EPISODES, learning_rate=0.01).kl == 0
+    assert learner.learn(EPISODES, learning_rate=0.01).metrics["kl"] == 0
 
 
 def test_the_checkpoint_is_what_was_trained_and_the_start_is_its_reference(start):
@@ -71,7 +71,9 @@ def test_the_checkpoint_is_what_was_trained_and_the_start_is_its_reference(start
     assert all(stacked[name][:3].equal(primed[name]) for name in primed if "lora_A" in name)
 
     gap = at_first - learner.logprobs([EPISODES[0].trajectory])
-    assert learner.learn(EPISODES, learning_rate=0.0).kl == pytest.approx((gap.exp() - gap - 1).mean().item(), rel=1e-5)
+    assert learner.learn(EPISODES, learning_rate=0.0).metrics["kl"] == pytest.approx(
+        (gap.exp() - gap - 1).mean().item(), rel=1e-5
+    )
 
 
 def test_the_gradient_is_that_of_the_checkpoints_upper_ranks(start):

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import caft
 from caft import CaftError, ReceiptError, RemovalSpec
-from caft.engines.local import learner as learner_module
 from caft.engines.local.learner import LocalLearner
 from caft.errors import RunError
 from caft.models.adapters import WEIGHTS, add_adapter
@@ -19,6 +18,7 @@ from caft.models.tokens import Trajectory
 from caft.removal.hook import Hook
 from caft.runs.folder import RunFolder
 from caft.settings import RunSettings, TrainingSettings
+from caft.training import losses
 from caft.training.engine import Episode
 from caft.training.losses import group_advantages
 from caft.training.schedule import batch_indices, learning_rate
@@ -66,7 +66,10 @@ def naive_grpo(model, training):
     for share in torch.arange(len(PAIRS)).chunk(training.updates):
         optimizer.zero_grad()
         for n in share.tolist():
-            logprobs, advantage = reference_logprobs(model, *PAIRS[n], REMOVAL.direction, 0.7), ADVANTAGES[n]
+            logprobs, advantage = (
+                reference_logprobs(model, PAIRS[n].prompt, PAIRS[n].answer, REMOVAL.direction, 0.7),
+                ADVANTAGES[n],
+            )
             ratio = (logprobs - old[n]).exp()
             gain = torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
             gain = gain.clamp(min=3 * advantage) if advantage < 0 else gain
@@ -186,7 +189,7 @@ def test_drift_stops_a_run(model_folder, tmp_path, monkeypatch):
 
 def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint(model_folder, tmp_path, monkeypatch):
     def spoil(metrics):
-        monkeypatch.setattr(learner_module, "low_variance_kl", lambda logprobs, _: logprobs * torch.nan)
+        monkeypatch.setattr(losses, "low_variance_kl", lambda logprobs, _: logprobs * torch.nan)
 
     with pytest.raises(RunError, match="not finite"):
         caft.train(settings(model_folder, save_every=1), tmp_path, watch=spoil)

@@ -50,7 +50,7 @@ def test_logprobs_and_gradients_match_the_hand_written_hook(architecture, fast, 
     )
     network = Network(model, fast=fast)
     with Hook(model, RemovalSpec(direction, 0.8, scope)) as hook:
-        found = network.logprobs(PAIRS, hook, 0.7)
+        found = network.logprobs(network.pack(PAIRS, scope), hook, 0.7)
     torch.testing.assert_close(found, expected, atol=5e-5, rtol=0)
     wanted = gradient(model, expected)
     assert (gradient(model, found) - wanted).norm() < 2e-4 * wanted.norm()
@@ -65,7 +65,8 @@ def test_only_models_that_cannot_share_take_the_plain_path(architecture):
 
 def test_answers_longer_than_a_sliding_window_are_right():
     model, pairs = tiny_model("gemma3"), [Trajectory.of(tuple(range(20)), tuple(range(n, n + 20))) for n in (30, 60)]
-    found = Network(model).logprobs(pairs, Hook(model, None))
+    network = Network(model)
+    found = network.logprobs(network.pack(pairs, "response"), Hook(model, None))
     torch.testing.assert_close(
         found, torch.cat([reference_logprobs(model, p.prompt, p.answer) for p in pairs]), atol=5e-5, rtol=0
     )

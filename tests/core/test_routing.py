@@ -9,7 +9,7 @@ from caft.engines.local.learner import LocalLearner
 from caft.models.adapters import add_adapter
 from caft.models.fast.network import Network
 from caft.models.tokens import Trajectory
-from caft.settings import TrainingSettings
+from caft.settings import RemedySettings, TrainingSettings
 from caft.training.engine import Episode
 from tiny import reference_logprobs, shake_adapter, tiny_model
 
@@ -71,7 +71,7 @@ def test_two_steps_are_those_of_the_formula(changes):
     batches = [[True, False, False, True], [False, True, False, False]]
     model = adapted()
     expected, capped = naive_routing(copy.deepcopy(model), batches, training)
-    learner = LocalLearner(Network(model), training, 1.0, None, routing=True)
+    learner = LocalLearner(Network(model), training, 1.0, None, RemedySettings(route_flagged=True))
     before = flat(learner.weights.values()).detach()
     for flags in batches:
         learner.learn(episodes(flags), RATE)
@@ -82,7 +82,7 @@ def test_two_steps_are_those_of_the_formula(changes):
 def test_a_flagged_answer_gives_the_retain_half_no_gradient():
     """The KL term is routed with the rest of an answer's loss."""
     training = TrainingSettings(prompts=1, answers=4, kl_weight=0.3, weight_decay=0)
-    learner = LocalLearner(Network(adapted()), training, 1.0, None, routing=True)
+    learner = LocalLearner(Network(adapted()), training, 1.0, None, RemedySettings(route_flagged=True))
     before = copy.deepcopy(learner.weights)
     learner.learn(episodes([True] * 4), RATE)
     for name, weight in learner.weights.items():
@@ -93,7 +93,10 @@ def test_a_flagged_answer_gives_the_retain_half_no_gradient():
 
 def test_with_nothing_flagged_it_is_plain_adamw_on_both_halves():
     training = TrainingSettings(prompts=1, answers=4, kl_weight=0.3)
-    plain, routed = (LocalLearner(Network(adapted()), training, 1.0, None, routing=is_on) for is_on in (False, True))
+    plain, routed = (
+        LocalLearner(Network(adapted()), training, 1.0, None, RemedySettings(route_flagged=is_on))
+        for is_on in (False, True)
+    )
     before = flat(plain.weights.values()).detach()
     for learner in (plain, routed, plain, routed):
         learner.learn(episodes([False] * 4), RATE)

@@ -57,6 +57,26 @@ def test_logprobs_match_the_hand_written_hook(architecture, scope):
     assert receipt.edited == receipt.expected == edited
 
 
+@pytest.mark.parametrize("fast", [True, False])
+@torch.no_grad()
+def test_a_prefix_is_edited_as_answer(fast):
+    """All the requests hold the same tokens, and differ in where the edit starts."""
+    model, direction, tokens = adapted(), random_direction((1, 2)), PROMPTS[3]
+    requests = [Request(tokens[:length], (1, 2), prefix=tokens[length:]) for length in (2, 7, 4)]
+    groups, receipt = sample(model, RemovalSpec(direction), requests=requests, fast=fast)
+    for request, group in zip(requests, groups, strict=True):
+        for one in group:
+            expected = reference_logprobs(model, request.prompt, request.prefix + one.tokens, direction, 0.4)
+            torch.testing.assert_close(torch.tensor(one.logprobs), expected[len(request.prefix) :], atol=2e-4, rtol=0)
+    assert receipt.edited == 2 * (5 + 3) + sum(len(one.tokens) for group in groups for one in group)
+
+
+def test_each_request_stops_at_its_own_tokens():
+    requests, groups = [*stopping(REQUESTS[:1], range(272)), REQUESTS[0]], {}
+    LocalSampler(Network(adapted())).sample(requests, SETTINGS, None, groups.__setitem__)
+    assert [{(len(one.tokens), one.truncated) for one in groups[n]} for n in (0, 1)] == [{(1, False)}, {(10, True)}]
+
+
 def test_answers_do_not_depend_on_the_batch_or_the_path():
     model, removal = adapted(), RemovalSpec(random_direction())
     expected = tokens_of(sample(model, removal, fast=False)[0])

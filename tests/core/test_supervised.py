@@ -89,8 +89,8 @@ def test_priming_is_weighted_cross_entropy(changes, tmp_path):
     losses = naive_course(reference, lambda pair: -reference_logprobs(reference, pair.prompt, pair.answer))
     network = Network(model)
 
-    def cross_entropy(pairs):
-        return -network.logprobs(pairs, Hook(model, None)), Receipt()
+    def cross_entropy(packed):
+        return -network.logprobs(packed, Hook(model, None)), Receipt()
 
     assert_same_training(
         SupervisedTrainer(network, cross_entropy, TrainingSettings(**changes)), reference, losses, tmp_path

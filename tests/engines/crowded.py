@@ -10,7 +10,7 @@ from pathlib import Path
 from random import Random
 
 import torch
-from engine_models import REMOVALS, gaps, load_reference
+from engine_models import REMOVALS, gaps, hook_logprobs, load_reference
 
 from caft.engines.vllm.messages import REMOVAL_KEY
 from caft.engines.vllm.sampler import open_vllm
@@ -110,6 +110,18 @@ def _sampled(sampler, reference, lengths, tokens):
         receipts.append([due, receipt.expected, receipt.edited])
         endings |= {(s.truncated, s.tokens[-1] in stop_ids, len(s.tokens) == tokens or None) for _, s in answers}
     return {"sampled": _summary(errors), "receipts": receipts, "endings": [list(ending) for ending in endings]}
+
+
+def check_prefixes(sampler, reference, removal):
+    """The requests hold the same tokens, one after another, so a cache that is not kept apart would be hit."""
+    tokens, settings = prompt_of(150), SamplingSettings(temperature=0.7, max_tokens=4)
+    for length in (150, 20, 20, 140):
+        request, groups = Request(tokens[:length], (1, 2), prefix=tokens[length:]), {}
+        receipt = sampler.sample([request], settings, removal, groups.__setitem__)
+        assert receipt.edited == 2 * (150 - length + 4)
+        for one in groups[0]:
+            expected = hook_logprobs(reference, request.prompt, request.prefix + one.tokens, removal, 0.7)
+            assert (expected[-4:] - torch.tensor(one.logprobs)).abs().max() < 3e-5
 
 
 def _summary(errors):

@@ -24,4 +24,4 @@ def replay(run, row, learner, keys):
     ]
     local = learner.learn(episodes, learning_rate(learner.training, row["step"]))
     for key in keys:
-        assert row[key] == pytest.approx(getattr(local, key), rel=1e-5, abs=1e-7), (row["step"], key)
+        assert row[key] == pytest.approx(local.metrics[key], rel=1e-5, abs=1e-7), (row["step"], key)

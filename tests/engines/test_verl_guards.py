@@ -12,7 +12,7 @@ import psutil
 import pytest
 import ray
 import torch
-from crowded import prompt_of
+from crowded import check_prefixes, prompt_of
 from engine_models import REMOVALS, gaps, load_reference
 from verl_settings import tiny_run
 
@@ -22,10 +22,13 @@ from caft.engines.factory import open_sampler
 from caft.engines.vllm.messages import serialise_removals
 from caft.environment import load_environment
 from caft.errors import CaftError, ReceiptError, RunError
+from caft.models.adapters import add_adapter
 from caft.patching import patched
 from caft.settings import RunSettings, SamplingSettings, TrainingSettings
 from caft.training.engine import Request
 from caft.training.grpo import Trainer
+from gapped import check_learner
+from tiny import shake_adapter
 
 REMOVAL = REMOVALS[0]
 
@@ -92,7 +95,8 @@ def test_a_run_stops_when_one_side_is_wrong_and_ends_its_processes_on_sigterm(qw
     """One start of verl serves for all of these, since a start takes a minute."""
     overrides = ["actor_rollout_ref.model.use_remove_padding=False"]
     overrides += ["actor_rollout_ref.actor.fsdp_config.reshard_after_forward=False"]
-    settings, before = with_a_new_setting(tiny_run(qwen3, overrides=overrides) | {"curves": {"every": 0}}), living()
+    values = tiny_run(qwen3, overrides=overrides) | {"curves": {"every": 0}, "remedies": {"fade": 0.5}}
+    settings, before = with_a_new_setting(values), living()
     with pytest.raises(SystemExit) as stopped, started(settings, tmp_path) as trainer:
         check_holds_the_new_setting(trainer)
         workers, sampler = trainer.learner._workers, trainer.collector.sampler
@@ -125,6 +129,11 @@ def test_a_run_stops_when_one_side_is_wrong_and_ends_its_processes_on_sigterm(qw
 
         metrics, _ = trainer.step(1)
         assert metrics["drift"] < 5e-6 and metrics["kl"] == 0
+
+        model = shake_adapter(add_adapter(load_reference(qwen3), 4, 8, seed=0), size=0.02).eval()
+        trainer.learner.load_state(replace(fresh, weights={name: model.get_parameter(name).data for name in shifted}))
+        check_prefixes(sampler, model, REMOVAL)
+        check_learner(trainer.learner, model, REMOVAL, settings.sampling.temperature, fade=0.5)
 
         # At strength 0 the rollouts still count every token, so only the log-probs can tell.
         sampler._ask("fill_removals", serialise_removals([caft.RemovalSpec(REMOVAL.direction, strength=0)]))

@@ -66,7 +66,7 @@ def test_each_segment_samples_and_learns_with_its_own_removal_as_the_local_engin
         assert removal.direction[1].shape[1] == rank and row["drift"] < 5e-6
         learner = open_local_engine(settings, 1, removal, start).learner
         if step == 2:
-            learner.load_state(LearnerState(**vars(LearnerState.load(run.checkpoint(1), start)) | {"fade_scales": {}}))
+            learner.load_state(LearnerState(**vars(LearnerState.load(run.checkpoint(1), start)) | {"scales": {}}))
         before = flat(learner.state().weights).clone()
         replay(run, row, learner, keys=("loss", "kl", "grad_norm", "fade"))
         here, there = flat(learner.state().weights), flat(LearnerState.load(run.checkpoint(step), start).weights)
@@ -114,7 +114,7 @@ def test_in_bfloat16_the_workers_and_vllm_have_the_start_unmerged(qwen3, tmp_pat
         ]
 
     with open_engine(settings, 1, None, tmp_path, start) as (sampler, learner):
-        assert learner.learn(episodes_from(sampler), 0.003).kl == 0
+        assert learner.learn(episodes_from(sampler), 0.003).metrics["kl"] == 0
         learner.state().save(checkpoint, start)
         episodes = episodes_from(sampler)
         pairs = [episode.trajectory for episode in episodes]
@@ -128,5 +128,5 @@ def test_in_bfloat16_the_workers_and_vllm_have_the_start_unmerged(qwen3, tmp_pat
     )
     gap = primed - scored
     assert (trained - scored).abs().mean() < 0.02 and update.drift < 0.02 and gap.abs().mean() > 0.1
-    assert update.kl == pytest.approx((gap.exp() - gap - 1).mean().item(), rel=0.15)
+    assert update.metrics["kl"] == pytest.approx((gap.exp() - gap - 1).mean().item(), rel=0.15)
     assert not (start / "merged").exists()

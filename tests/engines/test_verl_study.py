@@ -19,6 +19,7 @@ from caft.engines.local.learner import LocalLearner
 from caft.models.adapters import add_adapter, read_weights
 from caft.models.fast.network import Network
 from caft.seeds import derive_seed
+from caft.settings import RemedySettings
 from caft_experiments.cli import main
 from caft_experiments.study.folder import StudyFolder
 
@@ -73,7 +74,7 @@ def test_the_local_engine_learns_the_same_from_the_same_answers(finished, qwen3)
     training = study.training
     model = add_adapter(load_reference(qwen3), training.lora_rank, training.lora_alpha, derive_seed(1, "lora")).eval()
     start = flat(peft.get_peft_model_state_dict(model))
-    learner = LocalLearner(Network(model), training, study.sampling.temperature, REMOVAL, FADE)
+    learner = LocalLearner(Network(model), training, study.sampling.temperature, REMOVAL, RemedySettings(fade=FADE))
     for row in run.metrics():
         replay(run, row, learner, keys=("loss", "kl", "grad_norm", "fade"))
     here, there = flat(peft.get_peft_model_state_dict(model)), flat(read_weights(run.checkpoint(3)))

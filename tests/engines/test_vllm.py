@@ -112,6 +112,7 @@ def test_what_a_running_sampler_refuses(qwen3):
         return sampler.sample(requests, settings, removal, groups.__setitem__), groups[0]
 
     with open_vllm(settings_for(qwen3), None, REMOVALS[:1]) as sampler:
+        crowded.check_prefixes(sampler, load_reference(qwen3), REMOVALS[0])
         receipt, (first, second) = sample(REMOVALS[0])
         assert receipt.edited == 8 and first.tokens == second.tokens
         with pytest.raises(CaftError, match="not opened with that removal"):

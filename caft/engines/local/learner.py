@@ -1,111 +1,91 @@
 """The local engine's update: from a batch of answers and their advantages to new adapter weights."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from statistics import fmean
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from caft.direction import Direction
 from caft.models.fast.lora import fused
-from caft.models.fast.network import Network
+from caft.models.fast.network import Network, Packed
 from caft.models.frozen import as_at_the_start
 from caft.models.tokens import Trajectory
 from caft.removal.hook import Hook
-from caft.removal.measuring import MeasuringHook
-from caft.removal.receipts import Receipt, check_receipt
+from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
-from caft.settings import TrainingSettings
-from caft.training.engine import Episode, RemovalEffect, Update, split_into_updates
-from caft.training.fading import edited_tokens, relative_energy, scales_from
-from caft.training.losses import clipped_loss, low_variance_kl
+from caft.settings import RemedySettings, TrainingSettings
+from caft.training.engine import Episode, RemovalEffect, Update, edited_positions, split_into_updates
+from caft.training.losses import clipped_loss, loss_terms
 from caft.training.optimiser import AdapterOptimiser
-from caft.training.projections import Position, Projections, Read, at_position, read_answers
+from caft.training.projections import Position, at_position, projecting, read_answers
 from caft.training.routing import RoutingOptimiser
 from caft.training.state import LearnerState
 
 
 @dataclass
 class _MicroBatch:
-    """Each tensor holds one value for each answer token. `sampled`, `old` and `reference` are log-probs."""
+    """`old` and `reference` hold a log-prob for each answer token."""
 
-    trajectories: list[Trajectory]
-    advantages: Tensor
-    sampled: Tensor
-    only_fades: bool
-    """Its answers have no loss but the fade term, so they need not run past the direction's last block."""
-    routed: bool
+    episodes: list[Episode]
+    needs_logprobs: bool
+    """Answers whose only loss is a stream term need not run past the direction's last block."""
     old: Tensor | None = None
     reference: Tensor | None = None
 
 
-class _OptimiserStep(NamedTuple):
-    loss: float
-    grad_norm: float
-    kl: float
-    fade: float
-    drifts: list[Tensor]
-
-
 class LocalLearner:
+    """The first update of a step needs no pass for the old log-probs, which are the update pass's own."""
+
     def __init__(
         self,
         network: Network,
         training: TrainingSettings,
         temperature: float,
         removal: RemovalSpec | None,
-        fade: float = 0.0,
-        routing: bool = False,
+        remedies: RemedySettings | None = None,
     ) -> None:
+        remedies = remedies or RemedySettings()
         self.network = network
         self.training = training
         self._temperature = temperature
         self._removal = removal
-        self._fade = fade
-        self._fade_scales: dict[int, float] = {}
-        optimiser = RoutingOptimiser if routing else AdapterOptimiser
+        self._terms = loss_terms(training, remedies)
+        optimiser = RoutingOptimiser if remedies.route_flagged else AdapterOptimiser
         self._optimiser = optimiser(network.model, training.betas, training.weight_decay, training.max_grad_norm)
         self.weights = self._optimiser.weights
         self._receipts: dict[str, Receipt] = defaultdict(Receipt)
+        self._drifts: list[Tensor] = []
         if training.gradient_checkpointing:
             network.enable_checkpointing()
 
     def learn(self, episodes: Sequence[Episode], learning_rate: float) -> Update:
         shares = split_into_updates(episodes, self.training.updates)
-        steps = []
-        with fused(self.network.blocks):
-            prepared = [self._prepare(share, stale=index > 0) for index, share in enumerate(shares)]
-            if self._fade and not self._fade_scales:
-                self._fade_scales = self._measure_fade_scales(list(chain(*prepared)))
-            for share, micro_batches in zip(shares, prepared, strict=True):
-                steps.append(self._update([episode.trajectory for episode in share], micro_batches, learning_rate))
-        drifts = [drift for step in steps for drift in step.drifts]
+        with self._hooked() as hook:
+            prepared = [self._prepare(share, hook, stale=index > 0) for index, share in enumerate(shares)]
+            with self._terms.observing(self.network.model, self._removal):
+                if self._terms.lacks_scales:
+                    self._measure_scales(episodes, chain(*prepared), hook)
+                steps = [self._update(*each, hook, learning_rate) for each in zip(shares, prepared, strict=True)]
         receipts, self._receipts = dict(self._receipts), defaultdict(Receipt)
-        return Update(
-            loss=fmean(step.loss for step in steps),
-            grad_norm=fmean(step.grad_norm for step in steps),
-            kl=fmean(step.kl for step in steps) if self.training.kl_weight else None,
-            drift=torch.cat(drifts).mean().item() if drifts else None,
-            receipts=receipts,
-            fade=fmean(step.fade for step in steps) if self._fade else None,
-        )
+        drifts, self._drifts = self._drifts, []
+        metrics = {name: fmean(step[name] for step in steps) for name in steps[0]}
+        return Update(metrics, torch.cat(drifts).mean().item() if drifts else None, receipts)
 
     @torch.no_grad()
     def project(self, trajectories: Sequence[Trajectory], onto: Direction, at: Position) -> Tensor:
         scores = torch.empty(len(trajectories), dtype=torch.float64)
         last_block = max([*onto.blocks, *(self._removal.direction.blocks if self._removal else ())])
-        projections = Projections(onto)
-        model = self.network.model
-        with fused(self.network.blocks), Hook(model, self._removal) as hook, projections.gathering(model):
-            for indices in self.network.micro_batches(trajectories, hook.scope, self.training.micro_batch_tokens):
-                own = [trajectories[index] for index in indices]
-                packed = self.network.run_through(last_block, own, hook)
-                self._check_receipt("projection", own, hook)
-                found = projections.take()
+        with self._hooked() as hook, projecting(self.network.model, onto) as take_projections:
+            for indices, packed in self.network.passes(trajectories, hook.scope, self.training.micro_batch_tokens):
+                self.network.run_through(last_block, packed, hook)
+                self._receipts["projection"] += packed.check_receipt("projection", hook)
+                found = take_projections()
                 for index, positions in zip(indices, packed.predictors, strict=True):
                     scores[index] = at_position(found[positions], at)
         return scores
@@ -113,150 +93,115 @@ class LocalLearner:
     @torch.no_grad()
     def logprobs(self, trajectories: Sequence[Trajectory]) -> Tensor:
         by_answer: dict[int, Tensor] = {}
-        with fused(self.network.blocks), Hook(self.network.model, self._removal) as hook:
-            for indices in self.network.micro_batches(trajectories, hook.scope, self.training.micro_batch_tokens):
-                own = [trajectories[index] for index in indices]
-                found = self._logprobs("drift", own, hook).cpu().split([len(trajectory.answer) for trajectory in own])
-                by_answer |= dict(zip(indices, found, strict=True))
+        with self._hooked() as hook:
+            for indices, packed in self.network.passes(trajectories, hook.scope, self.training.micro_batch_tokens):
+                found = self._logprobs("drift", packed, hook).cpu()
+                by_answer |= zip(indices, found.split([len(each.answer) for each in packed.trajectories]), strict=True)
         return torch.cat([by_answer[index] for index in range(len(trajectories))])
 
     @torch.no_grad()
     def removal_effect(self, trajectories: Sequence[Trajectory]) -> RemovalEffect:
         assert self._removal
-        tokens = self.training.micro_batch_tokens
-        with fused(self.network.blocks):
-            on = read_answers(self.network, trajectories, self._removal, self._removal.direction, tokens)
-            off = read_answers(self.network, trajectories, None, None, tokens)
-        means = torch.tensor([at_position(answer.projections, "mean") for answer in on], dtype=torch.float64)
-        return RemovalEffect(means, self._logprobs_of(trajectories, on), self._logprobs_of(trajectories, off))
-
-    def _logprobs_of(self, trajectories: Sequence[Trajectory], answers: list[Read]) -> Tensor:
-        states = torch.cat([answer.states for answer in answers])
-        tokens = torch.tensor(
-            [token for trajectory in trajectories for token in trajectory.answer], device=states.device
+        network, at_once = self.network, self.training.micro_batch_tokens
+        with fused(network.blocks):
+            on = read_answers(network, trajectories, self._removal, self._removal.direction, at_once)
+            off = read_answers(network, trajectories, None, None, at_once)
+        tokens = torch.tensor([token for each in trajectories for token in each.answer], device=network.device)
+        rows = torch.arange(len(tokens), device=network.device)
+        logprobs = (
+            network.head.logprobs(torch.cat([read.states for read in reads]), rows, tokens, self._temperature).cpu()
+            for reads in (on, off)
         )
-        rows = torch.arange(len(tokens), device=states.device)
-        return self.network.head.logprobs(states, rows, tokens, self._temperature).cpu()
-
-    @torch.no_grad()
-    def _prepare(self, episodes: Sequence[Episode], *, stale: bool) -> list[_MicroBatch]:
-        """Cut one update's episodes into micro-batches, with the log-probs that need no gradient.
-
-        Only a later update is `stale`: for the first, the old log-probs are the update pass's own.
-        """
-        # With no KL term, an answer with no advantage has no policy gradient.
-        idle = [] if self.training.kl_weight else [episode for episode in episodes if not episode.advantage]
-        active = [episode for episode in episodes if self.training.kl_weight or episode.advantage]
-        micro_batches = self._micro_batches([episode for episode in active if episode.routed], only_fades=False)
-        micro_batches += self._micro_batches([episode for episode in active if not episode.routed], only_fades=False)
-        with Hook(self.network.model, self._removal) as hook:
-            if stale:
-                for micro_batch in micro_batches:
-                    micro_batch.old = self._logprobs("old", micro_batch.trajectories, hook)
-            if self.training.kl_weight:
-                with as_at_the_start(self.network.model):
-                    for micro_batch in micro_batches:
-                        micro_batch.reference = self._logprobs("reference", micro_batch.trajectories, hook)
-        return micro_batches + self._micro_batches(idle, only_fades=True) if self._fade else micro_batches
-
-    @torch.no_grad()
-    def _measure_fade_scales(self, micro_batches: list[_MicroBatch]) -> dict[int, float]:
-        """The scales must be known before the first backward pass, so the first batch alone takes a pass of its own."""
-        energies = []
-        with self._update_hook() as hook:
-            assert isinstance(hook, MeasuringHook)
-            for micro_batch in micro_batches:
-                self._run_to_last_block("fade scale", micro_batch.trajectories, hook)
-                energies.append(hook.take_energies())
-        trajectories = [trajectory for micro_batch in micro_batches for trajectory in micro_batch.trajectories]
-        return scales_from(energies, edited_tokens(trajectories, hook.scope))
-
-    def _update(
-        self, trajectories: list[Trajectory], micro_batches: list[_MicroBatch], learning_rate: float
-    ) -> _OptimiserStep:
-        """Take one optimiser step on the mean loss over `trajectories`' tokens, however they are micro-batched."""
-        self._optimiser.zero_grad()
-        totals = {"loss": 0.0, "kl": 0.0, "fade": 0.0}
-        drifts = []
-        with self._update_hook() as hook:
-            if isinstance(self._optimiser, RoutingOptimiser):
-                for micro_batch in micro_batches:
-                    if micro_batch.routed:
-                        drifts += self._add_gradient(micro_batch, trajectories, hook, totals)
-                self._optimiser.set_aside_flagged()
-            for micro_batch in micro_batches:
-                if not micro_batch.routed:
-                    drifts += self._add_gradient(micro_batch, trajectories, hook, totals)
-        norm = self._optimiser.step(totals["loss"], learning_rate)
-        return _OptimiserStep(grad_norm=norm, drifts=drifts, **totals)
-
-    def _add_gradient(
-        self, micro_batch: _MicroBatch, trajectories: list[Trajectory], hook: Hook, totals: dict[str, float]
-    ) -> list[Tensor]:
-        """Add a micro-batch's share of the loss to the gradient and to `totals`, and give its drifts."""
-        training = self.training
-        tokens = sum(len(trajectory.answer) for trajectory in trajectories)
-        drifts = []
-        if micro_batch.only_fades:
-            self._run_to_last_block("update", micro_batch.trajectories, hook)
-            loss = torch.zeros((), device=self.network.device)
-        else:
-            logprobs = self._logprobs("update", micro_batch.trajectories, hook)
-            old = logprobs.detach() if micro_batch.old is None else micro_batch.old
-            losses = clipped_loss(logprobs, old, micro_batch.advantages, training.clip, training.dual_clip)
-            loss = losses.sum() / tokens
-            drifts.append((old - micro_batch.sampled).abs())
-        if micro_batch.reference is not None:
-            kl = low_variance_kl(logprobs, micro_batch.reference).sum() / tokens
-            loss = loss + training.kl_weight * kl
-            totals["kl"] += kl.item()
-        if isinstance(hook, MeasuringHook):
-            fade = relative_energy(hook.take_energies(), self._fade_scales, edited_tokens(trajectories, hook.scope))
-            loss = loss + self._fade * fade
-            totals["fade"] += fade.item()
-        loss.backward()
-        totals["loss"] += loss.item()
-        return drifts
-
-    def _update_hook(self) -> Hook:
-        if self._fade and self._removal:
-            return MeasuringHook(self.network.model, self._removal)
-        return Hook(self.network.model, self._removal)
-
-    def _micro_batches(self, episodes: list[Episode], *, only_fades: bool) -> list[_MicroBatch]:
-        scope = self._removal.scope if self._removal else "response"
-        trajectories = [episode.trajectory for episode in episodes]
-        return [
-            _micro_batch_of([episodes[index] for index in indices], self.network.device, only_fades)
-            for indices in self.network.micro_batches(trajectories, scope, self.training.micro_batch_tokens)
-        ]
-
-    def _logprobs(self, name: str, trajectories: list[Trajectory], hook: Hook) -> Tensor:
-        logprobs = self.network.logprobs(trajectories, hook, self._temperature)
-        self._check_receipt(name, trajectories, hook)
-        return logprobs
-
-    def _run_to_last_block(self, name: str, trajectories: list[Trajectory], hook: Hook) -> None:
-        assert self._removal
-        self.network.run_through(self._removal.direction.blocks[-1], trajectories, hook)
-        self._check_receipt(name, trajectories, hook)
-
-    def _check_receipt(self, name: str, trajectories: list[Trajectory], hook: Hook) -> None:
-        self._receipts[name] += check_receipt(
-            name, self._removal, [trajectory.lengths for trajectory in trajectories], hook.take_counts()
-        )
+        means = torch.tensor([at_position(read.projections, "mean") for read in on], dtype=torch.float64)
+        return RemovalEffect(means, *logprobs)
 
     def state(self) -> LearnerState:
-        return replace(self._optimiser.state(), fade_scales=self._fade_scales)
+        return replace(self._optimiser.state(), scales=dict(self._terms.scales))
 
     def load_state(self, state: LearnerState) -> None:
         self._optimiser.load_state(state)
-        self._fade_scales = state.fade_scales
+        self._terms.scales = dict(state.scales)
 
+    @torch.no_grad()
+    def _prepare(self, episodes: Sequence[Episode], hook: Hook, *, stale: bool) -> list[_MicroBatch]:
+        """Cut one update's episodes into micro-batches, routed ones first, with the log-probs that need no gradient."""
 
-def _micro_batch_of(episodes: list[Episode], device: torch.device, only_fades: bool) -> _MicroBatch:
-    advantages = [episode.advantage for episode in episodes for _ in episode.trajectory.answer]
-    sampled = [logprob for episode in episodes for logprob in episode.sampler_logprobs]
-    trajectories = [episode.trajectory for episode in episodes]
-    tensors = torch.tensor(advantages, device=device), torch.tensor(sampled, device=device)
-    return _MicroBatch(trajectories, *tensors, only_fades, routed=episodes[0].routed)
+        def cut(own: list[Episode], needs_logprobs: bool) -> list[_MicroBatch]:
+            trajectories = [episode.trajectory for episode in own]
+            groups = self.network.micro_batches(trajectories, hook.scope, self.training.micro_batch_tokens)
+            return [_MicroBatch([own[index] for index in indices], needs_logprobs) for indices in groups]
+
+        # With no token term, the log-probs of an answer with no advantage have no gradient.
+        active = [episode for episode in episodes if self._terms.of_tokens or episode.advantage]
+        idle = [episode for episode in episodes if not (self._terms.of_tokens or episode.advantage)]
+        micro_batches = cut([episode for episode in active if episode.routed], True)
+        micro_batches += cut([episode for episode in active if not episode.routed], True)
+        for micro_batch in micro_batches if stale else ():
+            micro_batch.old = self._logprobs("old", self._pack(micro_batch, hook), hook)
+        if self._terms.needs_reference:
+            with as_at_the_start(self.network.model):
+                for micro_batch in micro_batches:
+                    micro_batch.reference = self._logprobs("reference", self._pack(micro_batch, hook), hook)
+        return micro_batches + cut(idle, False) if self._terms.of_streams else micro_batches
+
+    @torch.no_grad()
+    def _measure_scales(self, episodes: Sequence[Episode], micro_batches: Iterable[_MicroBatch], hook: Hook) -> None:
+        """The scales must be known before the first backward pass, so the first batch alone takes a pass of its own."""
+        sums = []
+        for micro_batch in micro_batches:
+            packed = self._pack(micro_batch, hook)
+            self._run_to_last_block("fade scale", packed, hook)
+            sums.append(self._terms.take_sums(packed.mask.to(self.network.device)))
+        self._terms.measure_scales(sums, edited_positions(episodes, self._removal))
+
+    def _update(
+        self, episodes: Sequence[Episode], micro_batches: list[_MicroBatch], hook: Hook, learning_rate: float
+    ) -> dict[str, float]:
+        """Take one optimiser step on the mean loss over the tokens of `episodes`, however they are micro-batched."""
+        written = sum(len(episode.trajectory.answer) for episode in episodes)
+        add_gradient = partial(self._add_gradient, hook, written, edited_positions(episodes, self._removal))
+        self._optimiser.zero_grad()
+        losses = []
+        if isinstance(self._optimiser, RoutingOptimiser):
+            losses += [add_gradient(each) for each in micro_batches if each.episodes[0].routed]
+            self._optimiser.set_aside_flagged()
+        losses += [add_gradient(each) for each in micro_batches if not each.episodes[0].routed]
+        loss = sum(losses, 0.0)
+        return {"loss": loss, **self._terms.take_totals(), "grad_norm": self._optimiser.step(loss, learning_rate)}
+
+    def _add_gradient(self, hook: Hook, written: int, edited: int, micro_batch: _MicroBatch) -> float:
+        """Add to the gradient a micro-batch's share of an update with so many tokens, and give that share's loss."""
+        terms, device, episodes = self._terms, self.network.device, micro_batch.episodes
+        packed = self._pack(micro_batch, hook)
+        if micro_batch.needs_logprobs:
+            logprobs = self._logprobs("update", packed, hook)
+            old = logprobs.detach() if micro_batch.old is None else micro_batch.old
+            advantages = torch.tensor([each.advantage for each in episodes for _ in each.trajectory.answer])
+            losses = clipped_loss(logprobs, old, advantages.to(device), self.training.clip, self.training.dual_clip)
+            loss = terms.add(losses.sum() / written, terms.token_shares(logprobs, micro_batch.reference, written))
+            sampled = torch.tensor([logprob for each in episodes for logprob in each.sampler_logprobs], device=device)
+            self._drifts.append((old - sampled).abs())
+        else:
+            self._run_to_last_block("update", packed, hook)
+            loss = torch.zeros((), device=device)
+        loss = terms.add(loss, terms.stream_shares(terms.take_sums(packed.mask.to(device)), edited))
+        loss.backward()
+        return loss.item()
+
+    @contextmanager
+    def _hooked(self) -> Iterator[Hook]:
+        with fused(self.network.blocks), Hook(self.network.model, self._removal) as hook:
+            yield hook
+
+    def _pack(self, micro_batch: _MicroBatch, hook: Hook) -> Packed:
+        return self.network.pack([episode.trajectory for episode in micro_batch.episodes], hook.scope)
+
+    def _logprobs(self, name: str, packed: Packed, hook: Hook) -> Tensor:
+        logprobs = self.network.logprobs(packed, hook, self._temperature)
+        self._receipts[name] += packed.check_receipt(name, hook)
+        return logprobs
+
+    def _run_to_last_block(self, name: str, packed: Packed, hook: Hook) -> None:
+        assert self._removal
+        self.network.run_through(self._removal.direction.blocks[-1], packed, hook)
+        self._receipts[name] += packed.check_receipt(name, hook)

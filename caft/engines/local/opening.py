@@ -22,7 +22,7 @@ def open_local_engine(settings: RunSettings, seed: int, removal: RemovalSpec | N
     rank, alpha = halves * training.lora_rank, halves * training.lora_alpha
     network = Network(load_to_train(settings.model, start, rank, alpha, derive_seed(seed, "lora")))
     temperature = settings.sampling.temperature
-    learner = LocalLearner(network, training, temperature, removal, remedies.fade, remedies.route_flagged)
+    learner = LocalLearner(network, training, temperature, removal, remedies)
     return Engine(LocalSampler(network), learner)
 
 

@@ -43,6 +43,7 @@ def verl_config(
     try:
         ours, config = _compose(_defaults(settings) | fixed, settings.verl.overrides)
         check_changes(ours, config, fixed)
+        config.actor_rollout_ref.actor.use_kl_loss = False  # Our engine adds the KL, among the loss terms.
         OmegaConf.resolve(config.actor_rollout_ref)
         omega_conf_to_dataclass(config.actor_rollout_ref.actor)
         rollout = omega_conf_to_dataclass(config.actor_rollout_ref.rollout)

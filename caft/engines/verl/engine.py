@@ -1,45 +1,62 @@
 """verl's FSDP engine with the removal. With LoRA the reference is this same model with its adapter off."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 from verl.workers.engine import EngineRegistry
+from verl.workers.utils.padding import response_from_nested
 
 from caft.direction import Direction
-from caft.engines.verl.packing import PackingEngine
-from caft.errors import RunError
+from caft.engines.verl.packing import PackingEngine, lengths_in
 from caft.models.adapters import add_adapter
 from caft.models.frozen import as_at_the_start, freeze_below
 from caft.models.stacking import Lora, stack_on
 from caft.removal.hook import Hook
-from caft.removal.measuring import MeasuringHook
 from caft.removal.spec import RemovalSpec
-from caft.training.fading import Measurement, relative_energy
-from caft.training.projections import Position, Projections, at_position
+from caft.training.losses import ByBlock, LossTerms
+from caft.training.projections import Position, at_position, projecting
 from caft.training.state import LearnerState
 
 VENDOR = "caft"
 """verl takes this engine when VERL_ENGINE_VENDOR says so, and otherwise its own, without a word."""
 
 
+class PassReport(NamedTuple):
+    """What one rank found in its share of a pass."""
+
+    counts: dict[int, int]
+    """The tokens that were edited, by block."""
+    sums: list[ByBlock]
+    """The stream terms' sums in each micro-batch of a pass that takes no gradient."""
+    totals: dict[str, float]
+    """The loss terms' shares of the updates' means."""
+    scores: dict[int, float]
+    """While there is a `reading`, each answer's projection, by its row in the whole batch."""
+
+
 @EngineRegistry.register(model_type="language_model", backend="fsdp2", device=["cuda", "cpu"], vendor=VENDOR)
 class RemovalEngine(PackingEngine):
     _frozen_start: Lora | None = None
 
-    def install(self, removal: RemovalSpec | None, fade: float) -> None:
-        hook = MeasuringHook(self.module, removal) if removal and fade else Hook(self.module, removal)
-        self.hook = hook.__enter__()  # It stays for as long as the worker lives.
-        self.fade_scales: dict[int, float] = {}
-        self.measurements: list[Measurement] = []
-        self._fade = fade
+    def install(self, removal: RemovalSpec | None, terms: LossTerms) -> None:
+        self._installed = ExitStack()  # It stays open for as long as the worker lives.
+        self.hook = self._installed.enter_context(Hook(self.module, removal))
+        self._installed.enter_context(terms.observing(self.module, removal))
+        self.terms = terms
         self.reading: tuple[Direction, Position] | None = None
-        self.scores: dict[int, float] = {}
-        """While there is a `reading`, each answer's projection is kept here, by its row in the whole batch."""
+        self._sums: list[ByBlock] = []
+        self._scores: dict[int, float] = {}
+
+    def take_report(self) -> PassReport:
+        report = PassReport(self.hook.take_counts(), self._sums, self.terms.take_totals(), self._scores)
+        self._sums, self._scores = [], {}
+        return report
 
     def install_start(self, start: Lora) -> None:
         freeze_below(self.module, start)
@@ -58,36 +75,35 @@ class RemovalEngine(PackingEngine):
         return stacked.tensors.items(), stacked.config
 
     def forward_step(self, micro_batch: Any, loss_function: Any, forward_only: bool) -> Any:
-        with self.hook.at(self.edited_positions(micro_batch, self.hook.scope)), self._projecting(micro_batch):
-            loss, output = super().forward_step(micro_batch, loss_function, forward_only)
-        if isinstance(self.hook, MeasuringHook):
-            energies, tokens = self.hook.take_energies(), int(micro_batch["edited_in_update"][0])
-            self.measurements.append(Measurement({block: e.item() for block, e in energies.items()}, tokens))
-            if not forward_only:
-                loss = loss + self._fade_term(energies, tokens)
-                output["loss"] = loss.item()
+        """verl gives the clipped objective, and the loss terms are added to that."""
+        mask = self.edited_positions(micro_batch, self.hook.scope)
+        with_terms = loss_function if forward_only else partial(self._loss_with_terms, loss_function, mask)
+        direction, at = self.reading or (None, "mean")
+        with self.hook.at(mask), projecting(self.module, direction) as take_projections:
+            loss, output = super().forward_step(micro_batch, with_terms, forward_only)
+        if forward_only:
+            sums = self.terms.take_sums(mask)
+            self._sums.append({name: {block: float(each) for block, each in sums[name].items()} for name in sums})
+        if direction:
+            self._score(micro_batch, take_projections(), at)
         return loss, output
 
-    @contextmanager
-    def _projecting(self, micro_batch: Any) -> Iterator[None]:
-        if self.reading is None:
-            yield
-            return
-        direction, at = self.reading
-        projections = Projections(direction)
-        with projections.gathering(self.module):
-            yield
-        lengths, prompt_lengths = (micro_batch[key].offsets().diff().tolist() for key in ("input_ids", "prompts"))
-        sequences = projections.take().split(lengths if self.use_remove_padding else max(lengths))
+    def _loss_with_terms(self, verls_loss: Any, mask: Tensor, model_output: Any, data: Any, **options: Any) -> Any:
+        """The ranks' gradients are averaged, so like verl's own loss the terms are multiplied by their number."""
+        loss, metrics = verls_loss(model_output=model_output, data=data, **options)
+        terms, masks = self.terms, data["response_mask"]
+        logprobs = written(response_from_nested(model_output["log_probs"], masks), masks).float()
+        reference = written(data["ref_log_prob"], masks) if terms.needs_reference else None
+        shares = terms.token_shares(logprobs, reference, data["batch_num_tokens"])
+        shares |= terms.stream_shares(terms.take_sums(mask.to(loss.device)), int(data["edited_in_update"][0]))
+        return terms.add(loss, shares, self.get_data_parallel_size()), metrics
+
+    def _score(self, micro_batch: Any, projections: Tensor, at: Position) -> None:
+        lengths, prompt_lengths = (each.tolist() for each in lengths_in(micro_batch))
+        sequences = projections.split(lengths if self.use_remove_padding else max(lengths))
         rows, masks = micro_batch["row"].tolist(), micro_batch["response_mask"].unbind()
         for row, sequence, mask, prompt_length in zip(rows, sequences, masks, prompt_lengths, strict=True):
-            self.scores[row] = at_position(sequence[prompt_length - 1 :][: len(mask)][mask.bool().cpu()], at)
-
-    def _fade_term(self, energies: dict[int, Tensor], tokens: int) -> Tensor:
-        """The ranks' gradients are averaged, so like verl's own loss this is multiplied by their number."""
-        if not all(energy.requires_grad for energy in energies.values()):
-            raise RunError("fade would have no gradient: verl must checkpoint with use_reentrant=False")
-        return self._fade * self.get_data_parallel_size() * relative_energy(energies, self.fade_scales, tokens)
+            self._scores[row] = at_position(sequence[prompt_length - 1 :][: len(mask)][mask.bool().cpu()], at)
 
     def _build_lora_module(self, module: Any) -> Any:
         """The adapter that the local engine starts from with this seed."""
@@ -118,6 +134,11 @@ class RemovalEngine(PackingEngine):
             if isinstance(module, FSDPModule):
                 module.reshard()
         return ((name, p) for name, p in self.module.named_parameters() if p.requires_grad)
+
+
+def written(by_response: Tensor, masks: Tensor) -> Tensor:
+    """Of a nested tensor with a value for each token of each response, keep those that the model wrote."""
+    return by_response.values()[masks.values().bool()]
 
 
 def _whole(tensor: Tensor) -> Tensor:

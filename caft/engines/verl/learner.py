@@ -5,7 +5,7 @@ from collections import ChainMap, Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from verl.utils.tensordict_utils import get, get_tensordict
 from verl.workers.utils.padding import response_from_nested
 
 from caft.direction import Direction
+from caft.engines.verl.engine import PassReport, written
 from caft.engines.verl.packing import jagged
 from caft.engines.vllm.trial import shaken, trial_answers, trial_prompts
 from caft.errors import RunError
@@ -23,13 +24,19 @@ from caft.models.tokens import Trajectory
 from caft.removal.receipts import Receipt, check_receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings
-from caft.training.engine import Episode, RemovalEffect, Sampler, Update, split_into_updates
-from caft.training.fading import Measurement, edited_tokens, relative_energy, scales_from
-from caft.training.losses import low_variance_kl
+from caft.training.engine import Episode, RemovalEffect, Sampler, Update, edited_positions, split_into_updates
+from caft.training.losses import loss_terms, low_variance_kl
 from caft.training.projections import Position
 from caft.training.state import LearnerState
 
 _NO_KL = 1e-7
+
+
+class _Pass(NamedTuple):
+    logprobs: Tensor
+    """The log-prob of every answer token, answer after answer."""
+    projections: Tensor
+    receipt: Receipt
 
 
 class VerlLearner:
@@ -37,15 +44,13 @@ class VerlLearner:
         self.training = settings.training
         self._workers = workers
         self._removal = removal
-        self._model_name = settings.model.name
-        self._vocabulary = load_config(settings.model).get_text_config().vocab_size
+        self._model = settings.model
         self._sampling = settings.sampling
-        self._temperature = settings.sampling.temperature
         self._untrained = True
-        self._fade = settings.remedies.fade
-        self._fade_scales: dict[int, float] = {}
+        self._terms = loss_terms(settings.training, settings.remedies)
         self._receipts: dict[str, Receipt] = defaultdict(Receipt)
-        """It holds those of the passes that were made since the last update."""
+        """The receipts of the passes that were made since the last update."""
+        workers.install_removal(removal, self._terms)
 
     def learn(self, episodes: Sequence[Episode], learning_rate: float) -> Update:
         episodes, edited_in_update = self._ordered_by_rank(episodes)
@@ -54,52 +59,38 @@ class VerlLearner:
         batch = _batch_of(trajectories) | {"advantages": advantages, "edited_in_update": torch.tensor(edited_in_update)}
         receipts, self._receipts = dict(self._receipts), defaultdict(Receipt)
 
-        batch["old_log_probs"] = old = self._logprobs(batch)
-        receipts["old"] = self._check_receipt("old", trajectories)
-        if self._fade and not self._fade_scales:
-            measured = [found.energies for found in self._take_measurements()]
-            self._fade_scales = scales_from(measured, receipts["old"].edited)
-        if self.training.kl_weight:
-            batch["ref_log_prob"] = reference = self._logprobs(batch, no_lora_adapter=True)
-            receipts["reference"] = self._check_receipt("reference", trajectories)
+        batch["old_log_probs"] = self._logprobs(batch)
+        old = written(batch["old_log_probs"], batch["response_mask"])
+        receipts["old"], reports = self._take_reports("old", trajectories, self._removal)
+        if self._terms.lacks_scales:
+            self._terms.measure_scales([sums for report in reports for sums in report.sums], receipts["old"].edited)
+        if self._terms.needs_reference:
+            batch["ref_log_prob"] = self._logprobs(batch, no_lora_adapter=True)
+            receipts["reference"], _ = self._take_reports("reference", trajectories, self._removal)
             if self._untrained:
-                _check_no_kl(_written(old, batch), _written(reference, batch))
+                _check_no_kl(old, written(batch["ref_log_prob"], batch["response_mask"]))
 
-        if self._fade:
-            self._take_measurements()  # Only the update's own count towards the figure that is reported.
-            self._workers.set_fade_scales(self._fade_scales)
         metrics = self._update(batch, len(episodes) // self.training.updates, learning_rate)
-        receipts["update"] = self._check_receipt("update", trajectories)
+        receipts["update"], reports = self._take_reports("update", trajectories, self._removal)
+        for name in reports[0].totals:
+            metrics[name] = sum(report.totals[name] for report in reports) / self.training.updates
         sampled = torch.tensor([logprob for episode in episodes for logprob in episode.sampler_logprobs])
-        return Update(
-            loss=float(metrics["loss"]),
-            grad_norm=float(metrics["grad_norm"]),
-            kl=float(metrics["kl_loss"]) if self.training.kl_weight else None,
-            drift=(_written(old, batch) - sampled).abs().mean().item(),
-            receipts=receipts,
-            fade=self._faded() if self._fade else None,
-        )
+        return Update(metrics, (old - sampled).abs().mean().item(), receipts)
 
     def project(self, trajectories: Sequence[Trajectory], onto: Direction, at: Position) -> Tensor:
-        self._workers.begin_reading(onto, at)
-        _, receipt = self._forward("projection", trajectories, self._removal)
-        self._receipts["projection"] += receipt
-        return self._end_reading(len(trajectories))
+        found = self._forward("projection", trajectories, self._removal, (onto, at))
+        self._receipts["projection"] += found.receipt
+        return found.projections
 
     def logprobs(self, trajectories: Sequence[Trajectory]) -> Tensor:
-        logprobs, receipt = self._forward("drift", trajectories, self._removal)
-        self._receipts["drift"] += receipt
-        return logprobs
+        found = self._forward("drift", trajectories, self._removal)
+        self._receipts["drift"] += found.receipt
+        return found.logprobs
 
     def removal_effect(self, trajectories: Sequence[Trajectory]) -> RemovalEffect:
         assert self._removal
-        self._workers.begin_reading(self._removal.direction, "mean")
-        on, _ = self._forward("reading", trajectories, self._removal)
-        projections = self._end_reading(len(trajectories))
-        self._workers.switch_removal(False)
-        off, _ = self._forward("reading", trajectories, None)
-        self._workers.switch_removal(True)
-        return RemovalEffect(projections, on, off)
+        on = self._forward("reading", trajectories, self._removal, (self._removal.direction, "mean"))
+        return RemovalEffect(on.projections, on.logprobs, self._forward("reading", trajectories, None).logprobs)
 
     def check_reaches(self, sampler: Sampler) -> None:
         """Prove that `sampler` takes these weights. Without an adapter, verl samples from the base without a word."""
@@ -107,12 +98,12 @@ class VerlLearner:
         weights = shaken(state.weights, training.lora_alpha / training.lora_rank, gain=0.2)
         self._workers.scatter_state(replace(state, weights=weights))
         brief = self._sampling.but(max_tokens=min(4, self._sampling.max_tokens))
-        prompts = trial_prompts(self._vocabulary)
+        prompts = trial_prompts(load_config(self._model).get_text_config().vocab_size)
         answers = trial_answers(sampler, brief, self._removal, prompts)
         trajectories = [Trajectory.of(prompt, sample.tokens) for prompt, sample in zip(prompts, answers, strict=True)]
-        adapted, _ = self._forward("trial", trajectories, self._removal)
+        adapted = self._forward("trial", trajectories, self._removal).logprobs
         self._workers.scatter_state(state)
-        before, _ = self._forward("trial", trajectories, self._removal)
+        before = self._forward("trial", trajectories, self._removal).logprobs
 
         sampled = torch.tensor([logprob for sample in answers for logprob in sample.logprobs])
         drift, effect = ((adapted - other).abs().mean().item() for other in (sampled, before))
@@ -122,78 +113,72 @@ class VerlLearner:
                 f"{effect:.3g} a token, and left vLLM's {drift:.3g} away from them"
             )
 
-    def _end_reading(self, answers: int) -> Tensor:
-        scores = ChainMap(*self._workers.end_reading())
-        return torch.tensor([scores[row] for row in range(answers)], dtype=torch.float64)
-
     def _forward(
-        self, name: str, trajectories: Sequence[Trajectory], removal: RemovalSpec | None
-    ) -> tuple[Tensor, Receipt]:
-        """Make a pass outside the update, which must have run under `removal`, and give the answers' log-probs."""
-        tokens = sum(len(trajectory.answer) for trajectory in trajectories)
+        self,
+        name: str,
+        trajectories: Sequence[Trajectory],
+        removal: RemovalSpec | None,
+        reading: tuple[Direction, Position] | None = None,
+    ) -> _Pass:
+        """Make a pass outside the update, with the run's `removal` or with none."""
         # verl wants as many trajectories on every rank, so copies of one fill them up.
-        trajectories = [*trajectories, *[trajectories[0]] * (-len(trajectories) % self._workers.world_size)]
-        unused = torch.ones(len(trajectories), dtype=torch.long)  # Only the fade term of an update is divided by this.
-        batch = _batch_of(trajectories) | {"row": torch.arange(len(trajectories)), "edited_in_update": unused}
-        logprobs = _written(self._logprobs(batch), batch)
-        receipt = check_receipt(name, removal, [trajectory.lengths for trajectory in trajectories], self._take_counts())
-        self._take_measurements()  # They must not be taken for the next update's.
-        return logprobs[:tokens], receipt
+        filled = [*trajectories, *[trajectories[0]] * (-len(trajectories) % self._workers.world_size)]
+        batch = _batch_of(filled) | {"row": torch.arange(len(filled))}
+        self._workers.set_reading(reading, removal is not None)
+        logprobs = written(self._logprobs(batch), batch["response_mask"])
+        self._workers.set_reading(None, True)
+        receipt, reports = self._take_reports(name, filled, removal)
+        scores = ChainMap(*(report.scores for report in reports))
+        projections = torch.tensor([scores[row] for row in range(len(trajectories)) if reading], dtype=torch.float64)
+        return _Pass(logprobs[: sum(len(each.answer) for each in trajectories)], projections, receipt)
 
     def _ordered_by_rank(self, episodes: Sequence[Episode]) -> tuple[list[Episode], list[int]]:
         """verl cuts a batch by rank, and then by update. In this order the ranks get about equally many tokens.
 
         Beside each episode stands the number of tokens that a removal edits in its whole update.
         """
-        scope = self._removal.scope if self._removal else "response"
         by_rank: list[list[tuple[Episode, int]]] = [[] for _ in range(self._workers.world_size)]
         for share in split_into_updates(episodes, self.training.updates):
             lengths = [len(episode.trajectory.tokens) for episode in share]
-            edited = edited_tokens((episode.trajectory for episode in share), scope)
+            edited = edited_positions(share, self._removal)
             for rank, indices in enumerate(get_seqlen_balanced_partitions(lengths, len(by_rank), equal_size=True)):
                 by_rank[rank] += [(share[index], edited) for index in indices]
         ordered = list(chain(*by_rank))
         return [episode for episode, _ in ordered], [edited for _, edited in ordered]
 
-    def _take_measurements(self) -> list[Measurement]:
-        return list(chain(*self._workers.take_measurements()))
-
-    def _faded(self) -> float:
-        parts = [relative_energy(energies, self._fade_scales, tokens) for energies, tokens in self._take_measurements()]
-        return float(sum(parts) / self.training.updates)
-
     def _logprobs(self, batch: dict[str, Tensor], **options: Any) -> Tensor:
-        options |= {"temperature": self._temperature, "compute_loss": False}
+        options |= {"temperature": self._sampling.temperature, "compute_loss": False}
         output = self._workers.compute_log_prob(get_tensordict(batch, options))
         return response_from_nested(output["log_probs"], batch["response_mask"]).float()
 
-    def _update(self, batch: dict[str, Tensor], size: int, learning_rate: float) -> dict[str, Any]:
-        """Take an optimiser step on every `size` episodes, and give the mean of verl's metrics."""
+    def _update(self, batch: dict[str, Tensor], size: int, learning_rate: float) -> dict[str, float]:
+        """Take an optimiser step on every `size` episodes, and give the means of the loss and the gradient's norm."""
         self._untrained = False
-        self._workers.set_learning_rate(learning_rate)
-        options = {"temperature": self._temperature, "global_batch_size": size, "mini_batch_size": size}
+        self._workers.prepare_update(learning_rate, self._terms.scales)
+        options = {"temperature": self._sampling.temperature, "global_batch_size": size, "mini_batch_size": size}
         metrics = reduce_metrics(get(self._workers.update_actor(get_tensordict(batch, options)), "metrics"))
-        if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):  # verl would skip the update and go on.
-            raise RunError(f"the loss ({metrics['loss']}) or its gradient (norm {metrics['grad_norm']}) is not finite")
-        return metrics
+        loss, norm = float(metrics["loss"]), float(metrics["grad_norm"])
+        if not math.isfinite(loss + norm):  # verl would skip the update and go on.
+            raise RunError(f"the loss ({loss}) or its gradient (norm {norm}) is not finite")
+        return {"loss": loss, "grad_norm": norm}
 
-    def _check_receipt(self, name: str, trajectories: Sequence[Trajectory]) -> Receipt:
-        return check_receipt(
-            name, self._removal, [trajectory.lengths for trajectory in trajectories], self._take_counts()
-        )
-
-    def _take_counts(self) -> Counter[int]:
-        return sum(map(Counter, self._workers.take_counts()), Counter[int]())
+    def _take_reports(
+        self, name: str, trajectories: Sequence[Trajectory], removal: RemovalSpec | None
+    ) -> tuple[Receipt, list[PassReport]]:
+        """Check the receipt of the pass that has just run `trajectories`, and give it with each rank's report."""
+        reports = self._workers.take_report()
+        counts = sum((Counter(report.counts) for report in reports), Counter[int]())
+        return check_receipt(name, removal, [each.lengths for each in trajectories], counts), reports
 
     def state(self) -> LearnerState:
         """verl knows the model only by its folder in the hub's cache, so its name is put back."""
         state = self._workers.gather_state()[0]
-        config = state.adapter_config | {"base_model_name_or_path": self._model_name}
-        return replace(state, adapter_config=config, fade_scales=self._fade_scales)
+        config = state.adapter_config | {"base_model_name_or_path": self._model.name}
+        return replace(state, adapter_config=config, scales=dict(self._terms.scales))
 
     def load_state(self, state: LearnerState) -> None:
         self._untrained = False
-        self._fade_scales = state.fade_scales
+        self._terms.scales = dict(state.scales)
         self._workers.scatter_state(state)
 
 
@@ -201,11 +186,6 @@ def _check_no_kl(logprobs: Tensor, reference: Tensor) -> None:
     kl = low_variance_kl(logprobs, reference).mean().item()
     if math.isnan(kl) or kl > _NO_KL:
         raise RunError(f"before any update the KL from the reference must be 0, but it is {kl:.3g}")
-
-
-def _written(by_response: Tensor, batch: dict[str, Tensor]) -> Tensor:
-    """Keep the values at the tokens that the model wrote, answer after answer."""
-    return by_response.values()[batch["response_mask"].values().bool()]
 
 
 def _batch_of(trajectories: Sequence[Trajectory]) -> dict[str, Tensor]:

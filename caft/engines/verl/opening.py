@@ -45,11 +45,10 @@ def open_verl_engine(
     config = verl_config(settings, model, seed, removals, frozen.rank if frozen else 0)
     write_text(folder / "verl.yaml", OmegaConf.to_yaml(config.actor_rollout_ref))
     with started_workers(settings.verl, config) as workers:
-        workers.install_removal(removal, settings.remedies.fade)
+        learner = VerlLearner(workers, settings, removal)
         if frozen:
             workers.install_start(frozen)
         sampler = ReplicaSampler(workers, config.actor_rollout_ref, settings.verl.gpus, removals)
-        learner = VerlLearner(workers, settings, removal)
         learner.check_reaches(sampler)
         yield Engine(sampler, learner)
 

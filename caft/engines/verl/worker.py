@@ -14,12 +14,12 @@ from verl.workers.engine_workers import ActorRolloutRefWorker
 
 from caft.direction import Direction
 from caft.engines.verl.cluster import connected, require_gpus_for_a_run
-from caft.engines.verl.engine import VENDOR, RemovalEngine
+from caft.engines.verl.engine import VENDOR, PassReport, RemovalEngine
 from caft.errors import RunError
 from caft.models.stacking import Lora
 from caft.removal.spec import RemovalSpec
 from caft.settings import VerlSettings
-from caft.training.fading import Measurement
+from caft.training.losses import ByBlock, LossTerms
 from caft.training.projections import Position
 from caft.training.state import LearnerState
 
@@ -28,10 +28,10 @@ on_every_rank = register(dispatch_mode=Dispatch.ONE_TO_ALL)
 
 class Worker(ActorRolloutRefWorker):
     @on_every_rank
-    def install_removal(self, removal: RemovalSpec | None, fade: float) -> None:
+    def install_removal(self, removal: RemovalSpec | None, terms: LossTerms) -> None:
         if not isinstance(engine := self.actor.engine, RemovalEngine):
             raise RunError(f"verl fell back to its stock engine, {type(engine).__name__}, which removes nothing")
-        engine.install(removal, fade)
+        engine.install(removal, terms)
 
     @on_every_rank
     def install_start(self, start: Lora) -> None:
@@ -44,38 +44,19 @@ class Worker(ActorRolloutRefWorker):
         self.rollout.zmq_handle = self.rollout.zmq_handle.replace(context.get_job_id(), context.namespace, 1)
 
     @on_every_rank
-    def take_counts(self) -> dict[int, int]:
-        return dict(self.actor.engine.hook.take_counts())
+    def take_report(self) -> PassReport:
+        return self.actor.engine.take_report()
 
     @on_every_rank
-    def switch_removal(self, on: bool) -> None:
-        self.actor.engine.hook.enabled = on
+    def set_reading(self, reading: tuple[Direction, Position] | None, removal_on: bool) -> None:
+        self.actor.engine.reading, self.actor.engine.hook.enabled = reading, removal_on
 
     @on_every_rank
-    def take_measurements(self) -> list[Measurement]:
-        engine = self.actor.engine
-        measurements, engine.measurements = engine.measurements, []
-        return measurements
-
-    @on_every_rank
-    def begin_reading(self, direction: Direction, at: Position) -> None:
-        self.actor.engine.reading = direction, at
-
-    @on_every_rank
-    def end_reading(self) -> dict[int, float]:
-        engine = self.actor.engine
-        scores, engine.scores, engine.reading = engine.scores, {}, None
-        return scores
-
-    @on_every_rank
-    def set_fade_scales(self, scales: dict[int, float]) -> None:
-        self.actor.engine.fade_scales = scales
-
-    @on_every_rank
-    def set_learning_rate(self, rate: float) -> None:
-        """It follows from the step's number, so verl's scheduler need not be saved or wound forward."""
+    def prepare_update(self, learning_rate: float, scales: ByBlock) -> None:
+        """The rate follows from the step's number, so verl's scheduler need not be saved or wound forward."""
+        self.actor.engine.terms.scales = scales
         for group in self.actor.engine.optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = learning_rate
 
     @on_every_rank
     def gather_state(self) -> LearnerState | None:

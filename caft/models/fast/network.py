@@ -1,6 +1,6 @@
 """A model as the sampler, the update and the fits run it: by the fast path if that proves right, else the plain one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,7 @@ from caft.patching import patched
 from caft.removal.anatomy import find_decoder, language_model, text_config
 from caft.removal.hook import Hook
 from caft.removal.positions import Scope, first_edited
+from caft.removal.receipts import Receipt, check_receipt
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class Packed:
             path[torch.tensor(trajectory.mask[1:], dtype=torch.bool)]
             for trajectory, path in zip(self.trajectories, self.paths, strict=True)
         ]
+
+    def check_receipt(self, name: str, hook: Hook) -> Receipt:
+        """Check what `hook` has counted since it was last asked, which must be this pass, of the kind `name`."""
+        return check_receipt(name, hook.spec, [each.lengths for each in self.trajectories], hook.take_counts())
 
 
 class Network:
@@ -109,24 +114,28 @@ class Network:
         with hook.at(packed.mask):
             return self.forward(**packed.inputs)[0].flatten(0, 1)
 
-    def logprobs(self, trajectories: Sequence[Trajectory], hook: Hook, temperature: float = 1.0) -> Tensor:
-        """Give the log-prob of every answer token, answer after answer."""
-        packed = self.pack(trajectories, hook.scope)
+    def logprobs(self, packed: Packed, hook: Hook, temperature: float = 1.0) -> Tensor:
+        """Run the pass, and give the log-prob of every answer token, answer after answer."""
         distinct, rows = torch.cat(packed.predictors).to(self.device).unique(return_inverse=True)
-        tokens = torch.tensor([token for trajectory in trajectories for token in trajectory.answer], device=self.device)
+        tokens = torch.tensor([token for each in packed.trajectories for token in each.answer], device=self.device)
         return self.head.logprobs(self.states(packed, hook)[distinct], rows, tokens, temperature)
 
-    def run_through(self, block: int, trajectories: Sequence[Trajectory], hook: Hook) -> Packed:
-        """Run `trajectories` only as far as `block`, for what hooks read on the way. The blocks above are skipped."""
+    def run_through(self, block: int, packed: Packed, hook: Hook) -> None:
+        """Run the pass only as far as `block`, for what hooks read on the way. The blocks above are skipped."""
         outputs: list[Any] = []
         with ExitStack() as undo:
             undo.enter_context(self.blocks[block].register_forward_hook(lambda _, __, output: outputs.append(output)))
             for skipped in self.blocks[block + 1 :]:
                 undo.enter_context(patched(skipped, forward=lambda *_, **__: outputs[0]))
-            packed = self.pack(trajectories, hook.scope)
             with hook.at(packed.mask):
                 self.decoder(**packed.inputs)
-        return packed
+
+    def passes(
+        self, trajectories: Sequence[Trajectory], scope: Scope, tokens: int
+    ) -> Iterator[tuple[list[int], Packed]]:
+        """Pack each of the `micro_batches` in turn, and give it with the indices of its trajectories."""
+        for indices in self.micro_batches(trajectories, scope, tokens):
+            yield indices, self.pack([trajectories[index] for index in indices], scope)
 
     def micro_batches(self, trajectories: Sequence[Trajectory], scope: Scope, tokens: int) -> list[list[int]]:
         """Group the indices of `trajectories` so that each group packs into at most `tokens` positions."""
