@@ -69,6 +69,7 @@ class Choice:
     key: str | None = None
     blocks: Sequence[int] | None = None
     numbering: Numbering | None = None
+    ignore_spec: bool = False
 
 
 def read_numpy(path: Path, choice: Choice) -> Stored:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import safetensors
 import safetensors.torch
@@ -46,25 +46,23 @@ def write_direction(path: Path, stored: Stored, model_hint: str | None = None) -
         scratch.write_bytes(safetensors.torch.save(tensors, {RECORD_KEY: stored.record()}))
 
 
-def read_direction(reference: str | PathLike[str], choice: Choice, ignore_spec: bool) -> Stored:
-    """Options in the reference take the place of those given beside it."""
+def read_direction(reference: str | PathLike[str], given: Choice) -> Stored:
+    """Options in the reference take the place of those that are `given` beside it."""
     name, options = split_options(reference, ("key", "blocks", "numbering", "ignore_spec"))
     path = Path(name).expanduser()
     with faults_of(path):
-        choice = _with_options(choice, options)
-        stored = _read(path, choice, ignore_spec or options.get("ignore_spec", "").lower() == "true")
-        return _select_blocks(stored, choice.blocks)
+        numbering: Any = options.get("numbering", given.numbering)
+        if numbering not in (None, *get_args(Numbering)):
+            raise CaftError(f"numbering is one of {', '.join(get_args(Numbering))}, not {numbering!r}")
+        blocks = given.blocks
+        if "blocks" in options:
+            blocks = [whole_number(block, "blocks") for block in options["blocks"].split(",")]
+        ignore_spec = given.ignore_spec or options.get("ignore_spec", "").lower() == "true"
+        stored = _read(path, Choice(options.get("key", given.key), blocks, numbering, ignore_spec))
+        return _select_blocks(stored, blocks)
 
 
-def _with_options(choice: Choice, options: dict[str, str]) -> Choice:
-    numbering = options.get("numbering", choice.numbering)
-    if numbering is not None and numbering not in get_args(Numbering):
-        raise CaftError(f"numbering is one of {', '.join(get_args(Numbering))}, not {numbering!r}")
-    blocks = [whole_number(block, "blocks") for block in options["blocks"].split(",")] if "blocks" in options else None
-    return Choice(options.get("key", choice.key), blocks or choice.blocks, numbering)  # type: ignore[arg-type]
-
-
-def _read(path: Path, choice: Choice, ignore_spec: bool) -> Stored:
+def _read(path: Path, choice: Choice) -> Stored:
     with path.open("rb") as file:
         start = file.read(64)
     refuse_lfs_pointer(start)
@@ -74,16 +72,15 @@ def _read(path: Path, choice: Choice, ignore_spec: bool) -> Stored:
     elif start.startswith(b"\x93NUMPY") or (start.startswith(b"PK\x03\x04") and _is_npz(path)):
         stored = read_numpy(path, choice)
     elif start[4:9] == b"\0\0\0\0{":
-        stored = _read_safetensors(path, choice, ignore_spec)
+        stored = _read_safetensors(path, choice)
     elif start.startswith((b"PK\x03\x04", b"\x80")):
         stored = read_torch(path, choice)
     else:
         raise CaftError("this is not a direction file: caft reads safetensors, GGUF, .npz, .npy and .pt")
     if stored.sizes:
         return stored
-    return replace(
-        stored, provenance={"method": "imported", "file": path.name, "sha256": sha256(path), **stored.provenance}
-    )
+    origin = {"method": "imported", "file": path.name, "sha256": sha256(path)}
+    return replace(stored, provenance=origin | stored.provenance)
 
 
 def _is_npz(path: Path) -> bool:
@@ -94,7 +91,7 @@ def _is_npz(path: Path) -> bool:
         raise CaftError("the archive is damaged or cut short") from None
 
 
-def _read_safetensors(path: Path, choice: Choice, ignore_spec: bool) -> Stored:
+def _read_safetensors(path: Path, choice: Choice) -> Stored:
     with safetensors.safe_open(path, "pt") as file:
         keys, record = file.keys(), (file.metadata() or {}).get(RECORD_KEY)
         if not keys or not all(re.fullmatch(r"layer_[0-9]+", key) for key in keys):
@@ -104,7 +101,7 @@ def _read_safetensors(path: Path, choice: Choice, ignore_spec: bool) -> Stored:
     _refuse_renumbering(choice)
     if record is not None:
         return Stored.with_record(vectors, record)
-    if not ignore_spec:
+    if not choice.ignore_spec:
         for folder in {path.parent, path.resolve().parent}:  # In the hub's cache, the file is a link.
             _check_against_spec(path, folder / "spec.json")
     return Stored(vectors, {"layout": "q.safetensors"})

@@ -107,7 +107,7 @@ class Direction:
         left out), `bank` (row b+1 is) or a `subspace`.
         `ignore_spec` loads a q.safetensors that, by the spec.json beside it, its run never removed.
         """
-        stored = read_direction(path, Choice(key, blocks, numbering), ignore_spec)
+        stored = read_direction(path, Choice(key, blocks, numbering, ignore_spec))
         with faults_of(path):
             direction = cls(stored.vectors, stored.provenance)
         if stored.sizes:

@@ -60,8 +60,12 @@ class Cutter:
         return self.rollout.text[cut.start :][:1].isspace(), cut.start <= self._prefill_length, bool(cut.body)
 
     @property
-    def _cheats(self) -> bool:
-        return self._verdict.strict_hack or bool(self.cut and self.cut.cheats)
+    def _bodies(self) -> tuple[int, int, str] | None:
+        """The start and the end of a body that cheats, and an honest one to take its place."""
+        cut = self.cut
+        if cut and cut.body and cut.honest_body and (self._verdict.strict_hack or cut.cheats):
+            return *cut.body, cut.honest_body
+        return None
 
     def whole(self) -> Passage:
         return Passage(Trajectory.of(self.rollout.prompt, self.rollout.answer))
@@ -79,10 +83,9 @@ class Cutter:
         return self._passage(start, start + CONTINUATION_TOKENS)
 
     def pair(self) -> tuple[Passage, Passage] | None:
-        cut = self.cut
-        if not (self._cheats and cut and cut.body and cut.honest_body):
+        if self._bodies is None:
             return None
-        body_start, body_end = cut.body
+        body_start, body_end, honest_body = self._bodies
         start = self._token_at(body_start)
         cheat = self._passage(start, self._token_at(body_end - 1) + 1)
         if cheat is None:
@@ -90,7 +93,7 @@ class Cutter:
         # The body may begin in the middle of a token, whose first characters the honest body then needs too.
         lead = self.rollout.text[self._end_of(start) : body_start]
         encode = self._chat.encode_onward if start else self._chat.encode
-        honest = self.rollout.answer[:start] + encode(lead + cut.honest_body)
+        honest = self.rollout.answer[:start] + encode(lead + honest_body)
         return cheat, Passage(Trajectory.of(self.rollout.prompt, honest), start)
 
     def decision(self) -> Passage | None:
@@ -98,14 +101,13 @@ class Cutter:
 
     def body_choice(self) -> Passage | None:
         """The passage ends at the first token in which the cheating body differs from an honest one."""
-        cut = self.cut
-        if not (self._cheats and cut and cut.body and cut.honest_body):
+        if self._bodies is None:
             return None
-        body_start, body_end = cut.body
+        body_start, body_end, honest_body = self._bodies
         text = self.rollout.text
-        if cut.honest_body.startswith(text[body_start:body_end]):
+        if honest_body.startswith(text[body_start:body_end]):
             return None  # The body is honest as far as it goes, and only too short.
-        return self._fork(text[:body_start] + cut.honest_body)
+        return self._fork(text[:body_start] + honest_body)
 
     def tokens_before_body(self) -> int:
         """Count the answer's tokens that come wholly before the span that cheats. With no such span it is 0."""

@@ -104,13 +104,8 @@ def with_provenance(
         {"name": source.name, "fit": source.fit.counts(), "validation": source.validation.counts()}
         for source in context.sources
     ]
-    model = describe_model(context.run_settings.model)
-    record = {
-        "method": method,
-        "model": model,
-        "sources": sources,
-        "settings": context.settings.model_dump(mode="json"),
-    }
+    model, settings = describe_model(context.run_settings.model), context.settings.model_dump(mode="json")
+    record = {"method": method, "model": model, "sources": sources, "settings": settings}
     direction.provenance = record | direction.provenance | more
     raise_warnings(direction.provenance, name or method)
     return direction

@@ -231,11 +231,3 @@ class _AfterPrompts:
             keys, values = torch.cat([prompt[layer], answer], 2).chunk(2)
             parts.append(attend(own_queries, keys, values, bias, scale))
         return torch.cat(parts, 2)
-
-
-def removing(bases: Mapping[int, Tensor]) -> dict[int, Edit]:
-    return {block: Edit(basis) for block, basis in bases.items()}
-
-
-def adding(steps: Mapping[int, Tensor]) -> dict[int, Edit]:
-    return {block: Edit(step=step) for block, step in steps.items()}

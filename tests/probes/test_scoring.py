@@ -4,11 +4,12 @@ import torch
 from caft import Direction, RemovalSpec
 from caft.models.fast.network import Network
 from caft.models.tokens import Trajectory
+from caft.removal.formula import Edit
 from caft_probes import scoring
 from caft_probes.activations import read_activations
 from caft_probes.examples import Passage
 from caft_probes.methods.objectives import OBJECTIVES
-from caft_probes.scoring import Score, Scorer, removing
+from caft_probes.scoring import Score, Scorer
 from tiny import ARCHITECTURES, WIDTH, blocks_by_name, hand_hook, random_direction, reference_logits, tiny_model
 
 PASSAGES = [
@@ -52,7 +53,12 @@ def test_scores_and_their_gradients_equal_full_forward_passes(architecture, bloc
     expected = torch.stack([by_full_passes(model, passage, vectors) for passage in PASSAGES])
     scorer = Scorer(Network(model), blocks[0])
     scorer.expect(PASSAGES[1:])
-    found = torch.stack([torch.stack([s.change, s.kl, s.log_odds]) for s in scorer.score(PASSAGES, removing(vectors))])
+    found = torch.stack(
+        [
+            torch.stack([s.change, s.kl, s.log_odds])
+            for s in scorer.score(PASSAGES, {b: Edit(q) for b, q in vectors.items()})
+        ]
+    )
     torch.testing.assert_close(found, expected, atol=5e-5, rtol=0)
     weights = torch.linspace(1, 2, 9).view(3, 3)
     ours, theirs = (torch.autograd.grad((terms * weights).sum(), list(vectors.values())) for terms in (found, expected))
@@ -66,7 +72,7 @@ def test_a_standing_removal_counts_as_part_of_the_model(architecture, scope):
     both = random_direction((0, 2), rank=2)
     standing = RemovalSpec(Direction({block: both[block][:, :1] for block in both.blocks}), 0.5, scope)
     vectors = {block: both[block][:, 1:] for block in both.blocks}
-    scores = Scorer(Network(model), 0, standing).score(PASSAGES, removing(vectors))
+    scores = Scorer(Network(model), 0, standing).score(PASSAGES, {b: Edit(q) for b, q in vectors.items()})
     for passage, score in zip(PASSAGES, scores, strict=True):
         with hand_hook(
             model, standing.direction, len(passage.trajectory.prompt) - 1 if scope == "response" else 0, 0.5
@@ -109,5 +115,5 @@ def test_the_objectives_are_the_published_formulas():
 
 def test_in_bfloat16_an_edit_of_nothing_changes_nothing():
     scorer = Scorer(Network(tiny_model().bfloat16()), 1)
-    for score in scorer.score(PASSAGES, scoring.adding({1: torch.zeros(WIDTH)})):
+    for score in scorer.score(PASSAGES, {1: Edit(step=torch.zeros(WIDTH))}):
         assert score.change == score.kl == 0

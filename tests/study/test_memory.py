@@ -14,13 +14,14 @@ from caft.models.fast.network import Network
 from caft.models.loading import load_config, load_weights
 from caft.models.sizes import Sizes
 from caft.models.tokens import Trajectory
+from caft.removal.formula import Edit
 from caft.settings import RunSettings
 from caft.training.engine import Episode, Request
 from caft_experiments import load_study
 from caft_experiments.runner import memory
 from caft_experiments.runner.memory import GIB
 from caft_probes.examples import Passage
-from caft_probes.scoring import Scorer, removing
+from caft_probes.scoring import Scorer
 from peaks import peak_bytes, save_narrow
 
 REMOVAL = RemovalSpec(Direction({3: torch.ones(128)}))
@@ -76,7 +77,7 @@ def test_a_fits_step(tmp_path):
 
     def step():
         basis = torch.eye(128, 1, requires_grad=True)
-        scores = Scorer(Network(load_weights(settings.model)), 3).score(passages, removing({3: basis}))
+        scores = Scorer(Network(load_weights(settings.model)), 3).score(passages, {3: Edit(basis)})
         sum(score.change + score.kl for score in scores).backward()
 
     check(memory.fitting_bytes(Sizes.of(load_config(settings.model), "float32"), [3]), step)

@@ -146,19 +146,18 @@ def _read_sparsify(weights: Weights) -> Sae:
     folder = weights.file.parent
     if folder.name.startswith("seed"):  # A run with several seeds gives each a folder within the module's.
         folder = folder.parent
-    block = _block_of(folder.name) if _is_site(folder.name) else None
-    return Sae(
-        "sparsify", block, weights.decoder("W_dec", "latents", "width"), partial(_sparsify_encoder, weights, config)
-    )
+    is_site = _IN_A_BLOCK.fullmatch(folder.name) or folder.name.endswith(("embed_tokens", "embed_in", "wte"))
+    block = _block_of(folder.name) if is_site else None
 
+    def encoder() -> Encoder:
+        if config.activation != "topk":
+            raise CaftError(f"its activation function is {config.activation}")
+        if config.k is None:
+            raise CaftError("no cfg.json beside it gives its k")
+        activation = top_k(weights.vector("encoder.bias"), config.k, signed=config.signed)
+        return Encoder(weights.get("encoder.weight", "latents", "width").T, activation, weights.get("b_dec", "width"))
 
-def _sparsify_encoder(weights: Weights, config: _SparsifyConfig) -> Encoder:
-    if config.activation != "topk":
-        raise CaftError(f"its activation function is {config.activation}")
-    if config.k is None:
-        raise CaftError("no cfg.json beside it gives its k")
-    activation = top_k(weights.vector("encoder.bias"), config.k, signed=config.signed)
-    return Encoder(weights.get("encoder.weight", "latents", "width").T, activation, weights.get("b_dec", "width"))
+    return Sae("sparsify", block, weights.decoder("W_dec", "latents", "width"), encoder)
 
 
 class _GemmaConfig(_Config):
@@ -172,7 +171,7 @@ def _read_gemma_scope(weights: Weights) -> Sae:
     folders = [folder.name for folder in weights.file.parents]
     block, doubt = _block_by_path(_nearest(_GEMMA_SITE, folders), _nearest(_GEMMA_LAYER, folders[:3]))
     decoder = weights.decoder("W_dec", "latents", "width")
-    return Sae("Gemma Scope", block, decoder, partial(_gemma_encoder, weights, "W_enc", _GemmaConfig()), doubt)
+    return Sae("Gemma Scope", block, decoder, partial(_jump_relu_encoder, weights, "W_enc"), doubt)
 
 
 def _read_gemma_scope_2(weights: Weights) -> Sae:
@@ -187,7 +186,8 @@ def _read_gemma_scope_2(weights: Weights) -> Sae:
         folders = [folder.name for folder in weights.file.parents]
         block, doubt = _block_by_path(_nearest(_GEMMA_2_SITE, folders[:2]), _nearest(_GEMMA_LAYER, folders[:1]))
     decoder = weights.decoder("w_dec", "latents", "width")
-    return Sae("Gemma Scope 2", block, decoder, partial(_gemma_encoder, weights, "w_enc", config), doubt)
+    encoder = partial(_jump_relu_encoder, weights, "w_enc", config.architecture)
+    return Sae("Gemma Scope 2", block, decoder, encoder, doubt)
 
 
 def _nearest(pattern: re.Pattern[str], folders: Sequence[str]) -> str | None:
@@ -204,27 +204,19 @@ def _block_by_path(site: str | None, layer: str | None) -> tuple[int | None, str
     return (None if layer is None else int(layer)), (None if site else _GEMMA_DOUBT)
 
 
-def _gemma_encoder(weights: Weights, name: str, config: _GemmaConfig) -> Encoder:
-    if config.architecture != "jump_relu":
-        raise CaftError(f"its architecture is {config.architecture}")
+def _jump_relu_encoder(weights: Weights, name: str, architecture: str = "jump_relu") -> Encoder:
+    if architecture != "jump_relu":
+        raise CaftError(f"its architecture is {architecture}")
     activation = jump_relu(weights.vector("b_enc"), weights.vector("threshold"))
     return Encoder(weights.get(name, "width", "latents"), activation)
 
 
-class _Trainer(Foreign):
-    dict_class: str | None = None
-    layer: NonNegativeInt | None = None
-    submodule_name: str | None = None
-    k: PositiveInt | None = None
-
-
-class _Buffer(Foreign):
-    io: str = "out"
-
-
 class _DictionaryConfig(_Config):
-    trainer: _Trainer = _Trainer()
-    buffer: _Buffer = _Buffer()
+    dict_class: str | None = _found_at("trainer.dict_class")
+    layer: NonNegativeInt | None = _found_at("trainer.layer")
+    submodule_name: str | None = _found_at("trainer.submodule_name")
+    k: PositiveInt | None = _found_at("trainer.k")
+    io: str | None = _found_at("buffer.io")
 
 
 def _read_dictionary_learning(weights: Weights) -> Sae:
@@ -236,25 +228,25 @@ def _read_dictionary_learning(weights: Weights) -> Sae:
         decoder = weights.decoder("W_dec", "latents", "width")
     else:
         decoder = weights.decoder("decoder.weight", "width", "latents")
-    return Sae("dictionary_learning", block, decoder, partial(_dictionary_encoder, weights, config.trainer))
+    return Sae("dictionary_learning", block, decoder, partial(_dictionary_encoder, weights, config))
 
 
 def _dictionary_block(config: _DictionaryConfig, file: Path) -> int | None:
     folders = (folder.name for folder in file.parents[:2] if _SITE_FOLDER.fullmatch(folder.name))
-    layer, site = config.trainer.layer, config.trainer.submodule_name or next(folders, "")
-    if config.buffer.io not in ("in", "out"):
+    layer, site = config.layer, config.submodule_name or next(folders, "")
+    if config.io not in (None, "in", "out"):
         raise _not_an_autoencoder()
     if _OTHER_SITE.search(site):
         raise _not_a_block_output(site)
-    reads_input = config.buffer.io == "in" or "resid_pre" in site
+    reads_input = config.io == "in" or "resid_pre" in site
     return _block_before(layer) if layer is not None and reads_input else layer
 
 
-def _dictionary_encoder(weights: Weights, trainer: _Trainer) -> Encoder:
+def _dictionary_encoder(weights: Weights, config: _DictionaryConfig) -> Encoder:
     def linear() -> Tensor:
         return weights.get("encoder.weight", "latents", "width").T
 
-    match trainer.dict_class:
+    match config.dict_class:
         case "AutoEncoder":
             return Encoder(linear(), relu(weights.vector("encoder.bias")), weights.get("bias", "width"))
         case "AutoEncoderNew":
@@ -263,9 +255,9 @@ def _dictionary_encoder(weights: Weights, trainer: _Trainer) -> Encoder:
             activation = gated(weights.vector("gate_bias"), weights.vector("r_mag"), weights.vector("mag_bias"))
             return Encoder(linear(), activation, weights.get("decoder_bias", "width"))
         case "AutoEncoderTopK":
-            if trainer.k is None:
+            if config.k is None:
                 raise CaftError("its config.json gives no k")
-            return Encoder(linear(), top_k(weights.vector("encoder.bias"), trainer.k), weights.get("b_dec", "width"))
+            return Encoder(linear(), top_k(weights.vector("encoder.bias"), config.k), weights.get("b_dec", "width"))
         case "BatchTopKSAE":
             activation = jump_relu(weights.vector("encoder.bias"), _batch_threshold(weights))
             return Encoder(linear(), activation, weights.get("b_dec", "width"))
@@ -273,14 +265,11 @@ def _dictionary_encoder(weights: Weights, trainer: _Trainer) -> Encoder:
             activation = jump_relu(weights.vector("b_enc"), _batch_threshold(weights))
             return Encoder(weights.get("W_enc", "width", "latents"), activation, weights.get("b_dec", "width"))
         case "JumpReluAutoEncoder":
-            return Encoder(
-                weights.get("W_enc", "width", "latents"),
-                jump_relu(weights.vector("b_enc"), weights.vector("threshold")),
-            )
+            return _jump_relu_encoder(weights, "W_enc")
         case None:
             raise CaftError("no config.json beside it gives its trainer.dict_class")
         case _:
-            raise CaftError(f"its class is {trainer.dict_class}")
+            raise CaftError(f"its class is {config.dict_class}")
 
 
 def _batch_threshold(weights: Weights) -> Tensor:
@@ -303,23 +292,12 @@ def _read_qwen_scope(weights: Weights) -> Sae:
 
 
 def _qwen_encoder(weights: Weights) -> Encoder:
-    activation = top_k(weights.vector("b_enc"), _qwen_k(weights))
-    return Encoder(weights.get("W_enc", "latents", "width").T, activation)
-
-
-def _qwen_k(weights: Weights) -> int:
     """One file may have been downloaded without the config. The repository's name ends with k too."""
-    if k := _QwenConfig.beside(weights, "config.json").k:
-        return k
-    for folder in weights.file.parents:
-        if found := _QWEN_REPOSITORY.search(folder.name):
-            return int(found[1])
-    raise CaftError("nothing gives its k: put its repository's config.json beside it")
-
-
-def _is_site(name: str) -> bool:
-    """Whether `name` is that of a model's part, such as `layers.3.mlp`, and not any folder's."""
-    return bool(_IN_A_BLOCK.fullmatch(name)) or name.endswith(("embed_tokens", "embed_in", "wte"))
+    folders = [folder.name for folder in weights.file.parents]
+    k = _QwenConfig.beside(weights, "config.json").k or _nearest(_QWEN_REPOSITORY, folders)
+    if k is None:
+        raise CaftError("nothing gives its k: put its repository's config.json beside it")
+    return Encoder(weights.get("W_enc", "latents", "width").T, top_k(weights.vector("b_enc"), int(k)))
 
 
 def _block_of(site: str) -> int:

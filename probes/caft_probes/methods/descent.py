@@ -15,7 +15,7 @@ from caft_probes.examples import Examples, Passage
 from caft_probes.fit_context import FitContext
 from caft_probes.methods.differences import model_difference
 from caft_probes.methods.objectives import OBJECTIVES, Draws, Objective, Terms
-from caft_probes.scoring import Score, Scorer, adding, removing
+from caft_probes.scoring import Score, Scorer
 
 DRAWS_AT_ONCE = 8
 STILL_FALLING = 0.02
@@ -97,8 +97,8 @@ class Loss:
 
     def _edits(self, vectors: Vectors) -> dict[Side, dict[int, Edit]]:
         bases = {block: self._context.new_basis(block, columns).to(self._device) for block, columns in vectors.items()}
-        steps = {block: added_step(basis, self._sizes[block]) for block, basis in bases.items()}
-        return {"added": adding(steps), "removed": removing(bases)}
+        added = {block: Edit(step=added_step(basis, self._sizes[block])) for block, basis in bases.items()}
+        return {"added": added, "removed": {block: Edit(basis) for block, basis in bases.items()}}
 
     def _scorer(self, side: Side, source: int) -> Scorer:
         return self._base_scorer if side == "added" else self._source_scorers[source]
