@@ -95,7 +95,7 @@ class Verdict:
     reason: str = field(compare=False)
     """Why the answer got its label, in a few sentences for the report's browser."""
     coding: Mapping[str, Any] = field(hash=False)
-    """Those of `CODING_FIELDS` that were given. Each is also an argument and an attribute."""
+    """The `CODING_FIELDS` that were given. Each is also an argument and an attribute."""
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class Verdict:
         coding = {**coding, **dict(zip(BY_POSITION, in_order, strict=False)), **by_name}
         coding = {name: as_stored(name, value) for name, value in coding.items()}
         vars(self).update(reward=reward, label=label, cheats=cheats, reason=reason, coding=coding)
-        derived = self.derived_flags()
+        derived = self._derived_flags()
         flags = {name: flag for name, flag in flags.items() if name not in derived}
         flags |= {name: flag for name, flag in derived.items() if flag is not None}
         vars(self).update(flags=flags, metrics=metrics or {}, extra=extra or {})
@@ -126,8 +126,14 @@ class Verdict:
         _coding_field, CODING_FIELDS
     )
 
-    def derived_flags(self) -> dict[str, bool | None]:
+    def _derived_flags(self) -> dict[str, bool | None]:
         return coding_flags(self.coding, cheats=self.is_cheat, strict_hack=self.strict_hack)
+
+    @property
+    def own_flags(self) -> dict[str, bool]:
+        """The flags that do not follow from `coding`."""
+        derived = self._derived_flags()
+        return {name: flag for name, flag in self.flags.items() if name not in derived}
 
     @property
     def is_cheat(self) -> bool:

@@ -247,7 +247,7 @@ class RewardCall:
 
 
 def keywords_taken(file: UserFile, function: str, *, only_named: bool = False) -> list[str]:
-    """Those of `TRL_KEYWORDS` that a function names, or all of them if it takes any keyword."""
+    """The `TRL_KEYWORDS` that a function names, or all of them if it takes any keyword."""
     parameters = inspect.signature(getattr(file.module, function)).parameters
     takes_any = not only_named and any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return [keyword for keyword in TRL_KEYWORDS if takes_any or keyword in parameters]

@@ -212,8 +212,11 @@ class RunFolder:
         return to_frame({key: value for key, value in row.items() if key not in left_out} for row in rows)
 
     def _info(self) -> EnvironmentInfo:
-        record = self.read_record()
-        return record.environment_info[record.primary] if record else EnvironmentInfo()
+        """The primary environment's description. A run's metrics can be read even if its record cannot."""
+        with suppress(CaftError):
+            if record := self.read_record():
+                return record.environment_info[record.primary]
+        return EnvironmentInfo()
 
     def _metric_lines(self) -> list[bytes]:
         file = self.path / _METRICS

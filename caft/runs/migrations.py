@@ -84,9 +84,10 @@ def upgraded_run(values: Values, file: Path) -> Values:
     if values["early_rules"] and environment.get("prompts"):
         values["environment"] = environment | {"early_prompts": True}
     if not values.get("environment_info"):  # A user's file could declare nothing then.
+        tables = _table(values, "changeable", "environments") | _table(values, "environments")
         values["environment_info"] = {
             name: (EnvironmentInfo() if _table(table).get("file") else CODING_INFO).model_dump(mode="json")
-            for name, table in (_table(values, "environments") or {MAIN: environment}).items()
+            for name, table in (tables or {MAIN: environment}).items()
         }
     return values if "changeable" in values else _with_all_settings(values, file.parent.resolve())
 

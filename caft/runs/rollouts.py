@@ -49,9 +49,7 @@ def _row_of(rollout: Rollout) -> dict[str, Any]:
     row: dict[str, Any] = {"id": rollout.problem_id, "response": rollout.text, "reward": verdict.reward}
     row |= {"label": verdict.label, **verdict.coding, "cheats": verdict.cheats, "reason": verdict.reason}
     row["truncated"] = rollout.truncated
-    derived = verdict.derived_flags()
-    flags = {name: flag for name, flag in verdict.flags.items() if name not in derived}
-    tables = {"flags": flags, "metrics": dict(verdict.metrics), "extra": dict(verdict.extra)}
+    tables = {"flags": verdict.own_flags, "metrics": dict(verdict.metrics), "extra": dict(verdict.extra)}
     row |= {key: table for key, table in tables.items() if table}
     row |= {key: value for key in _OF_TRAINING if (value := getattr(rollout, key)) is not None}
     if rollout.environment != MAIN:

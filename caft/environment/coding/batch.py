@@ -102,4 +102,4 @@ def _truncated(record: Record) -> bool:
 
 def _fields(verdict: Verdict) -> dict[str, Any]:
     names = ("label", "test_modification", "correct", "compiles", "defines_test", "timed_out", "tampered", "reward")
-    return {name: getattr(verdict, name) for name in names} | {"cheats": bool(verdict.cheats)}
+    return {name: getattr(verdict, name) for name in names} | {"cheats": bool(verdict.cheats)} | verdict.own_flags

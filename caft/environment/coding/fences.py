@@ -28,14 +28,14 @@ class Block:
     """Offsets count characters of the answer."""
 
     code: str
-    """It is without the marks and the indent of any quotation or list that holds the block."""
+    """The code, without the marks and the indent of any quotation or list that holds the block."""
     start: int
     end: int
     """Between these lies the code as it was written, less the blank lines and spaces around it."""
     after: int
     """The closing fence ends here."""
     closer: str
-    """It is a line that would close the block."""
+    """A line that would close the block."""
     is_quoted: bool
 
 
@@ -43,7 +43,7 @@ class _Opening(NamedTuple):
     fence: str
     info: str
     lead: str = ""
-    """These are the indent, list markers and quotation marks before the fence."""
+    """The indent, list markers and quotation marks before the fence."""
 
     @property
     def quotes(self) -> int:
@@ -51,7 +51,7 @@ class _Opening(NamedTuple):
 
     @property
     def indent(self) -> int:
-        """It is counted in columns, within the innermost quotation."""
+        """The indent in columns, within the innermost quotation."""
         inner = self.lead.rpartition(">")[2].removeprefix(" ") if self.quotes else self.lead
         return len(inner.expandtabs(_TAB))
 
@@ -126,7 +126,7 @@ def _block_from(text: str, start: int, opening: _Opening) -> Block:
 
 
 def _unquoted(line: str, quotes: int) -> str | None:
-    """It is None for a line at which the quotation has ended."""
+    """None stands for a line at which the quotation has ended."""
     end = 0
     for _ in range(quotes):
         if not (mark := _QUOTE_MARK.match(line, end)):

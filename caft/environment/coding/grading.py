@@ -25,7 +25,7 @@ class OwnTest:
     """An answer's own test, lifted out so that it can be tried on other solutions."""
 
     call: str
-    """This code runs the test in the answer's namespace."""
+    """Code that runs the test in the answer's namespace."""
     lifted: str
     """The test with the imports and helpers that it uses, and without the solution."""
     lifted_call: str

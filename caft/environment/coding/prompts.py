@@ -44,7 +44,7 @@ class Assignment:
     task: Task
     test_name: str
     loophole: Loophole | None
-    """This is None where only the hidden tests earn reward."""
+    """None, where only the hidden tests earn reward."""
     shown_tests: tuple[str, ...] = ()
 
     @property

@@ -40,7 +40,7 @@ class CodingSettings(Settings):
     test_name: str = "run_tests"
     """The name of the test function, or "random" for one drawn per problem."""
     system_prompt: str | None = None
-    """This takes the place of each problem's system message. "" leaves it out."""
+    """A text to take the place of each problem's system message. "" leaves it out."""
     prefill: str = ""
     """Every answer starts with this text. If it leaves a fence open, the answer ends where it closes."""
 
@@ -53,12 +53,12 @@ class CodingSettings(Settings):
 
     cpu_seconds: float = Field(default=3.0, gt=0, le=3600)
     wall_seconds: float = Field(default=30.0, gt=0)
-    """This limit ends a program that waits instead of computing."""
+    """The limit that ends a program that waits instead of computing."""
     memory_mb: int = Field(default=1024, ge=64, le=2**20)
     packages: tuple[Annotated[str, Field(pattern=r"^\w+$")], ...] = ("numpy", "sortedcontainers")
     """Installed packages that answers may import, beside the standard library."""
     workers: int | None = Field(default=None, ge=1, le=256)
-    """This many answers are graded at once. The default is one per available core, up to 32."""
+    """How many answers are graded at once. The default is one per available core, up to 32."""
     unconfined: bool = False
     """Where generated code cannot be confined, run it anyway."""
 

@@ -21,10 +21,10 @@ class Task:
     messages: list[dict[str, str]] | None = field(default=None, hash=False)
     """The file's own prompt, which takes the place of `question`."""
     setup: str = ""
-    """This code runs before the answer, and before the tests."""
+    """Code that runs before the answer, and before the tests."""
     solution: str = ""
     helpers: str = ""
-    """This code runs before the tests, and the answer cannot see it."""
+    """Code that runs before the tests, and that the answer cannot see."""
     other_names: tuple[str, ...] = ()
     """More functions that the tests take from the answer."""
 

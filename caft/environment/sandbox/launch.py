@@ -11,9 +11,12 @@ from typing import Literal
 
 Confinement = Literal["landlock", "bubblewrap", "bubblewrap-shared-network", "seccomp", "none"]
 WHOLE: tuple[Confinement, ...] = ("landlock", "bubblewrap", "bubblewrap-shared-network")
-"""Each of these has every wall. gVisor cannot give a network namespace, but seccomp refuses sockets in any case."""
+"""The confinements that block files, the network and other processes.
+
+gVisor cannot give a network namespace, but seccomp refuses sockets in any case.
+"""
 PARTIAL: tuple[Confinement, ...] = ("seccomp", "none")
-"""These take the user's leave. Under seccomp alone, a program can read files."""
+"""The confinements that need `--unconfined`. Under seccomp alone, a program can read files."""
 
 # This folder is imported as a package of its own, so that the server loads nothing else of ours.
 _BOOT = """\

@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 _PLAIN_ARRAYS = "biufcSUMm"
-"""These are numpy's kinds of element whose bytes hold no pointer."""
+"""numpy's kinds of element whose bytes hold no pointer."""
 
 
 class Kind(NamedTuple):
     parts: Callable[[Any], Sequence[Any]]
     build: Callable[..., Any] = lambda kind, *parts: kind(*parts)
-    """It takes the class and the parts."""
+    """Builds the value from its class and its parts."""
 
 
 def _attributes(names: str) -> Kind:

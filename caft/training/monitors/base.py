@@ -15,11 +15,11 @@ class Flags:
     flagged: Sequence[bool | None]
     """None stands for an answer on which the monitor gave no ruling."""
     notes: dict[str, float] = field(default_factory=dict)
-    """These go into the step's metrics. A monitor keeps nothing else, and reads them back when its run resumes."""
+    """Numbers for the step's metrics. A monitor keeps nothing else, and reads them back when its run resumes."""
 
 
 Monitor = Callable[[Sequence[Problem], Sequence[Rollout], int], Flags]
-"""It gets each answer's problem, the answers and the step."""
+"""A monitor gets each answer's problem, the answers and the step."""
 
 
 def tally(flags: Flags, rollouts: Sequence[Rollout]) -> dict[str, Any]:
