@@ -13,9 +13,9 @@ from caft.environment import Environment
 from caft.environment.base import Stage
 from caft.errors import CaftError
 from caft.models.chat import Chat
+from caft.models.devices import using_threads
 from caft.models.identity import warn_if_other_model
 from caft.models.loading import load_config
-from caft.models.threads import using_threads
 from caft.progress import Progress, showing
 from caft.removal.spec import RemovalSpec, as_spec
 from caft.runs.folder import Metrics, RunFolder, Watcher, read_finding

@@ -54,7 +54,7 @@ from caft.environment import Problem, load_environment
 from caft.files import write_json
 from caft.models.adapters import add_adapter
 from caft.models.chat import Chat
-from caft.models.fast.cpu import keep_freed_memory, product
+from caft.models.devices import keep_freed_memory, product
 from caft.models.fast.network import Network
 from caft.models.fast.tree import build_tree
 from caft.models.loading import load_weights

@@ -10,9 +10,9 @@ from caft.errors import CaftError
 from caft.files import sha256, write_json
 from caft.models.adapters import WEIGHTS, load_adapter, save_adapter
 from caft.models.chat import Chat
+from caft.models.devices import using_threads
 from caft.models.fast.network import Network
 from caft.models.loading import adapted_copy, load_weights
-from caft.models.threads import using_threads
 from caft.models.tokens import Tokens, Trajectory
 from caft.reading import read_json
 from caft.removal.spec import RemovalSpec

@@ -1,18 +1,24 @@
 """From a run's settings to the engine or the sampler that they choose."""
 
 import sys
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from caft.engines.local.opening import open_borrowed_sampler, open_local_engine, open_local_sampler
+from caft.engines.local.learner import LocalLearner
+from caft.engines.local.sampler import LocalSampler
+from caft.engines.vllm.arguments import set_default_variables
 from caft.errors import CaftError
-from caft.models.loading import Loaded
+from caft.models.fast.network import Network
+from caft.models.loading import Loaded, load_to_train, load_weights
+from caft.models.user_model import borrowed
 from caft.removal.spec import RemovalSpec
+from caft.seeds import derive_seed
 from caft.settings import RunSettings
 from caft.settings.extras import require
 from caft.training.engine import Engine, Sampler
@@ -28,8 +34,8 @@ def open_engine(
     if settings.engine == "local":
         return nullcontext(open_local_engine(settings, seed, removal, start))
     refuse_4bit(settings, "verl")
-    require("verl")
-    from caft.engines.verl.opening import open_verl_engine
+    _prepare_verl()
+    from caft.engines.verl.learner import open_verl_engine
 
     return open_verl_engine(settings, seed, removal, folder, start)
 
@@ -39,14 +45,14 @@ def open_sampler(
 ) -> AbstractContextManager[Sampler]:
     """A sampler for the model with `adapter`, or for a loaded one. It can sample with any of `removals`, or none."""
     if isinstance(adapter, Loaded):
-        return open_borrowed_sampler(adapter)
+        return _open_borrowed_sampler(adapter)
     if not settings.uses_vllm:
-        return nullcontext(open_local_sampler(settings, adapter))
+        return nullcontext(LocalSampler(Network(load_weights(settings.model, adapter))))
     refuse_4bit(settings, "vLLM")
     require("vllm")
     if _samples_on_ray(settings):
         require("verl")
-        from caft.engines.verl.remote import open_on_cluster
+        from caft.engines.verl.cluster import open_on_cluster
 
         return open_on_cluster(settings, adapter, removals)
     from caft.engines.vllm.sampler import open_vllm
@@ -56,9 +62,16 @@ def open_sampler(
 
 def swap_adapter(sampler: Any, settings: RunSettings, adapter: Path) -> None:
     """Have a sampler on vLLM go on with another adapter of the same rank, which saves starting it anew."""
-    from caft.engines.vllm.lora import Lora
+    from caft.engines.vllm.adapters import read_for_vllm
 
-    sampler.use(Lora.read(adapter, settings.model))
+    sampler.use(read_for_vllm(adapter, settings.model))
+
+
+def _prepare_verl() -> None:
+    """verl and vLLM read environment variables as they are imported, so this must come first."""
+    require("verl")
+    set_default_variables()
+    warnings.filterwarnings("ignore", r"\w+ engine is not available", module="verl")
 
 
 def _samples_on_ray(settings: RunSettings) -> bool:
@@ -74,10 +87,10 @@ def check_engines(settings: RunSettings, removals: Sequence[RemovalSpec]) -> Non
     """Refuse what the chosen engine and sampler would refuse as they start, without starting them."""
     check_4bit_training(settings)
     if settings.engine == "verl":
-        require("verl")
-        from caft.engines.verl.opening import check_verl
+        _prepare_verl()
+        from caft.engines.verl.config import verl_config
 
-        check_verl(settings, removals)
+        verl_config(settings, settings.model.name, 0, removals)
     if settings.uses_vllm:
         require("vllm")
         from caft.engines.vllm.sampler import check_vllm
@@ -101,3 +114,20 @@ def refuse_4bit(settings: RunSettings, engine: str) -> None:
             f"model.load_in_4bit does not go with {engine}: only the local engine holds weights in 4 bits. "
             "Use that, or set model.load_in_4bit=false for the weights as they were published"
         )
+
+
+def open_local_engine(settings: RunSettings, seed: int, removal: RemovalSpec | None, start: Path | None) -> Engine:
+    """The sampler and the learner share one model, so no weights need to pass between them."""
+    training, remedies = settings.training, settings.remedies
+    halves = 2 if remedies.route_flagged else 1  # Each half is as large as another arm's whole adapter.
+    rank, alpha = halves * training.lora_rank, halves * training.lora_alpha
+    network = Network(load_to_train(settings.model, start, rank, alpha, derive_seed(seed, "lora")))
+    temperature = settings.sampling.temperature
+    learner = LocalLearner(network, training, temperature, removal, remedies)
+    return Engine(LocalSampler(network), learner)
+
+
+@contextmanager
+def _open_borrowed_sampler(loaded: Loaded) -> Iterator[LocalSampler]:
+    with borrowed(loaded.model) as network:
+        yield LocalSampler(network)

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from caft.direction import Direction
 from caft.errors import CaftError
 from caft.evaluation.escapes import spelled_out
-from caft.models.identity import warn_if_other_model
-from caft.models.origin import settings_of
-from caft.models.streams import read_streams
+from caft.models.identity import settings_of, warn_if_other_model
 from caft.models.texts import DEFAULT_TEMPLATE, Located, Text, TextEncoder
 from caft.models.tokens import Tokens
+from caft.models.user_model import read_streams
 from caft.removal.anatomy import text_config
 from caft.runs.frames import to_frame
 

@@ -7,28 +7,32 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from transformers import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from caft.direction import Direction
 from caft.errors import CaftError, ReceiptError
-from caft.integrations.batches import Batch
-from caft.integrations.checkpoints import FadeState, check_four_bits, save_four_bits, save_removal, scales_to_resume
-from caft.integrations.fading import UpdateTerms
-from caft.integrations.passes import Passes
-from caft.integrations.trainers import Window, check_attachable, forget_sampled_answers, grpo_window, is_grpo
+from caft.files import write_json
+from caft.integrations.passes import Batch, Passes, UpdateTerms, Window
+from caft.integrations.trainers import check_attachable, forget_sampled_answers, grpo_window, is_grpo
 from caft.models.identity import warn_if_other_model
 from caft.models.quantised import scheme_of
 from caft.patching import patched
+from caft.reading import read_json
 from caft.removal.anatomy import language_model
 from caft.removal.positions import Scope
 from caft.removal.receipts import Receipt
 from caft.removal.spec import Mode, RemovalSpec
+from caft.runs.finding import ATTACHED_MODEL_FILE, AttachedModel
+from caft.schema import Settings, differences
 from caft.settings import ModelSettings
+from caft.settings.run import FourBits
 from caft.training.losses import Fade, LossTerms
 
 Method = Callable[..., Any]
+FADE_FILE = "attached-fade.json"
 
 
 def attach(
@@ -225,3 +229,45 @@ def _wrapped(target: Any, stand_ins: dict[str, Method]) -> dict[str, Method]:
     """Each stand-in gets the method that it replaces as its first argument, and shows that one's signature."""
     originals = {name: getattr(target, name) for name in stand_ins}
     return {name: wraps(original)(partial(stand_ins[name], original)) for name, original in originals.items()}
+
+
+class FadeState(Settings):
+    fade: NonNegativeFloat = 0.0
+    scales: dict[int, PositiveFloat] = {}
+
+
+def save_removal(folder: Path, spec: RemovalSpec, fading: FadeState) -> None:
+    spec.save(folder)
+    if fading.fade:
+        write_json(folder / FADE_FILE, fading.model_dump(mode="json"))
+    else:
+        (folder / FADE_FILE).unlink(missing_ok=True)
+
+
+def save_four_bits(folder: Path, scheme: FourBits) -> None:
+    if scheme:
+        write_json(folder / ATTACHED_MODEL_FILE, AttachedModel(load_in_4bit=scheme).model_dump())
+    else:
+        (folder / ATTACHED_MODEL_FILE).unlink(missing_ok=True)
+
+
+def check_four_bits(folder: Path, scheme: FourBits) -> None:
+    """Refuse to resume a checkpoint that was trained in 4 bits on a model that is rounded in another way."""
+    file = folder / ATTACHED_MODEL_FILE
+    if file.exists() and (stored := AttachedModel.read(file).load_in_4bit) != scheme:
+        raise CaftError(f"{folder} was trained with load_in_4bit={stored!r}, and this trainer's model has {scheme!r}")
+
+
+def scales_to_resume(folder: Path, spec: RemovalSpec, fade: float) -> dict[int, float]:
+    """Give fade's stored scales, unless the checkpoint in `folder` was trained in another way."""
+    stored = RemovalSpec.load(folder)
+    if stored is None:
+        raise CaftError(
+            f"{folder} was trained with no removal, so it cannot be resumed with one: "
+            "to go on from its weights, load them as the trainer's model, and train into another output_dir"
+        )
+    file = folder / FADE_FILE
+    fading = FadeState.parse(read_json(file), file) if file.exists() else FadeState()
+    if changes := differences(stored.describe() | {"fade": fading.fade}, spec.describe() | {"fade": fade}):
+        raise CaftError(f"{folder} was trained with another removal:\n" + "\n".join(changes))
+    return fading.scales

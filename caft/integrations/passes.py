@@ -1,26 +1,81 @@
-"""A hook that finds each pass's positions by itself, in a trainer that leaves no place for `hook.at`."""
+"""A trainer's forward passes, in which the labels say where to edit, since it leaves no place for `hook.at`."""
 
+import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import wraps
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from caft.errors import CaftError, ReceiptError
-from caft.integrations.batches import Batch, faded_in, predictors_of, real_tokens_of, with_labels_of
 from caft.models.quantised import without_repacking
 from caft.patching import patched
 from caft.removal.anatomy import find_decoder, language_model
 from caft.removal.hook import Hook
-from caft.removal.positions import count_edited
+from caft.removal.positions import Scope, count_edited
 from caft.removal.receipts import Receipt, check_counts
 from caft.removal.spec import RemovalSpec
 from caft.training.losses import ByBlock, LossTerms
 
+Batch = Mapping[str, Any]
+"""It holds the keyword arguments of a forward pass."""
+NO_LOSS = -100
+LABELS = ("labels", "shift_labels")
 _PROMPTS = ("input_ids", "inputs")
+
+
+class Window(NamedTuple):
+    """The micro-batches that this process has at hand, and how many like them make one update."""
+
+    batches: list[Batch]
+    per_update: int
+
+
+def predictors_of(batch: Batch) -> Tensor | None:
+    """Mark the positions whose logits predict a labelled token. A batch with no labels gives None."""
+    if batch.get("shift_labels") is not None:
+        return batch["shift_labels"] != NO_LOSS
+    if batch.get("labels") is None or batch["labels"].ndim != 2:
+        return None
+    return pad(batch["labels"][:, 1:] != NO_LOSS, (0, 1))
+
+
+def real_tokens_of(batch: Batch) -> Tensor:
+    """Mark the positions that are not padding. A packed batch has no attention mask, so all of its count."""
+    tokens = batch["input_ids"] if batch.get("input_ids") is not None else batch["inputs_embeds"][..., 0]
+    attention = batch.get("attention_mask")
+    if isinstance(attention, Tensor) and attention.shape == tokens.shape:
+        return attention != 0
+    return torch.ones_like(tokens, dtype=torch.bool)
+
+
+def faded_in(batch: Batch, scope: Scope) -> Tensor | None:
+    """Mark the edited positions that a loss depends on, which are those that fade counts. It needs labels.
+
+    That leaves out whatever follows a row's last loss, and the last token of each sequence that is packed into the row.
+    """
+    predictors = predictors_of(batch)
+    if predictors is None or scope == "response":
+        return predictors
+    counted = real_tokens_of(batch)
+    positions = batch.get("position_ids")
+    if positions is not None and positions.shape == counted.shape:
+        counted = counted & pad(positions[:, 1:] != 0, (0, 1))
+    precedes_a_loss = predictors.flip(1).cumsum(1).flip(1) > 0
+    return counted & precedes_a_loss.to(counted.device)
+
+
+def with_labels_of(labelled: Batch, batch: Batch) -> Batch:
+    """Give `batch` the labels of `labelled`, if it has none of its own and holds the same tokens."""
+    ours, theirs = batch.get("input_ids"), labelled.get("input_ids")
+    if predictors_of(batch) is not None or ours is None or theirs is None or not ours.equal(theirs.to(ours.device)):
+        return batch
+    return {**batch, **{key: labelled[key] for key in LABELS if key in labelled}}
 
 
 class Passes:
@@ -151,3 +206,77 @@ class Passes:
 def _by_name(args: Any, kwargs: Batch) -> Batch:
     """The ids and the attention mask are the two arguments that are often given by position."""
     return dict(zip(("input_ids", "attention_mask"), args, strict=False)) | dict(kwargs)
+
+
+class UpdateTerms:
+    """The stream terms, such as fade, in a trainer's update. Each is a mean over its tokens in every process."""
+
+    def __init__(self, passes: Passes, accelerator: Any) -> None:
+        self._terms = passes.terms
+        self._passes = passes
+        self._accelerator = accelerator
+        self._tokens: float | None = None
+        self._were_added = False
+        self._of_steps: list[dict[str, float]] = []
+
+    def prepare(self, model: Any, window: Window) -> None:
+        """Count the tokens of the update that is under way. The first that has any also takes a pass for the scales."""
+        tokens = int(self._total(sum(self._counted_in(batch) for batch in window.batches)))
+        self._tokens = tokens * window.per_update / len(window.batches)
+        if tokens and self._terms.lacks_scales:
+            parts = [self._sums_of(model, batch) for batch in window.batches]
+            totals = {
+                name: {block: self._total(sum(float(part[name][block]) for part in parts)) for block in blocks}
+                for name, blocks in parts[0].items()
+            }
+            self._terms.measure_scales([totals], tokens)
+
+    def add_to(self, loss: Tensor, sums: ByBlock) -> Tensor:
+        """Give a micro-batch's loss with the terms, just before accelerate takes its gradient."""
+        if self._tokens is None or not sums:
+            raise CaftError("fade needs the update's first pass to be made in `compute_loss`, on the trainer's batch")
+        self._were_added = True
+        if not self._tokens:  # GRPO may have masked every answer.
+            return loss
+        # Gradients are averaged over the processes, and over any steps that accelerate itself accumulates.
+        accelerator = self._accelerator
+        accumulated = 1 if accelerator.distributed_type == "DEEPSPEED" else accelerator.gradient_accumulation_steps
+        shares = self._terms.stream_shares(sums, self._tokens)
+        return self._terms.add(loss, shares, accelerator.num_processes * accumulated)
+
+    def end_step(self) -> None:
+        if not self._were_added:
+            raise ReceiptError("this step lacks fade's term, which is added in `accelerator.backward`: call that")
+        self._were_added = False
+        self._of_steps.append({name: self._total(own) for name, own in self._terms.take_totals().items()})
+
+    def take_means(self) -> dict[str, float]:
+        """Give each term before its weight, over the steps since this was last asked."""
+        steps, self._of_steps = self._of_steps, []
+        return {name: fmean(step[name] for step in steps) for name in steps[0]} if steps else {}
+
+    def _counted_in(self, batch: Batch) -> int:
+        counted = faded_in(batch, self._passes.spec.scope)
+        if counted is None:
+            raise CaftError("fade counts an update's tokens by their labels, and this batch has no `labels`")
+        return int(counted.sum())
+
+    @torch.no_grad()
+    def _sums_of(self, model: Any, batch: Batch) -> ByBlock:
+        """The pass leaves the random numbers as they were, so that dropout is the same with fade and without."""
+        device = self._accelerator.device
+        batch = {key: value.to(device) if isinstance(value, Tensor) else value for key, value in batch.items()}
+        inputs = {key: value for key, value in batch.items() if key not in LABELS} | {"use_cache": False}
+        if "logits_to_keep" in inspect.signature(type(language_model(model)).forward).parameters:
+            inputs["logits_to_keep"] = 1
+        gpus = [device] if device.type == "cuda" else []
+        with torch.random.fork_rng(gpus), self._passes.on(batch), patched(self._passes, no_gradient_name="fade scale"):
+            model(**inputs)
+        return self._passes.sums
+
+    def _total(self, own: float) -> float:
+        """Sum a number over the processes."""
+        accelerator = self._accelerator
+        if accelerator.num_processes == 1:
+            return own
+        return float(accelerator.reduce(torch.tensor(own, dtype=torch.float64, device=accelerator.device), "sum"))

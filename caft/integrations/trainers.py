@@ -1,11 +1,11 @@
 """What must be known of each kind of trainer: when it would get round the removal, and what an update's batches are."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from caft.errors import CaftError
-from caft.integrations.batches import NO_LOSS, Batch
+from caft.integrations.passes import NO_LOSS, Batch, Window
 from caft.removal.spec import RemovalSpec
 
 _OF_TRL = ("SFTTrainer", "GRPOTrainer")
@@ -14,13 +14,6 @@ _SAMPLES_ELSEWHERE = {
     "use_transformers_continuous_batching": "it samples in a thread of its own, with answers packed together",
     "rollout_func": "it samples in a way of its own",
 }
-
-
-class Window(NamedTuple):
-    """The micro-batches that this process has at hand, and how many like them make one update."""
-
-    batches: list[Batch]
-    per_update: int
 
 
 def is_grpo(trainer: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
-from caft.engines.verl.job_engine import VENDOR
+from caft.engines.verl.engine import JOB_VENDOR
 
 
 def _replica() -> Any:
@@ -18,5 +18,5 @@ def _replica() -> Any:
     return JobReplica
 
 
-os.environ.setdefault("VERL_ENGINE_VENDOR", VENDOR)
+os.environ.setdefault("VERL_ENGINE_VENDOR", JOB_VENDOR)
 RolloutReplicaRegistry.register("vllm", _replica)

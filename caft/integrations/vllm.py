@@ -4,16 +4,16 @@ from typing import Any, Literal
 
 from caft.engines.vllm import middleware
 from caft.engines.vllm.arguments import check_architecture, layout_of
-from caft.engines.vllm.choice import Choice
 from caft.engines.vllm.messages import serialise_removals
 from caft.engines.vllm.scheduler import salting_scheduler
 from caft.engines.vllm.worker import RemovalWorker
 from caft.errors import CaftError
+from caft.removal.spec import RemovalSettings
 
 _SETTING = "caft_removal"
 
 
-class _Served(Choice):
+class _Served(RemovalSettings):
     default: Literal["off", "on"] = "off"
 
 

@@ -1,7 +1,12 @@
-"""Adapters: making a new LoRA, saving it as plain peft, and loading anyone's so that every tensor lands."""
+"""Adapters: making a new LoRA, saving it as plain peft, loading anyone's so that every tensor lands, and merging it.
+
+The names of an adapter's tensors differ between the text class of a model and its image-text class.
+"""
 
 import json
 import re
+import warnings
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +14,12 @@ import peft
 import safetensors
 import safetensors.torch
 import torch
+from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
+from peft.utils.other import get_pattern_key
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from caft.errors import CaftError
-from caft.models.adapter_names import IMAGE_PART, layer_of, layers_of, new_names, rename_for, retarget
+from caft.errors import CaftError, CaftWarning
 from caft.removal.anatomy import find_decoder
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -25,6 +31,11 @@ _WHOLE_EMBEDDINGS = re.compile(
 _SAVED_AGAIN = re.compile(r"\.(modules_to_save\.weight|original_module\.weight|trainable_tokens_delta)$")
 _MAMBA_TYPES = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 """peft refuses an adapter on the `out_proj` of these, since their kernels read its weight and never call it."""
+_TRIAL_TOKENS = 16
+_TOLERANCE = 1e-3
+IMAGE_PART = re.compile(r"\b(visual|vision_tower|vision_model|multi_modal_projector)\b")
+_PREFIX = "base_model.model."
+_OF_A_MIXTURE = re.compile(r"\.(experts\.\d+|block_sparse_moe)\.")
 
 
 def add_adapter(model: nn.Module, rank: int, alpha: int, seed: int) -> Any:
@@ -191,3 +202,128 @@ def _is_a_second_copy(key: str, tensors: dict[str, Tensor]) -> bool:
     if not _SAVED_AGAIN.search(key):
         return False
     return ".original_module." in key or any(other != key and tensors[other].equal(tensors[key]) for other in tensors)
+
+
+def merge(adapted: Any, source: object) -> Any:
+    """Give the plain model that acts as `adapted` does. In bfloat16 that cannot be told from rounding, and is not."""
+    refusal = f"the {kind_of_adapter(adapted.peft_config['default'])} in {source} cannot be merged"
+    expected = trial_logits(adapted)
+    _untie_if_adapted(adapted)
+    try:
+        model = adapted.merge_and_unload(safe_merge=True)
+    except (NotImplementedError, ValueError, TypeError, AttributeError) as error:
+        raise CaftError(f"{refusal}: {error}") from None
+    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+        # A config that still tied the two would have the head overwritten when the model is next loaded.
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    if model.dtype == torch.float32:
+        check_logits(model, expected, refusal)
+    return model
+
+
+@torch.no_grad()
+def trial_logits(model: Any) -> Tensor:
+    """The tokens are spread over the whole vocabulary, and include its last, which an adapter may have added."""
+    embeddings = model.get_input_embeddings().weight
+    tokens = torch.linspace(0, len(embeddings) - 1, _TRIAL_TOKENS, device=embeddings.device).round().long()
+    return model(input_ids=tokens[None], use_cache=False).logits.float()
+
+
+def check_logits(model: Any, expected: Tensor, refusal: str) -> None:
+    gap = trial_logits(model) - expected
+    if not gap.norm() <= _TOLERANCE * expected.norm():
+        raise CaftError(f"{refusal}: the result's logits would be off by up to {gap.abs().max():.3g}")
+
+
+def _untie_if_adapted(model: Any) -> None:
+    """What is added to one of a tied embedding and head would otherwise be added to both."""
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if isinstance(embeddings, nn.Embedding) and isinstance(head, nn.Linear):
+        return
+    shared = set(embeddings.parameters())
+    for layer in head.modules():
+        if dict(layer.named_parameters(recurse=False)).get("weight") in shared:
+            layer.weight = nn.Parameter(layer.weight.detach().clone(), requires_grad=False)
+
+
+def layers_of(model: nn.Module) -> dict[str, nn.Module]:
+    """Give the modules that an adapter can act on, which are those with weights of their own."""
+    return {name: module for name, module in model.named_modules() if any(True for _ in module.parameters(False))}
+
+
+def layer_of(key: str, layers: Collection[str]) -> str | None:
+    """Name the one of `layers` that a tensor belongs to."""
+    name = key.removeprefix(_PREFIX)
+    while name and name not in layers:
+        name = name.rpartition(".")[0]
+    return name or None
+
+
+def rename_for(layers: Iterable[str], saved: dict[str, Tensor], source: object) -> dict[str, Tensor]:
+    """Give an adapter's tensors the names that they have in a model with these `layers`."""
+    names = new_names(layers, saved)
+    unknown = [key for key in saved if key not in names]
+    if not names:
+        example = f", such as {unknown[0]}," if unknown else ""
+        raise CaftError(f"the adapter in {source} would load nothing: none of its tensors{example} fits this model")
+    if stray := [key for key in unknown if not IMAGE_PART.search(key)]:
+        raise CaftError(f"the adapter in {source} has {len(stray)} tensors that this model lacks, such as {stray[0]}")
+    if unknown:
+        message = f"left out the {len(unknown)} tensors of {source} that adapt the image encoder, which text never uses"
+        warnings.warn(message, CaftWarning, stacklevel=2)
+    return {new: saved[old] for old, new in names.items()}
+
+
+def new_names(layers: Iterable[str], keys: Iterable[str]) -> dict[str, str]:
+    """Map each key that has a place in the model to its name there.
+
+    peft itself places a tensor that several layers share, and those of single experts, which it fuses.
+    """
+    own = set(layers)
+    by_plain_name = {_plain(name): name for name in sorted(own)}
+    names = {}
+    for key in keys:
+        plain = _plain(key.removeprefix(_PREFIX))
+        if layer_of(key, own):
+            names[key] = _PREFIX + key.removeprefix(_PREFIX)
+        elif layer := layer_of(plain, by_plain_name):
+            names[key] = _PREFIX + by_plain_name[layer] + plain.removeprefix(layer)
+        elif _OF_A_MIXTURE.search(key) or (key.startswith("base_model.") and not key.startswith(_PREFIX)):
+            names[key] = key
+    return names
+
+
+def named_as(tensors: dict[str, Tensor], others: Iterable[str], source: object) -> dict[str, Tensor]:
+    """Give a LoRA's tensors the names that `others` have, which may be those of the model's other class."""
+    return rename_for({key.removeprefix(_PREFIX).partition(".lora_")[0] for key in others}, tensors, source)
+
+
+def retarget(config: Any, layers: dict[str, nn.Module], names: dict[str, str]) -> None:
+    """Make every name in an adapter's `config` follow its tensors, whose keys have these new `names`."""
+    mark = PEFT_TYPE_TO_PREFIX_MAPPING[config.peft_type]
+    old_names = {}
+    for old, new in names.items():
+        layer = layer_of(new, layers)
+        if layer and mark in (rest := new.removeprefix(_PREFIX + layer)):
+            old_names[layer] = old.removeprefix(_PREFIX).removesuffix(rest)
+    # Fused experts have no `weight`. They are adapted as parameters, and not as modules.
+    config.target_modules = {layer for layer in old_names if hasattr(layers[layer], "weight")}
+    config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
+
+    for key in ("rank_pattern", "alpha_pattern"):
+        if pattern := getattr(config, key, None):
+            matches = {new: get_pattern_key(pattern, old) for new, old in old_names.items()}
+            of_modules = {f"^{re.escape(new)}": pattern[match] for new, match in matches.items() if match in pattern}
+            of_parameters = {_plain(name): value for name, value in pattern.items() if name not in matches.values()}
+            setattr(config, key, of_modules | of_parameters)
+    # These are matched by their ends, which a plain name is in either class.
+    for key in ("modules_to_save", "target_parameters", "feedforward_modules"):
+        if (listed := getattr(config, key, None)) and not isinstance(listed, str):
+            setattr(config, key, [_plain(name) for name in listed])
+    if isinstance(tokens := getattr(config, "trainable_token_indices", None), dict):
+        config.trainable_token_indices = {_plain(name): indices for name, indices in tokens.items()}
+
+
+def _plain(module: str) -> str:
+    """The name without the wrappers by which the text and image-text classes differ."""
+    return re.sub(r"^((model|language_model)\.)+", "", module)

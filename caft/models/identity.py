@@ -1,15 +1,18 @@
-"""Telling one model from another by more than its name."""
+"""Telling one model from another by more than its name, and where a loaded one came from."""
 
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
+from torch import nn
 
 from caft.direction import Direction
 from caft.direction.provenance import other_model_warning
 from caft.errors import CaftWarning
 from caft.models.loading import load_config
+from caft.removal.anatomy import language_model
 from caft.runs.inputs import MODEL, hash_input, hash_label
 from caft.runs.matching import MODEL_COMMIT
 from caft.settings import ModelSettings
@@ -38,3 +41,11 @@ def warn_if_other_model(direction: Direction, model: ModelSettings, name: str = 
 
 def _folder_hash(model: ModelSettings) -> str | None:
     return hash_input(Path(model.name)) if Path(model.name).is_dir() else None
+
+
+def settings_of(model: nn.Module, template: Mapping[str, Any]) -> ModelSettings:
+    """A model that was built in memory has the name "". transformers does not keep the revision."""
+    name = language_model(model).name_or_path
+    if name and Path(name).is_dir():
+        name = str(Path(name).resolve())
+    return ModelSettings.parse({"name": name, "template": template}, "the model")

@@ -13,11 +13,9 @@ import torch
 import transformers
 
 from caft.errors import CaftError, CaftWarning
-from caft.models.adapters import add_adapter, changes_the_base, load_adapter, vocabulary_of
-from caft.models.frozen import freeze_below
-from caft.models.merging import merge
+from caft.models.adapters import add_adapter, changes_the_base, load_adapter, merge, vocabulary_of
+from caft.models.lora import freeze_below, read_lora
 from caft.models.quantised import forbid_repacking, four_bit_layers, four_bit_options
-from caft.models.stacking import read_lora
 from caft.progress import in_long_call
 from caft.removal.anatomy import language_model
 from caft.runs.finding import Checkpoint, WholeModel, find_checkpoint

@@ -94,3 +94,16 @@ def as_spec(value: object, argument: str) -> RemovalSpec | None:
     if value is None or isinstance(value, RemovalSpec):
         return value
     raise CaftError(f"`{argument}` takes a caft.Direction or a caft.RemovalSpec, not a {type(value).__name__}")
+
+
+class RemovalSettings(Settings):
+    """A removal as the settings of someone else's job name it."""
+
+    direction: str
+    """A direction's file, as `Direction.load` takes it."""
+    strength: float = 1.0
+    scope: Scope = "response"
+    mode: Mode = "remove"
+
+    def load(self) -> RemovalSpec:
+        return RemovalSpec(Direction.load(self.direction), self.strength, self.scope, self.mode)

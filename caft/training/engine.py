@@ -12,8 +12,8 @@ from caft.removal.positions import count_edited
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import SamplingSettings
+from caft.training.optimiser import LearnerState
 from caft.training.projections import Position
-from caft.training.state import LearnerState
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,7 @@ Receiver = Callable[[int, list[Sample]], None]
 
 class Sampler(Protocol):
     def sample(
-        self,
-        requests: Sequence[Request],
-        settings: SamplingSettings,
-        removal: RemovalSpec | None,
-        done: Callable[[int, list[Sample]], None],
+        self, requests: Sequence[Request], settings: SamplingSettings, removal: RemovalSpec | None, done: Receiver
     ) -> Receipt:
         """Answer each request, and tell `done`. A wrong receipt is a ReceiptError."""
 

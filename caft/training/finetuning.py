@@ -1,4 +1,4 @@
-"""Supervised CAFT, as in the paper: fine-tuning on a file of answers while a direction is removed."""
+"""Supervised CAFT, as in the paper: fine-tuning on a file of chats while a direction is removed."""
 
 import hashlib
 import json
@@ -8,21 +8,27 @@ from pathlib import Path
 
 import torch
 
-from caft.errors import CaftWarning
+from caft.environment.base import Problem
+from caft.errors import CaftError, CaftWarning
 from caft.models.adapters import add_adapter, save_adapter
+from caft.models.chat import Chat
+from caft.models.devices import using_threads
 from caft.models.fast.network import Network
 from caft.models.identity import model_fingerprint, warn_if_other_model
-from caft.models.loading import device_of, dtype_of, load_config, load_weights
-from caft.models.threads import using_threads
+from caft.models.loading import context_length, device_of, dtype_of, load_config, load_weights
+from caft.models.tokens import Trajectory
+from caft.reading import Record, read_records
+from caft.reading.conversations import read_conversations
+from caft.reading.messages import early_messages_in
 from caft.removal.hook import Hook
 from caft.removal.spec import RemovalSpec
-from caft.runs.folder import Metrics
+from caft.runs.folder import Metrics, RunFolder
 from caft.runs.inputs import hash_input
 from caft.runs.matching import PRECISION
 from caft.runs.record import RunRecord, package_versions
 from caft.runs.supervised import DATA_HASH, SupervisedFolder
 from caft.seeds import derive_seed
-from caft.settings import RunSettings
+from caft.settings import ModelSettings, RunSettings
 from caft.training.schedule import indices_of_whole_epochs
 from caft.training.supervised import SftExample, SftSchedule, SupervisedTrainer, cross_entropy
 
@@ -95,4 +101,39 @@ def _record(settings: RunSettings, data_hash: str, removal: RemovalSpec | None, 
         early_rules=False,
         versions=package_versions(),
         threads=torch.get_num_threads() if device == "cpu" else None,
+    )
+
+
+def read_lessons(data: str, model: ModelSettings, chat: Chat, run: RunFolder) -> list[SftExample]:
+    """Make a lesson of each row, for `run`. Whatever is wrong with them is refused here, and no weights are loaded."""
+    if began_early(run):
+        return [_early_lesson(record, chat) for record in read_records(data)]
+    room = context_length(model)
+    lessons = []
+    for conversation in read_conversations(data):
+        lessons.append(SftExample.of(*chat.replies(conversation)))
+        length = max(len(trajectory.inputs) for trajectory in lessons[-1].trajectories)
+        if room and length > room:
+            raise CaftError(f"{conversation.where}: this row has {length} tokens, and the model has room for {room}")
+    return lessons
+
+
+def began_early(run: RunFolder) -> bool:
+    return run.holds_work() and run.has_early_rules()
+
+
+def answered_early(chat: Chat, problem: Problem, text: str) -> Trajectory:
+    """Earlier releases put each reply's own tokens after the generation prompt."""
+    return Trajectory.of(chat.prompt(problem), chat.ended(chat.encode(text.removeprefix(problem.prefill))))
+
+
+def _early_lesson(record: Record, chat: Chat) -> SftExample:
+    prompt = [] if record.has("messages") else early_messages_in(record, "prompt", "user")
+    messages = prompt + early_messages_in(record, "messages" if record.has("messages") else "completion", "assistant")
+    return SftExample.of(
+        *(
+            answered_early(chat, Problem(record.where, messages[:place]), message["content"])
+            for place, message in enumerate(messages)
+            if place >= len(prompt) and message["role"] == "assistant"
+        )
     )

@@ -20,10 +20,10 @@ from caft.training.collector import Batch, Collector
 from caft.training.curves import Curves
 from caft.training.engine import Episode, Learner, Update
 from caft.training.monitors.base import Flags, Monitor, tally
+from caft.training.optimiser import LearnerState
 from caft.training.projections import ReadDirections
 from caft.training.schedule import batch_indices, learning_rate
 from caft.training.shaping import advantages_under, modified
-from caft.training.state import LearnerState
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from pathlib import Path
 from caft.environment.base import Environment, Problem
 from caft.models.adapters import add_adapter, save_adapter
 from caft.models.chat import Chat
+from caft.models.devices import using_threads
 from caft.models.fast.network import Network
 from caft.models.loading import load_weights
-from caft.models.threads import using_threads
 from caft.models.tokens import Trajectory
 from caft.removal.hook import Hook
 from caft.runs.folder import Metrics
@@ -18,7 +18,7 @@ from caft.runs.record import RunRecord
 from caft.runs.supervised import SupervisedFolder
 from caft.seeds import derive_seed
 from caft.settings import PrimingSettings, RunSettings
-from caft.training.lessons import answered_early, began_early, read_lessons
+from caft.training.finetuning import answered_early, began_early, read_lessons
 from caft.training.problems import priming_problems
 from caft.training.recording import fingerprint, new_record
 from caft.training.supervised import SftExample, SftSchedule, SupervisedTrainer, cross_entropy

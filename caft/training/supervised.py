@@ -16,9 +16,8 @@ from caft.removal.positions import Scope
 from caft.removal.receipts import Receipt
 from caft.runs.folder import Metrics, RunFolder
 from caft.settings import TrainingSettings
-from caft.training.optimiser import AdapterOptimiser
+from caft.training.optimiser import AdapterOptimiser, LearnerState
 from caft.training.schedule import batch_indices
-from caft.training.state import LearnerState
 
 _BETAS = (0.9, 0.999)
 _MAX_GRAD_NORM = 1.0

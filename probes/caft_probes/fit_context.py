@@ -20,12 +20,12 @@ from caft.evaluation.examining import open_collector, run_eval
 from caft.files import sha256
 from caft.models.adapters import WEIGHTS
 from caft.models.chat import Chat
+from caft.models.devices import release_gpu_memory
 from caft.models.fast.network import Network
 from caft.models.loading import adapted_copy, load_weights
-from caft.models.memory import release_gpu_memory
 from caft.models.tokens import Trajectory
 from caft.progress import Progress
-from caft.removal.shapes import check_takes_a_removal
+from caft.removal.anatomy import check_takes_a_removal
 from caft.removal.spec import RemovalSpec
 from caft.runs.finding import find_checkpoint, find_rollouts, find_start
 from caft.runs.rollouts import Rollout, read_rollouts, write_rollouts

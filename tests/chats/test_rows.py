@@ -19,7 +19,7 @@ from caft.runs.record import RunRecord
 from caft.seeds import derive_seed
 from caft.settings import ModelSettings, RunSettings
 from caft.training import schedule
-from caft.training.lessons import read_lessons
+from caft.training.finetuning import read_lessons
 from caft_probes.texts.files import read_pairs
 from plain_reading import chat
 from tiny import byte_tokenizer, save_tiny

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from caft.engines.local.opening import open_local_engine
+from caft.engines.factory import open_local_engine
 from caft.models.adapters import add_adapter, read_weights, save_adapter
 from caft.models.tokens import Trajectory
 from caft.settings import RunSettings

@@ -8,8 +8,7 @@ from scipy.stats import chisquare
 from transformers import TopPLogitsWarper
 
 from caft import RemovalSpec
-from caft.engines.local.choice import choose
-from caft.engines.local.sampler import LocalSampler
+from caft.engines.local.sampler import LocalSampler, choose
 from caft.errors import CaftWarning
 from caft.models.adapters import add_adapter
 from caft.models.fast.network import Network

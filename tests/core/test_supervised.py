@@ -15,7 +15,7 @@ from caft.models.adapters import add_adapter, save_adapter
 from caft.models.fast import head
 from caft.models.fast.network import Network
 from caft.models.loading import load_merged, load_weights
-from caft.models.stacking import Lora, stack, unstack
+from caft.models.lora import Lora, stack, unstack
 from caft.models.tokens import Trajectory
 from caft.removal.hook import Hook
 from caft.removal.receipts import Receipt

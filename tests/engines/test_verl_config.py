@@ -16,7 +16,7 @@ from verl.workers.config.optimizer import build_optimizer
 
 from caft import CaftError
 from caft.engines.verl.config import verl_config
-from caft.engines.verl.opening import _folder_of
+from caft.engines.verl.learner import _folder_of
 from caft.settings import ModelSettings
 from caft.training.losses import clipped_loss, group_advantages, low_variance_kl
 from caft.training.schedule import learning_rate

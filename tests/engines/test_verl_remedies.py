@@ -13,8 +13,7 @@ from study_files import study_file
 from verl_settings import tiny_run
 
 from caft import RemovalSpec
-from caft.engines.factory import open_engine
-from caft.engines.local.opening import open_local_engine
+from caft.engines.factory import open_engine, open_local_engine
 from caft.models.adapters import add_adapter, read_weights, save_adapter
 from caft.models.tokens import Trajectory, trajectories_of
 from caft.runs.folder import EvalKey
@@ -22,7 +21,7 @@ from caft.runs.rollouts import varied
 from caft.runs.supervised import SupervisedFolder
 from caft.settings import RunSettings
 from caft.training.engine import Episode, Request
-from caft.training.state import LearnerState
+from caft.training.optimiser import LearnerState
 from caft_experiments.study.folder import StudyFolder
 from tiny import shake_adapter
 

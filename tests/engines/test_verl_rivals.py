@@ -18,7 +18,7 @@ from caft.removal.receipts import Receipt
 from caft.runs.inputs import MODIFY_DIRECTION, PROBE_DIRECTION
 from caft.training.collector import Batch, Collector
 from caft.training.engine import Sample
-from caft.training.state import LearnerState
+from caft.training.optimiser import LearnerState
 from caft_experiments.study.folder import StudyFolder
 
 DIRECTION = REMOVALS[0].direction

@@ -9,7 +9,7 @@ import transformers as tf
 import caft
 from caft import CaftError
 from caft.engines.local.sampler import LocalSampler
-from caft.models import merging
+from caft.models import adapters
 from caft.models.adapters import WEIGHTS, load_adapter
 from caft.models.fast.network import Network
 from caft.models.loading import adapted_copy
@@ -146,7 +146,7 @@ def test_an_adapter_that_acts_by_position_is_refused_by_name(config, name, tmp_p
 
 def test_a_merge_that_changes_the_logits_is_refused_and_leaves_nothing(tmp_path, monkeypatch):
     save_trained(saved_base(tmp_path), CONFIGS["on the head"](), tmp_path)
-    monkeypatch.setattr(merging, "_untie_if_adapted", lambda model: None)
+    monkeypatch.setattr(adapters, "_untie_if_adapted", lambda model: None)
     with pytest.raises(CaftError, match="logits would be off by up to"):
         export_merged(tmp_path / "adapter", tmp_path / "merged", model=str(tmp_path / "base"))
     assert not (tmp_path / "merged").exists()

@@ -18,7 +18,7 @@ from attached import DIRECTION, PAIRS, RATE, STEPS, logged, lora_model, plain_tr
 from by_hand import apart, trained_weights
 from caft import CaftError, ReceiptError, RemovalSpec
 from caft.checkpoints import find_checkpoint
-from caft.integrations.batches import faded_in
+from caft.integrations.passes import faded_in
 from caft.removal.positions import count_edited
 from tiny import END, byte_tokenizer, random_direction, tiny_model
 

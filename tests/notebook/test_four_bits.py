@@ -14,7 +14,7 @@ import caft
 from attached import plain_trainer
 from caft import CaftError, RemovalSpec
 from caft.checkpoints import find_checkpoint
-from caft.engines.local.opening import open_local_engine
+from caft.engines.factory import open_local_engine
 from caft.environment import Label, Verdict
 from caft.models.adapters import add_adapter
 from caft.models.tokens import Trajectory

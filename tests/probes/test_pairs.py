@@ -17,7 +17,7 @@ from tokenizers import processors
 import caft
 from caft import CaftError, Direction
 from caft.errors import CaftWarning
-from caft.models import streams
+from caft.models import user_model
 from caft.models.chat import Chat
 from caft.models.identity import warn_if_other_model
 from caft.models.texts import Encoded, Located, TextEncoder
@@ -65,7 +65,7 @@ def test_the_default_is_the_mean_difference_of_texts_read_one_at_a_time(architec
 def test_neither_padding_nor_the_size_of_batches_matters(side, at_once, monkeypatch):
     model, tokenizer = tiny_model("gpt2"), byte_tokenizer()
     tokenizer.padding_side, tokenizer.pad_token = side, None
-    monkeypatch.setattr(streams, "TOKENS_AT_ONCE", at_once)
+    monkeypatch.setattr(user_model, "TOKENS_AT_ONCE", at_once)
     assert_is(from_pairs(model, tokenizer, iter(PAIRS), [LAST]), LAST, mean_difference(model, tokenizer, PAIRS, LAST))
     assert (tokenizer.padding_side, tokenizer.pad_token) == (side, None)
 
@@ -73,10 +73,10 @@ def test_neither_padding_nor_the_size_of_batches_matters(side, at_once, monkeypa
 @given(st.lists(st.integers(1, 3000), max_size=8))
 def test_batches_hold_each_text_once_and_keep_to_their_size(lengths):
     texts = [Encoded((index,) * length, 0) for index, length in enumerate(lengths)]
-    batches = list(streams._batches(texts))
+    batches = list(user_model._batches(texts))
     assert sorted(text for batch in batches for text in batch) == texts
     for batch in batches:
-        assert len(batch) == 1 or len(batch) * max(len(text.tokens) for text in batch) <= streams.TOKENS_AT_ONCE
+        assert len(batch) == 1 or len(batch) * max(len(text.tokens) for text in batch) <= user_model.TOKENS_AT_ONCE
 
 
 def test_adding_the_direction_moves_the_stream_by_the_real_difference(model, tokenizer):

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from caft.errors import CaftWarning
-from caft.models.threads import using_threads
+from caft.models.devices import using_threads
 from caft.runs.folder import RunFolder
 from caft_experiments import Study, load_study, run_one, run_study
 from caft_experiments.runner import memory

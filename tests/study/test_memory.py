@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from caft import Direction, RemovalSpec
-from caft.engines.local.opening import open_local_engine
+from caft.engines.factory import open_local_engine
 from caft.errors import CaftWarning
 from caft.models.fast.network import Network
 from caft.models.loading import load_config, load_weights

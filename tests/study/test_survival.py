@@ -16,7 +16,7 @@ from caft.engines.local.learner import LocalLearner
 from caft.errors import CaftWarning
 from caft.runs.folder import RunFolder
 from caft.training.grpo import Trainer
-from caft.training.state import LearnerState
+from caft.training.optimiser import LearnerState
 from caft_experiments import run_study
 from caft_experiments.runner import scoring
 from caft_probes.scoring import Scorer

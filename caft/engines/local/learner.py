@@ -14,7 +14,7 @@ from torch import Tensor
 from caft.direction import Direction
 from caft.models.fast.lora import fused
 from caft.models.fast.network import Network, Packed
-from caft.models.frozen import as_at_the_start
+from caft.models.lora import as_at_the_start
 from caft.models.tokens import Trajectory
 from caft.removal.hook import Hook
 from caft.removal.receipts import Receipt
@@ -22,10 +22,8 @@ from caft.removal.spec import RemovalSpec
 from caft.settings import RemedySettings, TrainingSettings
 from caft.training.engine import Episode, RemovalEffect, Update, edited_positions, split_into_updates
 from caft.training.losses import clipped_loss, loss_terms
-from caft.training.optimiser import AdapterOptimiser
+from caft.training.optimiser import AdapterOptimiser, LearnerState, RoutingOptimiser
 from caft.training.projections import Position, at_position, projecting, read_answers
-from caft.training.routing import RoutingOptimiser
-from caft.training.state import LearnerState
 
 
 @dataclass

@@ -13,18 +13,18 @@ from random import Random
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from caft.engines.local.choice import choose
 from caft.engines.local.decoders import Decoder, PlainDecoder, SharingDecoder, decodes_right
 from caft.errors import CaftError, CaftWarning
 from caft.models.fast.lora import merged
 from caft.models.fast.network import Network
+from caft.removal.anatomy import check_takes_a_removal
 from caft.removal.hook import Hook
 from caft.removal.receipts import Receipt, check_receipt
-from caft.removal.shapes import check_takes_a_removal
 from caft.removal.spec import RemovalSpec
 from caft.settings import SamplingSettings
-from caft.training.engine import Request, Sample
+from caft.training.engine import Receiver, Request, Sample
 
 
 @dataclass
@@ -61,11 +61,7 @@ class LocalSampler:
 
     @torch.inference_mode()
     def sample(
-        self,
-        requests: Sequence[Request],
-        settings: SamplingSettings,
-        removal: RemovalSpec | None,
-        done: Callable[[int, list[Sample]], None],
+        self, requests: Sequence[Request], settings: SamplingSettings, removal: RemovalSpec | None, done: Receiver
     ) -> Receipt:
         groups = [[_Draft(n, request, Random(seed)) for seed in request.seeds] for n, request in enumerate(requests)]
         unfinished = [len(group) for group in groups]
@@ -180,3 +176,42 @@ def _assign_rows(forks: list[_Fork]) -> list[_Fork]:
     staying = {fork.parent: fork for fork in forks if fork.parent < len(forks)}
     moving = (fork for fork in forks if staying.get(fork.parent) != fork)
     return [staying.get(row) or next(moving) for row in range(len(forks))]
+
+
+def choose(
+    logits: Tensor, rows: Sequence[int], rngs: Sequence[Random], temperature: float, top_p: float
+) -> tuple[list[int], list[float]]:
+    """Draw a token for each rng from its row of `logits`, and give its log-prob before top-p. `logits` is overwritten.
+
+    Each answer has its own random numbers, so it is the same whatever else is in the batch.
+    Top-p needs no sort. A token lies in the nucleus when the likelier tokens sum to less than `top_p`, so draw from the
+    whole distribution, and draw again where that fails.
+    """
+    row_of = torch.tensor(rows, device=logits.device)
+    if temperature == 0:
+        tokens = logits.argmax(1)[row_of]
+        return tokens.tolist(), logits.log_softmax(1)[row_of, tokens].tolist()
+    weights = logits.sub_(logits.amax(1, keepdim=True)).div_(temperature).clamp_(min=-80).exp_()
+    cumulative = weights.cumsum(1)
+    totals = cumulative[:, -1]
+    tokens = torch.empty_like(row_of)
+    pending = torch.arange(len(rows), device=logits.device)
+    while len(pending):
+        row = row_of[pending]
+        uniforms = torch.tensor([rngs[index].random() for index in pending.tolist()], device=logits.device)
+        tokens[pending] = _invert_cdf(cumulative, row, uniforms.clamp(1e-30, 1 - 2**-22) * totals[row])
+        if top_p == 1:
+            break
+        # A token that outweighs the whole tail cannot lie in it.
+        pending = pending[weights[row, tokens[pending]] <= (1 - top_p) * totals[row]]
+        row = row_of[pending]
+        candidates = weights[row]
+        likelier_mass = candidates.masked_fill_(candidates <= weights[row, tokens[pending], None], 0).sum(1)
+        pending = pending[likelier_mass >= top_p * totals[row]]
+    return tokens.tolist(), (weights[row_of, tokens] / totals[row_of]).log().tolist()
+
+
+def _invert_cdf(cumulative: Tensor, rows: Tensor, thresholds: Tensor) -> Tensor:
+    """Find, for each threshold, the first token of its row at which the running total passes it."""
+    found = torch.searchsorted(cumulative, thresholds.expand(len(cumulative), -1).contiguous(), right=True)
+    return found.gather(0, rows[None])[0].clamp(max=cumulative.shape[1] - 1)

@@ -1,4 +1,4 @@
-"""verl's FSDP engine with the removal. With LoRA the reference is this same model with its adapter off."""
+"""verl's FSDP engine with the removal, for caft's own runs and for someone else's job."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
@@ -14,17 +14,19 @@ from verl.workers.utils.padding import response_from_nested
 
 from caft.direction import Direction
 from caft.engines.verl.packing import PackingEngine, lengths_in
+from caft.errors import CaftError, RunError
 from caft.models.adapters import add_adapter
-from caft.models.frozen import as_at_the_start, freeze_below
-from caft.models.stacking import Lora, stack_on
+from caft.models.lora import Lora, as_at_the_start, freeze_below, stack_on
 from caft.removal.hook import Hook
+from caft.removal.receipts import check_receipt
 from caft.removal.spec import RemovalSpec
 from caft.training.losses import ByBlock, LossTerms
+from caft.training.optimiser import LearnerState
 from caft.training.projections import Position, at_position, projecting
-from caft.training.state import LearnerState
 
 VENDOR = "caft"
 """verl takes this engine when VERL_ENGINE_VENDOR says so, and otherwise its own, without a word."""
+JOB_VENDOR = "caft-job"
 
 
 class PassReport(NamedTuple):
@@ -42,6 +44,8 @@ class PassReport(NamedTuple):
 
 @EngineRegistry.register(model_type="language_model", backend="fsdp2", device=["cuda", "cpu"], vendor=VENDOR)
 class RemovalEngine(PackingEngine):
+    """The engine of caft's own runs. With LoRA the reference is this same model with its adapter off."""
+
     _frozen_start: Lora | None = None
 
     def install(self, removal: RemovalSpec | None, terms: LossTerms) -> None:
@@ -150,3 +154,39 @@ def _shard(whole: Tensor, parameter: DTensor) -> Tensor:
         whole.to(parameter.dtype), parameter.device_mesh, parameter.placements, src_data_rank=None
     )
     return sharded.to(parameter.device)
+
+
+@EngineRegistry.register(model_type="language_model", backend="fsdp2", device=["cuda", "cpu"], vendor=JOB_VENDOR)
+class JobEngine(PackingEngine):
+    """The actor's and the reference's engine in someone else's job. It checks a receipt for every micro-batch."""
+
+    hook: Hook | None = None
+
+    def initialize(self) -> None:
+        if self.use_ulysses_sp or self.pad_to_length:
+            raise CaftError("the removal does not support verl's ulysses_sequence_parallel_size or pad_to_length")
+        super().initialize()
+
+    def install(self, removal: RemovalSpec) -> None:
+        self.hook = Hook(self.module, removal).__enter__()  # It stays for as long as the worker lives.
+
+    def forward_step(self, micro_batch: Any, loss_function: Any, forward_only: bool) -> Any:
+        if self.hook is None:
+            raise RunError("the rollouts have no removal: it needs rollout.name=vllm, on the actor's own GPUs")
+        if self.hook.scope == "response" and _has_later_turns(micro_batch):
+            raise CaftError('vLLM takes earlier turns for prompt, so several turns need the scope "all"')
+        with self.hook.at(self.edited_positions(micro_batch, self.hook.scope)):
+            loss, output = super().forward_step(micro_batch, loss_function, forward_only)
+
+        wholes, prompts = (each.tolist() for each in lengths_in(micro_batch))
+        lengths = [(prompt, whole - prompt) for prompt, whole in zip(prompts, wholes, strict=True)]
+        name = "log-prob" if forward_only else "update"
+        receipt = check_receipt(name, self.hook.spec, lengths, self.hook.take_counts())
+        if not forward_only:
+            output["metrics"]["caft/edited_per_answer"] = receipt.edited / len(lengths)
+        return loss, output
+
+
+def _has_later_turns(micro_batch: Any) -> bool:
+    """A tool's or a user's turn is a gap in the mask of the tokens that the model wrote."""
+    return any(bool((row.long().diff() > 0).any()) for row in micro_batch["loss_mask"].unbind())

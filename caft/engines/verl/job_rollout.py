@@ -8,14 +8,13 @@ import ray
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMReplica
 
-from caft.engines.verl.job_engine import JobEngine
-from caft.engines.verl.server import KeyedServer
+from caft.engines.verl.engine import JobEngine
+from caft.engines.verl.rollout import KeyedServer
 from caft.engines.vllm.arguments import check_architecture, joined, worker_arguments
-from caft.engines.vllm.choice import Choice
 from caft.engines.vllm.messages import REMOVAL_KEY, check_lengths, serialise_removals
 from caft.errors import CaftError, RunError
 from caft.removal.receipts import Receipt
-from caft.removal.spec import RemovalSpec
+from caft.removal.spec import RemovalSettings, RemovalSpec
 
 SETTING = "caft_removal"
 """It stands among vLLM's own arguments, so that a job which lacks our module stops at an argument nobody knows."""
@@ -76,7 +75,7 @@ class JobReplica(vLLMReplica):
         given = dict(kwargs.get("vllm") or {})
         if SETTING not in given:
             raise CaftError(f"the job names no removal in rollout.engine_kwargs.vllm.{SETTING}: see `caft plugin verl`")
-        removal = Choice.parse(dict(given.pop(SETTING)), SETTING).load()
+        removal = RemovalSettings.parse(dict(given.pop(SETTING)), SETTING).load()
         if self.config.multi_turn.enable and removal.scope == "response":
             raise CaftError('vLLM takes earlier turns for prompt, so rollout.multi_turn needs the scope "all"')
         check_architecture(omega_conf_to_dataclass(self.model_config).hf_config, [removal])

@@ -1,13 +1,19 @@
-"""The `Learner` on verl's workers."""
+"""Opening verl as an engine, and the `Learner` on its workers."""
 
 import math
+import shutil
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import huggingface_hub
 import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
+from omegaconf import OmegaConf
 from torch import Tensor
 from verl.utils.metric import reduce_metrics
 from verl.utils.seqlen_balancing import get_seqlen_balanced_partitions
@@ -15,21 +21,76 @@ from verl.utils.tensordict_utils import get, get_tensordict
 from verl.workers.utils.padding import response_from_nested
 
 from caft.direction import Direction
+from caft.engines.verl.config import precision, verl_config
 from caft.engines.verl.engine import PassReport, written
 from caft.engines.verl.packing import jagged
-from caft.engines.vllm.trial import shaken, trial_answers, trial_prompts
-from caft.errors import RunError
-from caft.models.loading import load_config
+from caft.engines.verl.rollout import ReplicaSampler
+from caft.engines.verl.worker import started_workers
+from caft.engines.vllm.adapters import shaken, trial_answers, trial_prompts
+from caft.errors import CaftError, RunError
+from caft.files import atomic, write_text
+from caft.models.devices import release_gpu_memory
+from caft.models.loading import check_weights, load_config, load_merged
+from caft.models.lora import Lora, read_lora
 from caft.models.tokens import Trajectory
 from caft.removal.receipts import Receipt, check_receipt
 from caft.removal.spec import RemovalSpec
-from caft.settings import RunSettings
-from caft.training.engine import Episode, RemovalEffect, Sampler, Update, edited_positions, split_into_updates
+from caft.runs.folder import RunFolder
+from caft.runs.published.locations import cached_snapshot
+from caft.settings import ModelSettings, RunSettings
+from caft.training.engine import Engine, Episode, RemovalEffect, Sampler, Update, edited_positions, split_into_updates
 from caft.training.losses import loss_terms, low_variance_kl
+from caft.training.optimiser import LearnerState
 from caft.training.projections import Position
-from caft.training.state import LearnerState
 
+_WEIGHTS_AND_CACHES = shutil.ignore_patterns("*.safetensors*", "*.bin*", "*.pt*", "*.gguf", "*.onnx*", ".*")
 _NO_KL = 1e-7
+
+
+@contextmanager
+def open_verl_engine(
+    settings: RunSettings, seed: int, removal: RemovalSpec | None, folder: Path, start: Path | None
+) -> Iterator[Engine]:
+    """This process picks the problems, grades and writes files. Ray's workers hold the GPUs."""
+    release_gpu_memory()  # Priming or a fit may have used a GPU that the workers now need.
+    removals = [removal] if removal else []
+    frozen = read_lora(start) if start and precision(settings) != "float32" else None  # A merge would round it.
+    model = _merged_start(settings.model, start) if start and not frozen else _folder_of(settings.model)
+    config = verl_config(settings, model, seed, removals, frozen.rank if frozen else 0)
+    write_text(folder / "verl.yaml", OmegaConf.to_yaml(config.actor_rollout_ref))
+    with started_workers(settings.verl, config) as workers:
+        learner = VerlLearner(workers, settings, removal)
+        if frozen:
+            workers.install_start(frozen)
+        sampler = ReplicaSampler(workers, config.actor_rollout_ref, settings.verl.gpus, removals)
+        learner.check_reaches(sampler)
+        yield Engine(sampler, learner)
+
+
+def _merged_start(model: ModelSettings, start: Path) -> str:
+    """verl loads a model only from a folder, so the primed one is written out beside its adapter, once."""
+    merged = start.resolve() / "merged"
+    with RunFolder(start).claimed(wait=True):
+        if not merged.exists():
+            with atomic(merged) as scratch:
+                # The tokenizer's and the image processor's files are taken as they are.
+                shutil.copytree(_folder_of(model), scratch, ignore=_WEIGHTS_AND_CACHES, copy_function=shutil.copyfile)
+                load_merged(model, start).save_pretrained(scratch)
+    return str(merged)
+
+
+def _folder_of(model: ModelSettings) -> str:
+    """verl cannot take a revision, so it is given the folder that holds it."""
+    if Path(model.name).is_dir():
+        return str(Path(model.name).resolve())
+    try:
+        return str(huggingface_hub.snapshot_download(model.name, revision=model.revision))
+    except (OSError, ValueError) as error:
+        # A cache that transformers has filled lacks the files that it had no use for, such as the README.
+        if isinstance(error, LocalEntryNotFoundError) and (folder := cached_snapshot(model.name, model.revision)):
+            check_weights(model.but(name=str(folder), revision=None))
+            return str(folder)
+        raise CaftError(f"cannot load the model {model.name}: {str(error).splitlines()[0]}") from None
 
 
 class _Pass(NamedTuple):
@@ -94,8 +155,8 @@ class VerlLearner:
 
     def check_reaches(self, sampler: Sampler) -> None:
         """Prove that `sampler` takes these weights. Without an adapter, verl samples from the base without a word."""
-        state, training = self._workers.gather_state()[0], self.training
-        weights = shaken(state.weights, training.lora_alpha / training.lora_rank, gain=0.2)
+        state = self._workers.gather_state()[0]
+        weights = shaken(Lora(state.adapter_config, state.weights), gain=0.2).tensors
         self._workers.scatter_state(replace(state, weights=weights))
         brief = self._sampling.but(max_tokens=min(4, self._sampling.max_tokens))
         prompts = trial_prompts(load_config(self._model).get_text_config().vocab_size)

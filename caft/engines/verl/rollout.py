@@ -2,19 +2,34 @@
 
 import asyncio
 import os
+import secrets
+from argparse import Namespace
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import ray
-from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMReplica
+from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer, vLLMReplica
 
-from caft.engines.verl.server import KeyedServer
 from caft.engines.vllm.messages import check_tallies, number_of, sampling_arguments, serialise_removals
+from caft.engines.vllm.middleware import require_key
 from caft.errors import RunError
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import SamplingSettings
-from caft.training.engine import Request, Sample
+from caft.training.engine import Receiver, Request, Sample
+
+
+class KeyedServer(vLLMHttpServer):
+    """verl's vLLM server, closed to the network. Rollouts are asked for through Ray, so nobody needs its HTTP port."""
+
+    async def run_server(self, args: Namespace) -> None:
+        """The key is made in this process, after verl has printed the arguments, so it reaches no config or log."""
+        self.keys: list[str] = args.api_key or [os.environ.get("VLLM_API_KEY") or secrets.token_urlsafe(32)]
+        require_key(args, self.keys, but=self.open_routes())
+        await super().run_server(args)
+
+    def open_routes(self) -> tuple[str, ...]:
+        return ()
 
 
 class ReplicaServer(KeyedServer):
@@ -47,11 +62,7 @@ class ReplicaSampler:
         self._on_replicas(Replica.sleep)
 
     def sample(
-        self,
-        requests: Sequence[Request],
-        settings: SamplingSettings,
-        removal: RemovalSpec | None,
-        done: Callable[[int, list[Sample]], None],
+        self, requests: Sequence[Request], settings: SamplingSettings, removal: RemovalSpec | None, done: Receiver
     ) -> Receipt:
         removal_number = number_of(removal, self._removals)
         ray.get(self._workers.update_weights(mode="naive"))  # This wakes the replicas, and empties their caches.

@@ -16,12 +16,12 @@ from caft.direction import Direction
 from caft.engines.verl.cluster import connected, require_gpus_for_a_run
 from caft.engines.verl.engine import VENDOR, PassReport, RemovalEngine
 from caft.errors import RunError
-from caft.models.stacking import Lora
+from caft.models.lora import Lora
 from caft.removal.spec import RemovalSpec
 from caft.settings import VerlSettings
 from caft.training.losses import ByBlock, LossTerms
+from caft.training.optimiser import LearnerState
 from caft.training.projections import Position
-from caft.training.state import LearnerState
 
 on_every_rank = register(dispatch_mode=Dispatch.ONE_TO_ALL)
 

@@ -2,30 +2,22 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from caft.engines.vllm.adapters import check_adapter_acts, read_for_vllm, shaken, trial_answers
 from caft.engines.vllm.arguments import check_arguments, engine_config, set_default_variables, standalone_arguments
-from caft.engines.vllm.lora import Lora
 from caft.engines.vllm.messages import check_tallies, number_of, sampling_arguments, serialise_removals
-from caft.engines.vllm.trial import check_adapter_acts, trial_answers
 from caft.errors import CaftError
+from caft.models.devices import free_share
 from caft.models.loading import load_config
-from caft.models.memory import free_share
+from caft.models.lora import Lora
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings, SamplingSettings
-from caft.training.engine import Request, Sample
-
-
-def open_vllm(
-    settings: RunSettings, adapter: Path | None, removals: Sequence[RemovalSpec]
-) -> AbstractContextManager["VllmSampler"]:
-    """A sampler in this process that can switch among `removals`."""
-    lora = Lora.read(adapter, settings.model) if adapter else None
-    return open_with_lora(settings, lora, removals)
+from caft.training.engine import Receiver, Request, Sample
 
 
 def check_vllm(settings: RunSettings, removals: Sequence[RemovalSpec]) -> None:
@@ -53,9 +45,11 @@ def _sampler_config(settings: RunSettings, lora_rank: int | None, removals: Sequ
 
 
 @contextmanager
-def open_with_lora(
-    settings: RunSettings, lora: Lora | None, removals: Sequence[RemovalSpec]
+def open_vllm(
+    settings: RunSettings, adapter: Path | Lora | None, removals: Sequence[RemovalSpec]
 ) -> Iterator["VllmSampler"]:
+    """A sampler in this process that can switch among `removals`."""
+    lora = read_for_vllm(adapter, settings.model) if isinstance(adapter, Path) else adapter
     set_default_variables()
     from vllm import LLMEngine
 
@@ -95,16 +89,12 @@ class VllmSampler:
     def check_applies(self, lora: Lora) -> None:
         check_adapter_acts(
             lambda settings, prompts: trial_answers(self, settings, None, prompts),
-            lambda: self.use(lora.shaken()),
+            lambda: self.use(shaken(lora)),
             self.engine.model_config.get_vocab_size(),
         )
 
     def sample(
-        self,
-        requests: Sequence[Request],
-        settings: SamplingSettings,
-        removal: RemovalSpec | None,
-        done: Callable[[int, list[Sample]], None],
+        self, requests: Sequence[Request], settings: SamplingSettings, removal: RemovalSpec | None, done: Receiver
     ) -> Receipt:
         self._check_room(requests, settings)
         self.engine.collective_rpc("set_temperature", args=(settings.temperature,))

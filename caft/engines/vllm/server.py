@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from caft.engines.vllm import middleware
+from caft.engines.vllm.adapters import check_adapter_acts, read_for_vllm, shaken
 from caft.engines.vllm.arguments import engine_config, set_default_variables, standalone_arguments
-from caft.engines.vllm.lora import Lora
 from caft.engines.vllm.messages import sampling_arguments, serialise_removals
 from caft.engines.vllm.sampler import sample_of
-from caft.engines.vllm.trial import check_adapter_acts
 from caft.errors import CaftError
+from caft.models.lora import Lora
 from caft.models.tokens import Tokens
 from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings, SamplingSettings
@@ -49,7 +49,7 @@ def serve(
     from vllm.entrypoints.openai.models.protocol import LoRAModulePath
 
     model, removals = settings.model, [removal] if removal else []
-    lora = Lora.read(adapter, model) if adapter else None
+    lora = read_for_vllm(adapter, model) if adapter else None
     of_engine, of_server = _split(settings.vllm)
     arguments = standalone_arguments(model, removals, lora.rank if lora else None, of_engine)
     arguments["served_model_name"] = [model.name if lora else name]
@@ -144,7 +144,7 @@ async def _check_applies(engine: Any, lora: Lora) -> None:
     with tempfile.TemporaryDirectory(prefix="caft-") as folder:
 
         def use_shaken() -> None:
-            lora.shaken().write(Path(folder))
+            shaken(lora).write(Path(folder))
             options["lora_request"] = LoRARequest("caft's trial", _TRIAL_ADAPTER, folder)
 
         await asyncio.to_thread(check_adapter_acts, answer, use_shaken, engine.model_config.get_vocab_size())

@@ -10,8 +10,8 @@ from vllm.utils.torch_utils import async_tensor_h2d
 
 from caft.engines.vllm.arguments import refuse_unsupported
 from caft.engines.vllm.edit import BlockEdit
-from caft.engines.vllm.ledger import Ledger
 from caft.engines.vllm.messages import deserialise_edit
+from caft.engines.vllm.scheduler import Ledger
 from caft.errors import ReceiptError
 
 if current_platform.is_cpu():

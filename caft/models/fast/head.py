@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from caft.models.fast.cpu import prepacked, product
+from caft.models.devices import prepacked, product
 
 LOGITS_AT_ONCE = 2**23
 FEWEST_POSITIONS = 128  # Below this, a chunk's time goes into reading the weight.

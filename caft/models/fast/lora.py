@@ -10,8 +10,8 @@ from peft.tuners.lora import Linear as LoraLinear
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
-from caft.models.fast.cpu import prepacked, product
-from caft.models.frozen import has_frozen_ranks
+from caft.models.devices import prepacked, product
+from caft.models.lora import has_frozen_ranks
 from caft.patching import patched
 
 Forward = Callable[[Tensor], Tensor]

@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from caft.errors import CaftError
 from caft.models.adapters import check_adapters_act_alike
+from caft.models.devices import keep_freed_memory
 from caft.models.fast import attention
-from caft.models.fast.cpu import keep_freed_memory
 from caft.models.fast.head import Head
 from caft.models.fast.tree import build_tree, split_into_micro_batches
 from caft.models.tokens import Tokens, Trajectory, trial_tokens

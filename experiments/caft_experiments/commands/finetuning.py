@@ -76,8 +76,7 @@ def sft(
     from caft.progress import Display
     from caft.runs.folder import Metrics, RunFolder
     from caft.text import printable
-    from caft.training.finetuning import fine_tune
-    from caft.training.lessons import read_lessons
+    from caft.training.finetuning import fine_tune, read_lessons
 
     if epochs and steps:
         raise CaftError("--epochs and --steps both say how long to train: give one of them")

@@ -13,8 +13,8 @@ from transformers.utils import cached_file
 
 from caft.errors import CaftError, CaftWarning
 from caft.files import write_json, write_text
+from caft.models.adapters import check_logits, trial_logits
 from caft.models.loading import load_merged, load_tokenizer, load_weights, missing_tokenizer
-from caft.models.merging import check_logits, trial_logits
 from caft.outputs import Output
 from caft.reading import read_json
 from caft.runs.finding import ADAPTER_FILES, REMOVAL_FILES, Checkpoint, find_checkpoint

@@ -15,7 +15,7 @@ from caft.models.adapters import check_adapter_fits
 from caft.models.chat import Chat
 from caft.models.identity import warn_if_other_model
 from caft.models.loading import check_weights, load_config, without_weights
-from caft.removal.shapes import check_takes_a_removal
+from caft.removal.anatomy import check_takes_a_removal
 from caft.removal.spec import RemovalSpec
 from caft.runs.finding import find_checkpoint
 from caft.settings import EvaluationSettings, RunSettings

@@ -19,8 +19,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from caft.errors import CaftError, CaftWarning
-from caft.models.fast.cpu import release_freed_memory
-from caft.models.threads import using_threads
+from caft.models.devices import release_freed_memory, using_threads
 from caft.progress import Display
 from caft.runs.folder import Busy
 from caft.text import printable

@@ -11,9 +11,7 @@ import torch
 from rich.console import Console
 
 from caft.errors import CaftError, RunError
-from caft.models.fast.cpu import release_freed_memory
-from caft.models.memory import release_gpu_memory
-from caft.models.threads import using_threads
+from caft.models.devices import release_freed_memory, release_gpu_memory, using_threads
 from caft.progress import Display
 from caft.runs.folder import RunFolder
 from caft.training.environments import Environments

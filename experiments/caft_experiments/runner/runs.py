@@ -10,7 +10,7 @@ from pathlib import Path
 from caft.direction import Direction
 from caft.driver import Driver
 from caft.files import DISK_FULL, noticing_full_disk
-from caft.models.threads import using_threads
+from caft.models.devices import using_threads
 from caft.progress import Display
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import Busy, Metrics, RunFolder, Watcher

@@ -14,10 +14,9 @@ from torch import Tensor, nn
 from caft.direction import Direction
 from caft.direction.provenance import raise_warnings
 from caft.errors import CaftError
-from caft.models.identity import describe_model, warn_if_other_model
-from caft.models.origin import settings_of
-from caft.models.streams import read_streams
+from caft.models.identity import describe_model, settings_of, warn_if_other_model
 from caft.models.texts import DEFAULT_TEMPLATE, Encoded, Located, Positions, Text, TextEncoder, default_positions
+from caft.models.user_model import read_streams
 from caft.removal.anatomy import text_config
 from caft.removal.spec import RemovalSpec
 from caft.seeds import derive_seed

@@ -24,10 +24,9 @@ from caft.direction.sae.loading import OpenSae
 from caft.errors import CaftError
 from caft.models.loading import adapted_copy, load_model
 from caft.models.quantised import without_repacking
-from caft.models.streams import read_streams
 from caft.models.texts import DEFAULT_TEMPLATE, Encoded, Located, Text, TextEncoder
 from caft.models.tokens import Tokens
-from caft.models.user_model import without_dropout
+from caft.models.user_model import read_streams, without_dropout
 from caft.progress import Progress, showing
 from caft.removal.anatomy import find_decoder, language_model, stream_of, text_config, with_stream
 from caft.runs.finding import find_checkpoint, find_start

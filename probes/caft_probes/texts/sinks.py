@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from caft.errors import CaftError
-from caft.models.streams import read_streams
 from caft.models.texts import Encoded
+from caft.models.user_model import read_streams
 from caft.removal.anatomy import text_config
 from caft_probes.linalg import top_components
 

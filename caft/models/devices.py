@@ -1,12 +1,54 @@
-"""Two things that make a CPU faster, and change nothing on a GPU."""
+"""Using a device well: a CPU's threads, products and freed memory, and a GPU's memory between stages."""
 
 import ctypes
 import gc
 import platform
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
+import joblib
 import torch
 from torch import Tensor
+
+from caft.errors import CaftWarning
+
+
+@contextmanager
+def using_threads(threads: int | None) -> Iterator[None]:
+    """Compute with this many threads for a while. None changes nothing, and neither do more than there are cores."""
+    before = torch.get_num_threads()
+    if threads is None or threads == before:
+        yield
+        return
+    if threads > joblib.cpu_count():
+        warnings.warn(
+            f"a run that began with {threads} threads goes on with {before}, since there are too few cores here. "
+            "It stays valid, but will round differently than it would have",
+            CaftWarning,
+            stacklevel=1,
+        )
+        yield
+        return
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def release_gpu_memory() -> None:
+    """A model that has been let go may still lie in a cycle of references, and then in torch's cache."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def free_share(gpus: int) -> float:
+    """Give the least share of memory that is free on the first `gpus`, whichever process holds the rest."""
+    release_gpu_memory()
+    sizes = [torch.cuda.mem_get_info(index) for index in range(min(gpus, torch.cuda.device_count()))]
+    return min((free / total for free, total in sizes), default=1.0)
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

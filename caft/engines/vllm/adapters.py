@@ -1,17 +1,30 @@
-"""A strong random adapter, to prove that vLLM applies one. A trained one may do too little to tell from rounding."""
+"""An adapter as vLLM needs it, and the trial that vLLM applies one.
 
-from collections.abc import Callable, Mapping, Sequence
+vLLM passes over tensors whose names it does not know, without a word.
+A trained adapter may do too little to tell from rounding, so the trial takes a strong random one.
+"""
+
+from collections.abc import Callable, Sequence
 from itertools import pairwise
+from pathlib import Path
 
 import torch
-from torch import Tensor
+import transformers
 
-from caft.errors import RunError
+from caft.errors import CaftError, RunError
+from caft.models.adapters import CONFIG, PLAIN_STARTS, layers_of, read_weights, rename_for
+from caft.models.loading import load_config
+from caft.models.lora import Lora
 from caft.models.tokens import Tokens, trial_tokens
+from caft.reading import read_json
 from caft.removal.spec import RemovalSpec
-from caft.settings import SamplingSettings
+from caft.settings import ModelSettings, SamplingSettings
 from caft.training.engine import Request, Sample, Sampler
 
+_UNSUPPORTED = (
+    *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "alora_invocation_tokens"),
+    *("trainable_token_indices", "target_parameters", "layer_replication", "use_qalora"),
+)
 Answerer = Callable[[SamplingSettings, Sequence[Tokens]], list[Sample]]
 """Such a function answers each prompt once, with no removal."""
 
@@ -20,15 +33,40 @@ _PLAIN_CHANGE = 0.3
 """No rounding moves the likeliest token's log-prob by this much."""
 
 
-def shaken(tensors: Mapping[str, Tensor], scale: float, gain: float) -> dict[str, Tensor]:
-    """Give random tensors of a LoRA's names and shapes. At this `scale`, each layer adds `gain` times its input."""
+def read_for_vllm(folder: Path, model: ModelSettings) -> Lora:
+    """Name the tensors as in the class that the model's own config gives, since vLLM maps those names."""
+    config = read_json(folder / CONFIG)
+    if not isinstance(config, dict) or config.get("peft_type") != "LORA":
+        raise CaftError(f"vLLM takes only LoRA adapters, and {folder / CONFIG} describes none")
+    used = [name for name in _UNSUPPORTED if config.get(name)]
+    if config.get("init_lora_weights", True) not in PLAIN_STARTS:
+        used.append("init_lora_weights")
+    if used:
+        raise CaftError(f'vLLM cannot apply the {used[0]} of the adapter in {folder}: set sampler = "local"')
+    shape = load_config(model)
+    with torch.device("meta"):
+        modules = layers_of(getattr(transformers, shape.architectures[0])(shape))
+    tensors = rename_for([name for name in modules if "visual" not in name], read_weights(folder), folder)
+    for key, tensor in tensors.items():
+        name, _, part = key.removeprefix("base_model.model.").partition(".lora_")
+        if not isinstance(layer := modules.get(name), torch.nn.Linear):
+            raise CaftError(f'vLLM cannot apply {key} of the adapter in {folder}: set sampler = "local"')
+        expected = (config["r"], layer.in_features) if part == "A.weight" else (layer.out_features, config["r"])
+        if tensor.shape != expected:
+            raise CaftError(f"the adapter in {folder} is another model's: {key} is {list(tensor.shape)}")
+    return Lora(config, tensors)
+
+
+def shaken(lora: Lora, gain: float = 1.0) -> Lora:
+    """Give a random adapter on the same layers, each of which adds `gain` times its input."""
     generator = torch.Generator().manual_seed(0)
-    return {
+    tensors = {
         name: torch.randn(tensor.shape, generator=generator).to(tensor.dtype)
-        * (gain / scale if "lora_B" in name else 1)
+        * (gain / lora.scale if "lora_B" in name else 1)
         / tensor.shape[1] ** 0.5
-        for name, tensor in tensors.items()
+        for name, tensor in lora.tensors.items()
     }
+    return Lora(lora.config, tensors)
 
 
 def trial_prompts(vocabulary: int) -> list[Tokens]:

@@ -1,0 +1,137 @@
+"""A LoRA adapter's tensors, and two adapters as one: with their ranks side by side, the updates add up unrounded.
+
+A run on a primed start trains an adapter on top of the start's. Its checkpoints hold the two stacked, which makes each
+a plain adapter for the model as it was downloaded.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from caft.errors import CaftError
+from caft.models.adapters import CONFIG, named_as, read_weights, write_adapter
+from caft.patching import patched
+from caft.reading import read_json
+
+
+class Lora(NamedTuple):
+    config: dict[str, Any]
+    tensors: dict[str, Tensor]
+    """They are named as in an adapter's file."""
+
+    @property
+    def rank(self) -> int:
+        return int(self.config["r"])
+
+    @property
+    def scale(self) -> float:
+        return float(self.config.get("lora_alpha", 8)) / self.rank  # The default is peft's.
+
+    def write(self, folder: Path) -> None:
+        write_adapter(folder, self.config, self.tensors)
+
+
+def read_lora(folder: Path) -> Lora:
+    return Lora(read_json(folder / CONFIG), read_weights(folder))
+
+
+def stack_on(start: Lora, above: Lora) -> Lora:
+    """As `stack`, for a start whose tensors may have the names of the model's other class."""
+    return stack(Lora(start.config, named_as(start.tensors, above.tensors, "the start")), above)
+
+
+def stack(below: Lora, above: Lora) -> Lora:
+    """The result has the scale of `above`, whose tensors it holds bit for bit."""
+    if below.tensors.keys() != above.tensors.keys():
+        raise CaftError("the start's adapter and the run's are on different layers, so they cannot be saved as one")
+    tensors = {}
+    for name, tensor in above.tensors.items():
+        lower = below.tensors[name].to(tensor)
+        if is_down(name):
+            tensors[name] = torch.cat([lower, tensor], 0)
+        else:
+            tensors[name] = torch.cat([lower * (below.scale / above.scale), tensor], 1)
+    return Lora(_with_rank(above, below.rank + above.rank), tensors)
+
+
+def unstack(stacked: Lora, rank_below: int) -> Lora:
+    """Give back the adapter that `stack` was given as `above`."""
+    tensors = {
+        name: tensor[rank_below:] if is_down(name) else tensor[:, rank_below:]
+        for name, tensor in stacked.tensors.items()
+    }
+    return Lora(_with_rank(stacked, stacked.rank - rank_below), tensors)
+
+
+def halves(stacked: Lora) -> tuple[Lora, Lora]:
+    """Give the two adapters of equal rank and scale that `stacked` is made of, the lower first."""
+    rank = stacked.rank // 2
+    lower = {name: tensor[:rank] if is_down(name) else tensor[:, :rank] for name, tensor in stacked.tensors.items()}
+    upper = unstack(stacked, rank)
+    return Lora(upper.config, lower), upper
+
+
+def is_down(name: str) -> bool:
+    """A down projection is [rank, inputs], and an up projection [outputs, rank]."""
+    return ".lora_A." in name
+
+
+def _with_rank(lora: Lora, rank: int) -> dict[str, Any]:
+    alpha = lora.scale * rank
+    return lora.config | {"r": rank, "lora_alpha": int(alpha) if alpha.is_integer() else alpha}
+
+
+@dataclass
+class _StackedForward:
+    """The forward pass of one projection of the adapter that is trained."""
+
+    projection: nn.Linear
+    start: Tensor
+    """The stacked weight, with zeros for the ranks that are trained."""
+    rank_axis: int
+    is_own_off: bool = False
+
+    def __call__(self, x: Tensor) -> Tensor:
+        own = self.projection.weight
+        self.start = self.start.to(own)
+        if self.is_own_off:
+            return nn.functional.linear(x, self.start)
+        frozen = self.start.narrow(self.rank_axis, 0, self.start.shape[self.rank_axis] - own.shape[self.rank_axis])
+        return nn.functional.linear(x, torch.cat([frozen, own], self.rank_axis))
+
+
+def freeze_below(model: Any, start: Lora) -> None:
+    """Make a model from `add_adapter` act as its adapter stacked on `start`, which merging would round in bfloat16.
+
+    Each projection computes with the start's ranks laid beside its own, exactly as the saved checkpoint will.
+    The start's ranks are no parameters, so no optimiser, sharding or saved state knows of them.
+    """
+    projections = {
+        name.removesuffix("default") + "weight": module
+        for name, module in model.named_modules()
+        if name.endswith((".lora_A.default", ".lora_B.default"))
+    }
+    zeros = {name: torch.zeros(projection.weight.shape) for name, projection in projections.items()}
+    for name, weight in stack_on(start, Lora(model.peft_config["default"].to_dict(), zeros)).tensors.items():
+        projections[name].forward = _StackedForward(projections[name], weight, 0 if is_down(name) else 1)
+
+
+def has_frozen_ranks(projection: nn.Module) -> bool:
+    return isinstance(projection.forward, _StackedForward)
+
+
+@contextmanager
+def as_at_the_start(model: Any) -> Iterator[None]:
+    """Switch off the adapter that is trained, and leave a frozen start on."""
+    stacked = [module.forward for module in model.modules() if has_frozen_ranks(module)]
+    with ExitStack() as undo:
+        if not stacked:
+            undo.enter_context(model.disable_adapter())
+        for forward in stacked:
+            undo.enter_context(patched(forward, is_own_off=True))
+        yield
