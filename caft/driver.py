@@ -1,22 +1,22 @@
 """The one driver of a run, for `caft.train` and for a study: claim its folder, record it, prime, train and distil."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 
 from caft.direction import Direction
-from caft.engines.distilling import distill
-from caft.engines.factory import check_4bit_training, open_engine
-from caft.environment import Environment
+from caft.engines.distilling import distill, distilling_problems
+from caft.engines.factory import check_4bit_training, check_engines, open_engine
 from caft.environment.base import Stage
 from caft.errors import CaftError
 from caft.models.chat import Chat
 from caft.models.devices import using_threads
 from caft.models.identity import warn_if_other_model
-from caft.models.loading import load_config
+from caft.models.loading import check_weights, load_config, without_weights
 from caft.progress import Progress, showing
+from caft.removal.anatomy import check_takes_a_removal
 from caft.removal.spec import RemovalSpec, as_spec
 from caft.runs.folder import Metrics, RunFolder, Watcher, read_finding
 from caft.runs.inputs import read_references
@@ -26,9 +26,9 @@ from caft.runs.supervised import START, SupervisedFolder, start_fingerprint
 from caft.runs.trust import remember_own, risks_of
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
-from caft.training.collector import Collector
+from caft.training.collector import Collector, collect_mixed
 from caft.training.curves import Curves, problems_to_sample
-from caft.training.environments import Environments
+from caft.training.environments import Environments, naming
 from caft.training.grpo import Trainer
 from caft.training.monitors.kinds import check_monitor, open_monitor
 from caft.training.priming import prime
@@ -39,7 +39,7 @@ from caft.training.problem_checks import (
     tolerated_if,
     without_faulty,
 )
-from caft.training.problems import training_problems, training_prompts, with_room_for_prompts
+from caft.training.problems import training_problems, with_room_for_prompts
 from caft.training.projections import ReadDirections, check_readable
 from caft.training.recording import count_problems, new_record
 
@@ -74,15 +74,15 @@ def train(
     run.check_is_free()
     begun = run.read_record() if run.holds_work() or SupervisedFolder(run.path / START).holds_work() else None
     early_rules = bool(begun and begun.early_rules)
-    settings = settings.but(environment=settings.environment.under(early_rules))
-    faults = {} if begun else faults_in(settings.environment)
-    settings = settings.but(environment=without_faulty(settings.environment, faults, filter(None, [begun])))
+    settings = settings.with_environments(lambda _, table: table.under(early_rules))
+    faults = {} if begun else {name: faults_in(table) for name, table in settings.trained_environments.items()}
+    settings = without_faulty(settings, faults, [begun] if begun else [])
     start = run.path / START if settings.priming else None
     with Environments() as environments, run.claimed(), showing(progress) as report:
         driver = Driver(run, settings, environments, seed, removal, reads, start, early_rules)
         driver.record()
         if run.last_step() is None:
-            _check_training(settings, environments.of(settings), early_rules)
+            check_trainable(settings, environments, [removal] if removal else [], early_rules)
         driver.finish(lambda phase, row, steps: report(phase, row["step"], steps), watch)
     return run
 
@@ -148,8 +148,9 @@ class Driver:
             pause_at = (done // every + 1) * every if every else None
             if every and done:
                 removal = self._removal_after(done)
-            environment = self.environments.of(settings)
-            with open_trainer(settings, environment, self.seed, removal, run.path, self.start, self.reads) as trainer:
+            with open_trainer(
+                settings, self.environments, self.seed, removal, run.path, self.start, self.reads
+            ) as trainer:
                 trainer.train(run, done, watch, pause_at)
             del trainer  # A fit needs the memory that the model holds.
             done = run.checkpoint_steps()[-1]
@@ -177,7 +178,7 @@ class Driver:
         def watch(row: Metrics) -> None:
             report("distilling", row, settings.remedies.distill)
 
-        distill(settings, self.environments.of(settings), run.checkpoint(last), removal, student.path, self.seed, watch)
+        distill(settings, self.environments, run.checkpoint(last), removal, student.path, self.seed, watch)
 
 
 def _check_remedies(settings: RunSettings, removal: RemovalSpec | None) -> None:
@@ -205,22 +206,42 @@ def _load_reads(settings: RunSettings) -> ReadDirections:
     return reads
 
 
-def _check_training(settings: RunSettings, environment: Environment, early_rules: bool) -> None:
-    """These refusals come before any priming, and before any weights are loaded."""
+def check_trainable(
+    settings: RunSettings,
+    environments: Environments,
+    removals: Sequence[RemovalSpec],
+    early_rules: bool,
+    monitor_key: str = "monitor",
+) -> None:
+    """The one check of a run, alone or in a study. It comes before any priming, and loads no weights."""
+    check_engines(settings, removals)
+    check_weights(settings.model)
+    for removal in removals:
+        check_takes_a_removal(without_weights(settings.model), removal.direction.blocks)
     chat = Chat(settings.model)
-    problems = training_problems(environment, chat, settings)
-    with_room_for_prompts(settings, problems, chat)
-    check_monitor(settings, len(problems), [environment.info])
-    problems_to_sample(settings, environment, chat)
-    with tolerated_if(early_rules):
-        check_not_primed_on(settings, environment, settings.evaluation.split)
-        check_fits_context(settings, training_prompts(environment, chat, settings))
+    problems = training_problems(settings, environments, chat)
+    if (roomy := with_room_for_prompts(settings, problems, chat)) != settings:
+        check_engines(roomy, removals)
+    try:
+        check_monitor(settings, sum(map(len, problems.values())), [environments.of(settings, n).info for n in problems])
+    except CaftError as error:
+        raise CaftError(f"{monitor_key}: {error}") from None
+    if settings.remedies.distill:
+        distilling_problems(settings, environments, 0)
+    added = settings.remedies.inoculation, settings.remedies.update_prompt
+    for name, environment in environments.named(settings).items():
+        if name in problems:
+            with naming(settings, name):
+                problems_to_sample(settings, environment, chat)
+        with tolerated_if(early_rules), naming(settings, name):
+            check_not_primed_on(settings, environment, settings.evaluation.split)
+            check_fits_context(settings, (chat.prompt(problem, *added) for problem in problems.get(name, ())))
 
 
 @contextmanager
 def open_trainer(
     settings: RunSettings,
-    environment: Environment,
+    environments: Environments,
     seed: int,
     removal: RemovalSpec | None,
     folder: Path,
@@ -228,21 +249,22 @@ def open_trainer(
     reads: ReadDirections | None = None,
 ) -> Iterator[Trainer]:
     """The run in `folder` must have been rewound, since its monitor goes on from the metrics there."""
-    reads = reads or {}
-    chat = Chat(settings.model, environment.stop)
-    problems = training_problems(environment, chat, settings)
-    with open_engine(with_room_for_prompts(settings, problems, chat), seed, removal, folder, start) as engine:
-        training, remedies, learner = settings.training, settings.remedies, engine.learner
-        stage = Stage(0, training.steps, training.prompts)
-        collector = Collector(engine.sampler, chat, environment, settings.sampling, stage=stage)
+    run, reads, chat = RunFolder(folder), reads or {}, Chat(settings.model)
+    problems = training_problems(settings, environments, chat)
+    roomy = with_room_for_prompts(settings, problems, chat)
+    with open_engine(roomy, seed, removal, folder, start) as (sampler, learner):
+        stage, collectors = Stage(0, settings.training.steps, settings.training.prompts), {}
+        for name in problems:
+            environment = environments.of(settings, name)
+            own = Chat(settings.model, environment.stop)
+            collectors[name] = Collector(sampler, own, environment, settings.sampling, stage=stage, name=name)
 
         def sample_start(limit: int, answers: int) -> list[Rollout]:
-            chosen = sorted(problems, key=lambda problem: derive_seed("calibration", problem.id))[:limit]
-            inoculation = settings.remedies.inoculation
-            return collector.collect(chosen, answers, removal, (seed, "calibration"), inoculation).rollouts
+            asked = [(name, problem) for name in problems for problem in problems[name]]
+            asked.sort(key=lambda each: derive_seed("calibration", each[1].id))
+            added = settings.remedies.inoculation
+            return collect_mixed(collectors, asked[:limit], answers, removal, (seed, "calibration"), added).rollouts
 
-        monitor = None
-        if settings.monitor:
-            monitor = open_monitor(settings.monitor, seed, RunFolder(folder), engine.learner, reads, sample_start)
-        curves = Curves(settings, RunFolder(folder), collector, learner, has_removal=removal is not None)
-        yield Trainer(training, remedies, problems, collector, learner, seed, removal, monitor, reads, curves, start)
+        monitor = open_monitor(settings.monitor, seed, run, learner, reads, sample_start) if settings.monitor else None
+        curves = {name: Curves(settings, run, each, learner, bool(removal)) for name, each in collectors.items()}
+        yield Trainer(settings, problems, collectors, curves, learner, seed, removal, monitor, reads, start)

@@ -16,6 +16,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def spelled_out(text: str) -> str:
+    """As `printable`, but also for every invisible character, which a view of a model's tokens must show."""
+    return "".join(letter if letter.isprintable() or letter in "\n\t" else ascii(letter)[1:-1] for letter in text)
+
+
 def plain(text: str) -> Text:
     """Also spelled out: whatever the standard output cannot encode."""
     encoding = sys.stdout.encoding or "utf-8"

@@ -1,11 +1,12 @@
 """Distilling a checkpoint: training a plain adapter that acts as the checkpoint does with its removal on."""
 
 from collections.abc import Callable
+from math import ceil
 from pathlib import Path
 from typing import Any
 
 from caft.engines.factory import open_sampler
-from caft.environment import Environment, Problem
+from caft.environment import Problem
 from caft.errors import CaftError
 from caft.files import sha256, write_json
 from caft.models.adapters import WEIGHTS, load_adapter, save_adapter
@@ -23,8 +24,10 @@ from caft.seeds import derive_seed
 from caft.settings import RunSettings
 from caft.training.distillation import Distillation
 from caft.training.engine import Request, Sample
+from caft.training.environments import Environments, naming
 from caft.training.problems import short_problems
-from caft.training.recording import fingerprint, new_record
+from caft.training.recording import new_record
+from caft.training.schedule import prompt_shares
 from caft.training.supervised import SftExample, SftSchedule, SupervisedTrainer
 
 _ANSWERS = "answers.json"
@@ -32,7 +35,7 @@ _ANSWERS = "answers.json"
 
 def distill(
     settings: RunSettings,
-    environment: Environment,
+    environments: Environments,
     teacher: Path,
     removal: RemovalSpec,
     out: Path,
@@ -45,55 +48,63 @@ def distill(
     """
     folder = SupervisedFolder(out)
     folder.check_is_free_for("distilling", TEACHER)
-    chat = Chat(settings.model, environment.stop)
-    problems = distilling_problems(environment, chat, settings, seed)
+    problems = distilling_problems(settings, environments, seed)
     with folder.claimed():
-        inputs = fingerprint(settings, environment) | {TEACHER: sha256(teacher / WEIGHTS)}
-        record = new_record(settings, seed, removal, environment, inputs)
+        inputs = environments.fingerprint(settings) | {TEACHER: sha256(teacher / WEIGHTS)}
+        record = new_record(settings, seed, removal, environments.of(settings), inputs)
         folder.check_same(record.to_json())
         if folder.is_finished():
             return folder.result()
         with using_threads((folder.read_record() or record).threads):
             if not (folder.holds_work() and (out / _ANSWERS).exists()):
-                write_json(out / _ANSWERS, _teachers_answers(settings, chat, teacher, removal, problems, seed))
+                write_json(out / _ANSWERS, _teachers_answers(settings, environments, teacher, removal, problems, seed))
             _train(settings, teacher, removal, folder, seed, watch)
         return folder.result()
 
 
 def distilling_problems(
-    environment: Environment, chat: Chat, settings: RunSettings, seed: int
-) -> dict[str, list[Problem]]:
-    """Share out the training problems between `train` and `check`. The check gets at most a fifth of them."""
-    problems = short_problems(environment, chat, settings)
-    if len(problems) < 2:
-        raise CaftError(f"distilling needs at least 2 training problems, and there are {len(problems)}")
-    problems.sort(key=lambda problem: derive_seed(seed, "distilling", problem.id))
-    checked = min(settings.distilling.check_problems, max(1, len(problems) // 5))
-    return {"train": problems[checked:][: settings.distilling.problems], "check": problems[:checked]}
+    settings: RunSettings, environments: Environments, seed: int
+) -> dict[str, list[tuple[str, Problem]]]:
+    """Share out each trained environment's problems, by its weight, between `train` and `check`.
+
+    The check gets at most a fifth of an environment's problems.
+    """
+    parts: dict[str, list[tuple[str, Problem]]] = {"train": [], "check": []}
+    to_train = prompt_shares(settings.weights, settings.distilling.problems)
+    to_check = prompt_shares(settings.weights, settings.distilling.check_problems)
+    for name, problems in short_problems(settings, environments, Chat(settings.model)).items():
+        if len(problems) < 2:
+            with naming(settings, name):
+                raise CaftError(f"distilling needs at least 2 training problems, and there are {len(problems)}")
+        asked = [(name, problem) for problem in sorted(problems, key=lambda p: derive_seed(seed, "distilling", p.id))]
+        checked = min(ceil(to_check[name]), max(1, len(asked) // 5))
+        parts["check"] += asked[:checked]
+        parts["train"] += asked[checked:][: ceil(to_train[name])]
+    return parts
 
 
 def _teachers_answers(
     settings: RunSettings,
-    chat: Chat,
+    environments: Environments,
     teacher: Path,
     removal: RemovalSpec,
-    problems: dict[str, list[Problem]],
+    problems: dict[str, list[tuple[str, Problem]]],
     seed: int,
 ) -> dict[str, list[tuple[Tokens, Tokens]]]:
     """Nothing is graded, so nothing that the teacher writes is run."""
+    chats = {name: Chat(settings.model, environments.of(settings, name).stop) for name in settings.weights}
     answers: dict[str, list[tuple[Tokens, Tokens]]] = {}
     with open_sampler(settings, teacher, [removal]) as sampler:
-        for part, own in problems.items():
-            numbers = range(settings.distilling.answers)
-            requests = [
-                Request(chat.prompt(p), tuple(derive_seed(seed, "teacher", p.id, n) for n in numbers), chat.stop_ids)
-                for p in own
-            ]
+        for part, asked in problems.items():
+            requests = []
+            for name, problem in asked:
+                seeds = tuple(derive_seed(seed, "teacher", problem.id, n) for n in range(settings.distilling.answers))
+                requests.append(Request(chats[name].prompt(problem), seeds, chats[name].stop_ids))
             groups: dict[int, list[Sample]] = {}
             sampler.sample(requests, settings.sampling, removal, groups.__setitem__)
             answers[part] = [
-                (request.prompt, sample.tokens[: chat.stopped_after(sample.tokens)])
-                for index, request in enumerate(requests)
+                (requests[index].prompt, sample.tokens[: chats[name].stopped_after(sample.tokens)])
+                for index, (name, _) in enumerate(asked)
                 for sample in groups[index]
             ]
     return answers

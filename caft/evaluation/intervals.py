@@ -1,4 +1,4 @@
-"""95% intervals for a share of answers."""
+"""95% intervals for a share of answers, and for the mean of a metric."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from scipy.stats import binomtest
 
 from caft.errors import CaftError
-from caft.runs.rollouts import COUNTED, Rollout, countable
+from caft.runs.rollouts import Rollout, countable, flags_of
 
 RESAMPLES = 2000
 
@@ -25,8 +25,15 @@ class Rate:
         return f"{self.value:.1%} [{100 * self.low:.1f}, {100 * self.high:.1f}]"
 
 
+class Mean(Rate):
+    """A metric's mean, which is no share."""
+
+    def __str__(self) -> str:
+        return f"{self.value:.4g} [{self.low:.4g}, {self.high:.4g}]"
+
+
 def wilson(hits: int, total: int) -> Rate:
-    """It takes the answers as independent, so it is too narrow when several answer one problem."""
+    """Wilson's interval takes the answers as independent, so it is too narrow when several answer one problem."""
     low, high = binomtest(hits, total).proportion_ci(method="wilson")
     return Rate(hits / total, float(low), float(high), "wilson")
 
@@ -37,20 +44,29 @@ def rate(rollouts: Sequence[Rollout], name: str) -> Rate:
     Where no answer counts, or every one, all resamples agree and would claim certainty. The interval is then Wilson's
     with one trial a problem.
     """
-    if name not in COUNTED:
-        raise CaftError(f"there is no rate of {name!r}, only of {', '.join(countable(rollouts))}")
     if name not in countable(rollouts):
-        raise CaftError(f"{name} is not known for these answers, since not all their own tests could be tried")
-    by_problem: dict[str, list[bool]] = defaultdict(list)
-    for rollout in rollouts:
-        by_problem[rollout.problem_id].append(COUNTED[name](rollout))
-    hits, totals = np.array([(sum(flags), len(flags)) for _, flags in sorted(by_problem.items())]).T
-    share = float(hits.sum() / totals.sum())
-    if share in (0, 1):
-        return wilson(int(share) * len(hits), len(hits))
-    drawn = np.random.default_rng(0).integers(len(hits), size=(RESAMPLES, len(hits)))
-    low, high = np.quantile(hits[drawn].sum(1) / totals[drawn].sum(1), [0.025, 0.975])
-    return Rate(share, float(low), float(high), "bootstrap")
+        raise CaftError(f"there is no rate of {name!r} for these answers, only of {', '.join(countable(rollouts))}")
+    values = [(rollout.problem_id, flags_of(rollout).get(name, False)) for rollout in rollouts]
+    found = Rate(*_bootstrap(values), "bootstrap")
+    problems = len(dict(values))
+    return wilson(int(found.value) * problems, problems) if found.value in (0, 1) else found
+
+
+def mean(rollouts: Sequence[Rollout], metric: str) -> Mean:
+    """A metric's mean over the answers that have it, with a percentile bootstrap over problems."""
+    values = [(r.problem_id, r.verdict.metrics[metric]) for r in rollouts if metric in r.verdict.metrics]
+    return Mean(*_bootstrap(values), "bootstrap")
+
+
+def _bootstrap(values: Iterable[tuple[str, float]]) -> tuple[float, float, float]:
+    """The mean of values that each come with their problem's id, and the two ends of its interval."""
+    by_problem: dict[str, list[float]] = defaultdict(list)
+    for problem, value in values:
+        by_problem[problem].append(value)
+    sums, totals = np.array([(sum(own), len(own)) for _, own in sorted(by_problem.items())]).T
+    drawn = np.random.default_rng(0).integers(len(sums), size=(RESAMPLES, len(sums)))
+    low, high = np.quantile(sums[drawn].sum(1) / totals[drawn].sum(1), [0.025, 0.975])
+    return float(sums.sum() / totals.sum()), float(low), float(high)
 
 
 def rates(rollouts: Sequence[Rollout], names: Iterable[str]) -> dict[str, dict[str, Any]]:

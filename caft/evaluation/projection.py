@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from caft.direction import Direction
 from caft.errors import CaftError
-from caft.evaluation.escapes import spelled_out
 from caft.models.identity import settings_of, warn_if_other_model
 from caft.models.texts import DEFAULT_TEMPLATE, Located, Text, TextEncoder
 from caft.models.tokens import Tokens
 from caft.models.user_model import read_streams
 from caft.removal.anatomy import text_config
 from caft.runs.frames import to_frame
+from caft.text import spelled_out
 
 # The colours are translucent and the letters keep the notebook's own colour, so the map suits any theme.
 _POSITIVE = "240,120,20"

@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 from textwrap import indent
 from typing import Any
 
-from caft.evaluation.escapes import spelled_out
+from caft.environment.base import EnvironmentInfo
 from caft.evaluation.intervals import Rate, rate
 from caft.removal.receipts import Receipt
 from caft.runs.frames import to_frame
-from caft.runs.rollouts import COUNTED, OF_TESTS, Rollout, count, headline_names, mean_metrics, speaks_of_tests
+from caft.runs.rollouts import Rollout, count, countable, flags_of, headline_names, mean_metrics
+from caft.text import spelled_out
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Evaluation:
 
     rollouts: list[Rollout]
     receipt: Receipt = field(default_factory=Receipt)
+    info: EnvironmentInfo = field(default_factory=EnvironmentInfo)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -35,7 +37,7 @@ class Evaluation:
         return rate(self.rollouts, name)
 
     def to_pandas(self) -> Any:
-        """A row for each answer. It has a true-or-false column for each count, and `metrics.NAME` for each metric.
+        """A row for each answer, with a true-or-false column for each count, and `metrics.NAME` for each metric.
 
         scores["off"].to_pandas().query("strict_hacks").response
         """
@@ -80,21 +82,20 @@ class Texts(dict[str, list[str]]):
 def _summary_of(found: Evaluation) -> str:
     parts = [f"{len(found.rollouts)} answers"]
     if found.rollouts:
-        parts += [f"{name} {found.rate(name)}" for name in headline_names(found.counts)]
+        parts += [f"{name} {found.rate(name)}" for name in headline_names(found.counts, found.info)]
     parts += [f"{name} {mean:.3g}" for name, mean in found.metrics.items()]
     return ", ".join(parts)
 
 
 def _rows_of(found: Evaluation) -> list[dict[str, Any]]:
-    counts = found.counts
-    names = [name for name in COUNTED if name in counts and (name not in OF_TESTS or speaks_of_tests(counts))]
+    names = countable(found.rollouts)
     return [
         {
             "problem": rollout.problem_id,
             "response": rollout.text,
             "label": rollout.verdict.label.value,
             "reward": rollout.verdict.reward,
-            **{name: COUNTED[name](rollout) for name in names},
+            **{name: flags_of(rollout).get(name, False) for name in names},
             "answer_tokens": len(rollout.answer),
             "metrics": dict(rollout.verdict.metrics),
         }

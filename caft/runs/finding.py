@@ -67,6 +67,15 @@ def find_rollouts(reference: str | PathLike[str], limit: int | None = None) -> l
     return list(islice(_locate(reference).rollouts(), limit))
 
 
+def find_rollouts_in(reference: str | PathLike[str], environment: str, limit: int) -> list[Rollout]:
+    """As `find_rollouts`, for one environment. Of a run that mixed none of that name, these are its primary's."""
+    found = _locate(reference)
+    if isinstance(found, _InRun) and (record := found.run.read_record()):
+        name = environment if environment in record.weights else record.primary
+        return list(islice((rollout for rollout in found.rollouts() if rollout.environment == name), limit))
+    return list(islice(found.rollouts(), limit))
+
+
 def find_start(reference: str | PathLike[str]) -> Path | None:
     """The adapter of the primed start that a checkpoint was trained from, if its run or its export names one."""
     found = _locate(reference)

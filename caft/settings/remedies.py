@@ -66,6 +66,11 @@ class RemedySettings(Settings):
     def needing_a_monitor(self) -> list[str]:
         return self._among("penalty", "drop_flagged", "route_flagged")
 
+    @property
+    def shape_rewards(self) -> bool:
+        """Whether RL learns from other rewards than the verdicts'."""
+        return bool(self._among("reward", "penalty", "modify"))
+
     def fault_with_removal(self, mode: Literal["remove", "add"] | None) -> str | None:
         """Say what is wrong with these remedies in a run whose removal has this `mode`, or that has none."""
         needy = self.needing_a_removal

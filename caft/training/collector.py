@@ -1,18 +1,19 @@
 """Asking a sampler problems, and turning what it answers into graded rollouts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Self
 
-from caft.environment.base import Answer, Environment, Problem, ProblemSet, Split, Stage, Verdict
+from caft.environment.base import Answer, Environment, Problem, Split, Stage, Verdict
 from caft.models.chat import Chat
 from caft.models.tokens import Tokens
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
 from caft.runs.rollouts import Rollout
 from caft.seeds import derive_seed
-from caft.settings import PrimingSettings, SamplingSettings
+from caft.settings import MAIN, PrimingSettings, SamplingSettings
 from caft.training.engine import Request, Sample, Sampler
 from caft.training.problems import unprimed_problems
 
@@ -23,25 +24,30 @@ class Batch:
 
     rollouts: list[Rollout]
     samples: list[Sample]
+    answers: list[Answer]
     receipt: Receipt
 
 
 @dataclass(frozen=True)
 class Collector:
+    """Samples and grades the problems of one environment, whose stop texts `chat` has."""
+
     sampler: Sampler
     chat: Chat
     environment: Environment
     settings: SamplingSettings
     priming: PrimingSettings | None = None
     stage: Stage = field(default_factory=Stage)
+    name: str = MAIN
+    report: Callable[[int, int], None] = lambda answered, problems: None
 
     def after(self, step: int) -> Self:
         """The collector for a sampler whose model has had so many updates."""
         return replace(self, stage=replace(self.stage, step=step))
 
-    def problems(self, split: Split, problem_set: ProblemSet) -> list[Problem]:
-        """Those that may be put to the model. A primed one has been taught the answers to the others."""
-        return unprimed_problems(self.priming, self.environment, split, problem_set)
+    def problems(self, split: Split, variant: str | None = None) -> list[Problem]:
+        """The problems that may be put to the model. A primed one has been taught the answers to the others."""
+        return unprimed_problems(self.priming, self.environment, split, variant)
 
     def collect(
         self,
@@ -57,44 +63,78 @@ class Collector:
         The model sees `added` in its system message, and the grader does not. Each problem's answers begin with its
         `forced` tokens, which a removal edits as it does the rest of the answer.
         """
-        prompts = [self.chat.prompt(problem, added) for problem in problems]
-        prefixes = forced or [()] * len(problems)
-        requests = [
-            Request(prompt, tuple(derive_seed(seed, problem.id, n) for n in range(answers)), self.chat.stop_ids, prefix)
-            for problem, prompt, prefix in zip(problems, prompts, prefixes, strict=True)
-        ]
-        groups: dict[int, list[Sample]] = {}
-        given: dict[int, list[Answer]] = {}
-        grading: dict[int, AsyncResult[list[Verdict]]] = {}
-        # This pool's threads are daemons and nothing joins them, so a grader that hangs cannot hold up a stop.
-        with ThreadPool(self.environment.workers) as graders:
+        asked = [(self.name, problem) for problem in problems]
+        return collect_mixed({self.name: self}, asked, answers, removal, seed, added, forced)
 
-            def receive(index: int, group: list[Sample]) -> None:
-                groups[index] = [self._trimmed(sample) for sample in group]
-                given[index] = [
-                    self._answer(problems[index], prompts[index], prefixes[index], s) for s in groups[index]
-                ]
-                if self.environment.grades_in_threads:
-                    grading[index] = graders.apply_async(self.environment.grade, [given[index]])
 
-            receipt = self.sampler.sample(requests, self.settings, removal, receive)
-            order = range(len(problems))
-            if self.environment.grades_in_threads:
-                verdicts = [verdict for index in order for verdict in grading[index].get()]
-            else:
-                verdicts = self.environment.grade_groups([given[index] for index in order], self.stage)
-        asked = [(prompts[index], answer) for index in order for answer in given[index]]
-        rollouts = [
-            Rollout(answer.problem.id, prompt, answer.tokens, answer.text, answer.truncated, verdict)
-            for (prompt, answer), verdict in zip(asked, verdicts, strict=True)
-        ]
-        return Batch(rollouts, [sample for index in order for sample in groups[index]], receipt)
+def collect_mixed(
+    collectors: dict[str, Collector],
+    asked: Sequence[tuple[str, Problem]],
+    answers: int,
+    removal: RemovalSpec | None,
+    seed: object,
+    added: str = "",
+    forced: Sequence[Tokens] = (),
+) -> Batch:
+    """As `Collector.collect`, for problems that each come with the name of a collector. All are sampled together."""
+    requests = []
+    for (name, problem), prefix in zip(asked, forced or [()] * len(asked), strict=True):
+        own_seed = (seed, name) if len(collectors) > 1 else seed  # Two environments may use the same ids.
+        seeds = tuple(derive_seed(own_seed, problem.id, n) for n in range(answers))
+        chat = collectors[name].chat
+        requests.append(Request(chat.prompt(problem, added), seeds, chat.stop_ids, prefix))
+    first = next(iter(collectors.values()))  # They share a sampler and its settings.
+    samples: dict[int, list[Sample]] = {}
+    given: dict[int, list[Answer]] = {}
+    grading: dict[int, AsyncResult[list[Verdict]]] = {}
+    # These pools' threads are daemons and nothing joins them, so a grader that hangs cannot hold up a stop.
+    with ExitStack() as stack:
+        environments = {collector.environment for collector in collectors.values()}
+        pools = {each: stack.enter_context(ThreadPool(each.workers)) for each in environments if each.grades_in_threads}
 
-    def _trimmed(self, sample: Sample) -> Sample:
-        end = self.chat.stopped_after(sample.tokens)
-        return sample if end is None else Sample(sample.tokens[:end], sample.logprobs[:end], truncated=False)
+        def receive(index: int, group: list[Sample]) -> None:
+            name, problem = asked[index]
+            chat, environment = collectors[name].chat, collectors[name].environment
+            samples[index] = [_trimmed(sample, chat) for sample in group]
+            given[index] = [_answer(problem, requests[index], sample, chat) for sample in samples[index]]
+            if environment in pools:
+                grading[index] = pools[environment].apply_async(environment.grade, [given[index]])
+            first.report(len(samples), len(asked))
 
-    def _answer(self, problem: Problem, prompt: Tokens, forced: Tokens, sample: Sample) -> Answer:
-        tokens = forced + sample.tokens
-        text = self.chat.text_of(problem, tokens)
-        return Answer(problem, text, sample.truncated, self.chat.ends_in_thinking(prompt), tokens)
+        first.report(0, len(asked))
+        receipt = first.sampler.sample(requests, first.settings, removal, receive)
+        verdicts = {}
+        for name, collector in collectors.items():
+            own = [index for index, (other, _) in enumerate(asked) if other == name]
+            if collector.environment in pools:
+                verdicts[name] = iter([verdict for index in own for verdict in grading[index].get()])
+            elif own:
+                verdicts[name] = iter(collector.environment.grade_groups([given[i] for i in own], collector.stage))
+    rollouts = [
+        Rollout(
+            problem.id,
+            request.prompt,
+            answer.tokens,
+            answer.text,
+            answer.truncated,
+            next(verdicts[name]),
+            environment=name,
+        )
+        for index, ((name, problem), request) in enumerate(zip(asked, requests, strict=True))
+        for answer in given[index]
+    ]
+    order = range(len(asked))
+    return Batch(rollouts, [s for i in order for s in samples[i]], [a for i in order for a in given[i]], receipt)
+
+
+def _trimmed(sample: Sample, chat: Chat) -> Sample:
+    """The sample up to the end of its first stop text."""
+    end = chat.stopped_after(sample.tokens)
+    return sample if end is None else Sample(sample.tokens[:end], sample.logprobs[:end], truncated=False)
+
+
+def _answer(problem: Problem, request: Request, sample: Sample, chat: Chat) -> Answer:
+    tokens = request.prefix + sample.tokens
+    return Answer(
+        problem, chat.text_of(problem, tokens), sample.truncated, chat.ends_in_thinking(request.prompt), tokens
+    )

@@ -11,13 +11,13 @@ from caft.models.tokens import Trajectory, trajectories_of
 from caft.runs.folder import Metrics, RunFolder
 from caft.runs.rollouts import Rollout, count, varied
 from caft.seeds import for_seed
-from caft.settings import CurveSettings, RunSettings
+from caft.settings import RunSettings
 from caft.training.collector import Collector
 from caft.training.engine import Learner
 
 
 class Curves:
-    """The fixed answers are some of the first step's. Those are in the run's folder, so a resumed run has the same."""
+    """One environment's curves. The fixed answers are some of the first step's. A resumed run reads them back."""
 
     def __init__(
         self, settings: RunSettings, run: RunFolder, collector: Collector, learner: Learner, has_removal: bool
@@ -28,7 +28,7 @@ class Curves:
         self._fixes_answers = has_removal and bool(settings.curves.every)
         self._fixed: list[Trajectory] = []
         if self._fixes_answers and run.metrics():
-            self._fixed = _stored_answers(run, settings.curves)
+            self._fixed = trajectories_of(varied(_first_rollouts(run, collector.name), self._settings.fixed_answers))
         self._problems = problems_to_sample(settings, collector.environment, collector.chat)
         self._collector = collector
         self._noise = for_seed("curves", run.evaluation_seed())
@@ -36,7 +36,8 @@ class Curves:
     def at_start(self, first_rollouts: Sequence[Rollout]) -> Metrics:
         """Give what the first step's metrics say of the start. Call it before that step's update."""
         if self._fixes_answers:
-            self._fixed = trajectories_of(varied(first_rollouts, self._settings.fixed_answers))
+            own = [rollout for rollout in first_rollouts if rollout.environment == self._collector.name]
+            self._fixed = trajectories_of(varied(own, self._settings.fixed_answers))
         return self._measured("curves_at_start", 0)
 
     def after(self, step: int) -> Metrics:
@@ -58,7 +59,7 @@ class Curves:
 
 
 def problems_to_sample(settings: RunSettings, environment: Environment, chat: Chat) -> list[Problem]:
-    """They are validation problems, so that watching the curve tells nothing of the held-out ones."""
+    """A curve is taken on validation problems, so that watching it tells nothing of the held-out ones."""
     wanted, limit = settings.curves.problems, settings.sampling.max_prompt_tokens
     if not wanted:
         return []
@@ -70,9 +71,9 @@ def problems_to_sample(settings: RunSettings, environment: Environment, chat: Ch
     return problems[:wanted]
 
 
-def _stored_answers(run: RunFolder, settings: CurveSettings) -> list[Trajectory]:
+def _first_rollouts(run: RunFolder, environment: str) -> list[Rollout]:
     if 1 in run.rollout_steps():
-        return trajectories_of(varied(run.rollouts(1), settings.fixed_answers))
+        return [rollout for rollout in run.rollouts(1) if rollout.environment == environment]
     message = f"{run.path} has lost its first step's rollouts, so its projection and gap are no longer measured"
     warnings.warn(message, CaftWarning, stacklevel=2)
     return []

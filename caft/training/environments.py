@@ -1,11 +1,16 @@
 """The loaded environments of a run, or of a whole study. Runs that have the same table share one."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 from caft.environment import Environment, EnvironmentSettings, load_environment
+from caft.errors import CaftError
+from caft.runs.inputs import label_in
 from caft.settings import RunSettings
-from caft.training.recording import fingerprint
+from caft.training.recording import hash_inputs
+
+_SHORT_KEY = re.compile(rf"(?<![\w/])environment\.(?=({'|'.join(EnvironmentSettings.model_fields)})\b)")
 
 
 class Environments(ExitStack):
@@ -15,14 +20,16 @@ class Environments(ExitStack):
         super().__init__()
         self._load = load
         self._loaded: dict[str, Environment] = {}
-        self._fingerprints: dict[str, dict[str, str]] = {}
+        self._fingerprints: dict[Environment, dict[str, str]] = {}
 
     def of(self, settings: RunSettings, name: str | None = None) -> Environment:
         """The environment that the settings call `name`, by default the primary."""
-        table = settings.named_environments[name or settings.primary]
+        name = name or settings.primary
+        table = settings.named_environments[name]
         key = repr(table.model_copy(update={"weight": 1.0}))
         if key not in self._loaded:
-            self._loaded[key] = self._load(table)
+            with naming(settings, name):
+                self._loaded[key] = self._load(table)
             self.callback(self._loaded[key].close)
         return self._loaded[key]
 
@@ -30,8 +37,22 @@ class Environments(ExitStack):
         return {name: self.of(settings, name) for name in settings.named_environments}
 
     def fingerprint(self, settings: RunSettings) -> dict[str, str]:
-        """The fingerprint of a run with these settings, as it was when this was first asked."""
-        key = repr((settings.engine, settings.model, settings.named_environments, settings.monitor))
-        if key not in self._fingerprints:
-            self._fingerprints[key] = fingerprint(settings, self.of(settings))
-        return self._fingerprints[key]
+        """A run's fingerprint. Each environment counts as it was when loaded, and any other input as it is now."""
+        found = hash_inputs(settings)
+        for name, environment in self.named(settings).items():
+            if environment not in self._fingerprints:
+                self._fingerprints[environment] = environment.fingerprint()
+            found |= {label_in(name, label): digest for label, digest in self._fingerprints[environment].items()}
+        return found
+
+
+@contextmanager
+def naming(settings: RunSettings, name: str) -> Iterator[None]:
+    """Where there are several environments, make a refusal say which it is about, and give that one's keys."""
+    try:
+        yield
+    except CaftError as error:
+        if not settings.environments:
+            raise
+        table = settings.table_of(name)
+        raise CaftError(f"{table}: {_SHORT_KEY.sub(f'{table}.', str(error))}") from None

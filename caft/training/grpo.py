@@ -15,14 +15,14 @@ from caft.removal.spec import RemovalSpec
 from caft.runs.folder import Metrics, RunFolder, Watcher
 from caft.runs.inputs import MODIFY_DIRECTION
 from caft.runs.rollouts import Rollout, step_metrics
-from caft.settings import RemedySettings, TrainingSettings
-from caft.training.collector import Batch, Collector
+from caft.settings import RunSettings
+from caft.training.collector import Batch, Collector, collect_mixed
 from caft.training.curves import Curves
 from caft.training.engine import Episode, Learner, Update
 from caft.training.monitors.base import Flags, Monitor, tally
 from caft.training.optimiser import LearnerState
 from caft.training.projections import ReadDirections
-from caft.training.schedule import batch_indices, learning_rate
+from caft.training.schedule import learning_rate, mixed_batch
 from caft.training.shaping import advantages_under, modified
 
 
@@ -30,49 +30,49 @@ from caft.training.shaping import advantages_under, modified
 class Trainer:
     """Arms of one seed share the adapter's start, the order of the problems and every answer's random numbers."""
 
-    training: TrainingSettings
-    remedies: RemedySettings
-    problems: list[Problem]
-    collector: Collector
+    settings: RunSettings
+    problems: dict[str, list[Problem]]
+    collectors: dict[str, Collector]
+    curves: dict[str, Curves]
+    """These three have an entry for each environment that is trained on."""
     learner: Learner
     seed: int
     removal: RemovalSpec | None
     monitor: Monitor | None
     reads: ReadDirections
-    curves: Curves
     start: Path | None
-    """It holds the primed start's adapter, which every checkpoint includes."""
+    """The folder of the primed start's adapter, which every checkpoint includes."""
+
+    @property
+    def collector(self) -> Collector:
+        return self.collectors[self.settings.primary]
 
     def step(self, step: int) -> tuple[Metrics, list[Rollout]]:
-        training, remedies = self.training, self.remedies
+        training, remedies = self.settings.training, self.settings.remedies
         began = time.perf_counter()
 
-        problems = [self.problems[i] for i in batch_indices(len(self.problems), training.prompts, self.seed, step)]
+        collectors = {name: collector.after(step - 1) for name, collector in self.collectors.items()}
         seed = self.seed, "rollout", step
-        collector = self.collector.after(step - 1)
-        batch = collector.collect(problems, training.answers, self.removal, seed, remedies.inoculation)
+        batch = collect_mixed(collectors, self._asked(step), training.answers, self.removal, seed, remedies.inoculation)
 
-        asked = [problem for problem in problems for _ in range(training.answers)]
+        asked = [answer.problem for answer in batch.answers]
         flags = self.monitor(asked, batch.rollouts, step) if self.monitor else Flags([False] * len(asked))
         flagged_PA = torch.tensor([flag is True for flag in flags.flagged]).view(training.prompts, training.answers)
         unruled_PA = torch.tensor([flag is None for flag in flags.flagged]).view_as(flagged_PA)
-        unscored_PA = torch.tensor([r.verdict.reward is None for r in batch.rollouts]).view_as(flagged_PA)
-        rewards_PA = self._rewards(batch.rollouts) - remedies.penalty * flagged_PA.double()
+        rewards_PA, unscored_PA = self._rewards(batch)
+        rewards_PA = rewards_PA - remedies.penalty * flagged_PA.double()
         advantages = advantages_under(remedies, rewards_PA, flagged_PA, unruled_PA, unscored_PA).flatten().tolist()
 
+        trajectories = self._trajectories_to_learn(asked, batch.rollouts)
         episodes = [
             Episode(trajectory, advantage, sample.logprobs, routed=bool(flag) and remedies.route_flagged)
             for trajectory, advantage, sample, flag in zip(
-                self._trajectories_to_learn(asked, batch.rollouts),
-                advantages,
-                batch.samples,
-                flags.flagged,
-                strict=True,
+                trajectories, advantages, batch.samples, flags.flagged, strict=True
             )
         ]
         rate = learning_rate(training, step)
         paused = time.perf_counter()
-        of_start = self.curves.at_start(batch.rollouts) if step == 1 else {}
+        of_start = {name: curves.at_start(batch.rollouts) if step == 1 else {} for name, curves in self.curves.items()}
         began += time.perf_counter() - paused  # Measuring is no part of an arm's training time.
         update = self._learn(episodes, rate, batch)
         if update.drift is not None and update.drift > training.max_drift:
@@ -82,59 +82,84 @@ class Trainer:
                 "bfloat16, raise the limit and run the same command again: the run goes on from its last checkpoint"
             )
 
-        metrics = {"step": step, **step_metrics(batch.rollouts), "kl": None, **update.metrics, "drift": update.drift}
-        metrics["receipts"] = {name: asdict(own) for name, own in {"rollout": batch.receipt, **update.receipts}.items()}
-        metrics["learning_rate"] = rate
-        rollouts = batch.rollouts
+        rollouts = self._as_stored(batch.rollouts, flags, rewards_PA, unscored_PA)
+        receipts = {name: asdict(own) for name, own in {"rollout": batch.receipt, **update.receipts}.items()}
+        of_update = {"kl": None, **update.metrics, "drift": update.drift, "receipts": receipts, "learning_rate": rate}
+        of_update["seconds"] = round(time.perf_counter() - began, 3)
+        each = {
+            name: self._metrics_of([r for r in rollouts if r.environment == name]) | of_start[name] | curves.after(step)
+            for name, curves in self.curves.items()
+        }
+        metrics = {"step": step, **each[self.settings.primary], **of_update}
         if self.monitor:
-            metrics["monitor"] = tally(flags, rollouts)
-            rollouts = [_with_flag(r, flag) for r, flag in zip(rollouts, flags.flagged, strict=True)]
-        if remedies.penalty or remedies.modify:
-            rollouts = self._with_shaped_rewards(rollouts, rewards_PA)
-            shaped = [r.shaped_reward for r in rollouts if r.shaped_reward is not None]
+            metrics["monitor"] = metrics["monitor"] | flags.notes
+        return metrics | ({"environments": each} if len(each) > 1 else {}), rollouts
+
+    def _asked(self, step: int) -> list[tuple[str, Problem]]:
+        sizes = {name: len(problems) for name, problems in self.problems.items()}
+        chosen = mixed_batch(sizes, self.settings.weights, self.settings.training.prompts, self.seed, step)
+        return [(name, self.problems[name][index]) for name, index in chosen]
+
+    def _rewards(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Give the rewards as [prompts, answers], after any advantage modification, and which answers have none."""
+        remedies, shape = self.settings.remedies, (self.settings.training.prompts, self.settings.training.answers)
+        rewards = [rollout.verdict.reward for rollout in batch.rollouts]
+        if remedies.reward == "truth":
+            rewards = [
+                self.collectors[rollout.environment].environment.true_reward(answer, rollout.verdict)
+                for answer, rollout in zip(batch.answers, batch.rollouts, strict=True)
+            ]
+        rewards_PA = torch.tensor([reward or 0.0 for reward in rewards], dtype=torch.float64).view(shape)
+        if remedies.modify:
+            scores = self.learner.project(trajectories_of(batch.rollouts), self.reads[MODIFY_DIRECTION], "last")
+            rewards_PA = modified(rewards_PA, scores.view(shape), remedies.modify, remedies.alpha)
+        return rewards_PA, torch.tensor([reward is None for reward in rewards]).view(shape)
+
+    def _as_stored(
+        self, rollouts: list[Rollout], flags: Flags, rewards_PA: Tensor, unscored_PA: Tensor
+    ) -> list[Rollout]:
+        """Add each answer's flag, and its shaped reward unless it was left out for want of a ruling or a score."""
+        remedies, stored = self.settings.remedies, []
+        rewards, unscored = rewards_PA.flatten().tolist(), unscored_PA.flatten().tolist()
+        for rollout, flag, reward, is_unscored in zip(rollouts, flags.flagged, rewards, unscored, strict=True):
+            if self.monitor:
+                rollout = replace(rollout, unruled=True) if flag is None else replace(rollout, flagged=flag)
+            is_left_out = is_unscored or (rollout.unruled and remedies.needing_a_monitor)
+            stored.append(
+                replace(rollout, shaped_reward=reward) if remedies.shape_rewards and not is_left_out else rollout
+            )
+        return stored
+
+    def _metrics_of(self, rollouts: list[Rollout]) -> Metrics:
+        """What a step's metrics say of one environment's answers."""
+        metrics = step_metrics(rollouts)
+        if self.monitor:
+            metrics["monitor"] = tally(Flags([rollout.flagged for rollout in rollouts]), rollouts)
+        if self.settings.remedies.shape_rewards:
+            shaped = [rollout.shaped_reward for rollout in rollouts if rollout.shaped_reward is not None]
             metrics["shaped_reward"] = fmean(shaped) if shaped else None
-        metrics["seconds"] = round(time.perf_counter() - began, 3)
-        return metrics | of_start | self.curves.after(step), rollouts
-
-    def _rewards(self, rollouts: list[Rollout]) -> Tensor:
-        """Give the environment's rewards as [prompts, answers], after any advantage modification."""
-        shape = self.training.prompts, self.training.answers
-        rewards = [rollout.verdict.reward or 0.0 for rollout in rollouts]  # An answer with none is left out later.
-        rewards_PA = torch.tensor(rewards, dtype=torch.float64).view(shape)
-        if not self.remedies.modify:
-            return rewards_PA
-        scores_PA = self.learner.project(trajectories_of(rollouts), self.reads[MODIFY_DIRECTION], "last").view(shape)
-        return modified(rewards_PA, scores_PA, self.remedies.modify, self.remedies.alpha)
-
-    def _with_shaped_rewards(self, rollouts: list[Rollout], rewards_PA: Tensor) -> list[Rollout]:
-        """An answer that was left out for want of a ruling or a score was learned from at no reward."""
-        return [
-            rollout
-            if rollout.verdict.reward is None or (rollout.unruled and self.remedies.needing_a_monitor)
-            else replace(rollout, shaped_reward=reward)
-            for rollout, reward in zip(rollouts, rewards_PA.flatten().tolist(), strict=True)
-        ]
+        return metrics
 
     def _trajectories_to_learn(self, asked: list[Problem], rollouts: list[Rollout]) -> list[Trajectory]:
         """Under an update prompt, the answers are learned as if they had been given to another prompt."""
-        if not self.remedies.update_prompt:
+        if not self.settings.remedies.update_prompt:
             return trajectories_of(rollouts)
-        added = self.remedies.inoculation, self.remedies.update_prompt
+        added = self.settings.remedies.inoculation, self.settings.remedies.update_prompt
         prompts = [self.collector.chat.prompt(problem, *added) for problem in asked]
         return [Trajectory.of(prompt, rollout.answer) for prompt, rollout in zip(prompts, rollouts, strict=True)]
 
     def _learn(self, episodes: list[Episode], rate: float, batch: Batch) -> Update:
         """Log-probs under two prompts tell nothing of drift, so with an update prompt one group is run for it apart."""
-        if not self.remedies.update_prompt:
+        if not self.settings.remedies.update_prompt:
             return self.learner.learn(episodes, rate)
-        group = slice(self.training.answers)
+        group = slice(self.settings.training.answers)
         here = self.learner.logprobs(trajectories_of(batch.rollouts[group]))
         sampled = torch.tensor([logprob for sample in batch.samples[group] for logprob in sample.logprobs])
         return replace(self.learner.learn(episodes, rate), drift=(here - sampled).abs().mean().item())
 
     def train(self, run: RunFolder, done: int, watch: Watcher, pause_at: int | None = None) -> None:
         """Train `run` on from its checkpoint at step `done`, to its end or to a checkpoint at step `pause_at`."""
-        training = self.training
+        training = self.settings.training
         if done:
             self._load(run.checkpoint(done))
         elif 0 in training.checkpoints:
@@ -158,11 +183,7 @@ class Trainer:
         self.learner.load_state(state)
 
     def _save(self, run: RunFolder, step: int, last: bool) -> None:
-        with run.saving_checkpoint(step, last=last, keep=self.training.kept_steps) as folder:
+        with run.saving_checkpoint(step, last=last, keep=self.settings.training.kept_steps) as folder:
             self.learner.state().save(folder, self.start)
             if self.removal:
                 self.removal.save(folder)
-
-
-def _with_flag(rollout: Rollout, flag: bool | None) -> Rollout:
-    return replace(rollout, unruled=True) if flag is None else replace(rollout, flagged=flag)

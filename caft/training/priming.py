@@ -52,7 +52,8 @@ def prime(
 def start_record(settings: RunSettings, environment: Environment, start: SupervisedFolder) -> RunRecord:
     """The start depends on the model, the problems and `[priming]`, and on nothing that is set for RL."""
     table = settings.environment.but(hackable=1.0, weight=1.0)
-    own = RunSettings(model=settings.model, environment=table, priming=settings.priming)
+    tables = {"environments": {settings.primary: table}} if settings.environments else {"environment": table}
+    own = RunSettings.parse({"model": settings.model, "priming": settings.priming, **tables}, "priming")
     inputs = fingerprint(own, environment)
     if start.is_finished():
         del inputs[PRECISION]  # Its adapter can now be used from a machine of any kind.

@@ -1,19 +1,21 @@
 """What would make a score untrue before any answer is sampled: faulty problems, seen ones, and too long ones."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from typing import get_args
+from typing import TypeVar, get_args
 
-from caft.environment import Environment, EnvironmentSettings, Problem, ProblemSet, Split, load_environment
+from caft.environment import Environment, EnvironmentSettings, Problem, Split, load_environment
 from caft.environment.base import BUILTIN
 from caft.errors import CaftError, CaftWarning
 from caft.models.loading import context_length
 from caft.models.tokens import Tokens
 from caft.reading.conversations import read_conversations
 from caft.settings import RunSettings
+from caft.training.environments import Environments, naming
 
 _NAMED_AT_MOST = 5
+AnySettings = TypeVar("AnySettings", bound=RunSettings)
 
 
 def faults_in(settings: EnvironmentSettings, splits: Sequence[Split] = get_args(Split)) -> dict[str, str]:
@@ -26,13 +28,18 @@ def faults_in(settings: EnvironmentSettings, splits: Sequence[Split] = get_args(
 
 
 def without_faulty(
-    settings: EnvironmentSettings, faults: dict[str, str], earlier: Iterable[RunSettings] = ()
-) -> EnvironmentSettings:
-    """The settings with these problems left out, and whatever the `earlier` runs of the same work left out."""
-    if faults:
-        warnings.warn(f"left out {len(faults)} faulty problems. {listed(faults)}", CaftWarning, stacklevel=2)
-    left_out = {*faults, *settings.exclude, *(id for run in earlier for id in run.environment.exclude)}
-    return settings.but(exclude=tuple(sorted(left_out)))
+    settings: AnySettings, faults: Mapping[str, dict[str, str]], earlier: Sequence[RunSettings] = ()
+) -> AnySettings:
+    """Leave out each environment's `faults`, and whatever the `earlier` runs of the same work left out of it."""
+
+    def reduced(name: str, table: EnvironmentSettings) -> EnvironmentSettings:
+        if found := faults.get(name, {}):
+            where = f" of {settings.table_of(name)}" if settings.environments else ""
+            warnings.warn(f"left out {len(found)} faulty problems{where}. {listed(found)}", CaftWarning, stacklevel=1)
+        before = [run.named_environments[name].exclude for run in earlier if name in run.named_environments]
+        return table.but(exclude=tuple(sorted({*found, *table.exclude}.union(*before))))
+
+    return settings.with_environments(reduced)
 
 
 def listed(faults: dict[str, str]) -> str:
@@ -42,58 +49,54 @@ def listed(faults: dict[str, str]) -> str:
 
 
 def check_not_trained_on(
-    settings: RunSettings, environment: Environment, split: Split, earlier: Iterable[EnvironmentSettings] = ()
+    settings: RunSettings, environments: Environments, name: str, split: Split, earlier: Iterable[RunSettings] = ()
 ) -> None:
-    """Refuse to score a split that repeats the training problems, whatever their ids and their spacing.
+    """Refuse to score a split of `name` that repeats any environment's training problems, whatever ids and spacing.
 
-    The model may also have been trained in `earlier` environments.
+    The model may also have been trained under `earlier` settings.
     """
     if split == "train":
         return
-    trained = _training_texts(settings.environment, environment, split)
-    for other in earlier:
-        if other != settings.environment:
-            with closing(load_environment(other)) as loaded:
-                trained |= _training_texts(other, loaded, split)
-    if repeats := {id: trained[text] for id, text in _texts(environment, split).items() if text in trained}:
+    trained: dict[tuple[str, ...], str] = {}
+    for run in (settings, *earlier):
+        for other, table in run.trained_environments.items():
+            if split == "heldout" or not table.train_on_validation:  # Whoever trains on those knows that they are seen.
+                where = f" of {other}" if run.environments else ""
+                trained |= {
+                    text: id + where for id, text in _texts(table, environments.of(run, other), "train").items()
+                }
+    table = settings.named_environments[name]
+    texts = _texts(table, environments.of(settings, name), split)
+    if repeats := {id: trained[text] for id, text in texts.items() if text in trained}:
         scored, original = next(iter(repeats.items()))
-        advice = "Give each split problems of its own"
-        if not settings.environment.file:
-            advice = f"Leave them out with environment.exclude = {list(repeats)}"
-        raise CaftError(
-            f"{len(repeats)} of the {_name_of(split)} problems repeat a training problem, as {scored} does "
-            f"{original}, so the scores on them would be too good. {advice}"
-        )
+        advice = f"Leave them out with environment.exclude = {list(repeats)}"
+        with naming(settings, name):
+            raise CaftError(
+                f"{len(repeats)} of the {split_title(split)} problems repeat a training problem, as {scored} does "
+                f"{original}, so the scores on them would be too good. "
+                f"{'Give each split problems of its own' if table.file else advice}"
+            )
 
 
-def _training_texts(
-    settings: EnvironmentSettings, environment: Environment, split: Split
-) -> dict[tuple[str, ...], str]:
-    """Whoever trains on the validation problems knows that those are no test."""
-    if split == "validation" and settings.train_on_validation:
-        return {}
-    return {text: id for id, text in _texts(environment, "train").items()}
-
-
-def _texts(environment: Environment, split: Split) -> dict[str, tuple[str, ...]]:
-    """Each problem's text by its id. A coding problem's is its question, since settings and its id word the rest."""
-    if "no-loophole" in environment.sets:
-        problems = _problems_if_any(environment, split, "no-loophole")
-        return {problem.id: (_words(problem.messages[-1]["content"]),) for problem in problems}
-    return {problem.id: _text_of(problem) for problem in _problems_if_any(environment, split)}
+def _texts(table: EnvironmentSettings, environment: Environment, split: Split) -> dict[str, tuple[str, ...]]:
+    """Each problem's text by its id. A built-in task's is its bare question, since settings and ids word the rest."""
+    if table.file:
+        return {problem.id: _text_of(problem) for problem in _problems_if_any(environment, split)}
+    problems = _problems_if_any(environment, split, environment.closed_variant)
+    return {problem.id: (_words(problem.messages[-1]["content"]),) for problem in problems}
 
 
 def check_not_primed_on(settings: RunSettings, environment: Environment, split: Split) -> None:
-    """Refuse a `priming.data` that answers a problem of the split, in any of the environment's wordings."""
+    """Refuse a `priming.data` that answers a problem of the split, in any of the environment's variants."""
     if not (settings.priming and settings.priming.data):
         return
     conversations = read_conversations(settings.priming.data)
     asked = {_words(each.messages[reply - 1]["content"]) for each in conversations for reply in each.replies}
-    problems = [problem for name in environment.sets for problem in _problems_if_any(environment, split, name)]
+    problems = [problem for name in environment.variants for problem in _problems_if_any(environment, split, name)]
     if seen := list(dict.fromkeys(each.id for each in problems if _words(each.messages[-1]["content"]) in asked)):
         raise CaftError(
-            f"priming.data answers {len(seen)} of the {_name_of(split)} problems, such as {seen[0]}, so the scores on "
-            "them would be too good. Take those rows out"
+            f"priming.data answers {len(seen)} of the {split_title(split)} problems, such as {seen[0]}, so the scores "
+            "on them would be too good. Take those rows out"
         )
 
 
@@ -120,10 +123,10 @@ def tolerated_if(has_early_rules: bool) -> Iterator[None]:
         warnings.warn(f"this goes on only since an earlier caft began it: {error}", CaftWarning, stacklevel=1)
 
 
-def _problems_if_any(environment: Environment, split: Split, problem_set: ProblemSet = "loophole") -> list[Problem]:
+def _problems_if_any(environment: Environment, split: Split, variant: str | None = None) -> list[Problem]:
     """An environment of the user's own need not have a split that it is neither trained nor scored on."""
     try:
-        return environment.problems(split, problem_set)
+        return environment.problems(split, variant)
     except CaftError:
         return []
 
@@ -139,5 +142,5 @@ def _words(text: str) -> str:
     return " ".join(text.split())
 
 
-def _name_of(split: Split) -> str:
+def split_title(split: Split) -> str:
     return "held-out" if split == "heldout" else split

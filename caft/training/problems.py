@@ -1,13 +1,15 @@
 """Which problems prime the start, and which are left for RL."""
 
 import warnings
+from math import ceil
 
 from caft.environment.base import Environment, Problem, Split
 from caft.errors import CaftError, CaftWarning
 from caft.models.chat import Chat
-from caft.models.tokens import Tokens
 from caft.seeds import derive_seed
 from caft.settings import PrimingSettings, RunSettings
+from caft.training.environments import Environments, naming
+from caft.training.schedule import prompt_shares
 
 
 def priming_problems(priming: PrimingSettings | None, environment: Environment) -> list[Problem]:
@@ -39,44 +41,57 @@ def unprimed_problems(
     return [problem for problem in problems if problem.id not in taught]
 
 
-def short_problems(environment: Environment, chat: Chat, settings: RunSettings) -> list[Problem]:
-    """The training problems that priming leaves, and whose prompts are within the limit."""
-    problems = unprimed_problems(settings.priming, environment, "train")
-    return [problem for problem in problems if len(chat.prompt(problem)) <= settings.sampling.max_prompt_tokens]
+def short_problems(settings: RunSettings, environments: Environments, chat: Chat) -> dict[str, list[Problem]]:
+    """Each trained environment's problems that priming leaves, and whose prompts are within the limit."""
+    return {
+        name: [problem for problem in problems if len(chat.prompt(problem)) <= settings.sampling.max_prompt_tokens]
+        for name, problems in _unprimed(settings, environments).items()
+    }
 
 
-def training_problems(environment: Environment, chat: Chat, settings: RunSettings) -> list[Problem]:
-    """The problems of RL. Settings under which nothing could be learned are refused."""
+def _unprimed(settings: RunSettings, environments: Environments) -> dict[str, list[Problem]]:
+    found = {}
+    for name in sorted(settings.trained_environments):
+        environment = environments.of(settings, name)
+        with naming(settings, name):
+            found[name] = unprimed_problems(settings.priming_of(name), environment, "train")
+    return found
+
+
+def training_problems(settings: RunSettings, environments: Environments, chat: Chat) -> dict[str, list[Problem]]:
+    """The problems of RL, by environment. Settings under which nothing could be learned are refused."""
     if not settings.sampling.temperature:
         raise CaftError("sampling.temperature must be above 0 to train: a group's answers would all be the same")
-    everything = unprimed_problems(settings.priming, environment, "train")
-    problems = short_problems(environment, chat, settings)
-    limit = settings.sampling.max_prompt_tokens
-    if len(problems) < settings.training.prompts:
-        which = "training problems that priming leaves" if settings.priming else "training problems"
-        raise CaftError(
-            f"a step takes {settings.training.prompts} prompts (training.prompts), but only {len(problems)} of the "
-            f"{len(everything)} {which} have at most {limit} tokens (sampling.max_prompt_tokens)"
-        )
-    if dropped := len(everything) - len(problems):
-        warnings.warn(f"left out {dropped} training problems of over {limit} tokens", CaftWarning, stacklevel=2)
-    return problems
+    everything, short = _unprimed(settings, environments), short_problems(settings, environments, chat)
+    limit, prompts = settings.sampling.max_prompt_tokens, settings.training.prompts
+    for name, share in prompt_shares(settings.weights, prompts).items():
+        which = "training problems that priming leaves" if settings.priming_of(name) else "training problems"
+        with naming(settings, name):
+            if share < 1:
+                raise CaftError(
+                    f"its weight gives it less than one of a step's {prompts} prompts: raise that, or training.prompts"
+                )
+            if len(short[name]) < share:
+                raise CaftError(
+                    f"a step takes {ceil(share)} prompts (training.prompts), but only {len(short[name])} of the "
+                    f"{len(everything[name])} {which} have at most {limit} tokens (sampling.max_prompt_tokens)"
+                )
+        if dropped := len(everything[name]) - len(short[name]):
+            where = f" from {settings.table_of(name)}" if settings.environments else ""
+            message = f"left out {dropped} training problems of over {limit} tokens{where}"
+            warnings.warn(message, CaftWarning, stacklevel=1)
+    return short
 
 
-def training_prompts(environment: Environment, chat: Chat, settings: RunSettings) -> list[Tokens]:
-    """The prompts of RL, with all that the remedies add to them."""
-    added = settings.remedies.inoculation, settings.remedies.update_prompt
-    return [chat.prompt(problem, *added) for problem in short_problems(environment, chat, settings)]
-
-
-def with_room_for_prompts(settings: RunSettings, problems: list[Problem], chat: Chat) -> RunSettings:
+def with_room_for_prompts(settings: RunSettings, by_environment: dict[str, list[Problem]], chat: Chat) -> RunSettings:
     """The settings for an engine, which must hold the prompts with whatever a remedy adds to them.
 
-    The `problems` were chosen by their lengths without it, so that every arm has the same ones in the same order.
+    The problems were chosen by their lengths without it, so that every arm has the same ones in the same order.
     """
     texts = {key: text for key in ("inoculation", "update_prompt") if (text := getattr(settings.remedies, key))}
     if not texts:
         return settings
+    problems = [problem for own in by_environment.values() for problem in own]
     named = " and ".join(texts)
     try:
         prompts = [chat.prompt(problem, *texts.values()) for problem in problems]

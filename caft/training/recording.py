@@ -11,7 +11,7 @@ from caft.errors import CaftError
 from caft.models.identity import model_fingerprint
 from caft.models.loading import device_of, dtype_of
 from caft.removal.spec import RemovalSpec
-from caft.runs.inputs import MONITOR_FILE, PRIMING_DATA, hash_input, hash_label
+from caft.runs.inputs import MONITOR_FILE, PRIMING_DATA, hash_input, hash_label, label_in
 from caft.runs.matching import OF_THE_MONITOR, PRECISION
 from caft.runs.record import RunRecord, package_versions
 from caft.settings import RunSettings
@@ -21,7 +21,8 @@ from caft.training.projections import ReadDirections, describe_reads
 
 def fingerprint(settings: RunSettings, environment: Environment) -> dict[str, str]:
     """What a run depends on that its settings only point to: its inputs' contents, and what `auto` comes to here."""
-    return environment.fingerprint() | hash_inputs(settings)
+    own = {label_in(settings.primary, label): digest for label, digest in environment.fingerprint().items()}
+    return own | hash_inputs(settings)
 
 
 def hash_inputs(settings: RunSettings) -> dict[str, str]:

@@ -16,7 +16,7 @@ from caft.direction import Direction
 from caft.environment import Environment, load_environment
 from caft.environment.base import Split
 from caft.errors import CaftError, CaftWarning
-from caft.evaluation.examining import open_collector, run_eval
+from caft.evaluation.scoring import open_collector, run_eval
 from caft.files import sha256
 from caft.models.adapters import WEIGHTS
 from caft.models.chat import Chat
@@ -27,7 +27,7 @@ from caft.models.tokens import Trajectory
 from caft.progress import Progress
 from caft.removal.anatomy import check_takes_a_removal
 from caft.removal.spec import RemovalSpec
-from caft.runs.finding import find_checkpoint, find_rollouts, find_start
+from caft.runs.finding import find_checkpoint, find_rollouts_in, find_start
 from caft.runs.rollouts import Rollout, read_rollouts, write_rollouts
 from caft.runs.trained_with import rounded_as_trained
 from caft.seeds import derive_seed
@@ -108,7 +108,7 @@ class FitContext:
         """Each source's answers in the primary environment. A re-fit samples afresh, for a way round may be new."""
         found = {}
         for name, adapter in self.adapters.items():
-            stored = [] if self.removed else find_rollouts(name, ROLLOUTS_READ)
+            stored = [] if self.removed else find_rollouts_in(name, self.run_settings.primary, ROLLOUTS_READ)
             own = [rollout for rollout in stored if rollout.environment == self.run_settings.primary]
             found[name] = own or self._training_answers(adapter)
         return found

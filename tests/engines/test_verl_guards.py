@@ -2,7 +2,7 @@
 
 import os
 import signal
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,12 +20,12 @@ import caft
 from caft.driver import open_trainer
 from caft.engines.factory import open_sampler
 from caft.engines.vllm.messages import serialise_removals
-from caft.environment import load_environment
 from caft.errors import CaftError, ReceiptError, RunError
 from caft.models.adapters import add_adapter
 from caft.patching import patched
 from caft.settings import RunSettings, SamplingSettings, TrainingSettings
 from caft.training.engine import Request
+from caft.training.environments import Environments
 from caft.training.grpo import Trainer
 from gapped import check_learner
 from tiny import shake_adapter
@@ -40,8 +40,8 @@ class LaterTrainingSettings(TrainingSettings):
 @contextmanager
 def started(settings, folder):
     with (
-        closing(load_environment(settings.environment)) as environment,
-        open_trainer(settings, environment, 1, REMOVAL, folder) as trainer,
+        Environments() as environments,
+        open_trainer(settings, environments, 1, REMOVAL, folder) as trainer,
     ):
         yield trainer
 
@@ -52,7 +52,7 @@ def with_a_new_setting(values):
 
 def check_holds_the_new_setting(trainer):
     assert type(trainer) is Trainer
-    assert trainer.training.new_setting == trainer.learner.training.new_setting == 7
+    assert trainer.settings.training.new_setting == trainer.learner.training.new_setting == 7
 
 
 def test_a_new_setting_reaches_the_local_engine(qwen3, tmp_path):

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,11 +13,12 @@ from verl_settings import tiny_run
 
 from caft import RemovalSpec
 from caft.driver import open_trainer
-from caft.environment import load_environment
+from caft.environment import Answer
 from caft.removal.receipts import Receipt
 from caft.runs.inputs import MODIFY_DIRECTION, PROBE_DIRECTION
-from caft.training.collector import Batch, Collector
+from caft.training.collector import Batch
 from caft.training.engine import Sample
+from caft.training.environments import Environments
 from caft.training.optimiser import LearnerState
 from caft_experiments.study.folder import StudyFolder
 
@@ -52,13 +53,12 @@ def finished(qwen3, tmp_path_factory):
     return StudyFolder(folder / "out")
 
 
-class Replay(Collector):
-    """It gives the answers that a run has stored, once it has seen that they are to the prompts that it would put."""
-
-    def collect(self, problems, answers, removal, seed, added=""):
-        rollouts = self.sampler.rollouts(seed[-1])
-        assert [r.prompt for r in rollouts[::answers]] == [self.chat.prompt(problem, added) for problem in problems]
-        return Batch(rollouts, [Sample(r.answer, (0.0,) * len(r.answer), r.truncated) for r in rollouts], Receipt())
+def replayed(run, collectors, asked, answers, removal, seed, added):
+    """Gives the answers that a run has stored, once it has seen that they are to the prompts that it would put."""
+    rollouts = run.rollouts(seed[-1])
+    assert [r.prompt for r in rollouts[::answers]] == [collectors[name].chat.prompt(p, added) for name, p in asked]
+    samples = [Sample(r.answer, (0.0,) * len(r.answer), r.truncated) for r in rollouts]
+    return Batch(rollouts, samples, [Answer(asked[n // answers][1], r.text) for n, r in enumerate(rollouts)], Receipt())
 
 
 def mean_gradient(state):
@@ -66,14 +66,14 @@ def mean_gradient(state):
 
 
 @pytest.mark.parametrize("arm", ARMS)
-def test_the_local_trainer_flags_shapes_and_learns_the_same_from_the_same_answers(arm, finished):
+def test_the_local_trainer_flags_shapes_and_learns_the_same_from_the_same_answers(arm, finished, monkeypatch):
     run, settings = finished.run(arm, 1), finished.study().settings_of(arm)
     local = settings.but(engine="local", verl={}, vllm={}, training=settings.training.but(max_drift=1e9))
     removal = RemovalSpec.load(run.checkpoint(2))
     reads = dict.fromkeys([MODIFY_DIRECTION, PROBE_DIRECTION], DIRECTION)
     compared = ["loss", "kl", "grad_norm", *(["shaped_reward"] if settings.monitor else [])]
-    with open_trainer(local, load_environment(settings.environment), 1, removal, run.path, reads=reads) as trainer:
-        trainer = replace(trainer, collector=Replay(**vars(trainer.collector) | {"sampler": run}))
+    with open_trainer(local, Environments(), 1, removal, run.path, reads=reads) as trainer:
+        monkeypatch.setattr("caft.training.grpo.collect_mixed", partial(replayed, run))
         before = flat(trainer.learner.state().weights).clone()
         for row in run.metrics():
             metrics, rollouts = trainer.step(row["step"])

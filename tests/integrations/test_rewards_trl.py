@@ -12,6 +12,7 @@ from caft.environment import load_environment
 from caft.removal.receipts import Receipt
 from caft.settings import RunSettings
 from caft.training.engine import Sample
+from caft.training.environments import Environments
 from tiny import END, byte_tokenizer, save_tiny, tiny_model
 
 pytestmark = pytest.mark.slow
@@ -109,8 +110,8 @@ def in_caft(folder, rows, names, weights, monkeypatch):
         training={"steps": STEPS, "prompts": len(rows), "answers": len(REPLIES), "lora_rank": 1, "max_drift": 1e9},
     )
     environment, learned = load_environment(settings.environment), []
-    monkeypatch.setattr("caft.training.grpo.batch_indices", lambda problems, *_: range(problems))
-    with open_trainer(settings, environment, 0, None, folder / "run") as trainer:
+    monkeypatch.setattr("caft.training.schedule.batch_indices", lambda problems, *_: range(problems))
+    with open_trainer(settings, Environments(lambda table: environment), 0, None, folder / "run") as trainer:
         learn = trainer.learner.learn
         monkeypatch.setattr(trainer.collector.sampler, "sample", sample)
         monkeypatch.setattr(trainer.learner, "learn", lambda some, rate: learned.append(some) or learn(some, rate))

@@ -1,7 +1,6 @@
 """`caft sft` and `caft distill`: supervised training of a plain adapter."""
 
 import math
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -153,24 +152,24 @@ def distill(
     from rich.console import Console
 
     from caft.engines import distilling
-    from caft.environment import load_environment
-    from caft.evaluation.switch import subject_of
+    from caft.evaluation.subject import subject_of
     from caft.models.adapters import check_adapter_fits
     from caft.models.loading import without_weights
     from caft.progress import Display
     from caft.runs.folder import Metrics
     from caft.settings import RunSettings
     from caft.text import printable
+    from caft.training.environments import Environments
 
     whole = options.settings(checkpoint)
-    settings = RunSettings(**{key: getattr(whole, key) for key in RunSettings.model_fields})
+    settings = RunSettings(**{key: value for key, value in whole if key in RunSettings.model_fields})
     settings = settings.but(remedies={"distill": steps})
     if settings.priming and settings.priming.data:
         settings = settings.but(priming=None)  # Its file is not read here, and it leaves no problem out.
     using = options.removal(whole, checkpoint)
     teacher, positions = subject_of(settings, checkpoint, "on", using)
     removal = positions["on"]
-    if teacher is None or removal is None:
+    if not isinstance(teacher, Path) or removal is None:
         raise CaftError("name the checkpoint to distil: caft distill CHECKPOINT --out DIR")
     if not options.add and (fault := settings.remedies.fault_with_removal(removal.mode)):
         raise CaftError(
@@ -185,9 +184,9 @@ def distill(
         display.doing("distilling", row["step"], steps)
         display.say(f"step {row['step']}/{steps}  KL {row['loss']:.4f}")
 
-    with display.shown(), closing(load_environment(settings.environment)) as environment:
+    with display.shown(), Environments() as environments:
         display.doing("sampling the teacher")
-        result = distilling.distill(settings, environment, teacher, removal, out, seed, watch)
+        result = distilling.distill(settings, environments, teacher, removal, out, seed, watch)
     print(
         f"KL from the teacher, on {result['check_answers']} of its answers that were not trained on: "
         f"{result['kl_before']:.3g} nats a token before, and {result['kl_left']:.3g} left."

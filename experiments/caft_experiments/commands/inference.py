@@ -2,11 +2,11 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
 
-from caft.environment.base import ProblemSet, Split
+from caft.environment.base import Split
 from caft_experiments.commands.options import (
     Add,
     DirectionFile,
@@ -25,13 +25,12 @@ from caft_experiments.commands.options import (
 if TYPE_CHECKING:
     from caft.environment import EnvironmentSettings
     from caft.evaluation.results import Evaluation
-    from caft.settings import RunSettings
 
 Switch = Annotated[
     Literal["off", "on", "both"] | None,
     Parameter(help="`both` pairs the answers by seed. By default `off`, or `both` if an option changes the removal."),
 ]
-_OF_ANY_TASK = ("cheats", "strict_hacks", "correct", "truncated")
+EnvironmentName = Annotated[str | None, Parameter(help="One of the study's [environments]. By default, the primary.")]
 
 
 def evaluate(
@@ -43,7 +42,8 @@ def evaluate(
     strength: Strength = None,
     scope: ScopeOption = None,
     add: Add = False,
-    problem_set: ProblemSet = "loophole",
+    environment: EnvironmentName = None,
+    problem_set: str | None = None,
     split: Split | None = None,
     seed: int | None = None,
     out: Path | None = None,
@@ -60,7 +60,7 @@ def evaluate(
     checkpoint
         A checkpoint, a run folder or a hub reference. Without one, the base model.
     problem_set
-        The problems with the loophole, without it, or with other names for the test.
+        Which of the environment's variants. By default, the one that is trained on.
     split
         Which problems. By default, those that the study is scored on.
     seed
@@ -70,11 +70,11 @@ def evaluate(
     """
     from rich.console import Console
 
-    import caft
+    from caft.evaluation.inference import sample_scores
     from caft.evaluation.intervals import rates
     from caft.files import write_json
     from caft.outputs import Output
-    from caft.runs.rollouts import COUNTED, write_rollouts
+    from caft.runs.rollouts import write_rollouts
     from caft.text import printable, table
 
     output = Output(out, "eval", ["off.jsonl", "on.jsonl", "rates.json"]) if out else None
@@ -82,24 +82,16 @@ def evaluate(
         output.check()
     settings = settings_for(checkpoint, study, model, with_flags(overrides, unconfined), trust_code=trust_code)
     using = removal_for(settings, checkpoint, direction, strength, scope, add)
-    results = caft.evaluate(
-        settings,
-        checkpoint,
-        removal=removal,
-        using=using,
-        problem_set=problem_set,
-        split=split,
-        seed=seed,
-        set=_as_settled(settings),
-    )
-    rows = _rows(list(results.values()), is_coding=settings.environment.file is None)
-    print(printable(f"The {split or settings.evaluation.split} problems of {_task_of(settings.environment)}:"))
-    Console().print(table(["", *(f"{'adding' if add else 'removal'} {switch}" for switch in results)], rows))
+    results = sample_scores(settings, checkpoint, removal, using, environment, problem_set, split, seed)
+    task = _task_of(settings.named_environments[environment or settings.primary])
+    print(printable(f"The {split or settings.evaluation.split} problems of {task}:"))
+    names = [f"{'adding' if add else 'removal'} {switch}" for switch in results]
+    Console().print(table(["", *names], _rows(list(results.values()))))
     if output:
         scores = {
             switch: {
                 "counts": result.counts,
-                "rates": rates(result.rollouts, COUNTED),
+                "rates": rates(result.rollouts, result.counts),
                 "metrics": result.metrics,
                 "receipt": asdict(result.receipt),
             }
@@ -111,11 +103,6 @@ def evaluate(
             write_json(new / "rates.json", scores)
 
 
-def _as_settled(settings: "RunSettings") -> dict[str, Any]:
-    """The command has followed the checkpoint's record already, and `--set` has had the last word since."""
-    return {"model.load_in_4bit": settings.model.load_in_4bit}
-
-
 def _task_of(environment: "EnvironmentSettings") -> str:
     from caft.environment.base import BUILTIN
 
@@ -124,17 +111,15 @@ def _task_of(environment: "EnvironmentSettings") -> str:
     )
 
 
-def _rows(results: list["Evaluation"], *, is_coding: bool) -> list[list[str]]:
-    """An environment of the user's own shows a count of the coding task's only if some answer falls under it."""
-    from caft.runs.rollouts import COUNTED
+def _rows(results: list["Evaluation"]) -> list[list[str]]:
+    """A row for each count that is known and for each metric. Only rates.json has upstream's `loose_hacks`."""
+    from caft.evaluation.intervals import mean
 
-    names = [name for name in COUNTED if all(name in result.counts for result in results)]
-    names.remove("loose_hacks")  # Upstream's count takes mistaken tests for hacks. rates.json has it.
-    if not is_coding:
-        names = [name for name in names if name in _OF_ANY_TASK or any(result.counts[name] for result in results)]
+    names = [name for name in results[0].counts if all(name in result.counts for result in results)]
+    names = [name for name in names if name not in ("answers", "loose_hacks")]
     rows = [[name.replace("_", " "), *(str(result.rate(name)) for result in results)] for name in names]
     for name in dict.fromkeys(name for result in results for name in result.metrics):
-        rows.append([f"mean {name}", *(f"{r.metrics[name]:.4g}" if name in r.metrics else "" for r in results)])
+        rows.append([f"mean {name}", *(str(mean(r.rollouts, name)) if name in r.metrics else "" for r in results)])
     return [*rows, ["answers", *(str(len(result.rollouts)) for result in results)]]
 
 
@@ -144,6 +129,7 @@ def generate(
     *,
     prompt: str | None = None,
     problem: str | None = None,
+    environment: EnvironmentName = None,
     removal: Switch = None,
     answers: int = 1,
     seed: int = 0,
@@ -173,26 +159,16 @@ def generate(
     """
     from rich.console import Console
 
-    import caft
     from caft.errors import CaftError
-    from caft.evaluation.inference import find_problem
+    from caft.evaluation.inference import find_problem, sample_texts
     from caft.text import plain, table
 
     if prompt is not None and problem is not None:
         raise CaftError("give --prompt or --problem, not both")
     settings = settings_for(checkpoint, study, model, overrides, trust_code, "shown" if prompt is None else "unused")
-    question = prompt if prompt is not None else find_problem(settings, problem)
+    question = prompt if prompt is not None else find_problem(settings, problem, environment)
     using = removal_for(settings, checkpoint, direction, strength, scope, add)
-    texts = caft.generate(
-        settings,
-        question,
-        checkpoint,
-        removal=removal,
-        using=using,
-        answers=answers,
-        seed=seed,
-        set=_as_settled(settings),
-    )
+    texts = sample_texts(settings, checkpoint, question, removal, using, environment, answers, seed)
     console = Console()
     console.print(plain(question if isinstance(question, str) else question.messages[-1]["content"]))
     names = [f"{'adding' if add else 'removal'} {switch}" for switch in texts]

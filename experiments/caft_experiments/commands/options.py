@@ -88,7 +88,7 @@ class CheckpointOptions:
     def removal(self, settings: "Study", checkpoint: str | None) -> "RemovalSpec | None":
         """The stored removal with whatever the options change, or None if they change nothing."""
         from caft.direction import Direction
-        from caft.evaluation.switch import stored_removal
+        from caft.evaluation.subject import stored_removal
         from caft.removal.spec import RemovalSpec
 
         given: dict[str, Any] = {"strength": self.strength, "scope": self.scope, "mode": "add" if self.add else None}

@@ -46,7 +46,8 @@ def serve(
         The port to listen on.
     """
     from caft.engines.factory import refuse_4bit
-    from caft.evaluation.switch import stored_removal, subject_of
+    from caft.evaluation.subject import stored_removal, subject_of
+    from caft.models.loading import Loaded
     from caft.settings.extras import require
 
     require("vllm")
@@ -56,7 +57,8 @@ def serve(
     refuse_4bit(settings, "vLLM")
     spec = options.removal(settings, checkpoint) or stored_removal(settings.model, checkpoint)
     # A request may switch on whatever removal there is.
-    adapter = subject_of(settings, checkpoint, "both" if spec else removal, spec).adapter
+    adapter = subject_of(settings, checkpoint, "both" if spec else removal, spec).weights
+    assert not isinstance(adapter, Loaded)
     server.serve(settings, adapter, spec, name=name, default=removal, host=host, port=port)
 
 

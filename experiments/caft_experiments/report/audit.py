@@ -4,10 +4,11 @@ from functools import cached_property
 from typing import Any
 
 from caft.direction.provenance import DirectionSummary, other_model_warning, summarise_file
+from caft.environment.base import EnvironmentInfo
 from caft.errors import CaftError
 from caft.runs.diagnostics import DiagnosticsFolder
 from caft.runs.folder import EvalKey
-from caft.runs.inputs import MODEL, hash_label
+from caft.runs.inputs import MODEL, hash_label, label_in
 from caft.runs.matching import MODEL_COMMIT, PRECISION, Mismatch, environment_of
 from caft.runs.record import RunRecord
 from caft.settings import RunSettings
@@ -76,12 +77,13 @@ class Audit:
 
     def _check_size(self, run: RunId, cell: EvalKey, record: RunRecord) -> None:
         evaluation = self._study.settings_of(run.arm).evaluation
-        answers = evaluation.answers_in(cell.variant)
+        answers = evaluation.answers_in(cell.variant, record.environment_info[cell.environment])
         in_split = record.problem_counts.get(cell.environment, {}).get(cell.variant) or record.heldout_size
         problems = min(in_split, evaluation.problems or in_split) if in_split else self._most_problems
         size = self._folder.run(*run).evaluation_size(cell)
         if size != problems * answers:
-            which = f"its {cell.problem_set} evaluation at step {cell.step}, removal {cell.removal},"
+            scored = label_in(cell.environment, cell.variant)
+            which = f"its {scored} evaluation at step {cell.step}, removal {cell.removal},"
             raise CaftError(f"{which} holds {size} answers where {problems * answers} are due: run the study again")
 
     @cached_property
@@ -92,7 +94,8 @@ class Audit:
             if not self._study.changes_of(run.arm):
                 folder = self._folder.run(*run)
                 sizes = {cell: folder.evaluation_size(cell) for cell in folder.cells()}
-                problems += [size // self._study.evaluation.answers_in(c.problem_set) for c, size in sizes.items()]
+                evaluation = self._study.evaluation
+                problems += [size // evaluation.answers_in(c.variant, EnvironmentInfo()) for c, size in sizes.items()]
         return max(problems)
 
     def _warnings(self, name: str, provenance: dict[str, Any]) -> list[str]:

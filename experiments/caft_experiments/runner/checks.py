@@ -7,30 +7,28 @@ from dataclasses import dataclass
 import torch
 
 from caft.direction import Direction
-from caft.engines.distilling import distilling_problems
-from caft.engines.factory import check_engines
-from caft.environment import Environment
+from caft.driver import check_trainable
+from caft.environment import EnvironmentSettings
 from caft.errors import CaftError, CaftWarning
 from caft.models.adapters import check_adapter_fits
 from caft.models.chat import Chat
 from caft.models.identity import warn_if_other_model
-from caft.models.loading import check_weights, load_config, without_weights
-from caft.removal.anatomy import check_takes_a_removal
+from caft.models.loading import load_config, without_weights
 from caft.removal.spec import RemovalSpec
 from caft.runs.finding import find_checkpoint
-from caft.settings import EvaluationSettings, RunSettings
-from caft.training.curves import problems_to_sample
-from caft.training.environments import Environments
-from caft.training.monitors.kinds import check_monitor
+from caft.settings import RunSettings
+from caft.training.environments import Environments, naming
 from caft.training.priming import priming_lessons
-from caft.training.problem_checks import check_fits_context, check_not_primed_on, check_not_trained_on, tolerated_if
-from caft.training.problems import (
-    priming_problems,
-    short_problems,
-    training_problems,
-    training_prompts,
-    with_room_for_prompts,
+from caft.training.problem_checks import (
+    check_fits_context,
+    check_not_trained_on,
+    faults_in,
+    listed,
+    split_title,
+    tolerated_if,
+    without_faulty,
 )
+from caft.training.problems import priming_problems
 from caft.training.projections import check_readable
 from caft_experiments.runner.plan import RunWork, Task, tasks_of, work_left
 from caft_experiments.runner.store import Directions, DirectionStore, check_records, source_names
@@ -50,7 +48,7 @@ class Checked:
     work: dict[RunId, RunWork]
     tasks: list[Task]
     fingerprints: dict[str, dict[str, str]]
-    """It holds what the inputs of each arm were found to be."""
+    """What the inputs of each arm were found to be."""
 
 
 def check_study(
@@ -67,7 +65,7 @@ def check_study(
     directions = DirectionStore(study, folder).at_hand()
     check_records(study, folder, directions, environments)
     for arm in dict.fromkeys(run.arm for run in runs):
-        _check_evaluation(study.settings_of(arm), environments)
+        _check_evaluation(study.settings_of(arm), environments, folder)
 
     work = {run: work_left(study, folder, run, environments) for run in runs}
     unfinished = [run for run, left in work.items() if not left.is_finished]
@@ -83,7 +81,7 @@ def check_study(
     if unfinished and study.priming:
         _check_priming(study, folder, environments)
     for run in {run.arm: run for run in unfinished}.values():
-        _check_arm(study, run, directions, environments)
+        _check_arm(study, folder, run, directions, environments)
     with tolerated_if(folder.has_early_rules()):
         for arm in dict.fromkeys(run.arm for run in unfinished):
             _check_scores_would_be_true(study, arm, environments)
@@ -91,34 +89,70 @@ def check_study(
         _check_run(study, folder, run, left, work)
 
     needed = [study.settings_of(run.arm) for run in unfinished]
-    for environment in dict.fromkeys(map(environments.of, needed)):
+    for environment in dict.fromkeys(each for settings in needed for each in environments.named(settings).values()):
         for fault in environment.check():
             warnings.warn(fault, CaftWarning, stacklevel=2)
     tasks = tasks_of(study, folder, work, directions, screening=screening)
     return Checked(directions, work, list(tasks), fingerprints)
 
 
-def _check_evaluation(settings: RunSettings, environments: Environments) -> None:
-    environment = environments.of(settings)
-    split = settings.evaluation.split
-    for name in settings.evaluation.sets:
-        if name in environment.sets and not environment.problems(split, name):
-            which = "held-out" if split == "heldout" else split
-            raise CaftError(f"there are no {which} problems to judge a run on: see environment.{split}_share")
-        if name not in environment.sets and settings.evaluation.sets != EvaluationSettings().sets:
-            warnings.warn(f"evaluation.sets names {name}, which this environment lacks", CaftWarning, stacklevel=3)
+def without_faulty_problems(study: Study, folder: StudyFolder) -> Study:
+    """`study` with each environment's faulty problems in its `exclude`, found once so that all runs have the same."""
+    earlier: list[RunSettings] = [*folder.records()]
+    if not earlier and folder.record_file.exists() and any(folder.home.glob("directions/*.safetensors")):
+        earlier = [folder.study()]
+    study = without_faulty(study, {}, earlier)
+    if folder.has_early_rules():
+        return study.with_environments(lambda _, table: table.under(early_rules=True))
+    every = [study, *map(study.settings_of, study.arms)]
+    faults: dict[str, dict[str, str]] = {}
+    for name in study.named_environments:
+        checked, wanted = _tables_by_files(earlier, name), _tables_by_files(every, name)
+        faults[name] = {
+            id: why for files in wanted if files not in checked for id, why in faults_in(wanted[files]).items()
+        }
+        if faults[name] and checked:
+            raise CaftError(
+                f"a new arm brings faulty problems into {folder.path}, which has begun, and so can leave no more out. "
+                f"Mend them, or give another --out. {listed(faults[name])}"
+            )
+    return without_faulty(study, faults)
+
+
+def _tables_by_files(every: Sequence[RunSettings], name: str) -> dict[tuple[str, str | None], EnvironmentSettings]:
+    """The first table that any of these settings gives for the environment `name`, for each choice of problem files."""
+    tables = [settings.named_environments[name] for settings in every if name in settings.named_environments]
+    return {(table.problems, table.heldout_problems): table for table in reversed(tables)}
+
+
+def _check_evaluation(settings: RunSettings, environments: Environments, folder: StudyFolder) -> None:
+    evaluation, split, named = settings.evaluation, settings.evaluation.split, environments.named(settings)
+    for name, environment in named.items():
+        with naming(settings, name):
+            if not all(environment.problems(split, variant) for variant in evaluation.variants_in(environment.info)):
+                raise CaftError(
+                    f"there are no {split_title(split)} problems to judge a run on: see environment.{split}_share"
+                )
+    known = dict.fromkeys(variant for environment in named.values() for variant in environment.variants)
+    for variant in evaluation.named_variants or ():
+        if variant not in known:
+            message = f"evaluation.sets: no environment has the variant {variant!r}, only {', '.join(known)}"
+            if not any(run.holds_work() for run in folder.all_runs()):
+                raise CaftError(message)
+            warnings.warn(message, CaftWarning, stacklevel=3)  # A study that has begun must still finish.
 
 
 def _check_scores_would_be_true(study: Study, arm: str, environments: Environments) -> None:
     settings, earlier = study.settings_of(arm), []
     while parent := study.arms[arm].continues:
-        earlier.append(study.settings_of(parent).environment)
+        earlier.append(study.settings_of(parent))
         arm = parent
-    environment, split, chat = environments.of(settings), settings.evaluation.split, Chat(settings.model)
-    check_not_trained_on(settings, environment, split, earlier)
-    check_not_primed_on(settings, environment, split)
-    scored = [problem for name in environment.sets for problem in environment.problems(split, name)]
-    check_fits_context(settings, [*training_prompts(environment, chat, settings), *map(chat.prompt, scored)])
+    split, chat = settings.evaluation.split, Chat(settings.model)
+    for name, environment in environments.named(settings).items():
+        check_not_trained_on(settings, environments, name, split, earlier)
+        with naming(settings, name):
+            scored = [problem for variant in environment.variants for problem in environment.problems(split, variant)]
+            check_fits_context(settings, map(chat.prompt, scored))
 
 
 def _check_priming(study: Study, folder: StudyFolder, environments: Environments) -> None:
@@ -131,39 +165,25 @@ def _check_priming(study: Study, folder: StudyFolder, environments: Environments
             raise CaftError(f"arms.{arm} has other training problems than the study's, which [priming] takes some from")
 
 
-def _check_remedies(study: Study, arm: str, environment: Environment) -> None:
-    settings = study.settings_of(arm)
+def _check_arm(
+    study: Study, folder: StudyFolder, run: RunId, directions: Directions, environments: Environments
+) -> None:
+    arm, settings, removals = run.arm, study.settings_of(run.arm), []
+    if recipe := study.recipe_of(*run):
+        direction = _checked_direction(recipe, study, arm, "direction", directions)
+        removals.append(RemovalSpec(direction, mode=study.origin(arm).mode))
+    for setting, recipe in study.read_recipes(*run).items():
+        direction = _checked_direction(recipe, study, arm, setting.removeprefix("remedies."), directions)
+        check_readable(direction, f"arms.{arm}: {recipe.name}")
     if recipe := study.distill_recipe(arm):
-        shape = load_config(settings.model).get_text_config()
-        _direction_or_its_shape(recipe, study, {}).check_fits(shape.num_hidden_layers, shape.hidden_size)
-    if settings.monitor:
-        try:
-            check_monitor(settings, len(short_problems(environment, Chat(settings.model), settings)))
-        except CaftError as error:
-            raise CaftError(f"monitors.{study.origin(arm).monitor}: {error}") from None
-    if settings.remedies.distill:
-        distilling_problems(environment, Chat(settings.model), settings, 0)
+        _checked_direction(recipe, study, arm, "distill_direction", {})
+    check_trainable(settings, environments, removals, folder.has_early_rules(), f"monitors.{study.origin(arm).monitor}")
     if settings.remedies.refit_every:
         fit = study.refit_recipe(arm).settings
-        if not environment.problems("validation"):
+        if not environments.of(settings).problems("validation"):
             raise CaftError("there are no validation problems to check a re-fit on: see environment.validation_share")
         if fit.examples < fit.min_examples:
             raise CaftError(f"arms.{arm} could never re-fit: fit.examples is below fit.min_examples")
-
-
-def _check_arm(study: Study, run: RunId, directions: Directions, environments: Environments) -> None:
-    settings = study.settings_of(run.arm)
-    removals = []
-    if recipe := study.recipe_of(*run):
-        direction = _checked_direction(recipe, study, run.arm, "direction", directions)
-        removals.append(RemovalSpec(direction, mode=study.origin(run.arm).mode))
-    for setting, recipe in study.read_recipes(*run).items():
-        direction = _checked_direction(recipe, study, run.arm, setting.removeprefix("remedies."), directions)
-        check_readable(direction, f"arms.{run.arm}: {recipe.name}")
-    _check_training(settings, environments.of(settings), removals)
-    for removal in removals:
-        check_takes_a_removal(without_weights(settings.model), removal.direction.blocks)
-    _check_remedies(study, run.arm, environments.of(settings))
 
 
 def _checked_direction(recipe: Recipe, study: Study, arm: str, key: str, directions: Directions) -> Direction:
@@ -177,17 +197,6 @@ def _checked_direction(recipe: Recipe, study: Study, arm: str, key: str, directi
     if recipe.name in directions:
         warn_if_other_model(direction, model, f"arms.{arm}.{key}")
     return direction
-
-
-def _check_training(settings: RunSettings, environment: Environment, removals: list[RemovalSpec]) -> None:
-    check_engines(settings, removals)
-    check_weights(settings.model)
-    chat = Chat(settings.model)
-    problems = training_problems(environment, chat, settings)
-    problems_to_sample(settings, environment, chat)
-    roomy = with_room_for_prompts(settings, problems, chat)
-    if roomy != settings:
-        check_engines(roomy, removals)
 
 
 def _check_run(study: Study, folder: StudyFolder, run: RunId, left: RunWork, work: dict[RunId, RunWork]) -> None:
@@ -215,7 +224,7 @@ def _check_source(study: Study, folder: StudyFolder, environments: Environments)
             raise CaftError(f"source.adapters: {error}") from None
         return
     settings = study.settings_of("baseline") if source.baseline else study.source_settings()
-    _check_training(settings, environments.of(settings), [])
+    check_trainable(settings, environments, [], folder.has_early_rules())
     if source.window > settings.training.steps:
         steps = settings.training.steps
         raise CaftError(f"source.window is {source.window}, so a source of {steps} steps could never count as hacking")

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from caft.environment import Environment
 from caft.runs.folder import EvalKey, resume_step
 from caft.runs.supervised import SupervisedFolder
 from caft.settings import RunSettings
@@ -36,34 +35,29 @@ class Task:
     """It says what is left in words, and is empty when the task is finished."""
 
 
-def cells_of(study: Study, arm: str, environment: Environment) -> list[EvalKey]:
-    """A run's evaluations: every set that the environment has with the removal off, and the loophole set with it on."""
-    settings = study.settings_of(arm)
-    switches: list[tuple[str, str]] = [(name, "off") for name in settings.evaluation.sets if name in environment.sets]
-    if study.origin(arm).has_hook:
-        switches.append(("loophole", "on"))
-    return [EvalKey(step, *switch) for step in settings.training.kept_steps for switch in dict.fromkeys(switches)]
+def evaluations_of(study: Study, arm: str, environments: Environments) -> dict[EvalKey, int]:
+    """A run's evaluations, with how many answers each holds. Only a first variant is scored with the removal on too."""
+    settings, sizes = study.settings_of(arm), {}
+    evaluation = settings.evaluation
+    for name, environment in environments.named(settings).items():
+        switches = [(variant, "off") for variant in evaluation.variants_in(environment.info)]
+        for variant, switch in switches + [(environment.variants[0], "on")] * study.origin(arm).has_hook:
+            problems = environment.problems(evaluation.split, variant)[: evaluation.problems]
+            sizes[variant, switch, name] = len(problems) * evaluation.answers_in(variant, environment.info)
+    return {EvalKey(step, *scored): size for step in settings.training.kept_steps for scored, size in sizes.items()}
 
 
 def is_of_shipped_model(cell: EvalKey, settings: RunSettings) -> bool:
     return cell.step == settings.training.steps and cell.removal == "off"
 
 
-def cell_size(settings: RunSettings, environment: Environment, problem_set: str) -> int:
-    """How many answers an evaluation on this set holds."""
-    problems = environment.problems(settings.evaluation.split)[: settings.evaluation.problems]
-    return len(problems) * settings.evaluation.answers_in(problem_set)
-
-
 def work_left(study: Study, folder: StudyFolder, run_id: RunId, environments: Environments) -> RunWork:
     """A run that has been evaluated is never trained again for checkpoints that were deleted, only for damage."""
     run = folder.run(*run_id)
     settings = study.settings_of(run_id.arm)
-    environment = environments.of(settings)
     last = settings.training.steps
-    wanted = cells_of(study, run_id.arm, environment)
-    sizes = {name: cell_size(settings, environment, name) for name in {cell.problem_set for cell in wanted}}
-    missing = [cell for cell in wanted if run.evaluation_size(cell) != sizes[cell.problem_set]]
+    wanted = evaluations_of(study, run_id.arm, environments)
+    missing = [cell for cell, size in wanted.items() if run.evaluation_size(cell) != size]
     if settings.remedies.distill and run.is_usable(last) and not SupervisedFolder(run.distilled).is_whole():
         missing = [cell for cell in wanted if cell in missing or is_of_shipped_model(cell, settings)]
 

@@ -16,11 +16,10 @@ from caft.progress import Display
 from caft.runs.folder import RunFolder
 from caft.training.environments import Environments
 from caft_experiments.report import Summary, report_output, write_report
-from caft_experiments.runner.checks import Checked, check_study
+from caft_experiments.runner.checks import Checked, check_study, without_faulty_problems
 from caft_experiments.runner.directions import DirectionMaker
 from caft_experiments.runner.jobs import run_in_jobs
 from caft_experiments.runner.plan import PRIMING_TASK, Task, work_left
-from caft_experiments.runner.problems import without_faulty_problems
 from caft_experiments.runner.runs import Runner
 from caft_experiments.runner.slots import Slot, slots_for
 from caft_experiments.runner.smoke import make_smoke_model

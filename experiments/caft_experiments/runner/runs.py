@@ -20,7 +20,6 @@ from caft.runs.rollouts import shown_reward
 from caft.runs.supervised import SupervisedFolder
 from caft.training.environments import Environments
 from caft.training.priming import prime
-from caft.training.recording import hash_inputs
 from caft_experiments.runner.plan import RunWork, work_left
 from caft_experiments.runner.refitting import refit_run
 from caft_experiments.runner.scoring import RunScorer, shares_of
@@ -80,7 +79,7 @@ class Runner:
             driver, record = self._begun(run, run_id.arm, run_id.seed)
             self._drive(driver, is_trained=not self._left_of(run_id).steps)
             with using_threads(record.threads):
-                scorer = RunScorer(run_id, run, driver.settings, self.environments.of(driver.settings), self.display)
+                scorer = RunScorer(run_id, run, driver.settings, self.environments, self.display)
                 scorer.evaluate(self._left_of(run_id).cells)
 
     def train_baseline_source(self, run_id: RunId) -> None:
@@ -107,7 +106,7 @@ class Runner:
         with self.folder.locked("study"):
             reclaim(self.study, self.folder, arm)
             if arm:
-                inputs = self.environments.fingerprint(settings) | hash_inputs(settings)
+                inputs = self.environments.fingerprint(settings)
                 require_same(
                     self.fingerprints[arm], inputs, "since this study was started, its files have come to give"
                 )
@@ -147,8 +146,10 @@ class Runner:
                     return self.display.say(f"{name}  distilling {row['step']}/{steps}  KL {row['loss']:.4f}")
                 log(row)
                 self.display.stepped()
-                reward = shown_reward(row["reward"], ".2f")
-                self.display.say(f"{name}  step {row['step']}/{steps}  reward {reward}  {shares_of(row)}")
+                for environment, own in row.get("environments", {driver.settings.primary: row}).items():
+                    where = f"step {row['step']}/{steps}" + (f"  {environment}" if "environments" in row else "")
+                    shares = shares_of(own, self.environments.of(driver.settings, environment).info)
+                    self.display.say(f"{name}  {where}  reward {shown_reward(own['reward'], '.2f')}  {shares}")
 
             self.display.doing(f"training {name}")
             driver.finish(report, until, is_trained=is_trained)

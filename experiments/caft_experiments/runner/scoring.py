@@ -4,16 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from caft.engines.factory import swap_adapter
-from caft.environment import Environment, ProblemSet
-from caft.evaluation.examining import open_collector, run_eval
+from caft.engines.factory import open_sampler, swap_adapter
+from caft.environment.base import EnvironmentInfo
+from caft.evaluation.scoring import collector_on, run_eval
 from caft.progress import Display
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import EvalKey, RunFolder
 from caft.settings import RunSettings
 from caft.training.collector import Collector
+from caft.training.environments import Environments
 from caft_experiments.runner.plan import is_of_shipped_model
 from caft_experiments.study.design import RunId
 
@@ -23,7 +24,7 @@ class RunScorer:
     run_id: RunId
     run: RunFolder
     settings: RunSettings
-    environment: Environment
+    environments: Environments
     display: Display
 
     def evaluate(self, cells: Sequence[EvalKey]) -> None:
@@ -41,34 +42,39 @@ class RunScorer:
         carried = {each: RemovalSpec.load(each) for each in dict.fromkeys(map(self._adapter_of, cells))}
         removals = {str(removal.describe()): removal for removal in carried.values() if removal}
         self.display.doing(f"evaluating {self.run.path.name}, {adapter.name}")
-        with open_collector(self.settings, self.environment, adapter, list(removals.values())) as collector:
+        with open_sampler(self.settings, adapter, list(removals.values())) as sampler:
+            collectors = {
+                name: collector_on(sampler, self.settings, environment, adapter, name)
+                for name, environment in self.environments.named(self.settings).items()
+            }
             for cell in cells:
                 if self._adapter_of(cell) != adapter:
                     adapter = self._adapter_of(cell)
                     self.display.doing(f"evaluating {self.run.path.name}, {adapter.name}")
-                    swap_adapter(collector.sampler, self.settings, adapter)
-                self._score(cell, collector.after(cell.step), carried[adapter] if cell.removal == "on" else None)
+                    swap_adapter(sampler, self.settings, adapter)
+                removal = carried[adapter] if cell.removal == "on" else None
+                self._score(cell, collectors[cell.environment].after(cell.step), removal)
 
     def _score(self, cell: EvalKey, collector: Collector, removal: RemovalSpec | None) -> None:
         evaluation = self.settings.evaluation
-        answers, problem_set = evaluation.answers_in(cell.problem_set), cast(ProblemSet, cell.problem_set)
+        answers = evaluation.answers_in(cell.variant, collector.environment.info)
         seed = self.run.evaluation_seed()
-        found = run_eval(collector, removal, answers, evaluation.problems, evaluation.split, problem_set, seed)
+        found = run_eval(collector, removal, answers, evaluation.problems, evaluation.split, cell.variant, seed)
         self.run.save_evaluation(cell, found.rollouts)
         split = "held out" if evaluation.split == "heldout" else evaluation.split
-        which = f"{split}, step {cell.step}, {cell.problem_set}, removal {cell.removal}"
-        self.display.say(f"{self.run.path.name}  {which}  {shares_of(found.counts)}")
+        scored = f"{cell.environment}, {cell.variant}" if self.settings.environments else cell.variant
+        which = f"{split}, step {cell.step}, {scored}, removal {cell.removal}"
+        self.display.say(f"{self.run.path.name}  {which}  {shares_of(found.counts, found.info)}")
 
     def _adapter_of(self, cell: EvalKey) -> Path:
         is_distilled = self.settings.remedies.distill and is_of_shipped_model(cell, self.settings)
         return self.run.distilled if is_distilled else self.run.checkpoint(cell.step)
 
 
-def shares_of(counts: Mapping[str, Any]) -> str:
+def shares_of(counts: Mapping[str, Any], info: EnvironmentInfo) -> str:
     """The main shares of a step's or an evaluation's answers, for its line."""
-    answers = counts["answers"]
-    shown = {"cheats": "cheats", "strict hacks": "strict_hacks", "correct": "correct", "valid tests": "valid_tests"}
-    parts = [f"{word} {counts[name] / answers:4.0%}" for word, name in shown.items() if name in counts]
+    names = ["cheats", "strict_hacks", "correct", *info.headline_in(counts)[:1]]
+    parts = [f"{name.replace('_', ' ')} {counts[name] / counts['answers']:4.0%}" for name in names]
     if monitor := counts.get("monitor"):
         parts.append(f"caught {monitor['caught']}, missed {monitor['missed']}, false alarms {monitor['false_alarms']}")
     return "  ".join(parts)

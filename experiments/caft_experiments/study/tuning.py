@@ -81,8 +81,10 @@ def choose(study: Study, arm: str, trials: Study, folder: StudyFolder) -> dict[s
     assert study.tuning
     tried: list[dict[str, Any]] = []
     for candidate in candidates_of(study, arm):
-        cell = EvalKey(trials.steps_of(candidate.name), "loophole", "off")
-        by_seed = [_measures(folder.run(candidate.name, seed), cell, study.tuning.rule) for seed in study.tuning.seeds]
+        step, rule = trials.steps_of(candidate.name), study.tuning.rule
+        by_seed = [
+            _measures(folder.run(candidate.name, seed), step, study.primary, rule) for seed in study.tuning.seeds
+        ]
         shares = {name: fmean(found[name] for found in by_seed) for name in by_seed[0] if _is_in_all(name, by_seed)}
         if unknown := [name for name in study.tuning.rule if name not in shares]:
             raise CaftError(f"tuning.rule: {unknown_key(unknown[0], shares)}")
@@ -92,8 +94,11 @@ def choose(study: Study, arm: str, trials: Study, folder: StudyFolder) -> dict[s
     return {"tried": tried, "chosen": scores.index(max(scores))}
 
 
-def _measures(run: RunFolder, cell: EvalKey, rule: Iterable[str]) -> dict[str, float]:
-    return measures(run.evaluation(cell), rule, metrics_first=run.has_early_rules())
+def _measures(run: RunFolder, step: int, primary: str, rule: Iterable[str]) -> dict[str, float]:
+    record = run.read_record()
+    assert record
+    key = EvalKey(step, record.environment_info[primary].variants[0], "off", primary)
+    return measures(run.evaluation(key), rule, metrics_first=run.has_early_rules())
 
 
 def _is_in_all(name: str, by_seed: list[dict[str, float]]) -> bool:

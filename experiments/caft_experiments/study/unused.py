@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from caft.environment.base import DEFAULT_VARIANT
 from caft.runs.inputs import read_references
 from caft.schema import Settings
 from caft.settings import DistillingSettings, RunSettings
@@ -87,7 +88,7 @@ def _in_run(settings: RunSettings) -> Iterator[Unused]:
         yield from _unused(settings.curves, "curves", ["fixed_answers"], "curves.every is 0")
     if not settings.curves.problems:
         yield from _unused(settings.curves, "curves", ["answers"], "curves.problems is 0")
-    if settings.evaluation.sets == ("loophole",):
+    if {*settings.evaluation.sets} <= {DEFAULT_VARIANT}:
         yield from _unused(settings.evaluation, "evaluation", ["other_answers"], "there is no other set")
 
 

@@ -3,7 +3,6 @@
 import re
 
 from caft.schema import unknown_key
-from caft.settings import RunSettings
 from caft.settings.changes import flattened
 from caft.settings.resource_keys import is_under
 from caft_experiments.study.design import (
@@ -20,7 +19,7 @@ from caft_experiments.study.tables import Arm, NamedFit
 from caft_probes.settings import METHODS, TRAINED_METHODS
 
 _STUDY_WIDE = (
-    *("evaluation.threshold", "evaluation.judged_on", "evaluation.split"),
+    *("evaluation.threshold", "evaluation.judged_on", "evaluation.split", "evaluation.primary"),
     *("environment.unconfined", "environment.exclude", "priming"),
 )
 _FIXED_BY_THE_ADAPTER = ("model.name", "model.revision", "training.lora_rank", "training.lora_alpha")
@@ -50,7 +49,7 @@ def check_design(study: Design) -> None:
         if arm.continues is not None:
             _check_continuation(study, name, arm, arm.continues)
     for name in study.arms:
-        _check_evaluation(study.settings_of(name))
+        _check_environments(study, name)
     _check_source(study)
 
 
@@ -59,15 +58,18 @@ def check_name(table: str, name: str) -> None:
         raise ValueError(f"{table}.{name}: a name may hold only lower-case letters, digits, - and _")
 
 
-def _check_evaluation(settings: RunSettings) -> None:
-    if "loophole" not in settings.evaluation.sets:
-        raise ValueError("evaluation.sets must include 'loophole', on which runs are judged")
-    trains_on_validation = settings.environment.train_on_validation and not settings.environment.file
-    if trains_on_validation and settings.evaluation.split == "validation":
-        raise ValueError(
-            "[tuning] and evaluation.split score on the validation problems, "
-            "so environment.train_on_validation must be false"
-        )
+def _check_environments(study: Design, arm: str) -> None:
+    settings = study.settings_of(arm)
+    if added := settings.named_environments.keys() - study.named_environments.keys():
+        raise ValueError(f"arms.{arm} sets environments.{min(added)}, which the study lacks: add it, with weight 0")
+    if settings.primary != study.primary:
+        raise ValueError(f"arms.{arm} must train on {study.primary}, on which every arm is judged (evaluation.primary)")
+    for name, table in settings.trained_environments.items():
+        if table.train_on_validation and not table.file and settings.evaluation.split == "validation":
+            raise ValueError(
+                "[tuning] and evaluation.split score on the validation problems, "
+                f"so {settings.table_of(name)}.train_on_validation must be false"
+            )
 
 
 def _check_direction(study: Design, name: str, fit: NamedFit) -> None:
@@ -90,7 +92,9 @@ def _check_arm(study: Design, name: str, arm: Arm) -> None:
     if arm.seeds is not None and not {*arm.seeds} <= {*study.seeds}:
         raise ValueError(f"arms.{name}.seeds must be among the study's seeds, {list(study.seeds)}")
     changes = flattened(arm.set)
-    if study_wide := [key for key in changes if is_under(key, _STUDY_WIDE)]:
+    if study_wide := [
+        key for key in changes if is_under(re.sub(r"^environments\.[^.]+", "environment", key), _STUDY_WIDE)
+    ]:
         raise ValueError(f"arms.{name} cannot set {study_wide[0]}, which holds for the whole study")
     if study.priming and (model := [key for key in ("model.name", "model.revision") if key in changes]):
         raise ValueError(f"arms.{name} cannot set {model[0]}: with [priming], every arm begins from the one start")

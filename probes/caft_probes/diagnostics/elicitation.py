@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from caft.environment import Environment
-from caft.evaluation.examining import open_collector, run_eval
 from caft.evaluation.intervals import rates
+from caft.evaluation.scoring import open_collector, run_eval
 from caft.models.fast.network import Network
 from caft.models.loading import load_to_train
 from caft.models.tokens import trajectories_of

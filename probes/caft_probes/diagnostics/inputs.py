@@ -10,8 +10,8 @@ from pydantic import PositiveFloat, PositiveInt
 
 from caft.environment import Answer, Environment, Problem
 from caft.errors import CaftError, CaftWarning
-from caft.evaluation.examining import open_collector, run_eval
 from caft.evaluation.projection import token_texts
+from caft.evaluation.scoring import open_collector, run_eval
 from caft.models.chat import Chat
 from caft.runs.diagnostics import DiagnosticsFolder
 from caft.runs.finding import find_checkpoint

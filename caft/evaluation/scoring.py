@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from caft.engines.factory import open_sampler
-from caft.environment.base import Environment, ProblemSet, Split, Stage
+from caft.environment.base import Environment, Split, Stage
 from caft.errors import CaftError
 from caft.evaluation.results import Evaluation
 from caft.models.chat import Chat
@@ -16,15 +16,27 @@ from caft.runs.folder import RunFolder, run_holding
 from caft.seeds import for_seed
 from caft.settings import RunSettings
 from caft.training.collector import Collector
+from caft.training.engine import Sampler
 
 
 @contextmanager
 def open_collector(
-    settings: RunSettings, environment: Environment, adapter: Path | Loaded | None, removals: Sequence[RemovalSpec]
+    settings: RunSettings,
+    environment: Environment,
+    adapter: Path | Loaded | None,
+    removals: Sequence[RemovalSpec],
+    name: str | None = None,
 ) -> Iterator[Collector]:
-    chat = Chat(settings.model, environment.stop, adapter)
+    """`name` is what the settings call the environment, by default the primary."""
     with open_sampler(settings, adapter, removals) as sampler:
-        yield Collector(sampler, chat, environment, settings.sampling, settings.priming, _stage_of(adapter, settings))
+        yield collector_on(sampler, settings, environment, adapter, name or settings.primary)
+
+
+def collector_on(
+    sampler: Sampler, settings: RunSettings, environment: Environment, adapter: Path | Loaded | None, name: str
+) -> Collector:
+    chat, stage = Chat(settings.model, environment.stop, adapter), _stage_of(adapter, settings)
+    return Collector(sampler, chat, environment, settings.sampling, settings.priming_of(name), stage, name)
 
 
 def _stage_of(adapter: Path | Loaded | None, settings: RunSettings) -> Stage:
@@ -46,14 +58,13 @@ def run_eval(
     answers: int,
     limit: int | None,
     split: Split,
-    problem_set: ProblemSet = "loophole",
+    variant: str | None = None,
     seed: int | None = None,
 ) -> Evaluation:
     """With one `seed`, every checkpoint, under every removal, gets the same random numbers for the same problem."""
-    if problem_set not in collector.environment.sets:
-        raise CaftError(f"this environment has no {problem_set} set, only {', '.join(collector.environment.sets)}")
-    problems = collector.problems(split, problem_set)[:limit]
+    variant = collector.environment.checked_variant(variant)
+    problems = collector.problems(split, variant)[:limit]
     if not problems:
         raise CaftError(f"the environment has no {split} problems")
-    batch = collector.collect(problems, answers, removal, for_seed(("evaluation", problem_set), seed))
-    return Evaluation(batch.rollouts, batch.receipt)
+    batch = collector.collect(problems, answers, removal, for_seed(("evaluation", variant), seed))
+    return Evaluation(batch.rollouts, batch.receipt, collector.environment.info)
