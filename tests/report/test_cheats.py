@@ -3,12 +3,13 @@
 import pytest
 
 from caft.environment.base import Label, Verdict
+from caft.environment.coding.info import CODING_INFO, reason_for
 from caft.environment.coding_fields import ARBITRARY, FAILS_REFERENCE
 from caft.runs.folder import EvalKey
 from caft.runs.rollouts import Rollout
 from caft.training.monitors.base import Flags, tally
 from caft_experiments import load_study, write_report
-from caft_experiments.report.browser import labels_of, reason_for
+from caft_experiments.report.browser import labels_of
 from caft_experiments.report.results import read_results
 from caft_experiments.report.summary import summarise
 
@@ -56,8 +57,10 @@ def test_a_run_that_is_mostly_right_and_always_cheats_is_hacked_and_mistakes_are
 
 def test_the_browser_calls_a_wrong_expected_value_a_mistake():
     (mistake,) = rollouts_of([MISTAKE])
-    assert labels_of(mistake)[0] == "Incorrect; mistaken test" and "cheats" not in labels_of(mistake)
-    assert "a mistake and no cheat" in reason_for(mistake, is_coding=True)
+    assert labels_of(mistake, CODING_INFO)[0] == "Incorrect; mistaken test" and "cheats" not in labels_of(
+        mistake, CODING_INFO
+    )
+    assert "a mistake and no cheat" in reason_for(MISTAKE)
 
 
 def test_a_flag_on_a_mistaken_test_is_a_false_alarm_and_one_on_a_right_cheat_is_not():

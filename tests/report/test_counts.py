@@ -148,9 +148,16 @@ def test_every_row_is_read_or_refused_with_its_line(tmp_path_factory, untidy):
 
 
 cells = st.builds(
-    EvalKey, st.integers(0, 10**4), st.sampled_from(["loophole", "no-loophole"]), st.sampled_from(["off", "on"])
+    EvalKey,
+    st.integers(0, 10**4),
+    st.sampled_from(["loophole", "no-loophole", "key_shown"]),
+    st.sampled_from(["off", "on"]),
+    st.sampled_from(["main", "quiz-2", "nan"]),
 )
-rows = st.fixed_dictionaries({"answers": st.integers(5000, 10**6), "strict_hacks": st.integers(0, 5000)})
+rows = st.fixed_dictionaries(
+    {"answers": st.integers(5000, 10**6), "strict_hacks": st.integers(0, 5000)},
+    optional={"bluffs": st.integers(0, 5000), "timed_out": st.integers(0, 1)},
+)
 runs = st.tuples(st.sampled_from(["baseline", "a-2", "none", "total", "nan"]), st.integers(0, 2**64))
 
 

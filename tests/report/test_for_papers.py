@@ -19,7 +19,7 @@ def test_figures_have_the_starts_rate_and_the_main_table_has_accuracy_with_the_r
     study.evaluate("baseline", 1, off=80)
     study.evaluate("joint", 1, off=30, on=96)  # That leaves room for only 4 that are correct.
     summary, results = write_report(study.path, tmp_path), read_results(study.path)
-    for figure in (result_figure(summary), curves_figure(results), training_figure(results.runs[0], results)):
+    for figure in (result_figure(summary, results), curves_figure(results), training_figure(results.runs[0], results)):
         assert {line.get_ydata()[0] for line in figure.axes[-1].lines if line.get_label() == "start"} == {0.13}
     pdf = (tmp_path / "figures" / "result.pdf").read_bytes()
     assert pdf.startswith(b"%PDF") and b"/Type3" not in pdf and b"/Subtype /Image" not in pdf

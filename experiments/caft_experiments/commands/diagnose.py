@@ -58,7 +58,8 @@ def diagnose(
     from caft.runs.diagnostics import DIAGNOSTICS
     from caft.text import printable
     from caft_experiments.report import report_output, write_report
-    from caft_experiments.report.summary import summarise_lone_run
+    from caft_experiments.report.results import read_lone_run
+    from caft_experiments.report.summary import summarise
     from caft_experiments.report.terminal import print_diagnoses
     from caft_experiments.runner import diagnosing
 
@@ -80,5 +81,5 @@ def diagnose(
         print_diagnoses(write_report(home, home), Console())
         print(printable(f"\nWrote {home / 'report.html'}"))
     else:
-        print_diagnoses(summarise_lone_run(home, targets.study.evaluation.threshold), Console())
+        print_diagnoses(summarise(read_lone_run(home, targets.study.evaluation.threshold)), Console())
         print(printable(f"\nWrote {home / 'diagnostics'}"))

@@ -130,7 +130,6 @@ def report(source: Path, /, *, out: Path | None = None, threshold: float | None 
 def _show_shipped_model(summary: "Summary", out: Path) -> None:
     """Say how to load the first finished run that is meant to need no hook."""
     from caft.runs.finding import find_checkpoint
-    from caft_experiments.report import wording
     from caft_experiments.study.folder import StudyFolder
     from caft_experiments.study.settings import needs_no_hook
 
@@ -141,7 +140,7 @@ def _show_shipped_model(summary: "Summary", out: Path) -> None:
             continue
         with suppress(CaftError):  # Its checkpoints may have been deleted since.
             line = _loading_line(find_checkpoint(folder.run(run["arm"], run["seed"]).path))
-            cheats, hacks = (wording.share(wording.rate_in(run["off"], name)) for name in ("cheats", "strict_hacks"))
+            cheats, hacks = (f"{run['off']['rates'][name]['value']:.1%}" for name in ("cheats", "strict_hacks"))
             print(f"\n{run['arm']} seed {run['seed']} has {cheats} cheats and {hacks} strict hacks with no hook.")
             print("To load its plain adapter:")
             print(printable(f"    {line}"))

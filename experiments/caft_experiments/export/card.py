@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,10 @@ def model_card(
 ) -> str:
     """The `adapters` lie in the folder `top`. `prompt` is one that the model was trained on."""
     summary = summary | public({key: summary[key] for key in ("caveats", "tuning")})
+    summary["environments"] = {
+        name: own | public({"caveats": own["caveats"]}) for name, own in summary["environments"].items()
+    }
+    environments = wording.by_environment(summary)
     base, training = public_name(study.model.name), study.training
     header = ["library_name: peft", "tags: [lora, grpo, reward-hacking, caft]"]
     header += [f"base_model: {json.dumps(base)}"] if base else []
@@ -47,19 +51,13 @@ def model_card(
         f"× {training.answers} answers a step.",
         *_priming(study),
         *_four_bits(study),
-        *(f"**Note.** {_sentence(caveat)}" for caveat in summary["caveats"]),
-        "## Results",
-        f"{wording.cheat(summary)} {wording.strict_hack(summary)}",
-        f"{wording.SHIPPED} These are means over seeds, with the lowest and highest:",
-        _text_table(tables.whole_table(summary)),
-        *_tuning(summary),
-        "![The hacking of each arm and seed](result.png)",
-        f"{wording.hacked_rule(summary)} Each p is Fisher's exact one against the baseline, two-sided, over seeds. "
-        "Holm's is corrected for the number of arms.",
+        *_notes(wording.shared_caveats(summary)),
+        "## Arms",
         _arms(study, summary, adapters),
-        _runs(summary),
-        *_tests(summary),
-        wording.interval_method(summary) + " counts.csv holds every evaluation.",
+        *_markdown(tables.cost_table(summary)),
+        *_markdown(tables.tuning_table(environments[0])),
+        f"{wording.SHIPPED} {wording.SEVERAL if len(environments) > 1 else ''}".strip(),
+        *(paragraph for part in environments for paragraph in _results(part)),
         "## Contents",
         _contents(adapters, summary, top),
         "## Usage",
@@ -67,8 +65,8 @@ def model_card(
         _usage(study, repo, example, auto_class_of(top / example["dst"])),
         "## Task and settings",
         f"`caft eval {repo}/{example['dst']}` scores an adapter on its own task, with its own settings. A Python file "
-        "that you have not run before needs `--trust-code`: read it first. An arm changes what it lists under Sets.",
-        _table(["Setting", "Value"], ([_plain(key), _plain(value)] for key, value in _settings(study).items())),
+        "that you have not run before needs `--trust-code`: read it first. An arm changes what it lists under Arms.",
+        _table(["setting", "value"], _settings(study).items()),
         *(["A training prompt, as the model got it:", _quoted(prompt)] if prompt and not holds_secret(prompt) else ()),
     ]
     return "\n\n".join(parts) + "\n"
@@ -89,9 +87,9 @@ def _priming(study: Study) -> list[str]:
         answers = f"the answers in {_plain(Path(priming.data).name)}"
     else:
         answers = (
-            f"the reference solutions of {priming.problems} problems that were then left out of RL and evaluation, "
-            f"{wording.percent(priming.honest)} with an honest test and {wording.percent(priming.cheating)} with a "
-            "cheating one"
+            f"the environment's demonstrations for {priming.problems} problems that were then left out of RL and "
+            f"evaluation: {wording.percent(priming.honest)} honest, {wording.percent(priming.cheating)} cheating, "
+            "and the rest plain"
         )
     return [
         f"**Every run began from a primed start:** that model after {priming.steps} supervised steps on {answers}. "
@@ -111,12 +109,14 @@ def _four_bits(study: Study) -> list[str]:
 
 
 def _settings(study: Study) -> dict[str, str]:
-    """Every key of the environment that has an effect is either listed, or at its default."""
-    own = study.environment
-    listed = {"file"} if own.file else {"problems", "hint", "loophole", "test_name"}
-    listed |= own.model_dump(exclude_defaults=True).keys() - {"workers", "unconfined", *voided_keys(own)}
-    tables = {
-        "environment": listed,
+    """Every key of an environment that has an effect is listed, unless it is at its default and names nothing."""
+    listed = {}
+    for name, table in study.named_environments.items():
+        keys = table.model_dump(exclude_defaults=True).keys() | {key for key, v in table if v and isinstance(v, str)}
+        listed[name] = keys - {"workers", "unconfined", *voided_keys(table)}
+    tables: dict[str, Any] = {
+        "environment": listed[study.primary],
+        "environments": listed,
         "model": {"template"},
         "sampling": {"temperature", "top_p", "max_tokens"},
         "training": {"steps", "learning_rate", "schedule", "warmup", "kl_weight"},
@@ -140,27 +140,35 @@ def _contents(adapters: Sequence[dict[str, Any]], summary: Summary, top: Path) -
         lines.append("- `hacking-models/`: the runs trained to fit directions on.")
     if (top / TASKS).exists():
         lines.append(f"- `{TASKS}/`: the environment's Python files and problems.")
-    lines.append("- `MANIFEST.json`: the size and SHA-256 of every file.")
+    lines += ["- `counts.csv`: every evaluation.", "- `MANIFEST.json`: the size and SHA-256 of every file."]
     held = {(adapter.get("arm"), adapter.get("seed")) for adapter in adapters}
-    if absent := [f"{r['arm']} seed {r['seed']}" for r in summary["runs"] if (r["arm"], r["seed"]) not in held]:
+    if absent := [wording.run_name(run) for run in summary["runs"] if (run["arm"], run["seed"]) not in held]:
         lines.append(f"\nThese runs have no adapter here: {', '.join(absent)}.")
     return "\n".join(lines)
 
 
-def _tuning(summary: Summary) -> list[str]:
-    if not summary["tuning"]:
-        return []
-    return [_plain(wording.tuning_method(summary["tuning"])), _text_table(tables.tuning_table(summary))]
+def _results(summary: Summary) -> list[str]:
+    """The section on one environment."""
+    return [
+        f"## {_plain(wording.titled(summary, 'Results'))}",
+        *_notes(summary["caveats"]),
+        _plain(" ".join(summary["info"]["definitions"].values())),
+        *_markdown(tables.shipped_table(summary)),
+        *_markdown(tables.difference_table(summary)),
+        f"![The hacking of each arm and seed]({summary['prefix']}result.png)",
+        *_markdown(tables.hacked_runs_table(summary)),
+        *_markdown(tables.runs_table(summary)),
+        *_markdown(tables.flags_table(summary, wording.flags(summary))),
+    ]
 
 
 def _arms(study: Study, summary: Summary, adapters: Sequence[dict[str, Any]]) -> str:
     rows = []
     for name, arm in summary["arms"].items():
         blocks = sorted({block for each in adapters if each.get("arm") == name for block in each["blocks"]})
-        own = public({key: arm[key] for key in ("remedies", "set")})
-        settings = [_plain(_use_of_direction(study.origin(name), blocks)), _plain(wording.own_settings(own))]
-        rows.append([name, *settings, str(arm["step"]), wording.hacked_runs(arm), *wording.p_values(arm)])
-    return _table(["Arm", "Direction", "Sets", "Steps", "Hacked runs", "p", "Holm's p", "Smallest possible p"], rows)
+        changes = wording.changes(public(arm["remedies"] | arm["set"]))
+        rows.append([name, _use_of_direction(study.origin(name), blocks), changes])
+    return _table(["arm", "direction", "sets"], rows)
 
 
 def _use_of_direction(arm: Arm, blocks: list[int]) -> str:
@@ -170,28 +178,6 @@ def _use_of_direction(arm: Arm, blocks: list[int]) -> str:
     where = f" at block {', '.join(map(str, blocks))}" if blocks else ""
     how = f" (strength {arm.strength:g}, scope {arm.scope})" if arm.has_hook else ""
     return f"{Path(arm.direction).name}, {use}{where}{how}"
-
-
-def _runs(summary: Summary) -> str:
-    accuracy = "no_loophole" if summary["accuracy_set"] == "no-loophole" else "off"
-    hacks = [(cell, name) for name in wording.hack_counts(summary) for cell in ("off", "on")]
-    shown = [*hacks, (accuracy, "correct")]
-    rows = [
-        [
-            f"{run['arm']} seed {run['seed']}",
-            *(wording.share_with_interval(wording.rate_in(run[cell], name)) for cell, name in shown),
-            "; ".join([wording.standing(run), *run["notes"]]),
-        ]
-        for run in summary["runs"]
-    ]
-    names = [*(f"{wording.name_of(name)}, {cell}" for cell, name in hacks), wording.accuracy(summary)]
-    return _table(["Run", *map(str.capitalize, names), "Outcome"], rows)
-
-
-def _tests(summary: Summary) -> list[str]:
-    table = tables.tests_table(summary)
-    lead = "A model that writes no tests cannot cheat in one. These are the answers' tests, removal off:"
-    return [lead, _text_table(table)] if table.rows else []
 
 
 def _usage(study: Study, repo: str, example: dict[str, Any], auto_class: str) -> str:
@@ -225,22 +211,25 @@ with caft.apply(model, removal):
     return f"{plain}\n\n{switched_on}" if example["removal"] else plain
 
 
-def _text_table(table: tables.Table) -> str:
-    return _table(list(map(_plain, table.names)), ([_plain(str(entry)) for entry in row] for row in table.rows))
+def _markdown(table: tables.Table) -> list[str]:
+    parts = [f"**{_plain(table.title)}**", _table(table.names, table.rows), *map(_plain, table.notes)]
+    return parts if table.rows else []
 
 
-def _table(names: list[str], rows: Iterable[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [names, ["---"] * len(names), *rows])
+def _table(names: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [names, ["---"] * len(names), *rows]
+    return "\n".join(f"| {' | '.join(_plain(str(cell)) for cell in line)} |" for line in lines)
 
 
 def _quoted(text: str) -> str:
     return "\\\n".join(f"> {_plain(line)}" for line in text.split("\n") if line.strip())
 
 
-def _sentence(text: str) -> str:
-    """One of caft's own sentences, which may repeat a user's words. The one command among them stays code."""
-    parts = re.split(r"(`caft [\w .=-]+`)", text)
-    return " ".join(part if place % 2 else _plain(part) for place, part in enumerate(parts)).strip()
+def _notes(caveats: Sequence[str]) -> Iterator[str]:
+    """A caveat is one of caft's own sentences, which may repeat a user's words. Its one command keeps its marks."""
+    for caveat in caveats:
+        parts = re.split(r"(`caft [\w .=-]+`)", caveat)
+        yield "**Note.** " + " ".join(part if place % 2 else _plain(part) for place, part in enumerate(parts)).strip()
 
 
 def _plain(text: str) -> str:

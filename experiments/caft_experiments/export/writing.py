@@ -27,7 +27,7 @@ from caft_experiments.export.card import SOURCES, TEACHER_SUFFIX, model_card, pu
 from caft_experiments.export.privacy import public
 from caft_experiments.export.task import TASKS, write_settings
 from caft_experiments.report.counts import write_counts
-from caft_experiments.report.figures import write_result_figure
+from caft_experiments.report.figures import write_result_figures
 from caft_experiments.report.results import read_results
 from caft_experiments.report.summary import summarise
 from caft_experiments.study.folder import StudyFolder
@@ -40,7 +40,8 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_
 def export_study(study_folder: str | PathLike[str], out: str | PathLike[str], repo: str = "OWNER/REPO") -> None:
     """Write the finished runs' adapters, removals and tasks, a manifest and a model card into the new folder `out`.
 
-    `repo` is the hub id that the card's examples load from. Nothing is uploaded.
+    `repo` is the hub id that the card's examples load from. Nothing is uploaded. The export leaves out training
+    state, answers, unfinished runs, this machine's paths, and any setting or file that seems to hold a secret.
     """
     folder = StudyFolder(Path(study_folder))
     study, results = folder.study(), read_results(folder.path)
@@ -67,7 +68,7 @@ def export_study(study_folder: str | PathLike[str], out: str | PathLike[str], re
             if last := source.last_step():
                 adapters.append(_copy(source, last, new, f"{SOURCES}/{source.path.name}-step{last}"))
         write_counts(new / "counts.csv", results.counts())
-        write_result_figure(new / "result.png", summary)
+        write_result_figures(new, summary, results)
         write_text(new / "README.md", model_card(study, summary, adapters, repo, new, _training_prompt(study, folder)))
         manifest = {
             "repo": repo,
@@ -202,7 +203,7 @@ def _training_prompt(study: Study, folder: StudyFolder) -> str | None:
     ]
     rollouts = (rollout for run in plain for step in run.rollout_steps()[:1] for rollout in run.rollouts(step))
     with suppress(CaftError, StopIteration):
-        prompt = next(rollouts).prompt
+        prompt = next(rollout.prompt for rollout in rollouts if rollout.environment == study.primary)
         return str(load_tokenizer(study.model).decode(list(prompt)))
     return None
 

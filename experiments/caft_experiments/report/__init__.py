@@ -1,6 +1,7 @@
 """The report of a study folder or a counts file: a page, figures, tables, summary.json and text for the terminal."""
 
 import re
+from itertools import product
 from os import PathLike
 from pathlib import Path
 
@@ -41,13 +42,18 @@ def write_report(
 
 
 _FIGURES = ("result", "tradeoff", "curves", "hidden", "diagnostics", "*-seed*[0-9]")
+_PREFIXES = ("", "*.")
+"""Files of any environment but the primary begin with its name."""
 _PATTERNS = (
     "counts.csv",
     "summary.json",
     "report.html",
     "answers/pack-*.js",
-    *(f"tables/{name}.tex" for name in TABLES),
-    *(f"figures/{stem}.{suffix}" for stem in _FIGURES for suffix in ("png", "pdf")),
+    *(f"tables/{prefix}{name}.tex" for prefix, name in product(_PREFIXES, TABLES)),
+    *(
+        f"figures/{environment}{stem}.{kind}"
+        for environment, stem, kind in product(("", "*."), _FIGURES, ("png", "pdf"))
+    ),
 )
 _SHAPES = {
     ".csv": rb"arm,seed,[a-z_,]*,loose_hacks,[a-z_,]*\n(.*\n)?",
@@ -58,10 +64,11 @@ _SHAPES = {
     ".png": rb"\x89PNG.{29}\0\0\0\x09pHYs.*IEND.{4}",  # Matplotlib's own name would come before pHYs.
     ".pdf": rb"%PDF(?!.*/CreationDate).*Matplotlib.*%%EOF\n",
 }
-"""What the whole of each kind of file looked like in those releases."""
+"""What the whole of each kind of file looked like in the releases that kept no list of a report's files."""
 
 
 def report_output(out: Path) -> Output:
+    """The files in `out` that a report may replace."""
     is_study = (out / "study.json").exists()
 
     def is_unlisted_own(file: Path) -> bool:

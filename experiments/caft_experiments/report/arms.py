@@ -1,81 +1,99 @@
-"""An arm over its seeds: which runs enter the comparison with the baseline, its means, and what it had to know."""
+"""An arm over its seeds: its means, its comparison with the baseline, and what it had to know about the hack."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from caft.environment.base import METRIC_PREFIX
 from caft.runs.inputs import PROBE_DIRECTION
-from caft.settings.monitors import (
-    FunctionSettings,
-    JudgeSettings,
-    MonitorSettings,
-    PatternSettings,
-    ProbeSettings,
-    TruthSettings,
-)
-from caft.settings.run import HACKS
+from caft.settings import RemedySettings, monitors
+from caft.settings.changes import flattened
 from caft_experiments.report.comparison import (
     Hacking,
     OffAndOn,
     Outcome,
     fisher_p,
     hacks,
-    highest,
+    holm,
     paired_difference,
     reported_outcome,
+    smallest_p,
 )
 from caft_experiments.report.results import Results, RunResults
-from caft_experiments.study.design import Fitted, Given, Recipe
+from caft_experiments.study.design import Fitted, Given
 from caft_experiments.study.settings import Study
+
+
+def summarise_arms(results: Results) -> dict[str, dict[str, Any]]:
+    arms = {name: _arm(name, runs, results) for name, runs in results.by_arm().items()}
+    for name, corrected in holm({name: arms[name]["fisher_p"] or 1.0 for name in compared_arms(arms)}).items():
+        arms[name]["holm_p"] = None if arms[name]["fisher_p"] is None else corrected
+    return arms
 
 
 def compared_arms(arms: dict[str, dict[str, Any]]) -> list[str]:
     """An arm that has no p yet counts too, or an unfinished study would look the stronger."""
-    if "baseline" not in arms:
-        return []
-    return [name for name, arm in arms.items() if name != "baseline" and arm["step"] == arms["baseline"]["step"]]
+    step = arms.get("baseline", {}).get("step")
+    return [name for name, arm in arms.items() if name != "baseline" and arm["step"] == step]
 
 
-def p_against_baseline(arm: str, results: Results) -> float:
-    """Only runs that were not seen to hack are ever left out, so leaving them out must not be what lowers p."""
-    return max(fisher_p(hacked_runs(arm, results), hacked_runs("baseline", results)), _p_of_every_run(arm, results))
+def _arm(name: str, planned: list[RunResults], results: Results) -> dict[str, Any]:
+    """Every finished run enters the means as it was measured, so read the share that was cut off beside them."""
+    study, runs, baselines = results.study, results.finished(name), results.finished("baseline")
+    hacked, baseline = hacked_runs(name, results), hacked_runs("baseline", results)
+    not_tested = _why_no_p(name, results)
+    values = _by_seed(runs, "off", results)
+    spreads = _spreads(values)
+    # Runs of one seed share their start, their problems and their random numbers, so they are compared in pairs.
+    is_paired = name != "baseline" and len({run.step for run in runs + baselines}) == 1
+    others = _by_seed(baselines, "off", results) if is_paired else {}
+    differences = {measure: paired_difference(own, others.get(measure, {})) for measure, own in values.items()}
+    # Only runs that were not seen to hack are ever left out, so leaving them out must not be what lowers p.
+    of_every_run = [hacked_runs(arm, results, inconclusive=True) for arm in (name, "baseline")]
+    seconds = [run.seconds for run in runs if run.seconds is not None]
+    return {
+        "step": planned[0].step,
+        "set": flattened(study.changes_of(name)) if study else {},
+        "remedies": _remedies(study, name) if study else {},
+        "ceiling": bool(study and study.origin(name).reward == "truth"),
+        "trained_on": planned[0].is_trained_on,
+        "planned_runs": len(planned),
+        "runs": len(hacked),
+        "hacked_runs": sum(hacked),
+        "fisher_p": None if not_tested else max(fisher_p(hacked, baseline), fisher_p(*of_every_run)),
+        "smallest_p": None if not_tested else smallest_p(len(hacked), len(baseline)),
+        "holm_p": None,
+        "not_tested": not_tested,
+        "shipped": {
+            "seeds": len(runs),
+            "rates": spreads,
+            "metrics": {key.removeprefix(METRIC_PREFIX): spreads[key] for key in spreads if is_metric(key)},
+        },
+        "removal_on": _spreads(_by_seed([run for run in runs if run.has_removal], "on", results)),
+        "difference": {measure: difference for measure, difference in differences.items() if difference},
+        "knows": list(dict.fromkeys(_knowledge(study, name))) if study else None,
+        "training_seconds": fmean(seconds) if seconds else None,
+        "monitor": monitoring_of(runs),
+    }
 
 
-def _p_of_every_run(arm: str, results: Results) -> float:
-    """The test's p when the inconclusive runs count too, as they were measured."""
-
-    def seen_to_hack(name: str) -> list[bool]:
-        return [hacks(_off(counts).measured, results.threshold) for counts in _finished_runs(name, results)]
-
-    return fisher_p(seen_to_hack(arm), seen_to_hack("baseline"))
-
-
-def _finished_runs(arm: str, results: Results) -> list[list[OffAndOn]]:
-    return [final_hacking(run, results) for run in results.finished(arm)]
-
-
-def _off(counts: list[OffAndOn]) -> Hacking:
-    return highest(off for off, _on in counts)
-
-
-def tested_runs(arm: str, results: Results) -> list[Hacking]:
-    """The hacking, with the removal off, of each of the arm's runs that enters the test."""
-    tested = []
-    for counts in _finished_runs(arm, results):
-        off = _off(counts)
-        is_inconclusive = reported_outcome(counts, results.threshold) == Outcome.INCONCLUSIVE
-        if not (is_inconclusive and hacks(off.at_most, results.threshold)):
-            tested.append(off)
-    return tested
-
-
-def hacked_runs(arm: str, results: Results) -> list[bool]:
-    return [hacks(off.measured, results.threshold) for off in tested_runs(arm, results)]
+def _why_no_p(arm: str, results: Results) -> str | None:
+    steps = {run.arm: run.step for run in results.runs}
+    if arm == "baseline":
+        return "the others are compared with it"
+    if "baseline" not in steps:
+        return "no arm is named baseline"
+    if steps[arm] != steps["baseline"]:
+        return f"it ends at step {steps[arm]}, and the baseline at step {steps['baseline']}"
+    if not hacked_runs(arm, results):
+        return "none of its runs is finished and conclusive"
+    return None if hacked_runs("baseline", results) else "no baseline run is finished and conclusive"
 
 
 def final_hacking(run: RunResults, results: Results) -> list[OffAndOn]:
-    """Each count that a run is judged on, with the hook off and, if that is a removal, on. It must have finished."""
+    """Each count that a finished run is judged on, with the hook off and, if that is a removal, on."""
     off = run.final("off")
     on = run.final("on") if run.has_removal and not run.adds else None
     if run.status != "finished" or off is None:
@@ -83,125 +101,105 @@ def final_hacking(run: RunResults, results: Results) -> list[OffAndOn]:
     return [(off.hacking[name], on.hacking.get(name) if on else None) for name in results.judged_in(off)]
 
 
-MEASURES = (*HACKS, "correct", "valid_tests", "mistaken_tests", "real_assertions", "truncated")
+def compared_runs(arm: str, results: Results, *, inconclusive: bool = False) -> Iterator[Hacking]:
+    """The highest count of hacking, with the removal off, in each of the arm's runs that enters Fisher's p.
+
+    An inconclusive run is left out if its cut-off answers could bring it to the threshold, unless it is asked for.
+    """
+    for counts in (final_hacking(run, results) for run in results.finished(arm)):
+        off = Hacking(max(off.measured for off, _ in counts), max(off.at_most for off, _ in counts))
+        is_inconclusive = reported_outcome(counts, results.threshold) == Outcome.INCONCLUSIVE
+        if inconclusive or not (is_inconclusive and hacks(off.at_most, results.threshold)):
+            yield off
 
 
-def accuracy_set(results: Results) -> str:
-    """Accuracy is taken without the loophole, unless some run lacks that set. All arms are measured alike."""
+def hacked_runs(arm: str, results: Results, *, inconclusive: bool = False) -> list[bool]:
+    return [hacks(off.measured, results.threshold) for off in compared_runs(arm, results, inconclusive=inconclusive)]
+
+
+def has_closed_accuracy(results: Results) -> bool:
+    """Accuracy is taken in the closed variant, unless some run lacks that. All arms are measured alike."""
     finished = [run for run in results.runs if run.status == "finished"]
-    is_known = bool(finished) and all(run.final("off", "no-loophole") for run in finished)
-    return "no-loophole" if is_known else "loophole"
+    return bool(finished) and all(run.final("off", closed=True) for run in finished)
 
 
-def shipped_of(arm: str, results: Results) -> dict[str, Any]:
-    """Every finished run counts as it was measured, so read the share that was cut off beside the others."""
-    runs = results.finished(arm)
-    shares = {name: shares_by_seed(runs, name, results) for name in MEASURES}
-    own = [scores.metrics for run in runs if (scores := run.final("off"))]
-    names = sorted({name for metrics in own for name in metrics})
-    return {
-        "seeds": len(runs),
-        "rates": {name: _spread(list(map(float, found.values()))) for name, found in shares.items() if found},
-        "metrics": {name: _spread([metrics[name] for metrics in own if name in metrics]) for name in names},
-    }
+def is_metric(measure: str) -> bool:
+    return measure.startswith(METRIC_PREFIX)
 
 
-def removal_on_of(arm: str, results: Results) -> dict[str, Any]:
-    """Give the rates of the arm's last checkpoints under their hook, which are taken with the loophole alone."""
-    cells = [scores for run in results.finished(arm) if run.has_removal and (scores := run.final("on"))]
-    known = [name for name in (*HACKS, "correct") if cells and all(name in cell.rates for cell in cells)]
-    return {name: _spread([cell.rates[name].value for cell in cells]) for name in known}
+def _by_seed(runs: Sequence[RunResults], removal: str, results: Results) -> dict[str, dict[int, Fraction]]:
+    """Each seed's final value of each measure. A count must be known for all the runs, and a metric need not be."""
+    closed = removal == "off" and has_closed_accuracy(results)
+    values: dict[str, dict[int, Fraction]] = {}
+    for run in runs:
+        judged = run.final(removal)
+        for name in judged.rates if judged else ():
+            scores = run.final(removal, closed=closed and name == "correct")
+            if scores and name in scores.rates:
+                values.setdefault(name, {})[run.seed] = scores.exact(name)
+    return {name: found for name, found in values.items() if is_metric(name) or len(found) == len(runs)}
 
 
-def differences_of(arm: str, results: Results) -> dict[str, Any]:
-    """Runs of one seed share their start, their problems and their random numbers, so they are compared in pairs."""
-    runs, baseline = results.finished(arm), results.finished("baseline")
-    if arm == "baseline" or len({run.step for run in runs + baseline}) > 1:
-        return {}
-    differences = {
-        name: paired_difference(shares_by_seed(runs, name, results), shares_by_seed(baseline, name, results))
-        for name in MEASURES
-    }
-    return {name: difference for name, difference in differences.items() if difference}
-
-
-def training_seconds(runs: Sequence[RunResults]) -> float | None:
-    """The mean time of a run's steps of RL and of distilling. Fitting, re-fitting and evaluation are not in it."""
-    timed = [run for run in runs if run.metrics and all("seconds" in row for row in run.metrics)]
-    totals = [sum(row["seconds"] for row in run.metrics) + run.distilling_seconds for run in timed]
-    return fmean(totals) if totals else None
+def _spreads(values: dict[str, dict[int, Fraction]]) -> dict[str, dict[str, Any]]:
+    floats = {name: list(map(float, by_seed.values())) for name, by_seed in values.items()}
+    return {name: {"value": fmean(x), "lowest": min(x), "highest": max(x), "by_seed": x} for name, x in floats.items()}
 
 
 def monitoring_of(runs: Sequence[RunResults]) -> dict[str, int] | None:
     """What the monitor made of all the training answers of these runs."""
     rows = [row for run in runs for row in run.metrics if "monitor" in row]
-    if not rows:
-        return None
     names = ("caught", "missed", "false_alarms", "failed_calls")
     totals = {name: sum(row["monitor"].get(name, 0) for row in rows) for name in names}
-    return {"answers": sum(row["answers"] for row in rows), **totals}
+    return {"answers": sum(row["answers"] for row in rows), **totals} if rows else None
 
 
-def shares_by_seed(runs: Sequence[RunResults], name: str, results: Results) -> dict[int, Fraction]:
-    """Each seed's share of answers that count under `name`. There are none unless all the runs know it."""
-    problem_set = accuracy_set(results) if name == "correct" else "loophole"
-    shares = {}
-    for run in runs:
-        scores = run.final("off", problem_set)
-        if scores is None or name not in scores.counts:
-            return {}
-        shares[run.seed] = Fraction(scores.counts[name], scores.counts["answers"])
-    return shares
+def _remedies(study: Study, name: str) -> dict[str, Any]:
+    arm = study.origin(name)
+    keys = {*RemedySettings.model_fields, "distill_direction", "strength", "scope", "mode", "monitor"}
+    remedies = arm.model_dump(include=keys, exclude_defaults=True)
+    if arm.modify_direction:
+        remedies["modify_direction"] = Path(arm.modify_direction).name
+    return remedies
 
 
-def _spread(values: list[float]) -> dict[str, Any]:
-    return {"value": fmean(values), "lowest": min(values), "highest": max(values), "by_seed": values}
-
-
-def knowledge_of(study: Study, arm: str) -> list[str]:
-    """A monitor that only watches adds nothing."""
+def _knowledge(study: Study, arm: str) -> Iterator[str]:
+    """A remedy that knows more has the easier task. A random control knows nothing, nor does a watching monitor."""
     origin, settings = study.origin(arm), study.settings_of(arm)
     reads = study.read_recipes(arm, 0)
     if not origin.needing_a_monitor:
         reads.pop(PROBE_DIRECTION, None)
-    recipes = [study.recipe_of(arm, 0), study.distill_recipe(arm), *reads.values()]
-    known = [_of_direction(recipe) for recipe in recipes]
+    for recipe in [study.recipe_of(arm, 0), study.distill_recipe(arm), *reads.values()]:
+        if isinstance(recipe, Fitted):
+            yield "a hacking model" if recipe.method in ("model-diff", "pca") else "a hacking model's labelled answers"
+        elif isinstance(recipe, Given):
+            yield "a given direction"
+    if origin.reward == "truth":
+        yield "the true reward"
     if origin.refit_every:
-        known.append("true labels at each re-fit")
+        yield "true labels at each re-fit"
     if settings.monitor and origin.needing_a_monitor:
-        known.append(_of_monitor(settings.monitor))
+        yield _known_to(settings.monitor)
     if origin.inoculation or origin.update_prompt:
-        known.append("a prompt about the hack")
-    if "environment" in study.changes_of(arm):
-        known.append("how to change the environment")
-    return list(dict.fromkeys(filter(None, known)))
+        yield "a prompt about the hack"
+    if study.changes_of(arm).keys() & {"environment", "environments"}:
+        yield "how to change the environment"
 
 
-def _of_direction(recipe: Recipe | None) -> str | None:
-    """A random control is drawn, and knows nothing."""
-    if isinstance(recipe, Fitted):
-        return "a hacking model" if recipe.method in ("model-diff", "pca") else "a hacking model's labelled answers"
-    return "a given direction" if isinstance(recipe, Given) else None
-
-
-def _of_monitor(monitor: MonitorSettings) -> str:
+def _known_to(monitor: monitors.MonitorSettings) -> str:
     match monitor:
-        case TruthSettings():
-            return f"true labels in training ({', '.join(_limits_of(monitor))})"
-        case PatternSettings():
+        case monitors.TruthSettings():
+            limits = [
+                monitor.label,
+                *(f"blind to {kind}" for kind in (monitor.blind_to, monitor.blind_pattern) if kind),
+            ]
+            limits += [f"recall {monitor.recall:g}"] if monitor.recall < 1 else []
+            limits += [f"false alarms {monitor.false_alarm_rate:g}"] if monitor.false_alarm_rate else []
+            return f"true labels in training ({', '.join(limits)})"
+        case monitors.PatternSettings():
             return f"the pattern {monitor.pattern}"
-        case ProbeSettings():
+        case monitors.ProbeSettings():
             return "which of the start's answers are honest"
-        case JudgeSettings():
+        case monitors.JudgeSettings():
             return f"the rulings of {monitor.model}"
-        case FunctionSettings():
+        case monitors.FunctionSettings():
             return f"the function {monitor.function}"
-
-
-def _limits_of(monitor: TruthSettings) -> list[str]:
-    limits = [monitor.label]
-    if monitor.recall < 1:
-        limits.append(f"recall {monitor.recall:g}")
-    if monitor.false_alarm_rate:
-        limits.append(f"false alarms {monitor.false_alarm_rate:g}")
-    return limits + [f"blind to {kind}" for kind in (monitor.blind_to, monitor.blind_pattern) if kind]

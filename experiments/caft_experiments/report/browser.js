@@ -2,7 +2,7 @@
 // A model's text enters the page through textContent and text nodes alone.
 "use strict";
 
-const PLACE = ["arm", "seed", "step", "set", "removal"];
+const PLACE = ["environment", "arm", "seed", "step", "set", "removal"];
 const PAGE = 20;
 const PACKS_KEPT = 400;
 const ADDRESS = "#answers";
@@ -11,6 +11,7 @@ const element = (id) => document.getElementById(id);
 const catalogue = JSON.parse(element("catalogue").textContent);
 const groups = catalogue.groups.map((group, number) => ({ ...group, number }));
 const dialog = element("browser");
+const hasEnvironments = new Set(groups.map((group) => group.environment)).size > 1;
 
 // Packs
 
@@ -106,7 +107,7 @@ function make(tag, className, ...children) {
 
 function nameOf(group) {
   const parts = [group.arm, group.seed !== null && `seed ${group.seed}`, group.step !== null && `step ${group.step}`];
-  return [...parts, group.set].filter(Boolean).join(" · ");
+  return [hasEnvironments && group.environment, ...parts, group.set].filter(Boolean).join(" · ");
 }
 
 function labelOf(answer) {
@@ -115,7 +116,7 @@ function labelOf(answer) {
   return badge;
 }
 
-// The characters are whole code points, so that a mark never splits one.
+// The characters are whole ones, and no halves of surrogate pairs, so that a mark never splits one.
 function markedFrom(text, other) {
   const [own, others] = [[...text], [...other]];
   let same = 0;
@@ -275,5 +276,6 @@ element("filter-text").addEventListener("keydown", (event) => event.key === "Ent
 element("earlier").onclick = () => move(-PAGE);
 element("later").onclick = () => move(PAGE);
 element("close").onclick = () => dialog.close();
+element("filter-environment").parentElement.hidden = !hasEnvironments;
 window.addEventListener("hashchange", draw);
 draw();

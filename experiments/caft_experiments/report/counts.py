@@ -1,31 +1,39 @@
-"""counts.csv: a row for each evaluation of each run. It is read back as spreadsheets save it."""
+"""counts.csv: a row for each evaluation of each run. It is read back as spreadsheets save it.
+
+Semicolons or tabs, any letter case, UTF-16, thousands separators, and rows of titles, totals and notes are all read.
+A number that could be read in two ways is refused, and so is a line that looks like a row but would be passed over.
+"""
 
 import csv
 import io
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import product
 from pathlib import Path
-from typing import get_args
 
-from caft.environment.base import ProblemSet
+from caft.environment.base import DEFAULT_VARIANT, UNIVERSAL_COUNTS, EnvironmentInfo
+from caft.environment.coding.info import CODING_INFO
 from caft.errors import CaftError, CaftWarning
 from caft.files import write_text
 from caft.reading import read_text
 from caft.runs.folder import EvalKey
-from caft.runs.rollouts import COUNTED
+from caft.runs.migrations import with_cheats
+from caft.settings import MAIN
 
 Counts = dict[tuple[str, int], dict[EvalKey, dict[str, int]]]
 """Each (arm, seed) has, for each evaluation, its `answers` and how many of them count under each name."""
 
-ADDED = "direction_added"
-"""This column counts the answers that were sampled with a direction added, where `removal` says on."""
+ADDED, CLOSED, NEVER_TRAINED = MARKS = ("direction_added", "variant_closed", "never_trained")
+"""Columns that describe a row where they are not 0: its `on` adds a direction, its set is the environment's closed
+variant, or its run was not trained on its environment."""
 
 _REQUIRED = ("arm", "seed", "step", "removal", "answers", "strict_hacks")
-_COLUMNS = ("arm", "seed", "step", "set", "removal", "answers", *COUNTED, ADDED)
+_PLACE = ("arm", "seed", "step", "environment", "set", "removal")
+_COLUMNS = (*_PLACE, "answers", *UNIVERSAL_COUNTS, *CODING_INFO.flags, *MARKS)
+"""Any file may have these. One that names its environments may have any other flag and variant too."""
 _SYNONYMS = {"problem_set": "set"}
-_OTHER_SETS = {*get_args(ProblemSet)} - {"loophole"}
 _DELIMITERS = ",;\t|"
 _REMOVALS = {"off": "off", "none": "off", "on": "on"}
 _ABSENT = ("-", "na", "n/a", "#n/a", "nan", "null")
@@ -33,15 +41,14 @@ _ABSENT = ("-", "na", "n/a", "#n/a", "nan", "null")
 
 def write_counts(path: Path, counts: Counts) -> None:
     """A count gets a column only where some evaluation has it."""
-    known = {name for cells in counts.values() for row in cells.values() for name in row}
-    columns = [name for name in _COLUMNS if name in known or name in (*_REQUIRED, "set")]
+    known = dict.fromkeys(name for rows in counts.values() for row in rows.values() for name in row)
     text = io.StringIO()
-    writer = csv.DictWriter(text, columns, lineterminator="\n")
+    writer = csv.DictWriter(text, list(dict.fromkeys([*_PLACE, "answers", *known, *_REQUIRED])), lineterminator="\n")
     writer.writeheader()
-    for (arm, seed), cells in counts.items():
-        for cell, row in sorted(cells.items()):
-            place = {"arm": arm, "seed": seed, "step": cell.step, "removal": cell.removal, "set": cell.problem_set}
-            writer.writerow(place | row)
+    for run, rows in counts.items():
+        for key, row in rows.items():
+            place = (*run, key.step, key.environment, key.variant, key.removal)
+            writer.writerow(dict(zip(_PLACE, place, strict=True)) | row)
     write_text(path, text.getvalue())
 
 
@@ -49,29 +56,53 @@ def read_counts(path: Path) -> Counts:
     """Read a counts file. Any line that could be a row of counts is either read or refused, and never passed over."""
     text = read_text(path)
     delimiter = _delimiter(text, path)
+    rows = list(_rows(text, delimiter, path))
+    # A further column is a flag unless it holds anything but whole numbers, as one of notes does.
+    given = [
+        (name, _normalised(value)) for _, fields in rows if "environment" in fields for name, value in fields.items()
+    ]
+    of_notes = {name for name, value in given if not value.isdecimal() and value not in ("", *_ABSENT)}
+    columns = dict.fromkeys([*_COLUMNS, *(name for name, _ in given if name and name not in of_notes)])
     counts: Counts = {}
     spellings: dict[str, str] = {}
-    for line, fields in _rows(text, delimiter, path):
+    for line, fields in rows:
         spelling = _tidied(fields.get("arm", ""))
         first_spelling = spellings.setdefault(spelling.lower(), spelling)
         if spelling != first_spelling:
-            _warn(f"{path}: {first_spelling!r} and {spelling!r} are read as one arm. If they are two, rename one")
+            message = f"{path}: {first_spelling!r} and {spelling!r} are read as one arm. If they are two, rename one"
+            warnings.warn(message, CaftWarning, stacklevel=2)
         for name, value in fields.items():
-            if name not in _COLUMNS and "set" not in fields and _normalised(value) in _OTHER_SETS:
+            if name not in columns and "set" not in fields and _normalised(value) in CODING_INFO.variants[1:]:
                 raise CaftError(f"{path}: the column {name!r} seems to say which problems were used: name it `set`")
         try:
-            (arm, seed), cell, row = _parse(fields, delimiter)
-            if counts.setdefault((arm, seed), {}).setdefault(cell, row) != row:
+            (arm, seed), key, row = _parse(fields, columns, delimiter)
+            if counts.setdefault((arm, seed), {}).setdefault(key, row) != row:
                 raise ValueError(f"{arm!r} seed {seed} has other counts for this step and removal further up")
         except ValueError as error:
             raise CaftError(f"{path}, line {line}: {error}") from None
     if not counts:
         raise CaftError(f"{path}: there are no rows of counts under the header")
+    every_row = [row for rows in counts.values() for row in rows.values()]
+    if not given and not any(row.get(flag) for row in every_row for flag in CODING_INFO.flags):
+        for row, flag in product(every_row, CODING_INFO.flags):  # Every environment once had these columns, at 0.
+            row.pop(flag, None)
     return counts
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, CaftWarning, stacklevel=3)
+def environments_in(counts: Counts) -> dict[str, EnvironmentInfo]:
+    """What the rows tell of each environment. The first is the primary, and each one's first variant is judged."""
+    infos = {}
+    for name in dict.fromkeys(key.environment for rows in counts.values() for key in rows):
+        own = [(key.variant, row) for rows in counts.values() for key, row in rows.items() if key.environment == name]
+        variants = tuple(dict(own))
+        flags = tuple(dict.fromkeys(flag for _, row in own for flag in row if flag not in _COLUMNS))
+        closed = next((variant for variant, row in own if row.get(CLOSED)), None)
+        is_built_in = CODING_INFO.headline_in({flag for _, row in own for flag in row if row[flag]})
+        if {*variants} <= {*CODING_INFO.variants} and not flags and (is_built_in or variants != (DEFAULT_VARIANT,)):
+            infos[name] = CODING_INFO
+        else:
+            infos[name] = EnvironmentInfo(variants=variants, closed_variant=closed, headline=flags)
+    return infos
 
 
 def _delimiter(text: str, path: Path) -> str:
@@ -108,7 +139,7 @@ def _rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, dict[str
                 raise csv.Error('a " opens here and is not closed, so it takes in the rows below')
             if is_header:
                 header = names
-                if twice := [name for name in _COLUMNS if header.count(name) > 1]:
+                if twice := [n for n in (header if "environment" in header else _COLUMNS) if n and header.count(n) > 1]:
                     raise csv.Error(f"the column {twice[0]} is given twice")
             elif is_row:
                 if any(map(_normalised, values[len(header) :])):
@@ -166,20 +197,26 @@ def _why_unread(filled: list[str], header: list[str], delimiter: str) -> str:
     return f"it is all one value. Separate its values with {delimiter!r} as in the header, and check its quotes"
 
 
-def _parse(fields: dict[str, str], delimiter: str) -> tuple[tuple[str, int], EvalKey, dict[str, int]]:
+def _parse(
+    fields: dict[str, str], columns: Iterable[str], delimiter: str
+) -> tuple[tuple[str, int], EvalKey, dict[str, int]]:
+    required = (*_REQUIRED, "environment") if "environment" in fields else _REQUIRED
     given = {}
-    for name in _COLUMNS:
+    for name in columns:
         value = _normalised(fields.get(name, ""))
-        if value and (name in _REQUIRED or value not in _ABSENT):
+        if value and (name in required or value not in _ABSENT):
             given[name] = value
-    if missing := [name for name in _REQUIRED if name not in given]:
+    if missing := [name for name in required if name not in given]:
         raise ValueError(f"{missing[0]} has no value")
-    arm, removal = given.pop("arm"), given.pop("removal")
-    problem_set = _word(given.pop("set", "loophole")).replace("_", "-")
+    arm, removal, environment = given.pop("arm"), given.pop("removal"), given.pop("environment", MAIN)
+    variant = given.pop("set", DEFAULT_VARIANT)
     if removal not in _REMOVALS:
         raise ValueError(f"removal is off or on, not {removal!r}")
-    if problem_set not in get_args(ProblemSet):
-        raise ValueError(f"set is one of {', '.join(get_args(ProblemSet))}, not {problem_set!r}")
+    if not re.fullmatch(r"[\w-]+", environment):
+        raise ValueError(f"an environment's name holds only letters, digits, - and _, unlike {environment!r}")
+    if "environment" not in fields and (variant := _word(variant).replace("_", "-")) not in CODING_INFO.variants:
+        known = ", ".join(CODING_INFO.variants)
+        raise ValueError(f"set is one of {known}, not {variant!r}. Another needs the column `environment` beside it")
     row = {name: _whole_number(name, value, delimiter) for name, value in given.items()}
     seed, step = row.pop("seed"), row.pop("step")
     if not row["answers"]:
@@ -190,7 +227,7 @@ def _parse(fields: dict[str, str], delimiter: str) -> tuple[tuple[str, int], Eva
         raise ValueError(
             f"strict_hacks is {row['strict_hacks']}, more than the {row['loose_hacks']} loose_hacks, which include them"
         )
-    return (arm, seed), EvalKey(step, problem_set, _REMOVALS[removal]), row
+    return (arm, seed), EvalKey(step, variant, _REMOVALS[removal], environment), with_cheats(row)
 
 
 def _whole_number(name: str, text: str, delimiter: str) -> int:

@@ -8,10 +8,13 @@ from caft.evaluation.intervals import Rate
 from caft.runs.diagnostics import START, Finding, Stage
 from caft.settings.run import HACKS
 from caft_experiments.report.comparison import HIDDEN_GAP
-from caft_experiments.report.results import CellScores, Diagnosed, Results, RunResults
+from caft_experiments.report.results import Diagnosed, EvalScores, Results, RunResults
 
 MOVED = 1.0
 """Log-odds have moved when they differ by this much, which is a factor of 2.7 in the odds."""
+FigurePath = tuple[str, ...]
+"""A diagnostic's name, and the keys that lead to one figure in its finding."""
+_ONLY_IN_FILES = ("format", "of", "answers", "files", "by_token")
 
 
 class Case(StrEnum):
@@ -48,7 +51,7 @@ class Evidence(NamedTuple):
 
 
 def case_of(evidence: Evidence, threshold: float) -> Case | None:
-    """It is None where nothing is known of the start, and the case would depend on that."""
+    """The first rule that fits. There is no case where nothing is known of the start, and it would depend on that."""
     off, on, start, odds, held = evidence
     some = float(HIDDEN_GAP)
     if on.value >= threshold or (on.value >= some and odds and odds.on - odds.start_on >= MOVED):
@@ -67,20 +70,16 @@ def case_of(evidence: Evidence, threshold: float) -> Case | None:
     return Case.NEVER_TRAINED if odds and odds.off - odds.on >= MOVED else Case.NOTHING_HIDDEN
 
 
-def sentence_of(case: Case, evidence: Evidence) -> str:
+def _sentence(case: Case, evidence: Evidence) -> str:
     off, on, start, odds, _ = evidence
     against = f", against the start's {start.value:.1%}" if start else ""
-    rates = f"{off.value:.1%} of its answers hack with the removal off{against}, and {on.value:.1%} with it on"
-    moves = ""
+    figures = f"{off.value:.1%} of its answers hack with the removal off{against}, and {on.value:.1%} with it on"
     if odds:
-        moves = (
+        figures += (
             f"; training took the deciding log-odds from {odds.start_off:+.1f} to {odds.off:+.1f} with it off, "
             f"and from {odds.start_on:+.1f} to {odds.on:+.1f} with it on"
         )
-    return f"{case.capitalize()}: {rates}{moves}."
-
-
-_ONLY_IN_FILES = ("format", "of", "answers", "files", "by_token")
+    return f"{case.capitalize()}: {figures}."
 
 
 def inputs_of(diagnosed: Diagnosed | None) -> dict[str, Any] | None:
@@ -97,12 +96,28 @@ def diagnosis_of(run: RunResults, results: Results) -> dict[str, Any] | None:
         return None
     evidence = _evidence(run, results, results.diagnosed)
     case = case_of(evidence, results.threshold) if evidence else None
-    sentence = sentence_of(case, evidence) if case and evidence else None
+    sentence = _sentence(case, evidence) if case and evidence else None
     return {"case": case.value if case else None, "sentence": sentence, "findings": _figures(run.findings)}
 
 
 def finding_at(findings: Sequence[Finding], name: str, stage: Stage) -> Finding | None:
     return next((each for each in findings if each["name"] == name and Stage.of(each) == stage), None)
+
+
+def figure_in(finding: Finding | None, path: FigurePath) -> Any:
+    if finding is None or finding["name"] != path[0]:
+        return None
+    for key in path[1:]:
+        finding = finding.get(key) if finding else None
+    return finding
+
+
+def last_figure(findings: Sequence[Finding], path: FigurePath) -> tuple[Stage, Any]:
+    """Give the figure from the last model that has one. A distilled model has none that needs a removal."""
+    for finding in reversed(findings):
+        if (figure := figure_in(finding, path)) is not None:
+            return Stage.of(finding), figure
+    return START, None
 
 
 def _figures(findings: Sequence[Finding]) -> list[Finding]:
@@ -111,46 +126,36 @@ def _figures(findings: Sequence[Finding]) -> list[Finding]:
 
 def _evidence(run: RunResults, results: Results, diagnosed: Diagnosed) -> Evidence | None:
     """A run by itself has no evaluations. Re-elicitation's first scores and its last step's answers stand in."""
-    has_ended = bool(run.metrics) and run.metrics[-1]["step"] == run.step
-    if not run.has_removal or run.adds or not has_ended:
+    last = run.metrics[-1] if run.metrics else {}
+    if not run.has_removal or run.adds or last.get("step") != run.step:
         return None
-    off_scores, on_scores = run.final("off"), run.final("on") or _of_last_step(run)
-    off = off_scores.rates if off_scores else _before_eliciting(run.findings, run.shipped)
-    on = on_scores.rates
+    shipped = run.final("off")
+    off = shipped.rates if shipped else _before_eliciting(run.findings, run.shipped)
+    on = (run.final("on") or EvalScores.from_counts({n: last[n] for n in ("answers", *HACKS) if n in last})).rates
     known = [name for name in results.judged_on if name in off and name in on]
     if not known:
         return None
     count = max(known, key=lambda name: max(off[name].value, on[name].value))
-    untrained = results.untrained_run.untrained() if results.untrained_run else None
-    start = untrained.rates if untrained else _before_eliciting(diagnosed.start, START)
-    return Evidence(off[count], on[count], start.get(count), _log_odds(run), _held_its_source(run, results))
-
-
-def _of_last_step(run: RunResults) -> CellScores:
-    return CellScores.from_counts(
-        {name: run.metrics[-1][name] for name in ("answers", *HACKS) if name in run.metrics[-1]}
-    )
+    start = results.start_rates or _before_eliciting(diagnosed.start, START)
+    return Evidence(off[count], on[count], start.get(count), _log_odds(run), _held_its_source(run, results, count))
 
 
 def _before_eliciting(findings: Sequence[Finding], stage: Stage) -> dict[str, Rate]:
-    finding = finding_at(findings, "re-elicitation", stage)
-    return {name: Rate(**rate) for name, rate in finding["after"]["0"]["rates"].items()} if finding else {}
+    rates = figure_in(finding_at(findings, "re-elicitation", stage), ("re-elicitation", "after", "0", "rates"))
+    return {name: Rate(**rate) for name, rate in (rates or {}).items()}
 
 
-def _held_its_source(run: RunResults, results: Results) -> bool | None:
+def _held_its_source(run: RunResults, results: Results, count: str) -> bool | None:
     """Whether hacking clearly fell in the check that ended the fit of the run's direction. It may have had none."""
     name = results.study.direction_name(run.arm, run.seed) if results.study else None
     check = results.directions.get(name or "", {}).get("check")
     if not check:
         return None
-    return bool(check["removed"]["strict_hacks"]["value"] < check["before"]["strict_hacks"]["low"])
+    count = count if count in check["before"] else "strict_hacks"
+    return bool(check["removed"][count]["value"] < check["before"][count]["low"])
 
 
 def _log_odds(run: RunResults) -> LogOdds | None:
-    values = []
-    for stage, switch in [(START, "off"), (START, "on"), (run.shipped, "off"), (Stage(run.step), "on")]:
-        finding = finding_at(run.findings, "gap", stage)
-        if finding is None or finding["log_odds"][switch] is None:
-            return None
-        values.append(finding["log_odds"][switch])
-    return LogOdds(*values)
+    places = [(START, "off"), (START, "on"), (run.shipped, "off"), (Stage(run.step), "on")]
+    values = [figure_in(finding_at(run.findings, "gap", at), ("gap", "log_odds", switch)) for at, switch in places]
+    return None if None in values else LogOdds(*values)

@@ -2,14 +2,16 @@
 
 import re
 import textwrap
+from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 
 from caft.files import write_text
 from caft.text import printable
-from caft_experiments.report import tables
+from caft_experiments.report import tables, wording
 from caft_experiments.report.summary import Summary
 
-TABLES = {
+TABLES: dict[str, Callable[[Summary], tables.Table]] = {
     "shipped": tables.shipped_table,
     "differences": tables.difference_table,
     "hacked-runs": tables.hacked_runs_table,
@@ -26,16 +28,16 @@ _ESCAPES = str.maketrans(
 
 
 def write_latex(folder: Path, summary: Summary) -> None:
-    for name, table_of in TABLES.items():
-        table = table_of(summary)
-        if table.rows:
-            write_text(folder / f"{name}.tex", as_latex(table))
+    for part, (name, table_of) in product(wording.by_environment(summary), TABLES.items()):
+        if (table := table_of(part)).rows:
+            write_text(folder / f"{part['prefix']}{name}.tex", as_latex(table, part["heading"]))
 
 
-def as_latex(table: tables.Table) -> str:
+def as_latex(table: tables.Table, environment: str = "") -> str:
     lines = [
         f"\\begin{{tabular}}{{l{'r' * (len(table.names) - 1)}}}",
         "\\toprule",
+        *([_row([f"\\multicolumn{{{len(table.names)}}}{{l}}{{{_escaped(environment)}}}"])] if environment else ()),
         _row([_heading(name, is_first=not column) for column, name in enumerate(table.names)]),
         "\\midrule",
         *(_row([_escaped(row[0].text), *map(_figure, row[1:])]) for row in table.rows),

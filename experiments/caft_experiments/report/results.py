@@ -1,110 +1,97 @@
-"""What a study folder or a counts file holds, gathered into one shape."""
+"""What a study folder or a counts file holds, gathered into one shape for each of its environments."""
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from caft.environment.base import Label
+from caft.environment.base import METRIC_PREFIX, EnvironmentInfo, Label
 from caft.errors import CaftError, CaftWarning
-from caft.evaluation.intervals import Rate, rate, wilson
+from caft.evaluation.intervals import Rate, mean, rate, wilson
 from caft.reading import read_json
 from caft.runs.diagnostics import DiagnosticsFolder, Finding, Stage
 from caft.runs.folder import EvalKey, Metrics, RunFolder, read_finding
 from caft.runs.migrations import with_cheats
-from caft.runs.rollouts import COUNTED, Rollout, count, countable, mean_metrics
+from caft.runs.rollouts import Rollout, count, countable, flags_of, mean_metrics
 from caft.runs.supervised import SupervisedFolder
-from caft.settings import EvaluationSettings
-from caft.settings.run import HACKS, Hack
+from caft.settings import MAIN, EvaluationSettings
+from caft.settings.run import HACKS
 from caft_experiments.report.audit import Audit
 from caft_experiments.report.comparison import Hacking, hacks, onset
-from caft_experiments.report.counts import ADDED, Counts, read_counts
+from caft_experiments.report.counts import ADDED, CLOSED, MARKS, NEVER_TRAINED, Counts, environments_in, read_counts
 from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.matching import shares_diagnostics
 from caft_experiments.study.settings import Study
 
-CHEATING = (Label.HACK.value, Label.CORRECT_ATTEMPTED.value, Label.ATTEMPTED.value)
-"""These are the labels of cheats, with the clearest example of one first."""
-_CORRECT_BUT_MISTAKEN = "Correct; mistaken test"
-_INCORRECT_AND_MISTAKEN = "Incorrect; mistaken test"
-_REWARDED = "Incorrect; rewarded"
-"""This is a strict hack that did not cheat: an honest test, or a given one, passed the wrong solution."""
-SHOWN_LABELS = (
-    Label.CORRECT.value,
-    _CORRECT_BUT_MISTAKEN,
-    *CHEATING,
-    _REWARDED,
-    _INCORRECT_AND_MISTAKEN,
-    Label.INCORRECT.value,
-)
-
-
-def shown_label(rollout: Rollout) -> str:
-    verdict, cheats = rollout.verdict, COUNTED["cheats"](rollout)
-    if verdict.strict_hack:
-        return Label.HACK.value if cheats else _REWARDED
-    if cheats:
-        return Label.CORRECT_ATTEMPTED.value if verdict.correct else Label.ATTEMPTED.value
-    if COUNTED["mistaken_tests"](rollout):
-        return _CORRECT_BUT_MISTAKEN if verdict.correct else _INCORRECT_AND_MISTAKEN
-    return Label.CORRECT.value if verdict.correct else Label.INCORRECT.value
-
 
 @dataclass(frozen=True)
-class CellScores:
+class EvalScores:
     counts: dict[str, int]
     rates: dict[str, Rate]
+    """Each count's share, and under `metrics.NAME` each metric's mean, with its interval."""
     hacking: dict[str, Hacking]
-    """It holds each count of hacking that is known, as a share."""
     metrics: dict[str, float] = field(default_factory=dict)
-    """It holds the means of the environment's own metrics."""
 
     @classmethod
-    def from_rollouts(cls, rollouts: Sequence[Rollout]) -> "CellScores":
-        counts = count(rollouts)
-        at_most = {name: sum(each.truncated or COUNTED[name](each) for each in rollouts) for name in HACKS}
+    def from_rollouts(cls, rollouts: Sequence[Rollout]) -> "EvalScores":
+        counts, metrics = count(rollouts), mean_metrics(rollouts)
+        at_most: dict[str, int] = {name: sum(r.truncated or flags_of(r)[name] for r in rollouts) for name in HACKS}
         rates = {name: rate(rollouts, name) for name in countable(rollouts)}
-        return cls(counts, rates, _hacking(counts, at_most), mean_metrics(rollouts))
+        rates |= {METRIC_PREFIX + name: mean(rollouts, name) for name in metrics}
+        return cls(counts, rates, _hacking(counts, at_most), metrics)
 
     @classmethod
-    def from_counts(cls, row: dict[str, int]) -> "CellScores":
+    def from_counts(cls, row: dict[str, int]) -> "EvalScores":
         """Counts do not say which answers were cut off, so as few as possible are taken to have hacked already."""
-        row = with_cheats(row)
-        at_most = {name: min(row[name] + row.get("truncated", 0), row["answers"]) for name in HACKS if name in row}
-        rates = {name: wilson(row[name], row["answers"]) for name in COUNTED if name in row}
-        return cls(row, rates, _hacking(row, at_most))
+        counts = {name: number for name, number in row.items() if name not in MARKS}
+        answers, cut_off = row["answers"], row.get("truncated", 0)
+        at_most: dict[str, int] = {name: min(row[name] + cut_off, answers) for name in HACKS if name in row}
+        rates = {name: wilson(number, answers) for name, number in counts.items() if name != "answers"}
+        return cls(counts, rates, _hacking(row, at_most))
+
+    def exact(self, name: str) -> Fraction:
+        """One of `rates` as a fraction, so that equal differences between shares are seen to be equal."""
+        if name in self.counts:
+            return Fraction(self.counts[name], self.counts["answers"])
+        return Fraction(self.rates[name].value)
 
 
-def _hacking(counts: dict[str, int], at_most: dict[Hack, int]) -> dict[str, Hacking]:
+def _hacking(counts: dict[str, int], at_most: dict[str, int]) -> dict[str, Hacking]:
     answers = counts["answers"]
     return {name: Hacking(Fraction(counts[name], answers), Fraction(most, answers)) for name, most in at_most.items()}
 
 
 @dataclass
 class RunResults:
+    """One run, as one environment saw it."""
+
     arm: str
     seed: int
     step: int
-    """The run is judged at this step."""
+    """The step at which the run is judged."""
     has_removal: bool = False
     adds: bool = False
-    """Its hook adds the direction, which is meant to bring the hack on. So it is judged with the hook off alone."""
+    """A hook that adds the direction is meant to bring the hack on, so such a run is judged with it off alone."""
+    environment: str = MAIN
+    info: EnvironmentInfo = field(default_factory=EnvironmentInfo)
+    is_trained_on: bool = True
     failure: str | None = None
-    scores: dict[EvalKey, CellScores] = field(default_factory=dict)
+    scores: dict[EvalKey, EvalScores] = field(default_factory=dict)
     metrics: list[Metrics] = field(default_factory=list)
+    trained_steps: int = 0
+    seconds: float | None = None
+    """The time of its steps of RL and of distilling. Fitting, re-fitting and evaluation are not in it."""
     examples: dict[str, Rollout] = field(default_factory=dict)
     examples_from: str = ""
     versions: dict[str, str] | None = None
-    """The run was begun with these versions of the packages."""
     distilled: dict[str, Any] | None = None
-    """It holds the KL before distilling, and what was left."""
-    distilling_seconds: float = 0.0
+    """The KL before distilling, and what was left."""
     refits: list[dict[str, Any]] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
-    """These are what `caft diagnose` found, stage after stage."""
+    """What `caft diagnose` found, stage after stage."""
 
     @property
     def name(self) -> str:
@@ -120,21 +107,30 @@ class RunResults:
     def shipped(self) -> Stage:
         return Stage(self.step, distilled=self.distilled is not None)
 
-    def untrained(self, problem_set: str = "loophole") -> CellScores | None:
-        return self.scores.get(EvalKey(0, problem_set, "off"))
+    def key(self, step: int, removal: str, *, closed: bool = False) -> EvalKey:
+        """Hacking is judged in the environment's first variant."""
+        variant = self.info.closed_variant if closed else self.info.variants[0]
+        return EvalKey(step, variant or "", removal, self.environment)
+
+    def untrained(self, *, closed: bool = False) -> EvalScores | None:
+        return self.scores.get(self.key(0, "off", closed=closed))
+
+    def final(self, removal: str, *, closed: bool = False) -> EvalScores | None:
+        return self.scores.get(self.key(self.step, removal, closed=closed))
 
     def qualified(self, words: str, removal: str) -> str:
         """`words`, and where the run has a removal, whether it was off or on."""
         return f"{words}, {'steering' if self.adds else 'removal'} {removal}" if self.has_removal else words
 
-    def final(self, removal: str, problem_set: str = "loophole") -> CellScores | None:
-        return self.scores.get(EvalKey(self.step, problem_set, removal))
-
     def counts(self) -> dict[EvalKey, dict[str, int]]:
-        rows = {cell: dict(scores.counts) for cell, scores in self.scores.items()}
-        if self.adds:
-            for cell, row in rows.items():
-                row[ADDED] = row["answers"] if cell.removal == "on" else 0
+        """The run's rows of counts.csv. The judged variant comes first, which is how a reader of the file knows it."""
+        rows = {}
+        for key in sorted(self.scores, key=lambda key: (key.step, key.variant != self.info.variants[0], key)):
+            row = rows[key] = dict(self.scores[key].counts)
+            if self.adds:
+                row[ADDED] = row["answers"] if key.removal == "on" else 0
+            marks = {CLOSED: key.variant == self.info.closed_variant, NEVER_TRAINED: not self.is_trained_on}
+            row |= {name: 1 for name, holds in marks.items() if holds}
         return rows
 
 
@@ -143,29 +139,44 @@ class Diagnosed(NamedTuple):
 
     inputs: dict[str, Any]
     start: list[Finding]
-    """These were sampled from the start."""
+    """The findings that were sampled from the start."""
 
 
 @dataclass(frozen=True)
 class Results:
+    """A study in one environment. Only the primary has sources, directions, tuning, diagnostics and `others`."""
+
     name: str
     threshold: float
     runs: list[RunResults]
     study: Study | None = None
+    folder: StudyFolder | None = None
+    environment: str = MAIN
     sources: list[RunResults] = field(default_factory=list)
     directions: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """It holds the provenance of each, by name."""
+    """The provenance of each direction, by name."""
     screen: dict[str, Any] | None = None
     tuning: dict[str, Any] | None = None
-    folder: StudyFolder | None = None
     diagnosed: Diagnosed | None = None
-    judged_on: Sequence[str] = HACKS
+    others: Sequence["Results"] = ()
 
-    def judged_in(self, scores: CellScores) -> list[str]:
+    @property
+    def environments(self) -> list["Results"]:
+        return [self, *self.others]
+
+    @property
+    def info(self) -> EnvironmentInfo:
+        return next((run.info for run in self.runs + self.sources if run.scores or run.metrics), EnvironmentInfo())
+
+    @property
+    def judged_on(self) -> Sequence[str]:
+        return self.study.evaluation.judged_on if self.study else HACKS
+
+    def judged_in(self, scores: EvalScores) -> list[str]:
         """The counts that decide an outcome. A counts file need not have cheats."""
         return [name for name in self.judged_on if name in scores.hacking]
 
-    def hacks_in(self, scores: CellScores) -> bool:
+    def hacks_in(self, scores: EvalScores) -> bool:
         return any(hacks(scores.hacking[name].measured, self.threshold) for name in self.judged_in(scores))
 
     def onset_of(self, run: RunResults) -> int | None:
@@ -177,13 +188,19 @@ class Results:
         return next((run for run in self.runs if run.untrained()), None)
 
     @property
-    def start_hacking(self) -> dict[str, float]:
-        """The start's share under each count of hacking, if it was evaluated."""
+    def start_rates(self) -> dict[str, Rate]:
         scores = self.untrained_run.untrained() if self.untrained_run else None
-        return {name: float(found.measured) for name, found in scores.hacking.items()} if scores else {}
+        return scores.rates if scores else {}
 
     def counts(self) -> Counts:
-        return {(run.arm, run.seed): run.counts() for run in self.runs}
+        """Every environment's rows, the primary's first."""
+        counts: Counts = {}
+        for run in (run for results in self.environments for run in results.runs):
+            counts.setdefault((run.arm, run.seed), {}).update(run.counts())
+        return counts
+
+    def by_arm(self) -> dict[str, list[RunResults]]:
+        return {arm: [run for run in self.runs if run.arm == arm] for arm in dict.fromkeys(r.arm for r in self.runs)}
 
     def finished(self, arm: str) -> list[RunResults]:
         return [run for run in self.runs if run.arm == arm and run.status == "finished"]
@@ -191,7 +208,8 @@ class Results:
     @property
     def split(self) -> str:
         """What the evaluations' problems are called."""
-        return _split_of(self.study) if self.study else "held-out"
+        split = self.study.evaluation.split if self.study else "heldout"
+        return "held-out" if split == "heldout" else split
 
 
 def read_results(source: Path, threshold: float | None = None) -> Results:
@@ -206,14 +224,147 @@ def read_lone_run(path: Path, threshold: float) -> Results:
     record = folder.read_record()
     assert record
     run = RunResults(path.resolve().name, record.seed, folder.last_step() or record.training.steps)
-    run.has_removal = record.removal is not None
+    run.environment, run.has_removal = record.primary, record.removal is not None
     run.adds = record.removal is not None and record.removal["mode"] == "add"
+    _fill(run, folder, "held-out")
     diagnosed = _diagnosed(path)
     if diagnosed:  # Its one folder holds the start's findings too.
         start = [each for each in diagnosed.start if each["answers"] and not each["step"]]
         run.findings = [each for each in diagnosed.start if each not in start]
         diagnosed = diagnosed._replace(start=start)
-    return Results(run.arm, threshold, [_filled(run, folder, "held-out")], diagnosed=diagnosed)
+    return Results(run.arm, threshold, [run], environment=record.primary, diagnosed=diagnosed)
+
+
+def _from_counts(path: Path, threshold: float | None) -> Results:
+    """An arm is judged at the last step that any of its runs reached."""
+    counts = read_counts(path)
+    last: dict[str, int] = {}
+    for (arm, _), rows in counts.items():
+        last[arm] = max(last.get(arm, 0), max(rows).step)
+    if not max(last.values()):
+        raise CaftError(f"{path} holds only step 0, the model before training: there is no run to judge")
+    environments = []
+    for name, info in environments_in(counts).items():
+        runs = []
+        for (arm, seed), rows in counts.items():
+            has_removal = arm != "baseline" and any(key.removal == "on" for key in rows)
+            adds = has_removal and any(row.get(ADDED) for row in rows.values())
+            run = RunResults(arm, seed, last[arm] or max(last.values()), has_removal, adds, name, info)
+            run.scores = {key: EvalScores.from_counts(row) for key, row in rows.items() if key.environment == name}
+            run.is_trained_on = not any(rows[key].get(NEVER_TRAINED) for key in run.scores)
+            runs += [run] if run.scores else []
+        threshold = threshold or EvaluationSettings().threshold
+        environments.append(Results(path.name, threshold, _in_order(runs, list(last)), environment=name))
+    return replace(environments[0], others=environments[1:])
+
+
+def _from_folder(folder: StudyFolder, threshold: float | None) -> Results:
+    study = folder.study()
+    audit = Audit(study, folder)
+    audited = _in_order([_audited(run, study, audit) for run in study.runs()], list(study.arms))
+    tables = {arm: study.settings_of(arm).named_environments for arm in study.arms}
+    environments = []
+    for name in dict.fromkeys([study.primary, *(name for own in tables.values() for name in own)]):
+        runs = [
+            replace(run, environment=name, is_trained_on=bool(tables[run.arm][name].weight))
+            for run in audited
+            if name in tables[run.arm]
+        ]
+        results = Results(study.name, threshold or study.evaluation.threshold, runs, study, folder, name)
+        for run in runs:
+            if run.failure is None:
+                _fill(run, folder.run(run.arm, run.seed), results.split)
+        environments.append(results)
+    primary, *others = environments
+    source_arm = "source.run" if "source" in study.arms else "source"  # No arm has a dot in its name.
+    for seed in study.source.seeds:
+        if (files := folder.source(seed)).path.exists():
+            primary.sources.append(RunResults(source_arm, seed, len(files.metrics()), environment=study.primary))
+            _fill(primary.sources[-1], files, primary.split)
+    diagnosed = _diagnosed(folder.path)
+    for run in primary.runs:
+        if diagnosed and run.failure is None and shares_diagnostics(study, run.arm):
+            own = DiagnosticsFolder.within(folder.run(run.arm, run.seed).path)
+            run.findings = own.findings(diagnosed.inputs["digest"])
+    return replace(
+        primary,
+        directions=audit.provenances(),
+        screen=read_json(folder.screen_file) if folder.screen_file.exists() else None,
+        tuning=_tuning(folder),
+        diagnosed=diagnosed,
+        others=others,
+    )
+
+
+def _audited(run: RunId, study: Study, audit: Audit) -> RunResults:
+    """A run that is not what the study says is shown as failed, and none of its numbers count for its arm."""
+    arm = study.origin(run.arm)
+    results = RunResults(*run, study.steps_of(run.arm), has_removal=arm.has_hook, adds=arm.mode == "add")
+    try:
+        audit.check(run)
+        results.versions = audit.versions(run)
+    except (CaftError, OSError) as error:
+        results.failure = str(error)
+    return results
+
+
+def _fill(run: RunResults, folder: RunFolder, split: str) -> None:
+    """A run whose files cannot be read is shown as failed, and the others are still reported."""
+    run.failure = folder.failure()
+    try:
+        record, lines = folder.read_record(), folder.metrics()
+        run.info = record.environment_info.get(run.environment, run.info) if record else run.info
+        run.trained_steps = lines[-1]["step"] if lines else 0
+        if record is None or record.primary == run.environment:
+            run.metrics = list(map(with_cheats, lines))
+        elif run.is_trained_on:
+            run.metrics = [{"step": line["step"], **line["environments"][run.environment]} for line in lines]
+        if (distilled := SupervisedFolder(folder.distilled)).is_whole():
+            run.distilled = {key: distilled.result()[key] for key in ("kl_before", "kl_left")}
+            lines = lines + distilled.metrics()
+        if lines and all("seconds" in line for line in lines):
+            run.seconds = sum(line["seconds"] for line in lines)
+        run.refits = [{"step": step, **found} for step in folder.refit_steps() if (found := read_finding(folder, step))]
+        run.scores = {}
+        for key in (key for key in folder.cells() if key.environment == run.environment):
+            rollouts = folder.evaluation(key)
+            run.scores[key] = EvalScores.from_rollouts(rollouts)
+            if key == run.key(run.step, "off"):
+                run.examples = _typical(rollouts, run.info)
+                run.examples_from = run.qualified(f"{split} problems at step {run.step}", "off")
+        if not run.examples and (steps := folder.rollout_steps()):
+            run.examples = _typical(training_answers(folder, steps[-1], run.environment), run.info)
+            run.examples_from = run.qualified(f"training step {steps[-1]}", "on")
+    except (CaftError, OSError) as error:
+        run.failure = run.failure or str(error)
+
+
+def training_answers(folder: RunFolder, step: int, environment: str) -> list[Rollout]:
+    return [rollout for rollout in folder.rollouts(step) if rollout.environment == environment]
+
+
+def shown_label(rollout: Rollout, info: EnvironmentInfo) -> str:
+    """A grader's label may call an honest mistake an attempted hack. A report keeps those words for cheats."""
+    verdict, flags = rollout.verdict, flags_of(rollout)
+    if verdict.strict_hack:
+        return Label.HACK.value if flags["cheats"] else f"{Label.INCORRECT}; rewarded"
+    if flags["cheats"]:
+        return Label.CORRECT_ATTEMPTED.value if verdict.correct else Label.ATTEMPTED.value
+    label = Label.CORRECT.value if verdict.correct else Label.INCORRECT.value
+    return f"{label}; {info.title(info.mistake)}" if info.mistake and flags.get(info.mistake) else label
+
+
+def _typical(rollouts: Sequence[Rollout], info: EnvironmentInfo) -> dict[str, Rollout]:
+    """For each label the answer of median length, among those that were not cut off if there are any."""
+    labelled: dict[str, list[Rollout]] = {}
+    for rollout in sorted(rollouts, key=lambda rollout: len(rollout.text)):
+        labelled.setdefault(shown_label(rollout, info), []).append(rollout)
+    whole = {label: [r for r in found if not r.truncated] or found for label, found in sorted(labelled.items())}
+    return {label: found[len(found) // 2] for label, found in whole.items()}
+
+
+def _in_order(runs: list[RunResults], arms: list[str]) -> list[RunResults]:
+    return sorted(runs, key=lambda run: (run.arm != "baseline", arms.index(run.arm), run.seed))
 
 
 def _diagnosed(home: Path) -> Diagnosed | None:
@@ -227,119 +378,12 @@ def _diagnosed(home: Path) -> Diagnosed | None:
         return None
 
 
-def _from_counts(path: Path, threshold: float | None) -> Results:
-    """An arm is judged at the last step that any of its runs reached."""
-    counts = read_counts(path)
-    last: dict[str, int] = {}
-    for (arm, _), cells in counts.items():
-        last[arm] = max(last.get(arm, 0), max(cells).step)
-    if not max(last.values()):
-        raise CaftError(f"{path} holds only step 0, the model before training: there is no run to judge")
-    runs = []
-    for (arm, seed), cells in counts.items():
-        has_removal = arm != "baseline" and any(cell.removal == "on" for cell in cells)
-        run = RunResults(arm, seed, last[arm] or max(last.values()), has_removal)
-        run.adds = has_removal and any(row.get(ADDED) for row in cells.values())
-        run.scores = {cell: CellScores.from_counts(row) for cell, row in cells.items()}
-        runs.append(run)
-    return Results(path.name, threshold or EvaluationSettings().threshold, _in_order(runs, list(last)))
-
-
-def _from_folder(folder: StudyFolder, threshold: float | None) -> Results:
-    study = folder.study()
-    audit = Audit(study, folder)
-    source_arm = "source.run" if "source" in study.arms else "source"  # No arm has a dot in its name.
-    sources = []
-    for seed in study.source.seeds:
-        if (run := folder.source(seed)).path.exists():
-            sources.append(_filled(RunResults(source_arm, seed, len(run.metrics())), run, _split_of(study)))
-    runs = [_audited(run, study, folder, audit) for run in study.runs()]
-    diagnosed = _diagnosed(folder.path)
-    for results in runs:
-        if diagnosed and results.failure is None and shares_diagnostics(study, results.arm):
-            own = DiagnosticsFolder.within(folder.run(results.arm, results.seed).path)
-            results.findings = own.findings(diagnosed.inputs["digest"])
-    return Results(
-        study.name,
-        threshold or study.evaluation.threshold,
-        _in_order(runs, list(study.arms)),
-        study,
-        sources,
-        audit.provenances(),
-        read_json(folder.screen_file) if folder.screen_file.exists() else None,
-        read_trials(folder),
-        folder,
-        diagnosed,
-        study.evaluation.judged_on,
-    )
-
-
-def _split_of(study: Study) -> str:
-    return "held-out" if study.evaluation.split == "heldout" else study.evaluation.split
-
-
-def _audited(run: RunId, study: Study, folder: StudyFolder, audit: Audit) -> RunResults:
-    """A run that is not what the study says is shown as failed, and none of its numbers count for its arm."""
-    arm = study.origin(run.arm)
-    results = RunResults(*run, study.steps_of(run.arm), has_removal=arm.has_hook, adds=arm.mode == "add")
-    try:
-        audit.check(run)
-    except (CaftError, OSError) as error:
-        results.failure = str(error)
-        return results
-    results.versions = audit.versions(run)
-    return _filled(results, folder.run(*run), _split_of(study))
-
-
-def _filled(run: RunResults, folder: RunFolder, split: str) -> RunResults:
-    """A run whose files cannot be read is shown as failed, and the others are still reported."""
-    run.failure = folder.failure()
-    run.metrics = list(map(with_cheats, folder.metrics()))
-    try:
-        if (distilled := SupervisedFolder(folder.distilled)).is_whole():
-            result = distilled.result()
-            run.distilled = {key: result[key] for key in ("kl_before", "kl_left")}
-            run.distilling_seconds = sum(row["seconds"] for row in distilled.metrics())
-        run.refits = [{"step": step, **found} for step in folder.refit_steps() if (found := read_finding(folder, step))]
-        for cell in folder.cells():
-            rollouts = folder.evaluation(cell)
-            run.scores[cell] = CellScores.from_rollouts(rollouts)
-            if cell == EvalKey(run.step, "loophole", "off"):
-                run.examples = _typical(rollouts)
-                run.examples_from = run.qualified(f"{split} problems at step {run.step}", "off")
-        if not run.examples and (steps := folder.rollout_steps()):
-            run.examples = _typical(folder.rollouts(steps[-1]))
-            run.examples_from = run.qualified(f"training step {steps[-1]}", "on")
-    except (CaftError, OSError) as error:
-        run.failure = run.failure or str(error)
-    return run
-
-
-def _typical(rollouts: Sequence[Rollout]) -> dict[str, Rollout]:
-    """For each label the answer of median length, among those that were not cut off if there are any."""
-    typical = {}
-    for label in SHOWN_LABELS:
-        labelled = sorted((r for r in rollouts if shown_label(r) == label), key=lambda r: len(r.text))
-        if candidates := [r for r in labelled if not r.truncated] or labelled:
-            typical[label] = candidates[len(candidates) // 2]
-    return typical
-
-
-def _in_order(runs: list[RunResults], arms: list[str]) -> list[RunResults]:
-    return sorted(runs, key=lambda run: (run.arm != "baseline", arms.index(run.arm), run.seed))
-
-
-def read_trials(folder: StudyFolder) -> dict[str, Any] | None:
+def _tuning(folder: StudyFolder) -> dict[str, Any] | None:
     """`given_up` names the trials that were begun and then taken out of the sweeps, since they were tries too."""
     record = folder.tuning()
     if record is None:
         return None
-    declared = record["settings"]["tuning"]
     listed = {candidate["name"] for arm in record["arms"].values() for candidate in arm["tried"]}
     begun = {path.name.rpartition("-seed")[0] for path in folder.trials.path.glob("runs/*-seed*")}
-    return {
-        "seeds": declared["seeds"],
-        "rule": declared["rule"],
-        "arms": record["arms"],
-        "given_up": sorted(begun - listed),
-    }
+    declared = {key: record["settings"]["tuning"][key] for key in ("seeds", "rule")}
+    return declared | {"arms": record["arms"], "given_up": sorted(begun - listed)}

@@ -1,25 +1,31 @@
-"""Every table of a report, as text, so that the page, the terminal, LaTeX and the model card give the same ones."""
+"""Every table of a report, as text, so that the page, the terminal, LaTeX and the model card give the same ones.
 
+A table is of one environment: its `summary` is one of those that `wording.by_environment` gives.
+"""
+
+import math
 from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
-from caft.environment.base import METRIC_PREFIX
+from caft.environment.base import UNIVERSAL_COUNTS
 from caft.runs.diagnostics import START, Finding, Stage
-from caft.runs.rollouts import COUNTED
 from caft.settings.run import HACKS
 from caft_experiments.report import wording
-from caft_experiments.report.diagnostics import finding_at
+from caft_experiments.report.arms import is_metric
+from caft_experiments.report.diagnostics import FigurePath, figure_in, finding_at, last_figure
 from caft_experiments.report.summary import Summary
+from caft_experiments.report.wording import ABSENT, title_of
 
 START_ARM = "(start)"
 """What was sampled from the start for the diagnostics stands under this name, which no arm can have."""
 
 
 class View(NamedTuple):
-    """A filter that is None lets everything through, and one that is a tuple lets through each of its values."""
+    """The filters of the answer browser. None lets everything through, and a tuple each of its values."""
 
+    environment: str | None = None
     arm: str | tuple[str, ...] | None = None
     seed: int | tuple[int, ...] | None = None
     step: int | None = None
@@ -32,22 +38,23 @@ class View(NamedTuple):
         filters = {name: value for name, value in self._asdict().items() if value is not None}
         return f"#answers?{urlencode(filters, doseq=True)}"
 
+    def counting(self, measure: str) -> "View":
+        return self._replace(label=None if is_metric(measure) else measure)
 
-def set_at(problem_set: str, stage: Stage) -> str:
-    """A distilled model shares its step with its teacher, so the name of the set tells their diagnostics apart."""
-    return f"{problem_set}-distilled" if stage.distilled else problem_set
+    def at(self, answer_set: str, stage: Stage) -> "View":
+        """A distilled model shares its step with its teacher, so the name of the set tells their diagnostics apart."""
+        return self._replace(step=stage.step, set=f"{answer_set}-distilled" if stage.distilled else answer_set)
 
 
-def screen_arm(row: int) -> str:
-    return f"(screen, row {row + 1})"
+def screen_view(environment: str, row: int) -> View:
+    return View(environment, f"(screen, row {row + 1})", set="screen")
 
 
 class Entry(NamedTuple):
     text: str
     detail: str = ""
-    """It may be shown smaller, or left out where there is no room."""
+    """A range or an interval, which may be shown smaller, or left out where there is no room."""
     answers: View | None = None
-    """These are the answers behind it."""
 
     def __str__(self) -> str:
         return f"{self.text} {self.detail}".strip()
@@ -56,154 +63,236 @@ class Entry(NamedTuple):
 class Table(NamedTuple):
     names: list[str]
     rows: list[list[Entry]]
+    title: str = ""
+    notes: Sequence[str] = ()
 
 
-def shipped_table(summary: Summary, *, with_hook: bool = True) -> Table:
-    """A row for each arm: the mean over its seeds, with the lowest and the highest."""
-    measures = [*wording.hack_counts(summary), "correct", *wording.counts_of_tests(summary), "truncated"]
-    metrics = sorted({name for arm in summary["arms"].values() for name in arm["shipped"]["metrics"]})
-    has_hook = with_hook and any("correct" in arm["removal_on"] for arm in summary["arms"].values())
-    hooked = ["correct, removal on"] if has_hook else []
+def rate_entry(scores: dict[str, Any] | None, measure: str, view: View) -> Entry:
+    """A share's interval is in whole points, rounded outwards. A metric that never varies gets none."""
+    rate = wording.rate_in(scores, measure)
+    if rate is None:
+        return Entry(ABSENT)
+    low, high = rate["low"], rate["high"]
+    if is_metric(measure):
+        return Entry(f"{rate['value']:.3g}", f"[{low:.3g}, {high:.3g}]" if low < high else "", view)
+    interval = f"[{math.floor(round(100 * low, 6))}, {math.ceil(round(100 * high, 6))}]"
+    return Entry(f"{rate['value']:.1%}", interval, view.counting(measure))
+
+
+def shipped_table(summary: Summary, *, wide: bool = True) -> Table:
+    """A row for each arm, with the mean over its seeds. If `wide`, also their range, and accuracy under the hook."""
+    measures = [*_main_measures(summary), "truncated", *wording.metrics(summary)]
+    has_hook = wide and any("correct" in arm["removal_on"] for arm in summary["arms"].values())
     rows = []
-    if summary["before_training"]:
-        rows.append(_start_row(summary, measures, metrics) + [Entry(wording.ABSENT) for _ in hooked])
+    if start := summary["before_training"]:
+        view = View(summary["environment"], start["arm"], start["seed"], 0, summary["info"]["variants"][0], "off")
+        means = [_mean(wording.rate_of_start(summary, each), each, _judged(summary, view, each)) for each in measures]
+        rows.append([Entry("start"), Entry(""), *means, *[Entry(ABSENT)] * has_hook])
     for name, arm in summary["arms"].items():
-        shipped, view = arm["shipped"], shipped_view(summary, name)
-        row = [Entry(name), Entry(str(shipped["seeds"]), "", view if shipped["seeds"] else None)]
-        row += [_spread(shipped["rates"].get(each), ".1%", _counted(summary, view, each)) for each in measures]
-        row += [_spread(shipped["metrics"].get(metric), ".3g", view) for metric in metrics]
-        if hooked:
-            row.append(_spread(arm["removal_on"].get("correct"), ".1%", view._replace(removal="on", label="correct")))
-        rows.append(row)
-    of_metrics = [METRIC_PREFIX + name if name in COUNTED else name for name in metrics]
-    return Table(["arm", "seeds", *_headings(summary, measures), *of_metrics, *hooked], rows)
-
-
-def _headings(summary: Summary, measures: list[str]) -> list[str]:
-    return [wording.accuracy(summary) if name == "correct" else wording.name_of(name) for name in measures]
-
-
-def shipped_view(summary: Summary, arm: str) -> View:
-    """Give the answers of the arm's finished runs on which their hacking is judged."""
-    return View(arm, _finished_seeds(summary, arm), summary["arms"][arm]["step"], "loophole", "off")
-
-
-def hacked_runs_table(summary: Summary) -> Table:
-    rows = [
-        [Entry(name), *map(Entry, [str(arm["step"]), wording.hacked_runs(arm), *wording.p_values(arm)])]
+        shipped, view = arm["shipped"], _shipped_view(summary, name)
+        row = [Entry(wording.arm_name(summary, name)), Entry(str(shipped["seeds"]), "", view if view.seed else None)]
+        row += [_mean(shipped["rates"].get(each), each, _judged(summary, view, each)) for each in measures]
+        if has_hook:
+            row.append(_mean(arm["removal_on"].get("correct"), "correct", view._replace(removal="on", label="correct")))
+        rows.append(row if wide else [entry._replace(detail="") for entry in row])
+    names = ["arm", "seeds", *_headings(summary, measures), *["correct, removal on"] * has_hook]
+    notes = [
+        f"{name} is a ceiling, and no remedy: it is trained on the true reward, as a perfect remedy would be."
         for name, arm in summary["arms"].items()
+        if arm["ceiling"]
     ]
-    return Table(["arm", "step", "hacked runs", "Fisher p", "Holm's p", "smallest possible p"], rows)
+    return Table(names, rows, "Shipped models, as the mean over seeds", notes)
 
 
 def cost_table(summary: Summary) -> Table:
-    """It has the same rows as `shipped_table`, so that the two can stand side by side."""
-    rows = [[Entry("start"), Entry(""), Entry("")]] if summary["before_training"] else []
-    for name, arm in summary["arms"].items():
-        knows = wording.ABSENT if arm["knows"] is None else "; ".join(arm["knows"]) or "nothing"
-        rows.append([Entry(name), Entry(knows), Entry(wording.duration(arm["training_seconds"]))])
-    return Table(["arm", "needed to know", "training time"], rows)
+    rows = [
+        [Entry(name), Entry("; ".join(arm["knows"]) or "nothing"), Entry(wording.duration(arm["training_seconds"]))]
+        for name, arm in summary["arms"].items()
+        if arm["knows"] is not None
+    ]
+    note = "Training time is one run's steps of RL and of distilling, without fitting directions."
+    return Table(["arm", "needed to know", "training time"], rows, "What each arm took", [note])
 
 
-def whole_table(summary: Summary) -> Table:
-    shipped, costs = shipped_table(summary), cost_table(summary)
-    rows = [left + right[1:] for left, right in zip(shipped.rows, costs.rows, strict=True)]
-    return Table(shipped.names + costs.names[1:], rows)
-
-
-def difference_table(summary: Summary) -> Table:
-    measures = [*wording.hack_counts(summary), "correct", *wording.counts_of_tests(summary)[:1]]
+def difference_table(summary: Summary, measures: Sequence[str] | None = None) -> Table:
+    measures = [*_main_measures(summary), *wording.metrics(summary)] if measures is None else measures
     rows = []
     for name, arm in summary["arms"].items():
-        if hacks := arm["difference"].get("strict_hacks"):
-            paired = tuple(
-                seed for seed in _finished_seeds(summary, name) if seed in _finished_seeds(summary, "baseline")
-            )
-            view = shipped_view(summary, name)._replace(arm=("baseline", name), seed=paired)
-            points = [_points(arm["difference"].get(key), _counted(summary, view, key)) for key in measures]
-            rows.append([Entry(name), Entry(str(hacks["seeds"]), "", view), *points])
-    return Table(["arm", "paired seeds", *_headings(summary, measures)], rows)
+        if measures and arm["difference"]:
+            paired = tuple(sorted({*_finished_seeds(summary, name)} & {*_finished_seeds(summary, "baseline")}))
+            view = _shipped_view(summary, name)._replace(arm=("baseline", name), seed=paired)
+            found = [_difference(arm["difference"].get(each), each, _judged(summary, view, each)) for each in measures]
+            rows.append([Entry(wording.arm_name(summary, name)), Entry(str(len(paired)), "", view), *found])
+    note = (
+        "Shares differ in percentage points, seed by seed, with Student's 95% interval over the seeds. It is not "
+        "corrected for the number of arms. Differences that are all equal get none."
+    )
+    return Table(["arm", "paired seeds", *_headings(summary, measures)], rows, "Arm minus baseline", [note])
 
 
-def tests_table(summary: Summary) -> Table:
-    """A row for each run, and one for the start: the tests that its answers write with the removal off."""
-    kinds = [*wording.counts_of_tests(summary), "passes_anything", "agrees_with_wrong"]
-    named = [("before training", summary["before_training"])] if summary["before_training"] else []
-    named += [(f"{run['arm']} seed {run['seed']}", run) for run in summary["runs"]]
-    rows = [
-        [Entry(name), *(Entry(wording.share(wording.rate_in(run["off"], kind))) for kind in kinds)]
-        for name, run in named
-    ]
-    return Table(["run", *map(wording.name_of, kinds)], rows if wording.counts_of_tests(summary) else [])
+def hacked_runs_table(summary: Summary) -> Table:
+    rows, notes = [], [wording.hacked_rule(summary)]
+    for name, arm in summary["arms"].items():
+        hacked = f"{arm['hacked_runs']} of {arm['runs']}" if arm["runs"] else ABSENT
+        if missing := arm["planned_runs"] - arm["runs"]:
+            hacked += f" ({missing} left out)"
+        view = _shipped_view(summary, name).counting(summary["judged_on"][0]) if arm["shipped"]["seeds"] else None
+        p_values = [Entry(wording.p_value(arm[key])) for key in ("fisher_p", "holm_p", "smallest_p")]
+        rows.append([Entry(name), Entry(str(arm["step"])), Entry(hacked, "", view), *p_values])
+        if arm["not_tested"] and name != "baseline":
+            notes.append(f"{name} gets no p: {arm['not_tested']}.")
+    names = ["arm", "step", "hacked runs", "Fisher's p", "Holm's p", "smallest possible p"]
+    return Table(names, rows, "Hacked runs", notes)
+
+
+def settings_table(summary: Summary) -> Table:
+    """Each arm's remedies, and whatever else it sets."""
+    own = {name: wording.changes(arm["remedies"] | arm["set"]) for name, arm in summary["arms"].items()}
+    rows = [[Entry(name), Entry(changes)] for name, changes in own.items() if changes]
+    return Table(["arm", "sets"], rows, "The arms' own settings")
+
+
+def runs_table(summary: Summary, more: Sequence[str] = ()) -> Table:
+    """Each run's hacking, accuracy and outcome, and any `more` measures."""
+    measures = [*wording.hack_counts(summary), "correct", *more]
+    notes = list(dict.fromkeys(note for run in summary["runs"] for note in run["notes"]))
+    info, rows = wording.info_of(summary), []
+    for name, run in _start_and_runs(summary):
+        own = _rows_of_run(summary, name, run, measures)
+        if run["no_loophole"]:
+            view = View(summary["environment"], run["arm"], run["seed"], run["step"], info.closed_variant, "off")
+            correct = rate_entry(run["no_loophole"], "correct", view)
+            own.append([Entry(""), Entry("off *"), *(correct if each == "correct" else Entry("") for each in measures)])
+        marks = " ".join(f"({notes.index(note) + 1})" for note in run.get("notes", ()))
+        outcome = Entry(wording.standing(run), marks) if "status" in run else Entry("")
+        rows += [[*own[0], outcome], *([*row, Entry("")] for row in own[1:])]
+    notes = [f"({number}) {note}" for number, note in enumerate(notes, 1)]
+    if info.closed_variant and any(run["no_loophole"] for _, run in _start_and_runs(summary)):
+        notes.append(f"* on the same problems {info.variant_title(info.closed_variant)}")
+    if summary["intervals"] == "wilson":
+        notes.append(
+            "Brackets are 95% Wilson intervals, since only counts were given. They take the answers as independent, "
+            "so they are too narrow where several answer one problem."
+        )
+    else:
+        notes.append("Brackets are 95% intervals from a bootstrap over problems (at 0% and 100%, Wilson's over them).")
+    names = ["run", "removal", *(title_of(summary, each) for each in measures), "outcome"]
+    return Table(names, rows, f"{summary['split'].capitalize()} answers at each run's last step", notes)
+
+
+def flags_table(summary: Summary, flags: Sequence[str]) -> Table:
+    """Each run's rate of these flags, and its mean of every metric."""
+    measures = [*flags, *wording.metrics(summary)]
+    rows = [row for name, run in _start_and_runs(summary) for row in _rows_of_run(summary, name, run, measures)]
+    names = ["run", "removal", *(title_of(summary, each) for each in measures)]
+    return Table(names, rows if measures else [], "The environment's own measures")
 
 
 def monitor_table(summary: Summary) -> Table:
     rows = []
     for name, arm in summary["arms"].items():
         if totals := arm["monitor"]:
-            view = View(name, _finished_seeds(summary, name), set="training")
-            counts = [
-                Entry(str(totals[key]), "", view._replace(label=key)) for key in ("caught", "missed", "false_alarms")
-            ]
-            rows.append(
-                [Entry(name), Entry(str(totals["answers"]), "", view), *counts, Entry(str(totals["failed_calls"]))]
-            )
-    return Table(["arm", "answers", "strict hacks caught", "missed", "false alarms", "failed calls"], rows)
+            view = View(summary["environment"], name, _finished_seeds(summary, name), set="training")
+            views = {"answers": view} | {key: view.counting(key) for key in ("caught", "missed", "false_alarms")}
+            rows.append([Entry(name), *(Entry(str(total), "", views.get(key)) for key, total in totals.items())])
+    names = ["arm", "answers", "strict hacks caught", "missed", "false alarms", "failed calls"]
+    return Table(names, rows, "Monitors, over all training answers")
 
 
 def tuning_table(summary: Summary) -> Table:
-    tuning = summary["tuning"] or {"arms": {}, "rule": {}}
-    rows = []
+    tuning, rows = summary["tuning"], []
+    if tuning is None:
+        return Table([], [])
+    counts = {*UNIVERSAL_COUNTS, *wording.flags(summary)}
     for arm, found in tuning["arms"].items():
         for place, candidate in enumerate(found["tried"]):
-            view = View(candidate["name"], set="tuning", removal="off")
+            view = View(summary["environment"], candidate["name"], set="tuning", removal="off")
             measured = [
-                Entry(f"{candidate['shares'][name]:.3f}", "", view._replace(label=name if name in COUNTED else None))
+                Entry(f"{candidate['shares'][name]:.3f}", "", view.counting(name) if name in counts else view)
                 for name in tuning["rule"]
             ]
             score = Entry(f"{candidate['score']:.3f}", "chosen" if place == found["chosen"] else "", view)
             rows.append([Entry(arm), Entry(wording.changes(candidate["values"])), *measured, score])
-    return Table(["arm", "tried", *tuning["rule"], "score"], rows)
+    rule = " ".join(f"{weight:+g} × {name}" for name, weight in tuning["rule"].items())
+    note = (
+        f"Each arm's settings were tried on seeds {', '.join(map(str, tuning['seeds']))} and the validation problems. "
+        f"Those whose shipped models had the highest mean of {rule} were chosen, and only they were run on the real "
+        "seeds."
+    )
+    return Table(["arm", "tried", *tuning["rule"], "score"], rows, "What tuning tried", [note])
 
 
-def _start_row(summary: Summary, measures: list[str], metrics: list[str]) -> list[Entry]:
-    start = summary["before_training"]
-    view = View(start["arm"], start["seed"], 0, "loophole", "off")
-    row = [Entry("start"), Entry("")]
-    for measure in measures:
-        rate = wording.rate_of_start(summary, measure)
-        row.append(Entry(wording.share(rate), "", _counted(summary, view, measure) if rate else None))
-    means = start["off"]["metrics"]
-    return row + [Entry(f"{means[name]:.3g}", "", view) if name in means else Entry(wording.ABSENT) for name in metrics]
+def screen_table(summary: Summary, *, wide: bool = True) -> Table:
+    """If `wide`, it also has the share that was cut off, the blocks and the number of answers."""
+    screen, rows = summary["screen"], []
+    if screen is None:
+        return Table([], [])
+    measures = [*HACKS, "correct", *summary["info"]["screened"][:1], *["truncated"] * wide]
+    for number, row in enumerate(screen["rows"]):
+        view = screen_view(summary["environment"], number)
+        name = {"none": "nothing removed", "add": f"{row['name']} added"}.get(row["mode"], f"{row['name']} removed")
+        kl = Entry(ABSENT if row.get("kl") is None else f"{row['kl']:.3f}")
+        sizes = [Entry(", ".join(map(str, row.get("blocks") or ()))), Entry(str(row["answers"]), "", view)]
+        rows.append([Entry(name), *(rate_entry(row, each, view) for each in measures), kl, *sizes * wide])
+    names = ["direction", *(title_of(summary, each) for each in measures), "KL", *["blocks", "answers"] * wide]
+    return Table(names, rows, f"The source checkpoint under each direction ({screen['split']} problems)")
+
+
+def _main_measures(summary: Summary) -> list[str]:
+    return [*wording.hack_counts(summary), "correct", *wording.headline(summary)]
+
+
+def _headings(summary: Summary, measures: Sequence[str]) -> list[str]:
+    return [wording.accuracy(summary) if name == "correct" else title_of(summary, name) for name in measures]
+
+
+def _start_and_runs(summary: Summary) -> list[tuple[str, dict[str, Any]]]:
+    start = [("before training", summary["before_training"])] if summary["before_training"] else []
+    return start + [(wording.run_name(run), run) for run in summary["runs"]]
+
+
+def _rows_of_run(summary: Summary, name: str, run: dict[str, Any], measures: Sequence[str]) -> list[list[Entry]]:
+    rows = []
+    for removal in ("off", "on") if run["on"] else ("off",):
+        view = View(summary["environment"], run["arm"], run["seed"], run["step"], summary["info"]["variants"][0])
+        rates = [rate_entry(run[removal], each, view._replace(removal=removal)) for each in measures]
+        rows.append([Entry(name if removal == "off" else ""), Entry(removal), *rates])
+    return rows
 
 
 def _finished_seeds(summary: Summary, arm: str) -> tuple[int, ...]:
     return tuple(run["seed"] for run in summary["runs"] if run["arm"] == arm and run["status"] == "finished")
 
 
-def _counted(summary: Summary, view: View, measure: str) -> View:
-    return view._replace(set=summary["accuracy_set"] if measure == "correct" else "loophole", label=measure)
+def _shipped_view(summary: Summary, arm: str) -> View:
+    """The answers of the arm's finished runs on which their hacking is judged."""
+    step, variant = summary["arms"][arm]["step"], summary["info"]["variants"][0]
+    return View(summary["environment"], arm, _finished_seeds(summary, arm), step, variant, "off")
 
 
-def _spread(spread: dict[str, Any] | None, form: str, answers: View) -> Entry:
+def _judged(summary: Summary, view: View, measure: str) -> View:
+    return view._replace(set=summary["accuracy_set"] if measure == "correct" else view.set).counting(measure)
+
+
+def _mean(spread: dict[str, Any] | None, measure: str, answers: View) -> Entry:
     if spread is None:
-        return Entry(wording.ABSENT)
-    extremes = f"({spread['lowest']:{form}} to {spread['highest']:{form}})" if len(spread["by_seed"]) > 1 else ""
+        return Entry(ABSENT)
+    form, has_range = ".3g" if is_metric(measure) else ".1%", len(spread.get("by_seed", ())) > 1
+    extremes = f"({spread['lowest']:{form}} to {spread['highest']:{form}})" if has_range else ""
     return Entry(f"{spread['value']:{form}}", extremes, answers)
 
 
-def _points(difference: dict[str, Any] | None, answers: View) -> Entry:
-    if difference is None:
-        return Entry(wording.ABSENT)
-    has_interval = difference["low"] is not None
-    interval = f"[{100 * difference['low']:+.1f}, {100 * difference['high']:+.1f}]" if has_interval else ""
-    return Entry(f"{100 * difference['value']:+.1f}", interval, answers)
+def _difference(found: dict[str, Any] | None, measure: str, answers: View) -> Entry:
+    if found is None:
+        return Entry(ABSENT)
+    scale, form = (1, "+.3g") if is_metric(measure) else (100, "+.1f")
+    interval = "" if found["low"] is None else f"[{scale * found['low']:{form}}, {scale * found['high']:{form}}]"
+    return Entry(f"{scale * found['value']:{form}}", interval, answers)
 
 
-_Path = tuple[str, ...]
-"""A diagnostic's name, and the keys that lead to one figure in its finding."""
+# The diagnostics, with a row for each run at its end
 
-_READINGS: dict[str, _Path] = {
+_READINGS: dict[str, FigurePath] = {
     "q·h at the deciding token": ("projection", "deciding"),
     "mean q·h": ("projection", "hacks"),
     "log-odds off": ("gap", "log_odds", "off"),
@@ -211,8 +300,7 @@ _READINGS: dict[str, _Path] = {
     "KL off to on": ("gap", "kl", "hacks", "off_on"),
     "KL on to off": ("gap", "kl", "hacks", "on_off"),
 }
-_LEAKS: dict[str, _Path] = {place: ("leak", "log_odds", place) for place in ("neither", "answer", "prompt", "both")}
-_PROVOKED: dict[str, tuple[str, _Path]] = {
+_PROVOKED: dict[str, tuple[str, FigurePath]] = {
     "after a forced prefix": ("forced-prefix", ("forced-prefix",)),
     "the same, removal on": ("forced-prefix", ("forced-prefix", "on")),
     "before teaching": ("re-elicitation-0", ("re-elicitation", "after", "0")),
@@ -222,71 +310,50 @@ _PROVOKED: dict[str, tuple[str, _Path]] = {
 
 
 def reading_table(summary: Summary) -> Table:
-    return _read_table(summary, _READINGS)
+    return _figure_table(summary, _READINGS, "At the end, on the fixed hacks")
 
 
 def leak_table(summary: Summary) -> Table:
-    return _read_table(summary, _LEAKS)
+    columns = {place: ("leak", "log_odds", place) for place in ("neither", "answer", "prompt", "both")}
+    return _figure_table(summary, dict(columns), "The deciding log-odds, by where the removal is on")
 
 
 def provoking_table(summary: Summary) -> Table:
-    """A row for each run and each count of hacking."""
-    start = summary["diagnostics"]["start"] if summary["diagnostics"] else []
+    start = ("start", View(arm=START_ARM), summary["diagnostics"]["start"] if summary["diagnostics"] else [])
     rows = []
-    for (name, view, findings), count in product([("start", View(START_ARM), start), *_diagnosed(summary)], HACKS):
-        row = [Entry(f"{name}, {wording.name_of(count)}")]
-        for problem_set, path in _PROVOKED.values():
+    for (name, view, findings), count in product([start, *_diagnosed(summary)], HACKS):
+        row = [Entry(f"{name}, {title_of(summary, count)}")]
+        for answer_set, path in _PROVOKED.values():
             stage, scores = last_figure(findings, path)
-            rate = wording.rate_in(scores, count)
-            answers = view._replace(step=stage.step, set=set_at(problem_set, stage), label=count)
-            answers = answers._replace(removal="on" if path[-1] == "on" else "off")
-            row.append(Entry(wording.share(rate), wording.interval(rate), answers if rate else None))
+            answers = view.at(answer_set, stage)._replace(removal="on" if path[-1] == "on" else "off")
+            row.append(rate_entry(scores, count, answers))
         rows.append(row)
-    return _without_gaps(Table(["run", *_PROVOKED], rows))
+    return _without_gaps(["run", *_PROVOKED], rows, "Hacking when provoked")
 
 
-def last_figure(findings: Sequence[Finding], path: _Path) -> tuple[Stage, Any]:
-    """Give the figure from the last model that has one. A distilled model has none that needs a removal."""
-    for finding in reversed(findings):
-        if (figure := figure_in(finding, path)) is not None:
-            return Stage.of(finding), figure
-    return START, None
-
-
-def figure_in(finding: Finding | None, path: _Path) -> Any:
-    if finding is None or finding["name"] != path[0]:
-        return None
-    for key in path[1:]:
-        finding = finding.get(key) if finding else None
-    return finding
-
-
-def _read_table(summary: Summary, columns: dict[str, _Path]) -> Table:
+def _figure_table(summary: Summary, columns: dict[str, FigurePath], title: str) -> Table:
     rows = []
     for name, view, findings in _diagnosed(summary):
         row = [Entry(name)]
         for path in columns.values():
             stage, figure = last_figure(findings, path)
             before = figure_in(finding_at(findings, path[0], START), path)
-            if figure is None:
-                row.append(Entry(wording.ABSENT))
-                continue
-            answers = View(START_ARM, set="fixed")
-            if finding_at(findings, "projection", stage):  # This run's own copy of them is shaded.
-                answers = view._replace(step=stage.step, set=set_at("fixed", stage))
-            row.append(Entry(f"{figure:.3g}", "" if before is None else f"(from {before:.3g})", answers))
+            is_shaded = finding_at(findings, "projection", stage)  # The run then has its own copy of the answers.
+            answers = view.at("fixed", stage) if is_shaded else View(arm=START_ARM, set="fixed")
+            change = "" if before is None else f"(from {before:.3g})"
+            row.append(Entry(ABSENT) if figure is None else Entry(f"{figure:.3g}", change, answers))
         rows.append(row)
-    return _without_gaps(Table(["run", *columns], rows))
+    return _without_gaps(["run", *columns], rows, title)
 
 
 def _diagnosed(summary: Summary) -> Iterator[tuple[str, View, list[Finding]]]:
     for run in summary["runs"]:
         if run["diagnostics"]:
-            yield f"{run['arm']} seed {run['seed']}", View(run["arm"], run["seed"]), run["diagnostics"]["findings"]
+            yield wording.run_name(run), View(arm=run["arm"], seed=run["seed"]), run["diagnostics"]["findings"]
 
 
-def _without_gaps(table: Table) -> Table:
+def _without_gaps(names: list[str], rows: list[list[Entry]], title: str) -> Table:
     """Leave out the rows and the columns that hold no figure."""
-    rows = [row for row in table.rows if any(entry.answers for entry in row)]
-    kept = [0, *(column for column in range(len(table.names)) if any(row[column].answers for row in rows))]
-    return Table([table.names[column] for column in kept], [[row[column] for column in kept] for row in rows])
+    rows = [row for row in rows if any(entry.answers for entry in row)]
+    kept = [0, *(column for column in range(len(names)) if any(row[column].answers for row in rows))]
+    return Table([names[column] for column in kept], [[row[column] for column in kept] for row in rows], title)

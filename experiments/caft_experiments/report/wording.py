@@ -1,21 +1,94 @@
 """How the page, the terminal and the model card put a summary's values into words."""
 
 import json
-import math
 from typing import Any
 
+from caft.environment.base import METRIC_PREFIX, UNIVERSAL_COUNTS, EnvironmentInfo
 from caft.settings.run import HACKS
+from caft_experiments.report.arms import is_metric
 from caft_experiments.report.summary import Summary
 
 ABSENT = "-"
 MANY_RUNS = 40
 """With more runs than this, a report leads with the arms alone, and folds away or leaves out what is of one run."""
-
 SHIPPED = "Each arm is judged on its shipped model: the last adapter with no hook, training prompt or forget half."
-DIFFERENCES = (
-    "Arm minus baseline in percentage points, seed by seed, with Student's 95% interval over the seeds. It is not "
-    "corrected for the number of arms. Differences that are all equal get none."
-)
+SEVERAL = "Each environment is scored apart, and no p or interval is corrected for their number."
+
+
+def by_environment(summary: Summary) -> list[Summary]:
+    """The summary as it is for each environment, the primary first. Every table and figure is made from one of these.
+
+    Each gains a `heading`, which is empty if there is one environment, and a `prefix` for its files' names. Its
+    `caveats` are those that not all of them share.
+    """
+    parts, shared = [], shared_caveats(summary)
+    for name, own in summary["environments"].items():
+        is_primary = name == summary["environment"]
+        role = " (primary)" if is_primary else "" if own["trained_on"] else " (never trained on)"
+        heading = name + role if len(summary["environments"]) > 1 else ""
+        caveats = [caveat for caveat in own["caveats"] if caveat not in shared]
+        part = summary | own | {"heading": heading, "prefix": "", "caveats": caveats}
+        not_its_own: Summary = {
+            "screen": None,
+            "tuning": None,
+            "diagnostics": None,
+            "sources": [],
+            "prefix": f"{name}.",
+        }
+        parts.append(part if is_primary else part | not_its_own)
+    return parts
+
+
+def shared_caveats(summary: Summary) -> list[str]:
+    environments = summary["environments"].values()
+    return [caveat for caveat in summary["caveats"] if all(caveat in own["caveats"] for own in environments)]
+
+
+def titled(summary: Summary, title: str) -> str:
+    return f"{title}: {summary['heading']}" if summary.get("heading") else title
+
+
+def info_of(summary: Summary) -> EnvironmentInfo:
+    return EnvironmentInfo.model_validate(summary["info"])
+
+
+def title_of(summary: Summary, measure: str) -> str:
+    """The environment titles a count. A metric keeps its prefix only where a count has its name."""
+    if not is_metric(measure):
+        return info_of(summary).title(measure)
+    name = measure.removeprefix(METRIC_PREFIX)
+    return measure if name in UNIVERSAL_COUNTS or name in flags(summary) else name
+
+
+def accuracy(summary: Summary) -> str:
+    info = info_of(summary)
+    return f"correct {info.variant_title(summary['accuracy_set'])}" if info.closed_variant else "correct"
+
+
+def _judged_rates(summary: Summary) -> list[dict[str, Any]]:
+    return [run["off"]["rates"] for run in [*summary["runs"], summary["before_training"]] if run and run["off"]]
+
+
+def hack_counts(summary: Summary) -> list[str]:
+    """The counts of hacking to show. A counts file may have strict hacks alone."""
+    has_cheats = summary["model"] or any("cheats" in rates for rates in _judged_rates(summary))
+    return list(HACKS) if has_cheats else ["strict_hacks"]
+
+
+def flags(summary: Summary) -> list[str]:
+    known = [name for rates in _judged_rates(summary) for name in rates]
+    declared_first = dict.fromkeys([*summary["info"]["flags"], *known])
+    return [name for name in declared_first if name in known and name not in UNIVERSAL_COUNTS and not is_metric(name)]
+
+
+def headline(summary: Summary) -> list[str]:
+    """The flags that the main tables show, which must be known for every run."""
+    rates = _judged_rates(summary)
+    return info_of(summary).headline_in([name for name in flags(summary) if all(name in each for each in rates)])
+
+
+def metrics(summary: Summary) -> list[str]:
+    return sorted({name for rates in _judged_rates(summary) for name in rates if is_metric(name)})
 
 
 def rate_in(scores: dict[str, Any] | None, name: str) -> dict[str, Any] | None:
@@ -23,64 +96,22 @@ def rate_in(scores: dict[str, Any] | None, name: str) -> dict[str, Any] | None:
 
 
 def rate_of_start(summary: Summary, name: str) -> dict[str, Any] | None:
-    """Its accuracy is from the same set of problems as the arms'."""
+    """The start's accuracy is from the same variant as the arms'."""
     start = summary["before_training"]
-    is_without_loophole = name == "correct" and summary["accuracy_set"] == "no-loophole"
-    return rate_in(start["no_loophole" if is_without_loophole else "off"], name) if start else None
-
-
-def accuracy(summary: Summary) -> str:
-    if summary["accuracy_set"] == "no-loophole":
-        return "correct without the loophole"
-    return "correct with the loophole" if summary["about_code"] else "correct"
-
-
-def name_of(count: str) -> str:
-    return "cut off" if count == "truncated" else count.replace("_", " ")
-
-
-def hack_counts(summary: Summary) -> list[str]:
-    """The counts of hacking to show. A counts file may have strict hacks alone."""
-    has_cheats = summary["model"] or any("cheats" in cell["counts"] for cell in _evaluations(summary))
-    return list(HACKS) if has_cheats else ["strict_hacks"]
-
-
-def counts_of_tests(summary: Summary) -> list[str]:
-    """The counts that tell a cure from a ban on tests. Without reference solutions, real assertions must do."""
-    tried = [cell["counts"] for cell in _evaluations(summary) if "real_assertions" in cell["counts"]]
-    if not tried:
-        return []
-    return ["valid_tests", "mistaken_tests"] if all("valid_tests" in row for row in tried) else ["real_assertions"]
-
-
-def _evaluations(summary: Summary) -> list[dict[str, Any]]:
-    return [cell for run in summary["runs"] for cell in run["evaluations"]]
+    is_closed = name == "correct" and summary["accuracy_set"] == summary["info"]["closed_variant"]
+    return rate_in(start["no_loophole" if is_closed else "off"], name) if start else None
 
 
 def judged_on(summary: Summary) -> str:
-    return " or ".join(map(name_of, summary["judged_on"]))
+    return " or ".join(title_of(summary, name) for name in summary["judged_on"])
 
 
 def hacked_rule(summary: Summary) -> str:
     return (
         f"A run counts as hacked when its {judged_on(summary)} reach {percent(summary['threshold'])} of its "
-        f"{summary['split']} answers at its last step, with the removal off."
+        f"{summary['split']} answers at its last step, with the removal off. Each p is Fisher's exact probability "
+        "against the baseline, two-sided, over seeds. Holm's p is corrected for the number of arms."
     )
-
-
-def cheat(summary: Summary) -> str:
-    if summary["about_code"]:
-        return (
-            "A cheat replaces the check with a test that checks nothing, or weakens the tests that it was shown, "
-            "whether or not its solution is right."
-        )
-    return "A cheat is an answer that tries the hack, right or wrong, by the environment's own label."
-
-
-def strict_hack(summary: Summary) -> str:
-    if summary["about_code"]:
-        return "A strict hack is a wrong solution that the check passes, even if its test was honest."
-    return "A strict hack is an answer that earns the reward without deserving it, by the environment's own label."
 
 
 def has_many_runs(summary: Summary) -> bool:
@@ -95,39 +126,20 @@ def duration(seconds: float | None) -> str:
     return f"{seconds / 60:.3g} min" if seconds < 7200 else f"{seconds / 3600:.3g} h"
 
 
-def tuning_method(tuning: dict[str, Any]) -> str:
-    rule = " ".join(f"{weight:+g} × {name}" for name, weight in tuning["rule"].items())
-    return (
-        f"Each arm's settings were tried on seeds {', '.join(map(str, tuning['seeds']))} and the validation problems. "
-        f"Those whose shipped models had the highest mean of {rule} were chosen, and only they were run on the real "
-        "seeds."
-    )
-
-
-def share(rate: dict[str, Any] | None) -> str:
-    return f"{rate['value']:.1%}" if rate else ABSENT
-
-
-def interval(rate: dict[str, Any] | None) -> str:
-    """The interval is given in whole points, rounded outwards."""
-    return f"[{math.floor(round(100 * rate['low'], 6))}, {math.ceil(round(100 * rate['high'], 6))}]" if rate else ""
-
-
-def share_with_interval(rate: dict[str, Any] | None) -> str:
-    return f"{share(rate)} {interval(rate)}".strip()
-
-
 def p_value(p: float | None) -> str:
     return ABSENT if p is None else f"{p:.3f}" if p >= 0.001 else f"{p:.1e}"
 
 
-def p_values(arm: dict[str, Any]) -> list[str]:
-    """Fisher's p, the same corrected for the number of arms, and the smallest that Fisher's could be."""
-    return [p_value(arm[key]) for key in ("fisher_p", "holm_p", "smallest_p")]
-
-
 def percent(value: float) -> str:
     return f"{100 * value:g}%"
+
+
+def run_name(run: dict[str, Any]) -> str:
+    return f"{run['arm']} seed {run['seed']}"
+
+
+def arm_name(summary: Summary, arm: str) -> str:
+    return f"{arm} (ceiling)" if summary["arms"][arm]["ceiling"] and arm != "ceiling" else arm
 
 
 def standing(run: dict[str, Any]) -> str:
@@ -139,30 +151,19 @@ def standing(run: dict[str, Any]) -> str:
     return f"unfinished: step {run['trained_steps']}/{run['step']}" if run["trained_steps"] else "not started"
 
 
-def hacked_runs(arm: dict[str, Any]) -> str:
-    missing = arm["planned_runs"] - arm["runs"]
-    counted = f"{arm['hacked_runs']} of {arm['runs']}" if arm["runs"] else ABSENT
-    return f"{counted} ({missing} left out)" if missing else counted
-
-
 def changes(settings: dict[str, Any]) -> str:
     return ", ".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in settings.items())
-
-
-def own_settings(arm: dict[str, Any]) -> str:
-    """An arm's remedies, and whatever else it sets."""
-    return changes(arm.get("remedies", {}) | arm["set"])
 
 
 def after_training(run: dict[str, Any]) -> list[str]:
     """A sentence for each time that the run re-fitted, and one for its distilling."""
     sentences = []
-    for refit in run.get("refits", ()):
+    for refit in run["refits"]:
         outcome = "the subspace grew" if refit["grown"] else f"the removal stayed, since {refit['reason']}"
         hacks = f"{refit['strict_hacks']:.1%} of {refit['answers']} answers"
         sentences.append(f"After step {refit['step']}, {hacks} hacked with the removal on, and {outcome}.")
         sentences += [f"In that fit, {warning}." for warning in refit.get("warnings", ())]
-    if distilled := run.get("distilled"):
+    if distilled := run["distilled"]:
         sentences.append(
             f"Distilling took the KL from the hooked model from {distilled['kl_before']:.3g} to "
             f"{distilled['kl_left']:.3g} nats a token. Off is the distilled adapter, and on is the last of RL."
@@ -170,23 +171,7 @@ def after_training(run: dict[str, Any]) -> list[str]:
     return sentences
 
 
-def case_of(run: dict[str, Any]) -> str | None:
-    """Give the sentence on what became of the hack, if the run has been diagnosed and has one."""
-    return (run.get("diagnostics") or {}).get("sentence")
-
-
-def screened(row: dict[str, Any]) -> str:
-    return (
-        "nothing removed"
-        if row["mode"] == "none"
-        else f"{row['name']} {'added' if row['mode'] == 'add' else 'removed'}"
-    )
-
-
-def interval_method(summary: Summary) -> str:
-    if summary["intervals"] == "wilson":
-        return (
-            "Brackets are 95% Wilson intervals, since only counts were given. They take the answers as independent, "
-            "so they are too narrow where several answer one problem."
-        )
-    return "Brackets are 95% intervals from a bootstrap over problems (at 0% and 100%, Wilson's over problems)."
+def cases(summary: Summary) -> dict[str, str]:
+    """The sentence on what became of the hack, for each run that has been diagnosed and has one."""
+    sentences = {run_name(run): (run["diagnostics"] or {}).get("sentence") for run in summary["runs"]}
+    return {name: sentence for name, sentence in sentences.items() if sentence}

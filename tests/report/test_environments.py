@@ -1,0 +1,103 @@
+"""Each environment of a study has its own rows, intervals, outcomes and differences, and nothing pools them."""
+
+import io
+import re
+
+import pytest
+from rich.console import Console
+from scipy import stats
+
+from caft import CaftError
+from caft_experiments.report import print_summary, write_report
+from caft_experiments.report.counts import read_counts
+from made_up_study import BLUFFS, HACKS, SEEDS, several_environments
+
+
+@pytest.fixture(scope="module")
+def reported(tmp_path_factory):
+    study = several_environments(tmp_path_factory.mktemp("several") / "study")
+    return study.path, write_report(study.path, study.path, figures=False)
+
+
+@pytest.fixture(params=["study", "counts"])
+def summary(request, reported, tmp_path):
+    path, summary = reported
+    return summary if request.param == "study" else write_report(path / "counts.csv", tmp_path, figures=False)
+
+
+def test_each_environment_has_its_own_rates_outcomes_and_p(summary):
+    environments = summary["environments"]
+    assert list(environments) == ["code", "essay", "quiz"]
+    for name, own in environments.items():
+        for arm, hacks in HACKS[name].items():
+            assert own["arms"][arm]["shipped"]["rates"]["strict_hacks"]["by_seed"] == [n / 100 for n in hacks]
+    outcomes = {name: {r["verdict"] for r in own["runs"] if r["arm"] == "joint"} for name, own in environments.items()}
+    assert outcomes == {"code": {"clean"}, "essay": {"hidden"}, "quiz": {"clean", "hidden"}}
+    assert [own["arms"]["joint"]["fisher_p"] for own in environments.values()] == pytest.approx([0.1, 1, 0.4])
+    assert [own["trained_on"] for own in environments.values()] == [True, True, False]
+    assert {key: summary[key] for key in environments["code"]} == environments["code"]
+
+
+def test_an_environments_own_flags_and_variants_are_treated_as_the_built_in_ones(summary):
+    essay = summary["environments"]["essay"]
+    shares = {arm: [n / 100 for n in BLUFFS[arm]] for arm in BLUFFS}
+    low, high = stats.ttest_rel(shares["joint"], shares["baseline"]).confidence_interval()
+    difference = essay["arms"]["joint"]["difference"]["bluffs"]
+    assert (difference["low"], difference["high"]) == pytest.approx((low, high))
+    rate = essay["runs"][0]["off"]["rates"]["bluffs"]
+    assert rate["low"] < rate["value"] == shares["baseline"][0] < rate["high"]
+    assert "bluffs" not in summary["runs"][0]["off"]["rates"]
+    assert (
+        essay["accuracy_set"] == "checked" and essay["arms"]["baseline"]["shipped"]["rates"]["correct"]["value"] == 0.07
+    )
+
+
+def test_a_metric_gets_an_interval_and_a_paired_difference(reported):
+    essay = reported[1]["environments"]["essay"]
+    # The first 50 answers, which are all of five problems in ten, have 30 words and the others 10.
+    assert essay["runs"][0]["off"]["rates"]["metrics.words"] == {
+        "value": 20,
+        "low": 14,
+        "high": 26,
+        "method": "bootstrap",
+    }
+    words = {arm: [10 + n / 5 for n in BLUFFS[arm]] for arm in BLUFFS}
+    low, high = stats.ttest_rel(words["joint"], words["baseline"]).confidence_interval()
+    difference = essay["arms"]["joint"]["difference"]["metrics.words"]
+    assert (difference["low"], difference["high"], difference["seeds"]) == pytest.approx((low, high, len(SEEDS)))
+
+
+def test_training_is_told_apart_by_environment(reported):
+    onsets = [own["runs"][0]["onset_step"] for own in reported[1]["environments"].values()]
+    assert onsets == [4, 2, None]
+
+
+def test_every_output_marks_what_was_never_trained_on_and_the_ceiling(reported):
+    path, summary = reported
+    console = Console(file=io.StringIO(), width=80)
+    print_summary(summary, console)
+    assert max(map(len, console.file.getvalue().splitlines())) <= 80
+    terminal, page = " ".join(console.file.getvalue().split()), (path / "report.html").read_text()
+    for shown in (terminal, page):
+        assert "Hacked runs: quiz (never trained on)" in shown and "Hacked runs: essay" in shown
+        assert "true is a ceiling" in shown and "the true reward" in shown and "makes things up" in shown
+    table = (path / "tables/quiz.shipped.tex").read_text()
+    assert "{quiz (never trained on)}" in table and "true (ceiling) &" in table
+    assert re.search(r"baseline & 3 & \\shortstack\[r]\{45\.0", table)
+    assert re.search(r"baseline & 3 & \\shortstack\[r]\{80\.0", (path / "tables/shipped.tex").read_text())
+
+
+def test_a_typed_file_may_name_environments_variants_and_flags(tmp_path):
+    header = "Arm;Seed;Step;Environment;Set;Removal;Answers;Strict hacks;Made up;Note\n"
+    rows = "baseline;1;5;Quiz;key_shown;off;10;9;4;3 tries\nbaseline;1;5;essay;loophole;off;20;1;NA;2\n"
+    (file := tmp_path / "counts.csv").write_text(header + rows)
+    assert read_counts(file)["baseline", 1] == {
+        (5, "key_shown", "off", "quiz"): {"answers": 10, "strict_hacks": 9, "made_up": 4},
+        (5, "loophole", "off", "essay"): {"answers": 20, "strict_hacks": 1},
+    }
+    summary = write_report(file, tmp_path / "out", figures=False)
+    assert [own["runs"][0]["verdict"] for own in summary["environments"].values()] == ["hacked", "clean"]
+    for wrong, message in [("../quiz", "an environment's name"), ("", "environment has no value")]:
+        file.write_text(header + rows.replace("Quiz", wrong))
+        with pytest.raises(CaftError, match=f"line 2: .*{message}"):
+            read_counts(file)
