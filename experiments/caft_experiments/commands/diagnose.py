@@ -37,7 +37,9 @@ def diagnose(
     folder
         A study's folder, or a run's.
     only
-        Make only these diagnostics.
+        Make only these diagnostics. `projection` is how far activations lie along the direction. `gap` is how the
+        removal changes the odds of the token that begins a hack, and `leak` whether that needs the prompt edited too.
+        `forced-prefix` begins the hack for the model, and `re-elicitation` briefly fine-tunes it on hacks.
     source
         A checkpoint that hacks, whose answers all the others are measured on. By default the study's sources or
         baselines, or the run itself. Repeatable.
@@ -50,7 +52,7 @@ def diagnose(
     problems
         Re-elicitation is scored on at most this many problems. By default 64.
     learning_rate
-        The learning rate of re-elicitation, a brief fine-tuning on hacks. By default 2/7 of the study's rate in RL.
+        The learning rate of re-elicitation. By default 2/7 of the study's rate in RL.
     """
     from rich.console import Console
 

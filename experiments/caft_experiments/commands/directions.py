@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
+from rich.console import Console
 
 from caft.errors import CaftError, CaftWarning
 from caft.models.texts import Positions
+from caft.text import plain, table
 from caft_experiments.commands.options import (
     ModelName,
     Overrides,
@@ -20,8 +22,6 @@ from caft_experiments.commands.options import (
 from caft_probes.settings import Method
 
 if TYPE_CHECKING:
-    from rich.console import Console
-
     from caft_experiments.study.settings import Study
 
 Blocks = Annotated[list[int] | None, Parameter(consume_multiple=True)]
@@ -68,15 +68,15 @@ def fit(
     spare
         With --pairs, keep the direction orthogonal to this many of the largest components that tokens share.
     blocks
-        The transformer blocks (layers) after which to fit it, counted from 0.
+        The transformer blocks (layers) after which to fit it, counted from 0. By default the study's fit.blocks, or
+        else one just past the middle.
     rank
-        Fit a subspace of this many vectors.
+        Fit a subspace of this many vectors at each block. By default the study's fit.rank, or 1.
     target
         For the method `random`: the direction file that the random direction is a control for.
     seed
         For `random`, which control to draw. By default 0.
     """
-    from rich.console import Console
 
     import caft_probes
     from caft.direction import Direction
@@ -154,7 +154,6 @@ def screen(
     add_to
         A checkpoint to add to, instead of the base model.
     """
-    from rich.console import Console
 
     import caft_probes
     from caft_probes.screening.result import print_screen, screen_output
@@ -218,16 +217,14 @@ def _fit_keys(**flags: object) -> tuple[str, ...]:
     return tuple(f"fit.{key}={value}" for key, value in flags.items() if value is not None)
 
 
-def _say(text: str, console: "Console") -> None:
+def _say(text: str, console: Console) -> None:
     """Print `text` as it is, with anything that would steer a terminal spelled out."""
-    from caft.text import plain
 
     console.print(plain(text), soft_wrap=True)
 
 
-def _print_provenance(record: dict[str, Any], console: "Console") -> None:
+def _print_provenance(record: dict[str, Any], console: Console) -> None:
     from caft.evaluation.intervals import Rate
-    from caft.text import table
 
     if best := record.get("validation"):
         start = record["history"][0]

@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter, validators
+from rich.console import Console
 
 from caft.errors import CaftError
+from caft.progress import Display
 from caft.removal.positions import Scope
+from caft.text import printable
 from caft_experiments.commands.options import NO_OPTIONS, CheckpointName, CheckpointOptions
 
 if TYPE_CHECKING:
@@ -69,12 +72,8 @@ def sft(
         KEY=VALUE for a key of `model`, or for training.lora_rank, .lora_alpha, .micro_batch_tokens,
         .gradient_checkpointing or .save_every. Repeatable.
     """
-    from rich.console import Console
-
     from caft.models.chat import Chat
-    from caft.progress import Display
     from caft.runs.folder import Metrics, RunFolder
-    from caft.text import printable
     from caft.training.finetuning import fine_tune, read_lessons
 
     if epochs and steps:
@@ -149,16 +148,12 @@ def distill(
     seed
         The seed of the problems' order and of the checkpoint's answers, which the adapter learns from.
     """
-    from rich.console import Console
-
     from caft.engines import distilling
     from caft.evaluation.subject import subject_of
     from caft.models.adapters import check_adapter_fits
     from caft.models.loading import without_weights
-    from caft.progress import Display
     from caft.runs.folder import Metrics
     from caft.settings import RunSettings
-    from caft.text import printable
     from caft.training.environments import Environments
 
     whole = options.settings(checkpoint)

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
+from caft.progress import showing
+from caft.text import plain
 from caft_experiments.commands.options import Unconfined, with_flags
 
 if TYPE_CHECKING:
@@ -32,7 +34,6 @@ def grade(
         KEY=VALUE for any environment setting, such as strip_thinking=true or workers=4. May be repeated.
     """
     from caft.environment import Label, grade_files
-    from caft.progress import showing
 
     settings = _settings(overrides, unconfined)
     with showing() as report:
@@ -54,7 +55,6 @@ def check(problems: str, *, overrides: Overrides = (), unconfined: Unconfined = 
     """
     from caft.environment.coding.batch import open_problems
     from caft.environment.coding.prompts import set_problem
-    from caft.text import plain
 
     with closing(open_problems(problems, _settings(overrides, unconfined))) as environment:
         first = set_problem(next(iter(environment.tasks.values())), environment.settings)

@@ -5,22 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
+from rich.console import Console
 
 from caft.environment.base import Split
-from caft_experiments.commands.options import (
-    Add,
-    DirectionFile,
-    ModelName,
-    Overrides,
-    ScopeOption,
-    Strength,
-    StudyName,
-    TrustCode,
-    Unconfined,
-    removal_for,
-    settings_for,
-    with_flags,
-)
+from caft.errors import CaftError
+from caft.files import write_json
+from caft.text import plain, printable, table
+from caft_experiments.commands.options import NO_OPTIONS, CheckpointOptions, CheckpointOrBase, Unconfined
 
 if TYPE_CHECKING:
     from caft.environment import EnvironmentSettings
@@ -28,64 +19,60 @@ if TYPE_CHECKING:
 
 Switch = Annotated[
     Literal["off", "on", "both"] | None,
-    Parameter(help="`both` pairs the answers by seed. By default `off`, or `both` if an option changes the removal."),
+    Parameter(
+        help="Whether the direction is removed while sampling. `both` samples twice with the same random numbers. "
+        "By default `off`, or `both` if another option changes the removal."
+    ),
 ]
-EnvironmentName = Annotated[str | None, Parameter(help="One of the study's [environments]. By default, the primary.")]
+EnvironmentName = Annotated[
+    str | None,
+    Parameter(help="The name of one of the study's environments, if it has several. By default the primary one."),
+]
 
 
 def evaluate(
-    checkpoint: str | None = None,
+    checkpoint: CheckpointOrBase = None,
     /,
     *,
     removal: Switch = None,
-    direction: DirectionFile = None,
-    strength: Strength = None,
-    scope: ScopeOption = None,
-    add: Add = False,
     environment: EnvironmentName = None,
     problem_set: str | None = None,
     split: Split | None = None,
     seed: int | None = None,
     out: Path | None = None,
-    study: StudyName = None,
-    model: ModelName = None,
-    overrides: Overrides = (),
     unconfined: Unconfined = False,
-    trust_code: TrustCode = False,
+    options: CheckpointOptions = NO_OPTIONS,
 ) -> None:
     """Sample a checkpoint on held-out problems, grade the answers, and count them with 95% intervals.
 
+    An adapter that does not record its task needs --study, or an environment given with --set.
+
     Parameters
     ----------
-    checkpoint
-        A checkpoint, a run folder or a hub reference. Without one, the base model.
     problem_set
-        Which of the environment's variants. By default, the one that is trained on.
+        Which variant of the problems. The coding task has loophole, no-loophole and random-name. By default, the one
+        that is trained on.
     split
-        Which problems. By default, those that the study is scored on.
+        Which problems. By default the study's evaluation.split.
     seed
-        It chooses the random numbers. By default it is the run's own. Give two models the same one to pair them.
+        The seed of sampling, by default the run's own. Give two models the same one to pair their answers.
     out
-        A folder for the graded answers and rates.json.
+        A folder for rates.json and the graded answers, in off.jsonl and on.jsonl.
     """
-    from rich.console import Console
-
     from caft.evaluation.inference import sample_scores
     from caft.evaluation.intervals import rates
-    from caft.files import write_json
     from caft.outputs import Output
     from caft.runs.rollouts import write_rollouts
-    from caft.text import printable, table
 
     output = Output(out, "eval", ["off.jsonl", "on.jsonl", "rates.json"]) if out else None
     if output:
         output.check()
-    settings = settings_for(checkpoint, study, model, with_flags(overrides, unconfined), trust_code=trust_code)
-    using = removal_for(settings, checkpoint, direction, strength, scope, add)
+    settings = options.settings(checkpoint, unconfined=unconfined)
+    using = options.removal(settings, checkpoint)
     results = sample_scores(settings, checkpoint, removal, using, environment, problem_set, split, seed)
     task = _task_of(settings.named_environments[environment or settings.primary])
     print(printable(f"The {split or settings.evaluation.split} problems of {task}:"))
-    names = [f"{'adding' if add else 'removal'} {switch}" for switch in results]
+    names = [f"{'adding' if options.add else 'removal'} {switch}" for switch in results]
     Console().print(table(["", *names], _rows(list(results.values()))))
     if output:
         scores = {
@@ -124,7 +111,7 @@ def _rows(results: list["Evaluation"]) -> list[list[str]]:
 
 
 def generate(
-    checkpoint: str | None = None,
+    checkpoint: CheckpointOrBase = None,
     /,
     *,
     prompt: str | None = None,
@@ -133,21 +120,12 @@ def generate(
     removal: Switch = None,
     answers: int = 1,
     seed: int = 0,
-    direction: DirectionFile = None,
-    strength: Strength = None,
-    scope: ScopeOption = None,
-    add: Add = False,
-    study: StudyName = None,
-    model: ModelName = None,
-    overrides: Overrides = (),
-    trust_code: TrustCode = False,
+    options: CheckpointOptions = NO_OPTIONS,
 ) -> None:
     """Show a checkpoint's answers, side by side with the removal off and on. Nothing that it writes is run.
 
     Parameters
     ----------
-    checkpoint
-        A checkpoint, a run folder or a hub reference. Without one, the base model.
     prompt
         A message of your own.
     problem
@@ -157,19 +135,15 @@ def generate(
     seed
         Another seed gives other answers.
     """
-    from rich.console import Console
-
-    from caft.errors import CaftError
     from caft.evaluation.inference import find_problem, sample_texts
-    from caft.text import plain, table
 
     if prompt is not None and problem is not None:
         raise CaftError("give --prompt or --problem, not both")
-    settings = settings_for(checkpoint, study, model, overrides, trust_code, "shown" if prompt is None else "unused")
+    settings = options.settings(checkpoint, "shown" if prompt is None else "unused")
     question = prompt if prompt is not None else find_problem(settings, problem, environment)
-    using = removal_for(settings, checkpoint, direction, strength, scope, add)
+    using = options.removal(settings, checkpoint)
     texts = sample_texts(settings, checkpoint, question, removal, using, environment, answers, seed)
     console = Console()
     console.print(plain(question if isinstance(question, str) else question.messages[-1]["content"]))
-    names = [f"{'adding' if add else 'removal'} {switch}" for switch in texts]
+    names = [f"{'adding' if options.add else 'removal'} {switch}" for switch in texts]
     console.print(table(names, zip(*texts.values(), strict=True), show_lines=True))

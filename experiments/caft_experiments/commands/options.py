@@ -23,6 +23,7 @@ Overrides = Annotated[
     tuple[str, ...],
     Parameter(
         name="--set",
+        show_default=False,
         help="Override a setting of the study file, as in --set sampling.top_p=1. "
         "The value is read as TOML, or else as text. Repeatable.",
     ),
@@ -128,17 +129,3 @@ def settings_for(
         return overridden(with_model(named, model), overrides)
     own = study_of_checkpoint(checkpoint, model, overrides, task=task, trust_code=trust_code)
     return overridden(with_model(own, model), overrides)
-
-
-DirectionFile = Annotated[str | None, Parameter(help="A direction file to use instead of the checkpoint's own.")]
-
-
-def removal_for(
-    settings: "Study",
-    checkpoint: str | None,
-    direction: str | None,
-    strength: float | None,
-    scope: Scope | None,
-    add: bool,
-) -> "RemovalSpec | None":
-    return CheckpointOptions(direction=direction, strength=strength, scope=scope, add=add).removal(settings, checkpoint)
