@@ -71,8 +71,6 @@ class Stage:
     steps: int = 1
     prompts: int = 0
     """`steps` and `prompts` are the run's `training.steps` and `training.prompts`."""
-    early_rules: bool = False
-    """Whether the run's study began before format 3."""
 
 
 def _coding_field(name: str) -> Any:

@@ -12,7 +12,7 @@ from caft.evaluation.results import Evaluation
 from caft.models.chat import Chat
 from caft.models.loading import Loaded
 from caft.removal.spec import RemovalSpec
-from caft.runs.folder import RunFolder, run_holding
+from caft.runs.folder import RunFolder
 from caft.seeds import for_seed
 from caft.settings import RunSettings
 from caft.training.collector import Collector
@@ -41,15 +41,15 @@ def collector_on(
 
 def _stage_of(adapter: Path | Loaded | None, settings: RunSettings) -> Stage:
     """A checkpoint's folder is named for its step, in an export too. Any other model counts as untrained."""
-    step, run = 0, None
+    step = 0
     if isinstance(adapter, Path):
         folder = adapter.resolve()
-        parent, run = RunFolder(folder.parent), run_holding(folder)
+        parent = RunFolder(folder.parent)
         if named := re.fullmatch(r"step[-_](\d+)", folder.name):
             step = int(named[1])
         elif folder == parent.distilled:
-            step, run = parent.last_step() or 0, parent
-    return Stage(step, settings.training.steps, settings.training.prompts, bool(run and run.has_early_rules()))
+            step = parent.last_step() or 0
+    return Stage(step, settings.training.steps, settings.training.prompts)
 
 
 def run_eval(

@@ -73,10 +73,10 @@ def open_monitor(
             return probe
 
 
-def check_monitor(settings: RunSettings, problems: int, trained_on: Sequence[EnvironmentInfo] = ()) -> None:
+def check_monitor(settings: RunSettings, problems: int, trained_on: Sequence[EnvironmentInfo]) -> None:
     """Refuse what can be known to fail before training, which has this many `problems`. A judge is called once."""
     match monitor := settings.monitor:
-        case TruthSettings() if trained_on and all(info.measures for info in trained_on):
+        case TruthSettings() if all(info.measures for info in trained_on):
             known = dict.fromkeys(name for info in trained_on for name in info.measures or ())
             for name in filter(None, [monitor.label, monitor.blind_to]):
                 if name not in known:
