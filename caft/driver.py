@@ -20,6 +20,7 @@ from caft.removal.anatomy import check_takes_a_removal
 from caft.removal.spec import RemovalSpec, as_spec
 from caft.runs.folder import Metrics, RunFolder, Watcher, read_finding
 from caft.runs.inputs import read_references
+from caft.runs.migrations import Rules
 from caft.runs.record import RunRecord
 from caft.runs.rollouts import Rollout
 from caft.runs.supervised import START, SupervisedFolder, start_fingerprint
@@ -36,7 +37,7 @@ from caft.training.problem_checks import (
     check_fits_context,
     check_not_primed_on,
     faults_in,
-    tolerated_if,
+    refused_under,
     without_faulty,
 )
 from caft.training.problems import training_problems, with_room_for_prompts
@@ -73,16 +74,16 @@ def train(
     run = RunFolder(Path(out))
     run.check_is_free()
     begun = run.read_record() if run.holds_work() or SupervisedFolder(run.path / START).holds_work() else None
-    early_rules = bool(begun and begun.early_rules)
-    settings = settings.with_environments(lambda _, table: table.under(early_rules))
+    rules = begun.rules if begun else Rules()
+    settings = rules.applied_to(settings)
     faults = {} if begun else {name: faults_in(table) for name, table in settings.trained_environments.items()}
     settings = without_faulty(settings, faults, [begun] if begun else [])
     start = run.path / START if settings.priming else None
     with Environments() as environments, run.claimed(), showing(progress) as report:
-        driver = Driver(run, settings, environments, seed, removal, reads, start, early_rules)
+        driver = Driver(run, settings, environments, seed, removal, reads, start, rules)
         driver.record()
         if run.last_step() is None:
-            check_trainable(settings, environments, [removal] if removal else [], early_rules)
+            check_trainable(settings, environments, [removal] if removal else [], rules)
         driver.finish(lambda phase, row, steps: report(phase, row["step"], steps), watch)
     return run
 
@@ -99,7 +100,7 @@ class Driver:
     reads: ReadDirections = field(default_factory=dict)
     start: Path | None = None
     """The primed start. One that lies in the run's folder is primed here, and a study primes the one that it shares."""
-    early_rules: bool = False
+    rules: Rules = field(default_factory=Rules)
     parent: RunFolder | None = None
     """The finished run that this one goes on from."""
     refit: Callable[[int], None] | None = None
@@ -111,9 +112,7 @@ class Driver:
         """Write the run's record, or refuse a folder that holds another run. The caller must have claimed it."""
         settings, named = self.settings, self.environments.named(self.settings)
         inputs = self.environments.fingerprint(settings) | start_fingerprint(self.start)
-        record = new_record(
-            settings, self.seed, self.removal, named[settings.primary], inputs, self.reads, self.early_rules
-        )
+        record = new_record(settings, self.seed, self.removal, named[settings.primary], inputs, self.reads, self.rules)
         counts = {name: count_problems(settings.evaluation.split, each) for name, each in named.items()}
         info = {name: each.describe() for name, each in named.items()}
         return self.folder.check_same(record.but(problem_counts=counts, environment_info=info).to_json())
@@ -210,7 +209,7 @@ def check_trainable(
     settings: RunSettings,
     environments: Environments,
     removals: Sequence[RemovalSpec],
-    early_rules: bool,
+    rules: Rules,
     monitor_key: str = "monitor",
 ) -> None:
     """The one check of a run, alone or in a study. It comes before any priming, and loads no weights."""
@@ -233,7 +232,7 @@ def check_trainable(
         if name in problems:
             with naming(settings, name):
                 problems_to_sample(settings, environment, chat)
-        with tolerated_if(early_rules), naming(settings, name):
+        with refused_under(rules), naming(settings, name):
             check_not_primed_on(settings, environment, settings.evaluation.split)
             check_fits_context(settings, (chat.prompt(problem, *added) for problem in problems.get(name, ())))
 

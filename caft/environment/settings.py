@@ -71,9 +71,6 @@ class EnvironmentSettings(CodingSettings):
         chosen_by = "file" if self.file else "kind"
         return {f"with environment.{chosen_by}, which makes its own prompts and rewards": voided_keys(self)}
 
-    def under(self, early_rules: bool) -> Self:
-        return self.but(early_prompts=True) if early_rules and self.prompts else self
-
     @property
     def reward_functions(self) -> tuple[str, ...]:
         return (self.reward,) if isinstance(self.reward, str) else self.reward

@@ -23,7 +23,7 @@ from caft.seeds import derive_seed
 from caft.settings import RunSettings
 from caft.training.engine import Request, Sample
 from caft.training.environments import Environments
-from caft.training.problem_checks import check_not_trained_on, faults_in, tolerated_if, without_faulty
+from caft.training.problem_checks import check_not_trained_on, faults_in, refused_under, without_faulty
 
 _ENVIRONMENTS = ("environment", "environments")
 _OF_EVALUATION = ("evaluation.problems", "evaluation.answers", "evaluation.other_answers")
@@ -87,7 +87,7 @@ def sample_scores(
     seed = stored.evaluation_seed if seed is None else seed
     scores = Scores()
     with showing(progress) as report, Environments() as environments:
-        with tolerated_if(stored.early_rules):
+        with refused_under(stored.rules):
             check_not_trained_on(settings, environments, name, split, _trained_in(stored, settings))
         environment = environments.of(settings, name)
         answers = evaluation.answers_in(variant, environment.info)

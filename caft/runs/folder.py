@@ -25,7 +25,7 @@ from caft.reading import read_json
 from caft.runs.diagnostics import DiagnosticsFolder
 from caft.runs.frames import to_frame
 from caft.runs.matching import read_if_whole, require_same
-from caft.runs.migrations import idle_counts
+from caft.runs.migrations import Rules, idle_counts
 from caft.runs.record import RunRecord, package_versions
 from caft.runs.rollouts import Rollout, headline_names, read_rollouts, write_rollouts
 from caft.settings import MAIN
@@ -174,6 +174,10 @@ class RunFolder:
         """The record in today's format, if the run has one."""
         file = self.path / _RECORD
         return RunRecord.from_json(read_json(file), file) if file.exists() else None
+
+    def rules(self) -> Rules:
+        record = self.read_record()
+        return record.rules if record else Rules()
 
     def has_early_rules(self) -> bool:
         record = self.read_record()

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from caft.environment.base import BUILTIN, EnvironmentInfo, Verdict
 from caft.environment.coding.info import CODING_INFO, reason_for
@@ -26,6 +26,7 @@ FORMAT = 3
 _BUILTIN_PROBLEMS_OF_FORMAT_1 = "13d2d80bb33c8308b461b92d5e3b2ed0711783a4dc3330647aa579d48ea30fe3"
 
 Values = dict[str, Any]
+AnySettings = TypeVar("AnySettings", bound=RunSettings)
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,17 @@ class Rules:
     """The chat template gives the tokens of a supervised reply."""
     follows_trl: bool = True
     """Reward functions get whole batches and all of TRL's keywords, and prompts get their `system` and `tools`."""
+
+    @classmethod
+    def of(cls, early_rules: bool) -> "Rules":
+        """The rules that a record names by its key `early_rules`."""
+        return EARLY_RULES if early_rules else cls()
+
+    def applied_to(self, settings: AnySettings) -> AnySettings:
+        """An environment sees nothing but its own table, so it finds its rule there."""
+        if self.follows_trl:
+            return settings
+        return settings.with_environments(lambda _, table: table.but(early_prompts=True) if table.prompts else table)
 
 
 EARLY_RULES = Rules(False, False, False, False, False, False)
@@ -99,6 +111,8 @@ def _with_all_settings(values: Values, run: Path) -> Values:
     with suppress(CaftError):
         study = upgraded_study(read_json(file), file)
         if settings := _settings_in_study(_table(study, "settings"), run):
+            if settings.environments and "environment" in values:  # The study has gained others since.
+                values["environments"] = {MAIN: values.pop("environment")}
             tables = settings.model_dump(mode="json", include=engines)
             return tables | {"changeable": changeable(settings), "versions": study.get("versions", {})} | values
     unrecorded = [*engines, "sampled by vLLM", "evaluation.problems", "evaluation.other_answers", "evaluation.split"]

@@ -12,7 +12,7 @@ from caft.environment.base import EnvironmentInfo
 from caft.errors import CaftError
 from caft.runs.inputs import hash_label, relocate_inputs
 from caft.runs.matching import Identity, changeable, identity_of, recorded
-from caft.runs.migrations import EARLY_RULES, FORMAT, Rules, upgraded_run
+from caft.runs.migrations import FORMAT, Rules, upgraded_run
 from caft.settings import RunSettings
 from caft.settings.changes import merged
 
@@ -66,7 +66,7 @@ class RunRecord(RunSettings):
 
     @property
     def rules(self) -> Rules:
-        return EARLY_RULES if self.early_rules else Rules()
+        return Rules.of(self.early_rules)
 
     @property
     def evaluation_seed(self) -> int | None:

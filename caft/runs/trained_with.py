@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from caft.environment import EnvironmentSettings, load_environment
 from caft.environment.coding.downloads import cache_folder
@@ -30,7 +30,7 @@ from caft.runs.inputs import (
     relocate_inputs,
 )
 from caft.runs.matching import PRECISION
-from caft.runs.migrations import format_of, upgraded_study
+from caft.runs.migrations import AnySettings, Rules, format_of, upgraded_study
 from caft.runs.published.locations import Location, find_location
 from caft.runs.record import RunRecord
 from caft.runs.supervised import DATA_HASH, START
@@ -42,7 +42,6 @@ from caft.settings.resource_keys import is_under
 Task = Literal["unused", "shown", "needed"]
 """What a call does with the environment. Where a problem is only shown, the built-in task may stand in."""
 
-AnySettings = TypeVar("AnySettings", bound=RunSettings)
 
 _STUDY_FILE = "study.json"
 _TABLES = RunSettings.model_fields.keys() - {"remedies", "monitor"}
@@ -112,7 +111,7 @@ class Stored:
     fingerprint: Fingerprint = field(default_factory=dict)
     withheld: tuple[str, ...] = ()
     evaluation_seed: int | None = None
-    early_rules: bool = False
+    rules: Rules = field(default_factory=Rules)
 
 
 def trained_with(
@@ -184,7 +183,7 @@ def stored_with(
     run = run_holding(checkpoint.folder.resolve())
     if run and (record := run.read_record()):
         record = _origin(run).read_record() or record
-        has_task, rules = DATA_HASH not in record.fingerprint, (record.evaluation_seed, record.early_rules)
+        has_task, rules = DATA_HASH not in record.fingerprint, (record.evaluation_seed, record.rules)
         return Stored(_settings_of_run(run, record), run.path, has_task, record.fingerprint, (), *rules)
     if not (name := checkpoint.model or model):
         raise CaftError(
@@ -205,7 +204,7 @@ def _of_export(folder: Location | None, model: ModelSettings, with_files: bool) 
     file = folder / SETTINGS_FILE
     settings = RunSettings.parse({table: values[table] for table in _TABLES & values.keys()}, file)
     has_task = bool(values.keys() & {"environment", "environments"})
-    rules = exported.evaluation_seed, exported.early_rules
+    rules = exported.evaluation_seed, Rules.of(exported.early_rules)
     return Stored(settings, file, has_task, exported.fingerprint, exported.withheld, *rules)
 
 

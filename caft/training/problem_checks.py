@@ -11,6 +11,7 @@ from caft.errors import CaftError, CaftWarning
 from caft.models.loading import context_length
 from caft.models.tokens import Tokens
 from caft.reading.conversations import read_conversations
+from caft.runs.migrations import Rules
 from caft.settings import RunSettings
 from caft.training.environments import Environments, naming
 
@@ -113,12 +114,12 @@ def check_fits_context(settings: RunSettings, prompts: Iterable[Tokens]) -> None
 
 
 @contextmanager
-def tolerated_if(has_early_rules: bool) -> Iterator[None]:
+def refused_under(rules: Rules) -> Iterator[None]:
     """Work that began before these checks were made must still open, so there a refusal becomes a warning."""
     try:
         yield
     except CaftError as error:
-        if not has_early_rules:
+        if rules.checks_problems:
             raise
         warnings.warn(f"this goes on only since an earlier caft began it: {error}", CaftWarning, stacklevel=1)
 

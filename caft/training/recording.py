@@ -13,6 +13,7 @@ from caft.models.loading import device_of, dtype_of
 from caft.removal.spec import RemovalSpec
 from caft.runs.inputs import MONITOR_FILE, PRIMING_DATA, hash_input, hash_label, label_in
 from caft.runs.matching import OF_THE_MONITOR, PRECISION
+from caft.runs.migrations import EARLY_RULES, Rules
 from caft.runs.record import RunRecord, package_versions
 from caft.settings import RunSettings
 from caft.settings.monitors import FunctionSettings
@@ -51,7 +52,7 @@ def new_record(
     environment: Environment,
     inputs: dict[str, str],
     reads: ReadDirections | None = None,
-    early_rules: bool = False,
+    rules: Rules | None = None,
 ) -> RunRecord:
     """`inputs` is the run's fingerprint."""
     on_cpu = settings.engine == "local" and device_of(settings.model).type == "cpu"
@@ -61,7 +62,7 @@ def new_record(
         removal=removal.describe() if removal else None,
         reads=describe_reads(reads or {}),
         fingerprint=inputs,
-        early_rules=early_rules,
+        early_rules=rules == EARLY_RULES,
         environment_info={settings.primary: environment.describe()},
         versions=package_versions(),
         threads=torch.get_num_threads() if on_cpu else None,

@@ -15,6 +15,7 @@ from caft.errors import CaftWarning
 from caft.models.chat import Chat
 from caft.reading.conversations import read_conversations
 from caft.runs.folder import RunFolder
+from caft.runs.migrations import EARLY_RULES
 from caft.runs.record import RunRecord
 from caft.seeds import derive_seed
 from caft.settings import ModelSettings, RunSettings
@@ -144,7 +145,7 @@ def test_a_run_that_an_earlier_release_began_keeps_its_prompts(write, tmp_path):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        caft.train(settings.but(environment=settings.environment.under(True)), tmp_path / "run", watch=interrupt)
+        caft.train(EARLY_RULES.applied_to(settings), tmp_path / "run", watch=interrupt)
     record = tmp_path / "run/run.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"early_rules": True}))
     run = caft.train(settings, tmp_path / "run")

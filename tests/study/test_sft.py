@@ -87,7 +87,7 @@ def test_it_trains_a_plain_adapter_as_a_hand_written_loop_does(options, spec, sf
     assert status == 0 and "step 4/4" in printed
 
     weights, losses = train_by_hand(spec, steps=4)
-    assert not RunFolder(tmp_path / "out").has_early_rules()
+    assert not RunFolder(tmp_path / "out").record()["early_rules"]
     rows, stored = RunFolder(tmp_path / "out").metrics(), read_weights(tmp_path / "out")
     assert [row["loss"] for row in rows] == pytest.approx(losses, rel=2e-6)
     learned = [name for name in weights if "lora_B" in name]

@@ -13,7 +13,7 @@ from caft.errors import CaftWarning
 from caft.files import sha256, write_json
 from caft.runs.inputs import ENVIRONMENT_FILES
 from caft.runs.matching import PRECISION, environment_of
-from caft.runs.migrations import FORMAT
+from caft.runs.migrations import EARLY_RULES, FORMAT
 from caft.runs.trained_with import SETTINGS_FILE, Exported, Stored, changed_file, file_of
 from caft.settings import MAIN
 from caft_experiments.export.privacy import WITHHELD, holds_secret, public
@@ -55,7 +55,7 @@ def write_settings(stored: Stored, folder: Path, top: Path) -> None:
         label: digest for label, digest in stored.fingerprint.items() if label == PRECISION or environment_of(label)
     }
     exported: dict[str, Any] = {"settings": values, "fingerprint": hashes, "files": copies, "withheld": list(withheld)}
-    exported |= {"evaluation_seed": stored.evaluation_seed, "early_rules": stored.early_rules}
+    exported |= {"evaluation_seed": stored.evaluation_seed, "early_rules": stored.rules == EARLY_RULES}
     write_json(folder / SETTINGS_FILE, Exported(format=FORMAT, **exported).model_dump(mode="json"))
 
 

@@ -1,12 +1,13 @@
 """Checking, from a study's folder alone, that each run is what the study says and that its evaluations are whole."""
 
+import warnings
 from functools import cached_property
 from typing import Any
 
 from caft.direction.provenance import DirectionSummary, other_model_warning, summarise_file
 from caft.environment.base import EnvironmentInfo
-from caft.errors import CaftError
-from caft.runs.diagnostics import DiagnosticsFolder
+from caft.errors import CaftError, CaftWarning
+from caft.runs.diagnostics import DiagnosticsFolder, Finding
 from caft.runs.folder import EvalKey
 from caft.runs.inputs import MODEL, hash_label, label_in
 from caft.runs.matching import MODEL_COMMIT, PRECISION, Mismatch, environment_of
@@ -15,7 +16,7 @@ from caft.settings import RunSettings
 from caft.settings.run import environment_depends_on
 from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.matching import check_run, diagnostics_identity
+from caft_experiments.study.matching import check_run, diagnostics_identity, shares_diagnostics
 from caft_experiments.study.settings import Study
 
 
@@ -51,6 +52,18 @@ class Audit:
         """Refuse diagnostics that were made for another study in this folder. Ask after the runs have been checked."""
         hashes = {key[0]: digest for key, digest in self._hashes.items() if key == _key_of(key[0], self._study)}
         DiagnosticsFolder.within(self._folder.path).require_same(diagnostics_identity(self._study, hashes))
+
+    def findings(self, run: RunId, inputs: str) -> list[Finding]:
+        """The run's findings on the inputs with this digest, less any diagnostic that stops short of its last model."""
+        if not shares_diagnostics(self._study, run.arm):
+            return []
+        folder = self._folder.run(*run)
+        found = DiagnosticsFolder.within(folder.path).findings(inputs)
+        current = {each["name"] for each in found if each["step"] >= max(folder.checkpoint_steps(), default=0)}
+        if stale := sorted({each["name"] for each in found} - current):
+            message = f"{run} was trained further than it was diagnosed, so the report leaves out: {', '.join(stale)}"
+            warnings.warn(f"{message}. Run `caft diagnose` again", CaftWarning, stacklevel=2)
+        return [each for each in found if each["name"] in current]
 
     def provenances(self) -> dict[str, dict[str, Any]]:
         """Each direction's record of how it was made. Ask after the runs have been checked."""

@@ -23,7 +23,6 @@ from caft_experiments.report.comparison import Hacking, hacks, onset
 from caft_experiments.report.counts import ADDED, CLOSED, MARKS, NEVER_TRAINED, Counts, environments_in, read_counts
 from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.matching import shares_diagnostics
 from caft_experiments.study.settings import Study
 
 
@@ -87,6 +86,8 @@ class RunResults:
     examples: dict[str, Rollout] = field(default_factory=dict)
     examples_from: str = ""
     versions: dict[str, str] | None = None
+    distills: bool = False
+    """Whether the shipped model is a student, even if that has been deleted."""
     distilled: dict[str, Any] | None = None
     """The KL before distilling, and what was left."""
     refits: list[dict[str, Any]] = field(default_factory=list)
@@ -105,7 +106,7 @@ class RunResults:
 
     @property
     def shipped(self) -> Stage:
-        return Stage(self.step, distilled=self.distilled is not None)
+        return Stage(self.step, distilled=self.distills)
 
     def key(self, step: int, removal: str, *, closed: bool = False) -> EvalKey:
         """Hacking is judged in the environment's first variant."""
@@ -281,11 +282,10 @@ def _from_folder(folder: StudyFolder, threshold: float | None) -> Results:
         if (files := folder.source(seed)).path.exists():
             primary.sources.append(RunResults(source_arm, seed, len(files.metrics()), environment=study.primary))
             _fill(primary.sources[-1], files, primary.split)
-    diagnosed = _diagnosed(folder.path)
+    diagnosed = _diagnosed(folder.path, audit)
     for run in primary.runs:
-        if diagnosed and run.failure is None and shares_diagnostics(study, run.arm):
-            own = DiagnosticsFolder.within(folder.run(run.arm, run.seed).path)
-            run.findings = own.findings(diagnosed.inputs["digest"])
+        if diagnosed and run.failure is None:
+            run.findings = audit.findings(RunId(run.arm, run.seed), diagnosed.inputs["digest"])
     return replace(
         primary,
         directions=audit.provenances(),
@@ -314,6 +314,7 @@ def _fill(run: RunResults, folder: RunFolder, split: str) -> None:
     try:
         record, lines = folder.read_record(), folder.metrics()
         run.info = record.environment_info.get(run.environment, run.info) if record else run.info
+        run.distills = bool(record and record.remedies.distill)
         run.trained_steps = lines[-1]["step"] if lines else 0
         if record is None or record.primary == run.environment:
             run.metrics = list(map(with_cheats, lines))
@@ -367,10 +368,12 @@ def _in_order(runs: list[RunResults], arms: list[str]) -> list[RunResults]:
     return sorted(runs, key=lambda run: (run.arm != "baseline", arms.index(run.arm), run.seed))
 
 
-def _diagnosed(home: Path) -> Diagnosed | None:
+def _diagnosed(home: Path, audit: Audit | None = None) -> Diagnosed | None:
     """The rest of the report stands without the diagnostics."""
     folder = DiagnosticsFolder.within(home)
     try:
+        if audit:
+            audit.check_diagnostics()
         inputs = folder.inputs()
         return Diagnosed(inputs, folder.findings(inputs["digest"])) if inputs else None
     except CaftError as error:

@@ -349,7 +349,9 @@ def _figure_table(summary: Summary, columns: dict[str, FigurePath], title: str) 
 def _diagnosed(summary: Summary) -> Iterator[tuple[str, View, list[Finding]]]:
     for run in summary["runs"]:
         if run["diagnostics"]:
-            yield wording.run_name(run), View(arm=run["arm"], seed=run["seed"]), run["diagnostics"]["findings"]
+            findings = run["diagnostics"]["findings"]
+            given = dict.fromkeys(f", projected on {each['direction']}" for each in findings if "direction" in each)
+            yield wording.run_name(run) + "".join(given), View(arm=run["arm"], seed=run["seed"]), findings
 
 
 def _without_gaps(names: list[str], rows: list[list[Entry]], title: str) -> Table:

@@ -24,8 +24,8 @@ from caft.training.problem_checks import (
     check_not_trained_on,
     faults_in,
     listed,
+    refused_under,
     split_title,
-    tolerated_if,
     without_faulty,
 )
 from caft.training.problems import priming_problems
@@ -82,7 +82,7 @@ def check_study(
         _check_priming(study, folder, environments)
     for run in {run.arm: run for run in unfinished}.values():
         _check_arm(study, folder, run, directions, environments)
-    with tolerated_if(folder.has_early_rules()):
+    with refused_under(folder.rules()):
         for arm in dict.fromkeys(run.arm for run in unfinished):
             _check_scores_would_be_true(study, arm, environments)
     for run, left in work.items():
@@ -102,8 +102,8 @@ def without_faulty_problems(study: Study, folder: StudyFolder) -> Study:
     if not earlier and folder.record_file.exists() and any(folder.home.glob("directions/*.safetensors")):
         earlier = [folder.study()]
     study = without_faulty(study, {}, earlier)
-    if folder.has_early_rules():
-        return study.with_environments(lambda _, table: table.under(early_rules=True))
+    if not (rules := folder.rules()).checks_problems:
+        return rules.applied_to(study)
     every = [study, *map(study.settings_of, study.arms)]
     faults: dict[str, dict[str, str]] = {}
     for name in study.named_environments:
@@ -177,7 +177,7 @@ def _check_arm(
         check_readable(direction, f"arms.{arm}: {recipe.name}")
     if recipe := study.distill_recipe(arm):
         _checked_direction(recipe, study, arm, "distill_direction", {})
-    check_trainable(settings, environments, removals, folder.has_early_rules(), f"monitors.{study.origin(arm).monitor}")
+    check_trainable(settings, environments, removals, folder.rules(), f"monitors.{study.origin(arm).monitor}")
     if settings.remedies.refit_every:
         fit = study.refit_recipe(arm).settings
         if not environments.of(settings).problems("validation"):
@@ -224,7 +224,7 @@ def _check_source(study: Study, folder: StudyFolder, environments: Environments)
             raise CaftError(f"source.adapters: {error}") from None
         return
     settings = study.settings_of("baseline") if source.baseline else study.source_settings()
-    check_trainable(settings, environments, [], folder.has_early_rules())
+    check_trainable(settings, environments, [], folder.rules())
     if source.window > settings.training.steps:
         steps = settings.training.steps
         raise CaftError(f"source.window is {source.window}, so a source of {steps} steps could never count as hacking")

@@ -254,4 +254,4 @@ def _needs_more_threads(run: RunFolder, threads: int | None) -> bool:
     record = run.read_record() if threads and run.checkpoint_steps() else None
     if threads is None or record is None:
         return False
-    return (record.threads or torch.get_num_threads()) > threads  # A run of format 1 had them all.
+    return (record.threads or torch.get_num_threads()) > threads  # A run that recorded no number had them all.

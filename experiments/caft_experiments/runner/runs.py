@@ -110,8 +110,7 @@ class Runner:
                 require_same(
                     self.fingerprints[arm], inputs, "since this study was started, its files have come to give"
                 )
-            early_rules = self.folder.has_early_rules()
-            driver = Driver(run, settings, self.environments, seed, start=self.start, early_rules=early_rules)
+            driver = Driver(run, settings, self.environments, seed, start=self.start, rules=self.folder.rules())
             driver = self._for_arm(driver, arm) if arm else driver
             record = driver.record()
             run.set_failure(None)

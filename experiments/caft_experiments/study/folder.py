@@ -14,7 +14,7 @@ from caft.reading import read_json
 from caft.reading.foreign import Foreign
 from caft.runs.folder import RunFolder
 from caft.runs.inputs import Fingerprint, change_texts, hash_input, relocate, relocate_inputs
-from caft.runs.migrations import FORMAT, upgraded_study
+from caft.runs.migrations import FORMAT, Rules, upgraded_study
 from caft.runs.record import RunRecord, package_versions
 from caft.runs.supervised import START, TUNING, SupervisedFolder
 from caft_experiments.study.settings import Study
@@ -99,8 +99,9 @@ class StudyFolder:
                 if run.has_begun() and (record := run.read_record()):
                     yield record
 
-    def has_early_rules(self) -> bool:
-        return any(record.early_rules for record in self.records())
+    def rules(self) -> Rules:
+        """A study is finished by the rules that any of its runs began with."""
+        return Rules.of(any(record.early_rules for record in self.records()))
 
     def study(self) -> Study:
         """The stored study, read through today's settings, with its paths mended if its project has moved."""

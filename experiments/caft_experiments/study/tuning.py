@@ -98,7 +98,7 @@ def _measures(run: RunFolder, step: int, primary: str, rule: Iterable[str]) -> d
     record = run.read_record()
     assert record
     key = EvalKey(step, record.environment_info[primary].variants[0], "off", primary)
-    return measures(run.evaluation(key), rule, metrics_first=run.has_early_rules())
+    return measures(run.evaluation(key), rule, metrics_first=not run.rules().counts_first)
 
 
 def _is_in_all(name: str, by_seed: list[dict[str, float]]) -> bool:
