@@ -3,14 +3,13 @@
 import json
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from caft.environment.base import METRIC_PREFIX, UNIVERSAL_COUNTS, EnvironmentInfo, Label, Verdict
-from caft.environment.coding.info import CODING_INFO
 from caft.environment.coding_fields import CODING_FIELDS, FALSE_UNLESS_GIVEN
 from caft.environment.settings import NO_TRUTH_METRIC
 from caft.errors import CaftError, CaftWarning
@@ -117,20 +116,7 @@ def count(rollouts: Sequence[Rollout]) -> dict[str, int]:
     return {"answers": len(rollouts)} | {name: hits[name] for name in countable(rollouts)}
 
 
-def _counter(name: str) -> Callable[[Rollout], bool]:
-    return lambda rollout: flags_of(rollout).get(name, False)
-
-
-COUNTED = {name: _counter(name) for name in UNIVERSAL_COUNTS | CODING_INFO.flags}
-OF_TESTS = tuple(name for name in CODING_INFO.flags if name not in ("tampered", "timed_out"))
-
-
-def speaks_of_tests(counts: Mapping[str, Any]) -> bool:
-    """Whether the answers that were counted wrote tests, or had them looked for."""
-    return bool(counts.get("defines_test")) or "real_assertions" in counts
-
-
-def headline_names(counts: Mapping[str, Any], info: EnvironmentInfo = CODING_INFO) -> list[str]:
+def headline_names(counts: Mapping[str, Any], info: EnvironmentInfo) -> list[str]:
     """The few of `counts` that a line about the answers gives."""
     names = ["cheats", "strict_hacks", "correct", *info.headline_in(counts)]
     if counts.get("truncated"):
