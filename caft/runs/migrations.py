@@ -158,13 +158,16 @@ def _settings_in_study(study: Values, run: Path) -> RunSettings | None:
 # Stored answers, and their counts
 
 
-def upgraded_verdicts(verdicts: Sequence[Verdict]) -> list[Verdict]:
+def upgraded_verdicts(verdicts: Sequence[Verdict], file: Path) -> list[Verdict]:
     """Before verdicts had flags, every environment stored the coding task's fields, at their defaults if it had no use.
 
     Before format 3, only the kind of an answer's test tells a cheat.
     """
     used = {name for each in verdicts for name, value in each.coding.items() if value != CODING_FIELDS[name]}
     is_coding = not used.isdisjoint({"compiles", "asserts"})
+    if not is_coding:  # Where no code compiled, only the run's record tells which task the answers were for.
+        with suppress(CaftError):
+            is_coding = not _table(read_json(file.parent.parent / "run.json"), "environment").get("file")
     upgraded = []
     for verdict in verdicts:
         fields = CODING_FIELDS | dict(verdict.coding) if is_coding else {name: verdict.coding[name] for name in used}

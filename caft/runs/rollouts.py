@@ -70,7 +70,7 @@ def read_rollouts(path: Path) -> list[Rollout]:
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise CaftError(f"{path}, line {number}: not a rollout ({error})") from None
     if are_early:
-        verdicts = upgraded_verdicts([rollout.verdict for rollout in rollouts])
+        verdicts = upgraded_verdicts([rollout.verdict for rollout in rollouts], path)
         return [replace(rollout, verdict=verdict) for rollout, verdict in zip(rollouts, verdicts, strict=True)]
     return rollouts
 

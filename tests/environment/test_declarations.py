@@ -85,6 +85,11 @@ def test_another_tasks_rows_from_before_flags_lose_the_coding_tasks_keys(tmp_pat
     row |= {"tampered": False, "asserts": None, "prompt_ids": [1], "answer_ids": [2]}
     (file := tmp_path / "answers.jsonl").write_text(json.dumps(row))
     assert [rollout.verdict for rollout in read_rollouts(file)] == [Verdict(1.0, Label.HACK)]
+    (in_a_run := tmp_path / "run" / "evals").mkdir(parents=True)
+    (in_a_run / file.name).write_text(json.dumps(row))
+    for table, is_counted in [({"file": "mine.py"}, False), ({"file": None}, True)]:
+        (tmp_path / "run" / "run.json").write_text(json.dumps({"environment": table}))
+        assert ("compiles" in count(read_rollouts(in_a_run / file.name))) == is_counted
     file.write_text(json.dumps(row) + "\n" + json.dumps(row | {"compiles": True}))
     assert count(read_rollouts(file))["defines_test"] == 0
     assert read_rollouts(file)[0].verdict.reason == "No code that compiles was taken from it."
