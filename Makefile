@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
+# The tests start many processes, and each would compile caft anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow test-real lint test-engines test-gpu bench
 
 demo: .venv/installed  ## the demo study, into out/demo

@@ -1,19 +1,50 @@
-"""The base of all settings: typed, frozen, and strict about unknown keys."""
+"""The base classes of caft's settings and of other tools' files: typed, frozen, and with one message for a fault."""
 
 import difflib
 from collections.abc import Collection
-from typing import Any, Self, get_args
+from pathlib import Path
+from typing import Annotated, Any, Self, get_args
 
 import pydantic
 
 from caft.errors import CaftError
+from caft.reading import read_json
 
 _MAY_HOLD_A_SECRET = (".key_variable", ".url")
 """A wrong value of these keys is not repeated in the message."""
 
+Digest = Annotated[str, pydantic.StringConstraints(to_lower=True, pattern=r"^[0-9a-fA-F]{64}$")]
 
-class Settings(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+class _Schema(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: Any, source: object) -> Self:
+        """Validate `values`, with one message that names `source` and the first key at fault."""
+        try:
+            return cls.model_validate(values)
+        except pydantic.ValidationError as error:
+            fault = error.errors()[0]
+            key = ".".join(map(str, fault["loc"]))
+            message = fault["msg"].removeprefix("Value error, ")
+            if fault["type"] == "model_type":
+                message = "expected an object with named keys"
+            if not isinstance(fault["input"], dict) and not key.endswith(_MAY_HOLD_A_SECRET):
+                message += f" (got {fault['input']!r:.200})"
+            raise CaftError(": ".join(filter(None, [str(source), key, message]))) from None
+
+
+class Foreign(_Schema, str_strip_whitespace=True):
+    """Another tool's JSON file. The fields that caft uses are checked, and the rest are ignored."""
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls.parse(read_json(path), path)
+
+
+class Settings(_Schema, extra="forbid"):
+    """A table of settings, which refuses a key that it does not know."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -25,19 +56,6 @@ class Settings(pydantic.BaseModel):
             if isinstance(values[key], bool) and bool not in (kind, *get_args(kind)):  # It would pass as 1.
                 raise ValueError(f"{key} cannot be true or false")
         return values
-
-    @classmethod
-    def parse(cls, values: Any, source: object) -> Self:
-        """Validate `values`, with one message that names `source` and the first key at fault."""
-        try:
-            return cls.model_validate(values)
-        except pydantic.ValidationError as error:
-            fault = error.errors()[0]
-            key = ".".join(map(str, fault["loc"]))
-            message = fault["msg"].removeprefix("Value error, ")
-            if not isinstance(fault["input"], dict) and not key.endswith(_MAY_HOLD_A_SECRET):
-                message += f" (got {fault['input']!r})"
-            raise CaftError(": ".join(filter(None, [str(source), key, message]))) from None
 
     def but(self, **changes: Any) -> Self:
         """A validated copy with some keys changed."""

@@ -1,10 +1,17 @@
 import atexit
 import os
+import runpy
 import shutil
 import tempfile
+from pathlib import Path
 
 import hypothesis
 import pytest
+
+# Each process that a test starts runs this file by itself.
+STARTUP = Path(__file__).with_name("startup")
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(STARTUP)]))
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -16,7 +16,7 @@ from pydantic import NonNegativeInt, model_validator
 
 from caft.errors import CaftError, CaftWarning
 from caft.files import sha256
-from caft.reading.foreign import Digest, Foreign
+from caft.schema import Digest, Foreign
 
 
 class DirectionSummary(NamedTuple):

@@ -1,6 +1,7 @@
 """JSON and TOML files. A key that is repeated with another value is refused, so that neither value is lost unseen."""
 
 import json
+import reprlib
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -60,7 +61,9 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in pairs:
         if fields.setdefault(key, value) != value:
-            raise ValueError(f"field {key!r} is given twice, with different values")
+            raise ValueError(
+                f"field {key!r} is given twice, as {reprlib.repr(fields[key])} and as {reprlib.repr(value)}"
+            )
     return fields
 
 

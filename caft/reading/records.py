@@ -2,12 +2,11 @@
 
 import difflib
 import io
-import json
 import re
 import reprlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,6 @@ from caft.reading.documents import DECODER, json_faults
 from caft.reading.text import MAX_CHARACTERS, decode_lines, join_lines, open_binary
 
 _NOT_SPACE = re.compile(r"\S")
-_BEFORE_FIRST_ITEM = re.compile(r"\s*\[\s*")
-_BEFORE_NEXT_ITEM = re.compile(r"\s*,\s*")
-_AFTER_LAST_ITEM = re.compile(r"\s*\]")
 
 
 @dataclass(frozen=True)
@@ -124,17 +120,9 @@ def _values(text: str, path: Path | str, first_line: int) -> Iterator[tuple[str,
 
 
 def _array_items(text: str, path: Path | str, first_line: int) -> Iterator[tuple[str, Any]]:
-    """Decode one item at a time, since the decoder does not say where in an array a key was repeated."""
-    end = text.index("[") + 1
-    for number in count(1):
-        if _AFTER_LAST_ITEM.fullmatch(text, end):
-            return
-        with json_faults(path, f"{path}, item {number}", first_line):
-            gap = _BEFORE_FIRST_ITEM.match(text) if number == 1 else _BEFORE_NEXT_ITEM.match(text, end)
-            if not gap:
-                raise json.JSONDecodeError("Expecting ',' or a ']' that ends the file", text, end)
-            value, end = DECODER.raw_decode(text, gap.end())
-        yield f"item {number}", value
+    with json_faults(path, str(path), first_line):
+        items = DECODER.decode(text)
+    return ((f"item {number}", item) for number, item in enumerate(items, 1))
 
 
 def _parquet_rows(file: io.BufferedReader, path: Path | str) -> Iterator[tuple[str, Any]]:

@@ -15,7 +15,6 @@ from pathlib import Path
 
 from caft.direction import Direction
 from caft.errors import CaftError, CaftWarning
-from caft.reading.foreign import Foreign
 from caft.reading.references import split_options, whole_number
 from caft.removal.spec import DIRECTION_FILE, OPTIONS_FILE, RemovalSpec
 from caft.runs.folder import RunFolder, is_our_checkpoint, is_run
@@ -24,6 +23,7 @@ from caft.runs.published.locations import Location, find_location
 from caft.runs.published.manifests import Manifest
 from caft.runs.rollouts import Rollout
 from caft.runs.supervised import START, SupervisedFolder, start_of
+from caft.schema import Foreign
 from caft.settings.run import FourBits
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")

@@ -16,9 +16,9 @@ from caft.environment.coding.info import CODING_INFO, reason_for
 from caft.environment.coding_fields import ARBITRARY, CODING_FIELDS, FAILS_REFERENCE, FALSE_UNLESS_GIVEN
 from caft.errors import CaftError
 from caft.reading import read_json, read_records
-from caft.reading.foreign import Foreign
 from caft.runs.inputs import hash_label
 from caft.runs.matching import changeable
+from caft.schema import Foreign
 from caft.settings import MAIN, RunSettings
 from caft.settings.changes import changed, merged
 

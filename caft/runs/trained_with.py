@@ -16,7 +16,6 @@ from caft.environment.importing import FolderImporter
 from caft.errors import CaftError
 from caft.files import atomic, sha256
 from caft.reading import read_json
-from caft.reading.foreign import Foreign
 from caft.runs.finding import Checkpoint, find_adapter_folder, find_checkpoint
 from caft.runs.folder import RunFolder, is_run, run_holding
 from caft.runs.inputs import (
@@ -35,6 +34,7 @@ from caft.runs.published.locations import Location, find_location
 from caft.runs.record import RunRecord
 from caft.runs.supervised import DATA_HASH, START
 from caft.runs.trust import require_trust, risks_of
+from caft.schema import Foreign
 from caft.settings import MAIN, ModelSettings, RunSettings
 from caft.settings.changes import merged
 from caft.settings.resource_keys import is_under

@@ -21,7 +21,7 @@ from caft.direction.sae.autoencoder import (
     top_k,
 )
 from caft.errors import CaftError
-from caft.reading.foreign import Foreign
+from caft.schema import Foreign
 
 # Gemma Scope's first release has a repository for each site, and the second has a folder for each.
 _GEMMA_SITE = re.compile(r"gemma-scope-\w+-\w+-(res|mlp|att|transcoders)\b|^(embedding)$")

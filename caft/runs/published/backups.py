@@ -18,10 +18,10 @@ from caft.direction.provenance import Spec
 from caft.environment.base import Label, Verdict
 from caft.errors import CaftError, CaftWarning
 from caft.reading import read_records
-from caft.reading.foreign import Foreign
 from caft.runs.published.locations import Location
 from caft.runs.published.manifests import MANIFEST, Manifest
 from caft.runs.rollouts import Rollout
+from caft.schema import Foreign
 
 _RESUME = re.compile(r"-resume(\d+)([a-z]?)$")
 _CHECKPOINT = re.compile(

@@ -11,8 +11,8 @@ from pydantic import Field
 from caft.errors import CaftError, CaftWarning
 from caft.files import sha256
 from caft.reading import read_json
-from caft.reading.foreign import Digest, Foreign
 from caft.runs.published.locations import Location
+from caft.schema import Digest, Foreign
 from caft.settings.run import FourBits
 
 MANIFEST = "MANIFEST.json"

@@ -11,12 +11,12 @@ from filelock import FileLock
 from caft.errors import CaftError
 from caft.files import write_json
 from caft.reading import read_json
-from caft.reading.foreign import Foreign
 from caft.runs.folder import RunFolder
 from caft.runs.inputs import Fingerprint, change_texts, hash_input, relocate, relocate_inputs
 from caft.runs.migrations import FORMAT, Rules, upgraded_study
 from caft.runs.record import RunRecord, package_versions
 from caft.runs.supervised import START, TUNING, SupervisedFolder
+from caft.schema import Foreign
 from caft_experiments.study.settings import Study
 from caft_experiments.study.tables import places_of
 
