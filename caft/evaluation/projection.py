@@ -15,7 +15,7 @@ from caft.models.texts import DEFAULT_TEMPLATE, Located, Text, TextEncoder
 from caft.models.tokens import Tokens
 from caft.models.user_model import read_streams
 from caft.removal.anatomy import text_config
-from caft.runs.frames import to_frame
+from caft.settings.extras import to_frame
 from caft.text import spelled_out
 
 # The colours are translucent and the letters keep the notebook's own colour, so the map suits any theme.

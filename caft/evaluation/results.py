@@ -7,8 +7,8 @@ from typing import Any
 from caft.environment.base import EnvironmentInfo
 from caft.evaluation.intervals import Rate, rate
 from caft.removal.receipts import Receipt
-from caft.runs.frames import to_frame
 from caft.runs.rollouts import Rollout, count, countable, flags_of, headline_names, mean_metrics
+from caft.settings.extras import to_frame
 from caft.text import spelled_out
 
 

@@ -17,7 +17,7 @@ from caft.direction import Direction
 from caft.errors import CaftError, CaftWarning
 from caft.reading.references import split_options, whole_number
 from caft.removal.spec import DIRECTION_FILE, OPTIONS_FILE, RemovalSpec
-from caft.runs.folder import RunFolder, is_our_checkpoint, is_run
+from caft.runs.folder import RunFolder, is_our_checkpoint, is_run, origin_of
 from caft.runs.published.backups import BackupRun
 from caft.runs.published.locations import Location, find_location
 from caft.runs.published.manifests import Manifest
@@ -35,7 +35,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.ji
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    """It lies on this machine, and holds adapter_config.json and adapter_model.safetensors."""
+    """A folder on this machine, which holds adapter_config.json and adapter_model.safetensors."""
     removal: RemovalSpec | None
     model: str | None = None
     """The base model, where the checkpoint's files name it."""
@@ -81,10 +81,7 @@ def find_start(reference: str | PathLike[str]) -> Path | None:
     found = _locate(reference)
     if isinstance(found, _Alone):
         return found.start()
-    if isinstance(found, _Supervised):
-        parent = RunFolder(found.run.path.resolve().parent)
-        return start_of(parent) if parent.distilled == found.run.path.resolve() else None
-    return start_of(found.run) if isinstance(found, _InRun) else None
+    return start_of(origin_of(found.run)) if isinstance(found, _InRun) else None
 
 
 class AttachedModel(Foreign):
@@ -109,49 +106,34 @@ def _described(
 
 @dataclass(frozen=True)
 class _InRun:
-    """A checkpoint in one of our run folders."""
+    """A checkpoint in one of our run folders or, with no `step`, the adapter that a supervised run ended with."""
 
     run: RunFolder
-    step: int
+    step: int | None = None
 
     def checkpoint(self) -> Checkpoint:
-        folder = self.run.checkpoint(self.step)
-        if not self.run.is_usable(self.step):
+        folder = self.run.path if self.step is None else self.run.checkpoint(self.step)
+        if self.step is None:
+            SupervisedFolder(folder).result()  # This refuses files that are damaged.
+        elif not self.run.is_usable(self.step):
             raise CaftError(f"{folder} is damaged: its files are not those that its checkpoint.json lists")
-        return _described(folder, RemovalSpec.load(folder), *_recorded_base(self.run))
+        record = self.run.read_record()
+        base = (record.model.name, record.model.revision, record.model.load_in_4bit) if record else (None, None, False)
+        return _described(folder, RemovalSpec.load(folder), *base)
 
     def rollouts(self) -> Iterator[Rollout]:
         for step in reversed(self.run.rollout_steps()):
-            if step <= self.step:
+            if step <= (self.step or 0):
                 yield from self.run.rollouts(step)
 
 
-@dataclass(frozen=True)
-class _Supervised:
-    """The adapter that one of our supervised runs ended with."""
-
-    run: SupervisedFolder
-
-    def checkpoint(self) -> Checkpoint:
-        self.run.result()  # This refuses files that are damaged.
-        return _described(self.run.path, RemovalSpec.load(self.run.path), *_recorded_base(self.run))
-
-    def rollouts(self) -> Iterator[Rollout]:
-        return iter(())
-
-
-def _recorded_base(run: RunFolder) -> tuple[str | None, str | None, FourBits]:
-    record = run.read_record()
-    return (record.model.name, record.model.revision, record.model.load_in_4bit) if record else (None, None, False)
-
-
-def _in_run(run: RunFolder, step: int | None, location: Location) -> _InRun | _Supervised:
+def _in_run(run: RunFolder, step: int | None, location: Location) -> _InRun:
     if SupervisedFolder(run.path).is_finished():
-        return _Supervised(SupervisedFolder(run.path))
+        return _InRun(run)
     record = run.read_record()
     if step is None and record and record.remedies.distill:
         if SupervisedFolder(run.distilled).is_finished():
-            return _Supervised(SupervisedFolder(run.distilled))
+            return _InRun(RunFolder(run.distilled))
         raise CaftError(f"{location} is not distilled yet: finish it, or add #step=N for a checkpoint of its RL")
     return _InRun(run, _chosen(step, run.checkpoint_steps(), location))
 
@@ -224,7 +206,7 @@ class _Alone:
         return _in_backups(folder, step) if BackupRun.holding(folder) else None
 
 
-def _locate(reference: str | PathLike[str]) -> _InRun | _Supervised | _InBackups | _Alone:
+def _locate(reference: str | PathLike[str]) -> _InRun | _InBackups | _Alone:
     name, options = split_options(reference, ["step"])
     step = whole_number(options["step"], "step") if options else None
     location = find_location(name)

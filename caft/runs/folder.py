@@ -23,12 +23,12 @@ from caft.files import append_jsonl, atomic, delete_partials, sha256, write_json
 from caft.outputs import check_unused
 from caft.reading import read_json
 from caft.runs.diagnostics import DiagnosticsFolder
-from caft.runs.frames import to_frame
 from caft.runs.matching import read_if_whole, require_same
 from caft.runs.migrations import Rules, idle_counts
 from caft.runs.record import RunRecord, package_versions
 from caft.runs.rollouts import Rollout, headline_names, read_rollouts, write_rollouts
 from caft.settings import MAIN
+from caft.settings.extras import to_frame
 
 Metrics = dict[str, Any]
 """A line of metrics.jsonl. docs/formats.md lists its keys."""
@@ -444,6 +444,12 @@ def run_holding(checkpoint: Path) -> RunFolder | None:
         return RunFolder(checkpoint)
     run = checkpoint.parent.parent
     return RunFolder(run) if checkpoint.parent.name == "checkpoints" and (run / _RECORD).exists() else None
+
+
+def origin_of(run: RunFolder) -> RunFolder:
+    """The run that `run` was distilled from, whose settings and start it has, or else `run` itself."""
+    parent = RunFolder(run.path.resolve().parent)
+    return parent if run.path.resolve() == parent.distilled and is_run(parent.path) else run
 
 
 def is_run(folder: Path) -> bool:

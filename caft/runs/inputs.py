@@ -15,10 +15,10 @@ ENVIRONMENT_FILES = ("environment.file", "environment.problems", "environment.he
 PRIMING_DATA = "priming.data"
 MONITOR_FILE = "monitor.file"
 INPUTS = (MODEL, *ENVIRONMENT_FILES, PRIMING_DATA, MONITOR_FILE)
-"""These are the settings of a run that may hold a path."""
+"""The settings of a run that may hold a path."""
 PROBE_DIRECTION = "monitor.direction"
 MODIFY_DIRECTION = "remedies.modify_direction"
-"""These two name a direction that a run reads, and does not edit."""
+"""Both name a direction that a run reads, and does not edit."""
 
 Fingerprint = Mapping[str, str]
 """What a run's settings only point to, such as the hashes of its inputs, by a label for each."""

@@ -17,7 +17,7 @@ from caft.errors import CaftError
 from caft.files import atomic, sha256
 from caft.reading import read_json
 from caft.runs.finding import Checkpoint, find_adapter_folder, find_checkpoint
-from caft.runs.folder import RunFolder, is_run, run_holding
+from caft.runs.folder import RunFolder, origin_of, run_holding
 from caft.runs.inputs import (
     ENVIRONMENT_FILES,
     MODEL,
@@ -182,7 +182,7 @@ def stored_with(
         return _of_export(folder, whole, with_files) or Stored(RunSettings(model=whole), reference)
     run = run_holding(checkpoint.folder.resolve())
     if run and (record := run.read_record()):
-        record = _origin(run).read_record() or record
+        record = origin_of(run).read_record() or record
         has_task, rules = DATA_HASH not in record.fingerprint, (record.evaluation_seed, record.rules)
         return Stored(_settings_of_run(run, record), run.path, has_task, record.fingerprint, (), *rules)
     if not (name := checkpoint.model or model):
@@ -253,7 +253,7 @@ def _check_problems(stored: Stored, name: str, table: EnvironmentSettings) -> No
 def study_holding(checkpoint: Checkpoint) -> Path | None:
     """The folder of the study that the checkpoint lies in, if it lies in one."""
     run = run_holding(checkpoint.folder.resolve())
-    return _study_around(_origin(run)) if run else None
+    return _study_around(origin_of(run)) if run else None
 
 
 def _settings_of_run(run: RunFolder, record: RunRecord) -> RunSettings:
@@ -263,12 +263,6 @@ def _settings_of_run(run: RunFolder, record: RunRecord) -> RunSettings:
         stored = upgraded_study(read_json(study / _STUDY_FILE), study / _STUDY_FILE)
         values = relocate_inputs(stored["settings"], study, [record.fingerprint])
     return RunSettings.parse({table: values[table] for table in _TABLES & values.keys()}, run.path)
-
-
-def _origin(run: RunFolder) -> RunFolder:
-    """What was distilled from a run has that run's settings."""
-    parent = RunFolder(run.path.parent)
-    return parent if run.path == parent.distilled and is_run(parent.path) else run
 
 
 def _study_around(run: RunFolder) -> Path | None:

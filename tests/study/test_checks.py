@@ -12,7 +12,7 @@ from caft.models.adapters import add_adapter, check_adapter_fits, save_adapter
 from caft.models.loading import without_weights
 from caft.settings import ModelSettings
 from caft_experiments import load_study
-from caft_experiments.study.unused import unused_settings
+from caft_experiments.study.validation import unused_settings
 from hedging_study import EXAMPLE
 from tiny import save_tiny, tiny_model
 

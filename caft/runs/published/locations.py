@@ -21,9 +21,9 @@ class _Repository:
     name: str
     revision: str | None
     paths: frozenset[PurePath]
-    """It holds these files and folders."""
+    """The files and folders that it holds."""
     commit: str | None
-    """They were listed at this one. Files are fetched by `revision`, so that the cache knows them by it offline."""
+    """Where they were listed. Files are fetched by `revision`, so that the cache knows them by it offline."""
 
     def download(self, file: str) -> Path:
         # A gated repository lists its files to anyone, and the client answers a refused download from its cache.

@@ -36,7 +36,7 @@ from caft_experiments.runner.trackers import check_trackers
 from caft_experiments.study.design import Control, Fitted, Given, Recipe, RunId, needs_source, recipes_of
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.settings import Study, baseline_source, fitting_settings
-from caft_experiments.study.unused import unused_settings
+from caft_experiments.study.validation import unused_settings
 from caft_probes.settings import blocks_to_fit
 
 

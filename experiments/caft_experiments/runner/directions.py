@@ -128,11 +128,9 @@ class DirectionMaker:
     def _trained_sources(self) -> Iterator[tuple[int, RunFolder]]:
         """Each candidate with its seed. One is trained only when it is asked for."""
         if run := baseline_source(self._study):
-            self._runner.train_baseline_source(run)
-            yield run.seed, self._folder.run(*run)
+            yield run.seed, self._runner.train_source(*run)
         for seed in self._study.source.seeds:
-            self._runner.train_source(seed, until=lambda metrics: _hacks(metrics, self._study.source))
-            yield seed, self._folder.source(seed)
+            yield seed, self._runner.train_source(None, seed, lambda metrics: _hacks(metrics, self._study.source))
 
 
 def _effect_of(direction: Direction) -> str:

@@ -13,7 +13,7 @@ from caft.files import DISK_FULL, noticing_full_disk
 from caft.models.devices import using_threads
 from caft.progress import Display
 from caft.removal.spec import RemovalSpec
-from caft.runs.folder import Busy, Metrics, RunFolder, Watcher
+from caft.runs.folder import Busy, Metrics, RunFolder, Watcher, saving_refit
 from caft.runs.matching import Mismatch, require_same
 from caft.runs.record import RunRecord
 from caft.runs.rollouts import shown_reward
@@ -21,7 +21,6 @@ from caft.runs.supervised import SupervisedFolder
 from caft.training.environments import Environments
 from caft.training.priming import prime
 from caft_experiments.runner.plan import RunWork, work_left
-from caft_experiments.runner.refitting import refit_run
 from caft_experiments.runner.scoring import RunScorer, shares_of
 from caft_experiments.runner.store import DirectionStore
 from caft_experiments.runner.trackers import open_trackers
@@ -29,6 +28,8 @@ from caft_experiments.study.design import Recipe, RunId
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.matching import reclaim
 from caft_experiments.study.settings import Study
+from caft_probes.fit_context import open_workbench
+from caft_probes.fitting import refit
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Runner:
     study: Study
     folder: StudyFolder
     fingerprints: dict[str, dict[str, str]]
-    """It holds what the inputs of each arm were when the study was checked."""
+    """What the inputs of each arm were when the study was checked."""
     environments: Environments
     display: Display
 
@@ -82,20 +83,14 @@ class Runner:
                 scorer = RunScorer(run_id, run, driver.settings, self.environments, self.display)
                 scorer.evaluate(self._left_of(run_id).cells)
 
-    def train_baseline_source(self, run_id: RunId) -> None:
-        """Train the run that is also the source, or wait for whoever is training it. It is evaluated later."""
-        run = self.folder.run(*run_id)
+    def train_source(self, arm: str | None, seed: int, until: Watcher = lambda metrics: False) -> RunFolder:
+        """Train a source, or wait for whoever is training it. One that is also a run of `arm` is evaluated later."""
+        run = self.folder.run(arm, seed) if arm else self.folder.source(seed)
         with run.claimed(wait=True):
-            driver, _ = self._begun(run, run_id.arm, run_id.seed)
+            driver, _ = self._begun(run, arm, seed)
             with _failure_noted(run):
-                self._drive(driver, is_trained=not self._left_of(run_id).steps)
-
-    def train_source(self, seed: int, until: Watcher) -> None:
-        run = self.folder.source(seed)
-        with run.claimed(wait=True):
-            driver, _ = self._begun(run, None, seed)
-            with _failure_noted(run):
-                self._drive(driver, until)
+                self._drive(driver, until, is_trained=bool(arm and not self._left_of(RunId(arm, seed)).steps))
+        return run
 
     def _left_of(self, run_id: RunId) -> RunWork:
         return work_left(self.study, self.folder, run_id, self.environments)
@@ -106,10 +101,8 @@ class Runner:
         with self.folder.locked("study"):
             reclaim(self.study, self.folder, arm)
             if arm:
-                inputs = self.environments.fingerprint(settings)
-                require_same(
-                    self.fingerprints[arm], inputs, "since this study was started, its files have come to give"
-                )
+                what = "since this study was started, its files have come to give"
+                require_same(self.fingerprints[arm], self.environments.fingerprint(settings), what)
             driver = Driver(run, settings, self.environments, seed, start=self.start, rules=self.folder.rules())
             driver = self._for_arm(driver, arm) if arm else driver
             record = driver.record()
@@ -124,9 +117,24 @@ class Runner:
             removal=RemovalSpec(self._direction(own), origin.strength, origin.scope, origin.mode) if own else None,
             reads={setting: self._direction(recipe) for setting, recipe in study.read_recipes(arm, seed).items()},
             parent=self.folder.run(parent, seed) if parent else None,
-            refit=partial(refit_run, study, arm, driver.folder, self.start, self.display),
+            refit=partial(self._refit, arm, driver.folder),
             teachers_removal=RemovalSpec(self._direction(teachers)) if teachers else None,
         )
+
+    def _refit(self, arm: str, run: RunFolder, step: int) -> None:
+        """Between two segments of a run, re-fit on its checkpoint, and save the removal to go on with."""
+        source, recipe, name = run.checkpoint(step), self.study.refit_recipe(arm), run.path.name
+        removal = RemovalSpec.load(source)
+        assert removal
+        settings, fit = self.study.settings_of(arm), recipe.settings.but(blocks=removal.direction.blocks)
+        self.display.doing(f"re-fitting {name} after step {step}")
+        with open_workbench(settings, source, fit, self.display.doing, start=self.start, removed=removal) as context:
+            finding, grown = refit(context, recipe.method, self.study.refitting.hack_rate)
+        with saving_refit(run, step, finding) as folder:
+            (grown or removal).save(folder)
+        found = f"strict hacks {finding['strict_hacks']:.0%} with the removal on"
+        outcome = "the subspace grows" if grown else f"the removal stays, since {finding['reason']}"
+        self.display.say(f"{name}  after step {step}, {found}: {outcome}")
 
     def _direction(self, recipe: Recipe) -> Direction:
         direction = DirectionStore(self.study, self.folder).load(recipe)

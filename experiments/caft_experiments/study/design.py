@@ -40,7 +40,7 @@ class Given:
 
     name: str
     key: str
-    """This key of the study names the file."""
+    """The key of the study that names the file."""
     file: str
 
     @property

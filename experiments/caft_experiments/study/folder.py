@@ -33,7 +33,7 @@ class StudyFolder:
 
     @property
     def tuning_file(self) -> Path:
-        """It holds a tuned study as it was declared, and what was tried. study.json then holds what was chosen."""
+        """A tuned study as it was declared, and what was tried. study.json then holds what was chosen."""
         return self.path / "tuning.json"
 
     @property
@@ -53,7 +53,7 @@ class StudyFolder:
         return self.home / "directions" / "screen.json"
 
     def screen_answers(self, row: int) -> Path:
-        """This file holds the answers behind one of the screen's rows, which count from 0."""
+        """The answers behind one of the screen's rows, which count from 0."""
         return self.home / "directions" / "screen" / f"row-{row}.jsonl"
 
     @property
@@ -161,10 +161,6 @@ class StudyFolder:
     def stored_study(self) -> Study | None:
         return self.study() if self.record_file.exists() else None
 
-    def versions(self) -> dict[str, str]:
-        """The packages' versions when the study was begun."""
-        return dict(self._record().get("versions", {}))
-
     def save_study(self, study: Study) -> None:
         """A study that is stored already leaves its file as it is."""
         settings = study.model_dump(mode="json")
@@ -177,7 +173,7 @@ class StudyFolder:
             is_same = _settings_in(self._record(), self.record_file) == settings
             if is_same and all(recorded.get(name, digest) == digest for name, digest in hashes.items()):
                 return
-            versions = self.versions()
+            versions = self._record().get("versions", {})
         write_json(self.record_file, {"format": FORMAT, "settings": settings, "versions": versions, "sources": hashes})
 
     def _record(self) -> dict[str, Any]:

@@ -23,7 +23,7 @@ _OWN_KEYS = [key for key in Arm.model_fields if key not in _NOT_SWEPT]
 class Candidate:
     name: str
     values: dict[str, Any]
-    """It holds one value for each swept key, by its dotted name."""
+    """One value for each swept key, by its dotted name."""
     arm: Arm
     directions: dict[str, NamedFit]
     """A swept key of `[fit]` makes a direction of its own, which the arm names."""

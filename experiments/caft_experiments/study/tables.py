@@ -26,24 +26,24 @@ def _check_sweep(sweep: dict[str, Any]) -> dict[str, Any]:
 
 
 Sweep = Annotated[dict[str, Any], AfterValidator(_check_sweep)]
-"""It holds a list of values for each of some keys, nested as an arm's `set` is."""
+"""A list of values for each of some keys, nested as an arm's `set` is."""
 
 
 class Arm(RemedySettings):
     """One way to train: a removal, the remedies that go with it, and any settings of its own."""
 
     direction: str | None = None
-    """It is a name in `[directions]`, a method to fit on the source, or a file. Without one, nothing is removed."""
+    """A name in `[directions]`, a method to fit on the source, or a file. Without one, nothing is removed."""
     strength: float = 1.0
     scope: Scope = "response"
     mode: Literal["remove", "add"] = "remove"
     """With `add` the direction is added in training, which is preventative steering."""
     monitor: str | None = None
-    """It is a name in `[monitors]`."""
+    """A name in `[monitors]`."""
     distill_direction: str | None = None
     """The teacher has this method's or named direction removed, in place of the removal that RL had."""
     set: dict[str, Any] = {}
-    """These settings of a run differ from the study's. They are nested as its tables are."""
+    """The settings of a run that differ from the study's, nested as its tables are."""
     continues: str | None = None
     """The arm goes on from the end of this other arm's runs, with its removal and its settings, up to `steps`."""
     steps: PositiveInt | None = None
@@ -107,7 +107,7 @@ class SourceSettings(Settings):
     window: PositiveInt = 3
     """A source hacks once `hack_rate` of its answers over the last `window` steps are strict hacks."""
     adapters: tuple[str, ...] = ()
-    """These existing adapters or run folders take the place of `seeds`."""
+    """Existing adapters or run folders, which take the place of `seeds`."""
     baseline: bool = False
     """The study's own first baseline run is the source. That saves time, and makes the study a demonstration."""
     screen: bool = False

@@ -15,7 +15,7 @@ from caft.direction import Direction
 from caft.environment import Split
 from caft.files import atomic, write_json
 from caft.outputs import Output
-from caft.runs.frames import to_frame
+from caft.settings.extras import to_frame
 from caft.text import plain, table
 from caft_probes.screening.rules import MOST_KL
 
