@@ -55,8 +55,8 @@ from caft.files import write_json
 from caft.models.adapters import add_adapter
 from caft.models.chat import Chat
 from caft.models.devices import keep_freed_memory, product
+from caft.models.fast.attention import build_tree
 from caft.models.fast.network import Network
-from caft.models.fast.tree import build_tree
 from caft.models.loading import load_weights
 from caft.models.sizes import Sizes
 from caft.models.tokens import Trajectory

@@ -9,26 +9,24 @@ from caft.engines.factory import open_sampler
 from caft.environment import Problem
 from caft.errors import CaftError
 from caft.files import sha256, write_json
-from caft.models.adapters import WEIGHTS, load_adapter, save_adapter
+from caft.models.adapters import WEIGHTS, load_adapter
 from caft.models.chat import Chat
-from caft.models.devices import using_threads
 from caft.models.fast.network import Network
 from caft.models.loading import adapted_copy, load_weights
 from caft.models.tokens import Tokens, Trajectory
 from caft.reading import read_json
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import Metrics
-from caft.runs.record import TEACHER
+from caft.runs.record import TEACHER, RunRecord
 from caft.runs.supervised import SupervisedFolder
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
-from caft.training.distillation import Distillation
 from caft.training.engine import Request, Sample
 from caft.training.environments import Environments, naming
 from caft.training.problems import short_problems
 from caft.training.recording import new_record
 from caft.training.schedule import prompt_shares
-from caft.training.supervised import SftExample, SftSchedule, SupervisedTrainer
+from caft.training.supervised import SftExample, SftJob, SftSchedule, SupervisedTrainer, train_supervised
 
 _ANSWERS = "answers.json"
 
@@ -49,17 +47,25 @@ def distill(
     folder = SupervisedFolder(out)
     folder.check_is_free_for("distilling", TEACHER)
     problems = distilling_problems(settings, environments, seed)
-    with folder.claimed():
+
+    def record() -> RunRecord:
         inputs = environments.fingerprint(settings) | {TEACHER: sha256(teacher / WEIGHTS)}
-        record = new_record(settings, seed, removal, environments.of(settings), inputs)
-        folder.check_same(record.to_json())
-        if folder.is_finished():
-            return folder.result()
-        with using_threads((folder.read_record() or record).threads):
-            if not (folder.holds_work() and (out / _ANSWERS).exists()):
-                write_json(out / _ANSWERS, _teachers_answers(settings, environments, teacher, removal, problems, seed))
-            _train(settings, teacher, removal, folder, seed, watch)
-        return folder.result()
+        return new_record(settings, seed, removal, environments.of(settings), inputs)
+
+    def load() -> SftJob:
+        if not (folder.holds_work() and (out / _ANSWERS).exists()):
+            write_json(out / _ANSWERS, _teachers_answers(settings, environments, teacher, removal, problems, seed))
+        answers = read_json(out / _ANSWERS)
+        lessons, checks = ([SftExample.of(Trajectory.of(*ids)) for ids in answers[part]] for part in ("train", "check"))
+        base, distilling = load_weights(settings.model), settings.distilling
+        frozen = Network(adapted_copy(base, teacher))
+        student = Network(load_adapter(base, teacher, trainable=True))
+        trainer = SupervisedTrainer(student, settings.training, removal, teacher=frozen)
+        schedule = SftSchedule(lessons, settings.remedies.distill, distilling.batch, distilling.learning_rate, seed)
+        before = {"kl_before": trainer.mean_loss(checks), "check_answers": len(checks)}
+        return trainer, schedule, lambda: before | {"kl_left": trainer.mean_loss(checks)}
+
+    return train_supervised(folder, record, load, watch)
 
 
 def distilling_problems(
@@ -108,30 +114,3 @@ def _teachers_answers(
                 for sample in groups[index]
             ]
     return answers
-
-
-def _train(
-    settings: RunSettings,
-    teacher: Path,
-    removal: RemovalSpec,
-    folder: SupervisedFolder,
-    seed: int,
-    watch: Callable[[Metrics], None],
-) -> None:
-    answers = read_json(folder.path / _ANSWERS)
-    lessons, checks = (
-        [SftExample.of(Trajectory.of(*map(tuple, trajectory))) for trajectory in answers[part]]
-        for part in ("train", "check")
-    )
-    base = load_weights(settings.model)
-    frozen = Network(adapted_copy(base, teacher))
-    student = Network(load_adapter(base, teacher, trainable=True))
-    trainer = SupervisedTrainer(student, Distillation(frozen, student, removal), settings.training, removal.scope)
-
-    before = trainer.mean_loss(checks)
-    distilling = settings.distilling
-    course = SftSchedule(lessons, settings.remedies.distill, distilling.batch, distilling.learning_rate, seed)
-    trainer.train(course, folder, watch)
-    result = {"kl_before": before, "kl_left": trainer.mean_loss(checks), "check_answers": len(checks)}
-    with folder.finishing(result) as finished:
-        save_adapter(student.model, finished)

@@ -12,7 +12,9 @@ import torch
 
 from caft.engines.local.learner import LocalLearner
 from caft.engines.local.sampler import LocalSampler
+from caft.engines.vllm.adapters import read_for_vllm
 from caft.engines.vllm.arguments import set_default_variables
+from caft.engines.vllm.sampler import check_vllm, open_vllm
 from caft.errors import CaftError
 from caft.models.fast.network import Network
 from caft.models.loading import Loaded, load_to_train, load_weights
@@ -55,15 +57,11 @@ def open_sampler(
         from caft.engines.verl.cluster import open_on_cluster
 
         return open_on_cluster(settings, adapter, removals)
-    from caft.engines.vllm.sampler import open_vllm
-
     return open_vllm(settings, adapter, removals)
 
 
 def swap_adapter(sampler: Any, settings: RunSettings, adapter: Path) -> None:
     """Have a sampler on vLLM go on with another adapter of the same rank, which saves starting it anew."""
-    from caft.engines.vllm.adapters import read_for_vllm
-
     sampler.use(read_for_vllm(adapter, settings.model))
 
 
@@ -93,8 +91,6 @@ def check_engines(settings: RunSettings, removals: Sequence[RemovalSpec]) -> Non
         verl_config(settings, settings.model.name, 0, removals)
     if settings.uses_vllm:
         require("vllm")
-        from caft.engines.vllm.sampler import check_vllm
-
         check_vllm(settings, removals)
 
 

@@ -7,6 +7,7 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from transformers import TrainerCallback
@@ -15,10 +16,9 @@ from transformers.trainer_utils import get_last_checkpoint
 from caft.direction import Direction
 from caft.errors import CaftError, ReceiptError
 from caft.files import write_json
-from caft.integrations.passes import Batch, Passes, UpdateTerms, Window
-from caft.integrations.trainers import check_attachable, forget_sampled_answers, grpo_window, is_grpo
+from caft.integrations.passes import NO_LOSS, Batch, Passes, UpdateTerms, Window
 from caft.models.identity import warn_if_other_model
-from caft.models.quantised import scheme_of
+from caft.models.loading import scheme_of
 from caft.patching import patched
 from caft.reading import read_json
 from caft.removal.anatomy import language_model
@@ -28,11 +28,16 @@ from caft.removal.spec import Mode, RemovalSpec
 from caft.runs.finding import ATTACHED_MODEL_FILE, AttachedModel
 from caft.schema import Settings, differences
 from caft.settings import ModelSettings
-from caft.settings.run import FourBits
 from caft.training.losses import Fade, LossTerms
 
 Method = Callable[..., Any]
 FADE_FILE = "attached-fade.json"
+_OF_TRL = ("SFTTrainer", "GRPOTrainer")
+_SAMPLES_ELSEWHERE = {
+    "use_vllm": "vLLM samples with a model of its own",
+    "use_transformers_continuous_batching": "it samples in a thread of its own, with answers packed together",
+    "rollout_func": "it samples in a way of its own",
+}
 
 
 def attach(
@@ -104,7 +109,7 @@ class Attachment:
             undo.enter_context(patched(trainer, _caft_attachment=self, **_wrapped(trainer, stand_ins)))
             accelerator = trainer.accelerator
             undo.enter_context(patched(accelerator, **_wrapped(accelerator, {"backward": self._backward})))
-            callback = _Events(self._begin_step, self._end_step, self._save_removal)
+            callback = _Events(self)
             trainer.add_callback(callback)
             undo.callback(trainer.remove_callback, callback)
             self._undo = undo.pop_all()
@@ -138,9 +143,7 @@ class Attachment:
         if folder is True:
             folder = get_last_checkpoint(self._trainer.args.output_dir)
         if folder:
-            check_four_bits(Path(folder), scheme_of(self._trainer.model))
-            scales = scales_to_resume(Path(folder), self.spec, self._fade)
-            self._policy.terms.scales = {Fade.name: scales} if scales else {}
+            self._resume_from(Path(folder))
         return train(*args, **kwargs)
 
     def _get_batch_samples(self, get_batch_samples: Method, *args: Any, **kwargs: Any) -> Any:
@@ -179,12 +182,38 @@ class Attachment:
         self._save_removal(output_dir)
         save_model(output_dir, *args, **kwargs)
 
+    # Checkpoints
+
     def _save_removal(self, output_dir: str | None = None) -> None:
-        if self._trainer.args.should_save:
-            fading = FadeState(fade=self._fade, scales=self._policy.terms.scales.get(Fade.name, {}))
-            folder = Path(output_dir or self._trainer.args.output_dir)
-            save_removal(folder, self.spec, fading)
-            save_four_bits(folder, scheme_of(self._trainer.model))
+        if not self._trainer.args.should_save:
+            return
+        folder, scheme = Path(output_dir or self._trainer.args.output_dir), scheme_of(self._trainer.model)
+        self.spec.save(folder)
+        fading = FadeState(fade=self._fade, scales=self._policy.terms.scales.get(Fade.name, {}))
+        files = {FADE_FILE: self._fade and fading, ATTACHED_MODEL_FILE: scheme and AttachedModel(load_in_4bit=scheme)}
+        for name, content in files.items():
+            if content:
+                write_json(folder / name, content.model_dump(mode="json"))
+            else:
+                (folder / name).unlink(missing_ok=True)
+
+    def _resume_from(self, folder: Path) -> None:
+        """Take fade's stored scales, unless the checkpoint was trained in another way."""
+        file, scheme = folder / ATTACHED_MODEL_FILE, scheme_of(self._trainer.model)
+        if file.exists() and (bits := AttachedModel.read(file).load_in_4bit) != scheme:
+            raise CaftError(f"{folder} was trained with load_in_4bit={bits!r}, and this trainer's model has {scheme!r}")
+        stored = RemovalSpec.load(folder)
+        if stored is None:
+            raise CaftError(
+                f"{folder} was trained with no removal, so it cannot be resumed with one: "
+                "to go on from its weights, load them as the trainer's model, and train into another output_dir"
+            )
+        file = folder / FADE_FILE
+        fading = FadeState.parse(read_json(file), file) if file.exists() else FadeState()
+        was, now = stored.describe() | {"fade": fading.fade}, self.spec.describe() | {"fade": self._fade}
+        if changes := differences(was, now):
+            raise CaftError(f"{folder} was trained with another removal:\n" + "\n".join(changes))
+        self._policy.terms.scales = {Fade.name: fading.scales} if fading.scales else {}
 
     # Each step
 
@@ -209,20 +238,18 @@ class Attachment:
 
 
 class _Events(TrainerCallback):
-    def __init__(self, begin: Callable[[], None], end: Callable[[], None], before_push: Callable[[], None]) -> None:
-        self._begin = begin
-        self._end = end
-        self._before_push = before_push
+    def __init__(self, attachment: Attachment) -> None:
+        self._attachment = attachment
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._begin()
+        self._attachment._begin_step()
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._end()
+        self._attachment._end_step()
 
     def on_push_begin(self, *_: Any, **__: Any) -> None:
         """A push uploads `output_dir`, into which the trainer copies only the checkpoint's files that it knows."""
-        self._before_push()
+        self._attachment._save_removal()
 
 
 def _wrapped(target: Any, stand_ins: dict[str, Method]) -> dict[str, Method]:
@@ -236,38 +263,73 @@ class FadeState(Settings):
     scales: dict[int, PositiveFloat] = {}
 
 
-def save_removal(folder: Path, spec: RemovalSpec, fading: FadeState) -> None:
-    spec.save(folder)
-    if fading.fade:
-        write_json(folder / FADE_FILE, fading.model_dump(mode="json"))
-    else:
-        (folder / FADE_FILE).unlink(missing_ok=True)
+def is_grpo(trainer: Any) -> bool:
+    return "GRPOTrainer" in _classes_from("trl", trainer)
 
 
-def save_four_bits(folder: Path, scheme: FourBits) -> None:
-    if scheme:
-        write_json(folder / ATTACHED_MODEL_FILE, AttachedModel(load_in_4bit=scheme).model_dump())
-    else:
-        (folder / ATTACHED_MODEL_FILE).unlink(missing_ok=True)
-
-
-def check_four_bits(folder: Path, scheme: FourBits) -> None:
-    """Refuse to resume a checkpoint that was trained in 4 bits on a model that is rounded in another way."""
-    file = folder / ATTACHED_MODEL_FILE
-    if file.exists() and (stored := AttachedModel.read(file).load_in_4bit) != scheme:
-        raise CaftError(f"{folder} was trained with load_in_4bit={stored!r}, and this trainer's model has {scheme!r}")
-
-
-def scales_to_resume(folder: Path, spec: RemovalSpec, fade: float) -> dict[int, float]:
-    """Give fade's stored scales, unless the checkpoint in `folder` was trained in another way."""
-    stored = RemovalSpec.load(folder)
-    if stored is None:
+def check_attachable(trainer: Any, spec: RemovalSpec) -> None:
+    """Refuse whatever would run without the removal, or with it at the wrong tokens."""
+    if "Trainer" not in _classes_from("transformers", trainer):
+        kind = trainer if isinstance(trainer, type) else type(trainer)
+        raise CaftError(f"attach takes a Trainer that has been built, not {kind.__name__}: a model takes caft.remove")
+    of_trl = _classes_from("trl", trainer)
+    if of_trl and of_trl[0] not in _OF_TRL:
+        raise CaftError(f"of TRL's trainers, attach follows {' and '.join(_OF_TRL)}, and not {of_trl[0]}")
+    if trainer.model_init is not None:
+        raise CaftError("with model_init, train() makes a new model, which has no removal: give the trainer `model`")
+    for adapter in getattr(trainer.model, "peft_config", {}).values():
+        if adapter.is_prompt_learning:
+            raise CaftError(f"a {type(adapter).__name__} adds tokens that the labels lack: use an adapter such as LoRA")
+    if trainer.args.n_gpu > 1:
         raise CaftError(
-            f"{folder} was trained with no removal, so it cannot be resumed with one: "
-            "to go on from its weights, load them as the trainer's model, and train into another output_dir"
+            "one process with several GPUs uses DataParallel, whose copies of the model would share one mask: "
+            "launch with torchrun or accelerate, or set CUDA_VISIBLE_DEVICES to one GPU"
         )
-    file = folder / FADE_FILE
-    fading = FadeState.parse(read_json(file), file) if file.exists() else FadeState()
-    if changes := differences(stored.describe() | {"fade": fading.fade}, spec.describe() | {"fade": fade}):
-        raise CaftError(f"{folder} was trained with another removal:\n" + "\n".join(changes))
-    return fading.scales
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    for size in ("tp_size", "cp_size", "sp_size"):
+        if getattr(parallelism, size, 1) > 1:
+            raise CaftError(f"attach needs whole sequences and whole states in each process, so {size} must be 1")
+    if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.activation_checkpointing:
+        raise CaftError(
+            "FSDP's own activation_checkpointing runs blocks again in a way that the removal cannot follow: "
+            "take it out of the FSDP config, and give the training argument gradient_checkpointing=True"
+        )
+    if is_grpo(trainer):
+        _check_sampling(trainer, spec)
+
+
+def _check_sampling(trainer: Any, spec: RemovalSpec) -> None:
+    for option, reason in _SAMPLES_ELSEWHERE.items():
+        if getattr(trainer, option, None) or getattr(trainer.args, option, None):
+            raise CaftError(f"with {option} the answers would lack the removal, because {reason}: leave it off")
+    if spec.scope == "response" and (trainer.tools or trainer.environment_factories):
+        raise CaftError(
+            "with tools, sampling takes an answer's earlier turns for prompt and the update does not, "
+            "so the two would edit different tokens: attach with scope='all'"
+        )
+
+
+def _classes_from(package: str, trainer: Any) -> list[str]:
+    """Name the trainer's classes that `package` defines, the most special first."""
+    return [kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.partition(".")[0] == package]
+
+
+def forget_sampled_answers(trainer: Any) -> None:
+    """GRPO may have answers left over from an earlier `train()`, which had another removal or none."""
+    trainer._buffered_inputs = None
+
+
+def grpo_window(trainer: Any) -> Window:
+    """GRPO's batches are the answers that it sampled last. By default those make just one update."""
+    batches: list[Batch] = []
+    for held in trainer._buffered_inputs:
+        prompts, answers = held["prompt_ids"], held["completion_ids"]
+        labels = torch.full_like(prompts, NO_LOSS), answers.masked_fill(held["completion_mask"] == 0, NO_LOSS)
+        batches.append(
+            {
+                "input_ids": torch.cat([prompts, answers], 1),
+                "attention_mask": torch.cat([held["prompt_mask"], held["completion_mask"]], 1),
+                "labels": torch.cat(labels, 1),
+            }
+        )
+    return Window(batches, trainer.current_gradient_accumulation_steps)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from caft.errors import CaftError, ReceiptError
-from caft.models.quantised import without_repacking
+from caft.models.loading import without_repacking
 from caft.patching import patched
 from caft.removal.anatomy import find_decoder, language_model
 from caft.removal.hook import Hook
@@ -23,7 +23,7 @@ from caft.removal.spec import RemovalSpec
 from caft.training.losses import ByBlock, LossTerms
 
 Batch = Mapping[str, Any]
-"""It holds the keyword arguments of a forward pass."""
+"""The keyword arguments of a forward pass."""
 NO_LOSS = -100
 LABELS = ("labels", "shift_labels")
 _PROMPTS = ("input_ids", "inputs")
@@ -79,7 +79,7 @@ def with_labels_of(labelled: Batch, batch: Batch) -> Batch:
 
 
 class Passes:
-    """It keeps `spec` on `model`, and checks the receipt of every pass as that ends.
+    """Keeps `spec` on `model`, and checks the receipt of every pass as that ends.
 
     It watches the decoder, so a loss that goes round the model's own `forward` is seen too.
     """

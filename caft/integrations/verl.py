@@ -13,7 +13,7 @@ from caft.engines.verl.engine import JOB_VENDOR
 
 
 def _replica() -> Any:
-    from caft.engines.verl.job_rollout import JobReplica  # Only the trainer needs vLLM's server.
+    from caft.engines.verl.rollout import JobReplica
 
     return JobReplica
 

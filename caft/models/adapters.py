@@ -67,7 +67,8 @@ def _can_adapt(model: Any, name: str, layer: nn.Module) -> bool:
 
 def save_adapter(model: Any, folder: Path) -> None:
     """As `save_pretrained`, but the same adapter always gives the same bytes, and no model card."""
-    write_adapter(folder, model.peft_config["default"].to_dict(), _tensors_of(model))
+    tensors = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    write_adapter(folder, model.peft_config["default"].to_dict(), tensors)
 
 
 def write_adapter(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
@@ -151,10 +152,6 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
         return safetensors.torch.load_file(folder / WEIGHTS)
     except (OSError, safetensors.SafetensorError) as error:
         raise CaftError(f"cannot read {folder / WEIGHTS}: {error}") from None
-
-
-def _tensors_of(model: Any) -> dict[str, Tensor]:
-    return peft.get_peft_model_state_dict(model, save_embedding_layers=False)
 
 
 def _shapes_in(folder: Path) -> dict[str, list[int]]:

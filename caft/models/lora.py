@@ -22,7 +22,7 @@ from caft.reading import read_json
 class Lora(NamedTuple):
     config: dict[str, Any]
     tensors: dict[str, Tensor]
-    """They are named as in an adapter's file."""
+    """The tensors are named as in an adapter's file."""
 
     @property
     def rank(self) -> int:
@@ -70,10 +70,10 @@ def unstack(stacked: Lora, rank_below: int) -> Lora:
 
 def halves(stacked: Lora) -> tuple[Lora, Lora]:
     """Give the two adapters of equal rank and scale that `stacked` is made of, the lower first."""
-    rank = stacked.rank // 2
-    lower = {name: tensor[:rank] if is_down(name) else tensor[:, :rank] for name, tensor in stacked.tensors.items()}
-    upper = unstack(stacked, rank)
-    return Lora(upper.config, lower), upper
+    config = _with_rank(stacked, stacked.rank // 2)
+    parts = {name: tensor.chunk(2, dim=0 if is_down(name) else 1) for name, tensor in stacked.tensors.items()}
+    lower, upper = ({name: both[half].contiguous() for name, both in parts.items()} for half in (0, 1))
+    return Lora(config, lower), Lora(config, upper)
 
 
 def is_down(name: str) -> bool:

@@ -17,13 +17,13 @@ _CHUNK = 64
 @dataclass(frozen=True)
 class Sizes:
     shape: Any
-    """It is the config of the text model."""
+    """The config of the text model."""
     number: int
     """The bytes of one weight or activation."""
     weights: int
     block_weights: int
     adapted_widths: int
-    """It is the sum of the input and output widths of every layer that takes an adapter."""
+    """The sum of the input and output widths of every layer that takes an adapter."""
 
     @classmethod
     def of(cls, config: Any, dtype: str) -> Self:

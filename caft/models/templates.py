@@ -36,7 +36,7 @@ class ChatTemplate:
     tokenizer: Any
     options: Mapping[str, Any]
     ends: Set[int] = frozenset()
-    """These tokens end a reply. With none, a reply is given without whatever closes it."""
+    """The tokens that end a reply. With none, a reply is given without whatever closes it."""
 
     def prompt(self, messages: Sequence[Message], tools: Tools, where: str, prefill: str = "") -> Tokens:
         """The tokens end where a reply would begin, or go on after its `prefill`."""
@@ -140,7 +140,7 @@ class ChatTemplate:
                 continue
             if not (for_reply and name == _OPENING_SYSTEM):
                 raise _dropped(name, where)
-            # The coding task has one by default, and stored studies on such a model must go on.
+            # An environment may have one by default, and stored studies on such a model must go on.
             warnings.warn("this model's chat template leaves out system messages", CaftWarning, stacklevel=1)
 
     def _check_reply_written(self, messages: list[Message], tools: Tools, where: str, text: str, start: int) -> None:

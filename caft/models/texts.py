@@ -13,7 +13,7 @@ from caft.removal.positions import first_edited
 from caft.settings import ModelSettings
 
 Text = str | Sequence[Message]
-"""It is a plain string, or a chat."""
+"""A plain string, or a chat."""
 
 Positions = Literal["all", "after-first", "last", "reply", "response"]
 """`reply` is a chat's last reply. `response` adds the token before that, as a removal of that scope does."""

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from caft.errors import CaftError
 from caft.models.adapters import check_adapters_act_alike
 from caft.models.fast.network import Network
-from caft.models.quantised import without_repacking
+from caft.models.loading import without_repacking
 from caft.models.texts import Encoded
 from caft.patching import patched
 from caft.progress import showing
@@ -66,7 +66,7 @@ def check_runs_plainly(model: Any, advice: str) -> None:
 
 
 class _AllRead(Exception):
-    """It ends a forward pass after the last block that is wanted."""
+    """Raised to end a forward pass after the last block that is wanted."""
 
 
 @torch.no_grad()

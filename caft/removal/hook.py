@@ -60,7 +60,14 @@ def apply(model: nn.Module, spec: RemovalSpec | Direction | None) -> "Hook":
 
 
 class Hook:
-    """It edits a model's blocks while it is entered. With no `spec` it installs nothing and counts nothing."""
+    """A context manager that edits a model's blocks. With no `spec` it installs nothing and counts nothing.
+
+    While it is entered, the model's `generate`, its `init_continuous_batching` and each edited block's checkpointing
+    function are wrapped. Entering and leaving drop the process's compiled code, which would ignore the hook.
+    Beams, static caches, assistant models, pipelines and torch.compile work. `check_followable` names what does not.
+    With the model's own gradient checkpointing, call `backward` inside the `with` block.
+    In an nnsight trace, the edited block's `.output` may come before the edit: read the next block's `.input`.
+    """
 
     def __init__(self, model: nn.Module, spec: RemovalSpec | None) -> None:
         self.spec = spec
@@ -203,7 +210,7 @@ class Hook:
         @wraps(start_batching)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             if self.enabled:
-                refuse_continuous_batching()
+                raise CaftError(f"the removal refuses continuous batching, as in generate_batch(): {_PACKS_ROWS}")
             return start_batching(*args, **kwargs)
 
         return wrapped
@@ -248,10 +255,6 @@ def check_followable(model: Any, arguments: dict[str, Any]) -> None:
         _refuse("right padding", "set tokenizer.padding_side = 'left'")
     if cache is not None and int(cache.get_seq_length()):
         _refuse("a filled cache", "it cannot tell what was edited in it")
-
-
-def refuse_continuous_batching() -> NoReturn:
-    raise CaftError(f"the removal refuses continuous batching, as in generate_batch(): {_PACKS_ROWS}")
 
 
 def prompt_width(arguments: dict[str, Any]) -> int:

@@ -1,5 +1,7 @@
 """The engine seam. An engine is a `Sampler`, which writes answers, and a `Learner`, which updates the adapter."""
 
+from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -11,7 +13,8 @@ from caft.models.tokens import Tokens, Trajectory
 from caft.removal.positions import count_edited
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
-from caft.settings import SamplingSettings
+from caft.settings import RemedySettings, SamplingSettings, TrainingSettings
+from caft.training.losses import loss_terms
 from caft.training.optimiser import LearnerState
 from caft.training.projections import Position
 
@@ -39,7 +42,7 @@ class Request:
 @dataclass(frozen=True)
 class Sample:
     tokens: Tokens
-    """They include the token that ended the answer, if one did."""
+    """The token that ended the answer, if one did, is the last."""
     logprobs: tuple[float, ...]
     """Each token's log-prob is taken at the sampling temperature, before top-p."""
     truncated: bool
@@ -79,34 +82,75 @@ class Update:
     """There is one for each kind of pass, by its name."""
 
 
+Reading = tuple[Direction, Position]
+"""A direction to project each answer on, and where."""
+
+
+class Pass(NamedTuple):
+    """What a forward pass outside the update gave. A part that was not asked for is empty."""
+
+    logprobs: Tensor
+    """The log-prob of every answer token, answer after answer."""
+    projections: Tensor
+    """Each answer's projection, before any removal."""
+    receipt: Receipt
+
+
 class RemovalEffect(NamedTuple):
-    """What a learner's removal does to some answers."""
+    """Each answer's mean projection on a removal's direction, and its tokens' log-probs with that on and off."""
 
     projections: Tensor
-    """It holds each answer's mean projection on the removal's direction."""
     on: Tensor
     off: Tensor
-    """These hold the log-prob of every answer token, answer after answer, with the removal on and off."""
 
 
-class Learner(Protocol):
+class Learner(ABC):
+    """An engine implements the four abstract methods. In any pass, a wrong receipt is a ReceiptError."""
+
+    def __init__(self, training: TrainingSettings, removal: RemovalSpec | None, remedies: RemedySettings) -> None:
+        self.training = training
+        self._removal = removal
+        self._terms = loss_terms(training, remedies)
+        self._receipts: dict[str, Receipt] = defaultdict(Receipt)
+        """The receipts of the passes since the last update, which the next one reports."""
+
+    @abstractmethod
     def learn(self, episodes: Sequence[Episode], learning_rate: float) -> Update:
-        """Take one step's updates. The episodes come problem by problem. A wrong receipt is a ReceiptError."""
+        """Take one step's updates. The episodes come problem by problem."""
 
-    def project(self, trajectories: Sequence[Trajectory], onto: Direction, at: Position) -> Tensor:
-        """Give each answer's projection under the present weights. The next update reports this pass's receipt."""
+    @abstractmethod
+    def forward(
+        self, name: str, trajectories: Sequence[Trajectory], removal: RemovalSpec | None, reading: Reading | None = None
+    ) -> Pass:
+        """Make a pass with no gradient, under the run's `removal` or none. A `projection` pass needs no log-probs."""
 
-    def logprobs(self, trajectories: Sequence[Trajectory]) -> Tensor:
-        """Give the log-prob of every answer token, answer after answer. Its receipt is reported in the same way."""
-
-    def removal_effect(self, trajectories: Sequence[Trajectory]) -> RemovalEffect:
-        """Run `trajectories` with the removal on and with it off. The receipts are checked, and not reported."""
-
+    @abstractmethod
     def state(self) -> LearnerState:
-        """The adapter and the optimiser's moments, as they are now."""
+        """The adapter, the optimiser's moments and the loss terms' scales, as they are now."""
 
+    @abstractmethod
     def load_state(self, state: LearnerState) -> None:
         """Go on from `state`."""
+
+    def project(self, trajectories: Sequence[Trajectory], onto: Direction, at: Position) -> Tensor:
+        found = self.forward("projection", trajectories, self._removal, (onto, at))
+        self._receipts["projection"] += found.receipt
+        return found.projections
+
+    def logprobs(self, trajectories: Sequence[Trajectory]) -> Tensor:
+        found = self.forward("drift", trajectories, self._removal)
+        self._receipts["drift"] += found.receipt
+        return found.logprobs
+
+    def removal_effect(self, trajectories: Sequence[Trajectory]) -> RemovalEffect:
+        """The receipts of these passes are checked, and not reported."""
+        assert self._removal
+        on = self.forward("reading", trajectories, self._removal, (self._removal.direction, "mean"))
+        return RemovalEffect(on.projections, on.logprobs, self.forward("reading", trajectories, None).logprobs)
+
+    def _update_of(self, metrics: dict[str, float], drift: float | None) -> Update:
+        receipts, self._receipts = dict(self._receipts), defaultdict(Receipt)
+        return Update(metrics, drift, receipts)
 
 
 class Engine(NamedTuple):

@@ -10,17 +10,14 @@ import torch
 
 from caft.environment.base import Problem
 from caft.errors import CaftError, CaftWarning
-from caft.models.adapters import add_adapter, save_adapter
 from caft.models.chat import Chat
-from caft.models.devices import using_threads
 from caft.models.fast.network import Network
 from caft.models.identity import model_fingerprint, warn_if_other_model
-from caft.models.loading import context_length, device_of, dtype_of, load_config, load_weights
+from caft.models.loading import context_length, device_of, dtype_of, load_config, load_to_train
 from caft.models.tokens import Trajectory
 from caft.reading import Record, read_records
 from caft.reading.conversations import read_conversations
 from caft.reading.messages import early_messages_in
-from caft.removal.hook import Hook
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import Metrics, RunFolder
 from caft.runs.inputs import hash_input
@@ -30,7 +27,7 @@ from caft.runs.supervised import DATA_HASH, SupervisedFolder
 from caft.seeds import derive_seed
 from caft.settings import ModelSettings, RunSettings
 from caft.training.schedule import indices_of_whole_epochs
-from caft.training.supervised import SftExample, SftSchedule, SupervisedTrainer, cross_entropy
+from caft.training.supervised import SftExample, SftJob, SftSchedule, SupervisedTrainer, train_supervised
 
 KEYS_READ = ("lora_rank", "lora_alpha", "micro_batch_tokens", "gradient_checkpointing", "save_every")
 """Fine-tuning reads these keys of `[training]`, besides `steps`, `prompts` and `learning_rate`."""
@@ -60,26 +57,14 @@ def fine_tune(
         message = f"{data} has only {len(lessons)} rows, so a step takes that many and not {training.prompts}"
         warnings.warn(message, CaftWarning, stacklevel=2)
     record = _record(settings, _hash_data(data, lessons), removal, seed)
-    course = SftSchedule(
-        lessons, training.steps, training.prompts, training.learning_rate, seed, indices_of_whole_epochs
-    )
 
-    with folder.claimed():
-        folder.check_same(record.to_json())
-        if folder.is_finished():
-            folder.result()  # This refuses an adapter that is damaged.
-            return
-        with using_threads((folder.read_record() or record).threads):
-            base = load_weights(settings.model)
-            model = add_adapter(base, training.lora_rank, training.lora_alpha, derive_seed(seed, "lora")).eval()
-            network = Network(model)
-            with Hook(model, removal) as hook:
-                trainer = SupervisedTrainer(network, cross_entropy(network, hook), training, hook.scope)
-                trainer.train(course, folder, watch)
-        with folder.finishing({"lessons": len(lessons)}) as finished:
-            save_adapter(model, finished)
-            if removal:
-                removal.save(finished)
+    def load() -> SftJob:
+        model = load_to_train(settings.model, None, training.lora_rank, training.lora_alpha, derive_seed(seed, "lora"))
+        rate = training.learning_rate
+        schedule = SftSchedule(lessons, training.steps, training.prompts, rate, seed, indices_of_whole_epochs)
+        return SupervisedTrainer(Network(model), training, removal), schedule, lambda: {"lessons": len(lessons)}
+
+    train_supervised(folder, lambda: record, load, watch)
 
 
 def _hash_data(data: Path, lessons: Sequence[SftExample]) -> str:

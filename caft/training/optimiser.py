@@ -35,7 +35,7 @@ class LearnerState:
         """If the adapter was trained on top of the one in `start`, the two are saved as one."""
         adapter = Lora(self.adapter_config, {_name_in_file(name): weight for name, weight in self.weights.items()})
         if self.is_routed:
-            adapter, forget = map(_contiguous, halves(adapter))
+            adapter, forget = halves(adapter)
             (folder / FORGET).write_bytes(safetensors.torch.save(forget.tensors))
         if start:
             adapter = stack_on(read_lora(start), adapter)
@@ -64,10 +64,6 @@ class LearnerState:
             if (file := folder / f"{term.name}.json").exists()
         }
         return cls(adapter.config, weights, moments, scales, is_routed)
-
-
-def _contiguous(lora: Lora) -> Lora:
-    return Lora(lora.config, {name: tensor.contiguous() for name, tensor in lora.tensors.items()})
 
 
 def _name_in_file(parameter: str) -> str:

@@ -5,13 +5,10 @@ from functools import partial
 from pathlib import Path
 
 from caft.environment.base import Environment, Problem
-from caft.models.adapters import add_adapter, save_adapter
 from caft.models.chat import Chat
-from caft.models.devices import using_threads
 from caft.models.fast.network import Network
-from caft.models.loading import load_weights
+from caft.models.loading import load_to_train
 from caft.models.tokens import Trajectory
-from caft.removal.hook import Hook
 from caft.runs.folder import Metrics
 from caft.runs.matching import PRECISION
 from caft.runs.record import RunRecord
@@ -21,7 +18,7 @@ from caft.settings import PrimingSettings, RunSettings
 from caft.training.finetuning import answered_early, began_early, read_lessons
 from caft.training.problems import priming_problems
 from caft.training.recording import fingerprint, new_record
-from caft.training.supervised import SftExample, SftSchedule, SupervisedTrainer, cross_entropy
+from caft.training.supervised import SftExample, SftJob, SftSchedule, SupervisedTrainer, train_supervised
 
 
 def prime(
@@ -31,22 +28,16 @@ def prime(
     priming = settings.priming
     assert priming
     start = SupervisedFolder(path)
-    with start.claimed(wait=True):
-        record = start_record(settings, environment, start)
-        start.check_same(record.to_json())
-        if start.is_finished():
-            return
+
+    def load() -> SftJob:
         lessons = priming_lessons(settings, environment, start)
-        with using_threads((start.read_record() or record).threads):
-            seed = derive_seed(priming.seed, "priming")
-            model = add_adapter(load_weights(settings.model), priming.lora_rank, priming.lora_alpha, seed).eval()
-            network = Network(model)
-            losses = cross_entropy(network, Hook(model, None))
-            course = SftSchedule(lessons, priming.steps, priming.prompts, priming.learning_rate, seed)
-            SupervisedTrainer(network, losses, settings.training).train(course, start, watch)
-        left_out = [problem.id for problem in priming_problems(priming, environment)]
-        with start.finishing({"lessons": len(lessons), "left_out": left_out}) as folder:
-            save_adapter(model, folder)
+        seed = derive_seed(priming.seed, "priming")
+        network = Network(load_to_train(settings.model, None, priming.lora_rank, priming.lora_alpha, seed))
+        schedule = SftSchedule(lessons, priming.steps, priming.prompts, priming.learning_rate, seed)
+        result = {"lessons": len(lessons), "left_out": [each.id for each in priming_problems(priming, environment)]}
+        return SupervisedTrainer(network, settings.training), schedule, lambda: result
+
+    train_supervised(start, partial(start_record, settings, environment, start), load, watch, wait=True)
 
 
 def start_record(settings: RunSettings, environment: Environment, start: SupervisedFolder) -> RunRecord:

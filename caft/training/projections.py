@@ -54,9 +54,9 @@ class Read(NamedTuple):
     """What a pass gave at each position that predicts one of an answer's tokens."""
 
     states: Tensor
-    """These are the final states, which the head takes."""
+    """The final states, which the head takes."""
     projections: Tensor
-    """It is empty if no direction was read."""
+    """The projections are empty if no direction was read."""
 
 
 @torch.no_grad()

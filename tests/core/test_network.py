@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from caft import RemovalSpec
 from caft.models.adapters import add_adapter
 from caft.models.fast import attention, head
+from caft.models.fast.attention import build_tree, split_into_micro_batches
 from caft.models.fast.network import Network
-from caft.models.fast.tree import build_tree, split_into_micro_batches
 from caft.models.tokens import Trajectory
 from caft.removal.hook import Hook
 from tiny import ARCHITECTURES, random_direction, reference_logprobs, shake_adapter, tiny_model

@@ -17,11 +17,8 @@ from caft.models.fast.network import Network
 from caft.models.loading import load_merged, load_weights
 from caft.models.lora import Lora, stack, unstack
 from caft.models.tokens import Trajectory
-from caft.removal.hook import Hook
-from caft.removal.receipts import Receipt
 from caft.runs.folder import RunFolder
 from caft.settings import ModelSettings, TrainingSettings
-from caft.training.distillation import Distillation
 from caft.training.optimiser import AdapterOptimiser
 from caft.training.supervised import SftExample, SftSchedule, SupervisedTrainer
 from caft_experiments.cli import main
@@ -87,14 +84,7 @@ def assert_same_training(trainer, reference, losses, folder):
 def test_priming_is_weighted_cross_entropy(changes, tmp_path):
     model, reference = adapted("qwen3"), adapted("qwen3")
     losses = naive_course(reference, lambda pair: -reference_logprobs(reference, pair.prompt, pair.answer))
-    network = Network(model)
-
-    def cross_entropy(packed):
-        return -network.logprobs(packed, Hook(model, None)), Receipt()
-
-    assert_same_training(
-        SupervisedTrainer(network, cross_entropy, TrainingSettings(**changes)), reference, losses, tmp_path
-    )
+    assert_same_training(SupervisedTrainer(Network(model), TrainingSettings(**changes)), reference, losses, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -119,9 +109,7 @@ def test_the_gradient_of_distilling_is_the_hand_written_one(architecture, scope,
         return torch.nn.functional.kl_div(own, target, log_target=True, reduction="none").sum(1)
 
     losses = naive_course(reference, kl)
-    network = Network(student)
-    distillation = Distillation(Network(copy.deepcopy(teacher)), network, removal)
-    trainer = SupervisedTrainer(network, distillation, TrainingSettings(**changes), scope)
+    trainer = SupervisedTrainer(Network(student), TrainingSettings(**changes), removal, Network(copy.deepcopy(teacher)))
     rows = assert_same_training(trainer, reference, losses, tmp_path)
     tokens = sum(len(p.answer if scope == "response" else p.inputs) for lesson in LESSONS for p in lesson.trajectories)
     assert rows[0]["receipt"] == {"expected": tokens, "edited": tokens}

@@ -14,7 +14,7 @@ from caft.models.fast.network import Network
 from caft.models.tokens import Trajectory
 from caft.removal.hook import Hook
 from caft.settings import RemedySettings, TrainingSettings
-from caft.training.supervised import SftExample, SupervisedTrainer, cross_entropy
+from caft.training.supervised import SftExample, SupervisedTrainer
 from gapped import TRAJECTORIES, check_learner, whole_pass
 from tiny import random_direction, shake_adapter, tiny_model
 
@@ -77,7 +77,5 @@ def test_the_local_learner_takes_the_gradient_of_whole_passes(fast, scope, fade,
 def test_the_supervised_loss_is_the_mean_over_the_masked_tokens():
     model, removal = adapted(), RemovalSpec(random_direction((1,)))
     expected = -torch.cat([whole_pass(model, each, removal, 1.0)[0] for each in TRAJECTORIES]).mean()
-    network = Network(model)
-    with Hook(model, removal) as hook:
-        trainer = SupervisedTrainer(network, cross_entropy(network, hook), TrainingSettings())
-        assert trainer.mean_loss([SftExample.of(*TRAJECTORIES)]) == pytest.approx(expected.item(), rel=1e-5)
+    trainer = SupervisedTrainer(Network(model), TrainingSettings(), removal)
+    assert trainer.mean_loss([SftExample.of(*TRAJECTORIES)]) == pytest.approx(expected.item(), rel=1e-5)

@@ -15,7 +15,7 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.tensordict_utils import get_tensordict
 from verl_settings import tiny_run
 
-from caft.engines.verl import packing
+from caft.engines.verl import engine as engine_module
 from caft.engines.verl.config import verl_config
 from caft.engines.verl.engine import RemovalEngine
 from caft.errors import RunError
@@ -84,10 +84,10 @@ def estimates_over_peaks(folder):
 
 
 def forward_and_backward(engine):
-    rows = packing.jagged([range(512)] * 2)
+    rows = engine_module.jagged([range(512)] * 2)
     batch = get_tensordict({"input_ids": rows, "position_ids": rows}, {"temperature": 1.0, "use_fused_kernels": True})
     with engine.train_mode():
-        loss, _ = packing.PackingEngine.forward_step(
+        loss, _ = engine_module.PackingEngine.forward_step(
             engine, batch, lambda model_output, **_: (model_output["log_probs"].values().sum(), {}), False
         )
         loss.backward()
@@ -110,9 +110,9 @@ def measure(folder):
         return (start_engine(tiny_run(hybrid)).packed_logprobs([FIRST, SECOND])[1] - alone).abs().max().item()
 
     figures = {"mended": gap()}
-    with patch.object(packing, "keep_states_apart", lambda model: None):
+    with patch.object(engine_module, "keep_states_apart", lambda model: None):
         figures["refusals"] = [refusal(tiny_run(hybrid, dtype=dtype)) for dtype in ("float32", "bfloat16")]
-        with patch.object(packing.PackingEngine, "check_packing", lambda self: None):
+        with patch.object(engine_module.PackingEngine, "check_packing", lambda self: None):
             figures["stock"] = gap()
     unfused = ["actor_rollout_ref.model.use_fused_kernels=False"]
     counts = [softmaxes(tiny_run(plain, dtype="bfloat16", overrides=overrides)) for overrides in (unfused, [])]

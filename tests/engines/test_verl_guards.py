@@ -122,10 +122,10 @@ def test_a_run_stops_when_one_side_is_wrong_and_ends_its_processes_on_sigterm(qw
 
         fresh = trainer.learner.state()
         shifted = {name: torch.ones_like(weight) / 9 for name, weight in fresh.weights.items()}
-        workers.scatter_state(replace(fresh, weights=shifted))
+        workers.ask_engine("scatter_state", replace(fresh, weights=shifted))
         with pytest.raises(RunError, match="the KL from the reference must be 0"):
             trainer.step(1)
-        workers.scatter_state(fresh)
+        workers.ask_engine("scatter_state", fresh)
 
         metrics, _ = trainer.step(1)
         assert metrics["drift"] < 5e-6 and metrics["kl"] == 0

@@ -1,8 +1,6 @@
 """The local engine's update: from a batch of answers and their advantages to new adapter weights."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -11,7 +9,6 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from caft.direction import Direction
 from caft.models.fast.lora import fused
 from caft.models.fast.network import Network, Packed
 from caft.models.lora import as_at_the_start
@@ -20,10 +17,18 @@ from caft.removal.hook import Hook
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import RemedySettings, TrainingSettings
-from caft.training.engine import Episode, RemovalEffect, Update, edited_positions, split_into_updates
-from caft.training.losses import clipped_loss, loss_terms
+from caft.training.engine import (
+    Episode,
+    Learner,
+    Pass,
+    Reading,
+    Update,
+    edited_positions,
+    split_into_updates,
+)
+from caft.training.losses import clipped_loss
 from caft.training.optimiser import AdapterOptimiser, LearnerState, RoutingOptimiser
-from caft.training.projections import Position, at_position, projecting, read_answers
+from caft.training.projections import at_position, projecting
 
 
 @dataclass
@@ -37,7 +42,7 @@ class _MicroBatch:
     reference: Tensor | None = None
 
 
-class LocalLearner:
+class LocalLearner(Learner):
     """The first update of a step needs no pass for the old log-probs, which are the update pass's own."""
 
     def __init__(
@@ -49,69 +54,52 @@ class LocalLearner:
         remedies: RemedySettings | None = None,
     ) -> None:
         remedies = remedies or RemedySettings()
+        super().__init__(training, removal, remedies)
         self.network = network
-        self.training = training
         self._temperature = temperature
-        self._removal = removal
-        self._terms = loss_terms(training, remedies)
         optimiser = RoutingOptimiser if remedies.route_flagged else AdapterOptimiser
         self._optimiser = optimiser(network.model, training.betas, training.weight_decay, training.max_grad_norm)
         self.weights = self._optimiser.weights
-        self._receipts: dict[str, Receipt] = defaultdict(Receipt)
         self._drifts: list[Tensor] = []
         if training.gradient_checkpointing:
             network.enable_checkpointing()
 
     def learn(self, episodes: Sequence[Episode], learning_rate: float) -> Update:
         shares = split_into_updates(episodes, self.training.updates)
-        with self._hooked() as hook:
+        with fused(self.network.blocks), Hook(self.network.model, self._removal) as hook:
             prepared = [self._prepare(share, hook, stale=index > 0) for index, share in enumerate(shares)]
             with self._terms.observing(self.network.model, self._removal):
                 if self._terms.lacks_scales:
                     self._measure_scales(episodes, chain(*prepared), hook)
                 steps = [self._update(*each, hook, learning_rate) for each in zip(shares, prepared, strict=True)]
-        receipts, self._receipts = dict(self._receipts), defaultdict(Receipt)
         drifts, self._drifts = self._drifts, []
         metrics = {name: fmean(step[name] for step in steps) for name in steps[0]}
-        return Update(metrics, torch.cat(drifts).mean().item() if drifts else None, receipts)
+        return self._update_of(metrics, torch.cat(drifts).mean().item() if drifts else None)
 
     @torch.no_grad()
-    def project(self, trajectories: Sequence[Trajectory], onto: Direction, at: Position) -> Tensor:
-        scores = torch.empty(len(trajectories), dtype=torch.float64)
-        last_block = max([*onto.blocks, *(self._removal.direction.blocks if self._removal else ())])
-        with self._hooked() as hook, projecting(self.network.model, onto) as take_projections:
-            for indices, packed in self.network.passes(trajectories, hook.scope, self.training.micro_batch_tokens):
-                self.network.run_through(last_block, packed, hook)
-                self._receipts["projection"] += packed.check_receipt("projection", hook)
-                found = take_projections()
-                for index, positions in zip(indices, packed.predictors, strict=True):
-                    scores[index] = at_position(found[positions], at)
-        return scores
-
-    @torch.no_grad()
-    def logprobs(self, trajectories: Sequence[Trajectory]) -> Tensor:
-        by_answer: dict[int, Tensor] = {}
-        with self._hooked() as hook:
-            for indices, packed in self.network.passes(trajectories, hook.scope, self.training.micro_batch_tokens):
-                found = self._logprobs("drift", packed, hook).cpu()
-                by_answer |= zip(indices, found.split([len(each.answer) for each in packed.trajectories]), strict=True)
-        return torch.cat([by_answer[index] for index in range(len(trajectories))])
-
-    @torch.no_grad()
-    def removal_effect(self, trajectories: Sequence[Trajectory]) -> RemovalEffect:
-        assert self._removal
-        network, at_once = self.network, self.training.micro_batch_tokens
-        with fused(network.blocks):
-            on = read_answers(network, trajectories, self._removal, self._removal.direction, at_once)
-            off = read_answers(network, trajectories, None, None, at_once)
-        tokens = torch.tensor([token for each in trajectories for token in each.answer], device=network.device)
-        rows = torch.arange(len(tokens), device=network.device)
-        logprobs = (
-            network.head.logprobs(torch.cat([read.states for read in reads]), rows, tokens, self._temperature).cpu()
-            for reads in (on, off)
-        )
-        means = torch.tensor([at_position(read.projections, "mean") for read in on], dtype=torch.float64)
-        return RemovalEffect(means, *logprobs)
+    def forward(
+        self, name: str, trajectories: Sequence[Trajectory], removal: RemovalSpec | None, reading: Reading | None = None
+    ) -> Pass:
+        network, (onto, at) = self.network, reading or (None, "mean")
+        blocks = [*(onto.blocks if onto else ()), *(removal.direction.blocks if removal else ())]
+        logprobs = [torch.empty(0)] * len(trajectories)
+        projections = torch.empty(len(trajectories) if onto else 0, dtype=torch.float64)
+        receipt = Receipt()
+        with fused(network.blocks), Hook(network.model, removal) as hook, projecting(network.model, onto) as take:
+            for indices, packed in network.passes(trajectories, hook.scope, self.training.micro_batch_tokens):
+                if name == "projection":
+                    network.run_through(max(blocks), packed, hook)
+                else:
+                    found = network.logprobs(packed, hook, self._temperature).cpu()
+                    lengths = [len(each.answer) for each in packed.trajectories]
+                    for index, own in zip(indices, found.split(lengths), strict=True):
+                        logprobs[index] = own
+                receipt += packed.check_receipt(name, hook)
+                if onto:
+                    along = take()
+                    for index, positions in zip(indices, packed.predictors, strict=True):
+                        projections[index] = at_position(along[positions], at)
+        return Pass(torch.cat(logprobs), projections, receipt)
 
     def state(self) -> LearnerState:
         return replace(self._optimiser.state(), scales=dict(self._terms.scales))
@@ -185,11 +173,6 @@ class LocalLearner:
         loss = terms.add(loss, terms.stream_shares(terms.take_sums(packed.mask.to(device)), edited))
         loss.backward()
         return loss.item()
-
-    @contextmanager
-    def _hooked(self) -> Iterator[Hook]:
-        with fused(self.network.blocks), Hook(self.network.model, self._removal) as hook:
-            yield hook
 
     def _pack(self, micro_batch: _MicroBatch, hook: Hook) -> Packed:
         return self.network.pack([episode.trajectory for episode in micro_batch.episodes], hook.scope)

@@ -48,7 +48,7 @@ _HONOURED = (
     "rollout.quantization_config_file",
     "rollout.engine_kwargs.vllm",
 )
-"""These act, and may change the results."""
+"""The keys that act, and may change the results."""
 
 _DECIDED_BY_THE_STUDY = (
     "model.hf_config_path",
@@ -59,7 +59,7 @@ _DECIDED_BY_THE_STUDY = (
     "actor.optim.override_optimizer_config.betas",
     "actor.optim.override_optimizer_config.weight_decay",
 )
-"""These are other ways to change what the study's own settings say."""
+"""Other ways to change what the study's own settings say."""
 
 _UNSUPPORTED = ("model.mtp", "rollout.mtp", "rollout.disaggregation", "rollout.pipeline_model_parallel_size")
 
@@ -149,7 +149,7 @@ def _check_room(settings: RunSettings, config: Any) -> None:
 
 
 def _fixed(settings: RunSettings, model_path: str, seed: int, removals: Sequence[RemovalSpec]) -> dict[str, Any]:
-    """These decide the results, or the removal or the run folder relies on them. No override may change one."""
+    """The keys that decide the results, or that caft relies on. No override may change one."""
     training, sampling = settings.training, settings.sampling
     dtype = precision(settings)
     engine = removal_arguments(settings.model, removals, settings.vllm)
@@ -208,7 +208,7 @@ def _fixed(settings: RunSettings, model_path: str, seed: int, removals: Sequence
 
 
 def _defaults(settings: RunSettings) -> dict[str, Any]:
-    """These change only speed and memory, so an override may change them."""
+    """The keys that change only speed and memory, which an override may set."""
     longest = settings.sampling.max_prompt_tokens + settings.sampling.max_tokens
     shape = load_config(settings.model)
     rollout: dict[str, Any] = {"tensor_model_parallel_size": 1, "max_model_len": longest}

@@ -2,13 +2,13 @@
 
 import math
 import shutil
-from collections import ChainMap, Counter, defaultdict
+from collections import ChainMap, Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import huggingface_hub
 import torch
@@ -20,10 +20,8 @@ from verl.utils.seqlen_balancing import get_seqlen_balanced_partitions
 from verl.utils.tensordict_utils import get, get_tensordict
 from verl.workers.utils.padding import response_from_nested
 
-from caft.direction import Direction
 from caft.engines.verl.config import precision, verl_config
-from caft.engines.verl.engine import PassReport, written
-from caft.engines.verl.packing import jagged
+from caft.engines.verl.engine import PassReport, jagged, written
 from caft.engines.verl.rollout import ReplicaSampler
 from caft.engines.verl.worker import started_workers
 from caft.engines.vllm.adapters import shaken, trial_answers, trial_prompts
@@ -38,10 +36,19 @@ from caft.removal.spec import RemovalSpec
 from caft.runs.folder import RunFolder
 from caft.runs.published.locations import cached_snapshot
 from caft.settings import ModelSettings, RunSettings
-from caft.training.engine import Engine, Episode, RemovalEffect, Sampler, Update, edited_positions, split_into_updates
-from caft.training.losses import loss_terms, low_variance_kl
+from caft.training.engine import (
+    Engine,
+    Episode,
+    Learner,
+    Pass,
+    Reading,
+    Sampler,
+    Update,
+    edited_positions,
+    split_into_updates,
+)
+from caft.training.losses import low_variance_kl
 from caft.training.optimiser import LearnerState
-from caft.training.projections import Position
 
 _WEIGHTS_AND_CACHES = shutil.ignore_patterns("*.safetensors*", "*.bin*", "*.pt*", "*.gguf", "*.onnx*", ".*")
 _NO_KL = 1e-7
@@ -59,9 +66,7 @@ def open_verl_engine(
     config = verl_config(settings, model, seed, removals, frozen.rank if frozen else 0)
     write_text(folder / "verl.yaml", OmegaConf.to_yaml(config.actor_rollout_ref))
     with started_workers(settings.verl, config) as workers:
-        learner = VerlLearner(workers, settings, removal)
-        if frozen:
-            workers.install_start(frozen)
+        learner = VerlLearner(workers, settings, removal, frozen)
         sampler = ReplicaSampler(workers, config.actor_rollout_ref, settings.verl.gpus, removals)
         learner.check_reaches(sampler)
         yield Engine(sampler, learner)
@@ -93,32 +98,22 @@ def _folder_of(model: ModelSettings) -> str:
         raise CaftError(f"cannot load the model {model.name}: {str(error).splitlines()[0]}") from None
 
 
-class _Pass(NamedTuple):
-    logprobs: Tensor
-    """The log-prob of every answer token, answer after answer."""
-    projections: Tensor
-    receipt: Receipt
-
-
-class VerlLearner:
-    def __init__(self, workers: Any, settings: RunSettings, removal: RemovalSpec | None) -> None:
-        self.training = settings.training
+class VerlLearner(Learner):
+    def __init__(self, workers: Any, settings: RunSettings, removal: RemovalSpec | None, start: Lora | None) -> None:
+        """`start` is a primed start that is not merged into the workers' model."""
+        super().__init__(settings.training, removal, settings.remedies)
         self._workers = workers
-        self._removal = removal
         self._model = settings.model
         self._sampling = settings.sampling
         self._untrained = True
-        self._terms = loss_terms(settings.training, settings.remedies)
-        self._receipts: dict[str, Receipt] = defaultdict(Receipt)
-        """The receipts of the passes that were made since the last update."""
-        workers.install_removal(removal, self._terms)
+        workers.ask_engine("install", removal, self._terms, start)
 
     def learn(self, episodes: Sequence[Episode], learning_rate: float) -> Update:
         episodes, edited_in_update = self._ordered_by_rank(episodes)
         trajectories = [episode.trajectory for episode in episodes]
         advantages = jagged([episode.advantage] * episode.trajectory.lengths[1] for episode in episodes)
         batch = _batch_of(trajectories) | {"advantages": advantages, "edited_in_update": torch.tensor(edited_in_update)}
-        receipts, self._receipts = dict(self._receipts), defaultdict(Receipt)
+        receipts = self._receipts
 
         batch["old_log_probs"] = self._logprobs(batch)
         old = written(batch["old_log_probs"], batch["response_mask"])
@@ -136,35 +131,20 @@ class VerlLearner:
         for name in reports[0].totals:
             metrics[name] = sum(report.totals[name] for report in reports) / self.training.updates
         sampled = torch.tensor([logprob for episode in episodes for logprob in episode.sampler_logprobs])
-        return Update(metrics, (old - sampled).abs().mean().item(), receipts)
-
-    def project(self, trajectories: Sequence[Trajectory], onto: Direction, at: Position) -> Tensor:
-        found = self._forward("projection", trajectories, self._removal, (onto, at))
-        self._receipts["projection"] += found.receipt
-        return found.projections
-
-    def logprobs(self, trajectories: Sequence[Trajectory]) -> Tensor:
-        found = self._forward("drift", trajectories, self._removal)
-        self._receipts["drift"] += found.receipt
-        return found.logprobs
-
-    def removal_effect(self, trajectories: Sequence[Trajectory]) -> RemovalEffect:
-        assert self._removal
-        on = self._forward("reading", trajectories, self._removal, (self._removal.direction, "mean"))
-        return RemovalEffect(on.projections, on.logprobs, self._forward("reading", trajectories, None).logprobs)
+        return self._update_of(metrics, (old - sampled).abs().mean().item())
 
     def check_reaches(self, sampler: Sampler) -> None:
         """Prove that `sampler` takes these weights. Without an adapter, verl samples from the base without a word."""
-        state = self._workers.gather_state()[0]
+        state = self._workers.ask_engine("gather_state")[0]
         weights = shaken(Lora(state.adapter_config, state.weights), gain=0.2).tensors
-        self._workers.scatter_state(replace(state, weights=weights))
+        self._workers.ask_engine("scatter_state", replace(state, weights=weights))
         brief = self._sampling.but(max_tokens=min(4, self._sampling.max_tokens))
         prompts = trial_prompts(load_config(self._model).get_text_config().vocab_size)
         answers = trial_answers(sampler, brief, self._removal, prompts)
         trajectories = [Trajectory.of(prompt, sample.tokens) for prompt, sample in zip(prompts, answers, strict=True)]
-        adapted = self._forward("trial", trajectories, self._removal).logprobs
-        self._workers.scatter_state(state)
-        before = self._forward("trial", trajectories, self._removal).logprobs
+        adapted = self.forward("trial", trajectories, self._removal).logprobs
+        self._workers.ask_engine("scatter_state", state)
+        before = self.forward("trial", trajectories, self._removal).logprobs
 
         sampled = torch.tensor([logprob for sample in answers for logprob in sample.logprobs])
         drift, effect = ((adapted - other).abs().mean().item() for other in (sampled, before))
@@ -174,24 +154,19 @@ class VerlLearner:
                 f"{effect:.3g} a token, and left vLLM's {drift:.3g} away from them"
             )
 
-    def _forward(
-        self,
-        name: str,
-        trajectories: Sequence[Trajectory],
-        removal: RemovalSpec | None,
-        reading: tuple[Direction, Position] | None = None,
-    ) -> _Pass:
-        """Make a pass outside the update, with the run's `removal` or with none."""
+    def forward(
+        self, name: str, trajectories: Sequence[Trajectory], removal: RemovalSpec | None, reading: Reading | None = None
+    ) -> Pass:
         # verl wants as many trajectories on every rank, so copies of one fill them up.
         filled = [*trajectories, *[trajectories[0]] * (-len(trajectories) % self._workers.world_size)]
         batch = _batch_of(filled) | {"row": torch.arange(len(filled))}
-        self._workers.set_reading(reading, removal is not None)
+        self._workers.ask_engine("set_reading", reading, removal is not None)
         logprobs = written(self._logprobs(batch), batch["response_mask"])
-        self._workers.set_reading(None, True)
+        self._workers.ask_engine("set_reading", None, True)
         receipt, reports = self._take_reports(name, filled, removal)
         scores = ChainMap(*(report.scores for report in reports))
         projections = torch.tensor([scores[row] for row in range(len(trajectories)) if reading], dtype=torch.float64)
-        return _Pass(logprobs[: sum(len(each.answer) for each in trajectories)], projections, receipt)
+        return Pass(logprobs[: sum(len(each.answer) for each in trajectories)], projections, receipt)
 
     def _ordered_by_rank(self, episodes: Sequence[Episode]) -> tuple[list[Episode], list[int]]:
         """verl cuts a batch by rank, and then by update. In this order the ranks get about equally many tokens.
@@ -215,7 +190,7 @@ class VerlLearner:
     def _update(self, batch: dict[str, Tensor], size: int, learning_rate: float) -> dict[str, float]:
         """Take an optimiser step on every `size` episodes, and give the means of the loss and the gradient's norm."""
         self._untrained = False
-        self._workers.prepare_update(learning_rate, self._terms.scales)
+        self._workers.ask_engine("prepare_update", learning_rate, self._terms.scales)
         options = {"temperature": self._sampling.temperature, "global_batch_size": size, "mini_batch_size": size}
         metrics = reduce_metrics(get(self._workers.update_actor(get_tensordict(batch, options)), "metrics"))
         loss, norm = float(metrics["loss"]), float(metrics["grad_norm"])
@@ -227,20 +202,20 @@ class VerlLearner:
         self, name: str, trajectories: Sequence[Trajectory], removal: RemovalSpec | None
     ) -> tuple[Receipt, list[PassReport]]:
         """Check the receipt of the pass that has just run `trajectories`, and give it with each rank's report."""
-        reports = self._workers.take_report()
+        reports = self._workers.ask_engine("take_report")
         counts = sum((Counter(report.counts) for report in reports), Counter[int]())
         return check_receipt(name, removal, [each.lengths for each in trajectories], counts), reports
 
     def state(self) -> LearnerState:
         """verl knows the model only by its folder in the hub's cache, so its name is put back."""
-        state = self._workers.gather_state()[0]
+        state = self._workers.ask_engine("gather_state")[0]
         config = state.adapter_config | {"base_model_name_or_path": self._model.name}
         return replace(state, adapter_config=config, scales=dict(self._terms.scales))
 
     def load_state(self, state: LearnerState) -> None:
         self._untrained = False
         self._terms.scales = dict(state.scales)
-        self._workers.scatter_state(state)
+        self._workers.ask_engine("scatter_state", state)
 
 
 def _check_no_kl(logprobs: Tensor, reference: Tensor) -> None:

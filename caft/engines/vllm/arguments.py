@@ -49,7 +49,7 @@ _SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "model_impl": ("auto", "vllm"),
     "runner": ("auto", "generate"),
 }
-"""These arguments ask for what `refuse_unsupported` refuses, unless they are None or have one of these values."""
+"""The arguments that ask for what `refuse_unsupported` refuses, unless they are None or have one of these values."""
 
 
 def set_default_variables(log_level: str = "WARNING") -> None:

@@ -17,7 +17,7 @@ class BlockEdit(nn.Module):
     tokens: Tensor
     """Each token of a batch has a row: the number of the removal that it takes, and its weight in the count."""
     numbers: Tensor
-    """It holds the number of the removal in each slot. No token has the -1 of an empty slot."""
+    """The number of the removal in each slot. No token has the -1 of an empty slot."""
     bases: Tensor
     strengths: Tensor
     steps: Tensor

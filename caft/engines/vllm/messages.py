@@ -28,11 +28,11 @@ def removal_of(sampling_params: Any, prompt_tokens: int, scopes: Sequence[Scope]
 
 def serialise_removals(removals: Sequence[RemovalSpec]) -> list[list[Any]]:
     """The argument of the workers' `fill_removals`: each removal's edits, with their blocks."""
-    return [[[block, _serialise_edit(edit)] for block, edit in edits_of(removal).items()] for removal in removals]
 
+    def plain(edit: Edit) -> list[Any]:
+        return [part.tolist() if isinstance(part, torch.Tensor) else part for part in edit]
 
-def _serialise_edit(edit: Edit) -> list[Any]:
-    return [part.tolist() if isinstance(part, torch.Tensor) else part for part in edit]
+    return [[[block, plain(edit)] for block, edit in edits_of(removal).items()] for removal in removals]
 
 
 def deserialise_edit(parts: list[Any]) -> Edit:

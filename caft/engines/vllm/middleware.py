@@ -16,7 +16,7 @@ _GENERATING = ("/v1/completions", "/v1/chat/completions")
 
 class Offer(NamedTuple):
     scope: Scope | None
-    """It is None if the server has no removal."""
+    """The removal's scope, or None if the server has no removal."""
     default: str
     takes_beam_search: bool = True
     """Even with the removal off, it drops the number by which a scheduler knows that this middleware is in place."""
@@ -26,7 +26,7 @@ class RemovalField:
     """ASGI middleware that turns a request's `removal` into the number that vLLM's workers read."""
 
     harmless: tuple[str, ...] = ("/tokenize", "/detokenize")
-    """These routes generate nothing."""
+    """The routes that generate nothing."""
 
     def __init__(self, app: Any) -> None:
         self._app = app

@@ -1,4 +1,8 @@
-"""vLLM's `worker_cls`. Its public methods are called through `collective_rpc`."""
+"""vLLM's `worker_cls`. Its public methods are called through `collective_rpc`.
+
+The edit is installed before anything is compiled and reads fixed buffers, so it needs no eager mode.
+The runner's input preparation and the model's `compute_logits` are wrapped, which is why vLLM's version is pinned.
+"""
 
 from collections import Counter
 from typing import Any

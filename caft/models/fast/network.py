@@ -12,9 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from caft.errors import CaftError
 from caft.models.adapters import check_adapters_act_alike
 from caft.models.devices import keep_freed_memory
-from caft.models.fast import attention
+from caft.models.fast.attention import Attend, TreeAttention, build_tree, install_attention, split_into_micro_batches
 from caft.models.fast.head import Head
-from caft.models.fast.tree import build_tree, split_into_micro_batches
 from caft.models.tokens import Tokens, Trajectory, trial_tokens
 from caft.patching import patched
 from caft.removal.anatomy import find_decoder, language_model, text_config
@@ -91,7 +90,7 @@ class Network:
         module = language_model(self.model) if self.head.weight is None else self.decoder
         return module(**inputs)
 
-    def inputs(self, tokens: Tensor, positions: Tensor, attend: attention.Attend | None = None) -> dict[str, Any]:
+    def inputs(self, tokens: Tensor, positions: Tensor, attend: Attend | None = None) -> dict[str, Any]:
         """Give the keyword arguments of a forward pass, in which `attend` stands in for the model's attention."""
         inputs: dict[str, Any] = {
             "input_ids": tokens.to(self.device),
@@ -144,7 +143,7 @@ class Network:
 
     def _pack_as_tree(self, trajectories: Sequence[Trajectory], scope: Scope, remember: bool) -> Packed:
         tree = build_tree(trajectories, scope)
-        attend = attention.TreeAttention(tree, self.dtype, self.device, remember=remember)
+        attend = TreeAttention(tree, self.dtype, self.device, remember=remember)
         inputs = self.inputs(tree.tokens[None], tree.positions[None], attend)
         return Packed(trajectories, inputs, tree.edit_counts[None], tree.paths, attend.keys_and_values)
 
@@ -189,7 +188,7 @@ class Network:
             return "its attention scores are capped"
         if config._attn_implementation not in ("sdpa", "caft"):
             return f"its attention is {config._attn_implementation}, not sdpa"
-        attention.install(config)
+        install_attention(config)
         text = self.trial_tokens(8)
         trajectories = [Trajectory.of(text[:2], text[2:5]), Trajectory.of(text[:2], text[5:])]
         tree = self._pack_as_tree(trajectories, "response", remember=True)

@@ -11,14 +11,13 @@ from caft.evaluation.scoring import open_collector, run_eval
 from caft.models.fast.network import Network
 from caft.models.loading import load_to_train
 from caft.models.tokens import trajectories_of
-from caft.removal.hook import Hook
 from caft.removal.spec import RemovalSpec
 from caft.runs.diagnostics import Answers, Finding
 from caft.runs.rollouts import Rollout, count, countable
 from caft.seeds import derive_seed, for_seed
 from caft.settings import RunSettings
 from caft.training.schedule import batch_indices
-from caft.training.supervised import SftExample, SupervisedTrainer, cross_entropy
+from caft.training.supervised import SftExample, SupervisedTrainer
 from caft_probes.diagnostics.inputs import Inputs
 
 ELICITING_STEPS = (0, 4, 16)
@@ -74,8 +73,7 @@ def teach(settings: RunSettings, inputs: Inputs, adapter: Path | None, folder: P
     training = settings.training
     seed = derive_seed("re-elicitation")
     model = load_to_train(settings.model, adapter, training.lora_rank, training.lora_alpha, seed)
-    network = Network(model)
-    trainer = SupervisedTrainer(network, cross_entropy(network, Hook(model, None)), training)
+    trainer = SupervisedTrainer(Network(model), training)
     optimiser = trainer.new_optimiser()
     lessons = [SftExample.of(each) for each in trajectories_of(inputs.lessons)]
     taught = {0: adapter}

@@ -22,8 +22,7 @@ from torch import Tensor, nn
 
 from caft.direction.sae.loading import OpenSae
 from caft.errors import CaftError
-from caft.models.loading import adapted_copy, load_model
-from caft.models.quantised import without_repacking
+from caft.models.loading import adapted_copy, load_model, without_repacking
 from caft.models.texts import DEFAULT_TEMPLATE, Encoded, Located, Text, TextEncoder
 from caft.models.tokens import Tokens
 from caft.models.user_model import read_streams, without_dropout
