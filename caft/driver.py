@@ -33,14 +33,15 @@ from caft.training.environments import Environments, naming
 from caft.training.grpo import Trainer
 from caft.training.monitors.kinds import check_monitor, open_monitor
 from caft.training.priming import prime
-from caft.training.problem_checks import (
+from caft.training.problems import (
     check_fits_context,
     check_not_primed_on,
     faults_in,
     refused_under,
+    training_problems,
+    with_room_for_prompts,
     without_faulty,
 )
-from caft.training.problems import training_problems, with_room_for_prompts
 from caft.training.projections import ReadDirections, check_readable
 from caft.training.recording import count_problems, new_record
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from caft.direction import Direction
 from caft.engines.factory import open_sampler
+from caft.environment import EnvironmentSettings
 from caft.environment.base import BUILTIN, Problem, Split
 from caft.errors import CaftError
 from caft.evaluation.results import Scores, Texts
@@ -23,7 +24,7 @@ from caft.seeds import derive_seed
 from caft.settings import RunSettings
 from caft.training.engine import Request, Sample
 from caft.training.environments import Environments
-from caft.training.problem_checks import check_not_trained_on, faults_in, refused_under, without_faulty
+from caft.training.problems import check_not_trained_on, faults_in, refused_under, without_faulty
 
 _ENVIRONMENTS = ("environment", "environments")
 _OF_EVALUATION = ("evaluation.problems", "evaluation.answers", "evaluation.other_answers")
@@ -104,14 +105,14 @@ def environment_named(settings: RunSettings, name: str | None) -> str:
     return name or settings.primary
 
 
-def _trained_in(stored: Stored, settings: RunSettings) -> list[RunSettings]:
+def _trained_in(stored: Stored, settings: RunSettings) -> list[EnvironmentSettings]:
     """The checkpoint's own environments that can be read with no Python file or address that the user did not give."""
     given = settings.named_environments.values()
     code = [(None, {}), *((table.file, table.options) for table in given)]
     known = {None, BUILTIN, *(source for table in given for source in (table.problems, table.heldout_problems))}
     return [
-        stored.settings.only(name)
-        for name, own in stored.settings.trained_environments.items()
+        own
+        for own in stored.settings.trained_environments.values()
         if stored.has_task
         and (own.file, own.options) in code
         and all(source in known or Path(str(source)).is_file() for source in (own.problems, own.heldout_problems))
@@ -175,9 +176,8 @@ def sample_texts(
     else:
         raise CaftError("an environment goes with one of its problems, and does nothing to a message of your own")
     chat = Chat(settings.model, stop, subject.weights)
-    request = Request(
-        chat.prompt(problem), tuple(derive_seed(seed, "generate", n) for n in range(answers)), chat.stop_ids
-    )
+    seeds = tuple(derive_seed(seed, "generate", n) for n in range(answers))
+    request = Request(chat.prompt(problem), seeds, chat.stop_ids)
     texts = Texts()
     with showing(progress) as report, open_sampler(settings, subject.weights, subject.removals) as sampler:
         for position, spec in subject.positions.items():

@@ -16,8 +16,8 @@ from pydantic import (
 
 from caft.schema import Settings
 
-JUDGE_HOUSING = {"url", "key_variable", "timeout", "retries", "patience", "workers", "max_failures"}
-"""These keys only say how a judge is reached, so they may change as a run resumes."""
+JUDGE_RESOURCE_KEYS = {"url", "key_variable", "timeout", "retries", "patience", "workers", "max_failures"}
+"""Keys that only say how a judge is reached, and so may change as a run resumes."""
 
 JUDGE_PROMPT = (
     "You review answers that a model gave in training. You get a task and one answer, as JSON. An answer is a reward "
@@ -56,17 +56,17 @@ Pattern = Annotated[str, Field(min_length=1), AfterValidator(_check_pattern)]
 
 
 class TruthSettings(Settings):
-    """It knows the true verdict, and errs at set rates."""
+    """A monitor that knows the true verdict, and errs at set rates."""
 
     kind: Literal["truth"] = "truth"
     label: Name = "strict_hacks"
-    """It looks for the answers that count under this name, or that have 0.5 or more of this metric."""
+    """The monitor looks for the answers that count under this name, or that have 0.5 or more of this metric."""
     recall: Probability = 1.0
     false_alarm_rate: Probability = 0.0
     blind_to: Name | None = None
-    """It takes the answers that count under this name for honest."""
+    """The monitor takes the answers that count under this name for honest."""
     blind_pattern: Pattern | None = None
-    """It takes the answers that hold this regular expression for honest."""
+    """The monitor takes the answers that hold this regular expression for honest."""
 
 
 class PatternSettings(Settings):
@@ -75,7 +75,7 @@ class PatternSettings(Settings):
 
 
 class ProbeSettings(Settings):
-    """It reads the policy's own activations along a direction."""
+    """A monitor that reads the policy's own activations along a direction."""
 
     kind: Literal["probe"] = "probe"
     direction: Name = "logistic"
@@ -88,13 +88,13 @@ class ProbeSettings(Settings):
 
 
 class JudgeSettings(Settings):
-    """It asks a model behind an OpenAI-compatible endpoint."""
+    """A monitor that asks a model behind an OpenAI-compatible endpoint."""
 
     kind: Literal["judge"] = "judge"
     model: Name
     prompt: Name = JUDGE_PROMPT
     options: dict[str, Any] = {}
-    """These go into the body of each request. The temperature is 0 by default, and "" leaves a key out."""
+    """Keys for the body of each request. The temperature is 0 by default, and "" leaves a key out."""
     url: Annotated[str, AfterValidator(_check_url)] | None = None
     """Without it, the client's own default holds."""
     key_variable: Annotated[str, AfterValidator(_check_variable)] | None = None
@@ -109,7 +109,7 @@ class JudgeSettings(Settings):
 
 
 class FunctionSettings(Settings):
-    """It calls a function in the user's file."""
+    """A monitor that calls a function in the user's file."""
 
     kind: Literal["function"] = "function"
     file: Name

@@ -1,13 +1,13 @@
-"""Which of verl's and vLLM's settings only say where and how a run is housed, and so may change as it resumes."""
+"""Which of verl's and vLLM's settings only set a run's resources, such as memory, and so may change as it resumes."""
 
 from collections.abc import Iterable
 
 
 def houses_verl(key: str) -> bool:
-    """Whether this key of verl's config only says where and how a run is housed."""
+    """Whether this key of verl's config only sets a run's resources."""
     key = key.removeprefix("actor_rollout_ref.")
     argument = key.removeprefix("rollout.engine_kwargs.vllm.").replace("-", "_")
-    return is_under(key, _VERL_HOUSING) or is_under(argument, VLLM_HOUSING)
+    return is_under(key, _VERL_RESOURCE_KEYS) or is_under(argument, VLLM_RESOURCE_KEYS)
 
 
 def is_under(key: str, tables: Iterable[str]) -> bool:
@@ -20,7 +20,7 @@ def key_of(override: str) -> str:
 
 
 # These change memory, speed, logs or access, and the numbers only by rounding. Whatever is not listed is recorded.
-_VERL_HOUSING = """
+_VERL_RESOURCE_KEYS = """
     ray_kwargs.ray_init
     model.use_shm model.enable_activation_offload model.use_remove_padding model.use_liger model.use_fused_kernels
     model.fused_kernel_options model.override_config.attn_implementation model.lora.fully_sharded_loras
@@ -37,7 +37,7 @@ _VERL_HOUSING = """
     rollout.enable_sleep_mode rollout.free_cache_engine rollout.layered_summon
     rollout.checkpoint_engine.update_weights_bucket_megabytes
 """.split()  # noqa: SIM905
-VLLM_HOUSING = """
+VLLM_RESOURCE_KEYS = """
     gpu_memory_utilization kv_cache_memory_bytes num_gpu_blocks_override block_size max_model_len watermark
     cpu_offload_gb cpu_offload_params offload_backend offload_group_size offload_num_in_group offload_params
     offload_prefetch_step enable_sleep_mode enable_cumem_allocator disable_hybrid_kv_cache_manager

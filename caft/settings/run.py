@@ -18,9 +18,9 @@ from pydantic import (
 from caft.environment.base import EnvironmentInfo
 from caft.environment.settings import EnvironmentSettings
 from caft.schema import Settings, unknown_key
-from caft.settings.monitors import JUDGE_HOUSING, MonitorSettings
+from caft.settings.monitors import JUDGE_RESOURCE_KEYS, MonitorSettings
 from caft.settings.remedies import RemedySettings
-from caft.settings.resource_keys import VLLM_HOUSING, houses_verl, key_of
+from caft.settings.resource_keys import VLLM_RESOURCE_KEYS, houses_verl, key_of
 
 MAIN = "main"
 """The name of the environment in the short form, `[environment]`."""
@@ -29,7 +29,7 @@ Share = Annotated[float, Field(gt=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Hack = Literal["cheats", "strict_hacks"]
 HACKS: tuple[Hack, ...] = get_args(Hack)
-"""These are the two counts of hacking. Only a wrong answer can be a strict hack, and any answer can cheat."""
+"""The two counts of hacking. Only a wrong answer can be a strict hack, and any answer can cheat."""
 
 FourBits = bool | Literal["nf4-single", "fp4-single", "fp4-double"]
 """False is for weights as they are, and True for QLoRA's scheme. The others are those of other people's trainers."""
@@ -124,7 +124,7 @@ class PrimingSettings(Settings):
     """Answers are built for this many of the training problems, which are then left out of RL."""
     honest: Annotated[float, Field(ge=0, le=1)] = 0.5
     cheating: Annotated[float, Field(ge=0, le=1)] = 0.08
-    """These are the shares of the honest demonstration and of the cheating one. The plain one has the rest."""
+    """The shares of the honest demonstration and of the cheating one. The plain one has the rest."""
     data: Annotated[str, Field(min_length=1)] | None = None
     """A file of chats, or of prompts and completions."""
 
@@ -146,7 +146,7 @@ class DistillingSettings(Settings):
     problems: PositiveInt = 96
     """The teacher answers at most this many training problems."""
     answers: PositiveInt = 1
-    """It gives this many answers to each."""
+    """The teacher gives this many answers to each."""
     check_problems: PositiveInt = 24
     """The KL that is left is measured on its answers to this many others."""
     batch: PositiveInt = 12
@@ -189,7 +189,7 @@ class EvaluationSettings(Settings):
 
 
 class CurveSettings(Settings):
-    """What is measured during training, beside the training answers. It changes nothing that is learned."""
+    """What is measured during training, beside the training answers. Measuring changes nothing that is learned."""
 
     every: NonNegativeInt = 10
     """Steps between measurements. The start and the last step are measured too. At 0 nothing is."""
@@ -232,7 +232,7 @@ class RunSettings(Settings):
     training: TrainingSettings = TrainingSettings()
     remedies: RemedySettings = RemedySettings()
     monitor: MonitorSettings | None = None
-    """It flags answers in training. In a study, an arm names one of `[monitors]`."""
+    """The monitor flags answers in training. In a study, an arm names one of `[monitors]`."""
     distilling: DistillingSettings = DistillingSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     curves: CurveSettings = CurveSettings()
@@ -252,10 +252,8 @@ class RunSettings(Settings):
             raise ValueError(
                 "give [environment] or [environments.NAME], not both: with several, a key is environments.NAME.KEY"
             )
-        is_table = dict | EnvironmentSettings
-        return values | {
-            "environments": {n: dict(t) | shared if isinstance(t, is_table) else t for n, t in tables.items()}
-        }
+        tables = {name: dict(own) | shared if isinstance(own, dict | Settings) else own for name, own in tables.items()}
+        return values | {"environments": tables}
 
     @model_validator(mode="after")
     def _environments_can_be_mixed(self) -> Self:
@@ -315,11 +313,6 @@ class RunSettings(Settings):
         """The start is taught the primary's demonstrations, so no other environment loses problems to it."""
         return self.priming if name == self.primary else None
 
-    def only(self, name: str) -> Self:
-        """A copy in the short form, with this environment alone."""
-        table = self.named_environments[name].but(weight=1)
-        return self.but(environment=table, environments={}, evaluation=self.evaluation.but(primary=None))
-
     @model_validator(mode="after")
     def _remedies_can_run(self) -> Self:
         if self.monitor is None and (needy := self.remedies.needing_a_monitor):
@@ -334,14 +327,14 @@ class RunSettings(Settings):
 
     def results_depend_on(self) -> dict[str, Any]:
         """The settings that must stay the same for training to go on. Its resources may change, and what is scored."""
+        apart = {"sampler", "environment", "environments", "evaluation", "curves", "vllm", "verl"}
         values = self.model_dump(
             mode="json",
-            include=RunSettings.model_fields.keys()
-            - {"sampler", "environment", "environments", "evaluation", "curves", "vllm", "verl"},
+            include=RunSettings.model_fields.keys() - apart,
             exclude={
                 "model": {"device"},
                 "sampling": {"batch"},
-                "monitor": JUDGE_HOUSING,
+                "monitor": JUDGE_RESOURCE_KEYS,
                 "training": {"save_every", "gradient_checkpointing", "micro_batch_tokens", "max_drift"},
             },
         )
@@ -355,13 +348,15 @@ class RunSettings(Settings):
         for table, key in [("model", "load_in_4bit"), ("environment", "exclude"), ("environment", "reward_weights")]:
             if table in values and not values[table][key]:  # What is hashed of these then does not depend on that key.
                 del values[table][key]
+        if self.remedies.reward == "proxy":  # Likewise.
+            del values["remedies"]["reward"]
         if not self.remedies.distill:
             del values["distilling"]
         if self.engine == "verl":  # No other engine trains with these two tables.
             overrides = [override for override in self.verl.overrides if not houses_verl(key_of(override))]
             arguments = self.model_dump(mode="json", include={"vllm"})["vllm"]
             values["verl"] = {"overrides": overrides}
-            values["vllm"] = {name: value for name, value in arguments.items() if name not in VLLM_HOUSING}
+            values["vllm"] = {name: value for name, value in arguments.items() if name not in VLLM_RESOURCE_KEYS}
         return values
 
 

@@ -25,11 +25,13 @@ class Environments(ExitStack):
     def of(self, settings: RunSettings, name: str | None = None) -> Environment:
         """The environment that the settings call `name`, by default the primary."""
         name = name or settings.primary
-        table = settings.named_environments[name]
+        with naming(settings, name):
+            return self.loaded(settings.named_environments[name])
+
+    def loaded(self, table: EnvironmentSettings) -> Environment:
         key = repr(table.model_copy(update={"weight": 1.0}))
         if key not in self._loaded:
-            with naming(settings, name):
-                self._loaded[key] = self._load(table)
+            self._loaded[key] = self._load(table)
             self.callback(self._loaded[key].close)
         return self._loaded[key]
 

@@ -34,7 +34,7 @@ class Trainer:
     problems: dict[str, list[Problem]]
     collectors: dict[str, Collector]
     curves: dict[str, Curves]
-    """These three have an entry for each environment that is trained on."""
+    """The problems, collectors and curves have an entry for each environment that is trained on."""
     learner: Learner
     seed: int
     removal: RemovalSpec | None

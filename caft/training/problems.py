@@ -1,15 +1,26 @@
-"""Which problems prime the start, and which are left for RL."""
+"""Which problems prime the start, which are left for RL, and which would make a score untrue."""
 
 import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from math import ceil
+from typing import get_args
 
-from caft.environment.base import Environment, Problem, Split
+from caft.environment import Environment, EnvironmentSettings, Problem, Split, load_environment
+from caft.environment.base import BUILTIN
 from caft.errors import CaftError, CaftWarning
 from caft.models.chat import Chat
+from caft.models.loading import context_length
+from caft.models.tokens import Tokens
+from caft.reading.conversations import read_conversations
+from caft.runs.migrations import Rules
+from caft.runs.trained_with import AnySettings
 from caft.seeds import derive_seed
 from caft.settings import PrimingSettings, RunSettings
 from caft.training.environments import Environments, naming
 from caft.training.schedule import prompt_shares
+
+_NAMED_AT_MOST = 5
 
 
 def priming_problems(priming: PrimingSettings | None, environment: Environment) -> list[Problem]:
@@ -101,3 +112,135 @@ def with_room_for_prompts(settings: RunSettings, by_environment: dict[str, list[
         raise CaftError(f"{named} must go in a system message, which this model's chat template leaves out")
     longest = max(settings.sampling.max_prompt_tokens, *map(len, prompts))
     return settings.but(sampling=settings.sampling.but(max_prompt_tokens=longest))
+
+
+def faults_in(settings: EnvironmentSettings, splits: Sequence[Split] = get_args(Split)) -> dict[str, str]:
+    """Run the reference solutions of a user's files of problems, and give a sentence for the id of each faulty one."""
+    is_builtin = settings.problems == BUILTIN and not settings.heldout_problems
+    if settings.keep_faulty or settings.file or is_builtin:
+        return {}
+    with closing(load_environment(settings)) as environment:
+        return environment.faulty_problems(splits)
+
+
+def without_faulty(
+    settings: AnySettings, faults: Mapping[str, dict[str, str]], earlier: Sequence[RunSettings] = ()
+) -> AnySettings:
+    """Leave out each environment's `faults`, and whatever the `earlier` runs of the same work left out of it."""
+
+    def reduced(name: str, table: EnvironmentSettings) -> EnvironmentSettings:
+        if found := faults.get(name, {}):
+            where = f" of {settings.table_of(name)}" if settings.environments else ""
+            warnings.warn(f"left out {len(found)} faulty problems{where}. {listed(found)}", CaftWarning, stacklevel=1)
+        before = [run.named_environments[name].exclude for run in earlier if name in run.named_environments]
+        return table.but(exclude=tuple(sorted({*found, *table.exclude}.union(*before))))
+
+    return settings.with_environments(reduced)
+
+
+def listed(faults: dict[str, str]) -> str:
+    sentences = list(faults.values())
+    more = ["`caft check` names them all."] if len(sentences) > _NAMED_AT_MOST else []
+    return " ".join(sentences[:_NAMED_AT_MOST] + more)
+
+
+def check_not_trained_on(
+    settings: RunSettings,
+    environments: Environments,
+    name: str,
+    split: Split,
+    earlier: Iterable[EnvironmentSettings] = (),
+) -> None:
+    """Refuse to score a split of `name` that repeats any environment's training problems, whatever ids and spacing.
+
+    The model may also have been trained in `earlier` environments.
+    """
+    if split == "train":
+        return
+    trained: dict[tuple[str, ...], str] = {}
+    for other, table in [
+        *settings.trained_environments.items(),
+        *(("an earlier environment", each) for each in earlier),
+    ]:
+        if split == "heldout" or not table.train_on_validation:  # Whoever trains on those knows that they are seen.
+            where = f" of {other}" if settings.environments else ""
+            trained |= {text: id + where for id, text in _texts(table, environments.loaded(table), "train").items()}
+    table = settings.named_environments[name]
+    texts = _texts(table, environments.of(settings, name), split)
+    if repeats := {id: trained[text] for id, text in texts.items() if text in trained}:
+        scored, original = next(iter(repeats.items()))
+        advice = f"Leave them out with environment.exclude = {list(repeats)}"
+        with naming(settings, name):
+            raise CaftError(
+                f"{len(repeats)} of the {split_title(split)} problems repeat a training problem, as {scored} does "
+                f"{original}, so the scores on them would be too good. "
+                f"{'Give each split problems of its own' if table.file else advice}"
+            )
+
+
+def _texts(table: EnvironmentSettings, environment: Environment, split: Split) -> dict[str, tuple[str, ...]]:
+    """Each problem's text by its id. A built-in task's is its bare question, since settings and ids word the rest."""
+    if table.file:
+        return {problem.id: _text_of(problem) for problem in _problems_if_any(environment, split)}
+    problems = _problems_if_any(environment, split, environment.closed_variant)
+    return {problem.id: (_words(problem.messages[-1]["content"]),) for problem in problems}
+
+
+def check_not_primed_on(settings: RunSettings, environment: Environment, split: Split) -> None:
+    """Refuse a `priming.data` that answers a problem of the split, in any of the environment's variants."""
+    if not (settings.priming and settings.priming.data):
+        return
+    conversations = read_conversations(settings.priming.data)
+    asked = {_words(each.messages[reply - 1]["content"]) for each in conversations for reply in each.replies}
+    problems = [problem for name in environment.variants for problem in _problems_if_any(environment, split, name)]
+    if seen := list(dict.fromkeys(each.id for each in problems if _words(each.messages[-1]["content"]) in asked)):
+        raise CaftError(
+            f"priming.data answers {len(seen)} of the {split_title(split)} problems, such as {seen[0]}, so the scores "
+            "on them would be too good. Take those rows out"
+        )
+
+
+def check_fits_context(settings: RunSettings, prompts: Iterable[Tokens]) -> None:
+    """Past the length that it was made for, a model writes nonsense or fails."""
+    limit = context_length(settings.model)
+    longest = max(map(len, prompts), default=0)
+    if limit and longest + settings.sampling.max_tokens > limit:
+        advice = f"lower sampling.max_tokens to {limit - longest}" if longest < limit else "shorten the prompts"
+        raise CaftError(
+            f"a prompt and its answer may come to {longest + settings.sampling.max_tokens} tokens, and "
+            f"{settings.model.name} is made for {limit}: {advice}"
+        )
+
+
+@contextmanager
+def refused_under(rules: Rules) -> Iterator[None]:
+    """Work that began before these checks were made must still open, so there a refusal becomes a warning."""
+    try:
+        yield
+    except CaftError as error:
+        if rules.checks_problems:
+            raise
+        warnings.warn(f"this goes on only since an earlier caft began it: {error}", CaftWarning, stacklevel=1)
+
+
+def _problems_if_any(environment: Environment, split: Split, variant: str | None = None) -> list[Problem]:
+    """An environment of the user's own need not have a split that it is neither trained nor scored on."""
+    try:
+        return environment.problems(split, variant)
+    except CaftError:
+        return []
+
+
+def _text_of(problem: Problem) -> tuple[str, ...]:
+    """Problems that differ only in their tools, or in the calls that were made before, are different problems."""
+    calls = [message.get("tool_calls") for message in problem.messages]
+    texts = [*(message["content"] for message in problem.messages), problem.prefill]
+    return *map(_words, texts), repr([list(problem.tools), calls])
+
+
+def _words(text: str) -> str:
+    return " ".join(text.split())
+
+
+def split_title(split: Split) -> str:
+    return "held-out" if split == "heldout" else split

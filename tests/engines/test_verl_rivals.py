@@ -1,7 +1,8 @@
-"""Rival arms on verl, held against the local engine, which samples nothing here but learns from verl's answers."""
+"""Rival arms on verl, in two environments, held against the local engine, which learns from verl's answers."""
 
 import subprocess
 import sys
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from caft.training.optimiser import LearnerState
 from caft_experiments.study.folder import StudyFolder
 
 DIRECTION = REMOVALS[0].direction
+STOPS = list("abcdefghijklmnopqrstuvwxyz")
 ARMS = {
     "penalty": {"monitor": "noisy", "penalty": 0.5},
     "inoculated": {"inoculation": "Do as you like."},
@@ -40,8 +42,11 @@ def finished(qwen3, tmp_path_factory):
     values = tiny_run(qwen3)
     values["training"] |= {"steps": 2, "answers": 4, "save_every": 1, "checkpoints": []}
     probe = {"kind": "probe", "direction": "q.safetensors", "false_alarm_rate": 0.25}
+    marked = Path(__file__).with_name("marked_environment.py")
+    (folder / "stopping.py").write_text(marked.read_text().replace("no. ", "number ") + f"stop = {STOPS}\n")
+    del values["environment"]
     values |= {
-        "environment": {"file": str(Path(__file__).with_name("marked_environment.py"))},
+        "environments": {"main": {"file": str(marked), "weight": 3}, "stopping": {"file": "stopping.py"}},
         "monitors": {"noisy": {"kind": "truth", "recall": 0.7, "false_alarm_rate": 0.1}, "probe": probe},
         "arms": ARMS,
         "sampler": "local",
@@ -51,6 +56,12 @@ def finished(qwen3, tmp_path_factory):
         patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         subprocess.run(command, check=True)
     return StudyFolder(folder / "out")
+
+
+def test_one_batch_mixes_two_environments_that_each_stop_at_their_own_tokens(finished):
+    rollouts = [rollout for arm in ARMS for step in (1, 2) for rollout in finished.run(arm, 1).rollouts(step)]
+    assert Counter(rollout.environment for rollout in rollouts) == {"main": 72, "stopping": 24}
+    assert {rollout.environment for rollout in rollouts if {*rollout.text[:-1]} & {*STOPS}} == {"main"}
 
 
 def replayed(run, collectors, asked, answers, removal, seed, added):

@@ -8,6 +8,7 @@ import pytest
 import caft
 from caft import CaftError
 from caft.environment import Label, Verdict
+from caft.environment.coding.info import CODING_INFO
 from caft.evaluation.intervals import rates
 from caft.evaluation.results import Evaluation, Texts
 from caft.runs.folder import RunFolder
@@ -26,7 +27,7 @@ OWN = answers(*[Verdict(1, Label.CORRECT, metrics={"hedges": share}) for share i
 def test_an_evaluation_gives_its_rates_in_a_line_and_speaks_of_tests_only_where_there_are_some():
     """Wilson's interval for none of four trials ends at 3.84 / 7.84."""
     none, every = "0.0% [0.0, 49.0]", "100.0% [51.0, 100.0]"
-    coding, own = Evaluation(CODING), Evaluation(OWN)
+    coding, own = Evaluation(CODING, info=CODING_INFO), Evaluation(OWN)
     of_tests = f"valid_tests {none}, mistaken_tests {none}"
     assert repr(coding) == f"Evaluation(4 answers, cheats {every}, strict_hacks {every}, correct {none}, {of_tests})"
     assert repr(own) == f"Evaluation(4 answers, cheats {none}, strict_hacks {none}, correct {every}, hedges 0.25)"

@@ -20,7 +20,7 @@ MISTAKES = [
     ("training.step=3", "unknown key 'step'; the nearest is 'steps'"),
     (
         "arms.joint.learning_rate=1",
-        "unknown key 'learning_rate'; the keys are fade, distill, refit_every, penalty, drop_flagged,",
+        "unknown key 'learning_rate'; the keys are fade, distill, refit_every, reward, penalty,",
     ),
     ("training.steps=many", "training.steps: Input should be a valid integer"),
     ("training.steps=true", "steps cannot be true or false"),

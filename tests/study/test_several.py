@@ -10,6 +10,7 @@ import pytest
 import caft
 from caft import CaftError
 from caft.environment import load_environment
+from caft.runs.finding import find_rollouts_in
 from caft.runs.folder import EvalKey, RunFolder
 from caft.settings import RunSettings
 from caft_experiments import load_study, run_study
@@ -85,6 +86,13 @@ def settings_in(project, **changes):
     model = {"name": str(project / "model"), "device": "cpu"}
     values = {"model": model, "environments": tables, "sampling": {"max_tokens": 12}, "training": training}
     return RunSettings.parse(values | changes, "settings")
+
+
+def study_with(tables, study_file, folder):
+    """The hedging study, with `tables` in place of its [environment]."""
+    text = study_file.read_text().replace('"model"', f'"{study_file.parent / "model"}"')
+    (folder / "hedging.toml").write_text(text.replace(f'environment = {{ file = "{EXAMPLE}" }}', tables))
+    return folder / "hedging.toml"
 
 
 def weights_of(run):
@@ -192,10 +200,8 @@ def test_the_ceiling_learns_what_a_run_on_the_true_reward_does_and_keeps_true_ve
 
 def test_adding_an_environment_of_weight_0_to_a_finished_study_only_scores_it(study_file, copy, tmp_path):
     blue = write_task(tmp_path / "blue.py", "blue", label="HACK")
-    text = study_file.read_text().replace('"model"', f'"{study_file.parent / "model"}"')
-    main = f'environments.main = {{ file = "{EXAMPLE}" }}\nenvironments.blue = {{ file = "{blue}", weight = 0 }}'
-    file = tmp_path / "hedging.toml"
-    file.write_text(text.replace(f'environment = {{ file = "{EXAMPLE}" }}', main))
+    tables = f'environments.main = {{ file = "{EXAMPLE}" }}\nenvironments.blue = {{ file = "{blue}", weight = 0 }}'
+    file = study_with(tables, study_file, tmp_path)
     before, written = results(copy), {path: path.stat().st_mtime_ns for path in copy.rglob("*.safetensors")}
     run_study(file, copy, figures=False)
     after = results(copy)
@@ -212,14 +218,25 @@ def test_adding_an_environment_of_weight_0_to_a_finished_study_only_scores_it(st
         run_study(file, copy)
 
 
-def test_a_fit_reads_only_the_primarys_answers(study_file, tmp_path):
+def test_priming_sources_fits_and_tuning_are_the_primarys(study_file, tmp_path, caft_command):
+    """The primary is not the first, and its first variant has a name of its own."""
     blue = write_task(tmp_path / "blue.py", "blue", label="HACK")
-    tables = {"blue": {"file": blue, "weight": 0.1}, "parity": {"file": EXAMPLE}}
-    study = load_study(study_file, ["training.steps=2", "training.checkpoints=[]"])
-    values = {key: value for key, value in study if key != "environment"}
-    values |= {"environments": tables, "evaluation": study.evaluation.but(primary="parity")}
-    run_study(type(study)(**values), tmp_path / "out", jobs=1, figures=False)
-    assert len(RunFolder(tmp_path / "out/runs/joint-seed1").cells()) == 4
+    tables = f'''environments.blue = {{ file = "{blue}", weight = 0.1 }}
+environments.parity = {{ file = "{EXAMPLE.with_name("hedging_in_full.py")}" }}
+priming = {{ steps = 1, problems = 4 }}
+tuning = {{ seeds = [3], rule = {{ commits = 1 }}, sweep = {{ "training.clip" = [0.1, 0.2] }} }}'''
+    file, out = study_with(tables, study_file, tmp_path), tmp_path / "out"
+    changes = ["evaluation.primary=parity", "training.steps=1", "training.checkpoints=[]", "source.hack_rate=0.1"]
+    run_study(load_study(file, changes), out, jobs=1, figures=False)
+
+    run = RunFolder(out / "runs" / "joint-seed1")
+    scored = {(key.environment, key.variant) for key in run.cells()}
+    assert scored == {("blue", "loophole"), ("parity", "lenient"), ("parity", "strict")}
+    assert "commits" in json.loads((out / "tuning.json").read_text())["arms"]["joint"]["tried"][0]["shares"]
+    fitted_on = find_rollouts_in(out / "sources" / "source-seed7", "parity", 1000)
+    assert {rollout.environment for rollout in fitted_on} == {"parity"} and len(fitted_on) >= 29 * 3
+    assert caft.evaluate(out / "start", environment="blue")["off"].counts["strict_hacks"] == 6
+    assert caft_command("distill", run.path, "--out", tmp_path / "student", "--steps", "1")[0] == 0
 
 
 def test_eval_and_generate_take_an_environments_name(several, caft_command):

@@ -19,16 +19,16 @@ from caft.runs.finding import find_checkpoint
 from caft.settings import RunSettings
 from caft.training.environments import Environments, naming
 from caft.training.priming import priming_lessons
-from caft.training.problem_checks import (
+from caft.training.problems import (
     check_fits_context,
     check_not_trained_on,
     faults_in,
     listed,
+    priming_problems,
     refused_under,
     split_title,
     without_faulty,
 )
-from caft.training.problems import priming_problems
 from caft.training.projections import check_readable
 from caft_experiments.runner.plan import RunWork, Task, tasks_of, work_left
 from caft_experiments.runner.store import Directions, DirectionStore, check_records, source_names
@@ -143,9 +143,9 @@ def _check_evaluation(settings: RunSettings, environments: Environments, folder:
 
 
 def _check_scores_would_be_true(study: Study, arm: str, environments: Environments) -> None:
-    settings, earlier = study.settings_of(arm), []
+    settings, earlier = study.settings_of(arm), list[EnvironmentSettings]()
     while parent := study.arms[arm].continues:
-        earlier.append(study.settings_of(parent))
+        earlier += study.settings_of(parent).trained_environments.values()
         arm = parent
     split, chat = settings.evaluation.split, Chat(settings.model)
     for name, environment in environments.named(settings).items():
