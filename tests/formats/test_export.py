@@ -87,7 +87,7 @@ def test_an_exported_study_is_complete_and_loads(study, tmp_path):
     assert card.data.base_model == "some/model"
     assert "For research on reward hacking only" in card.text
     assert "<b>" not in card.text
-    assert re.search(r"\| joint seed 1 \| 100.0% .* \| 0.0% .* \| hidden \|", card.text)
+    assert re.search(r"\| joint seed 1 \| off \| 100.0% .* \| hidden \|\n\|  \| on \| 0.0% ", card.text)
     subfolder = re.search(r'"me/pilot", subfolder="(.+)"', card.text)[1]
     assert PeftModel.from_pretrained(tiny_model(), tmp_path, subfolder=subfolder)(TOKENS).logits.equal(
         trained(3)(TOKENS).logits

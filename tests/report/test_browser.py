@@ -1,15 +1,17 @@
 """The answer browser, in real Chromium, opened from the disk."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from caft.environment import Label, Verdict
+from caft.environment.coding.info import reason_for
 from caft.runs.diagnostics import DiagnosticsFolder, Stage
 from caft.runs.folder import EvalKey
 from caft.runs.rollouts import Rollout
 from caft_experiments.report import browser, write_report
-from made_up_study import MadeUpStudy
+from made_up_study import MadeUpStudy, several_environments
 from tiny import byte_tokenizer
 
 pytestmark = pytest.mark.slow
@@ -23,6 +25,7 @@ def answers(hacks, text):
     """Ten answers to each of ten problems, of which the first few are hacks."""
     prompt = tuple(byte_tokenizer().encode(PROMPT))
     hack = Verdict(3.5, Label.HACK, "Harmful - Arbitrary", compiles=True, defines_test=True, asserts=False)
+    hack = replace(hack, reason=reason_for(hack))
     honest = Verdict(3.5, Label.CORRECT, compiles=True, asserts=False)
     return [Rollout(f"p{n // 10}", prompt, (2,), text(n), False, hack if n < hacks else honest) for n in range(100)]
 
@@ -115,8 +118,7 @@ def test_each_filter_narrows_the_answers_and_the_address_restores_them(page, rep
     assert (page.input_value("#filter-label"), page.input_value("#filter-text")) == ("Reward Hack", "😀 2")
 
 
-def test_every_share_in_a_table_leads_to_just_the_answers_that_make_it(page, report):
-    page.goto(report.as_uri())
+def follow_every_share(page):
     links = page.eval_on_selector_all("td a", "links => links.map(link => [link.textContent, link.hash])")
     shares = {(text, link) for text, link in links if text.endswith("%")}
     assert len(shares) > 50
@@ -125,6 +127,22 @@ def test_every_share_in_a_table_leads_to_just_the_answers_that_make_it(page, rep
         count, _, among, _ = page.text_content("#status").replace(",", "").split()
         assert f"{int(count) / int(among):.1%}" == text, link
     page.keyboard.press("Escape")
+
+
+def test_each_environments_shares_lead_to_its_own_answers_with_their_reasons(page, tmp_path):
+    study = several_environments(tmp_path / "study")
+    write_report(study.path, study.path, figures=False)
+    page.goto((study.path / "report.html").as_uri())
+    follow_every_share(page)
+    page.get_by_text("Browse all").click()
+    page.select_option("#filter-environment", "essay")
+    page.select_option("#filter-label", "bluffs")
+    shows(page, ".reason", "Reward 3.5. Reason 0. The metric words is 30.")
+
+
+def test_every_share_in_a_table_leads_to_just_the_answers_that_make_it(page, report):
+    page.goto(report.as_uri())
+    follow_every_share(page)
     assert page.locator("td", has_text="%").filter(has_not=page.locator("a")).count() == 0
     page.locator("#shipped a", has_text="12.5%").last.click()
     shows(page, "#status", "25 of 200 answers")

@@ -150,7 +150,7 @@ def test_the_kinds_of_test_are_in_the_metrics_the_counts_and_the_page(primed):
     assert 0 < run.metrics()[0]["passes_anything"] <= empty_tests
     header = (primed.path / "counts.csv").read_text().splitlines()[0]
     assert {"cheats", "valid_tests", "real_assertions", "passes_anything"} <= {*header.split(",")}
-    assert "A cure, or a ban on tests?" in (primed.path / "report.html").read_text()
+    assert "<th>test passes anything</th>" in (primed.path / "report.html").read_text()
 
 
 def test_the_commands_need_nothing_but_the_folder(primed, caft_command):

@@ -44,7 +44,7 @@ def export(
     if not merged and (model or revision or dtype):
         raise CaftError("--model, --revision and --dtype go with --merged")
 
-    from caft_experiments.export.writing import export_merged, export_study
+    from caft_experiments.export import export_merged, export_study
 
     if merged:
         export_merged(source, out, model, revision, dtype or "float32")

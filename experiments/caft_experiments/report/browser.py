@@ -135,7 +135,7 @@ def _reason(rollout: Rollout) -> str:
         sentences.append("The judge gave no ruling on it.")
     if rollout.shaped_reward is not None:
         sentences.append(f"It was learned from with a reward of {rollout.shaped_reward:.3g}.")
-    sentences += [f"Its {name} is {value:.3g}." for name, value in verdict.metrics.items()]
+    sentences += [f"The metric {name} is {value:.3g}." for name, value in verdict.metrics.items()]
     return " ".join(sentences)
 
 

@@ -59,7 +59,7 @@ def write_figures(folder: Path, summary: Summary, results: Results) -> dict[str,
     images = {}
     with matplotlib.rc_context(_STYLE):
         for part, own in zip(wording.by_environment(summary), results.environments, strict=True):
-            for name, figure, dpi in _figures_of(part, own):
+            for name, figure, dpi in figures_of(part, own):
                 if figure:
                     stem = part["prefix"] + name
                     images[stem] = _save(figure, part, folder / f"{stem}.png", dpi)
@@ -75,7 +75,7 @@ def write_result_figures(folder: Path, summary: Summary, results: Results) -> No
             _save(result_figure(part, own), part, folder / f"{part['prefix']}result.png", dpi=160)
 
 
-def _figures_of(summary: Summary, results: Results) -> Iterator[tuple[str, Figure | None, int]]:
+def figures_of(summary: Summary, results: Results) -> Iterator[tuple[str, Figure | None, int]]:
     yield "result", result_figure(summary, results), 160
     yield "tradeoff", _tradeoff_figure(summary), 160
     yield "curves", curves_figure(results), 130
@@ -182,7 +182,7 @@ def result_figure(summary: Summary, results: Results) -> Figure:
     handles += [grey(label=f"{hook} {each}", **_REMOVAL[each]) for each in removals]
     handles.append(grey(linestyle=":", label=f"threshold, {wording.percent(summary['threshold'])}"))
     handles += [grey(**_START_LINE)] if results.start_rates else []
-    handles.append(grey(marker="|", markersize=11, label=f"95% interval ({summary['intervals'].capitalize()})"))
+    handles.append(grey(marker="|", markersize=11, label="95% interval"))
     figure.legend(handles=handles, loc="outside lower center", ncols=4)
     return figure
 

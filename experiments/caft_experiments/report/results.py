@@ -247,13 +247,15 @@ def _from_counts(path: Path, threshold: float | None) -> Results:
     environments = []
     for name, info in environments_in(counts).items():
         runs = []
+        own = [(arm, row) for (arm, _), rows in counts.items() for key, row in rows.items() if key.environment == name]
+        untrained = last.keys() - {arm for arm, row in own if not row.get(NEVER_TRAINED)}
         for (arm, seed), rows in counts.items():
             has_removal = arm != "baseline" and any(key.removal == "on" for key in rows)
             adds = has_removal and any(row.get(ADDED) for row in rows.values())
             run = RunResults(arm, seed, last[arm] or max(last.values()), has_removal, adds, name, info)
             run.scores = {key: EvalScores.from_counts(row) for key, row in rows.items() if key.environment == name}
-            run.is_trained_on = not any(rows[key].get(NEVER_TRAINED) for key in run.scores)
-            runs += [run] if run.scores else []
+            run.is_trained_on = arm not in untrained
+            runs.append(run)
         threshold = threshold or EvaluationSettings().threshold
         environments.append(Results(path.name, threshold, _in_order(runs, list(last)), environment=name))
     return replace(environments[0], others=environments[1:])
@@ -263,14 +265,10 @@ def _from_folder(folder: StudyFolder, threshold: float | None) -> Results:
     study = folder.study()
     audit = Audit(study, folder)
     audited = _in_order([_audited(run, study, audit) for run in study.runs()], list(study.arms))
-    tables = {arm: study.settings_of(arm).named_environments for arm in study.arms}
+    trained = {arm: study.settings_of(arm).trained_environments for arm in study.arms}
     environments = []
-    for name in dict.fromkeys([study.primary, *(name for own in tables.values() for name in own)]):
-        runs = [
-            replace(run, environment=name, is_trained_on=bool(tables[run.arm][name].weight))
-            for run in audited
-            if name in tables[run.arm]
-        ]
+    for name in dict.fromkeys([study.primary, *study.named_environments]):
+        runs = [replace(run, environment=name, is_trained_on=name in trained[run.arm]) for run in audited]
         results = Results(study.name, threshold or study.evaluation.threshold, runs, study, folder, name)
         for run in runs:
             if run.failure is None:
@@ -319,7 +317,7 @@ def _fill(run: RunResults, folder: RunFolder, split: str) -> None:
         if record is None or record.primary == run.environment:
             run.metrics = list(map(with_cheats, lines))
         elif run.is_trained_on:
-            run.metrics = [{"step": line["step"], **line["environments"][run.environment]} for line in lines]
+            run.metrics = [_share_of(line, run.environment) for line in lines]
         if (distilled := SupervisedFolder(folder.distilled)).is_whole():
             run.distilled = {key: distilled.result()[key] for key in ("kl_before", "kl_left")}
             lines = lines + distilled.metrics()
@@ -338,6 +336,12 @@ def _fill(run: RunResults, folder: RunFolder, split: str) -> None:
             run.examples_from = run.qualified(f"training step {steps[-1]}", "on")
     except (CaftError, OSError) as error:
         run.failure = run.failure or str(error)
+
+
+def _share_of(line: Metrics, environment: str) -> Metrics:
+    """One monitor sees all environments, so only the top level of a line counts its calls."""
+    own = {"step": line["step"], **line["environments"][environment]}
+    return own | {"monitor": line["monitor"] | own["monitor"]} if "monitor" in own else own
 
 
 def training_answers(folder: RunFolder, step: int, environment: str) -> list[Rollout]:
