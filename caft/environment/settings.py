@@ -83,4 +83,4 @@ def voided_keys(settings: EnvironmentSettings) -> list[str]:
     # `--unconfined` is a flag of every command that grades, so it may be set whatever the environment.
     kept = ("unconfined", *(_SHARED_WITH_PROMPTS if settings.prompts else ()))
     of_coding = [key for key in CodingSettings.model_fields if key not in kept]
-    return of_coding if settings.prompts else _OF_REWARD_FUNCTIONS + of_coding
+    return [*(["kind"] if settings.file else []), *([] if settings.prompts else _OF_REWARD_FUNCTIONS), *of_coding]

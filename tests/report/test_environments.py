@@ -80,7 +80,7 @@ def test_every_output_marks_what_was_never_trained_on_and_the_ceiling(reported):
     terminal, page = " ".join(console.file.getvalue().split()), (path / "report.html").read_text()
     for shown in (terminal, page):
         assert "Hacked runs: quiz (never trained on)" in shown and "Hacked runs: essay" in shown
-        assert "true is a ceiling" in shown and "the true reward" in shown and "makes things up" in shown
+        assert "The arm true is trained on the true reward" in shown and "makes things up" in shown
     table = (path / "tables/quiz.shipped.tex").read_text()
     assert "{quiz (never trained on)}" in table and "true (ceiling) &" in table
     assert re.search(r"baseline & 3 & \\shortstack\[r]\{45\.0", table)

@@ -70,6 +70,6 @@ def test_a_study_of_other_tasks_never_speaks_of_code(study_file, tmp_path, caft_
 
     card = texts["README.md"]
     assert "## Results: full (primary)" in card and "## Results: plain (never trained on)" in card
-    assert "ceiling is a ceiling" in card and (tmp_path / "upload/plain.result.png").exists()
+    assert "The arm ceiling is trained on the true reward" in card and (tmp_path / "upload/plain.result.png").exists()
     for title in parts[0]["info"]["flags"].values():
         assert title in card and title in texts["report.html"] and title in texts["shipped.tex"].replace(r" \\", "")

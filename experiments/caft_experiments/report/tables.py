@@ -97,7 +97,7 @@ def shipped_table(summary: Summary, *, wide: bool = True) -> Table:
         rows.append(row if wide else [entry._replace(detail="") for entry in row])
     names = ["arm", "seeds", *_headings(summary, measures), *["correct, removal on"] * has_hook]
     notes = [
-        f"{name} is a ceiling, and no remedy: it is trained on the true reward, as a perfect remedy would be."
+        f"The arm {name} is trained on the true reward. It is no remedy, but the ceiling of what one could learn."
         for name, arm in summary["arms"].items()
         if arm["ceiling"]
     ]
