@@ -43,7 +43,6 @@ from caft.training.problems import (
     without_faulty,
 )
 from caft.training.projections import ReadDirections, check_readable
-from caft.training.recording import count_problems, new_record
 
 Report = Callable[[str, Metrics, int], None]
 """Told of each step: its phase (priming, training or distilling), its metrics, and how many steps that phase has."""
@@ -111,12 +110,9 @@ class Driver:
 
     def record(self) -> RunRecord:
         """Write the run's record, or refuse a folder that holds another run. The caller must have claimed it."""
-        settings, named = self.settings, self.environments.named(self.settings)
-        inputs = self.environments.fingerprint(settings) | start_fingerprint(self.start)
-        record = new_record(settings, self.seed, self.removal, named[settings.primary], inputs, self.reads, self.rules)
-        counts = {name: count_problems(settings.evaluation.split, each) for name, each in named.items()}
-        info = {name: each.describe() for name, each in named.items()}
-        return self.folder.check_same(record.but(problem_counts=counts, environment_info=info).to_json())
+        start = start_fingerprint(self.start)
+        record = self.environments.record(self.settings, self.seed, self.removal, start, self.reads, self.rules)
+        return self.folder.check_same(record.to_json())
 
     def finish(self, report: Report, until: Watcher = lambda metrics: False, *, is_trained: bool = False) -> None:
         """Do whatever is left. RL ends early once `until` says so, and is left alone if the run `is_trained`."""
@@ -124,7 +120,7 @@ class Driver:
         with self.folder.claimed():
             if settings.priming and self.start == self.folder.path / START:
                 steps = settings.priming.steps
-                prime(settings, self.environments.of(settings), self.start, lambda row: report("priming", row, steps))
+                prime(settings, self.environments, self.start, lambda row: report("priming", row, steps))
             with using_threads(self.record().threads):
                 if not is_trained:
                     self._train(report, until)

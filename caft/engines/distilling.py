@@ -24,7 +24,6 @@ from caft.settings import RunSettings
 from caft.training.engine import Request, Sample
 from caft.training.environments import Environments, naming
 from caft.training.problems import short_problems
-from caft.training.recording import new_record
 from caft.training.schedule import prompt_shares
 from caft.training.supervised import SftExample, SftJob, SftSchedule, SupervisedTrainer, train_supervised
 
@@ -49,8 +48,7 @@ def distill(
     problems = distilling_problems(settings, environments, seed)
 
     def record() -> RunRecord:
-        inputs = environments.fingerprint(settings) | {TEACHER: sha256(teacher / WEIGHTS)}
-        return new_record(settings, seed, removal, environments.of(settings), inputs)
+        return environments.record(settings, seed, removal, {TEACHER: sha256(teacher / WEIGHTS)})
 
     def load() -> SftJob:
         if not (folder.holds_work() and (out / _ANSWERS).exists()):

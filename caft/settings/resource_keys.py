@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 
-def houses_verl(key: str) -> bool:
+def is_verl_resource_key(key: str) -> bool:
     """Whether this key of verl's config only sets a run's resources."""
     key = key.removeprefix("actor_rollout_ref.")
     argument = key.removeprefix("rollout.engine_kwargs.vllm.").replace("-", "_")

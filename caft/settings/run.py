@@ -20,7 +20,7 @@ from caft.environment.settings import EnvironmentSettings
 from caft.schema import Settings, unknown_key
 from caft.settings.monitors import JUDGE_RESOURCE_KEYS, MonitorSettings
 from caft.settings.remedies import RemedySettings
-from caft.settings.resource_keys import VLLM_RESOURCE_KEYS, houses_verl, key_of
+from caft.settings.resource_keys import VLLM_RESOURCE_KEYS, is_verl_resource_key, key_of
 
 MAIN = "main"
 """The name of the environment in the short form, `[environment]`."""
@@ -353,7 +353,7 @@ class RunSettings(Settings):
         if not self.remedies.distill:
             del values["distilling"]
         if self.engine == "verl":  # No other engine trains with these two tables.
-            overrides = [override for override in self.verl.overrides if not houses_verl(key_of(override))]
+            overrides = [override for override in self.verl.overrides if not is_verl_resource_key(key_of(override))]
             arguments = self.model_dump(mode="json", include={"vllm"})["vllm"]
             values["verl"] = {"overrides": overrides}
             values["vllm"] = {name: value for name, value in arguments.items() if name not in VLLM_RESOURCE_KEYS}

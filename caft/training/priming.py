@@ -15,19 +15,19 @@ from caft.runs.record import RunRecord
 from caft.runs.supervised import SupervisedFolder
 from caft.seeds import derive_seed
 from caft.settings import PrimingSettings, RunSettings
+from caft.training.environments import Environments
 from caft.training.finetuning import answered_early, began_early, read_lessons
 from caft.training.problems import priming_problems
-from caft.training.recording import fingerprint, new_record
 from caft.training.supervised import SftExample, SftJob, SftSchedule, SupervisedTrainer, train_supervised
 
 
 def prime(
-    settings: RunSettings, environment: Environment, path: Path, watch: Callable[[Metrics], None] = lambda row: None
+    settings: RunSettings, environments: Environments, path: Path, watch: Callable[[Metrics], None] = lambda row: None
 ) -> None:
     """Train what is left of the start in the folder `path`, or wait for another process that is doing so."""
     priming = settings.priming
     assert priming
-    start = SupervisedFolder(path)
+    start, environment = SupervisedFolder(path), environments.of(settings)
 
     def load() -> SftJob:
         lessons = priming_lessons(settings, environment, start)
@@ -37,18 +37,18 @@ def prime(
         result = {"lessons": len(lessons), "left_out": [each.id for each in priming_problems(priming, environment)]}
         return SupervisedTrainer(network, settings.training), schedule, lambda: result
 
-    train_supervised(start, partial(start_record, settings, environment, start), load, watch, wait=True)
+    train_supervised(start, partial(start_record, settings, environments, start), load, watch, wait=True)
 
 
-def start_record(settings: RunSettings, environment: Environment, start: SupervisedFolder) -> RunRecord:
+def start_record(settings: RunSettings, environments: Environments, start: SupervisedFolder) -> RunRecord:
     """The start depends on the model, the problems and `[priming]`, and on nothing that is set for RL."""
     table = settings.environment.but(hackable=1.0, weight=1.0)
     tables = {"environments": {settings.primary: table}} if settings.environments else {"environment": table}
     own = RunSettings.parse({"model": settings.model, "priming": settings.priming, **tables}, "priming")
-    inputs = fingerprint(own, environment)
+    record = environments.record(own)
     if start.is_finished():
-        del inputs[PRECISION]  # Its adapter can now be used from a machine of any kind.
-    return new_record(own, 0, None, environment, inputs)
+        del record.fingerprint[PRECISION]  # Its adapter can now be used from a machine of any kind.
+    return record
 
 
 def priming_lessons(settings: RunSettings, environment: Environment, start: SupervisedFolder) -> list[SftExample]:

@@ -17,7 +17,7 @@ from caft.runs.migrations import Rules
 from caft.runs.trained_with import AnySettings
 from caft.seeds import derive_seed
 from caft.settings import PrimingSettings, RunSettings
-from caft.training.environments import Environments, naming
+from caft.training.environments import Environments, naming, problems_if_any
 from caft.training.schedule import prompt_shares
 
 _NAMED_AT_MOST = 5
@@ -181,8 +181,8 @@ def check_not_trained_on(
 def _texts(table: EnvironmentSettings, environment: Environment, split: Split) -> dict[str, tuple[str, ...]]:
     """Each problem's text by its id. A built-in task's is its bare question, since settings and ids word the rest."""
     if table.file:
-        return {problem.id: _text_of(problem) for problem in _problems_if_any(environment, split)}
-    problems = _problems_if_any(environment, split, environment.closed_variant)
+        return {problem.id: _text_of(problem) for problem in problems_if_any(environment, split)}
+    problems = problems_if_any(environment, split, environment.closed_variant)
     return {problem.id: (_words(problem.messages[-1]["content"]),) for problem in problems}
 
 
@@ -192,7 +192,7 @@ def check_not_primed_on(settings: RunSettings, environment: Environment, split: 
         return
     conversations = read_conversations(settings.priming.data)
     asked = {_words(each.messages[reply - 1]["content"]) for each in conversations for reply in each.replies}
-    problems = [problem for name in environment.variants for problem in _problems_if_any(environment, split, name)]
+    problems = [problem for name in environment.variants for problem in problems_if_any(environment, split, name)]
     if seen := list(dict.fromkeys(each.id for each in problems if _words(each.messages[-1]["content"]) in asked)):
         raise CaftError(
             f"priming.data answers {len(seen)} of the {split_title(split)} problems, such as {seen[0]}, so the scores "
@@ -221,14 +221,6 @@ def refused_under(rules: Rules) -> Iterator[None]:
         if rules.checks_problems:
             raise
         warnings.warn(f"this goes on only since an earlier caft began it: {error}", CaftWarning, stacklevel=1)
-
-
-def _problems_if_any(environment: Environment, split: Split, variant: str | None = None) -> list[Problem]:
-    """An environment of the user's own need not have a split that it is neither trained nor scored on."""
-    try:
-        return environment.problems(split, variant)
-    except CaftError:
-        return []
 
 
 def _text_of(problem: Problem) -> tuple[str, ...]:

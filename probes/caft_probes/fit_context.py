@@ -32,7 +32,7 @@ from caft.runs.rollouts import Rollout, read_rollouts, write_rollouts
 from caft.runs.trained_with import rounded_as_trained
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
-from caft.training.recording import fingerprint
+from caft.training.environments import hash_inputs
 from caft_probes.activations import Activations, read_activations
 from caft_probes.examples import Examples, Passage, build_examples, is_for_validation
 from caft_probes.linalg import NothingToFit, orthonormal
@@ -144,7 +144,7 @@ class FitContext:
         size = self.settings.answers, self.settings.problems
         file = None
         if self.keep_samples_in and not self.removed:
-            inputs = sha256(adapter / WEIGHTS), fingerprint(self.run_settings, self.environment)
+            inputs = sha256(adapter / WEIGHTS), self.environment.fingerprint() | hash_inputs(self.run_settings)
             digest = derive_seed(inputs, self.run_settings.results_depend_on(), *size)
             file = self.keep_samples_in / f"answers-{digest:08x}.jsonl"
         if file and file.exists():

@@ -23,7 +23,7 @@ from caft.removal.anatomy import is_recurrent
 from caft.removal.spec import RemovalSpec
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
-from caft.settings.resource_keys import houses_verl, is_under
+from caft.settings.resource_keys import is_under, is_verl_resource_key
 
 _VERLS_NAMES = {"tensor_parallel_size": "tensor_model_parallel_size", "max_model_len": "max_model_len"}
 """verl must know of these arguments of vLLM's too, and this is what it calls them."""
@@ -280,7 +280,7 @@ def check_changes(ours: Any, overridden: Any, fixed: Collection[str]) -> None:
 
 def _why_idle(name: str, config: Any, arguments: Mapping[str, Any]) -> str | None:
     """The reason why a change to the key `name` would do nothing, if there is one."""
-    if not houses_verl(name) and not is_under(name, _HONOURED):
+    if not is_verl_resource_key(name) and not is_under(name, _HONOURED):
         return "caft's training loop, which takes the place of verl's, never uses it"
     if is_under(name.removeprefix(_ENGINE), _IDLE_IN_REPLICAS):
         return "each answer has its own seed and sampling settings"

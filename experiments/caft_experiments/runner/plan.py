@@ -21,7 +21,7 @@ class RunWork:
     steps: int
     cells: list[EvalKey]
     lost: list[EvalKey]
-    """These evaluations cannot be made, because their checkpoints were deleted."""
+    """The evaluations that cannot be made, because their checkpoints were deleted."""
 
     @property
     def is_finished(self) -> bool:
@@ -32,7 +32,7 @@ class RunWork:
 class Task:
     name: str
     left: str
-    """It says what is left in words, and is empty when the task is finished."""
+    """What is left, in words. It is empty when the task is finished."""
 
 
 def evaluations_of(study: Study, arm: str, environments: Environments) -> dict[EvalKey, int]:

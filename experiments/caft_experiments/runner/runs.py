@@ -55,7 +55,7 @@ class Runner:
             self.display.say(f"priming  step {row['step']}/{priming.steps}  loss {row['loss']:.3f}")
 
         self.display.doing("priming the start")
-        prime(self.study, self.environments.of(self.study), self.folder.start.path, watch)
+        prime(self.study, self.environments, self.folder.start.path, watch)
 
     def attempt(self, run: RunId) -> None:
         """As `finish`, but a failure of this run's own is only reported."""

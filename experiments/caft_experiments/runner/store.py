@@ -154,7 +154,7 @@ def check_records(study: Study, folder: StudyFolder, directions: Directions, env
 
     start = {}
     if study.priming and folder.start.holds_work():
-        folder.start.require_same(start_record(study, environments.of(study), folder.start))
+        folder.start.require_same(start_record(study, environments, folder.start))
         start = start_fingerprint(folder.start.path)
     for seed in [seed for seed in study.source.seeds if folder.source(seed).has_begun()]:
         inputs = environments.fingerprint(study.source_settings()) | start
