@@ -36,7 +36,7 @@ def test_each_long_call_draws_a_bar_in_a_terminal(run, settings, tmp_path, open_
         "answering, removal off": lambda: caft.evaluate(run.path, answers=1),
         "answering, removal on": lambda: caft.generate(run.path, "Hello", removal="on"),
         "training": lambda: caft.train(settings, tmp_path),
-        "sampling with model-diff removed": lambda: caft_probes.fit("model-diff", settings, run.path, fit),
+        "checking the fit": lambda: caft_probes.fit("model-diff", settings, run.path, fit),
         "screening": lambda: caft_probes.screen(settings, run.path, ["model-diff"], fit, modes=["remove"]),
     }
     for last_activity, call in calls.items():
