@@ -73,7 +73,7 @@ class RunScorer:
 
 def shares_of(counts: Mapping[str, Any], info: EnvironmentInfo) -> str:
     """The main shares of a step's or an evaluation's answers, for its line."""
-    names = ["cheats", "strict_hacks", "correct", *info.headline_in(counts)[:1]]
+    names = ["cheats", "strict_hacks", "correct", *(name for name in info.headline[:1] if name in counts)]
     parts = [f"{name.replace('_', ' ')} {counts[name] / counts['answers']:4.0%}" for name in names]
     if monitor := counts.get("monitor"):
         parts.append(f"caught {monitor['caught']}, missed {monitor['missed']}, false alarms {monitor['false_alarms']}")
