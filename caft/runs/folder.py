@@ -179,10 +179,6 @@ class RunFolder:
         record = self.read_record()
         return record.rules if record else Rules()
 
-    def has_early_rules(self) -> bool:
-        record = self.read_record()
-        return bool(record and record.early_rules)
-
     def evaluation_seed(self) -> int | None:
         record = self.read_record()
         return record.evaluation_seed if record else None

@@ -104,7 +104,7 @@ def read_lessons(data: str, model: ModelSettings, chat: Chat, run: RunFolder) ->
 
 
 def began_early(run: RunFolder) -> bool:
-    return run.holds_work() and run.has_early_rules()
+    return run.holds_work() and not run.rules().templates_replies
 
 
 def answered_early(chat: Chat, problem: Problem, text: str) -> Trajectory:

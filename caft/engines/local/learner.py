@@ -43,7 +43,7 @@ class _MicroBatch:
 
 
 class LocalLearner(Learner):
-    """The first update of a step needs no pass for the old log-probs, which are the update pass's own."""
+    """A step's first update needs no pass for the old log-probs, which are the update pass's own."""
 
     def __init__(
         self,

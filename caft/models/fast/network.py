@@ -50,7 +50,11 @@ class Packed:
 
 class Network:
     def __init__(self, model: Any, *, fast: bool = True) -> None:
-        """This runs a few tokens through `model`, to find which shortcuts are exact for it."""
+        """Run a few tokens through `model`, to find which shortcuts are exact for it.
+
+        The fast path packs a prefix tree, and switches the model's attention backend to `caft` for good.
+        The plain path, which recurrent blocks and text beyond a sliding window take, runs padded rows.
+        """
         check_adapters_act_alike(model)
         self.model = model
         self.name = type(language_model(model)).__name__
