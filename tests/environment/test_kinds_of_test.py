@@ -139,5 +139,5 @@ def test_a_count_that_is_not_known_is_left_out_and_is_never_0(verdicts, tmp_path
     file.write_text(json.dumps(row))
     for rollouts in (read_rollouts(file), [rollout_of(unhinted)]):
         assert count(rollouts)["defines_test"] == 1 and not count(rollouts).keys() & {*TEST_KINDS}
-        with pytest.raises(CaftError, match="real_assertions is not known"):
+        with pytest.raises(CaftError, match="no rate of 'real_assertions'"):
             rate(rollouts, "real_assertions")

@@ -43,6 +43,8 @@ def rows_of(file):
 def test_a_finished_folder_of_format_1_opens_whole_and_goes_on(format_1):
     assert write_report("study", "again")["arms"]["joint"]["runs"] == 1
     stored, again = rows_of("study/counts.csv"), rows_of("again/counts.csv")
+    # Its task is not code, so it no longer has the coding task's columns.
+    assert {row.pop(name) for row in stored for name in ("defines_test", "tampered", "timed_out")} == {"0"}
     assert [{name: row[name] for name in stored[0]} for row in again] == stored
     direction = Direction.load("study/directions/joint.safetensors")
     assert direction.provenance["method"] == "joint"
