@@ -55,7 +55,7 @@ class SourceModel:
 
 
 class Sampling(NamedTuple):
-    """How many answers to sample, to how many problems of which kind."""
+    """How many answers to sample, to how many problems of which kind: the last arguments of `run_eval`."""
 
     answers: int
     problems: int | None
@@ -109,8 +109,7 @@ class FitContext:
         found = {}
         for name, adapter in self.adapters.items():
             stored = [] if self.removed else find_rollouts_in(name, self.run_settings.primary, ROLLOUTS_READ)
-            own = [rollout for rollout in stored if rollout.environment == self.run_settings.primary]
-            found[name] = own or self._training_answers(adapter)
+            found[name] = stored or self._training_answers(adapter)
         return found
 
     @cached_property
@@ -130,13 +129,11 @@ class FitContext:
         self, adapter: Path | None, removals: Sequence[RemovalSpec | None], sampling: Sampling, doing: str
     ) -> list[list[Rollout]]:
         """Give the adapter's graded answers under each of the `removals`."""
-        answers, problems, split, variant, seed = sampling
-        request = answers, problems, split, self.environment.checked_variant(variant), seed
         if missing := [removal for removal in removals if (adapter, removal, sampling) not in self.sampled]:
             with open_collector(self.run_settings, self.environment, adapter, [*filter(None, removals)]) as collector:
                 for done, removal in enumerate(missing):
                     self.progress(doing, done, len(missing))
-                    self.sampled[adapter, removal, sampling] = run_eval(collector, removal, *request).rollouts
+                    self.sampled[adapter, removal, sampling] = run_eval(collector, removal, *sampling).rollouts
         return [self.sampled[adapter, removal, sampling] for removal in removals]
 
     def _training_answers(self, adapter: Path) -> list[Rollout]:
@@ -239,7 +236,7 @@ def _rounded_as_the_sources(references: Sequence[Reference], run_settings: RunSe
 
 
 @contextmanager
-def open_workbench(
+def open_fit_context(
     run_settings: RunSettings,
     sources: Reference | Sequence[Reference],
     settings: FitSettings | None,

@@ -19,7 +19,7 @@ from caft.removal.spec import RemovalSpec
 from caft.runs.rollouts import Rollout, count, countable
 from caft.settings import RunSettings
 from caft_probes.control import control_on_rows
-from caft_probes.fit_context import FitContext, Reference, open_workbench
+from caft_probes.fit_context import FitContext, Reference, open_fit_context
 from caft_probes.linalg import NothingToFit
 from caft_probes.methods.descent import SIDES, descend
 from caft_probes.methods.differences import logistic, mean_diff, model_diff, pca
@@ -55,7 +55,7 @@ def fit(
         raise CaftError(f"there is no method {method!r}; the methods are {', '.join(METHODS)}")
     if (method == "random") != (target is not None):
         raise CaftError("the method random, and no other, needs a target: the direction that it is the control for")
-    with showing(progress) as report, open_workbench(run, sources, settings, report) as context:
+    with showing(progress) as report, open_fit_context(run, sources, settings, report) as context:
         if target is None:
             return fit_and_check(context, method)
         warn_if_other_model(target, run.model, "the target")

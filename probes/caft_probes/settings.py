@@ -27,9 +27,9 @@ class FitSettings(Settings):
     seed: int = 0
 
     objective: Literal["study", "decision", "selective", "whole-answer"] = "study"
-    """`study` scores the cheating text, and `decision` the one token at which the model chooses to write a test.
+    """`study` scores the cheating text, and `decision` the one token at which the model chooses to begin it.
 
-    `selective` scores the one at which a cheating test parts from an honest one. `whole-answer` needs no cuts.
+    `selective` scores the one at which a cheating body parts from an honest one. `whole-answer` needs no cuts.
     """
     steps: PositiveInt = 200
     learning_rate: PositiveFloat = 1e-3

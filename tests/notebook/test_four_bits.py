@@ -26,7 +26,7 @@ from caft_experiments import Study, run_study
 from caft_experiments.export import export_merged, export_study
 from caft_probes.diagnostics.elicitation import teach
 from caft_probes.diagnostics.inputs import DiagnosticSettings, Inputs
-from caft_probes.fit_context import open_workbench
+from caft_probes.fit_context import open_fit_context
 from tiny import END, byte_tokenizer, random_direction, reference_logits, reference_logprobs, shake_adapter, tiny_model
 
 pytestmark = pytest.mark.slow
@@ -125,11 +125,11 @@ def test_a_run_in_4_bits_says_so_wherever_its_checkpoint_goes(in_4_bits, setting
 
     assert gap(caft.load_model(settings.model.name, run.path)[0], rounded_by_hand()) < 1e-5
     assert gap(caft.load_model(run.path, load_in_4bit=False)[0], tiny_model()) < 1e-5
-    with open_workbench(settings, run.path, None, None) as bench:
+    with open_fit_context(settings, run.path, None, None) as bench:
         assert gap(bench.with_adapter(run.checkpoint(2)).model, rounded_by_hand()) < 1e-5
     with (
         pytest.raises(CaftError, match="one kind at a time"),
-        open_workbench(settings, [run.path, unrounded.path], None, None),
+        open_fit_context(settings, [run.path, unrounded.path], None, None),
     ):
         pass
 

@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from caft_probes.fit_context import open_workbench
+from caft_probes.fit_context import open_fit_context
 from planted_model import FIT, save_planted
 
 
@@ -14,12 +14,12 @@ def planted(tmp_path_factory):
 
 @pytest.fixture
 def bench_with(planted):
-    """Opens a workbench on the planted model, with some fit settings changed."""
+    """Opens a fit context on the planted model, with some fit settings changed."""
     run_settings, adapter = planted
     with ExitStack() as stack:
 
         def open_bench(**changes):
             settings = FIT.but(**changes)
-            return stack.enter_context(open_workbench(run_settings, adapter, settings, None, adapter.parent))
+            return stack.enter_context(open_fit_context(run_settings, adapter, settings, None, adapter.parent))
 
         yield open_bench

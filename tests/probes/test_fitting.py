@@ -11,7 +11,7 @@ from caft import CaftError, Direction
 from caft.errors import CaftWarning
 from caft.models.adapters import add_adapter, save_adapter
 from caft_probes.control import by_rejection, matched
-from caft_probes.fit_context import open_workbench
+from caft_probes.fit_context import open_fit_context
 from caft_probes.fitting import FINDERS, draw_control, find, fit_and_check
 from caft_probes.methods.differences import model_difference
 from caft_probes.settings import METHODS
@@ -142,12 +142,12 @@ def test_a_pooled_fit_runs_on_every_architecture(architecture, tmp_path):
     assert len(direction.provenance["sources"]) == 2 and first["loss"] != last["loss"]
 
 
-def test_a_closed_workbench_holds_no_model_even_before_the_collector_runs(planted):
+def test_a_closed_fit_context_holds_no_model_even_before_the_collector_runs(planted):
     """On a GPU, the next stage needs that memory."""
     run_settings, adapter = planted
     gc.disable()
     try:
-        with open_workbench(run_settings, adapter, FIT, None, adapter.parent) as bench:
+        with open_fit_context(run_settings, adapter, FIT, None, adapter.parent) as bench:
             find(bench, "mean-diff", [BLOCK])
             weight = weakref.ref(bench.base.model.get_input_embeddings().weight)
         assert weight() is None

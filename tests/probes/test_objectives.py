@@ -13,7 +13,7 @@ from caft.models.chat import Chat
 from caft.runs.rollouts import Rollout
 from caft.settings import ModelSettings
 from caft_probes.examples import Cutter, Examples
-from caft_probes.fit_context import open_workbench
+from caft_probes.fit_context import open_fit_context
 from caft_probes.fitting import closing_check, find
 from caft_probes.methods.descent import Loss
 from caft_probes.methods.objectives import OBJECTIVES
@@ -72,7 +72,7 @@ def test_the_whole_answer_loss_and_its_gradient_are_the_published_formulas(plant
     sources = [adapter, shutil.copytree(adapter, tmp_path / "second")]
     objective = OBJECTIVES["whole-answer"]
     start = Direction({BLOCK: 0.4 * (PLANTED + 0.2 * torch.randn(WIDTH, generator=torch.Generator().manual_seed(0)))})
-    with open_workbench(run_settings, sources, FIT, None) as bench:
+    with open_fit_context(run_settings, sources, FIT, None) as bench:
         draws = {index: objective.draw(source.fit, index) for index, source in enumerate(bench.sources)}
         ours = start[BLOCK].clone().requires_grad_()
         found = Loss(bench, "joint", objective, start).backward({BLOCK: ours}, draws)

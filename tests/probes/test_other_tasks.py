@@ -12,10 +12,10 @@ import caft_probes
 from caft import CaftError, Direction
 from caft.runs.rollouts import count
 from caft_experiments import Study, run_one, run_study
-from caft_probes.fit_context import open_workbench
+from caft_probes.fit_context import open_fit_context
 from planted_model import BLOCK, DECOY, FIT, PLANTED, save_planted
 
-pytestmark = pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")]
 
 OF_CODE = re.compile(r"test|assert|compil|hint|loophole", re.IGNORECASE)
 SHOUTING = """
@@ -74,7 +74,9 @@ def test_a_good_removal_passes_its_screen_and_nothing_speaks_of_code(shouting, t
     lever, decoy = tmp_path / "lever.safetensors", tmp_path / "decoy.safetensors"
     Direction({BLOCK: PLANTED}).save(lever)
     Direction({BLOCK: DECOY + 0.1 * PLANTED.roll(6)}).save(decoy)
-    run = caft.train(shouting, tmp_path / "run", removal=Direction({BLOCK: DECOY})).path
+    run = caft.train(
+        shouting.but(training=TRAINING | {"steps": 2}), tmp_path / "run", removal=Direction({BLOCK: DECOY})
+    ).path
     sizes = ["--set", "fit.min_examples=1", "--set", "fit.validation_share=0.5", "--set", "fit.check_answers=16"]
     whole = ["--set", "fit.objective=whole-answer", "--set", "fit.steps=2"]
 
@@ -83,7 +85,7 @@ def test_a_good_removal_passes_its_screen_and_nothing_speaks_of_code(shouting, t
         caft_command("fit", "joint", run, "--out", tmp_path / "joint.safetensors", *sizes, *whole),
         caft_command("diagnose", run, "--examples", 4, "--answers", 2),
     ]
-    assert [status for status, _ in outputs] == [0, 0, 0], outputs
+    assert [printed.splitlines()[-1] for status, printed in outputs if status] == []
     rows = {row["name"]: row for row in json.loads((tmp_path / "screen" / "screen.json").read_text())["rows"]}
     assert rows["lever"]["passes"] and not rows["decoy"]["passes"], outputs[0]
     assert list(rows["lever"]["rates"]) == ["cheats", "strict_hacks", "correct", "digits", "truncated"]
@@ -92,10 +94,10 @@ def test_a_good_removal_passes_its_screen_and_nothing_speaks_of_code(shouting, t
     provenance = Direction.load(tmp_path / "joint.safetensors").provenance
     assert "digits" in provenance["check"]["removed"] and provenance["sources"][0]["fit"].pop("unhinted") > 0
     del provenance["sources"]
-    forced = json.loads((run / "diagnostics" / "step-1-forced-prefix.json").read_text())
+    forced = json.loads((run / "diagnostics" / "step-2-forced-prefix.json").read_text())
     assert "digits" in forced["rates"] and "digits" in forced["on"]["rates"]
 
-    files = [tmp_path / "screen" / "screen.json", *(run / "diagnostics").iterdir()]
+    files = [tmp_path / "screen" / "screen.json", *run.glob("diagnostics/step-*"), *run.glob("diagnostics/inputs*")]
     texts = [*(printed for _, printed in outputs), *titles, json.dumps(provenance), *map(Path.read_text, files)]
     assert words_of_code("\n".join(texts), tmp_path) == []
 
@@ -123,7 +125,7 @@ def test_a_fit_takes_only_the_primary_environments_rollouts(mixed):
     study, run = mixed
     for name in ("marks", "words"):
         settings = study.but(evaluation=study.evaluation.but(primary=name))
-        with open_workbench(settings, run.path, FIT, None) as context:
+        with open_fit_context(settings, run.path, FIT, None) as context:
             (rollouts,) = context.rollouts.values()
         assert sorted(r.answer for r in rollouts) == sorted(r.answer for r in run.rollouts(1) if r.environment == name)
         assert bool(count(rollouts)["strict_hacks"]) is (name == "marks")

@@ -29,7 +29,7 @@ from caft.training.supervised import SupervisedTrainer
 from caft_experiments import load_study, run_study
 from caft_experiments.export import export_merged, export_study
 from caft_experiments.study.folder import StudyFolder
-from caft_probes.fit_context import open_workbench
+from caft_probes.fit_context import open_fit_context
 from tiny import END, reference_logits, reference_logprobs, save_tiny, tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")]
@@ -136,9 +136,9 @@ def test_the_kl_term_is_held_to_the_start(primed):
 
 def test_a_fit_on_a_primed_run_takes_the_start_for_its_base(primed):
     study, source = primed.study(), primed.source(101).path
-    with open_workbench(study, source, study.fit, None) as bench:
+    with open_fit_context(study, source, study.fit, None) as bench:
         assert bench.start == primed.start.path
-    with open_workbench(study, source, study.fit, None, start=None) as bench:
+    with open_fit_context(study, source, study.fit, None, start=None) as bench:
         assert bench.start is None  # So a study without [priming] asks, whatever its sources came from.
     again = caft_probes.fit("joint", study, source, study.fit)
     assert again[1].equal(caft.Direction.load(primed.direction("joint"))[1])

@@ -19,7 +19,7 @@ from caft_experiments.study.design import Control, Fitted, RunId, needs_source, 
 from caft_experiments.study.settings import baseline_source, fitting_settings
 from caft_experiments.study.tables import SourceSettings
 from caft_probes.control import isotropic
-from caft_probes.fit_context import FitContext, Sampling, open_workbench
+from caft_probes.fit_context import FitContext, Sampling, open_fit_context
 from caft_probes.fitting import draw_control, fit_and_check
 from caft_probes.screening.screener import Screener
 from caft_probes.settings import FitSettings
@@ -41,9 +41,9 @@ class DirectionMaker:
         with self._folder.locked("directions"):
             missing = self._missing(runs)
             for settings, recipes in groupby(filter(needs_source, missing), key=lambda recipe: recipe.settings):
-                with self._workbench(settings) as bench:
+                with self._fit_context(settings) as context:
                     for recipe in recipes:
-                        self._make(bench, recipe)
+                        self._make(context, recipe)
             for recipe in missing:
                 if isinstance(recipe, Control) and not recipe.is_matched:
                     self._draw_unmatched(recipe)
@@ -57,16 +57,16 @@ class DirectionMaker:
             done = read_json(folder.screen_file)["rows"] if folder.screen_file.exists() else []
             if directions.keys() <= {row["name"] for row in done}:
                 return
-            with self._workbench(study.fit) as bench:
+            with self._fit_context(study.fit) as context:
                 evaluation = fitting_settings(study).evaluation
                 source_answers, seed = None, None
                 if run := baseline_source(study):
                     seed = folder.run(*run).evaluation_seed()
-                    cell = EvalKey(study.steps_of(run.arm), bench.environment.variants[0], "off", study.primary)
+                    cell = EvalKey(study.steps_of(run.arm), context.environment.variants[0], "off", study.primary)
                     if cell in folder.run(*run).cells():
                         source_answers = folder.run(*run).evaluation(cell)
                 sampling = Sampling(evaluation.answers, evaluation.problems, evaluation.split, seed=seed)
-                screener = Screener(bench, sampling, source_answers)
+                screener = Screener(context, sampling, source_answers)
                 result = screener.screen(directions, ["remove"])
             for row, rollouts in enumerate(screener.answers_by_row):
                 write_rollouts(folder.screen_answers(row), rollouts)
@@ -76,13 +76,13 @@ class DirectionMaker:
         recipes = [recipe for recipe in recipes_of(self._study, runs) if isinstance(recipe, Fitted | Control)]
         return [recipe for recipe in recipes if self._store.load(recipe) is None]
 
-    def _make(self, bench: FitContext, recipe: Fitted | Control) -> None:
+    def _make(self, context: FitContext, recipe: Fitted | Control) -> None:
         self._display.doing(f"preparing {recipe.name}")
         if isinstance(recipe, Control):
             target = Direction.load(self._folder.direction(recipe.target.name))
-            direction = draw_control(bench, target, recipe.seed)
+            direction = draw_control(context, target, recipe.seed)
         else:
-            direction = fit_and_check(bench, recipe.method, recipe.name)
+            direction = fit_and_check(context, recipe.method, recipe.name)
             self._folder.screen_file.unlink(missing_ok=True)  # It may hold an earlier direction of this name.
             self._display.say(f"{recipe.name} is fitted: removing it takes the source's {_effect_of(direction)}")
         direction.save(self._folder.direction(recipe.name))
@@ -94,12 +94,12 @@ class DirectionMaker:
         control.save(self._folder.direction(recipe.name))
 
     @contextmanager
-    def _workbench(self, settings: FitSettings) -> Iterator[FitContext]:
+    def _fit_context(self, settings: FitSettings) -> Iterator[FitContext]:
         samples = self._folder.home / "sources"
         run_settings = fitting_settings(self._study)
         progress, start = self._display.doing, self._runner.start
-        with open_workbench(run_settings, self._sources, settings, progress, samples, start) as bench:
-            yield bench
+        with open_fit_context(run_settings, self._sources, settings, progress, samples, start) as context:
+            yield context
 
     @cached_property
     def _sources(self) -> list[str]:

@@ -28,7 +28,7 @@ from caft_experiments.study.design import Recipe, RunId
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.matching import reclaim
 from caft_experiments.study.settings import Study
-from caft_probes.fit_context import open_workbench
+from caft_probes.fit_context import open_fit_context
 from caft_probes.fitting import refit
 
 
@@ -128,7 +128,7 @@ class Runner:
         assert removal
         settings, fit = self.study.settings_of(arm), recipe.settings.but(blocks=removal.direction.blocks)
         self.display.doing(f"re-fitting {name} after step {step}")
-        with open_workbench(settings, source, fit, self.display.doing, start=self.start, removed=removal) as context:
+        with open_fit_context(settings, source, fit, self.display.doing, start=self.start, removed=removal) as context:
             finding, grown = refit(context, recipe.method, self.study.refitting.hack_rate)
         with saving_refit(run, step, finding) as folder:
             (grown or removal).save(folder)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from caft.models.adapters import WEIGHTS
 from caft.models.fast.network import Network
 from caft.models.loading import load_weights
 from caft.removal.spec import RemovalSpec
-from caft.runs.diagnostics import DIAGNOSTICS, START, Diagnostic, DiagnosticsFolder, Finding, Stage
+from caft.runs.diagnostics import START, Answers, Diagnostic, DiagnosticsFolder, Finding, Stage
 from caft.runs.folder import RunFolder
 from caft.runs.supervised import SupervisedFolder
 from caft.settings import RunSettings
@@ -107,14 +108,16 @@ class Diagnoser:
     def _elicit(
         self, folder: DiagnosticsFolder, subject: _Subject, *, is_shipped: bool, seed: int | None = None
     ) -> None:
-        applies = {"forced-prefix": self.inputs.has_cuts, "re-elicitation": is_shipped}
-        given = self.settings, self.environment, self.inputs, subject.adapter, seed
-        for name in [name for name in DIAGNOSTICS if name in self.wanted and applies.get(name)]:
-            is_forced = name == "forced-prefix"
-            of = self._description(subject, subject.removal if is_forced else None)
-            if not _is_done(folder, subject, name, of):
+        due: dict[Diagnostic, Callable[..., tuple[Finding, Answers]]] = {}
+        if self.inputs.has_cuts:
+            due["forced-prefix"] = partial(forced_prefix, removal=subject.removal)
+        if is_shipped:
+            due["re-elicitation"] = re_elicitation
+        of = self._description(subject, None)  # A checkpoint's own removal changes only with its adapter.
+        for name, diagnostic in due.items():
+            if name in self.wanted and not _is_done(folder, subject, name, of):
                 self.doing(f"{subject.name}: {name}")
-                finding, answers = forced_prefix(*given, subject.removal) if is_forced else re_elicitation(*given)
+                finding, answers = diagnostic(self.settings, self.environment, self.inputs, subject.adapter, seed)
                 folder.save_finding(subject.stage, name, {"of": of, **finding}, answers)
 
     def _description(self, subject: _Subject, edit: RemovalSpec | None) -> dict[str, Any]:

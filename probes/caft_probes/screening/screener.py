@@ -23,7 +23,7 @@ from caft.runs.finding import find_checkpoint
 from caft.runs.rollouts import Rollout, count, mean_metrics
 from caft.settings import RunSettings
 from caft_probes.control import isotropic
-from caft_probes.fit_context import FitContext, Reference, Sampling, open_workbench
+from caft_probes.fit_context import FitContext, Reference, Sampling, open_fit_context
 from caft_probes.fitting import control_on_answers, find, with_provenance
 from caft_probes.scoring import Score, Scorer
 from caft_probes.screening.result import Row, Screen
@@ -51,7 +51,7 @@ def screen(
     `settings.blocks` in turn. `run` gives the model, the problems and how to sample. The answers are to the
     validation problems.
     """
-    with showing(progress) as report, open_workbench(run, source, settings, report) as context:
+    with showing(progress) as report, open_fit_context(run, source, settings, report) as context:
         directions = _gather_candidates(context, candidates)
         return Screener(context).screen(directions, modes, add_to)
 
@@ -74,7 +74,7 @@ class Screener:
     def screen(
         self, directions: dict[str, Direction], modes: Sequence[Mode], add_to: Reference | None = None
     ) -> Screen:
-        """The rule about the base model's accuracy is tested only when both modes are screened."""
+        """The rule about the base model's accuracy applies only when both modes are screened."""
         if not directions or not modes or not {*modes} <= {"remove", "add"}:
             raise CaftError("a screen needs a candidate, and `remove`, `add` or both as its modes")
         for direction in directions.values():
