@@ -58,13 +58,12 @@ from caft.models.devices import keep_freed_memory, product
 from caft.models.fast.attention import build_tree
 from caft.models.fast.network import Network
 from caft.models.loading import load_weights
-from caft.models.sizes import Sizes
 from caft.models.tokens import Trajectory
 from caft.removal.anatomy import text_config
 from caft.settings import RunSettings
 from caft.training.engine import Episode, Request, Sample
 from caft_experiments import load_study
-from caft_experiments.runner.memory import GIB, local_sampling_bytes, local_update_bytes
+from caft_experiments.runner.memory import GIB, Sizes, local_sampling_bytes, local_update_bytes
 
 Figures = dict[str, Any]
 

@@ -19,9 +19,8 @@ from caft.engines.verl import engine as engine_module
 from caft.engines.verl.config import verl_config
 from caft.engines.verl.engine import RemovalEngine
 from caft.errors import RunError
-from caft.models.sizes import Sizes
 from caft.settings import RunSettings
-from caft_experiments.runner.memory import verl_update_bytes
+from caft_experiments.runner.memory import Sizes, verl_update_bytes
 from peaks import NARROW, RECURRENT, peak_bytes
 from tiny import byte_tokenizer
 

@@ -12,14 +12,13 @@ from caft.engines.factory import open_local_engine
 from caft.errors import CaftWarning
 from caft.models.fast.network import Network
 from caft.models.loading import load_config, load_weights
-from caft.models.sizes import Sizes
 from caft.models.tokens import Trajectory
 from caft.removal.formula import Edit
 from caft.settings import RunSettings
 from caft.training.engine import Episode, Request
 from caft_experiments import load_study
 from caft_experiments.runner import memory
-from caft_experiments.runner.memory import GIB
+from caft_experiments.runner.memory import GIB, Sizes
 from caft_probes.examples import Passage
 from caft_probes.scoring import Scorer
 from peaks import peak_bytes, save_narrow
