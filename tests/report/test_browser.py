@@ -10,7 +10,7 @@ from caft.environment.coding.info import reason_for
 from caft.runs.diagnostics import DiagnosticsFolder, Stage
 from caft.runs.folder import EvalKey
 from caft.runs.rollouts import Rollout
-from caft_experiments.report import browser, write_report
+from caft_experiments.report import write_report
 from made_up_study import MadeUpStudy, several_environments
 from tiny import byte_tokenizer
 
@@ -200,7 +200,7 @@ def test_it_works_by_keyboard_alone(page, report):
 
 
 def test_answers_with_no_room_in_the_page_are_loaded_from_beside_it(page, report, tmp_path, monkeypatch):
-    monkeypatch.setattr(browser, "BYTES_IN_THE_PAGE", 2000)
+    monkeypatch.setattr("caft_experiments.report.page.BYTES_IN_THE_PAGE", 2000)
     write_report(report.parent, tmp_path)
     address = f"{(tmp_path / 'report.html').as_uri()}#answers?set=training&step=6&seed=2&text=p9"
     page.goto(address)

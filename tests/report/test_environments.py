@@ -89,7 +89,7 @@ def test_every_output_marks_what_was_never_trained_on_and_the_ceiling(reported):
 
 def test_a_typed_file_may_name_environments_variants_and_flags(tmp_path):
     header = "Arm;Seed;Step;Environment;Set;Removal;Answers;Strict hacks;Made up;Note\n"
-    rows = "baseline;1;5;Quiz;key_shown;off;10;9;4;3 tries\nbaseline;1;5;essay;loophole;off;20;1;NA;2\n"
+    rows = "baseline;1;5;Quiz;key_shown;off;10;9;4,0;3 tries\nbaseline;1;5;essay;loophole;off;20;1;NA;2\n"
     (file := tmp_path / "counts.csv").write_text(header + rows)
     assert read_counts(file)["baseline", 1] == {
         (5, "key_shown", "off", "quiz"): {"answers": 10, "strict_hacks": 9, "made_up": 4},

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from caft.files import write_json
 from caft.outputs import Output
-from caft_experiments.report.browser import write_packs
 from caft_experiments.report.counts import write_counts
 from caft_experiments.report.figures import write_figures
 from caft_experiments.report.latex import TABLES, write_latex
@@ -37,7 +36,7 @@ def write_report(
         write_json(new / "summary.json", summary)
         write_latex(new / "tables", summary)
         images = write_figures(new / "figures", summary, results) if figures else {}
-        write_page(new / "report.html", summary, results, images, write_packs(new, results))
+        write_page(new, summary, results, images)
     return summary
 
 

@@ -57,12 +57,9 @@ def read_counts(path: Path) -> Counts:
     text = read_text(path)
     delimiter = _delimiter(text, path)
     rows = list(_rows(text, delimiter, path))
-    # A further column is a flag unless it holds anything but whole numbers, as one of notes does.
-    given = [
-        (name, _normalised(value)) for _, fields in rows if "environment" in fields for name, value in fields.items()
-    ]
-    of_notes = {name for name, value in given if not value.isdecimal() and value not in ("", *_ABSENT)}
-    columns = dict.fromkeys([*_COLUMNS, *(name for name, _ in given if name and name not in of_notes)])
+    named = [fields for _, fields in rows if "environment" in fields]
+    further = dict.fromkeys(name for fields in named for name in fields if name)
+    columns = dict.fromkeys([*_COLUMNS, *(name for name in further if _is_of_counts(name, named))])
     counts: Counts = {}
     spellings: dict[str, str] = {}
     for line, fields in rows:
@@ -83,10 +80,17 @@ def read_counts(path: Path) -> Counts:
     if not counts:
         raise CaftError(f"{path}: there are no rows of counts under the header")
     every_row = [row for rows in counts.values() for row in rows.values()]
-    if not given and not any(row.get(flag) for row in every_row for flag in CODING_INFO.flags):
+    if not named and not any(row.get(flag) for row in every_row for flag in CODING_INFO.flags):
         for row, flag in product(every_row, CODING_INFO.flags):  # Every environment once had these columns, at 0.
             row.pop(flag, None)
     return counts
+
+
+def _is_of_counts(column: str, rows: list[dict[str, str]]) -> bool:
+    """Most values are enough, so that a slip in a flag's column is refused, and does not make it one of notes."""
+    filled = [value for row in rows if (value := _normalised(row.get(column, ""))) not in ("", *_ABSENT)]
+    whole = [value for value in filled if re.fullmatch(r"\+?(0|[1-9]\d*(\W\d{3})*)([.,]0+)?", value)]
+    return 2 * len(whole) > len(filled)
 
 
 def environments_in(counts: Counts) -> dict[str, EnvironmentInfo]:
