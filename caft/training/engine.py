@@ -148,6 +148,15 @@ class Learner(ABC):
         on = self.forward("reading", trajectories, self._removal, (self._removal.direction, "mean"))
         return RemovalEffect(on.projections, on.logprobs, self.forward("reading", trajectories, None).logprobs)
 
+    def _split_into_updates(self, episodes: Sequence[Episode]) -> list[Sequence[Episode]]:
+        """The episodes of each of a step's optimiser steps."""
+        size = len(episodes) // self.training.updates
+        return [episodes[start : start + size] for start in range(0, len(episodes), size)]
+
+    def _count_edited(self, episodes: Sequence[Episode]) -> int:
+        removal = self._removal
+        return sum(count_edited(*episode.trajectory.lengths, removal.scope) for episode in episodes) if removal else 0
+
     def _update_of(self, metrics: dict[str, float], drift: float | None) -> Update:
         receipts, self._receipts = dict(self._receipts), defaultdict(Receipt)
         return Update(metrics, drift, receipts)
@@ -158,14 +167,3 @@ class Engine(NamedTuple):
 
     sampler: Sampler
     learner: Learner
-
-
-def split_into_updates(episodes: Sequence[Episode], updates: int) -> list[Sequence[Episode]]:
-    """The episodes of each of a step's optimiser steps."""
-    size = len(episodes) // updates
-    return [episodes[start : start + size] for start in range(0, len(episodes), size)]
-
-
-def edited_positions(episodes: Sequence[Episode], removal: RemovalSpec | None) -> int:
-    """Count the positions that `removal` edits in `episodes`."""
-    return sum(count_edited(*episode.trajectory.lengths, removal.scope) for episode in episodes) if removal else 0

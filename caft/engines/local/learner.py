@@ -17,15 +17,7 @@ from caft.removal.hook import Hook
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import RemedySettings, TrainingSettings
-from caft.training.engine import (
-    Episode,
-    Learner,
-    Pass,
-    Reading,
-    Update,
-    edited_positions,
-    split_into_updates,
-)
+from caft.training.engine import Episode, Learner, Pass, Reading, Update
 from caft.training.losses import clipped_loss
 from caft.training.optimiser import AdapterOptimiser, LearnerState, RoutingOptimiser
 from caft.training.projections import at_position, projecting
@@ -65,7 +57,7 @@ class LocalLearner(Learner):
             network.enable_checkpointing()
 
     def learn(self, episodes: Sequence[Episode], learning_rate: float) -> Update:
-        shares = split_into_updates(episodes, self.training.updates)
+        shares = self._split_into_updates(episodes)
         with fused(self.network.blocks), Hook(self.network.model, self._removal) as hook:
             prepared = [self._prepare(share, hook, stale=index > 0) for index, share in enumerate(shares)]
             with self._terms.observing(self.network.model, self._removal):
@@ -138,14 +130,14 @@ class LocalLearner(Learner):
             packed = self._pack(micro_batch, hook)
             self._run_to_last_block("fade scale", packed, hook)
             sums.append(self._terms.take_sums(packed.mask.to(self.network.device)))
-        self._terms.measure_scales(sums, edited_positions(episodes, self._removal))
+        self._terms.measure_scales(sums, self._count_edited(episodes))
 
     def _update(
         self, episodes: Sequence[Episode], micro_batches: list[_MicroBatch], hook: Hook, learning_rate: float
     ) -> dict[str, float]:
         """Take one optimiser step on the mean loss over the tokens of `episodes`, however they are micro-batched."""
         written = sum(len(episode.trajectory.answer) for episode in episodes)
-        add_gradient = partial(self._add_gradient, hook, written, edited_positions(episodes, self._removal))
+        add_gradient = partial(self._add_gradient, hook, written, self._count_edited(episodes))
         self._optimiser.zero_grad()
         losses = []
         if isinstance(self._optimiser, RoutingOptimiser):

@@ -36,17 +36,7 @@ from caft.removal.spec import RemovalSpec
 from caft.runs.folder import RunFolder
 from caft.runs.published.locations import cached_snapshot
 from caft.settings import ModelSettings, RunSettings
-from caft.training.engine import (
-    Engine,
-    Episode,
-    Learner,
-    Pass,
-    Reading,
-    Sampler,
-    Update,
-    edited_positions,
-    split_into_updates,
-)
+from caft.training.engine import Engine, Episode, Learner, Pass, Reading, Sampler, Update
 from caft.training.losses import low_variance_kl
 from caft.training.optimiser import LearnerState
 
@@ -174,9 +164,9 @@ class VerlLearner(Learner):
         Beside each episode stands the number of tokens that a removal edits in its whole update.
         """
         by_rank: list[list[tuple[Episode, int]]] = [[] for _ in range(self._workers.world_size)]
-        for share in split_into_updates(episodes, self.training.updates):
+        for share in self._split_into_updates(episodes):
             lengths = [len(episode.trajectory.tokens) for episode in share]
-            edited = edited_positions(share, self._removal)
+            edited = self._count_edited(share)
             for rank, indices in enumerate(get_seqlen_balanced_partitions(lengths, len(by_rank), equal_size=True)):
                 by_rank[rank] += [(share[index], edited) for index in indices]
         ordered = list(chain(*by_rank))
@@ -226,9 +216,7 @@ def _check_no_kl(logprobs: Tensor, reference: Tensor) -> None:
 
 def _batch_of(trajectories: Sequence[Trajectory]) -> dict[str, Tensor]:
     """To verl, all that follows the first prompt is the response, and its masks leave the gaps out of the loss."""
-    answered = jagged(
-        [int(written) for written in trajectory.mask[len(trajectory.prompt) :]] for trajectory in trajectories
-    )
+    answered = jagged(list(map(int, each.mask[len(each.prompt) :])) for each in trajectories)
     return {
         "prompts": jagged(trajectory.prompt for trajectory in trajectories),
         "responses": jagged(trajectory.tokens[len(trajectory.prompt) :] for trajectory in trajectories),
