@@ -127,8 +127,8 @@ def test_a_direction_from_another_model_is_warned_of(tmp_path):
 NOTEBOOK = """
 import sys, torch, caft
 from caft_experiments.cli import main
-from caft_probes.controls import random_control
-from caft_probes.pairs import from_pairs
+from caft_probes import random_control
+from caft_probes import from_pairs
 
 backward = torch.Tensor.backward
 model, tokenizer = caft.load_model("model")
