@@ -39,7 +39,7 @@ def test_the_recipes_run(beside_a_model):
     for language, code in examples("recipes.md"):
         if language == "sh":
             main(shlex.split(code)[1:])
-        else:
+        elif language == "python":
             exec(code, left)
 
     for folder in ("tuned", "sft/checkpoint-2", "grpo/checkpoint-2", "plain/checkpoint-2"):
