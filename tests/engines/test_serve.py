@@ -75,6 +75,7 @@ class TestServer:
             ({"removal": True}, "not true"),
             ({"vllm_xargs": {"removal": "on"}}, "not in vllm_xargs"),
             ({"vllm_xargs": {"caft_removal": 7}}, "not in vllm_xargs"),
+            ({"vllm_xargs": {"caft_prefix": 2}}, "not in vllm_xargs"),
             ({"removal": "on", "use_beam_search": True}, "use_beam_search"),
             ({"removal": "on", "echo": True, "logprobs": 0}, "leaves a prompt alone"),
             ({"removal": "on", "prompt_logprobs": 0}, "leaves a prompt alone"),
