@@ -80,9 +80,13 @@ class RunRecord(RunSettings):
         return {key: value for key, value in identity.items() if key not in self.unrecorded}
 
     def updated_by(self, new: Self) -> Self:
-        """The record of a run that goes on as `new`, which is the same run. This one, if no setting has changed."""
-        is_same = changeable(self) == changeable(new) and self.problem_counts.keys() >= {*new.environments}
-        if is_same or self.unrecorded:
+        """The record of a run that goes on as `new`, which is the same run. This one, if nothing has changed.
+
+        An environment of weight 0 may be added, or edited, until it has been scored.
+        """
+        is_added = not self.problem_counts.keys() >= {*new.environments}
+        is_edited = any(self.fingerprint.get(label, digest) != digest for label, digest in new.fingerprint.items())
+        if self.unrecorded or not (is_added or is_edited or changeable(self) != changeable(new)):
             return self
         begun = {"early_rules": self.early_rules, "versions": self.versions, "threads": self.threads}
         return new.but(fingerprint=self.fingerprint | new.fingerprint, **begun)

@@ -157,6 +157,20 @@ def test_a_run_takes_on_the_settings_that_may_change_and_keeps_how_it_began():
     assert "secret" not in (run.path / "run.json").read_text()
 
 
+def test_an_environment_that_is_never_trained_on_may_change_until_it_has_been_scored():
+    write_study(BASELINE, 'environments = { mine = { file = "mine.py" }, other = { file = "other.py", weight = 0 } }\n')
+    Path("other.py").write_text(ENVIRONMENT.replace('"heldout": 40', '"heldout": 48'))
+    (run,) = train("baseline")
+    for file in run.path.glob("evals/*other*"):
+        file.unlink()
+    Path("other.py").write_text(ENVIRONMENT.replace('"heldout": 40', '"heldout": 56'))
+    train("baseline")
+    train("baseline")
+    Path("other.py").write_text(ENVIRONMENT)
+    with pytest.raises(CaftError, match=r"other: SHA-256 of environment\.file: was"):
+        train("baseline")
+
+
 # Diagnostics
 
 
