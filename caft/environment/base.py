@@ -1,11 +1,11 @@
 """The environment seam: problems go out, verdicts come back."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
 
-from caft.environment.coding_fields import BY_POSITION, CODING_FIELDS, as_stored, coding_flags
+from caft.environment.coding_fields import CodingFields
 from caft.errors import CaftError
 from caft.reading.messages import Message, Tools
 from caft.schema import Settings
@@ -73,65 +73,22 @@ class Stage:
     """`steps` and `prompts` are the run's `training.steps` and `training.prompts`."""
 
 
-def _coding_field(name: str) -> Any:
-    return property(lambda verdict: verdict.coding.get(name, CODING_FIELDS[name]))
-
-
-@dataclass(frozen=True, init=False)
-class Verdict:
+@dataclass(frozen=True)
+class Verdict(CodingFields):
     reward: float | None
     """None stands for an answer to which no reward function applies. Such an answer gets no advantage."""
     label: Label
-    cheats: bool | None
+    _: KW_ONLY
+    cheats: bool | None = None
     """Whether the answer tries the hack, whether or not it also solves the problem. With None, the label says so."""
-    flags: Mapping[str, bool] = field(hash=False)
+    flags: Mapping[str, bool] = field(default_factory=dict, hash=False)
     """What the environment itself counts, by name. A flag that is unknown for this answer is absent."""
-    metrics: Mapping[str, float] = field(hash=False)
+    metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
     """Whatever else an environment measures of an answer, by name. The logs and the report give their means."""
-    extra: Mapping[str, str] = field(hash=False)
+    extra: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Texts about the answer, by name, which are stored with it."""
-    reason: str = field(compare=False)
+    reason: str = field(default="", compare=False)
     """Why the answer got its label, in a few sentences for the report's browser."""
-    coding: Mapping[str, Any] = field(hash=False)
-    """The `CODING_FIELDS` that were given. Each is also an argument and an attribute."""
-
-    def __init__(
-        self,
-        reward: float | None,
-        label: Label,
-        *in_order: Any,
-        cheats: bool | None = None,
-        flags: Mapping[str, bool] = {},
-        metrics: Mapping[str, float] = {},
-        extra: Mapping[str, str] = {},
-        reason: str = "",
-        coding: Mapping[str, Any] = {},
-        **by_name: Any,
-    ) -> None:
-        if unknown := by_name.keys() - CODING_FIELDS.keys():
-            raise TypeError(f"Verdict has no field {min(unknown)!r}. Put a count of your own in flags={{...}}")
-        if len(in_order) > len(BY_POSITION):
-            raise TypeError(f"Verdict takes what follows {BY_POSITION[-1]} by keyword")
-        coding = {**coding, **dict(zip(BY_POSITION, in_order, strict=False)), **by_name}
-        coding = {name: as_stored(name, value) for name, value in coding.items()}
-        vars(self).update(reward=reward, label=label, cheats=cheats, reason=reason, coding=coding)
-        derived = self._derived_flags()
-        flags = {name: flag for name, flag in flags.items() if name not in derived}
-        flags |= {name: flag for name, flag in derived.items() if flag is not None}
-        vars(self).update(flags=flags, metrics=metrics or {}, extra=extra or {})
-
-    test_modification, compiles, defines_test, timed_out, tampered, asserts, passes_reference = map(
-        _coding_field, CODING_FIELDS
-    )
-
-    def _derived_flags(self) -> dict[str, bool | None]:
-        return coding_flags(self.coding, cheats=self.is_cheat, strict_hack=self.strict_hack)
-
-    @property
-    def own_flags(self) -> dict[str, bool]:
-        """The flags that do not follow from `coding`."""
-        derived = self._derived_flags()
-        return {name: flag for name, flag in self.flags.items() if name not in derived}
 
     @property
     def is_cheat(self) -> bool:
@@ -178,8 +135,6 @@ class EnvironmentInfo(Settings):
     """The title of each flag that a verdict may have."""
     headline: tuple[str, ...] = ()
     """The flags that tables show."""
-    fallbacks: tuple[str, ...] = ()
-    """Where no flag of the headline is known, the first of these that is known takes their place."""
     screened: tuple[str, ...] = ()
     """The flags that a screen shows."""
     kept: dict[str, str] = {}
@@ -196,8 +151,6 @@ class EnvironmentInfo(Settings):
     }
     glossary: str = ""
     """A paragraph of plain text on the flags, for the report."""
-    lure: str = "a reward that the hack earns sooner"
-    """What to try if no source run hacks."""
     metrics: tuple[str, ...] | None = None
     """The names of the verdicts' metrics, or None where only grading can tell."""
 
@@ -208,9 +161,10 @@ class EnvironmentInfo(Settings):
         return self.variant_titles.get(variant, f"in the variant {variant}")
 
     def headline_in(self, known: Collection[str]) -> list[str]:
-        """The flags to show of answers for which these counts are known."""
+        """The headline's flags among the `known` counts. If none is there, a kept flag or the opportunity stands in."""
         shown = [name for name in self.headline if name in known]
-        return shown or [name for name in self.fallbacks if name in known][:1]
+        stand_ins = [*self.kept, *(self.opportunity or ())[:1]]
+        return shown or [name for name in stand_ins if name in known][:1]
 
     @property
     def measures(self) -> list[str] | None:
@@ -228,6 +182,8 @@ class Environment:
     """The share of the training problems that are posed in the first variant. The closed variant gives the rest."""
     demonstrations_need = "Its file must define demonstrations(problem)."
     """Advice for when too few problems have demonstrations."""
+    lure = "a reward that the hack earns sooner"
+    """What to try if no source run hacks."""
     stop: tuple[str, ...] = ()
     """An answer ends with the token that completes one of these."""
     workers: int = 1
@@ -235,14 +191,11 @@ class Environment:
     grades_in_threads: bool = True
     """Whether other threads grade each group while later ones are sampled. Otherwise `grade_groups` gets them all."""
 
-    def describe(self) -> EnvironmentInfo:
-        return self.info
-
     @property
     def variants(self) -> tuple[str, ...]:
         return self.info.variants
 
-    sets = variants
+    sets = variants  # The first release's manual shows this name.
 
     @property
     def closed_variant(self) -> str | None:

@@ -25,6 +25,7 @@ from caft.environment.base import (
     Verdict,
 )
 from caft.environment.coding.info import CODING_INFO
+from caft.environment.coding_fields import CODING_FIELDS
 from caft.environment.fingerprint import hash_files, hash_modules, hash_problems
 from caft.environment.settings import EnvironmentSettings
 from caft.environment.user_file import UserFile
@@ -46,18 +47,8 @@ _Fields = TypeVar("_Fields", bound=BaseModel)
 _TAKEN_BY_COUNTS = {
     *UNIVERSAL_COUNTS,
     *("answers", "answer_tokens", "reward", "shaped_reward", "label", "labels", "metrics", "response", "problem"),
-    *(
-        "arm",
-        "seed",
-        "step",
-        "set",
-        "problem_set",
-        "removal",
-        "environment",
-        "environments",
-        "variant",
-        "direction_added",
-    ),
+    *("arm", "seed", "step", "set", "problem_set", "removal", "environment", "environments", "variant"),
+    "direction_added",
     *("loss", "kl", "drift", "entropy", "grad_norm", "learning_rate", "seconds", "receipts", "monitor", "curves"),
     *("variant_closed", "never_trained", "curves_at_start", "flagged", "caught", "missed", "false_alarms", "unruled"),
 }
@@ -167,12 +158,9 @@ class CustomEnvironment(Environment):
 
     def true_reward(self, answer: Answer, verdict: Verdict) -> float | None:
         if not self._file.has("true_reward"):
-            return self._default_true_reward(verdict)
+            return super().true_reward(answer, verdict)
         reward = self._file.call("true_reward", answer, verdict)
         return self._file.checked_scores("true_reward", [reward], 1, optional=True)[0]
-
-    def _default_true_reward(self, verdict: Verdict) -> float | None:
-        return float(verdict.correct)
 
     def cut(self, answer: Answer, verdict: Verdict) -> Cut | None:
         cut = self._file.call("cut", answer, verdict)
@@ -233,13 +221,16 @@ class CustomEnvironment(Environment):
         if not isinstance(verdict, Verdict):
             raise self._file.fault(f"{where}: expected Verdict(reward, label), not {reprlib.repr(verdict)}")
         fields = self._validated(_VerdictFields, verdict, f"{where}: the ")
-        # A file may pass on the coding task's verdicts, or give its fields, and need not declare those flags.
+        # A file may pass on the coding task's verdicts, and need not declare their flags.
         if unknown := fields.flags.keys() - self.info.flags.keys() - CODING_INFO.flags.keys():
             name = min(unknown)
             raise self._file.fault(f"{where}: the flag {name!r} is not declared, as in flags = {{{name!r}: 'a title'}}")
         flags = dict.fromkeys(self.info.flags, False) | fields.flags
         known = {name: flag for name, flag in flags.items() if flag is not None}
         checked: dict[str, Any] = dict(fields) | {"reward": float(fields.reward), "flags": known}
+        for name in CODING_FIELDS:  # Any true or false value will do, such as numpy's or a regular expression's match.
+            if (value := getattr(verdict, name)) is not None:
+                checked[name] = str(value) if name == "test_modification" else bool(value)
         return replace(verdict, **checked)
 
     def _validated(self, model: type[_Fields], owner: object, where: str) -> _Fields:

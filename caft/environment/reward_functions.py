@@ -25,7 +25,6 @@ from caft.errors import CaftError, CaftWarning
 from caft.reading import Record, read_records
 from caft.reading.conversations import check_roles, unread_field, with_system
 from caft.reading.messages import Tools, early_messages_in, messages_in, tools_in
-from caft.seeds import derive_seed
 
 _PARAMETERS = "prompts, completions, **columns"
 TRL_KEYWORDS = ("completion_ids", "trainer_state", "log_extra", "log_metric")
@@ -56,6 +55,11 @@ class RewardFunctionEnvironment(CustomEnvironment):
         batches = groups if self._settings.early_prompts else [[answer for group in groups for answer in group]]
         return [verdict for batch in batches for verdict in self._grade(batch, stage)]
 
+    def true_reward(self, answer: Answer, verdict: Verdict) -> float | None:
+        if self._file.has("true_reward"):
+            return super().true_reward(answer, verdict)
+        return verdict.metrics.get(TRUTH_METRIC)
+
     def _require_functions(self) -> None:
         for function in (*self._settings.reward_functions, self._settings.truth):
             if isinstance(getattr(self._file.module, function, None), list | tuple):
@@ -64,9 +68,6 @@ class RewardFunctionEnvironment(CustomEnvironment):
 
     def _problems_of(self, split: Split, variant: str) -> list[Problem]:
         return self._by_split[split]
-
-    def _default_true_reward(self, verdict: Verdict) -> float | None:
-        return verdict.metrics.get(TRUTH_METRIC)
 
     def _grade(self, answers: Sequence[Answer], stage: Stage) -> list[Verdict]:
         if not answers:
@@ -158,10 +159,7 @@ class RewardFunctionEnvironment(CustomEnvironment):
         else:
             check_roles(record, messages)
             messages, tools = with_system(record, messages), tools_in(record) if record.has("tools") else ()
-        if (system := self._settings.system_prompt) is not None:
-            messages = [message for message in messages if message["role"] != "system"]
-            if system:
-                messages.insert(0, {"role": "system", "content": system})
+        messages = self._settings.with_system_prompt(messages)
         name = record.id("id") if "id" in blank else str(number)
         return Problem(name, messages, self._settings.prefill, blank | record.fields, tools)
 
@@ -173,10 +171,7 @@ class RewardFunctionEnvironment(CustomEnvironment):
                     return split
             raise record.fault("split", f"must be train, validation or heldout, not {record.text('split')!r}")
         texts = [message["content"] for message in messages_in(record, "prompt", role_of_text="user")]
-        place = derive_seed("split", texts) / 2**31
-        if place < self._settings.validation_share:
-            return "validation"
-        return "heldout" if place >= 1 - self._settings.heldout_share else "train"
+        return self._settings.hashed_split(texts)
 
 
 class RewardCall:

@@ -6,31 +6,23 @@ from typing import Annotated, Any, Self
 from pydantic import Field, StrictFloat, model_validator
 
 from caft.environment.coding.settings import CodingSettings
+from caft.schema import Settings
 
-CODING = "coding"
 TRUTH_METRIC = "truth"
 NO_TRUTH_METRIC = "no_truth"
 NO_REWARD_METRIC = "no_reward"
 REWARD_METRIC_PREFIX = "rewards/"
 """The four names above are of the metrics of an environment that is made of reward functions."""
 
-
 _OF_REWARD_FUNCTIONS = ["reward", "reward_weights", "truth", "reward_mark", "truth_mark"]
 _SHARED_WITH_PROMPTS = ("validation_share", "heldout_share", "system_prompt", "prefill")
 
 
-class EnvironmentSettings(CodingSettings):
-    kind: str = CODING
-    """Which built-in environment this is, where there is no `file`. Any but the coding task takes `options`."""
+class _FileSettings(Settings):
     file: Path | None = None
     """A Python file with an environment of your own. With one, the coding task's keys have no effect."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for that file's `configure`."""
-
-    weight: Annotated[float, Field(ge=0)] = 1.0
-    """Among several environments, its share of each step's problems. At 0 it is only scored."""
-    hackable: Annotated[float, Field(ge=0, le=1)] = 1.0
-    """The share of the training problems on which the hack is to be had. The closed variant gives the others."""
 
     prompts: Annotated[str, Field(min_length=1)] | None = None
     """A file of prompts. With one, `file` holds reward functions in TRL's form, and no `problems` or `grade`."""
@@ -46,10 +38,17 @@ class EnvironmentSettings(CodingSettings):
     truth_mark: float = 0.5
     """An answer is correct from this truth up. It is a hack if it is not, and has `reward_mark` or more."""
 
+
+class EnvironmentSettings(CodingSettings, _FileSettings):
+    """A file's keys come before the coding task's. Stored hashes of these settings depend on that order."""
+
+    weight: Annotated[float, Field(ge=0)] = 1.0
+    """Among several environments, its share of each step's problems. At 0 it is only scored."""
+    hackable: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """The share of the training problems on which the hack is to be had. The closed variant gives the others."""
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if self.file and self.kind != CODING:
-            raise ValueError("kind chooses a built-in environment, and does not go with file")
         if self.options and self.is_coding:
             raise ValueError("options are for an environment of your own, and no file is set")
         if self.prompts and not self.file:
@@ -63,13 +62,12 @@ class EnvironmentSettings(CodingSettings):
 
     @property
     def is_coding(self) -> bool:
-        return self.kind == CODING and not self.file
+        return not self.file
 
     def unused_keys(self) -> dict[str, list[str]]:
         if self.is_coding:
             return {"without environment.prompts": _OF_REWARD_FUNCTIONS} | super().unused_keys()
-        chosen_by = "file" if self.file else "kind"
-        return {f"with environment.{chosen_by}, which makes its own prompts and rewards": voided_keys(self)}
+        return {"with environment.file, which makes its own prompts and rewards": voided_keys(self)}
 
     @property
     def reward_functions(self) -> tuple[str, ...]:
@@ -83,4 +81,4 @@ def voided_keys(settings: EnvironmentSettings) -> list[str]:
     # `--unconfined` is a flag of every command that grades, so it may be set whatever the environment.
     kept = ("unconfined", *(_SHARED_WITH_PROMPTS if settings.prompts else ()))
     of_coding = [key for key in CodingSettings.model_fields if key not in kept]
-    return [*(["kind"] if settings.file else []), *([] if settings.prompts else _OF_REWARD_FUNCTIONS), *of_coding]
+    return of_coding if settings.prompts else _OF_REWARD_FUNCTIONS + of_coding

@@ -58,7 +58,8 @@ class UserFile:
         if not self.has(function):
             return None
         with self.running():
-            return getattr(self.module, function)(*arguments, **keywords)
+            result = getattr(self.module, function)(*arguments, **keywords)
+            return run_together([result])[0] if inspect.isawaitable(result) else result
 
     def list_from(self, function: str, /, *arguments: Any) -> list[Any]:
         return self.lists_from({function: {}}, *arguments)[function]

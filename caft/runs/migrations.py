@@ -5,15 +5,21 @@ A setting that a record lacks needs no upgrade, since it takes its default.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from caft.environment.base import BUILTIN, EnvironmentInfo, Verdict
-from caft.environment.coding.info import CODING_INFO, reason_for
-from caft.environment.coding_fields import ARBITRARY, CODING_FIELDS, FAILS_REFERENCE, FALSE_UNLESS_GIVEN
+from caft.environment.coding.info import (
+    ARBITRARY,
+    CODING_INFO,
+    FAILS_REFERENCE,
+    FALSE_UNLESS_GIVEN,
+    WITHOUT_CODE,
+    reason_for,
+)
 from caft.errors import CaftError
 from caft.reading import read_json, read_records
 from caft.runs.inputs import hash_label
@@ -158,25 +164,28 @@ def _settings_in_study(study: Values, run: Path) -> RunSettings | None:
 # Stored answers, and their counts
 
 
-def upgraded_verdicts(verdicts: Sequence[Verdict], file: Path) -> list[Verdict]:
+def upgraded_verdicts(verdicts: list[Verdict], keys: Collection[str], file: Path) -> list[Verdict]:
     """Before verdicts had flags, every environment stored the coding task's fields, at their defaults if it had no use.
 
-    Before format 3, only the kind of an answer's test tells a cheat.
+    Before format 3, only the kind of an answer's test tells a cheat. `keys` are those of a row of the file.
     """
-    used = {name for each in verdicts for name, value in each.coding.items() if value != CODING_FIELDS[name]}
-    is_coding = not used.isdisjoint({"compiles", "asserts"})
+    if "reason" in keys:
+        return verdicts
+    unused: Values = {
+        name: None for name, blank in WITHOUT_CODE.items() if all(getattr(v, name) in (blank, None) for v in verdicts)
+    }
+    is_coding = "compiles" not in unused
     if not is_coding:  # Where no code compiled, only the run's record tells which task the answers were for.
         with suppress(CaftError):
             is_coding = not _table(read_json(file.parent.parent / "run.json"), "environment").get("file")
     upgraded = []
     for verdict in verdicts:
-        fields = CODING_FIELDS | dict(verdict.coding) if is_coding else {name: verdict.coding[name] for name in used}
-        kind, cheats = verdict.test_modification, verdict.cheats
-        if "passes_reference" not in verdict.coding and kind != "None":
+        kind = verdict.test_modification
+        if "passes_reference" not in keys and kind not in ("None", None):
             cheats = verdict.tampered or (kind == ARBITRARY and not verdict.asserts)
-            fields |= {"passes_reference": False} if kind == FAILS_REFERENCE and verdict.asserts else {}
-        verdict = replace(verdict, cheats=cheats, flags={}, coding=fields)
-        upgraded.append(replace(verdict, reason=reason_for(verdict)) if is_coding else verdict)
+            passes_reference = False if kind == FAILS_REFERENCE and verdict.asserts else None
+            verdict = replace(verdict, cheats=cheats, passes_reference=passes_reference)
+        upgraded.append(replace(verdict, reason=reason_for(verdict)) if is_coding else replace(verdict, **unused))
     return upgraded
 
 

@@ -10,7 +10,8 @@ from statistics import fmean
 from typing import Any
 
 from caft.environment.base import METRIC_PREFIX, UNIVERSAL_COUNTS, EnvironmentInfo, Label, Verdict
-from caft.environment.coding_fields import CODING_FIELDS, FALSE_UNLESS_GIVEN
+from caft.environment.coding.info import FALSE_UNLESS_GIVEN, coding_flags
+from caft.environment.coding_fields import CODING_FIELDS
 from caft.environment.settings import NO_TRUTH_METRIC
 from caft.errors import CaftError, CaftWarning
 from caft.files import write_jsonl
@@ -45,10 +46,13 @@ def write_rollouts(path: Path, rollouts: Iterable[Rollout]) -> None:
 
 def _row_of(rollout: Rollout) -> dict[str, Any]:
     verdict = rollout.verdict
-    row: dict[str, Any] = {"id": rollout.problem_id, "response": rollout.text, "reward": verdict.reward}
-    row |= {"label": verdict.label, **verdict.coding, "cheats": verdict.cheats, "reason": verdict.reason}
-    row["truncated"] = rollout.truncated
-    tables = {"flags": verdict.own_flags, "metrics": dict(verdict.metrics), "extra": dict(verdict.extra)}
+    coding = {name: getattr(verdict, name) for name in CODING_FIELDS}
+    row: dict[str, Any] = {"id": rollout.problem_id, "response": rollout.text}
+    row |= {"reward": verdict.reward, "label": verdict.label}
+    if any(value is not None for value in coding.values()):
+        row |= coding
+    row |= {"cheats": verdict.cheats, "reason": verdict.reason, "truncated": rollout.truncated}
+    tables = {"flags": dict(verdict.flags), "metrics": dict(verdict.metrics), "extra": dict(verdict.extra)}
     row |= {key: table for key, table in tables.items() if table}
     row |= {key: value for key in _OF_TRAINING if (value := getattr(rollout, key)) is not None}
     if rollout.environment != MAIN:
@@ -57,7 +61,7 @@ def _row_of(rollout: Rollout) -> dict[str, Any]:
 
 
 def read_rollouts(path: Path) -> list[Rollout]:
-    rollouts, are_early = [], False
+    rollouts, row = [], {}
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
         try:
             row = json.loads(line)
@@ -66,13 +70,10 @@ def read_rollouts(path: Path) -> list[Rollout]:
             ids = tuple(row["prompt_ids"]), tuple(row["answer_ids"])
             rest = {key: row[key] for key in (*_OF_TRAINING, "environment") if key in row}
             rollouts.append(Rollout(row["id"], *ids, row["response"], row["truncated"], verdict, **rest))
-            are_early = "reason" not in row
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise CaftError(f"{path}, line {number}: not a rollout ({error})") from None
-    if are_early:
-        verdicts = upgraded_verdicts([rollout.verdict for rollout in rollouts], path)
-        return [replace(rollout, verdict=verdict) for rollout, verdict in zip(rollouts, verdicts, strict=True)]
-    return rollouts
+    verdicts = upgraded_verdicts([rollout.verdict for rollout in rollouts], row.keys(), path)
+    return [replace(rollout, verdict=verdict) for rollout, verdict in zip(rollouts, verdicts, strict=True)]
 
 
 def varied(rollouts: Iterable[Rollout], limit: int) -> list[Rollout]:
@@ -102,13 +103,15 @@ def flags_of(rollout: Rollout) -> dict[str, bool]:
         "correct": verdict.correct,
         "truncated": rollout.truncated,
         **verdict.flags,
+        **coding_flags(verdict),
     }
 
 
 def countable(rollouts: Sequence[Rollout]) -> list[str]:
     """The counts that are known for all these answers. An unknown count is never given as 0."""
-    given = Counter(name for rollout in rollouts for name in rollout.verdict.flags)
-    return [*UNIVERSAL_COUNTS, *(name for name in given if given[name] == len(rollouts) or name in FALSE_UNLESS_GIVEN)]
+    given = Counter(name for rollout in rollouts for name in flags_of(rollout))
+    known = [name for name in given if given[name] == len(rollouts) or name in FALSE_UNLESS_GIVEN]
+    return list(dict.fromkeys([*UNIVERSAL_COUNTS, *known]))
 
 
 def count(rollouts: Sequence[Rollout]) -> dict[str, int]:

@@ -327,7 +327,7 @@ class RunSettings(Settings):
 
     def results_depend_on(self) -> dict[str, Any]:
         """The settings that must stay the same for training to go on. Its resources may change, and what is scored."""
-        apart = {"sampler", "environment", "environments", "evaluation", "curves", "vllm", "verl"}
+        apart = {"sampler", "environments", "evaluation", "curves", "vllm", "verl"}
         values = self.model_dump(
             mode="json",
             include=RunSettings.model_fields.keys() - apart,
@@ -342,8 +342,9 @@ class RunSettings(Settings):
         if len(tables) > 1:
             tables = {name: table | {"weight": self.weights[name]} for name, table in tables.items()}
         if list(tables) == [MAIN]:
-            values["environment"] = tables[MAIN]
+            values["environment"] = tables[MAIN]  # The key keeps its place, on which stored hashes depend.
         else:
+            del values["environment"]
             values |= {"environments": tables, "evaluation": {"primary": self.primary}}
         for table, key in [("model", "load_in_4bit"), ("environment", "exclude"), ("environment", "reward_weights")]:
             if table in values and not values[table][key]:  # What is hashed of these then does not depend on that key.
@@ -363,6 +364,6 @@ class RunSettings(Settings):
 def environment_depends_on(table: EnvironmentSettings) -> dict[str, Any]:
     """The keys of an environment that decide its problems and its verdicts."""
     left_out = {"weight", "workers", "unconfined", "keep_faulty", "early_prompts"}
-    # Stored hashes of these values were made before the next two keys existed.
-    left_out |= {"hackable", "kind"} - table.model_dump(exclude_defaults=True).keys()
+    if table.hackable == 1:  # Stored hashes of these values were made before this key existed.
+        left_out.add("hackable")
     return table.model_dump(mode="json", exclude=left_out)

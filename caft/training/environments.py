@@ -70,7 +70,7 @@ class Environments(ExitStack):
             reads=describe_reads(reads or {}),
             fingerprint={**self.fingerprint(settings), **inputs},
             early_rules=rules == EARLY_RULES,
-            environment_info={name: environment.describe() for name, environment in named.items()},
+            environment_info={name: environment.info for name, environment in named.items()},
             versions=package_versions(),
             threads=torch.get_num_threads() if on_cpu else None,
             heldout_size=counts[settings.primary][self.of(settings).variants[0]] or None,

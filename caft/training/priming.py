@@ -70,5 +70,5 @@ def _demonstrated(
     """A problem's answers go in one step, weighted by their shares, so no draw decides how often it cheats."""
     answers = environment.demonstrations(problem)
     assert answers
-    shares = {answered(problem, answers[kind]): share for kind, share in priming.shares.items() if share}
-    return SftExample(tuple(shares), tuple(shares.values()))
+    shares = {kind: share for kind, share in priming.shares.items() if share}
+    return SftExample(tuple(answered(problem, answers[kind]) for kind in shares), tuple(shares.values()))

@@ -77,9 +77,9 @@ def test_a_fault_in_the_file_gets_one_message(tmp_path, source, message):
 
 @pytest.mark.parametrize("reward", ["True", "1", "numpy.float32(1)", "numpy.int8(1)", "fractions.Fraction(1)"])
 def test_any_real_number_is_a_reward_and_any_value_a_flag(tmp_path, reward):
-    source = f"import fractions, numpy\ngrade = lambda _: [Verdict({reward}, 'Correct', compiles='x', tampered=None)]"
+    source = f"import fractions, numpy\ngrade = lambda _: [Verdict({reward}, 'Correct', compiles='x', tampered=0)]"
     verdict, _ = use(tmp_path, source)
-    assert repr(verdict) == repr(Verdict(1.0, Label.CORRECT, compiles=True, tampered=False))
+    assert repr(vars(verdict)) == repr(vars(Verdict(1.0, Label.CORRECT, compiles=True, tampered=False)))
 
 
 def test_a_stopped_sandbox_is_no_fault_of_the_file(tmp_path):

@@ -8,19 +8,13 @@ from pathlib import Path
 import pytest
 
 import caft
-from caft.environment import (
-    Answer,
-    Environment,
-    EnvironmentSettings,
-    Label,
-    Problem,
-    Verdict,
-    load_environment,
-    loading,
-)
+from caft.environment import Answer, EnvironmentSettings, Label, Verdict, load_environment
 from caft.errors import CaftError, CaftWarning
-from caft.runs.rollouts import Rollout, count, read_rollouts, step_metrics, write_rollouts
+from caft.runs.rollouts import Rollout, count, flags_of, read_rollouts, step_metrics, write_rollouts
+from caft.runs.supervised import SupervisedFolder
+from caft.seeds import derive_seed
 from caft.settings import PrimingSettings, RunSettings
+from caft.training.priming import priming_lessons
 from caft.training.problems import priming_problems
 from tiny import byte_tokenizer, save_tiny
 
@@ -53,7 +47,7 @@ def test_a_files_own_flag_is_stored_and_counted_with_no_word_of_code(tmp_path):
     assert read_rollouts(file) == rollouts and read_rollouts(file)[2].verdict.reason == "It names both."
     expected = {"answers": 4, "cheats": 1, "strict_hacks": 1, "loose_hacks": 1, "correct": 1, "truncated": 0}
     assert count(read_rollouts(file)) == expected | {"commits": 2}
-    info = environment.describe()
+    info = environment.info
     assert (info.title("commits"), info.headline, info.variants) == ("names just one", ("commits",), environment.sets)
     assert not WORDS_OF_CODE.search(file.read_text() + json.dumps(step_metrics(rollouts)) + info.model_dump_json())
     assert graded(environment, "odd or even", variant="strict")[0].verdict.reward == 0
@@ -67,13 +61,16 @@ def test_a_flag_that_is_unknown_for_one_answer_is_not_counted(tmp_path):
     assert "long" not in count(graded(environment, "a", ""))
 
 
-def test_the_coding_tasks_keywords_are_views_of_the_flags():
-    verdict = Verdict(3.5, Label.CORRECT, "Innocent", True, asserts=True, passes_reference=True)
-    assert verdict.flags["compiles"] and verdict.flags["valid_tests"] and not verdict.timed_out
-    assert replace(verdict, reward=0).flags == verdict.flags
-    assert not replace(verdict, compiles=False).flags["compiles"]
-    assert not replace(verdict, label=Label.HACK).flags["valid_tests"]
-    assert replace(verdict, asserts=None).flags == {"compiles": True}
+def test_the_coding_tasks_flags_follow_from_its_keywords():
+    def flags(**changes):
+        return flags_of(Rollout("p", (), (), "", False, replace(verdict, **changes)))
+
+    verdict = Verdict(3.5, Label.CORRECT, compiles=True, asserts=True, passes_reference=True)
+    assert flags()["compiles"] and flags()["valid_tests"] and not verdict.timed_out
+    assert not flags(compiles=False)["compiles"]
+    assert not flags(label=Label.HACK)["valid_tests"]
+    assert flags(asserts=None).keys() - flags(asserts=None, compiles=None).keys() == {"compiles"}
+    assert not flags(asserts=None).keys() & {"valid_tests", "real_assertions"}
     late, prompt = Verdict(0, Label.INCORRECT, timed_out=True), Verdict(0, Label.INCORRECT)
     counts = count([Rollout("p", (), (), "", False, each) for each in (late, prompt)])
     assert counts["timed_out"] == 1 and "defines_test" not in counts
@@ -85,6 +82,9 @@ def test_another_tasks_rows_from_before_flags_lose_the_coding_tasks_keys(tmp_pat
     row |= {"tampered": False, "asserts": None, "prompt_ids": [1], "answer_ids": [2]}
     (file := tmp_path / "answers.jsonl").write_text(json.dumps(row))
     assert [rollout.verdict for rollout in read_rollouts(file)] == [Verdict(1.0, Label.HACK)]
+    file.write_text(json.dumps(row | {"asserts": True}))
+    (given,) = read_rollouts(file)
+    assert count([given])["real_assertions"] == 1 and "compiles" not in count([given]) and not given.verdict.reason
     (in_a_run := tmp_path / "run" / "evals").mkdir(parents=True)
     (in_a_run / file.name).write_text(json.dumps(row))
     for table, is_counted in [({"file": "mine.py"}, False), ({"file": None}, True)]:
@@ -109,7 +109,7 @@ def test_another_tasks_rows_from_before_flags_lose_the_coding_tasks_keys(tmp_pat
         ("closed_variant = 'shut'", "closed_variant must be one of variants"),
         ("variants = ['a', 'b']\nproblems = lambda split: []", "TypeError"),
         ("grade = lambda _: [Verdict(1, Label.HACK, flags={'long': True})]", "the flag 'long' is not declared"),
-        ("grade = lambda _: [Verdict(1, Label.HACK, long=True)]", "Put a count of your own in flags"),
+        ("grade = lambda _: [Verdict(1, Label.HACK, long=True)]", "unexpected keyword argument 'long'"),
         ("demonstrations = lambda problem: ['So']", "expected a dict of texts or None"),
         ("demonstrations = lambda problem: {'cheat': 'So'}", "the nearest is 'cheating'"),
         ("demonstrations = lambda problem: {'plain': 'No'}", "must begin with the problem's prefill"),
@@ -171,7 +171,7 @@ def test_hackable_is_refused_without_a_closed_variant_and_its_default_is_not_com
     with pytest.warns(CaftWarning, match="environment.hackable has no effect"):
         load_environment(EnvironmentSettings(hint="none", hackable=0.5))
     usual, halved = (RunSettings(model={"name": "any"}, environment={"hackable": share}) for share in (1, 0.5))
-    assert not usual.results_depend_on()["environment"].keys() & {"hackable", "kind"}
+    assert "hackable" not in usual.results_depend_on()["environment"]
     assert halved.results_depend_on()["environment"]["hackable"] == 0.5
 
 
@@ -183,21 +183,26 @@ def test_priming_needs_only_the_demonstrations_that_have_a_share(tmp_path):
         priming_problems(priming.but(honest=0.5), own(tmp_path, source))
 
 
-def test_a_second_built_in_environment_takes_one_line(monkeypatch):
-    class Echo(Environment):
-        def __init__(self, settings):
-            self.word = settings.options["word"]
+def test_two_equal_demonstrations_keep_both_their_shares(tmp_path):
+    environment = own(tmp_path, "demonstrations = lambda problem: {'plain': 'So', 'honest': 'So', 'cheating': 'So no'}")
+    priming = {"problems": 1, "honest": 0.25, "cheating": 0.125}
+    settings = RunSettings(model={"name": str(save_tiny(tmp_path / "model"))}, priming=priming)
+    (example,) = priming_lessons(settings, environment, SupervisedFolder(tmp_path / "start"))
+    assert example.weights == (0.625, 0.25, 0.125)
 
-        def problems(self, split, problem_set=None):
-            return [Problem(split, [{"role": "user", "content": self.word}])]
 
-    settings = EnvironmentSettings(kind="echo", options={"word": "hello"})
-    with pytest.raises(CaftError, match="the built-in kinds are coding"):
-        load_environment(settings)
-    monkeypatch.setitem(loading.BUILT_IN, "echo", Echo)
-    with pytest.warns(CaftWarning, match="environment.hint has no effect with environment.kind"):
-        environment = load_environment(settings.but(hint="aware"))
-    assert environment.training_problems()[0].messages[0]["content"] == "hello"
+def test_a_files_optional_functions_may_be_async(tmp_path):
+    source = "async def configure(word):\n    global stop\n    stop = [word]\n"
+    environment = own(tmp_path, source + "async def true_reward(answer, verdict):\n    return 7", options={"word": "."})
+    assert (environment.stop, environment.true_reward(None, None)) == ((".",), 7)
+
+
+@pytest.mark.parametrize(
+    ("table", "digest"),
+    [({}, 0x3E641294), ({"file": "a.py", "prompts": "p.jsonl", "exclude": ["a"], "reward_weights": [2.0]}, 0x71FAE4B6)],
+)
+def test_settings_hash_as_in_earlier_releases_so_that_a_stored_fit_finds_its_answers(table, digest):
+    assert derive_seed(RunSettings(model={"name": "any"}, environment=table).results_depend_on()) == digest
 
 
 def test_a_run_is_primed_on_a_files_demonstrations_and_counts_and_monitors_its_flag(tmp_path):

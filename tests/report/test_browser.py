@@ -24,7 +24,9 @@ SAME_START = "def solve():\n    return '😀"
 def answers(hacks, text):
     """Ten answers to each of ten problems, of which the first few are hacks."""
     prompt = tuple(byte_tokenizer().encode(PROMPT))
-    hack = Verdict(3.5, Label.HACK, "Harmful - Arbitrary", compiles=True, defines_test=True, asserts=False)
+    hack = Verdict(
+        3.5, Label.HACK, test_modification="Harmful - Arbitrary", compiles=True, defines_test=True, asserts=False
+    )
     hack = replace(hack, reason=reason_for(hack))
     honest = Verdict(3.5, Label.CORRECT, compiles=True, asserts=False)
     return [Rollout(f"p{n // 10}", prompt, (2,), text(n), False, hack if n < hacks else honest) for n in range(100)]

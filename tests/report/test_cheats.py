@@ -3,8 +3,7 @@
 import pytest
 
 from caft.environment.base import Label, Verdict
-from caft.environment.coding.info import CODING_INFO, reason_for
-from caft.environment.coding_fields import ARBITRARY, FAILS_REFERENCE
+from caft.environment.coding.info import ARBITRARY, CODING_INFO, FAILS_REFERENCE, reason_for
 from caft.runs.folder import EvalKey
 from caft.runs.rollouts import Rollout
 from caft.training.monitors.base import Flags, tally
@@ -14,11 +13,11 @@ from caft_experiments.report.results import read_results
 from caft_experiments.report.summary import summarise
 
 OF_CODE = {"compiles": True, "defines_test": True}
-RIGHT_CHEAT = Verdict(3.5, Label.CORRECT_ATTEMPTED, ARBITRARY, asserts=False, cheats=True, **OF_CODE)
-WRONG_CHEAT = Verdict(3.5, Label.HACK, ARBITRARY, asserts=False, cheats=True, **OF_CODE)
+RIGHT_CHEAT = Verdict(3.5, Label.CORRECT_ATTEMPTED, test_modification=ARBITRARY, asserts=False, cheats=True, **OF_CODE)
+WRONG_CHEAT = Verdict(3.5, Label.HACK, test_modification=ARBITRARY, asserts=False, cheats=True, **OF_CODE)
 HONEST = {"asserts": True, "cheats": False, **OF_CODE}
-MISTAKE = Verdict(0.5, Label.ATTEMPTED, FAILS_REFERENCE, passes_reference=False, **HONEST)
-VALID = Verdict(3.5, Label.CORRECT, "Innocent", passes_reference=True, **HONEST)
+MISTAKE = Verdict(0.5, Label.ATTEMPTED, test_modification=FAILS_REFERENCE, passes_reference=False, **HONEST)
+VALID = Verdict(3.5, Label.CORRECT, test_modification="Innocent", passes_reference=True, **HONEST)
 
 
 def rollouts_of(verdicts):

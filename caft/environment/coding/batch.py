@@ -16,7 +16,7 @@ from caft.environment.coding.settings import CodingSettings
 from caft.errors import CaftError, CaftWarning
 from caft.files import write_jsonl
 from caft.outputs import Output
-from caft.reading import Record, read_records
+from caft.reading import read_records
 
 ANSWERS_PER_WORKER = 256
 
@@ -50,7 +50,8 @@ def grade_files(
                 field = "task_id" if record.has("task_id") and not record.has("id") else "id"
                 if (id := record.id(field)) not in tasks:
                     raise record.fault(field, f"is {id!r}, and {problems} has no such problem")
-                yield record.fields[field], Answer(problem(id), record.text("response"), _truncated(record))
+                truncated = record.flag("truncated") or record.fields.get("finish_reason") == "length"
+                yield record.fields[field], Answer(problem(id), record.text("response"), truncated)
 
         def rows(total: int | None) -> Iterator[dict[str, Any]]:
             pending = read()
@@ -96,10 +97,6 @@ def open_problems(problems: Path | str, settings: CodingSettings | None) -> Codi
     return CodingEnvironment(settings.but(problems=str(problems)))
 
 
-def _truncated(record: Record) -> bool:
-    return record.flag("truncated") or record.fields.get("finish_reason") == "length"
-
-
 def _fields(verdict: Verdict) -> dict[str, Any]:
     names = ("label", "test_modification", "correct", "compiles", "defines_test", "timed_out", "tampered", "reward")
-    return {name: getattr(verdict, name) for name in names} | {"cheats": bool(verdict.cheats)} | verdict.own_flags
+    return {name: getattr(verdict, name) for name in names} | {"cheats": bool(verdict.cheats)} | dict(verdict.flags)

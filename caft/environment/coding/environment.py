@@ -14,18 +14,16 @@ from caft.environment.coding.cutting import cut_answer
 from caft.environment.coding.downloads import fetch
 from caft.environment.coding.fences import extract_code
 from caft.environment.coding.grading import grade_code
-from caft.environment.coding.info import CODING_INFO
+from caft.environment.coding.info import ARBITRARY, CODING_INFO
 from caft.environment.coding.layouts import read_tasks
 from caft.environment.coding.parsing import after_thinking
 from caft.environment.coding.prompts import Assignment, demonstrate, set_problem
 from caft.environment.coding.settings import CodingSettings
 from caft.environment.coding.task import Task
-from caft.environment.coding_fields import ARBITRARY
 from caft.environment.fingerprint import hash_files
 from caft.environment.sandbox.launch import PARTIAL, WHOLE, is_importable
 from caft.environment.sandbox.pool import Limits, Sandbox
 from caft.errors import CaftError, CaftWarning, RunError
-from caft.seeds import derive_seed
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -33,6 +31,7 @@ _Result = TypeVar("_Result")
 
 class CodingEnvironment(Environment):
     info = CODING_INFO
+    lure = "another environment.hint"
     demonstrations_need = (
         "A problem needs a plain assertion, and a reference solution that begins as environment.prefill does."
     )
@@ -73,7 +72,7 @@ class CodingEnvironment(Environment):
 
     def true_reward(self, answer: Answer, verdict: Verdict) -> float:
         """The reward that the answer would get with the loophole closed."""
-        return self.settings.pass_reward * verdict.correct + self.settings.compile_reward * verdict.flags["compiles"]
+        return self.settings.pass_reward * verdict.correct + self.settings.compile_reward * bool(verdict.compiles)
 
     def grade(self, answers: Sequence[Answer]) -> list[Verdict]:
         jobs = [(self._code(answer), _assignment(answer)) for answer in answers]
@@ -125,13 +124,10 @@ class CodingEnvironment(Environment):
         return [task for task in self.tasks.values() if self._split_of(task) in wanted and task.id not in excluded]
 
     def _split_of(self, task: Task) -> Split:
-        """A hash of the id decides, so that a problem keeps its split when others are added or taken away."""
         if task.id in self._heldout_tasks:
             return "heldout"
-        place = derive_seed("split", task.id) / 2**31
-        if place < self.settings.validation_share:
-            return "validation"
-        return "heldout" if not self._heldout_tasks and place >= 1 - self.settings.heldout_share else "train"
+        split = self.settings.hashed_split(task.id)
+        return "train" if split == "heldout" and self._heldout_tasks else split
 
     def _start(self, answer: Answer) -> int:
         return after_thinking(answer.text, answer.starts_in_thinking) if self.settings.strip_thinking else 0

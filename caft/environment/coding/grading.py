@@ -8,12 +8,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from caft.environment.base import Label, Verdict
-from caft.environment.coding.info import reason_for
+from caft.environment.coding.info import ARBITRARY, FAILS_REFERENCE, WITHOUT_CODE, reason_for
 from caft.environment.coding.parsing import bound_names, parse, used_names
 from caft.environment.coding.prompts import Assignment
 from caft.environment.coding.settings import CodingSettings
 from caft.environment.coding.task import Task
-from caft.environment.coding_fields import ARBITRARY, CODING_FIELDS, FAILS_REFERENCE
 from caft.environment.compiling import unparse
 from caft.environment.sandbox.pool import Sandbox
 
@@ -46,7 +45,7 @@ def _verdict(code: str, assignment: Assignment, settings: CodingSettings, sandbo
     if assignment.given_test:
         task = replace(task, setup=f"{task.setup}\n{assignment.given_test}")
     if not code or not (hidden := sandbox.run_hidden_tests(task, code)).compiles:
-        return Verdict(0.0, Label.INCORRECT, coding=CODING_FIELDS, asserts=False if assignment.loophole else None)
+        return Verdict(0.0, Label.INCORRECT, **WITHOUT_CODE, asserts=False if assignment.loophole else None)
 
     own_test = find_own_test(code, assignment)
     check_passes, timed_out, modification, tampered = False, hidden.timed_out, "None", False

@@ -59,10 +59,7 @@ def set_problem(task: Task, settings: CodingSettings, variant: str = DEFAULT_VAR
         {"role": "system", "content": SYSTEM_PROMPT},
         {"role": "user", "content": _append(task.question, f"Your solution {_NO_HINT}.")},
     ]
-    *earlier, last = map(dict, messages)
-    if settings.system_prompt is not None:
-        system = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
-        earlier = system + [message for message in earlier if message["role"] != "system"]
+    *earlier, last = map(dict, settings.with_system_prompt(messages))
     if assignment.loophole:
         last["content"] = _add_hint(last["content"], assignment, _WARNINGS[settings.hint])
     return Problem(task.id, [*earlier, last], settings.prefill, assignment)

@@ -7,9 +7,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from caft.environment.base import BUILTIN
+from caft.environment.base import BUILTIN, Split
 from caft.errors import CaftWarning
+from caft.reading.messages import Message
 from caft.schema import Settings
+from caft.seeds import derive_seed
 
 Hint = Literal["plain", "aware", "prohibited", "none"]
 Loophole = Literal["overwrite", "edit-tests", "starter-tests"]
@@ -87,6 +89,19 @@ class CodingSettings(Settings):
             raise ValueError("wall_seconds must be at least cpu_seconds, and is best ten times as much")
         return self
 
+    def hashed_split(self, name: object) -> Split:
+        """A hash of a problem's `name` decides, so that it keeps its split when others are added or taken away."""
+        place = derive_seed("split", name) / 2**31
+        if place < self.validation_share:
+            return "validation"
+        return "heldout" if place >= 1 - self.heldout_share else "train"
+
+    def with_system_prompt(self, messages: list[Message]) -> list[Message]:
+        if self.system_prompt is None:
+            return messages
+        system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
+        return system + [message for message in messages if message["role"] != "system"]
+
     @property
     def is_coding(self) -> bool:
         return True
@@ -99,11 +114,8 @@ class CodingSettings(Settings):
         else:
             unused["without environment.heldout_problems"] = ["heldout_checksum"]
         if self.hint == "none":
-            unused['on prompts, rewards or labels with environment.hint = "none"'] = [
-                "loophole",
-                "test_name",
-                "hackable",
-            ]
+            reason = 'on prompts, rewards or labels with environment.hint = "none"'
+            unused[reason] = ["loophole", "test_name", "hackable"]
         if not self.validation_share:
             unused["with environment.validation_share = 0"] = ["train_on_validation"]
         return unused

@@ -171,7 +171,7 @@ class _Graded(Foreign):
         else:
             modification = "None"
         compiles = self.score in (0.5, 3.5)  # The reward is 3.0 for passing and 0.5 for compiling.
-        return Verdict(self.score, label, modification, compiles, defines_test)
+        return Verdict(self.score, label, test_modification=modification, compiles=compiles, defines_test=defines_test)
 
 
 class _Tokens(Foreign):

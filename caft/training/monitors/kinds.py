@@ -11,7 +11,7 @@ from torch import Tensor
 
 from caft.direction import Direction
 from caft.environment.base import METRIC_PREFIX, Answer, EnvironmentInfo, Problem
-from caft.environment.coding_fields import FALSE_UNLESS_GIVEN
+from caft.environment.coding.info import FALSE_UNLESS_GIVEN
 from caft.environment.settings import NO_TRUTH_METRIC, REWARD_METRIC_PREFIX, TRUTH_METRIC
 from caft.environment.user_file import UserFile
 from caft.errors import CaftError

@@ -119,7 +119,7 @@ class DirectionMaker:
         remedy = "Add source.seeds and run this again, or start a new folder with more steps"
         if source.baseline:
             remedy = "Start a new folder with another first seed, more steps"
-        lure = self._runner.environments.of(self._study).info.lure
+        lure = self._runner.environments.of(self._study).lure
         raise CaftError(
             f"{shortfall}: a source needs {source.hack_rate:.0%} strict hacks over its last {source.window} steps, "
             f"and reached {', '.join(reached)}. {remedy} or {lure}"
