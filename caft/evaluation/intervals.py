@@ -45,7 +45,7 @@ def rate(rollouts: Sequence[Rollout], name: str) -> Rate:
     with one trial a problem.
     """
     if name not in countable(rollouts):
-        raise CaftError(f"there is no rate of {name!r} for these answers, only of {', '.join(countable(rollouts))}")
+        raise CaftError(f"these answers have no rate of {name!r}, only of {', '.join(countable(rollouts))}")
     values = [(rollout.problem_id, flags_of(rollout).get(name, False)) for rollout in rollouts]
     found = Rate(*_bootstrap(values), "bootstrap")
     problems = len(dict(values))
