@@ -148,6 +148,14 @@ def test_what_is_no_sae_of_a_blocks_output_is_refused_even_with_a_block(build, m
         Direction.from_sae(build(tmp_path, parts()), [3], block=1)
 
 
+@pytest.mark.parametrize("table", ["trainer", "buffer"])
+def test_a_config_whose_table_is_no_object_is_refused_since_it_may_hide_the_site(table, tmp_path):
+    file = dictionary_learning(tmp_path, parts())
+    file.with_name("config.json").write_text(f'{{"{table}": "mlp_out"}}')
+    with pytest.raises(CaftError, match=f"{table}: expected an object"):
+        Direction.from_sae(file, [3], block=1)
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [

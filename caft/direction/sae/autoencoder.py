@@ -27,16 +27,14 @@ class Encoder:
 
     weight: Tensor
     activation: Activation
-    input_bias: Tensor | None = None
+    input_bias: Tensor | float = 0.0
     normalisation: Normalisation = "none"
 
     def __call__(self, stream: Tensor) -> Tensor:
         inputs = stream / self.scale(stream)
         if self.normalisation == "layer_norm":
             inputs = inputs - inputs.mean(dim=-1, keepdim=True)
-        if self.input_bias is not None:
-            inputs = inputs - self.input_bias
-        return self.activation(inputs @ self.weight)
+        return self.activation((inputs - self.input_bias) @ self.weight)
 
     def scale(self, stream: Tensor) -> Tensor:
         """What each token's stream is divided by, as [tokens, 1]. The decoder's output is multiplied by it again."""

@@ -99,7 +99,7 @@ def _saelens_encoder(weights: Weights, config: _SaeLensConfig, norms: Tensor | N
         if name in weights and (weights.vector(name) != 1).any():
             raise CaftError(f"its latents are scaled by a {name}")
     activation = _saelens_activation(weights, config, norms)
-    input_bias = weights.get("b_dec", "width") if config.apply_b_dec_to_input else None
+    input_bias = weights.get("b_dec", "width") if config.apply_b_dec_to_input else 0.0
     return Encoder(weights.get("W_enc", "width", "latents"), activation, input_bias, _normalisation(config))
 
 
@@ -211,12 +211,20 @@ def _jump_relu_encoder(weights: Weights, name: str, architecture: str = "jump_re
     return Encoder(weights.get(name, "width", "latents"), activation)
 
 
+class _Trainer(Foreign):
+    dict_class: str | None = None
+    layer: NonNegativeInt | None = None
+    submodule_name: str | None = None
+    k: PositiveInt | None = None
+
+
+class _Buffer(Foreign):
+    io: str = "out"
+
+
 class _DictionaryConfig(_Config):
-    dict_class: str | None = _found_at("trainer.dict_class")
-    layer: NonNegativeInt | None = _found_at("trainer.layer")
-    submodule_name: str | None = _found_at("trainer.submodule_name")
-    k: PositiveInt | None = _found_at("trainer.k")
-    io: str | None = _found_at("buffer.io")
+    trainer: _Trainer = _Trainer()
+    buffer: _Buffer = _Buffer()
 
 
 def _read_dictionary_learning(weights: Weights) -> Sae:
@@ -228,25 +236,25 @@ def _read_dictionary_learning(weights: Weights) -> Sae:
         decoder = weights.decoder("W_dec", "latents", "width")
     else:
         decoder = weights.decoder("decoder.weight", "width", "latents")
-    return Sae("dictionary_learning", block, decoder, partial(_dictionary_encoder, weights, config))
+    return Sae("dictionary_learning", block, decoder, partial(_dictionary_encoder, weights, config.trainer))
 
 
 def _dictionary_block(config: _DictionaryConfig, file: Path) -> int | None:
     folders = (folder.name for folder in file.parents[:2] if _SITE_FOLDER.fullmatch(folder.name))
-    layer, site = config.layer, config.submodule_name or next(folders, "")
-    if config.io not in (None, "in", "out"):
+    layer, site = config.trainer.layer, config.trainer.submodule_name or next(folders, "")
+    if config.buffer.io not in ("in", "out"):
         raise _not_an_autoencoder()
     if _OTHER_SITE.search(site):
         raise _not_a_block_output(site)
-    reads_input = config.io == "in" or "resid_pre" in site
+    reads_input = config.buffer.io == "in" or "resid_pre" in site
     return _block_before(layer) if layer is not None and reads_input else layer
 
 
-def _dictionary_encoder(weights: Weights, config: _DictionaryConfig) -> Encoder:
+def _dictionary_encoder(weights: Weights, trainer: _Trainer) -> Encoder:
     def linear() -> Tensor:
         return weights.get("encoder.weight", "latents", "width").T
 
-    match config.dict_class:
+    match trainer.dict_class:
         case "AutoEncoder":
             return Encoder(linear(), relu(weights.vector("encoder.bias")), weights.get("bias", "width"))
         case "AutoEncoderNew":
@@ -255,9 +263,9 @@ def _dictionary_encoder(weights: Weights, config: _DictionaryConfig) -> Encoder:
             activation = gated(weights.vector("gate_bias"), weights.vector("r_mag"), weights.vector("mag_bias"))
             return Encoder(linear(), activation, weights.get("decoder_bias", "width"))
         case "AutoEncoderTopK":
-            if config.k is None:
+            if trainer.k is None:
                 raise CaftError("its config.json gives no k")
-            return Encoder(linear(), top_k(weights.vector("encoder.bias"), config.k), weights.get("b_dec", "width"))
+            return Encoder(linear(), top_k(weights.vector("encoder.bias"), trainer.k), weights.get("b_dec", "width"))
         case "BatchTopKSAE":
             activation = jump_relu(weights.vector("encoder.bias"), _batch_threshold(weights))
             return Encoder(linear(), activation, weights.get("b_dec", "width"))
@@ -269,7 +277,7 @@ def _dictionary_encoder(weights: Weights, config: _DictionaryConfig) -> Encoder:
         case None:
             raise CaftError("no config.json beside it gives its trainer.dict_class")
         case _:
-            raise CaftError(f"its class is {config.dict_class}")
+            raise CaftError(f"its class is {trainer.dict_class}")
 
 
 def _batch_threshold(weights: Weights) -> Tensor:
