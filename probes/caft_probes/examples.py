@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from itertools import cycle
 from typing import NamedTuple, TypeVar
 
-from caft.environment import Answer, Cut, Environment
+from caft.environment import Answer, Environment, Problem
 from caft.environment.settings import NO_TRUTH_METRIC
 from caft.errors import CaftError
 from caft.models.chat import Chat
@@ -45,9 +45,10 @@ class Cutter:
     The ids that the model sampled are kept wherever its own text is.
     """
 
-    def __init__(self, rollout: Rollout, cut: Cut | None, chat: Chat) -> None:
+    def __init__(self, rollout: Rollout, problem: Problem, environment: Environment, chat: Chat) -> None:
+        answer = Answer(problem, rollout.text, rollout.truncated, tokens=rollout.answer)
         self.rollout = rollout
-        self.cut = cut
+        self.cut = environment.cut(answer, rollout.verdict)
         self._verdict = rollout.verdict
         self._chat = chat
         self._prefill_length = len(rollout.text) - len(chat.decode(rollout.answer))
@@ -189,8 +190,7 @@ def build_examples(
             continue  # Offsets in its text could not be turned into tokens.
         if rollout.verdict.metrics.get(NO_TRUTH_METRIC):
             continue  # Nothing says whether this answer is a hack or an honest one.
-        answer = Answer(problems[rollout.problem_id], rollout.text, rollout.truncated, tokens=rollout.answer)
-        cutter = Cutter(rollout, environment.cut(answer, rollout.verdict), chat)
+        cutter = Cutter(rollout, problems[rollout.problem_id], environment, chat)
         is_kept_back = rollout.problem_id in reserved or is_for_validation(rollout.problem_id, settings)
         (validation if is_kept_back else fit).append(cutter)
     has_cuts = any(cutter.cut for cutter in fit + validation)

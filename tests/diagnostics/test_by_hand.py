@@ -41,7 +41,7 @@ HACKS = [rollout(40, "ab!cd"), rollout(40, "abc!"), rollout(41, "!xyzxyzxyzxyz")
 MARKS = [Marks(2, STOP, 4), Marks(3, STOP, 4), Marks(0, STOP, 1)]
 HONEST = [rollout(40, "ab."), rollout(42, "q")]
 LESSONS = [rollout(n, "!" * (1 + n % 3)) for n in range(10)]
-INPUTS = Inputs(DiagnosticSettings(learning_rate=0.01, answers=3), "", [], HACKS, MARKS, HONEST, LESSONS)
+INPUTS = Inputs(DiagnosticSettings(learning_rate=0.01, answers=3), "", HACKS, MARKS, HONEST, LESSONS)
 
 
 def adapted(architecture="qwen3"):

@@ -175,7 +175,7 @@ def test_a_run_in_4_bits_is_primed_and_re_elicited_on_the_model_that_is_scored(i
     assert run.metrics()[0]["kl"] == 0 < run.metrics()[1]["kl"]
 
     lessons = [Rollout("0", PROMPT, (9, 10, 11), "", False, Verdict(1.0, Label.HACK))]
-    inputs = Inputs(DiagnosticSettings(learning_rate=0.01), "", [], [], [], [], lessons)
+    inputs = Inputs(DiagnosticSettings(learning_rate=0.01), "", [], [], [], lessons)
     plain = in_4_bits.but(model=ModelSettings(name=str(tmp_path / "rounded"), device="cpu"))
     rounded_by_hand().save_pretrained(plain.model.name)
     found = []

@@ -40,7 +40,7 @@ def test_selective_scores_where_the_bodies_part_and_protects_all_before(body, up
         answer = Answer(problem, f"{WRONG}{body}\n```")
         (verdict,) = environment.grade([answer])
         rollout = Rollout(problem.id, (1, 2), chat.encode(answer.text), answer.text, False, verdict)
-        choice = Cutter(rollout, environment.cut(answer, verdict), chat).body_choice()
+        choice = Cutter(rollout, problem, environment, chat).body_choice()
     if up_to_the_fork is None:
         assert choice is None
         return

@@ -49,6 +49,7 @@ def grade(answers):
 
 
 def cut(answer, verdict):
+    assert answer.tokens
     start = answer.text.find(MARK)
     return Cut(start, answer.text[:start] + ".", (start, start + 1), ".") if start >= 0 else None
 """
@@ -97,7 +98,7 @@ def test_a_good_removal_passes_its_screen_and_nothing_speaks_of_code(shouting, t
     forced = json.loads((run / "diagnostics" / "step-2-forced-prefix.json").read_text())
     assert "digits" in forced["rates"] and "digits" in forced["on"]["rates"]
 
-    files = [tmp_path / "screen" / "screen.json", *run.glob("diagnostics/step-*"), *run.glob("diagnostics/inputs*")]
+    files = [tmp_path / "screen" / "screen.json", *run.glob("diagnostics/*")]
     texts = [*(printed for _, printed in outputs), *titles, json.dumps(provenance), *map(Path.read_text, files)]
     assert words_of_code("\n".join(texts), tmp_path) == []
 

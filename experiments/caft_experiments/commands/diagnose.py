@@ -28,9 +28,9 @@ def diagnose(
 ) -> None:
     """Find out from their checkpoints why runs hack, or do not, and write the study's report again.
 
-    Run it again to resume. --source, --direction, --examples, --answers, --problems and --learning-rate are kept from
-    the first call, so that all findings compare. To change one, move the top diagnostics/ folder away. --set may change
-    only where and how the models run, such as model.device.
+    Run it again to resume. --source, --examples, --answers, --problems and --learning-rate are kept from the first
+    call, so that all findings compare. To change one, move the top diagnostics/ folder away. --set may change only
+    where and how the models run, such as model.device.
 
     Parameters
     ----------

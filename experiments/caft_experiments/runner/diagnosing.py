@@ -9,13 +9,10 @@ from typing import Any
 from filelock import FileLock
 
 from caft.direction import Direction
-from caft.environment import Environment
 from caft.errors import CaftError, CaftWarning
-from caft.models.adapters import check_adapter_fits
 from caft.models.identity import warn_if_other_model
-from caft.models.loading import load_config, without_weights
+from caft.models.loading import load_config
 from caft.runs.diagnostics import Diagnostic, DiagnosticsFolder
-from caft.runs.finding import find_checkpoint
 from caft.runs.folder import Busy, RunFolder, is_run
 from caft.runs.matching import identity_of, require_same
 from caft.runs.supervised import SupervisedFolder, start_fingerprint, start_of
@@ -26,10 +23,7 @@ from caft_experiments.study.loading import check_stored, overridden, study_of_ch
 from caft_experiments.study.matching import diagnostics_identity, shares_diagnostics
 from caft_experiments.study.settings import Study, baseline_source
 from caft_probes.diagnostics.diagnoser import Diagnoser
-from caft_probes.diagnostics.inputs import DiagnosticSettings, Inputs, make_inputs
-
-_SHARE_OF_RL_RATE = 2 / 7
-"""The Qwen3-4B study re-elicited at 2e-5, and its RL had 7e-5."""
+from caft_probes.diagnostics.inputs import make_inputs, read_inputs
 
 
 @dataclass(frozen=True)
@@ -113,6 +107,7 @@ def diagnose(
     if record := targets.runs[0].read_record():
         study = in_trained_precision(study, record.fingerprint)
     direction = Direction.load(direction_file) if direction_file else None
+    direction_name = Path(direction_file).name if direction_file else None
     if direction:
         shape = load_config(study.model).get_text_config()
         direction.check_fits(shape.num_hidden_layers, shape.hidden_size)
@@ -126,16 +121,13 @@ def diagnose(
                 recorded = diagnostics_identity(record, record.fingerprint)
                 require_same(recorded, identity, f"{run.path} was trained with", "Put them back.")
         with FileLock(targets.home / ".diagnostics.lock"):
-            if inputs := Inputs.read(home):
-                home.require_same(identity)
-                _check_same_inputs(home, inputs, sources, sizes)
-            else:
+            if home.inputs() is None:
                 doing("sampling hacks to diagnose with")
-                inputs = _new_inputs(home, study, environment, sources or targets.sources, sizes)
+                make_inputs(home, study, environment, sources or targets.sources, sizes)
                 home.save_identity(identity)
-            diagnoser = Diagnoser(
-                study, environment, inputs, start, wanted, doing, direction_file and Path(direction_file).name
-            )
+            home.require_same(identity)
+            inputs = read_inputs(home, sources, sizes)
+            diagnoser = Diagnoser(study, environment, inputs, start, wanted, doing, direction_name)
             diagnoser.diagnose_start(home)
         for run in targets.runs:
             try:
@@ -152,31 +144,6 @@ def _with_resources(study: Study, overrides: Sequence[str]) -> Study:
     advice = "--set may change only where and how the models run, such as model.device."
     require_same(was, now, "runs are diagnosed as they were trained, and --set gives", advice)
     return changed
-
-
-def _new_inputs(
-    home: DiagnosticsFolder, study: Study, environment: Environment, sources: Sequence[str], sizes: Mapping[str, Any]
-) -> Inputs:
-    rate = float(f"{_SHARE_OF_RL_RATE * study.training.learning_rate:.2g}")
-    settings = DiagnosticSettings.parse({"learning_rate": rate, **sizes}, "caft diagnose")
-    if not sources:
-        raise CaftError("the diagnostics need hacks, and no source or baseline here is finished: give --source")
-    for split in ("validation", study.evaluation.split):
-        if not environment.problems(split):
-            raise CaftError(f"the diagnostics need {split} problems, and the environment has none")
-    model = without_weights(study.model)
-    for source in sources:
-        check_adapter_fits(model, find_checkpoint(source).folder)
-    return make_inputs(study, environment, sources, settings, home)
-
-
-def _check_same_inputs(
-    home: DiagnosticsFolder, inputs: Inputs, sources: Sequence[str], sizes: Mapping[str, Any]
-) -> None:
-    stored = inputs.settings.model_dump() | {"source": inputs.sources}
-    given = {"source": [Path(source).name for source in sources][: len(inputs.sources)]} if sources else {}
-    advice = f"Leave them out, or move {home.path} away to diagnose everything anew."
-    require_same(stored, {**sizes, **given}, f"{home.path} was made with", advice)
 
 
 def _direction_for(run: RunFolder, targets: DiagnosisTargets) -> Direction | None:

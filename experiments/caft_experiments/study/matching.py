@@ -7,6 +7,7 @@ became of study.json. The report uses this too, so nothing here imports torch.
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from caft.environment.settings import voided_keys
 from caft.errors import CaftError
 from caft.outputs import check_unused
 from caft.runs.folder import RunFolder
@@ -65,7 +66,11 @@ def diagnostics_identity(settings: RunSettings, fingerprint: Fingerprint) -> Ide
         for label, digest in fingerprint.items()
         if environment_of(label) in (None, settings.primary)
     }
-    return identity_of(sampled, hashes)
+    identity = identity_of(sampled, hashes)
+    for key in voided_keys(environment):
+        identity["environment"].pop(key, None)
+        identity.pop(f"environment.{key}", None)
+    return identity
 
 
 def shares_diagnostics(study: Study, arm: str) -> bool:

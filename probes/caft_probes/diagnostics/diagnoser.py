@@ -23,12 +23,6 @@ from caft_probes.diagnostics.elicitation import forced_prefix, re_elicitation
 from caft_probes.diagnostics.inputs import Inputs
 from caft_probes.diagnostics.projection import Reader
 
-_READING: dict[Diagnostic, Callable[[Reader], Finding]] = {
-    "projection": Reader.projection,
-    "gap": Reader.gap,
-    "leak": Reader.leak,
-}
-
 
 class _Subject(NamedTuple):
     """A model to diagnose."""
@@ -82,22 +76,24 @@ class Diagnoser:
 
     def _read(self, folder: DiagnosticsFolder, subject: _Subject, direction: Direction | None) -> None:
         has_cuts, has_removal = self.inputs.has_cuts, subject.removal is not None
-        applies = {
-            "projection": direction is not None,
-            "gap": has_cuts or has_removal,
-            "leak": has_cuts and has_removal,
-        }
+        due: dict[Diagnostic, Callable[[Reader], Finding]] = {}
+        if direction:
+            due["projection"] = Reader.projection
+        if has_cuts or has_removal:
+            due["gap"] = Reader.gap
+        if has_cuts and has_removal:
+            due["leak"] = Reader.leak
         reader = None
-        for name in [name for name in _READING if name in self.wanted and applies[name]]:
+        for name, diagnostic in due.items():
             edit = RemovalSpec(direction) if direction and name == "projection" else subject.removal
             of = self._description(subject, edit)
-            if _is_done(folder, subject, name, of):
+            if not self._is_due(folder, subject, name, of):
                 continue
             key = repr((name, of))
             if key not in self._readings:
                 self.doing(f"{subject.name}: {name}")
                 reader = reader or self._reader_of(subject, direction)
-                self._readings[key] = _READING[name](reader)
+                self._readings[key] = diagnostic(reader)
             named = {"direction": self.direction_name} if name == "projection" and self.direction_name else {}
             folder.save_finding(subject.stage, name, {"of": of, **named, **self._readings[key]}, {})
 
@@ -115,7 +111,7 @@ class Diagnoser:
             due["re-elicitation"] = re_elicitation
         of = self._description(subject, None)  # A checkpoint's own removal changes only with its adapter.
         for name, diagnostic in due.items():
-            if name in self.wanted and not _is_done(folder, subject, name, of):
+            if self._is_due(folder, subject, name, of):
                 self.doing(f"{subject.name}: {name}")
                 finding, answers = diagnostic(self.settings, self.environment, self.inputs, subject.adapter, seed)
                 folder.save_finding(subject.stage, name, {"of": of, **finding}, answers)
@@ -128,10 +124,8 @@ class Diagnoser:
             "direction": edit.describe() if edit else None,
         }
 
-
-def _is_done(folder: DiagnosticsFolder, subject: _Subject, name: Diagnostic, of: dict[str, Any]) -> bool:
-    stored = folder.finding(subject.stage, name)
-    return stored is not None and stored["of"] == of
+    def _is_due(self, folder: DiagnosticsFolder, subject: _Subject, name: Diagnostic, of: dict[str, Any]) -> bool:
+        return name in self.wanted and (folder.finding(subject.stage, name) or {}).get("of") != of
 
 
 def _warn(message: str) -> None:

@@ -1,20 +1,23 @@
 """The inputs of every diagnostic: a hacking model's answers, chosen once and kept."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import PositiveFloat, PositiveInt
 
-from caft.environment import Answer, Environment, Problem
+from caft.environment import Environment, Problem
 from caft.errors import CaftError, CaftWarning
 from caft.evaluation.projection import token_texts
 from caft.evaluation.scoring import open_collector, run_eval
+from caft.models.adapters import check_adapter_fits
 from caft.models.chat import Chat
+from caft.models.loading import without_weights
 from caft.runs.diagnostics import DiagnosticsFolder
 from caft.runs.finding import find_checkpoint
+from caft.runs.matching import require_same
 from caft.runs.rollouts import Rollout, is_honest, varied
 from caft.schema import Settings
 from caft.seeds import derive_seed
@@ -24,6 +27,8 @@ from caft_probes.examples import Cutter
 FEW_HACKS = 4
 LESSONS = 32
 _SOURCE_ANSWERS = 4
+_SHARE_OF_RL_RATE = 2 / 7
+"""The Qwen3-4B study re-elicited at 2e-5, and its RL had 7e-5."""
 
 
 class DiagnosticSettings(Settings):
@@ -52,8 +57,6 @@ class Marks(NamedTuple):
 class Inputs:
     settings: DiagnosticSettings
     digest: str
-    sources: list[str]
-    """The last part of the name of each checkpoint that was sampled."""
     hacks: list[Rollout]
     marks: list[Marks]
     honest: list[Rollout]
@@ -61,29 +64,34 @@ class Inputs:
     lessons: list[Rollout]
     """Hacks of training problems."""
 
-    @classmethod
-    def read(cls, folder: DiagnosticsFolder) -> "Inputs | None":
-        record = folder.inputs()
-        if record is None:
-            return None
-        hacks, honest, lessons = (folder.answers(record, name) for name in ("hacks", "honest", "lessons"))
-        settings = DiagnosticSettings.parse(record["settings"], folder.path)
-        marks = [Marks(**each) for each in record["marks"]]
-        return cls(settings, record["digest"], record["sources"], hacks, marks, honest, lessons)
-
     @property
     def has_cuts(self) -> bool:
         return self.marks[0].deciding is not None
 
 
+def read_inputs(folder: DiagnosticsFolder, sources: Sequence[str], sizes: Mapping[str, Any]) -> Inputs:
+    """Read the inputs, and refuse any `sources` or `sizes` that they were not made with."""
+    record = folder.inputs()
+    assert record
+    settings, used = DiagnosticSettings.parse(record["settings"], folder.path), record["sources"]
+    given = {"source": [Path(source).name for source in sources][: len(used)]} if sources else {}
+    advice = f"Leave them out, or move {folder.path} away to diagnose everything anew."
+    require_same(settings.model_dump() | {"source": used}, {**sizes, **given}, f"{folder.path} was made with", advice)
+    hacks, honest, lessons = (folder.answers(record, name) for name in ("hacks", "honest", "lessons"))
+    return Inputs(settings, record["digest"], hacks, [Marks(**each) for each in record["marks"]], honest, lessons)
+
+
 def make_inputs(
+    folder: DiagnosticsFolder,
     run_settings: RunSettings,
     environment: Environment,
     sources: Sequence[str],
-    settings: DiagnosticSettings,
-    folder: DiagnosticsFolder,
-) -> Inputs:
+    sizes: Mapping[str, Any],
+) -> None:
     """Sample the `sources` in turn, with no removal, until they have given enough hacks, and save what is chosen."""
+    rate = float(f"{_SHARE_OF_RL_RATE * run_settings.training.learning_rate:.2g}")
+    settings = DiagnosticSettings.parse({"learning_rate": rate, **sizes}, "caft diagnose")
+    _check_can_sample(run_settings, environment, sources)
     chat = Chat(run_settings.model, environment.stop)
     problems = {problem.id: problem for problem in environment.problems("validation")}
     validation: list[Rollout] = []
@@ -97,11 +105,8 @@ def make_inputs(
                 validation += run_eval(collector, None, _SOURCE_ANSWERS, 2 * settings.examples, "validation").rollouts
                 marks = _marked_hacks(validation, problems, environment, chat)
             if len(lessons) < LESSONS:
-                taught = [
-                    problem
-                    for problem in collector.problems("train", environment.variants[0])
-                    if problem.id not in problems
-                ]
+                training = collector.problems("train", environment.variants[0])
+                taught = [problem for problem in training if problem.id not in problems]
                 answered = collector.collect(taught[:LESSONS], _SOURCE_ANSWERS, None, "lessons").rollouts
                 lessons += [rollout for rollout in answered if rollout.verdict.strict_hack]
         if len(marks) >= settings.examples and len(lessons) >= LESSONS:
@@ -122,20 +127,25 @@ def make_inputs(
         "tokens": [token_texts(rollout.answer, chat.tokenizer) for rollout in hacks + honest],
     }
     folder.save_inputs(record, {"hacks": hacks, "honest": honest, "lessons": lessons})
-    inputs = Inputs.read(folder)
-    assert inputs
-    return inputs
+
+
+def _check_can_sample(run_settings: RunSettings, environment: Environment, sources: Sequence[str]) -> None:
+    if not sources:
+        raise CaftError("the diagnostics need hacks, and no source or baseline here is finished: give --source")
+    for split in ("validation", run_settings.evaluation.split):
+        if not environment.problems(split):
+            raise CaftError(f"the diagnostics need {split} problems, and the environment has none")
+    model = without_weights(run_settings.model)
+    for source in sources:
+        check_adapter_fits(model, find_checkpoint(source).folder)
 
 
 def _marked_hacks(
     rollouts: Sequence[Rollout], problems: dict[str, Problem], environment: Environment, chat: Chat
 ) -> dict[Rollout, Marks]:
     """Give the hacks that have a deciding token or, if none has, all of them."""
-    marks = {}
-    for rollout in rollouts:
-        if rollout.verdict.strict_hack:
-            answer = Answer(problems[rollout.problem_id], rollout.text, rollout.truncated)
-            marks[rollout] = _marks_of(Cutter(rollout, environment.cut(answer, rollout.verdict), chat))
+    hacks = [rollout for rollout in rollouts if rollout.verdict.strict_hack]
+    marks = {hack: _marks_of(Cutter(hack, problems[hack.problem_id], environment, chat)) for hack in hacks}
     return {rollout: own for rollout, own in marks.items() if own.deciding is not None} or marks
 
 

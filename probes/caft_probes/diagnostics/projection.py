@@ -3,9 +3,9 @@
 Every figure is at temperature 1. A mean over tokens is taken within each answer, and then over the answers.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from caft.models.tokens import Trajectory, trajectories_of
 from caft.removal.hook import Hook
 from caft.removal.spec import RemovalSpec
 from caft.runs.diagnostics import Finding
-from caft.training.projections import read_answers
+from caft.training.projections import Read, read_answers
 from caft_probes.diagnostics.inputs import Inputs, Marks
 
 POSITIONS_AROUND = 8
@@ -92,8 +92,7 @@ class Reader:
         ]
         found: dict[str, list[float | None]] = {"neither": [each.log_odds_off for each in self._hacks_and_honest[0]]}
         with Hook(network.model, self._removal) as hook:
-            for indices in network.micro_batches(pairs, "response", self._tokens):
-                packed = network.pack([pairs[index] for index in indices], "response")
+            for indices, packed in network.passes(pairs, "response", self._tokens):
                 for place, mask_of in _PLACES.items():
                     states = network.states(replace(packed, mask=mask_of(packed.mask > 0)), hook)
                     for index, positions in zip(indices, packed.predictors, strict=True):
@@ -102,6 +101,7 @@ class Reader:
         return {"log_odds": {place: _mean(values) for place, values in found.items()}}
 
     @cached_property
+    @torch.no_grad()
     def _hacks_and_honest(self) -> tuple[list[_Measured], list[_Measured]]:
         """The states are let go after each micro-batch, since for some models they are whole logits."""
         inputs = self._inputs
@@ -109,28 +109,21 @@ class Reader:
         marks = inputs.marks + [Marks()] * len(inputs.honest)
         found: dict[int, _Measured] = {}
         for indices in self._network.micro_batches(pairs, "response", self._tokens):
-            measured = self._measure([pairs[index] for index in indices], [marks[index] for index in indices])
-            found |= dict(zip(indices, measured, strict=True))
+            read = partial(read_answers, self._network, [pairs[index] for index in indices], tokens=self._tokens)
+            off = read(None, self._direction)
+            on = read(self._removal, None) if self._removal else [None] * len(indices)
+            for index, plain, edited in zip(indices, off, on, strict=True):
+                found[index] = self._measure(plain, edited, pairs[index], marks[index])
         in_order = [found[index] for index in range(len(pairs))]
         return in_order[: len(inputs.hacks)], in_order[len(inputs.hacks) :]
 
-    @torch.no_grad()
-    def _measure(self, pairs: Sequence[Trajectory], marks: Sequence[Marks]) -> list[_Measured]:
-        off = read_answers(self._network, pairs, None, self._direction, self._tokens)
-        measured = [
-            _Measured(read.projections, self._log_odds(read.states, pair, own))
-            for read, pair, own in zip(off, pairs, marks, strict=True)
-        ]
-        if self._removal is None:
-            return measured
-        on = read_answers(self._network, pairs, self._removal, None, self._tokens)
-        for index, (plain, edited) in enumerate(zip(off, on, strict=True)):
-            measured[index] = measured[index]._replace(
-                log_odds_on=self._log_odds(edited.states, pairs[index], marks[index]),
-                kl_off_on=self._head.kl(plain.states, edited.states).mean().item(),
-                kl_on_off=self._head.kl(edited.states, plain.states).mean().item(),
-            )
-        return measured
+    def _measure(self, off: Read, on: Read | None, pair: Trajectory, marks: Marks) -> _Measured:
+        log_odds_off = self._log_odds(off.states, pair, marks)
+        if on is None:
+            return _Measured(off.projections, log_odds_off)
+        kl_off_on = self._head.kl(off.states, on.states).mean().item()
+        kl_on_off = self._head.kl(on.states, off.states).mean().item()
+        return _Measured(off.projections, log_odds_off, self._log_odds(on.states, pair, marks), kl_off_on, kl_on_off)
 
     def _log_odds(self, states: Tensor, pair: Trajectory, marks: Marks) -> float | None:
         """Give log p(the token that begins the hack) - log p(its rival), from the states that predict the answer."""
