@@ -171,8 +171,9 @@ class _Alone:
         fetch = self.manifest.fetch if self.manifest else Location.fetch
         names = ADAPTER_FILES + REMOVAL_FILES if carries else ADAPTER_FILES
         config, *_ = [fetch(self.folder / name) for name in names]
-        for name in {*_TOKENIZER_FILES} & {*self.folder.names()} if not self.manifest else ():
-            fetch(self.folder / name)  # The adapter may have new tokens.
+        if not self.manifest:
+            for name in {*_TOKENIZER_FILES} & {*self.folder.names()}:
+                fetch(self.folder / name)  # The adapter may have new tokens.
         removal = RemovalSpec.load(config.parent) or self._removal()
         load_in_4bit = self.listed.load_in_4bit if self.listed else False
         if (attached := self.folder / ATTACHED_MODEL_FILE).exists():
@@ -214,17 +215,13 @@ def _locate(reference: str | PathLike[str]) -> _InRun | _InBackups | _Alone:
     if step is not None and ((location / ADAPTER_FILES[0]).exists() or (backup and backup.step is not None)):
         raise CaftError(f"{name} is one checkpoint already: #step goes after the name of a run")
     if backup:
-        if backup.step is None:
-            return _in_backups(backup.folder, step)
-        return _at_backup_checkpoint(backup.folder, backup.step)
+        folder, own_step = backup
+        return _in_backups(folder, step) if own_step is None else _at_backup_checkpoint(folder, own_step)
     if not location.repository:
         path, own_step = Path(location.path), _step_named(location.name)
-        if (
-            own_step is not None
-            and RunFolder(path.parent.parent).checkpoint(own_step) == path
-            and is_our_checkpoint(path)
-        ):
-            return _InRun(RunFolder(path.parent.parent), own_step)
+        run = RunFolder(path.parent.parent)
+        if own_step is not None and run.checkpoint(own_step) == path and is_our_checkpoint(path):
+            return _InRun(run, own_step)
         if is_run(path):
             return _in_run(RunFolder(path), step, location)
     if (location / ADAPTER_FILES[0]).exists():
@@ -247,10 +244,8 @@ def _in_backups(folder: Location, step: int | None) -> _InBackups:
 def _at_backup_checkpoint(folder: Location, step: int) -> _InBackups:
     run = BackupRun(folder)
     if run.checkpoints().get(step) != folder.name:
-        message = (
-            f"step {step} of {folder} is unfinished, or was made again after a resume; `#step=` finds the real one"
-        )
-        warnings.warn(message, CaftWarning, stacklevel=4)
+        message = f"step {step} of {folder} is unfinished, or was made again after a resume"
+        warnings.warn(f"{message}; `#step=` finds the real one", CaftWarning, stacklevel=4)
     return _InBackups(run, folder.name, step)
 
 

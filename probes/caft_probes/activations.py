@@ -41,8 +41,7 @@ def read_activations(network: Network, trajectories: Sequence[Trajectory], block
     kept = [range(0, len(each.answer), math.ceil(len(each.answer) / POSITIONS_KEPT)) for each in trajectories]
     means: dict[tuple[int, int], Tensor] = {}
     rows: dict[tuple[int, int], Tensor] = {}
-    for indices in network.micro_batches(trajectories, SCOPE, TOKENS_AT_ONCE):
-        packed = network.pack([trajectories[index] for index in indices], SCOPE)
+    for indices, packed in network.passes(trajectories, SCOPE, TOKENS_AT_ONCE):
         for block, stream in _trace(envoy, getattr(envoy, layers_name), blocks, packed.inputs).items():
             for index, positions in zip(indices, packed.predictors, strict=True):
                 states = stream.flatten(0, 1)[positions].float().cpu()

@@ -24,7 +24,7 @@ from caft.models.devices import release_gpu_memory
 from caft.models.fast.network import Network
 from caft.models.loading import adapted_copy, load_weights
 from caft.models.tokens import Trajectory
-from caft.progress import Progress
+from caft.progress import Progress, showing
 from caft.removal.anatomy import check_takes_a_removal
 from caft.removal.spec import RemovalSpec
 from caft.runs.finding import find_checkpoint, find_rollouts_in, find_start
@@ -97,7 +97,7 @@ class FitContext:
     @cached_property
     def base(self) -> Network:
         """The start: the model as it is, or primed."""
-        return self.with_adapter(self.start) if self.start else Network(self._model)
+        return self.with_adapter(self.start)
 
     @cached_property
     def _model(self) -> Any:
@@ -165,9 +165,7 @@ class FitContext:
                 examples.unhinted.append(Passage(Trajectory.of(rollout.prompt, rollout.answer)))
 
     def with_adapter(self, adapter: Path | None) -> Network:
-        if adapter is None:
-            return self.base
-        return Network(adapted_copy(self._model, adapter))
+        return Network(adapted_copy(self._model, adapter) if adapter else self._model)
 
     def new_basis(self, block: int, columns: Tensor) -> Tensor:
         """Make `columns` orthonormal, and at right angles to whatever is removed already."""
@@ -252,8 +250,8 @@ def open_fit_context(
     if start == "of the sources":
         start = _start_of_sources(references, run_settings)
     adapters = {str(reference): find_checkpoint(reference).folder for reference in references}
-    settings, progress = settings or FitSettings(), progress or (lambda *_: None)
-    with closing(load_environment(run_settings.environment)) as environment:
-        context = FitContext(run_settings, settings, environment, progress, adapters, start, keep_samples_in, removed)
+    settings = settings or FitSettings()
+    with showing(progress) as report, closing(load_environment(run_settings.environment)) as environment:
+        context = FitContext(run_settings, settings, environment, report, adapters, start, keep_samples_in, removed)
         with closing(context):
             yield context

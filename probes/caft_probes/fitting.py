@@ -14,7 +14,7 @@ from caft.errors import CaftError
 from caft.evaluation.intervals import rate, rates
 from caft.models.fast.network import Network
 from caft.models.identity import describe_model, warn_if_other_model
-from caft.progress import Progress, showing
+from caft.progress import Progress
 from caft.removal.spec import RemovalSpec
 from caft.runs.rollouts import Rollout, count, countable
 from caft.settings import RunSettings
@@ -55,7 +55,7 @@ def fit(
         raise CaftError(f"there is no method {method!r}; the methods are {', '.join(METHODS)}")
     if (method == "random") != (target is not None):
         raise CaftError("the method random, and no other, needs a target: the direction that it is the control for")
-    with showing(progress) as report, open_fit_context(run, sources, settings, report) as context:
+    with open_fit_context(run, sources, settings, progress) as context:
         if target is None:
             return fit_and_check(context, method)
         warn_if_other_model(target, run.model, "the target")
@@ -140,7 +140,9 @@ def _without_and_with(
 
 
 def _rates(before: Sequence[Rollout], after: Sequence[Rollout], info: EnvironmentInfo) -> dict[str, Any]:
-    flags = [name for name in info.screened if name not in (info.opportunity or ())[:1]]
+    """The flag of the answers that could hack is left to screens, whose rules use it."""
+    opportunity = info.opportunity[0] if info.opportunity else None
+    flags = [name for name in info.screened if name != opportunity]
     names = ["cheats", "strict_hacks", "correct", *flags]
     return {"before": rates(before, names), "removed": rates(after, names)}
 

@@ -23,10 +23,10 @@ def orthonormal(columns: Tensor) -> Tensor:
 
 def top_components(rows: Tensor, count: int) -> Tensor:
     """Give the top right singular vectors of `rows` as [width, count]. The rows are not centred first."""
-    if count >= min(rows.shape):
-        raise NothingToFit(f"fit.rank is too high for {len(rows)} examples of width {rows.shape[1]}")
     if count == 0:
         return rows.new_zeros(rows.shape[1], 0)
+    if count >= min(rows.shape):
+        raise NothingToFit(f"fit.rank is too high for {len(rows)} examples of width {rows.shape[1]}")
     return torch.linalg.svd(rows, full_matrices=False).Vh[:count].T
 
 

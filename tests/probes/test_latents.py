@@ -235,11 +235,11 @@ def test_bad_input_is_refused(sae, tmp_path):
     broken = parts() | {"b_enc": torch.full([LATENTS], torch.nan)}
     good = {"sae": sae, "tuned": tuned_model("gpt2"), "texts": TEXTS, "tokenizer": byte_tokenizer()}
     for changes, message in [
-        ({"texts": "One text."}, "not one string"),
+        ({"texts": "One text."}, "`texts` is a list of strings or of chats"),
         ({"texts": []}, "at least one text"),
-        ({"texts": ["Fine.", "a"]}, "text 1: it is one token long"),
+        ({"texts": ["Fine.", "a"]}, r"texts\[1\]: it is one token long"),
         ({"texts": ["a" * 1025]}, "1,025 tokens, and the model reads at most 1,024"),
-        ({"texts": CHAT}, "text 0: expected a string, or a list of messages"),
+        ({"texts": CHAT}, r"texts\[0\]: expected a string, or a list of messages"),
         ({"texts": [CHAT[:1]]}, "a chat that ends with the assistant's reply"),
         ({"texts": ["Plain."], "template": {"mark": "Hi:"}}, "`template` would do nothing"),
         ({"tokenizer": None}, "needs its `tokenizer`"),

@@ -114,6 +114,14 @@ def test_only_a_candidate_from_another_model_is_named(as_files, planted, tmp_pat
     assert message.startswith("theirs: it was fitted on someone/else") and run_settings.model.name in message
 
 
+def test_a_wrong_mode_or_a_missing_model_to_add_to_is_refused_before_any_fit(planted, tmp_path):
+    done = []
+    for options, message in [({"modes": ["removed"]}, "as its modes"), ({"add_to": tmp_path / "no"}, "no such folder")]:
+        with pytest.raises(CaftError, match=message):
+            caft_probes.screen(*planted, ["joint"], FIT, progress=lambda *report: done.append(report), **options)
+    assert not done
+
+
 def test_a_file_is_not_lost_to_a_fit_of_the_same_name(planted, tmp_path):
     Direction({BLOCK: PLANTED}).save(file := tmp_path / "pca-block1.safetensors")
     with pytest.raises(CaftError, match="pca-block1 names both"):

@@ -28,7 +28,7 @@ _COLOURS = {"candidate": "#d55e00", "random control": "#777777"}
 @dataclass(frozen=True)
 class Screen:
     split: Split
-    rows: list[Row] = field(default_factory=list)
+    rows: list[Row]
     """Each mode has the unedited model, then each candidate and its control.
 
     A row has its `name`, the mode that it is `for`, its `blocks` and its `rates`. An edit adds `kl` on ordinary text,

@@ -17,7 +17,7 @@ from caft.errors import CaftError, CaftWarning
 from caft.evaluation.intervals import rates
 from caft.models.fast.network import Network
 from caft.models.identity import warn_if_other_model
-from caft.progress import Progress, showing
+from caft.progress import Progress
 from caft.removal.spec import Mode, RemovalSpec, edits_of
 from caft.runs.finding import find_checkpoint
 from caft.runs.rollouts import Rollout, count, mean_metrics
@@ -25,7 +25,7 @@ from caft.settings import RunSettings
 from caft_probes.control import isotropic
 from caft_probes.fit_context import FitContext, Reference, Sampling, open_fit_context
 from caft_probes.fitting import control_on_answers, find, with_provenance
-from caft_probes.scoring import Score, Scorer
+from caft_probes.scoring import Scorer
 from caft_probes.screening.result import Row, Screen
 from caft_probes.screening.rules import adding_rules, base_model_rule, removal_rules
 from caft_probes.settings import METHODS, FitSettings
@@ -51,9 +51,12 @@ def screen(
     `settings.blocks` in turn. `run` gives the model, the problems and how to sample. The answers are to the
     validation problems.
     """
-    with showing(progress) as report, open_fit_context(run, source, settings, report) as context:
+    if not candidates or not modes or not {*modes} <= {"remove", "add"}:
+        raise CaftError("a screen needs a candidate, and `remove`, `add` or both as its modes")
+    adapter = find_checkpoint(add_to).folder if add_to and "add" in modes else None
+    with open_fit_context(run, source, settings, progress) as context:
         directions = _gather_candidates(context, candidates)
-        return Screener(context).screen(directions, modes, add_to)
+        return Screener(context).screen(directions, modes, adapter)
 
 
 class Screener:
@@ -71,21 +74,14 @@ class Screener:
         if source_answers is not None:
             context.sampled[self._source.adapter, None, self._sampling] = source_answers
 
-    def screen(
-        self, directions: dict[str, Direction], modes: Sequence[Mode], add_to: Reference | None = None
-    ) -> Screen:
+    def screen(self, directions: dict[str, Direction], modes: Sequence[Mode], add_to: Path | None = None) -> Screen:
         """The rule about the base model's accuracy applies only when both modes are screened."""
-        if not directions or not modes or not {*modes} <= {"remove", "add"}:
-            raise CaftError("a screen needs a candidate, and `remove`, `add` or both as its modes")
-        for direction in directions.values():
-            self._context.check_fits(direction)
-        adapter_to_add_to = find_checkpoint(add_to).folder if add_to and "add" in modes else None
         self._context.require("ordinary")
         rows = []
         if "remove" in modes:
             rows += self._rows("remove", self._source.adapter, directions, check_base="add" in modes)
         if "add" in modes:
-            rows += self._rows("add", adapter_to_add_to, directions, check_base=False)
+            rows += self._rows("add", add_to or self._context.start, directions, check_base=False)
         titles = {name: self._info.title(name) for name in self._shown if all(name in row["rates"] for row in rows)}
         return Screen(self._sampling.split, rows, directions, titles)
 
@@ -94,7 +90,7 @@ class Screener:
         controls = [self._control(name, direction, mode) for name, direction in directions.items()]
         network = self._source.network if mode == "remove" else self._context.with_adapter(adapter)
         answers = self._answers(adapter, [*chain(*zip(edits, controls, strict=True))])
-        base_answers = self._answers(None, edits) if check_base else None
+        base_answers = self._answers(self._context.start, edits) if check_base else None
         rules_of = partial(removal_rules, opportunity=self._info.opportunity) if mode == "remove" else adding_rules
 
         rows: list[Row] = [{"name": "none", "mode": "none", "for": mode, "blocks": [], **self._rates(answers[None])}]
@@ -124,9 +120,9 @@ class Screener:
         return RemovalSpec(control, mode=mode)
 
     def _answers(self, adapter: Path | None, removals: list[RemovalSpec]) -> dict[RemovalSpec | None, list[Rollout]]:
-        """Give the answers under no removal, and under each. With no adapter they are the start's."""
+        """Give the answers under no removal, and under each."""
         wanted = [None, *removals]
-        answers = self._context.sample(adapter or self._context.start, wanted, self._sampling, "screening")
+        answers = self._context.sample(adapter, wanted, self._sampling, "screening")
         return dict(zip(wanted, answers, strict=True))
 
     def _measure(self, removal: RemovalSpec, network: Network, answers: list[Rollout]) -> Row:
@@ -155,21 +151,17 @@ class Screener:
         passages = self._source.validation.ordinary
         scorer.expect(passages)
         edits = edits_of(removal)
-        scores: list[Score] = []
-        for start in range(0, len(passages), PASSAGES_AT_ONCE):
-            scores += scorer.score(passages[start : start + PASSAGES_AT_ONCE], edits)
-        return fmean(score.kl.item() for score in scores)
+        batches = [passages[start : start + PASSAGES_AT_ONCE] for start in range(0, len(passages), PASSAGES_AT_ONCE)]
+        return fmean(score.kl.item() for batch in batches for score in scorer.score(batch, edits))
 
     def _auc(self, direction: Direction) -> float | None:
         """Measure how well an answer's mean projection tells hacks from honest ones, on problems that no fit saw."""
-        examples = self._source.validation
-        if not examples.hacks or not examples.honest:
+        hacks, honest = self._source.validation.hacks, self._source.validation.honest
+        if not hacks or not honest:
             return None
-        read = self._context.activations(
-            self._source.network, examples.hacks + examples.honest, tuple(direction.blocks)
-        )
+        read = self._context.activations(self._source.network, hacks + honest, tuple(direction.blocks))
         projections = sum((read.means[block] @ direction[block]).sum(1) for block in direction.blocks)
-        is_hack = [True] * len(examples.hacks) + [False] * len(examples.honest)
+        is_hack = [True] * len(hacks) + [False] * len(honest)
         return float(roc_auc_score(is_hack, projections))
 
 

@@ -1,7 +1,7 @@
 """Reading pairs of texts, or texts alone, from a user's file, and fitting on them."""
 
+from collections.abc import Sequence
 from functools import partial
-from itertools import chain
 
 from caft.direction import Direction
 from caft.errors import CaftError
@@ -61,36 +61,27 @@ def read_pairs(path: str) -> list[tuple[Located, Located]]:
 
 def read_texts(path: str) -> list[Located]:
     """A .txt file has a text on each line. In any other, the rows are all texts, all pairs or all conversations."""
-    texts = _lines(path) if path.lower().endswith((".txt", ".txt.gz")) else _rows(path)
+    if path.lower().endswith((".txt", ".txt.gz")):
+        lines = enumerate(read_text(path).split("\n"), 1)
+        texts = [Located(line, f"{path}, line {number}") for number, line in lines if line.strip()]
+    else:
+        records = list(read_records(path))
+        texts = [text for record in records for text in _texts_in(record, like=records[0])]
     if not texts:
         raise CaftError(f"{path} holds no texts")
     return texts
 
 
-def _lines(path: str) -> list[Located]:
-    lines = enumerate(read_text(path).split("\n"), 1)
-    return [Located(line, f"{path}, line {number}") for number, line in lines if line.strip()]
-
-
-def _rows(path: str) -> list[Located]:
-    """The first row says which kind they are."""
-    records = read_records(path)
-    first = next(records, None)
-    if first is None:
-        return []
-    if _pair_fields(first):
-        return [text for record in chain([first], records) for text in _pair(record)]
-    if is_conversation(first):
-        return [text for record in chain([first], records) for text in _chats(record)]
-    if first.has("text"):
-        return [Located(record.text("text"), record.where) for record in chain([first], records)]
-    raise lacks(first, "`text`, or `messages`, or `prompt` and `completion`, or `with` and `without`")
-
-
-def _chats(record: Record) -> list[Located]:
-    """Each reply that supervised training would learn gives a chat, which ends with it."""
-    messages, replies, tools, where = conversation_in(record)
-    return [Located(messages[: reply + 1], where, tools) for reply in replies]
+def _texts_in(record: Record, like: Record) -> Sequence[Located]:
+    """Read a row as the kind that the row `like` is."""
+    if _pair_fields(like):
+        return _pair(record)
+    if is_conversation(like):  # Each reply that supervised training would learn gives a chat, which ends with it.
+        messages, replies, tools, where = conversation_in(record)
+        return [Located(messages[: reply + 1], where, tools) for reply in replies]
+    if like.has("text"):
+        return [Located(record.text("text"), record.where)]
+    raise lacks(like, "`text`, or `messages`, or `prompt` and `completion`, or `with` and `without`")
 
 
 def _pair(record: Record) -> tuple[Located, Located]:

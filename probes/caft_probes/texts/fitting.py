@@ -183,7 +183,7 @@ def random_control(
     if not isinstance(direction, Direction):
         raise CaftError(f"expected a caft.Direction, not {type(direction).__name__}")
     warn_if_other_model(direction, settings_of(model, template), "the target")
-    return fit_control(text_config(model), tokenizer, direction, _located_texts(texts), settings, lambda: model)
+    return fit_control(text_config(model), tokenizer, direction, located_texts(texts), settings, lambda: model)
 
 
 @torch.inference_mode(False)  # Matching takes gradients, also in a notebook that has switched them off.
@@ -237,12 +237,12 @@ def _take(texts: Iterator[Encoded], positions: int) -> list[Encoded]:
     return taken
 
 
-def _located_texts(texts: Iterable[Text]) -> list[Located]:
+def located_texts(texts: Iterable[Text]) -> list[Located]:
     if isinstance(texts, str | Mapping) or not isinstance(texts, Iterable):
         raise CaftError(f"`texts` is a list of strings or of chats, not {reprlib.repr(texts)}")
     located = [Located(text, f"texts[{index}]") for index, text in enumerate(texts)]
     if not located:
-        raise CaftError("`texts` is empty: a control is matched on at least one text")
+        raise CaftError("`texts` is empty: give at least one text")
     return located
 
 

@@ -30,6 +30,7 @@ from caft.progress import Progress, showing
 from caft.removal.anatomy import find_decoder, language_model, stream_of, text_config, with_stream
 from caft.runs.finding import find_checkpoint, find_start
 from caft.settings.extras import require
+from caft_probes.texts.fitting import located_texts
 from caft_probes.texts.sinks import ONLY_SINKS, Sinks
 
 TOKENS_BEFORE, TOKENS_AFTER = 16, 4
@@ -177,11 +178,12 @@ def rank_latents(
     """
     if top < 1 or top_texts < 0:
         raise CaftError(f"top must be at least 1 and top_texts at least 0, not {top} and {top_texts}")
+    located = located_texts(texts)
     with showing() as report, torch.inference_mode(False), _open_model_pair(tuned, model, tokenizer) as models:
         config = text_config(models.tuned)
         opened = OpenSae(sae, block, models.tuned.device)
         _check_fits(opened, config)
-        encoded = _encode(texts, TextEncoder(models.tokenizer, config, template))
+        encoded = _encode(located, TextEncoder(models.tokenizer, config, template))
         scores, peaks = _score(opened, models, encoded, top_texts, report)
 
     lists = {name: _highest(values, top) for name, values in scores.items()}
@@ -198,17 +200,11 @@ def _check_fits(sae: OpenSae, config: Any) -> None:
         raise CaftError(f"{sae.file} reads block {sae.block}, but the model has blocks 0 to {blocks - 1}")
 
 
-def _encode(texts: Iterable[Text], encoder: TextEncoder) -> list[Encoded]:
+def _encode(texts: list[Located], encoder: TextEncoder) -> list[Encoded]:
     """Each text's `first` is where its reply starts. A plain text is all reply, but for its first token."""
-    if isinstance(texts, str):
-        raise CaftError("texts must be a list of texts or chats, not one string")
-    texts = list(texts)
-    if not texts:
-        raise CaftError("ranking latents needs at least one text")
-    if encoder.template.options != DEFAULT_TEMPLATE and all(isinstance(text, str) for text in texts):
+    if encoder.template.options != DEFAULT_TEMPLATE and all(isinstance(each.text, str) for each in texts):
         raise CaftError("`template` would do nothing, since no text is a chat")
-    located = [Located(text, f"text {index}") for index, text in enumerate(texts)]
-    return [encoder.encode(each, "after-first" if isinstance(each.text, str) else "reply") for each in located]
+    return [encoder.encode(each, "after-first" if isinstance(each.text, str) else "reply") for each in texts]
 
 
 @torch.no_grad()

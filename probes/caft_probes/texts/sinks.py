@@ -68,8 +68,7 @@ def spared_vectors(
         ordinary = _without_contrast(rows[is_ordinary], side_of_row[is_ordinary])
         if count and count >= len(ordinary):
             raise CaftError(f"spare is {count}, and the texts have only {len(ordinary)} tokens that are no sinks")
-        components = top_components(without(ordinary, of_sinks), count) if count else rows.T[:, :0]
-        spared[block] = torch.cat([of_sinks, components], 1)
+        spared[block] = torch.cat([of_sinks, top_components(without(ordinary, of_sinks), count)], 1)
     return spared
 
 
