@@ -14,7 +14,7 @@ import caft_probes
 from caft import CaftError, Direction, RemovalSpec
 from caft.checkpoints import find_checkpoint
 from caft.errors import CaftWarning
-from caft.runs import refits
+from caft.files import write_json
 from caft.runs.folder import EvalKey, RunFolder
 from caft.training.grpo import Trainer
 from caft_experiments import Study, run_study, write_report
@@ -109,7 +109,10 @@ def test_a_run_that_is_stopped_around_a_refit_ends_with_the_same_bytes(moment, f
     alone = study.but(arms={"refitted": study.arms["refitted"]}, distilling={})
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         if moment == "in the refit":
-            patch.setattr(refits, "write_json", stop)
+            patch.setattr(
+                "caft.runs.folder.write_json",
+                lambda file, values: stop() if file.name == "finding.json" else write_json(file, values),
+            )
         else:
             patch.setattr(Trainer, "step", lambda self, step: stop() if step == stop_at else real(self, step))
         run_study(alone, tmp_path)
