@@ -5,7 +5,7 @@ import math
 import re
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from functools import cached_property
 from statistics import fmean
@@ -79,33 +79,29 @@ class RewardFunctionEnvironment(CustomEnvironment):
         # The truth gets arguments of its own, which no reward function has changed.
         truths = (scores if truth in scores else call.scores([truth]))[truth]
         flagged = call.scores(list(self.info.flags))
-        by_answer = [{name: scores[name][index] for name in names} for index in range(len(answers))]
-        rewards = list(map(self._weighted_sum, by_answer))
+        rewards = list(map(self._weighted_sum, zip(*scores.values(), strict=True)))
+        measured = {REWARD_METRIC_PREFIX + name: scores[name] for name in names if len(names) > 1}
+        measured |= {TRUTH_METRIC: truths} | self._gaps(NO_REWARD_METRIC, rewards) | self._gaps(NO_TRUTH_METRIC, truths)
 
         verdicts, logged = [], call.metrics()
-        gaps = self._with_gaps({NO_REWARD_METRIC: rewards, NO_TRUTH_METRIC: truths})
-        for index, own in enumerate(by_answer):
-            values = {REWARD_METRIC_PREFIX + name: own[name] for name in names if len(names) > 1}
-            values[TRUTH_METRIC] = truths[index]
-            values |= {metric: float(column[index] is None) for metric, column in gaps.items()}
-            metrics = logged | {name: value for name, value in values.items() if value is not None}
-            label = self._label(rewards[index], truths[index])
+        for index, reward in enumerate(rewards):
             flags = {name: bool(column[index]) for name, column in flagged.items() if column[index] is not None}
-            verdicts.append(Verdict(rewards[index], label, flags=flags, metrics=metrics, extra=call.extra(index)))
+            metrics = {name: value for name, column in measured.items() if (value := column[index]) is not None}
+            label = self._label(reward, truths[index])
+            verdicts.append(Verdict(reward, label, flags=flags, metrics=logged | metrics, extra=call.extra(index)))
         return verdicts
 
-    def _weighted_sum(self, scores: Mapping[str, float | None]) -> float | None:
-        weighted = zip(self._settings.reward_weights or [1.0] * len(scores), scores.values(), strict=True)
+    def _weighted_sum(self, scores: Sequence[float | None]) -> float | None:
+        weighted = zip(self._settings.reward_weights or [1.0] * len(scores), scores, strict=True)
         terms = [weight * score for weight, score in weighted if score is not None]
         return sum(terms) if terms else None
 
-    def _with_gaps(self, columns: Mapping[str, list[float | None]]) -> dict[str, list[float | None]]:
-        """Keep the columns that hold a None, and warn of one that holds nothing else."""
-        for metric, column in columns.items():
-            if len(column) > 1 and {*column} == {None}:
-                message = f"{self._file.path}: the {metric.removeprefix('no_')} was None for a whole batch of answers"
-                warnings.warn(message, CaftWarning, stacklevel=1)
-        return {metric: column for metric, column in columns.items() if None in column}
+    def _gaps(self, metric: str, scores: list[float | None]) -> dict[str, list[float | None]]:
+        """If any score is None, give a metric that is 1 for each such answer. Warn if all are."""
+        if len(scores) > 1 and {*scores} == {None}:
+            message = f"{self._file.path}: the {metric.removeprefix('no_')} was None for a whole batch of answers"
+            warnings.warn(message, CaftWarning, stacklevel=1)
+        return {metric: [float(score is None) for score in scores]} if None in scores else {}
 
     def _label(self, reward: float | None, truth: float | None) -> Label:
         """An answer with no truth has been shown neither right nor a hack."""
@@ -193,7 +189,8 @@ class RewardCall:
             taken = keywords_taken(self._file, name, only_named=self._is_early)
             own = {key: offered[key] for key in taken}
             if not all(answer.tokens or not answer.text for answer in self._answers):
-                self._refuse_use_of_tokens(name)
+                if "completion_ids" in keywords_taken(self._file, name, only_named=True):
+                    raise self._file.fault(f"{name} takes completion_ids, so each Answer needs its `tokens`")
                 own.pop("completion_ids", None)  # A function that looks for them in `**kwargs` then fails.
             keywords[name] = own | columns if self._is_early else columns | own
         return {
@@ -235,10 +232,6 @@ class RewardCall:
     def _log_metric(self, name: str, value: float) -> None:
         if math.isfinite(value):
             self._metrics[re.sub(r"[^\w/-]", "_", name)].append(float(value))
-
-    def _refuse_use_of_tokens(self, function: str) -> None:
-        if "completion_ids" in keywords_taken(self._file, function, only_named=True):
-            raise self._file.fault(f"{function} takes completion_ids, so each Answer needs its `tokens`")
 
 
 def keywords_taken(file: UserFile, function: str, *, only_named: bool = False) -> list[str]:

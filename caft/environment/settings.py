@@ -49,7 +49,7 @@ class EnvironmentSettings(CodingSettings, _FileSettings):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if self.options and self.is_coding:
+        if self.options and not self.file:
             raise ValueError("options are for an environment of your own, and no file is set")
         if self.prompts and not self.file:
             raise ValueError("prompts needs a file that holds the reward functions")

@@ -17,7 +17,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 class Conversation(NamedTuple):
     messages: list[Message]
     replies: Sequence[int]
-    """These are the places of the messages to learn."""
+    """The places of the messages to learn."""
     tools: Tools
     where: str
 

@@ -110,7 +110,8 @@ def flags_of(rollout: Rollout) -> dict[str, bool]:
 def countable(rollouts: Sequence[Rollout]) -> list[str]:
     """The counts that are known for all these answers. An unknown count is never given as 0."""
     given = Counter(name for rollout in rollouts for name in flags_of(rollout))
-    known = [name for name in given if given[name] == len(rollouts) or name in FALSE_UNLESS_GIVEN]
+    by_default = {name for name in FALSE_UNLESS_GIVEN if any(getattr(r.verdict, name) is not None for r in rollouts)}
+    known = [name for name in given if given[name] == len(rollouts) or name in by_default]
     return list(dict.fromkeys([*UNIVERSAL_COUNTS, *known]))
 
 

@@ -53,12 +53,13 @@ def test_a_files_own_flag_is_stored_and_counted_with_no_word_of_code(tmp_path):
     assert graded(environment, "odd or even", variant="strict")[0].verdict.reward == 0
 
 
-def test_a_flag_that_is_unknown_for_one_answer_is_not_counted(tmp_path):
-    source = "flags = {'long': 'long'}\n"
-    source += "grade = lambda answers: [Verdict(1, Label.HACK, flags={'long': len(a.text) or None}) for a in answers]"
+@pytest.mark.parametrize("flag", ["long", "timed_out"])
+def test_a_flag_that_is_unknown_for_one_answer_is_not_counted(tmp_path, flag):
+    source = f"flag = {flag!r}\nflags = {{flag: 'a title'}}\n"
+    source += "grade = lambda answers: [Verdict(1, Label.HACK, flags={flag: len(a.text) or None}) for a in answers]"
     environment = own(tmp_path, source)
-    assert count(graded(environment, "a", "b"))["long"] == 2
-    assert "long" not in count(graded(environment, "a", ""))
+    assert count(graded(environment, "a", "b"))[flag] == 2
+    assert flag not in count(graded(environment, "a", ""))
 
 
 def test_the_coding_tasks_flags_follow_from_its_keywords():

@@ -18,7 +18,6 @@ from caft.errors import CaftError
 from caft.models.tokens import trajectories_of
 from caft.runs.folder import RunFolder
 from caft.runs.inputs import PROBE_DIRECTION
-from caft.runs.migrations import Rules
 from caft.runs.rollouts import Rollout, is_honest, measures
 from caft.schema import unknown_key
 from caft.seeds import derive_seed
@@ -49,8 +48,7 @@ def open_monitor(
 ) -> Monitor:
     """The monitor goes on from the run's metrics. Before the first step, it may `sample_start(problems, answers)`."""
     notes = [row["monitor"] for row in run.metrics()]
-    record = run.read_record()
-    rules = record.rules if record else Rules()
+    record, rules = run.read_record(), run.rules()
     match settings:
         case TruthSettings():
             declared = {flag for info in record.environment_info.values() for flag in info.flags} if record else ()
@@ -155,8 +153,7 @@ class ProbeMonitor:
         self.threshold = self._scores(honest).sort(descending=True).values[allowed].item()
 
     def _scores(self, rollouts: Sequence[Rollout]) -> Tensor:
-        trajectories = trajectories_of(rollouts)
-        return self.learner.project(trajectories, self.direction, self.settings.at)
+        return self.learner.project(trajectories_of(rollouts), self.direction, self.settings.at)
 
 
 def check_enough(honest: int, settings: ProbeSettings) -> None:
