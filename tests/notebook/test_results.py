@@ -33,7 +33,7 @@ def test_an_evaluation_gives_its_rates_in_a_line_and_speaks_of_tests_only_where_
     assert repr(own) == f"Evaluation(4 answers, cheats {none}, strict_hacks {none}, correct {every}, hedges 0.25)"
     assert {"defines_test", "real_assertions"} <= {*coding.to_pandas()}
     assert not {"defines_test", "real_assertions"} & {*own.to_pandas()}
-    with pytest.raises(CaftError, match="no rate of 'hacks', only of cheats, strict_hacks"):
+    with pytest.raises(CaftError, match=r"no rate of 'hacks'.* only of cheats, strict_hacks"):
         own.rate("hacks")
 
 
