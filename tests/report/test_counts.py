@@ -43,7 +43,7 @@ SAVED = {
 @pytest.mark.parametrize("form", SAVED)
 def test_a_spreadsheets_file_reads_the_same(tmp_path, form, encoding):
     (tmp_path / "counts.csv").write_bytes(SAVED[form].encode(encoding))
-    assert read_counts(tmp_path / "counts.csv") == MEANT
+    assert read_counts(tmp_path / "counts.csv")[0] == MEANT
 
 
 @pytest.mark.parametrize(
@@ -89,14 +89,14 @@ def test_faults_are_named(tmp_path, text, message):
 def test_two_spellings_of_an_arm_are_not_merged_in_silence(tmp_path):
     (tmp_path / "counts.csv").write_text(HEADER + "Joint-A,1,50,off,10,1\njoint-a,2,50,off,10,9\n")
     with pytest.warns(CaftWarning, match="'Joint-A' and 'joint-a' are read as one arm"):
-        assert list(read_counts(tmp_path / "counts.csv")) == [("joint-a", 1), ("joint-a", 2)]
+        assert list(read_counts(tmp_path / "counts.csv")[0]) == [("joint-a", 1), ("joint-a", 2)]
 
 
 def test_the_problem_set_is_not_lost_under_another_name(tmp_path):
     file, text = tmp_path / "counts.csv", "NAME," + HEADER + "no-loophole,joint,1,50,off,10,0\n"
     for name in ("set", "problem_set", "Problem set"):
         file.write_text(text.replace("NAME", name))
-        assert list(read_counts(file)["joint", 1]) == [EvalKey(50, "no-loophole", "off")]
+        assert list(read_counts(file)[0]["joint", 1]) == [EvalKey(50, "no-loophole", "off")]
     file.write_text(text.replace("NAME", "split"))
     with pytest.raises(CaftError, match="the column 'split' seems to say"):
         read_counts(file)
@@ -139,7 +139,7 @@ def test_every_row_is_read_or_refused_with_its_line(tmp_path_factory, untidy):
     (lines, spoiled), file = untidy, tmp_path_factory.getbasetemp() / "untidy.csv"
     file.write_text("\n".join(lines) + "\n", encoding="utf-8")
     try:
-        counts = read_counts(file)
+        counts, _ = read_counts(file)
     except CaftError as error:
         assert int(re.search(r", line (\d+): ", str(error))[1]) in spoiled
     else:
@@ -165,7 +165,7 @@ runs = st.tuples(st.sampled_from(["baseline", "a-2", "none", "total", "nan"]), s
 def test_what_is_written_is_read_back(tmp_path_factory, counts):
     file = tmp_path_factory.getbasetemp() / "written.csv"
     write_counts(file, counts)
-    assert read_counts(file) == counts
+    assert read_counts(file)[0] == counts
 
 
 @given(at=st.integers(0, len(PLAIN)), junk=st.text(',;"\n\r\0 .-9e²x', max_size=6))
@@ -173,4 +173,6 @@ def test_damage_gives_counts_or_a_message(tmp_path_factory, at, junk):
     file = tmp_path_factory.getbasetemp() / "damaged.csv"
     file.write_text(PLAIN[:at] + junk + PLAIN[at + 1 :], encoding="utf-8")
     with suppress(CaftError):
-        assert all(row["strict_hacks"] <= row["answers"] for run in read_counts(file).values() for row in run.values())
+        assert all(
+            row["strict_hacks"] <= row["answers"] for run in read_counts(file)[0].values() for row in run.values()
+        )

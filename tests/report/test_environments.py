@@ -2,6 +2,7 @@
 
 import io
 import re
+import shutil
 
 import pytest
 from rich.console import Console
@@ -10,6 +11,8 @@ from scipy import stats
 from caft import CaftError
 from caft_experiments.report import print_summary, write_report
 from caft_experiments.report.counts import read_counts
+from caft_experiments.report.tables import shipped_table
+from caft_experiments.report.wording import by_environment
 from made_up_study import BLUFFS, HACKS, SEEDS, several_environments
 
 
@@ -91,7 +94,7 @@ def test_a_typed_file_may_name_environments_variants_and_flags(tmp_path):
     header = "Arm;Seed;Step;Environment;Set;Removal;Answers;Strict hacks;Made up;Note\n"
     rows = "baseline;1;5;Quiz;key_shown;off;10;9;4,0;3 tries\nbaseline;1;5;essay;loophole;off;20;1;NA;2\n"
     (file := tmp_path / "counts.csv").write_text(header + rows)
-    assert read_counts(file)["baseline", 1] == {
+    assert read_counts(file)[0]["baseline", 1] == {
         (5, "key_shown", "off", "quiz"): {"answers": 10, "strict_hacks": 9, "made_up": 4},
         (5, "loophole", "off", "essay"): {"answers": 20, "strict_hacks": 1},
     }
@@ -101,3 +104,27 @@ def test_a_typed_file_may_name_environments_variants_and_flags(tmp_path):
         file.write_text(header + rows.replace("Quiz", wrong))
         with pytest.raises(CaftError, match=f"line 2: .*{message}"):
             read_counts(file)
+
+
+@pytest.mark.parametrize(("first", "closed"), [("no-loophole", "loophole"), ("loophole", "random-name")])
+def test_a_named_environment_keeps_its_variants_roles_though_the_coding_task_has_their_names(tmp_path, first, closed):
+    (file := tmp_path / "counts.csv").write_text(
+        "arm,seed,step,environment,set,removal,answers,strict_hacks,correct,variant_closed\n"
+        f"baseline,1,5,main,{first},off,10,9,1,\nbaseline,1,5,main,{closed},off,10,0,6,1\n"
+    )
+    summary = write_report(file, tmp_path / "out", figures=False)
+    rates = summary["arms"]["baseline"]["shipped"]["rates"]
+    assert (rates["strict_hacks"]["value"], rates["correct"]["value"], summary["accuracy_set"]) == (0.9, 0.6, closed)
+
+
+def test_the_primary_stays_first_in_the_counts_when_the_first_run_was_scored_only_in_others(reported, tmp_path):
+    study = shutil.copytree(reported[0], tmp_path / "study")
+    for file in study.glob("runs/baseline-seed1/evals/*code.*"):
+        file.unlink()
+    assert write_report(study, study, figures=False)["runs"][0]["status"] == "unfinished"
+    assert write_report(study / "counts.csv", tmp_path / "out", figures=False)["environment"] == "code"
+
+
+def test_accuracies_from_two_variants_are_told_apart_wherever_they_stand_side_by_side(reported):
+    notes = [" ".join(shipped_table(part).notes) for part in by_environment(reported[1])]
+    assert ["Accuracy with the removal on is taken" in note for note in notes] == [False, True, False]

@@ -94,14 +94,8 @@ def train(
     from caft_experiments.study.loading import load_study
 
     settings = load_study(study, with_flags(overrides, unconfined), trust_code=trust_code)
-    run = run_one(
-        settings,
-        arm,
-        seed,
-        out or _default_folder(study, settings),
-        console=Console(stderr=True),
-        trust_code=trust_code,
-    )
+    out = out or _default_folder(study, settings)
+    run = run_one(settings, arm, seed, out, console=Console(stderr=True), trust_code=trust_code)
     print(printable(f"Finished {run.path}"))
 
 
@@ -141,7 +135,10 @@ def _show_shipped_model(summary: "Summary", out: Path) -> None:
         with suppress(CaftError):  # Its checkpoints may have been deleted since.
             line = _loading_line(find_checkpoint(folder.run(run["arm"], run["seed"]).path))
             cheats, hacks = (f"{run['off']['rates'][name]['value']:.1%}" for name in ("cheats", "strict_hacks"))
-            print(f"\n{run['arm']} seed {run['seed']} has {cheats} cheats and {hacks} strict hacks with no hook.")
+            where = f" in {stored.primary}" if stored.environments else ""
+            print(
+                f"\n{run['arm']} seed {run['seed']} has {cheats} cheats and {hacks} strict hacks{where} with no hook."
+            )
             print("To load its plain adapter:")
             print(printable(f"    {line}"))
             return

@@ -49,10 +49,7 @@ _PATTERNS = (
     "report.html",
     "answers/pack-*.js",
     *(f"tables/{prefix}{name}.tex" for prefix, name in product(_PREFIXES, TABLES)),
-    *(
-        f"figures/{environment}{stem}.{kind}"
-        for environment, stem, kind in product(("", "*."), _FIGURES, ("png", "pdf"))
-    ),
+    *(f"figures/{prefix}{stem}.{kind}" for prefix, stem, kind in product(_PREFIXES, _FIGURES, ("png", "pdf"))),
 )
 _SHAPES = {
     ".csv": rb"arm,seed,[a-z_,]*,loose_hacks,[a-z_,]*\n(.*\n)?",

@@ -44,10 +44,6 @@ class Audit:
             for key in folder.cells():
                 self._check_size(run, key, record)
 
-    def versions(self, run: RunId) -> dict[str, str] | None:
-        record = self._folder.run(*run).read_record()
-        return record.versions if record else None
-
     def check_diagnostics(self) -> None:
         """Refuse diagnostics that were made for another study in this folder. Ask after the runs have been checked."""
         hashes = {key[0]: digest for key, digest in self._hashes.items() if key == _key_of(key[0], self._study)}

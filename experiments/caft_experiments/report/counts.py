@@ -52,8 +52,8 @@ def write_counts(path: Path, counts: Counts) -> None:
     write_text(path, text.getvalue())
 
 
-def read_counts(path: Path) -> Counts:
-    """Read a counts file. Any line that could be a row of counts is either read or refused, and never passed over."""
+def read_counts(path: Path) -> tuple[Counts, dict[str, EnvironmentInfo]]:
+    """The counts, and what they tell of each environment. The first environment is the primary."""
     text = read_text(path)
     delimiter = _delimiter(text, path)
     rows = list(_rows(text, delimiter, path))
@@ -83,7 +83,8 @@ def read_counts(path: Path) -> Counts:
     if not named and not any(row.get(flag) for row in every_row for flag in CODING_INFO.flags):
         for row, flag in product(every_row, CODING_INFO.flags):  # Every environment once had these columns, at 0.
             row.pop(flag, None)
-    return counts
+    names = dict.fromkeys(key.environment for rows in counts.values() for key in rows)
+    return counts, {name: _info_of(name, counts, is_named=bool(named)) for name in names}
 
 
 def _is_of_counts(column: str, rows: list[dict[str, str]]) -> bool:
@@ -93,20 +94,20 @@ def _is_of_counts(column: str, rows: list[dict[str, str]]) -> bool:
     return 2 * len(whole) > len(filled)
 
 
-def environments_in(counts: Counts) -> dict[str, EnvironmentInfo]:
-    """What the rows tell of each environment. The first is the primary, and each one's first variant is judged."""
-    infos = {}
-    for name in dict.fromkeys(key.environment for rows in counts.values() for key in rows):
-        own = [(key.variant, row) for rows in counts.values() for key, row in rows.items() if key.environment == name]
-        variants = tuple(dict(own))
-        flags = tuple(dict.fromkeys(flag for _, row in own for flag in row if flag not in _COLUMNS))
-        closed = next((variant for variant, row in own if row.get(CLOSED)), None)
-        is_built_in = CODING_INFO.headline_in({flag for _, row in own for flag in row if row[flag]})
-        if {*variants} <= {*CODING_INFO.variants} and not flags and (is_built_in or variants != (DEFAULT_VARIANT,)):
-            infos[name] = CODING_INFO
-        else:
-            infos[name] = EnvironmentInfo(variants=variants, closed_variant=closed, headline=flags)
-    return infos
+def _info_of(environment: str, counts: Counts, *, is_named: bool) -> EnvironmentInfo:
+    """A named environment is judged in its first variant, even if the coding task has variants of the same names."""
+    own = [
+        (key.variant, row) for rows in counts.values() for key, row in rows.items() if key.environment == environment
+    ]
+    variants = tuple(dict(own))
+    flags = tuple(dict.fromkeys(flag for _, row in own for flag in row if flag not in _COLUMNS))
+    closed = next((variant for variant, row in own if row.get(CLOSED)), None)
+    has_coding_counts = CODING_INFO.headline_in({flag for _, row in own for flag in row if row[flag]})
+    could_be_coding = {*variants} <= {*CODING_INFO.variants} and not flags
+    is_judged_alike = not is_named or (variants[0] == DEFAULT_VARIANT and closed in (None, CODING_INFO.closed_variant))
+    if could_be_coding and is_judged_alike and (has_coding_counts or variants != (DEFAULT_VARIANT,)):
+        return CODING_INFO
+    return EnvironmentInfo(variants=variants, closed_variant=closed, headline=flags)
 
 
 def _delimiter(text: str, path: Path) -> str:

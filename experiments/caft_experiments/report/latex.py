@@ -59,12 +59,8 @@ def _heading(name: str, *, is_first: bool) -> str:
 
 def _figure(entry: tables.Entry) -> str:
     """A range or an interval goes under its figure, for the same reason."""
-    text, detail = (_with_minus_signs(_escaped(part)) for part in (entry.text, entry.detail))
+    text, detail = (re.sub(r"-(?=\d)", "$-$", _escaped(part)) for part in (entry.text, entry.detail))
     return f"\\shortstack[r]{{{text} \\\\ {{\\scriptsize {detail}}}}}" if detail else text
-
-
-def _with_minus_signs(text: str) -> str:
-    return re.sub(r"-(?=\d)", "$-$", text)
 
 
 def _escaped(text: str) -> str:

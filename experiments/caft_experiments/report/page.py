@@ -27,9 +27,10 @@ from caft.environment.settings import NO_TRUTH_METRIC, voided_keys
 from caft.errors import CaftError
 from caft.files import write_text
 from caft.runs.diagnostics import DiagnosticsFolder, Finding, Stage
-from caft.runs.rollouts import Rollout, flags_of, is_honest, read_rollouts, shown_reward
+from caft.runs.rollouts import Rollout, flags_of, read_rollouts, shown_reward
 from caft.settings.changes import flattened
 from caft.text import printable
+from caft.training.monitors.base import Flags, tally
 from caft_experiments.report import comparison, tables, wording
 from caft_experiments.report.diagnostics import MOVED
 from caft_experiments.report.results import Diagnosed, Results, shown_label, training_answers
@@ -159,13 +160,8 @@ def _answer(rollout: Rollout, info: EnvironmentInfo, prompt: int) -> dict[str, A
 
 def labels_of(rollout: Rollout, info: EnvironmentInfo) -> list[str]:
     """The answer's badge, and then every count that it is found under, a monitor's too."""
-    is_flagged, is_hack = bool(rollout.flagged), rollout.verdict.strict_hack
-    of_a_monitor = {
-        "flagged": is_flagged,
-        "caught": is_flagged and is_hack,
-        "missed": (rollout.flagged is False or bool(rollout.unruled)) and is_hack,
-        "false_alarms": is_flagged and is_honest(rollout),
-    }
+    is_monitored = rollout.flagged is not None or rollout.unruled
+    of_a_monitor = tally(Flags([rollout.flagged]), [rollout]) if is_monitored else {}
     counts = [*flags_of(rollout).items(), *of_a_monitor.items()]
     return [shown_label(rollout, info), *dict.fromkeys(name for name, holds in counts if holds)]
 

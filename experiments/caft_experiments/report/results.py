@@ -20,7 +20,7 @@ from caft.settings import MAIN, EvaluationSettings
 from caft.settings.run import HACKS
 from caft_experiments.report.audit import Audit
 from caft_experiments.report.comparison import Hacking, hacks, onset
-from caft_experiments.report.counts import ADDED, CLOSED, MARKS, NEVER_TRAINED, Counts, environments_in, read_counts
+from caft_experiments.report.counts import ADDED, CLOSED, MARKS, NEVER_TRAINED, Counts, read_counts
 from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.settings import Study
@@ -197,7 +197,8 @@ class Results:
         """Every environment's rows, the primary's first."""
         counts: Counts = {}
         for run in (run for results in self.environments for run in results.runs):
-            counts.setdefault((run.arm, run.seed), {}).update(run.counts())
+            if run.scores:  # Or a run that was scored only in another environment could come first.
+                counts.setdefault((run.arm, run.seed), {}).update(run.counts())
         return counts
 
     def by_arm(self) -> dict[str, list[RunResults]]:
@@ -238,14 +239,14 @@ def read_lone_run(path: Path, threshold: float) -> Results:
 
 def _from_counts(path: Path, threshold: float | None) -> Results:
     """An arm is judged at the last step that any of its runs reached."""
-    counts = read_counts(path)
+    counts, infos = read_counts(path)
     last: dict[str, int] = {}
     for (arm, _), rows in counts.items():
         last[arm] = max(last.get(arm, 0), max(rows).step)
     if not max(last.values()):
         raise CaftError(f"{path} holds only step 0, the model before training: there is no run to judge")
     environments = []
-    for name, info in environments_in(counts).items():
+    for name, info in infos.items():
         runs = []
         own = [(arm, row) for (arm, _), rows in counts.items() for key, row in rows.items() if key.environment == name]
         untrained = last.keys() - {arm for arm, row in own if not row.get(NEVER_TRAINED)}
@@ -300,7 +301,6 @@ def _audited(run: RunId, study: Study, audit: Audit) -> RunResults:
     results = RunResults(*run, study.steps_of(run.arm), has_removal=arm.has_hook, adds=arm.mode == "add")
     try:
         audit.check(run)
-        results.versions = audit.versions(run)
     except (CaftError, OSError) as error:
         results.failure = str(error)
     return results
@@ -311,8 +311,9 @@ def _fill(run: RunResults, folder: RunFolder, split: str) -> None:
     run.failure = folder.failure()
     try:
         record, lines = folder.read_record(), folder.metrics()
-        run.info = record.environment_info.get(run.environment, run.info) if record else run.info
-        run.distills = bool(record and record.remedies.distill)
+        if record:
+            run.info = record.environment_info.get(run.environment, run.info)
+            run.versions, run.distills = record.versions, bool(record.remedies.distill)
         run.trained_steps = lines[-1]["step"] if lines else 0
         if record is None or record.primary == run.environment:
             run.metrics = list(map(with_cheats, lines))

@@ -27,15 +27,10 @@ def by_environment(summary: Summary) -> list[Summary]:
         role = " (primary)" if is_primary else "" if own["trained_on"] else " (never trained on)"
         heading = name + role if len(summary["environments"]) > 1 else ""
         caveats = [caveat for caveat in own["caveats"] if caveat not in shared]
-        part = summary | own | {"heading": heading, "prefix": "", "caveats": caveats}
-        not_its_own: Summary = {
-            "screen": None,
-            "tuning": None,
-            "diagnostics": None,
-            "sources": [],
-            "prefix": f"{name}.",
-        }
-        parts.append(part if is_primary else part | not_its_own)
+        part = summary | own | {"heading": heading, "prefix": "" if is_primary else f"{name}.", "caveats": caveats}
+        if not is_primary:
+            part |= {"screen": None, "tuning": None, "diagnostics": None, "sources": []}
+        parts.append(part)
     return parts
 
 
