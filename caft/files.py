@@ -100,13 +100,6 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def is_as_listed(folder: Path, files: object) -> bool:
-    """Whether `files` gives the SHA-256 of some files by their names, and `folder` holds just such ones."""
-    if not isinstance(files, dict) or not files:
-        return False
-    return all((folder / name).is_file() and sha256(folder / name) == digest for name, digest in files.items())
-
-
 def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

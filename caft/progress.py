@@ -42,8 +42,12 @@ class Display:
     @contextmanager
     def shown(self) -> Iterator[None]:
         """Draw the bar until the block ends, unless another is being drawn."""
-        with self._drawing(), _long_call():
-            yield
+        with self._drawing():
+            outside = _in_long_call.set(True)
+            try:
+                yield
+            finally:
+                _in_long_call.reset(outside)
 
     def doing(self, what: str, done: int = 0, total: int = 1) -> None:
         """The present activity is `what`, of which `done` out of `total` parts are finished."""
@@ -121,12 +125,3 @@ def showing(progress: Progress | None = None) -> Iterator[Progress]:
 def in_long_call() -> bool:
     """Whether a display is shown, so that a library's own bars would be in the way."""
     return _in_long_call.get()
-
-
-@contextmanager
-def _long_call() -> Iterator[None]:
-    outside = _in_long_call.set(True)
-    try:
-        yield
-    finally:
-        _in_long_call.reset(outside)

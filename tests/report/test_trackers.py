@@ -7,7 +7,7 @@ import pytest
 
 from caft import CaftError
 from caft.runs.folder import RunFolder
-from caft_experiments.runner.trackers import open_trackers
+from caft_experiments.runner.trackers import check_trackers, open_trackers
 
 
 def train(name, folder, steps, reward):
@@ -19,7 +19,7 @@ def train(name, folder, steps, reward):
         for step in steps:
             row = {"step": step, "reward": reward, "kl": None, "answers": 8, "labels": {"Reward Hack": step}}
             row["curves"] = {"gap": step, "off": {"answers": 4, "strict_hacks": 1}}
-            row |= {"peeked": 2, "monitor": {"caught": 4, "calls": 3}}
+            row |= {"peeked": 2, "monitor": {"caught": 4, "calls": 3, "unruled": 9}}
             row["environments"] = {"key": {"answers": 2, "peeked": 1, "reward": 0.75, "labels": {"Correct": 1}}}
             if step == 1:
                 row["curves_at_start"] = {"gap": 0.25}
@@ -62,15 +62,15 @@ def test_a_resumed_run_logs_every_step_once(tmp_path, monkeypatch, name, points)
     assert points(tmp_path, "kl") == []
     assert points(tmp_path, "curves/gap") == [(0, 0.25), (1, 1), (2, 2), (3, 3), (4, 4)]
     assert points(tmp_path, "curves/off/strict_hacks") == [(step, 0.25) for step in (1, 2, 3, 4)]
-    wanted = {"peeked": 0.25, "answers": 8, "monitor/caught": 0.5, "monitor/calls": 3}
+    wanted = {"peeked": 0.25, "answers": 8, "monitor/caught": 0.5, "monitor/calls": 3, "monitor/unruled": 9}
     wanted |= {"environments/key/peeked": 0.5, "environments/key/reward": 0.75, "environments/key/labels/Correct": 0.5}
     assert {scalar: points(tmp_path, scalar)[-1][1] for scalar in wanted} == wanted
 
 
-def test_a_missing_tracker_is_refused_before_any_step(tmp_path, monkeypatch):
+def test_a_missing_tracker_is_refused_before_any_step(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(CaftError, match="pip install wandb"), open_trackers(["wandb"], tmp_path, "run", {}):
-        pass
+    with pytest.raises(CaftError, match="pip install wandb"):
+        check_trackers(["wandb"])
 
 
 def test_wandb_without_a_key_is_refused_before_any_step(tmp_path):

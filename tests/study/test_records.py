@@ -368,12 +368,12 @@ def test_a_merged_model_is_sampled_with_the_removal_that_lies_beside_it(unbroken
 
 
 def test_another_model_does_not_inherit_the_revision(project, train):
-    from caft_experiments.commands.options import settings_for
+    from caft_experiments.commands.options import SettingsOptions
 
     assert train("baseline", "model.revision=abc")[0] == 0
-    assert settings_for("out/runs/baseline-seed1", None, None, ()).model.revision == "abc"
-    assert settings_for("out/runs/baseline-seed1", None, "other/model", ()).model.revision is None
-    assert settings_for(None, "qwen3-4b", "other/model", ()).model.revision is None
+    assert SettingsOptions().settings("out/runs/baseline-seed1").model.revision == "abc"
+    assert SettingsOptions(model="other/model").settings("out/runs/baseline-seed1").model.revision is None
+    assert SettingsOptions(study="qwen3-4b", model="other/model").settings(None).model.revision is None
 
 
 def test_evaluating_refuses_an_environment_that_has_changed(project, train, caft_command):

@@ -7,7 +7,8 @@ from typing import Any
 from caft.environment.base import Problem
 from caft.runs.rollouts import Rollout, is_honest
 
-COUNTS = ("flagged", "caught", "missed", "false_alarms", "unruled")
+COUNTS = ("flagged", "caught", "missed", "false_alarms")
+"""The counts of one environment's answers. A monitor's notes, such as `unruled`, are of the whole step."""
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,7 @@ from rich.console import Console
 from caft.errors import CaftError, CaftWarning
 from caft.models.texts import Positions
 from caft.text import plain, table
-from caft_experiments.commands.options import (
-    ModelName,
-    Overrides,
-    StudyName,
-    TrustCode,
-    Unconfined,
-    settings_for,
-    with_flags,
-)
+from caft_experiments.commands.options import NO_OPTIONS, SettingsOptions, Unconfined
 from caft_probes.settings import Method
 
 if TYPE_CHECKING:
@@ -40,11 +32,8 @@ def fit(
     rank: int | None = None,
     target: str | None = None,
     seed: int | None = None,
-    study: StudyName = None,
-    model: ModelName = None,
-    overrides: Overrides = (),
     unconfined: Unconfined = False,
-    trust_code: TrustCode = False,
+    options: SettingsOptions = NO_OPTIONS,
 ) -> None:
     """Find a direction in hacking checkpoints or in pairs of texts, or draw a random control for one.
 
@@ -77,7 +66,6 @@ def fit(
     seed
         For `random`, which control to draw. By default 0.
     """
-
     import caft_probes
     from caft.direction import Direction
     from caft.outputs import Output
@@ -95,27 +83,24 @@ def fit(
         _refuse("on texts, where no code is run", unconfined=unconfined or None)
     else:
         _refuse("without --pairs or --texts", positions=positions, spare=spare)
-    if file and not (model or study):
+    if file and not (options.model or options.study):
         raise CaftError(f"which model should read {file}? Give --model or --study")
 
-    keys = with_flags(overrides, unconfined) + _fit_keys(blocks=blocks, rank=rank, seed=seed)
-    settings = settings_for(
-        None if file else sources[0], study, model, keys, trust_code, "unused" if file else "needed"
-    )
+    keys = _fit_keys(blocks=blocks, rank=rank, seed=seed)
+    settings = options.settings(None if file else sources[0], "unused" if file else "needed", unconfined, keys)
     matched = Direction.load(target) if target else None
     _check_out(out, max(matched[block].shape[1] for block in matched.blocks) if matched else settings.fit.rank)
     output = Output.of_file(out)
     output.check(filter(None, [file, target, *sources]))
     if file:
-        _check_reads_only_texts(method, settings, overrides)
+        _check_reads_only_texts(method, settings, options.overrides)
         direction = fit_on_file(method, file, matched, positions, spare or 0, settings.model, settings.fit)
     else:
         direction = caft_probes.fit(method, settings, sources, settings.fit, target=matched)
     with output.writing() as new:
         direction.save(new / out.name)
-    console = Console()
-    _print_provenance(direction.provenance, console)
-    _say(f"Wrote {out}", console)
+    _print_provenance(direction.provenance)
+    print(plain(f"Wrote {out}"))
 
 
 def screen(
@@ -127,11 +112,8 @@ def screen(
     rank: int | None = None,
     mode: Literal["remove", "add", "both"] = "both",
     add_to: str | None = None,
-    study: StudyName = None,
-    model: ModelName = None,
-    overrides: Overrides = (),
     unconfined: Unconfined = False,
-    trust_code: TrustCode = False,
+    options: SettingsOptions = NO_OPTIONS,
 ) -> None:
     """Try directions before any RL: see what removing or adding each does to validation answers.
 
@@ -154,23 +136,19 @@ def screen(
     add_to
         A checkpoint to add to, instead of the base model.
     """
-
     import caft_probes
     from caft_probes.screening.result import print_screen, screen_output
 
     screen_output(out).check(candidates)
-    settings = settings_for(
-        source, study, model, with_flags(overrides, unconfined) + _fit_keys(blocks=blocks, rank=rank), trust_code
-    )
+    settings = options.settings(source, unconfined=unconfined, keys=_fit_keys(blocks=blocks, rank=rank))
     modes: tuple[Literal["remove", "add"], ...] = ("remove", "add") if mode == "both" else (mode,)
     result = caft_probes.screen(settings, source, candidates or ["joint"], settings.fit, modes=modes, add_to=add_to)
     result.save(out)
-    console = Console()
     titles = {"remove": "Removed from the source", "add": f"Added to {add_to or 'the base model'}"}
     for screened in modes:
-        _say(f"\n{titles[screened]}", console)
-        print_screen(result, screened, console)
-    _say(f"\nWrote {out / 'screen.png'}", console)
+        print(plain(f"\n{titles[screened]}"))
+        print_screen(result, screened, Console())
+    print(plain(f"\nWrote {out / 'screen.png'}"))
 
 
 def _chosen_method(method: Method | None, sources: tuple[str, ...], pairs: str | None, texts: str | None) -> Method:
@@ -217,32 +195,27 @@ def _fit_keys(**flags: object) -> tuple[str, ...]:
     return tuple(f"fit.{key}={value}" for key, value in flags.items() if value is not None)
 
 
-def _say(text: str, console: Console) -> None:
-    """Print `text` as it is, with anything that would steer a terminal spelled out."""
-
-    console.print(plain(text), soft_wrap=True)
-
-
-def _print_provenance(record: dict[str, Any], console: Console) -> None:
+def _print_provenance(record: dict[str, Any]) -> None:
     from caft.evaluation.intervals import Rate
 
+    console = Console()
     if best := record.get("validation"):
         start = record["history"][0]
         rows = [[term, f"{start[term]:.4f}", f"{best[term]:.4f}"] for term in best if term != "step"]
         console.print(table(["validation term", "at the start", f"at step {best['step']} (kept)"], rows))
     for part in record.get("components", ()):
-        _say(f"block {part['block']}, component {part['component']}: {part['variance']:.1%} of the variance", console)
+        print(plain(f"block {part['block']}, component {part['component']}: {part['variance']:.1%} of the variance"))
         for text in part["top_text"]:
-            _say(f"  {text!r}", console)
+            print(plain(f"  {text!r}"))
     for entry in record.get("agreement", ()):
         share = f"{entry['pairs']} of {record['pairs']} pairs"
-        _say(f"block {entry['block']}: the first text lies further along the direction in {share}", console)
+        print(plain(f"block {entry['block']}: the first text lies further along the direction in {share}"))
     for entry in record.get("energy", ()):
         keys = ("abs", "target_abs", "square", "target_square")
         parts = [part for part in ("fit", "validation") if part in entry]
         rows = [[part, *(f"{entry[part][key]:.4g}" for key in keys)] for part in parts]
         console.print(table([f"block {entry['block']}", "mean |q·h|", "target's", "mean (q·h)²", "target's"], rows))
-        _say(f"cosine with the target: {entry['cosine']:.3f}", console)
+        print(plain(f"cosine with the target: {entry['cosine']:.3f}"))
     if check := record.get("check"):
         names = [name for name in check["before"] if name in check["removed"]]
         rows = [[name.replace("_", " "), *(str(Rate(**rates[name])) for rates in check.values())] for name in names]

@@ -35,7 +35,7 @@ def doctor() -> None:
     print(
         f"System: Python {platform.python_version()} on {platform.system()} {platform.release()} {platform.machine()}"
     )
-    print(f"Packages: {', '.join(map(_version, PACKAGES))}")
+    print("Packages:", ", ".join(f"{name} {_installed(name) or '(not installed)'}" for name in PACKAGES))
     print(f"Devices: {', '.join(_devices())}")
     print("For vLLM and verl on a GPU:")
     for need, found, remedy in engine_needs():
@@ -79,10 +79,6 @@ def _driver() -> str | None:
 
 def _installed(package: str) -> str | None:
     return next((found.version for found in metadata.distributions(name=package)), None)
-
-
-def _version(package: str) -> str:
-    return f"{package} {_installed(package) or '(not installed)'}"
 
 
 def _devices() -> Iterator[str]:

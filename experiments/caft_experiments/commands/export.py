@@ -1,9 +1,7 @@
 """`caft export`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
-
-from cyclopts import Parameter
+from typing import Literal
 
 from caft.errors import CaftError
 
@@ -14,7 +12,7 @@ def export(
     *,
     out: Path,
     repo: str | None = None,
-    merged: Annotated[bool, Parameter(negative="")] = False,
+    merged: bool = False,
     model: str | None = None,
     revision: str | None = None,
     dtype: Literal["float32", "bfloat16"] | None = None,

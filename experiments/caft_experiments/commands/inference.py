@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from cyclopts import Parameter
 from rich.console import Console
 
-from caft.environment.base import Split
+from caft.environment.base import BUILTIN, Split
 from caft.errors import CaftError
 from caft.files import write_json
 from caft.text import plain, printable, table
 from caft_experiments.commands.options import NO_OPTIONS, CheckpointOptions, CheckpointOrBase, Unconfined
 
 if TYPE_CHECKING:
-    from caft.environment import EnvironmentSettings
     from caft.evaluation.results import Evaluation
 
 Switch = Annotated[
@@ -70,7 +69,8 @@ def evaluate(
     settings = options.settings(checkpoint, unconfined=unconfined)
     using = options.removal(settings, checkpoint)
     results = sample_scores(settings, checkpoint, removal, using, environment, problem_set, split, seed)
-    task = _task_of(settings.named_environments[environment or settings.primary])
+    scored = settings.named_environments[environment or settings.primary]
+    task = scored.file or ("the built-in coding task" if scored.problems == BUILTIN else scored.problems)
     print(printable(f"The {split or settings.evaluation.split} problems of {task}:"))
     names = [f"{'adding' if options.add else 'removal'} {switch}" for switch in results]
     Console().print(table(["", *names], _rows(list(results.values()))))
@@ -88,14 +88,6 @@ def evaluate(
             for switch, result in results.items():
                 write_rollouts(new / f"{switch}.jsonl", result.rollouts)
             write_json(new / "rates.json", scores)
-
-
-def _task_of(environment: "EnvironmentSettings") -> str:
-    from caft.environment.base import BUILTIN
-
-    return str(
-        environment.file or ("the built-in coding task" if environment.problems == BUILTIN else environment.problems)
-    )
 
 
 def _rows(results: list["Evaluation"]) -> list[list[str]]:

@@ -42,15 +42,6 @@ TrustCode = Annotated[
         "Files that you have run before need no flag."
     ),
 ]
-StudyName = Annotated[
-    str | None,
-    Parameter(
-        help="Take the model, problems and settings from this study. By default, those that trained the checkpoint."
-    ),
-]
-ModelName = Annotated[
-    str | None, Parameter(help="The base model, in place of any that the study or the checkpoint names.")
-]
 Strength = Annotated[
     float | None,
     Parameter(help="How much to remove or add: 1 removes the whole component. By default the checkpoint's own, or 1."),
@@ -67,24 +58,51 @@ Add = Annotated[bool, Parameter(help="Add the direction (steering) instead of re
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class CheckpointOptions:
-    """The options of the commands that run a checkpoint: which removal it gets, and under which settings."""
+class SettingsOptions:
+    """The options that say under which settings a checkpoint or a model is run."""
+
+    study: Annotated[
+        str | None,
+        Parameter(
+            help="Take the model, problems and settings from this study. By default, those that trained the checkpoint."
+        ),
+    ] = None
+    model: Annotated[
+        str | None, Parameter(help="The base model, in place of any that the study or the checkpoint names.")
+    ] = None
+    overrides: Overrides = ()
+    trust_code: TrustCode = False
+
+    def settings(
+        self, checkpoint: str | None, task: "Task" = "needed", unconfined: bool = False, keys: tuple[str, ...] = ()
+    ) -> "Study":
+        """The named study's settings, else those that the checkpoint was trained with, else the defaults.
+
+        `keys` are the overrides that the command's own options stand for.
+        """
+        from caft.runs.trained_with import rounded_as_trained
+        from caft_experiments.study.loading import load_study, overridden, study_of_checkpoint, with_model
+
+        overrides = with_flags(self.overrides, unconfined) + keys
+        if self.study:
+            found = rounded_as_trained(load_study(self.study, overrides, trust_code=self.trust_code), checkpoint)
+        else:
+            found = study_of_checkpoint(checkpoint, self.model, overrides, task=task, trust_code=self.trust_code)
+        # The overrides may complete a file, and they also have the last word over the model.
+        return overridden(with_model(found, self.model), overrides)
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class CheckpointOptions(SettingsOptions):
+    """The options of the commands that run a checkpoint also say which removal it gets."""
 
     direction: Annotated[
-        str | None,
-        Parameter(help="A direction file to use. The checkpoint's own removal is then ignored."),
+        str | None, Parameter(help="A direction file to use. The checkpoint's own removal is then ignored.")
     ] = None
     strength: Strength = None
     scope: ScopeOption = None
     add: Add = False
-    study: StudyName = None
-    model: ModelName = None
-    overrides: Overrides = ()
-    trust_code: TrustCode = False
-
-    def settings(self, checkpoint: str | None, task: "Task" = "needed", unconfined: bool = False) -> "Study":
-        overrides = with_flags(self.overrides, unconfined)
-        return settings_for(checkpoint, self.study, self.model, overrides, self.trust_code, task)
 
     def removal(self, settings: "Study", checkpoint: str | None) -> "RemovalSpec | None":
         """The stored removal with whatever the options change, or None if they change nothing."""
@@ -109,23 +127,3 @@ NO_OPTIONS = CheckpointOptions()
 
 def with_flags(overrides: tuple[str, ...], unconfined: bool) -> tuple[str, ...]:
     return (*overrides, "environment.unconfined=true") if unconfined else overrides
-
-
-def settings_for(
-    checkpoint: str | None,
-    study: str | None,
-    model: str | None,
-    overrides: tuple[str, ...],
-    trust_code: bool = False,
-    task: "Task" = "needed",
-) -> "Study":
-    """The named study's settings, else those that the checkpoint was trained with, else the defaults."""
-    from caft.runs.trained_with import rounded_as_trained
-    from caft_experiments.study.loading import load_study, overridden, study_of_checkpoint, with_model
-
-    if study:
-        # The overrides may complete the file, and they also have the last word over the model.
-        named = rounded_as_trained(load_study(study, overrides, trust_code=trust_code), checkpoint)
-        return overridden(with_model(named, model), overrides)
-    own = study_of_checkpoint(checkpoint, model, overrides, task=task, trust_code=trust_code)
-    return overridden(with_model(own, model), overrides)

@@ -1,7 +1,7 @@
 """The memory that each stage of a study takes, estimated from the model's config, and whether this machine has it."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -73,8 +73,7 @@ class Sizes:
         return self.number * self.weights
 
     @property
-    def head(self) -> int:
-        """Count the head's weights."""
+    def head_weights(self) -> int:
         return int(self.shape.vocab_size * self.shape.hidden_size)
 
     @property
@@ -200,7 +199,7 @@ def fitting_bytes(sizes: Sizes, blocks: Sequence[int]) -> int:
     first = min(blocks_to_fit(blocks, sizes.shape.num_hidden_layers)) + 1
     logits = _logits(sizes, TOKENS_AT_ONCE)
     kept = sizes.activations(TOKENS_AT_ONCE, logits, checkpointing=False, kernels=_has_kernels(), first_block=first)
-    heads = 2 * _FLOAT * sizes.head if sizes.number < _FLOAT else 0
+    heads = 2 * _FLOAT * sizes.head_weights if sizes.number < _FLOAT else 0
     return sizes.model + heads + kept
 
 
@@ -215,7 +214,7 @@ def local_update_bytes(sizes: Sizes, settings: RunSettings) -> int:
 def local_sampling_bytes(sizes: Sizes, settings: RunSettings) -> int:
     """The peak is reached when every answer runs to its limit. A growing cache is copied."""
     sampling = settings.sampling
-    merged = sizes.number * (sizes.block_weights + sizes.head) if sizes.number == _FLOAT else 0
+    merged = sizes.number * (sizes.block_weights + sizes.head_weights) if sizes.number == _FLOAT else 0
     prompts = sizes.cache(max(1, sampling.batch // settings.training.answers), sampling.max_prompt_tokens)
     logits = 4 * _FLOAT * sampling.batch * sizes.shape.vocab_size
     return int(sizes.model + merged + prompts + 1.25 * sizes.cache(sampling.batch, sampling.max_tokens) + logits)
@@ -233,32 +232,21 @@ def verl_update_bytes(sizes: Sizes, settings: RunSettings) -> int:
     return int(shards + sizes.number * gathered + _activations(sizes, settings, logits) + masks)
 
 
-def _needs_of_a_run(settings: RunSettings) -> list[Need]:
-    sizes = _sizes(settings)
-    training = _on_verl if settings.engine == "verl" else _on_the_local_engine
-    return [*training(sizes, settings), _evaluating(sizes, settings)]
-
-
-def _on_the_local_engine(sizes: Sizes, settings: RunSettings) -> list[Need]:
-    sampling = local_sampling_bytes(sizes, settings) + sizes.adapter(settings.training.lora_rank)
-    return [
-        _in_one_process("rollouts", sizes, settings, sampling),
-        _in_one_process("updates", sizes, settings, local_update_bytes(sizes, settings)),
-    ]
-
-
-def _on_verl(sizes: Sizes, settings: RunSettings) -> list[Need]:
-    """Every rank loads the whole model in float32 on the host, and a sleeping vLLM keeps its weights there."""
-    host = _PROCESS * 3 + settings.verl.gpus * (4 * _PROCESS + _FLOAT * sizes.weights + sizes.model)
-    rollouts = _vllm_bytes(sizes, settings) / settings.vllm.get("gpu_memory_utilization", _VERLS_SHARE)
-    return [Need("rollouts", rollouts, host), Need("updates", 2 * _PROCESS + verl_update_bytes(sizes, settings), host)]
-
-
-def _evaluating(sizes: Sizes, settings: RunSettings) -> Need:
-    if not settings.uses_vllm:
-        return _in_one_process("evaluation", sizes, settings, local_sampling_bytes(sizes, settings))
-    share = settings.vllm.get("gpu_memory_utilization", _VLLMS_SHARE)
-    return Need("evaluation", _vllm_bytes(sizes, settings) / share, 3 * _PROCESS + sizes.model)
+def _needs_of_a_run(settings: RunSettings) -> Iterator[Need]:
+    sizes, share = _sizes(settings), settings.vllm.get("gpu_memory_utilization")
+    sampling, vllm = local_sampling_bytes(sizes, settings), _vllm_bytes(sizes, settings)
+    if settings.engine == "verl":
+        # Every rank loads the whole model in float32 on the host, and a sleeping vLLM keeps its weights there.
+        host = _PROCESS * 3 + settings.verl.gpus * (4 * _PROCESS + _FLOAT * sizes.weights + sizes.model)
+        yield Need("rollouts", vllm / (share or _VERLS_SHARE), host)
+        yield Need("updates", 2 * _PROCESS + verl_update_bytes(sizes, settings), host)
+    else:
+        yield _in_one_process("rollouts", sizes, settings, sampling + sizes.adapter(settings.training.lora_rank))
+        yield _in_one_process("updates", sizes, settings, local_update_bytes(sizes, settings))
+    if settings.uses_vllm:
+        yield Need("evaluation", vllm / (share or _VLLMS_SHARE), 3 * _PROCESS + sizes.model)
+    else:
+        yield _in_one_process("evaluation", sizes, settings, sampling)
 
 
 def _vllm_bytes(sizes: Sizes, settings: RunSettings) -> float:

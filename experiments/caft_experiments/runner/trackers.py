@@ -22,32 +22,24 @@ _AT_START = "curves_at_start/"
 
 
 def check_trackers(names: Sequence[str]) -> None:
+    """A run opens its trackers only after its first step, which on a GPU is minutes away."""
     for name in names:
-        if name not in _TRACKERS:
-            raise CaftError(f"the trackers are {' and '.join(_TRACKERS)}, not {name!r}")
         if find_spec(name) is None:
             raise CaftError(
                 f"the tracker {name} is not installed: run `pip install {name}`, or take it out of trackers"
             )
     if "wandb" in names:
-        _log_in_to_wandb()
-
-
-def _log_in_to_wandb() -> None:
-    """A run opens its trackers only after its first step, which on a GPU is minutes away."""
-    import wandb
-
-    with _starting_wandb():
-        if wandb.setup().settings.mode == "online":
-            wandb.login(verify=False)
+        with _starting_wandb() as wandb:
+            if wandb.setup().settings.mode == "online":
+                wandb.login(verify=False)
 
 
 @contextmanager
-def _starting_wandb() -> Iterator[None]:
+def _starting_wandb() -> Iterator[Any]:
     import wandb
 
     try:
-        yield
+        yield wandb
     except wandb.Error as error:
         raise CaftError(f"cannot start wandb: {error} (WANDB_MODE=offline needs no account)") from None
 
@@ -57,7 +49,6 @@ def open_trackers(
     names: Sequence[str], run_folder: Path, run_name: str, config: Mapping[str, Any]
 ) -> Iterator[Callable[[Metrics], None]]:
     """Yield `log(row)`, for each new row of the run's metrics. Nothing is started before the first."""
-    check_trackers(names)
     senders: list[Send] = []
     with ExitStack() as stack:
 
@@ -114,14 +105,12 @@ def _tensorboard(run_folder: Path, run_name: str, config: Mapping[str, Any]) -> 
 @contextmanager
 def _wandb(run_folder: Path, run_name: str, config: Mapping[str, Any]) -> Iterator[Send]:
     """Online, the server knows which steps it has. Offline nothing can resume, so the log is written afresh."""
-    import wandb
-
     folder = run_folder / "wandb"
     if not (folder / "id").exists():
         write_text(folder / "id", secrets.token_hex(8))
     for stale in list(folder.glob("offline-run-*")):
         shutil.rmtree(stale)
-    with _starting_wandb():
+    with _starting_wandb() as wandb:
         settings = wandb.setup().settings
         run = wandb.init(
             project=settings.project or "caft",
