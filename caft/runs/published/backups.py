@@ -24,9 +24,8 @@ from caft.runs.rollouts import Rollout
 from caft.schema import Foreign
 
 _RESUME = re.compile(r"-resume(\d+)([a-z]?)$")
-_CHECKPOINT = re.compile(
-    r"checkpoints/global_step_(?P<step>\d+)/(?P<file>actor/lora_adapter/adapter_config|CAFT_CHECKPOINT)\.json"
-)
+_CHECKPOINT = re.compile(r"([^/]+)/checkpoints/global_step_(\d+)/(.+)")
+_SAVED, _MARKED = "actor/lora_adapter/adapter_config.json", "CAFT_CHECKPOINT.json"
 
 
 class BackupReference(NamedTuple):
@@ -41,7 +40,7 @@ class BackupRun:
         self.manifest = Manifest.find(folder.up(2))
         if self.manifest is None:
             warnings.warn(f"{folder} is not verified: there is no {folder.up(2) / MANIFEST}", CaftWarning, stacklevel=2)
-        self._finished = self._finished_steps()
+        self._finished = self._finished_checkpoints()
 
     @staticmethod
     def holding(location: Location) -> BackupReference | None:
@@ -54,14 +53,9 @@ class BackupRun:
 
     def checkpoints(self) -> dict[int, str]:
         """Map each finished checkpoint's step to its folder, along the chain that got furthest."""
-        tips = [name for name in self._finished if self._name in _chain(name)]
-        tip = max(tips, key=lambda name: (max(self._finished[name]), _start(name), name), default=self._name)
-        folders = {}
-        for name in _chain(tip):
-            for step in self._finished.get(name, ()):
-                if _owner(tip, step) == name:
-                    folders[step] = name
-        return dict(sorted(folders.items()))
+        tips = [(step, _start(name), name) for step, name in self._finished if self._name in _chain(name)]
+        tip = max(tips)[-1] if tips else self._name
+        return {step: name for step, name in sorted(self._finished) if name == _owner(tip, step)}
 
     def adapter(self, member: str, step: int) -> Location:
         return self._runs / member / f"checkpoints/global_step_{step}/actor/lora_adapter"
@@ -93,36 +87,28 @@ class BackupRun:
         candidates = [self._runs / folder / name for folder in reversed(_chain(member))]
         return next((file for file in candidates if file.exists()), candidates[0])
 
-    def _finished_steps(self) -> dict[str, set[int]]:
-        """Find each folder's finished checkpoints. One that is listed but absent counts, and fails when fetched."""
-        saved: dict[str, set[int]] = defaultdict(set)
-        marked: dict[str, set[int]] = defaultdict(set)
-        for name, file in self._files():
-            found = _CHECKPOINT.fullmatch(file)
-            if not found or int(found["step"]) <= _start(name):
-                continue
-            if found["file"] == "CAFT_CHECKPOINT":
-                marked[name].add(int(found["step"]))
-            else:
-                saved[name].add(int(found["step"]))
-        finished = {name: steps & marked.get(name, set()) for name, steps in saved.items()} if marked else saved
-        return {name: steps for name, steps in finished.items() if steps}
+    def _finished_checkpoints(self) -> set[tuple[int, str]]:
+        """Give the step and the folder of each. One that is listed but absent counts, and fails when fetched."""
+        with_file: dict[str, set[tuple[int, str]]] = defaultdict(set)
+        for found in filter(None, map(_CHECKPOINT.fullmatch, self._files())):
+            name, step, file = found[1], int(found[2]), found[3]
+            if self._is_member(name) and step > _start(name):
+                with_file[file].add((step, name))
+        saved, marked = with_file[_SAVED], with_file[_MARKED]
+        return saved & marked if marked else saved
 
-    def _files(self) -> Iterator[tuple[str, str]]:
-        """Yield (folder, path in it) for the files that the manifest lists, and for the checkpoints that are here."""
-        first = _chain(self._name)[0]
-        for file in self.manifest.entries if self.manifest else ():
-            if file.path.is_relative_to(self._runs.path):
-                name, _, inner = file.path.relative_to(self._runs.path).as_posix().partition("/")
-                if _chain(name)[0] == first:
-                    yield name, inner
-        for name in self._runs.names():
-            if _chain(name)[0] != first:
-                continue
-            for checkpoint in (self._runs / name / "checkpoints").names():
-                for mark in ("actor/lora_adapter/adapter_config.json", "CAFT_CHECKPOINT.json"):
-                    if (self._runs / name / "checkpoints" / checkpoint / mark).exists():
-                        yield name, f"checkpoints/{checkpoint}/{mark}"
+    def _files(self) -> list[str]:
+        """The files that the manifest lists, and those that show a checkpoint here, by their paths among the runs."""
+        files = [*self.manifest.entries] if self.manifest else []
+        for name in filter(self._is_member, self._runs.names()):
+            folder = self._runs / name / "checkpoints"
+            marks = [folder / checkpoint / mark for checkpoint in folder.names() for mark in (_SAVED, _MARKED)]
+            files += filter(Location.exists, marks)
+        runs = self._runs.path
+        return [file.path.relative_to(runs).as_posix() for file in files if file.path.is_relative_to(runs)]
+
+    def _is_member(self, name: str) -> bool:
+        return _chain(name)[0] == _chain(self._name)[0]
 
 
 def _chain(name: str) -> list[str]:
