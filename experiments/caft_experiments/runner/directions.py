@@ -1,7 +1,7 @@
 """Making a study's directions: train its sources, fit on them, and keep each direction in the folder."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cached_property
 from itertools import groupby
 
@@ -62,9 +62,9 @@ class DirectionMaker:
                 source_answers, seed = None, None
                 if run := baseline_source(study):
                     seed = folder.run(*run).evaluation_seed()
-                    cell = EvalKey(study.steps_of(run.arm), context.environment.variants[0], "off", study.primary)
-                    if cell in folder.run(*run).cells():
-                        source_answers = folder.run(*run).evaluation(cell)
+                    key = EvalKey(study.steps_of(run.arm), context.environment.variants[0], "off", study.primary)
+                    if key in folder.run(*run).cells():
+                        source_answers = folder.run(*run).evaluation(key)
                 sampling = Sampling(evaluation.answers, evaluation.problems, evaluation.split, seed=seed)
                 screener = Screener(context, sampling, source_answers)
                 result = screener.screen(directions, ["remove"])
@@ -93,13 +93,11 @@ class DirectionMaker:
         control.provenance = {"method": "random", "seed": recipe.seed, "target": digest(target, "add")["sha256"]}
         control.save(self._folder.direction(recipe.name))
 
-    @contextmanager
-    def _fit_context(self, settings: FitSettings) -> Iterator[FitContext]:
+    def _fit_context(self, settings: FitSettings) -> AbstractContextManager[FitContext]:
         samples = self._folder.home / "sources"
         run_settings = fitting_settings(self._study)
         progress, start = self._display.doing, self._runner.start
-        with open_fit_context(run_settings, self._sources, settings, progress, samples, start) as context:
-            yield context
+        return open_fit_context(run_settings, self._sources, settings, progress, samples, start)
 
     @cached_property
     def _sources(self) -> list[str]:

@@ -27,8 +27,8 @@ Side = Literal["added", "removed"]
 SIDES: dict[str, tuple[Side, ...]] = {"joint": ("added", "removed"), "adding": ("added",), "removing": ("removed",)}
 
 Vectors = dict[int, Tensor]
-_Scores = dict[tuple[Side, int, str], Score]
-"""One step's scores, by side, source and role."""
+_Scores = dict[tuple[Side, int], dict[str, Score]]
+"""One step's scores, by side and source, and then by role."""
 
 
 class Loss:
@@ -63,13 +63,14 @@ class Loss:
         # how much each score weighs in the loss, and then back-propagated one at a time with those weights.
         with torch.no_grad():
             (scores,) = self._scores(vectors, [draws])
-        leaves = {key: replace(s, change=_leaf(s.change), kl=_leaf(s.kl)) for key, s in scores.items()}
+        leaves = {key: {role: _as_leaves(score) for role, score in own.items()} for key, own in scores.items()}
         loss = self._terms_of(leaves)["loss"]
         loss.backward()
-        for (side, source, role), leaf in leaves.items():
-            if leaf.change.grad or leaf.kl.grad:
-                (score,) = self._scorer(side, source).score([draws[source][role]], self._edits(vectors)[side])
-                (score.change * (leaf.change.grad or 0) + score.kl * (leaf.kl.grad or 0)).backward()
+        for (side, source), by_role in leaves.items():
+            for role, leaf in by_role.items():
+                if leaf.change.grad or leaf.kl.grad:
+                    (score,) = self._scorer(side, source).score([draws[source][role]], self._edits(vectors)[side])
+                    (score.change * (leaf.change.grad or 0) + score.kl * (leaf.kl.grad or 0)).backward()
         return loss
 
     def _scores(self, vectors: Vectors, steps: Sequence[Draws]) -> list[_Scores]:
@@ -79,18 +80,15 @@ class Loss:
             for source in sorted({source for draws in steps for source in draws}):
                 scores = iter(self._scorer(side, source).score(_passages_of(steps, source), edits[side]))
                 for draws, own in zip(steps, found, strict=True):
-                    own |= {(side, source, role): next(scores) for role in draws.get(source, ())}
+                    if source in draws:
+                        own[side, source] = {role: next(scores) for role in draws[source]}
         return found
 
     def _terms_of(self, scores: _Scores) -> Terms:
         terms: Terms = {}
         for side in self._sides:
-            by_source: dict[int, dict[str, Score]] = {}
-            for (own_side, source, role), score in scores.items():
-                if own_side == side:
-                    by_source.setdefault(source, {})[role] = score
             terms_of = self._objective.added if side == "added" else self._objective.removed
-            side_terms = terms_of(list(by_source.values()))
+            side_terms = terms_of([by_role for (own_side, _), by_role in scores.items() if own_side == side])
             terms["loss"] = side_terms.pop("loss") + terms.get("loss", 0)
             terms |= {f"{side}_{name}": value for name, value in side_terms.items()}
         return terms
@@ -200,5 +198,5 @@ def _passages_of(steps: Sequence[Draws], source: int) -> list[Passage]:
     return [passage for draws in steps for passage in draws.get(source, {}).values()]
 
 
-def _leaf(value: Tensor) -> Tensor:
-    return value.detach().requires_grad_()
+def _as_leaves(score: Score) -> Score:
+    return replace(score, change=score.change.detach().requires_grad_(), kl=score.kl.detach().requires_grad_())
