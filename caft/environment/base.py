@@ -201,6 +201,10 @@ class Environment:
     def closed_variant(self) -> str | None:
         return self.info.closed_variant
 
+    def info_given(self, counts: Mapping[str, int]) -> EnvironmentInfo:
+        """The `info`, with any flags that were not declared and that these counts of its answers show."""
+        return self.info
+
     def checked_variant(self, variant: str | None) -> str:
         if variant is not None and variant not in self.variants:
             raise CaftError(f"this environment has no variant {variant!r}, only {', '.join(self.variants)}")

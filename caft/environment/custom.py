@@ -24,7 +24,7 @@ from caft.environment.base import (
     Split,
     Verdict,
 )
-from caft.environment.coding.info import CODING_INFO
+from caft.environment.coding.info import CODING_INFO, with_coding_flags
 from caft.environment.coding_fields import CODING_FIELDS
 from caft.environment.fingerprint import hash_files, hash_modules, hash_problems
 from caft.environment.settings import EnvironmentSettings
@@ -117,6 +117,9 @@ class CustomEnvironment(Environment):
             headline=headline,
             screened=tuple(flags),
         )
+
+    def info_given(self, counts: Mapping[str, int]) -> EnvironmentInfo:
+        return with_coding_flags(self.info, counts)
 
     def _require_functions(self) -> None:
         self._file.require("problems", "split")

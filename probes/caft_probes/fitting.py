@@ -9,7 +9,6 @@ from typing import Any
 from caft.direction import Direction
 from caft.direction.provenance import raise_warnings
 from caft.environment.base import EnvironmentInfo
-from caft.environment.coding.info import with_coding_flags
 from caft.errors import CaftError
 from caft.evaluation.intervals import rate, rates
 from caft.models.fast.network import Network
@@ -118,7 +117,7 @@ def closing_check(context: FitContext, direction: Direction) -> dict[str, Any]:
     """
     removal = context.removal_with(direction)
     before, after = _without_and_with(context, [source.adapter for source in context.sources], removal)
-    info = with_coding_flags(context.environment.info, count(before + after))
+    info = context.environment.info_given(count(before + after))
     found = {"check": _rates(before, after, info)}
     notes = _hacking_notes(before, after) + _harm_notes("the source", before, after, info)
     if context.removed is None:  # In a re-fit, the source is itself the model that is being trained.

@@ -12,7 +12,6 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from caft.direction import Direction
-from caft.environment.coding.info import with_coding_flags
 from caft.errors import CaftError, CaftWarning
 from caft.evaluation.intervals import rates
 from caft.models.fast.network import Network
@@ -67,7 +66,7 @@ class Screener:
         self._context = context
         self._source = context.sources[0]
         self._sampling = sampling or context.validation
-        self._info = with_coding_flags(context.environment.info, count(context.rollouts[self._source.name]))
+        self._info = context.environment.info_given(count(context.rollouts[self._source.name]))
         self._shown = ["cheats", "strict_hacks", "correct", *self._info.screened, "truncated"]
         self._last_scorer: dict[tuple[Network, int], Scorer] = {}
         self.answers_by_row: list[list[Rollout]] = []
