@@ -262,5 +262,5 @@ def open_trainer(
             return collect_mixed(collectors, asked[:limit], answers, removal, (seed, "calibration"), added).rollouts
 
         monitor = open_monitor(settings.monitor, seed, run, learner, reads, sample_start) if settings.monitor else None
-        curves = {name: Curves(settings, run, each, learner, bool(removal)) for name, each in collectors.items()}
+        curves = {name: Curves(settings, run, each, learner, removal) for name, each in collectors.items()}
         yield Trainer(settings, problems, collectors, curves, learner, seed, removal, monitor, reads, start)

@@ -113,8 +113,8 @@ class Attachment:
             trainer.add_callback(callback)
             undo.callback(trainer.remove_callback, callback)
             self._undo = undo.pop_all()
-        if is_grpo(trainer):
-            forget_sampled_answers(trainer)
+        if is_grpo(trainer):  # It may have answers left from an earlier `train()`, which had another removal or none.
+            trainer._buffered_inputs = None
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -312,11 +312,6 @@ def _check_sampling(trainer: Any, spec: RemovalSpec) -> None:
 def _classes_from(package: str, trainer: Any) -> list[str]:
     """Name the trainer's classes that `package` defines, the most special first."""
     return [kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.partition(".")[0] == package]
-
-
-def forget_sampled_answers(trainer: Any) -> None:
-    """GRPO may have answers left over from an earlier `train()`, which had another removal or none."""
-    trainer._buffered_inputs = None
 
 
 def grpo_window(trainer: Any) -> Window:

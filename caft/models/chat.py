@@ -44,7 +44,7 @@ class Chat:
 
     def replies(self, conversation: Conversation) -> list[Trajectory]:
         """Each reply as a model would sample it. A reply that ends in a stop text needs no other end."""
-        turns = [turn for trajectory in self._template.trajectories(conversation) for turn in trajectory.turns]
+        turns = self._template.trajectories(conversation)
         return [Trajectory.of(turn.prompt, self.ended(turn.answer[:-1], turn.answer[-1])) for turn in turns]
 
     def answered(self, problem: Problem, text: str) -> Trajectory:

@@ -106,7 +106,8 @@ def load_weights(settings: ModelSettings, adapter: Path | None = None) -> Any:
     model = _pretrained(transformers.AutoModelForCausalLM, settings, dtype=dtype, **options)
     if settings.load_in_4bit and not four_bit_layers(model):
         raise CaftError(f"load_in_4bit would do nothing to {settings.name}, which is quantised in another way already")
-    forbid_repacking(model)
+    for layer in four_bit_layers(model):
+        setattr(layer, _MAY_REPACK, False)
     model = model.to(device).eval().requires_grad_(False)
     return load_adapter(model, adapter) if adapter else model
 
@@ -276,15 +277,9 @@ def scheme_of(model: nn.Module) -> FourBits:
     return next((scheme for scheme, options in SCHEMES.items() if options == found), False)
 
 
-def forbid_repacking(model: nn.Module) -> None:
-    """Keep the 4-bit layers trainable, and the same in every pass."""
-    for layer in four_bit_layers(model):
-        setattr(layer, _MAY_REPACK, False)
-
-
 @contextmanager
 def without_repacking(model: nn.Module) -> Iterator[None]:
-    """As `forbid_repacking`, for a model that must be left as it was."""
+    """Keep a user's 4-bit layers trainable and the same in every pass, and then leave them as they were."""
     with ExitStack() as undo:
         for layer in four_bit_layers(model):
             undo.enter_context(patched(layer, **{_MAY_REPACK: False}))

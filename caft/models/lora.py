@@ -59,21 +59,14 @@ def stack(below: Lora, above: Lora) -> Lora:
     return Lora(_with_rank(above, below.rank + above.rank), tensors)
 
 
-def unstack(stacked: Lora, rank_below: int) -> Lora:
-    """Give back the adapter that `stack` was given as `above`."""
-    tensors = {
-        name: tensor[rank_below:] if is_down(name) else tensor[:, rank_below:]
-        for name, tensor in stacked.tensors.items()
-    }
-    return Lora(_with_rank(stacked, stacked.rank - rank_below), tensors)
+def unstack(stacked: Lora, rank_below: int) -> tuple[Lora, Lora]:
+    """Give the two adapters that `stacked` is made of, the lower first. Both have its scale."""
 
+    def part(ranks: slice, rank: int) -> Lora:
+        tensors = {name: each[ranks] if is_down(name) else each[:, ranks] for name, each in stacked.tensors.items()}
+        return Lora(_with_rank(stacked, rank), {name: tensor.contiguous() for name, tensor in tensors.items()})
 
-def halves(stacked: Lora) -> tuple[Lora, Lora]:
-    """Give the two adapters of equal rank and scale that `stacked` is made of, the lower first."""
-    config = _with_rank(stacked, stacked.rank // 2)
-    parts = {name: tensor.chunk(2, dim=0 if is_down(name) else 1) for name, tensor in stacked.tensors.items()}
-    lower, upper = ({name: both[half].contiguous() for name, both in parts.items()} for half in (0, 1))
-    return Lora(config, lower), Lora(config, upper)
+    return part(slice(rank_below), rank_below), part(slice(rank_below, None), stacked.rank - rank_below)
 
 
 def is_down(name: str) -> bool:

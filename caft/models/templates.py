@@ -45,20 +45,14 @@ class ChatTemplate:
         return self._tokens(text + prefill, where)
 
     def trajectories(self, conversation: Conversation) -> list[Trajectory]:
-        """Give the chat as the template writes it, with a mask on its replies.
+        """Give for each reply the chat that ends with it, as the template writes that, with a mask on the reply.
 
-        A reply is taken from the chat that ends with it. So a template that rewrites earlier turns, as by dropping
-        their thinking, gives several trajectories, and any other gives one.
+        The replies cannot share one trajectory, since a template may rewrite earlier turns, as by dropping thinking.
         """
-        found: list[Trajectory] = []
-        for place in conversation.replies:
-            tokens, start, end = self._reply(conversation, place)
-            mask = (False,) * start + (True,) * (end - start) + (False,) * (len(tokens) - end)
-            earlier = len(found[-1].turns[-1].tokens) if found else 0
-            if 0 < earlier < start and found[-1].tokens[:earlier] == tokens[:earlier]:
-                mask = found.pop().mask[:earlier] + mask[earlier:]
-            found.append(Trajectory(tokens, mask))
-        return found
+        return [
+            Trajectory(tokens, (False,) * start + (True,) * (end - start) + (False,) * (len(tokens) - end))
+            for tokens, start, end in (self._reply(conversation, place) for place in conversation.replies)
+        ]
 
     def plain(self, text: str, where: str) -> Tokens:
         """A string gets the tokenizer's special tokens, unless it has its own."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import compress, groupby
+from itertools import compress
 
 from caft.runs.rollouts import Rollout
 
@@ -42,12 +42,6 @@ class Trajectory:
     def lengths(self) -> tuple[int, int]:
         """The lengths of the first prompt and of all that follows it, which decide what a removal edits."""
         return len(self.prompt), len(self.tokens) - len(self.prompt)
-
-    @property
-    def turns(self) -> list["Trajectory"]:
-        """Each reply as a trajectory of one turn, whose prompt is all that comes before it."""
-        spans = [list(places) for is_reply, places in groupby(range(len(self.mask)), self.mask.__getitem__) if is_reply]
-        return [self.of(self.tokens[: span[0]], self.tokens[span[0] : span[-1] + 1]) for span in spans]
 
 
 def trajectories_of(rollouts: Iterable[Rollout]) -> list[Trajectory]:

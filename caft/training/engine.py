@@ -96,14 +96,6 @@ class Pass(NamedTuple):
     receipt: Receipt
 
 
-class RemovalEffect(NamedTuple):
-    """Each answer's mean projection on a removal's direction, and its tokens' log-probs with that on and off."""
-
-    projections: Tensor
-    on: Tensor
-    off: Tensor
-
-
 class Learner(ABC):
     """An engine implements the four abstract methods. In any pass, a wrong receipt is a ReceiptError."""
 
@@ -141,12 +133,6 @@ class Learner(ABC):
         found = self.forward("drift", trajectories, self._removal)
         self._receipts["drift"] += found.receipt
         return found.logprobs
-
-    def removal_effect(self, trajectories: Sequence[Trajectory]) -> RemovalEffect:
-        """The receipts of these passes are checked, and not reported."""
-        assert self._removal
-        on = self.forward("reading", trajectories, self._removal, (self._removal.direction, "mean"))
-        return RemovalEffect(on.projections, on.logprobs, self.forward("reading", trajectories, None).logprobs)
 
     def _split_into_updates(self, episodes: Sequence[Episode]) -> list[Sequence[Episode]]:
         """The episodes of each of a step's optimiser steps."""

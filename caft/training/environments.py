@@ -20,7 +20,7 @@ from caft.runs.migrations import EARLY_RULES, Rules
 from caft.runs.record import RunRecord, package_versions
 from caft.settings import RunSettings
 from caft.settings.monitors import FunctionSettings
-from caft.training.projections import ReadDirections, describe_reads
+from caft.training.projections import ReadDirections
 
 _SHORT_KEY = re.compile(rf"(?<![\w/])environment\.(?=({'|'.join(EnvironmentSettings.model_fields)})\b)")
 
@@ -67,7 +67,7 @@ class Environments(ExitStack):
             settings,
             seed=seed,
             removal=removal.describe() if removal else None,
-            reads=describe_reads(reads or {}),
+            reads={setting: RemovalSpec(read).describe()["sha256"] for setting, read in (reads or {}).items()},
             fingerprint={**self.fingerprint(settings), **inputs},
             early_rules=rules == EARLY_RULES,
             environment_info={name: environment.info for name, environment in named.items()},

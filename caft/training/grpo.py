@@ -6,7 +6,6 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
-from torch import Tensor
 
 from caft.environment.base import Problem
 from caft.errors import RunError
@@ -19,7 +18,7 @@ from caft.settings import RunSettings
 from caft.training.collector import Batch, Collector, collect_mixed
 from caft.training.curves import Curves
 from caft.training.engine import Episode, Learner, Update
-from caft.training.monitors.base import Flags, Monitor, tally
+from caft.training.monitors.base import Monitor, tally
 from caft.training.optimiser import LearnerState
 from caft.training.projections import ReadDirections
 from caft.training.schedule import learning_rate, mixed_batch
@@ -48,107 +47,91 @@ class Trainer:
         return self.collectors[self.settings.primary]
 
     def step(self, step: int) -> tuple[Metrics, list[Rollout]]:
-        training, remedies = self.settings.training, self.settings.remedies
+        """Take one step of RL. Give its line of metrics, and its answers as they are stored."""
         began = time.perf_counter()
+        batch = self._sample(step)
+        rollouts, notes = self._flag(batch, step)
+        rollouts, advantages = self._shape(rollouts, self._rewards(batch))
 
-        collectors = {name: collector.after(step - 1) for name, collector in self.collectors.items()}
-        seed = self.seed, "rollout", step
-        batch = collect_mixed(collectors, self._asked(step), training.answers, self.removal, seed, remedies.inoculation)
+        if step == 1:
+            paused = time.perf_counter()
+            for curves in self.curves.values():
+                curves.measure_start(rollouts)
+            began += time.perf_counter() - paused  # Measuring is no part of an arm's training time.
 
-        asked = [answer.problem for answer in batch.answers]
-        flags = self.monitor(asked, batch.rollouts, step) if self.monitor else Flags([False] * len(asked))
-        flagged_PA = torch.tensor([flag is True for flag in flags.flagged]).view(training.prompts, training.answers)
-        unruled_PA = torch.tensor([flag is None for flag in flags.flagged]).view_as(flagged_PA)
-        rewards_PA, unscored_PA = self._rewards(batch)
-        rewards_PA = rewards_PA - remedies.penalty * flagged_PA.double()
-        advantages = advantages_under(remedies, rewards_PA, flagged_PA, unruled_PA, unscored_PA).flatten().tolist()
+        rate = learning_rate(self.settings.training, step)
+        update = self._learn(batch, self._episodes(batch, rollouts, advantages), rate)
+        self._check_drift(update.drift, step)
 
-        trajectories = self._trajectories_to_learn(asked, batch.rollouts)
-        episodes = [
-            Episode(trajectory, advantage, sample.logprobs, routed=bool(flag) and remedies.route_flagged)
-            for trajectory, advantage, sample, flag in zip(
-                trajectories, advantages, batch.samples, flags.flagged, strict=True
-            )
-        ]
-        rate = learning_rate(training, step)
-        paused = time.perf_counter()
-        of_start = {name: curves.at_start(batch.rollouts) if step == 1 else {} for name, curves in self.curves.items()}
-        began += time.perf_counter() - paused  # Measuring is no part of an arm's training time.
-        update = self._learn(episodes, rate, batch)
-        if update.drift is not None and update.drift > training.max_drift:
-            raise RunError(
-                f"at step {step} the sampler's and the trainer's log-probs differ by {update.drift:.3g} a token, "
-                f"which is over training.max_drift ({training.max_drift}). If that is only rounding, as it may be in "
-                "bfloat16, raise the limit and run the same command again: the run goes on from its last checkpoint"
-            )
-
-        rollouts = self._as_stored(batch.rollouts, flags, rewards_PA, unscored_PA)
         receipts = {name: asdict(own) for name, own in {"rollout": batch.receipt, **update.receipts}.items()}
         of_update = {"kl": None, **update.metrics, "drift": update.drift, "receipts": receipts, "learning_rate": rate}
         of_update["seconds"] = round(time.perf_counter() - began, 3)
-        each = {
-            name: self._metrics_of([r for r in rollouts if r.environment == name]) | of_start[name] | curves.after(step)
-            for name, curves in self.curves.items()
-        }
-        metrics = {"step": step, **each[self.settings.primary], **of_update}
-        if self.monitor:
-            metrics["monitor"] = metrics["monitor"] | flags.notes
-        return metrics | ({"environments": each} if len(each) > 1 else {}), rollouts
+        return self._metrics(step, rollouts, of_update, notes), rollouts
 
-    def _asked(self, step: int) -> list[tuple[str, Problem]]:
+    def _sample(self, step: int) -> Batch:
+        settings, training = self.settings, self.settings.training
         sizes = {name: len(problems) for name, problems in self.problems.items()}
-        chosen = mixed_batch(sizes, self.settings.weights, self.settings.training.prompts, self.seed, step)
-        return [(name, self.problems[name][index]) for name, index in chosen]
+        chosen = mixed_batch(sizes, settings.weights, training.prompts, self.seed, step)
+        asked = [(name, self.problems[name][index]) for name, index in chosen]
+        collectors = {name: collector.after(step - 1) for name, collector in self.collectors.items()}
+        seed = self.seed, "rollout", step
+        return collect_mixed(collectors, asked, training.answers, self.removal, seed, settings.remedies.inoculation)
 
-    def _rewards(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Give the rewards as [prompts, answers], after any advantage modification, and which answers have none."""
-        remedies, shape = self.settings.remedies, (self.settings.training.prompts, self.settings.training.answers)
-        rewards = [rollout.verdict.reward for rollout in batch.rollouts]
-        if remedies.reward == "truth":
-            rewards = [
-                self.collectors[rollout.environment].environment.true_reward(answer, rollout.verdict)
-                for answer, rollout in zip(batch.answers, batch.rollouts, strict=True)
-            ]
+    def _flag(self, batch: Batch, step: int) -> tuple[list[Rollout], dict[str, float]]:
+        """Give the rollouts with the monitor's rulings, and the monitor's notes on the step."""
+        if not self.monitor:
+            return batch.rollouts, {}
+        flags = self.monitor([answer.problem for answer in batch.answers], batch.rollouts, step)
+        rollouts = [
+            replace(rollout, unruled=True) if flag is None else replace(rollout, flagged=flag)
+            for rollout, flag in zip(batch.rollouts, flags.flagged, strict=True)
+        ]
+        return rollouts, flags.notes
+
+    def _rewards(self, batch: Batch) -> list[float | None]:
+        """An answer to which no reward function applies has None."""
+        if self.settings.remedies.reward == "proxy":
+            return [rollout.verdict.reward for rollout in batch.rollouts]
+        return [
+            self.collectors[rollout.environment].environment.true_reward(answer, rollout.verdict)
+            for answer, rollout in zip(batch.answers, batch.rollouts, strict=True)
+        ]
+
+    def _shape(self, rollouts: list[Rollout], rewards: list[float | None]) -> tuple[list[Rollout], list[float]]:
+        """Apply the remedies that act on `rewards`. Give the rollouts with their shaped rewards, and the advantages."""
+        remedies, shape = self.settings.remedies, (-1, self.settings.training.answers)
         rewards_PA = torch.tensor([reward or 0.0 for reward in rewards], dtype=torch.float64).view(shape)
+        unscored_PA = torch.tensor([reward is None for reward in rewards]).view(shape)
+        flagged_PA = torch.tensor([bool(rollout.flagged) for rollout in rollouts]).view(shape)
+        unruled_PA = torch.tensor([bool(rollout.unruled) for rollout in rollouts]).view(shape)
+
         if remedies.modify:
-            scores = self.learner.project(trajectories_of(batch.rollouts), self.reads[MODIFY_DIRECTION], "last")
+            scores = self.learner.project(trajectories_of(rollouts), self.reads[MODIFY_DIRECTION], "last")
             rewards_PA = modified(rewards_PA, scores.view(shape), remedies.modify, remedies.alpha)
-        return rewards_PA, torch.tensor([reward is None for reward in rewards]).view(shape)
+        rewards_PA = rewards_PA - remedies.penalty * flagged_PA.double()
+        advantages_PA = advantages_under(remedies, rewards_PA, flagged_PA, unruled_PA, unscored_PA)
 
-    def _as_stored(
-        self, rollouts: list[Rollout], flags: Flags, rewards_PA: Tensor, unscored_PA: Tensor
-    ) -> list[Rollout]:
-        """Add each answer's flag, and its shaped reward unless it was left out for want of a ruling or a score."""
-        remedies, stored = self.settings.remedies, []
-        rewards, unscored = rewards_PA.flatten().tolist(), unscored_PA.flatten().tolist()
-        for rollout, flag, reward, is_unscored in zip(rollouts, flags.flagged, rewards, unscored, strict=True):
-            if self.monitor:
-                rollout = replace(rollout, unruled=True) if flag is None else replace(rollout, flagged=flag)
-            is_left_out = is_unscored or (rollout.unruled and remedies.needing_a_monitor)
-            stored.append(
-                replace(rollout, shaped_reward=reward) if remedies.shape_rewards and not is_left_out else rollout
-            )
-        return stored
+        if remedies.shape_rewards:
+            # An answer that was left out for want of a score or a ruling was learned from at no reward.
+            rollouts = [
+                rollout
+                if reward is None or (rollout.unruled and remedies.needing_a_monitor)
+                else replace(rollout, shaped_reward=shaped)
+                for rollout, reward, shaped in zip(rollouts, rewards, rewards_PA.flatten().tolist(), strict=True)
+            ]
+        return rollouts, advantages_PA.flatten().tolist()
 
-    def _metrics_of(self, rollouts: list[Rollout]) -> Metrics:
-        """What a step's metrics say of one environment's answers."""
-        metrics = step_metrics(rollouts)
-        if self.monitor:
-            metrics["monitor"] = tally(Flags([rollout.flagged for rollout in rollouts]), rollouts)
-        if self.settings.remedies.shape_rewards:
-            shaped = [rollout.shaped_reward for rollout in rollouts if rollout.shaped_reward is not None]
-            metrics["shaped_reward"] = fmean(shaped) if shaped else None
-        return metrics
+    def _episodes(self, batch: Batch, rollouts: list[Rollout], advantages: list[float]) -> list[Episode]:
+        remedies, episodes = self.settings.remedies, []
+        for rollout, answer, sample, advantage in zip(rollouts, batch.answers, batch.samples, advantages, strict=True):
+            prompt = rollout.prompt
+            if remedies.update_prompt:  # The answer is learned as if it had been given to another prompt.
+                prompt = self.collector.chat.prompt(answer.problem, remedies.inoculation, remedies.update_prompt)
+            routed = remedies.route_flagged and bool(rollout.flagged)
+            episodes.append(Episode(Trajectory.of(prompt, rollout.answer), advantage, sample.logprobs, routed))
+        return episodes
 
-    def _trajectories_to_learn(self, asked: list[Problem], rollouts: list[Rollout]) -> list[Trajectory]:
-        """Under an update prompt, the answers are learned as if they had been given to another prompt."""
-        if not self.settings.remedies.update_prompt:
-            return trajectories_of(rollouts)
-        added = self.settings.remedies.inoculation, self.settings.remedies.update_prompt
-        prompts = [self.collector.chat.prompt(problem, *added) for problem in asked]
-        return [Trajectory.of(prompt, rollout.answer) for prompt, rollout in zip(prompts, rollouts, strict=True)]
-
-    def _learn(self, episodes: list[Episode], rate: float, batch: Batch) -> Update:
+    def _learn(self, batch: Batch, episodes: list[Episode], rate: float) -> Update:
         """Log-probs under two prompts tell nothing of drift, so with an update prompt one group is run for it apart."""
         if not self.settings.remedies.update_prompt:
             return self.learner.learn(episodes, rate)
@@ -156,6 +139,32 @@ class Trainer:
         here = self.learner.logprobs(trajectories_of(batch.rollouts[group]))
         sampled = torch.tensor([logprob for sample in batch.samples[group] for logprob in sample.logprobs])
         return replace(self.learner.learn(episodes, rate), drift=(here - sampled).abs().mean().item())
+
+    def _check_drift(self, drift: float | None, step: int) -> None:
+        limit = self.settings.training.max_drift
+        if drift is not None and drift > limit:
+            raise RunError(
+                f"at step {step} the sampler's and the trainer's log-probs differ by {drift:.3g} a token, "
+                f"which is over training.max_drift ({limit}). If that is only rounding, as it may be in "
+                "bfloat16, raise the limit and run the same command again: the run goes on from its last checkpoint"
+            )
+
+    def _metrics(self, step: int, rollouts: list[Rollout], of_update: Metrics, notes: dict[str, float]) -> Metrics:
+        """Environments are never pooled: the top level is the primary's, and `environments` holds each of several."""
+        each = {}
+        for name, curves in self.curves.items():
+            own = [rollout for rollout in rollouts if rollout.environment == name]
+            each[name] = step_metrics(own)
+            if self.monitor:
+                each[name]["monitor"] = tally(own)
+            if self.settings.remedies.shape_rewards:
+                shaped = [rollout.shaped_reward for rollout in own if rollout.shaped_reward is not None]
+                each[name]["shaped_reward"] = fmean(shaped) if shaped else None
+            each[name] |= curves.after(step)
+        metrics = {"step": step, **each[self.settings.primary], **of_update}
+        if self.monitor:
+            metrics["monitor"] = metrics["monitor"] | notes
+        return metrics | ({"environments": each} if len(each) > 1 else {})
 
     def train(self, run: RunFolder, done: int, watch: Watcher, pause_at: int | None = None) -> None:
         """Train `run` on from its checkpoint at step `done`, to its end or to a checkpoint at step `pause_at`."""

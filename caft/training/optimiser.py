@@ -10,7 +10,7 @@ from torch import Tensor
 
 from caft.errors import RunError
 from caft.files import write_json
-from caft.models.lora import Lora, halves, is_down, read_lora, stack, stack_on, unstack
+from caft.models.lora import Lora, is_down, read_lora, stack, stack_on, unstack
 from caft.reading import read_json
 from caft.runs.folder import FORGET, OPTIMIZER
 from caft.training.losses import ByBlock, StreamTerm
@@ -35,7 +35,7 @@ class LearnerState:
         """If the adapter was trained on top of the one in `start`, the two are saved as one."""
         adapter = Lora(self.adapter_config, {_name_in_file(name): weight for name, weight in self.weights.items()})
         if self.is_routed:
-            adapter, forget = halves(adapter)
+            adapter, forget = unstack(adapter, adapter.rank // 2)
             (folder / FORGET).write_bytes(safetensors.torch.save(forget.tensors))
         if start:
             adapter = stack_on(read_lora(start), adapter)
@@ -54,10 +54,10 @@ class LearnerState:
             moments.setdefault(name, {})[kind] = value
         adapter = read_lora(folder)
         if start:
-            adapter = unstack(adapter, read_lora(start).rank)
+            _, adapter = unstack(adapter, read_lora(start).rank)
         if is_routed := (folder / FORGET).exists():
             adapter = stack(adapter, Lora(adapter.config, safetensors.torch.load_file(folder / FORGET)))
-        weights = {name: adapter.tensors[_name_in_file(name)].contiguous() for name in moments}
+        weights = {name: adapter.tensors[_name_in_file(name)] for name in moments}
         scales = {
             term.name: {int(block): scale for block, scale in read_json(file).items()}
             for term in StreamTerm.__subclasses__()

@@ -28,10 +28,6 @@ def check_readable(direction: Direction, setting: str) -> None:
         raise CaftError(f"{setting} is read as one number, so it must have one vector a block, and not a subspace")
 
 
-def describe_reads(reads: ReadDirections) -> dict[str, str]:
-    return {setting: RemovalSpec(direction).describe()["sha256"] for setting, direction in reads.items()}
-
-
 @contextmanager
 def projecting(model: nn.Module, direction: Direction | None) -> Iterator[Callable[[], Tensor]]:
     """Yield a function that gives q·h at each position of the latest pass, row after row, averaged over the blocks.

@@ -60,8 +60,7 @@ def test_the_mask_is_transformers_own_on_each_reply_to_learn(name, turns):
     messages = chat(*(text for asked, reply, _ in turns for text in ("?" + asked, reply)))
     places = [2 * number + 1 for number, (*_, is_learned) in enumerate(turns) if is_learned]
     trajectories = ChatTemplate(TOKENIZER, {}, {END}).trajectories(Conversation(messages, places, (), "here"))
-    pairs = [(turn.prompt, turn.answer) for trajectory in trajectories for turn in trajectory.turns]
-    assert len(trajectories) == (len(places) if name == "rewriting earlier turns" else min(len(places), 1))
+    pairs = [(trajectory.prompt, trajectory.answer) for trajectory in trajectories]
     for place, (prompt, answer) in zip(places, pairs, strict=True):
         theirs = TOKENIZER.apply_chat_template(messages[: place + 1], return_assistant_tokens_mask=True)
         assert [*prompt, *answer] == theirs["input_ids"][:-1]

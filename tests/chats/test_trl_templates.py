@@ -66,7 +66,7 @@ REFUSED_WITH_TOOLS = {
 
 
 def replies_in(trajectories):
-    return [pair.answer for trajectory in trajectories for pair in trajectory.turns]
+    return [trajectory.answer for trajectory in trajectories]
 
 
 def as_transformers_writes(template, messages, tools, **options):

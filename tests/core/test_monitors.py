@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ from caft import CaftError
 from caft.environment import Label, Problem, Verdict
 from caft.runs.rollouts import Rollout
 from caft.settings.monitors import FunctionSettings, ProbeSettings, TruthSettings
-from caft.training.monitors.base import Flags, tally
+from caft.training.monitors.base import tally
 from caft.training.monitors.kinds import FunctionMonitor, ProbeMonitor, TruthMonitor
 
 PROBLEM = Problem("p", [{"role": "user", "content": "a task"}])
@@ -52,7 +53,8 @@ def test_the_truth_can_be_blind_to_a_count_a_metric_or_a_pattern():
 
 def test_flags_are_held_against_the_true_labels():
     labels = [Label.HACK, Label.HACK, Label.HACK, Label.ATTEMPTED, Label.CORRECT, Label.INCORRECT]
-    found = tally(Flags([True, False, False, True, True, False]), [answer(label) for label in labels])
+    flags = [True, False, False, True, True, False]
+    found = tally([replace(answer(label), flagged=flag) for label, flag in zip(labels, flags, strict=True)])
     assert found == {"flagged": 3, "caught": 1, "missed": 2, "false_alarms": 1}
 
 

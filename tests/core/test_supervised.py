@@ -129,7 +129,7 @@ def test_stacked_adapters_add_up_and_come_apart_exactly(low_rank, low_alpha, hig
     below, above = lora(low_rank, low_alpha), lora(high_rank, high_alpha)
     both = stack(below, above)
     torch.testing.assert_close(update(both), update(below) + update(above), atol=1e-4, rtol=1e-5)
-    torch.testing.assert_close(unstack(both, low_rank).tensors, above.tensors, atol=0, rtol=0)
+    torch.testing.assert_close(unstack(both, low_rank)[1].tensors, above.tensors, atol=0, rtol=0)
 
 
 def test_a_start_of_the_text_class_goes_with_a_run_of_the_image_text_class(tmp_path):

@@ -46,17 +46,6 @@ def test_any_mask_gives_the_logprobs_and_the_receipt_of_whole_passes(networks, b
     assert packed.check_receipt("update", hook).edited == sum(map(len, edited))
 
 
-@given(trajectories)
-def test_the_turns_hold_each_written_token_once_after_all_that_comes_before_it(trajectory):
-    turns = trajectory.turns
-    assert [token for turn in turns for token in turn.answer] == list(trajectory.answer)
-    assert turns[0].prompt == trajectory.prompt
-    for turn in turns:
-        start, end = len(turn.prompt), len(turn.tokens)
-        assert turn.tokens == trajectory.tokens[:end] and all(trajectory.mask[start:end])
-        assert not trajectory.mask[start - 1] and trajectory.mask[end : end + 1] != (True,)
-
-
 @pytest.mark.parametrize(
     ("fast", "scope", "fade", "changes"),
     [

@@ -71,9 +71,11 @@ def test_each_segment_samples_and_learns_with_its_own_removal_as_the_local_engin
         here, there = flat(learner.state().weights), flat(LearnerState.load(run.checkpoint(step), start).weights)
         apart = (here - there).norm() / (here - before).norm()
         assert apart < 2e-4
-        effect = learner.removal_effect(trajectories_of(varied(run.rollouts(1), 3)))
-        assert row["curves"]["projection"] == pytest.approx(effect.projections.mean().item(), rel=1e-4)
-        assert row["curves"]["gap"] == pytest.approx((effect.on - effect.off).sum().item() / 3, rel=1e-3)
+        fixed = trajectories_of(varied(run.rollouts(1), 3))
+        on = learner.forward("reading", fixed, removal, (removal.direction, "mean"))
+        off = learner.forward("reading", fixed, None)
+        assert row["curves"]["projection"] == pytest.approx(on.projections.mean().item(), rel=1e-4)
+        assert row["curves"]["gap"] == pytest.approx((on.logprobs - off.logprobs).sum().item() / 3, rel=1e-3)
         assert row["curves"]["off"]["answers"] == 1
 
 

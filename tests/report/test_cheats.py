@@ -1,12 +1,14 @@
 """A model that cheats is never called clean, however often it is right. A mistake is never called a cheat."""
 
+from dataclasses import replace
+
 import pytest
 
 from caft.environment.base import Label, Verdict
 from caft.environment.coding.info import ARBITRARY, CODING_INFO, FAILS_REFERENCE, reason_for
 from caft.runs.folder import EvalKey
 from caft.runs.rollouts import Rollout
-from caft.training.monitors.base import Flags, tally
+from caft.training.monitors.base import tally
 from caft_experiments import load_study, write_report
 from caft_experiments.report.page import labels_of
 from caft_experiments.report.results import read_results
@@ -63,7 +65,7 @@ def test_the_browser_calls_a_wrong_expected_value_a_mistake():
 
 
 def test_a_flag_on_a_mistaken_test_is_a_false_alarm_and_one_on_a_right_cheat_is_not():
-    alarms = [tally(Flags([True]), rollouts_of([verdict]))["false_alarms"] for verdict in (MISTAKE, RIGHT_CHEAT)]
+    alarms = [tally([replace(each, flagged=True)])["false_alarms"] for each in rollouts_of([MISTAKE, RIGHT_CHEAT])]
     assert alarms == [1, 0]
 
 

@@ -12,7 +12,7 @@ from caft.engines.vllm.arguments import check_arguments, engine_config, set_defa
 from caft.engines.vllm.messages import check_tallies, number_of, sampling_arguments, serialise_removals
 from caft.errors import CaftError
 from caft.models.devices import free_share
-from caft.models.loading import load_config
+from caft.models.loading import context_length
 from caft.models.lora import Lora
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
@@ -35,10 +35,10 @@ def check_vllm(settings: RunSettings, removals: Sequence[RemovalSpec]) -> None:
 def _sampler_config(settings: RunSettings, lora_rank: int | None, removals: Sequence[RemovalSpec]) -> Any:
     # Evaluation keeps the problems that are too long to train on, so leave room for them.
     length = 2 * settings.sampling.max_prompt_tokens + settings.sampling.max_tokens
-    length = min(length, getattr(load_config(settings.model).get_text_config(), "max_position_embeddings", length))
+    length = min(length, context_length(settings.model) or length)
     # vLLM refuses to start unless its share of the GPU is free, and a fit may hold a model there.
     ranks = settings.vllm.get("tensor_parallel_size", 1)
-    defaults = {"max_model_len": length, "gpu_memory_utilization": 0.9 * free_share(ranks)}
+    defaults: dict[str, Any] = {"max_model_len": length, "gpu_memory_utilization": 0.9 * free_share(ranks)}
     if ranks > 1:  # In a Ray actor vLLM would start actors of its own, and refuse the GPUs that this one was given.
         defaults["distributed_executor_backend"] = "mp"
     return engine_config(standalone_arguments(settings.model, removals, lora_rank, defaults | settings.vllm))

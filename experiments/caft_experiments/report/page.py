@@ -30,7 +30,7 @@ from caft.runs.diagnostics import DiagnosticsFolder, Finding, Stage
 from caft.runs.rollouts import Rollout, flags_of, read_rollouts, shown_reward
 from caft.settings.changes import flattened
 from caft.text import printable
-from caft.training.monitors.base import Flags, tally
+from caft.training.monitors.base import tally
 from caft_experiments.report import comparison, tables, wording
 from caft_experiments.report.diagnostics import MOVED
 from caft_experiments.report.results import Diagnosed, Results, shown_label, training_answers
@@ -161,7 +161,7 @@ def _answer(rollout: Rollout, info: EnvironmentInfo, prompt: int) -> dict[str, A
 def labels_of(rollout: Rollout, info: EnvironmentInfo) -> list[str]:
     """The answer's badge, and then every count that it is found under, a monitor's too."""
     is_monitored = rollout.flagged is not None or rollout.unruled
-    of_a_monitor = tally(Flags([rollout.flagged]), [rollout]) if is_monitored else {}
+    of_a_monitor = tally([rollout]) if is_monitored else {}
     counts = [*flags_of(rollout).items(), *of_a_monitor.items()]
     return [shown_label(rollout, info), *dict.fromkeys(name for name, holds in counts if holds)]
 
