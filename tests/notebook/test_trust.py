@@ -1,5 +1,6 @@
 """Nothing that only a stored folder names is run or sent, until the user allows it or has run it before."""
 
+import dataclasses
 import inspect
 import json
 import shutil
@@ -87,9 +88,16 @@ def test_every_command_refuses_and_names_the_file(ran, caft_command):
     assert not ran.exists() and not list(Path().glob("new*"))
 
 
+def options_of(command):
+    """Some commands take their shared options as one dataclass."""
+    own = inspect.signature(command).parameters
+    shared = [each.default for each in own.values() if dataclasses.is_dataclass(each.default)]
+    return {*own, *(field.name for options in shared for field in dataclasses.fields(options))}
+
+
 def test_every_command_that_takes_stored_settings_has_the_flag_and_is_tried_above():
     """`serve` loads no environment, and the other three read no folder's settings."""
-    parameters = {name: inspect.signature(command).parameters for name, command in _COMMANDS.items()}
+    parameters = {name: options_of(command) for name, command in _COMMANDS.items()}
     with_settings = {name for name in parameters if "overrides" in parameters[name]} - {"sft", "grade", "check"}
     assert with_settings == {name for name in parameters if "trust_code" in parameters[name]} == {*CALLS, "serve"}
 
