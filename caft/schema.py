@@ -10,6 +10,8 @@ import pydantic
 from caft.errors import CaftError
 from caft.reading import read_json
 
+SECRET_NAME = r"(?<![a-z])(?<!answer_)(api_?key|key|token|secret|password|passwd|credentials?|auth|authorization)"
+"""The pattern of the last word in the name of a setting or a variable that holds a secret."""
 _MAY_HOLD_A_SECRET = (".key_variable", ".url")
 """A wrong value of these keys is not repeated in the message."""
 

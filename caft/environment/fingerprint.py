@@ -25,6 +25,7 @@ from caft.environment.importing import FolderImporter, own_modules
 from caft.files import sha256
 
 PROBLEMS_LABEL = "SHA-256 of the problems"
+PACKAGES_LABEL = "installed packages"
 MAX_DEPTH = 100
 """Values nested deeper than this in a problem's `data` are left out of its hash."""
 

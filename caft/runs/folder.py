@@ -9,7 +9,7 @@ import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,31 +61,6 @@ class EvalKey(NamedTuple):
         return self.variant
 
 
-class CheckpointState(NamedTuple):
-    step: int
-    usable: bool
-    """Its adapter and its removal are whole."""
-    resumable: bool
-    """So is all that training on from it needs."""
-    last: bool
-    """Training ended here."""
-    awaits_evaluation: bool
-
-
-def resume_step(states: Iterable[CheckpointState]) -> int:
-    """The latest step that training can go on from, or at which it has ended, or else 0.
-
-    A damaged checkpoint that is still to be evaluated must be made again, so nothing after it counts.
-    """
-    step = 0
-    for state in sorted(states):
-        if state.awaits_evaluation and not state.usable:
-            break
-        if state.resumable or (state.last and state.usable):
-            step = state.step
-    return step
-
-
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -133,7 +108,7 @@ class RunFolder:
     def require_same(self, wanted: RunRecord) -> None:
         """Refuse a run that has begun as another than `wanted`."""
         if stored := self.begun_record():
-            scored = {key.environment for key in self.cells()}
+            scored = self.scored_environments()
             require_same(stored.identity(scored), wanted.identity(scored), f"{self.path} was begun with")
 
     def begun_record(self) -> RunRecord | None:
@@ -280,20 +255,18 @@ class RunFolder:
         """The step at which training ended, or None if it has not."""
         return next((step for step in self.checkpoint_steps()[-1:] if self._manifest(step).get("last")), None)
 
-    def checkpoint_states(self, kept: Collection[int]) -> list[CheckpointState]:
-        """How each checkpoint stands. Those at the `kept` steps are to be evaluated."""
-        evaluated = {cell.step for cell in self.cells()}
-        last = self.last_step()
-        return [
-            CheckpointState(
-                step,
-                usable=self.is_usable(step),
-                resumable=not self.faults(step),
-                last=step == last,
-                awaits_evaluation=step in kept and step not in evaluated,
-            )
-            for step in self.checkpoint_steps()
-        ]
+    def resume_step(self, kept: Collection[int]) -> int:
+        """The latest step that training can go on from, or at which it has ended, or else 0.
+
+        A damaged checkpoint that is `kept` and still to be evaluated must be made again, so nothing after it counts.
+        """
+        awaited, reached = {*kept} - {key.step for key in self.cells()}, 0
+        for step in self.checkpoint_steps():
+            if not self.faults(step) or (step == self.last_step() and self.is_usable(step)):
+                reached = step
+            elif step in awaited and not self.is_usable(step):
+                break
+        return reached
 
     def rewind(self, kept: Collection[int] = ()) -> int:
         """Go back to the latest whole checkpoint, or further if a `kept` one is damaged unevaluated. Give its step.
@@ -301,14 +274,13 @@ class RunFolder:
         After damage, what came later is set aside and not deleted: on a GPU it may not come out the same again.
         """
         delete_partials(self.path, _FOLDERS)
-        states = self.checkpoint_states(kept)
-        step = resume_step(states)
-        for state in states:
-            if (state.step > step and not state.resumable) or (state.step in kept and not state.usable):
-                message = f"{self.checkpoint(state.step)} is damaged; going on from step {step}"
+        step = self.resume_step(kept)
+        for each in self.checkpoint_steps():
+            if (each > step and self.faults(each)) or (each in kept and not self.is_usable(each)):
+                message = f"{self.checkpoint(each)} is damaged; going on from step {step}"
                 warnings.warn(message, CaftWarning, stacklevel=2)
 
-        checkpoints = [self.checkpoint(state.step) for state in reversed(states) if state.step > step]
+        checkpoints = [self.checkpoint(later) for later in reversed(self.checkpoint_steps()) if later > step]
         evaluations = [self._evaluation(cell) for cell in self.cells() if cell.step > step]
         rollouts = [self._rollouts(later) for later in self.rollout_steps() if later > step]
         made_from_them = [self.refit(later) for later in self.refit_steps() if later > step]
@@ -399,6 +371,9 @@ class RunFolder:
         pattern = r"step-(\d+)-(?:([^.]+)\.)?([^.]+)-(off|on)\.jsonl"
         found = (re.fullmatch(pattern, file.name) for file in self.path.glob("evals/*"))
         return sorted(EvalKey(int(match[1]), match[3], match[4], match[2] or MAIN) for match in found if match)
+
+    def scored_environments(self) -> set[str]:
+        return {key.environment for key in self.cells()}
 
     def _evaluation(self, key: EvalKey) -> Path:
         scored = key.variant if key.environment == MAIN else f"{key.environment}.{key.variant}"

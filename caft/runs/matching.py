@@ -4,19 +4,20 @@ Whatever is stored has an identity: a table of all that it depends on. A run, a 
 and a study each give theirs, and `changes` compares the stored one with the one that is wanted.
 """
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from caft.environment.fingerprint import PROBLEMS_LABEL
+from caft.environment.fingerprint import PACKAGES_LABEL, PROBLEMS_LABEL
 from caft.errors import CaftError
 from caft.files import sha256
 from caft.reading import read_json
 from caft.runs.inputs import INPUTS, MODIFY_DIRECTION, PROBE_DIRECTION, Fingerprint, hash_input, hash_label, label_in
-from caft.schema import differences
+from caft.schema import SECRET_NAME, differences
 from caft.settings import MAIN, RunSettings
-from caft.settings.changes import flattened
+from caft.settings.changes import flattened, merged
 from caft.settings.run import environment_depends_on
 
 MODEL_COMMIT = "commit of the model"
@@ -29,10 +30,10 @@ _PINNED_BY = {key: hash_label(key) for key in (*INPUTS, PROBE_DIRECTION, MODIFY_
 _PINNED_BY |= {"model.revision": MODEL_COMMIT, "model.dtype": PRECISION}
 """Each of these settings only points to something, which a fingerprint pins under this label."""
 
+_OF_AN_ENVIRONMENT = (hash_label("environment."), hash_label("module "), PROBLEMS_LABEL, PACKAGES_LABEL)
 _NEVER_RECORDED: dict[str, Any] = {
     "environment": {"unconfined"},
     "environments": {"__all__": {"unconfined"}},
-    "vllm": {"hf_token", "api_key"},
     "verl": {"overrides"},
 }
 
@@ -74,14 +75,27 @@ def _with_pointers_apart(tables: Identity) -> Identity:
 def environment_of(label: str) -> str | None:
     """The name of the environment that an entry of a fingerprint is about, if it is about one."""
     name, _, own = label.rpartition(": ")
-    is_of_an_environment = own.startswith((hash_label("environment."), hash_label("module "), PROBLEMS_LABEL))
-    return name or (MAIN if is_of_an_environment and not own.endswith(OF_THE_MONITOR) else None)
+    return name or (MAIN if own.startswith(_OF_AN_ENVIRONMENT) and not own.endswith(OF_THE_MONITOR) else None)
+
+
+def storable(settings: RunSettings) -> dict[str, Any]:
+    """All of the settings that a record or a tracker may hold."""
+    return merged(changeable(settings), recorded(settings))
 
 
 def changeable(settings: RunSettings) -> dict[str, Any]:
     """The settings that training does not depend on, less any that may hold a secret or open the sandbox."""
     whole = settings.model_dump(mode="json", include={*RunSettings.model_fields}, exclude=_NEVER_RECORDED)
-    return _without(whole, recorded(settings))
+    return _without(whole | {"vllm": _without_secrets(whole["vllm"])}, recorded(settings))
+
+
+def _without_secrets(table: dict[str, Any]) -> dict[str, Any]:
+    """Some of vLLM's arguments are tables that hold a key, such as that of the bucket in which the weights lie."""
+    return {
+        name: _without_secrets(value) if isinstance(value, dict) else value
+        for name, value in table.items()
+        if not re.search(rf"{SECRET_NAME}$", name, re.IGNORECASE)
+    }
 
 
 def recorded(settings: RunSettings) -> dict[str, Any]:

@@ -107,6 +107,11 @@ def upgraded_run(values: Values, file: Path) -> Values:
             name: (EnvironmentInfo() if _table(table).get("file") else CODING_INFO).model_dump(mode="json")
             for name, table in (tables or {MAIN: environment}).items()
         }
+    if values.get("heldout_size") and not values.get("problem_counts"):  # Every variant then had the same problems.
+        values["problem_counts"] = {
+            name: dict.fromkeys(_table(info).get("variants", ()), values["heldout_size"])
+            for name, info in _table(values, "environment_info").items()
+        }
     return values if "changeable" in values else _with_all_settings(values, file.parent.resolve())
 
 

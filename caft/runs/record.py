@@ -1,6 +1,7 @@
 """run.json: all of a run's settings, and the rest of what made it. A setting that a record lacks takes its default."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -11,7 +12,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from caft.environment.base import EnvironmentInfo
 from caft.errors import CaftError
 from caft.runs.inputs import hash_label, relocate_inputs
-from caft.runs.matching import Identity, changeable, identity_of, recorded
+from caft.runs.matching import Identity, changeable, identity_of, recorded, storable
 from caft.runs.migrations import FORMAT, Rules, upgraded_run
 from caft.settings import RunSettings
 from caft.settings.changes import merged
@@ -37,9 +38,9 @@ class RunRecord(RunSettings):
     threads: PositiveInt | None = None
     """Sums on a CPU round by the number of threads, so a run keeps the number that it began with."""
     heldout_size: NonNegativeInt | None = None
-    """With this count of the problems that it is scored on, the report can tell when an evaluation is cut short."""
+    """The count in `problem_counts` of the primary environment's first variant."""
     problem_counts: dict[str, dict[str, NonNegativeInt]] = {}
-    """The same count for each environment and variant."""
+    """The size of the scored split, by environment and variant. It shows when an evaluation is cut short."""
     environment_info: dict[str, EnvironmentInfo] = {}
     """What each environment says of itself, by its name."""
     unrecorded: tuple[str, ...] = ()
@@ -47,7 +48,7 @@ class RunRecord(RunSettings):
 
     @classmethod
     def of(cls, settings: RunSettings, **own: Any) -> Self:
-        return cls.parse(merged(changeable(settings), recorded(settings)) | own, "a run's record")
+        return cls.parse(storable(settings) | own, "a run's record")
 
     @classmethod
     def from_json(cls, values: Any, file: Path) -> Self:
@@ -97,8 +98,6 @@ def package_versions() -> dict[str, str]:
     """The versions of those of `PACKAGES` that are installed."""
     found = {}
     for package in PACKAGES:
-        try:
+        with suppress(PackageNotFoundError):
             found[package] = version(package)
-        except PackageNotFoundError:
-            continue
     return found

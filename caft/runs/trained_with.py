@@ -257,9 +257,10 @@ def study_holding(checkpoint: Checkpoint) -> Path | None:
 
 
 def _settings_of_run(run: RunFolder, record: RunRecord) -> RunSettings:
-    """The start's own record holds nothing that is set for RL, so it is sampled as its study samples."""
-    values = record.model_dump(mode="json", include=_TABLES)
-    if run.path.name == START and (study := _study_around(run)):
+    values, study = record.model_dump(mode="json", include=_TABLES), _study_around(origin_of(run))
+    if study is None:  # A run by itself may have come from another machine.
+        del values["model"]["device"]
+    elif run.path.name == START:  # Its own record holds nothing that is set for RL, so it samples as its study does.
         stored = upgraded_study(read_json(study / _STUDY_FILE), study / _STUDY_FILE)
         values = relocate_inputs(stored["settings"], study, [record.fingerprint])
     return RunSettings.parse({table: values[table] for table in _TABLES & values.keys()}, run.path)

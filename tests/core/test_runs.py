@@ -11,20 +11,17 @@ from caft.checkpoints import find_checkpoint
 from caft.environment import Environment, Label, Problem, Verdict
 from caft.models.chat import Chat
 from caft.removal.receipts import Receipt
-from caft.runs.folder import CheckpointState, RunFolder, resume_step
+from caft.runs.folder import OPTIMIZER, RunFolder
 from caft.runs.inputs import hash_input, relocate
 from caft.runs.matching import changes
 from caft.runs.record import RunRecord
+from caft.runs.trained_with import trained_with
 from caft.settings import ModelSettings, RunSettings, SamplingSettings
 from caft.training.collector import Collector
 from caft.training.engine import Sample
 from tiny import save_tiny
 
-KINDS = {
-    "whole": {"usable": True, "resumable": True},
-    "no optimiser": {"usable": True, "resumable": False},
-    "damaged": {"usable": False, "resumable": False},
-}
+LOST = {"whole": [], "no optimiser": [OPTIMIZER], "damaged": ["adapter"]}
 
 
 @pytest.mark.parametrize(
@@ -41,12 +38,15 @@ KINDS = {
         (["whole", "damaged", "whole"], True, [2, 3], 1),
     ],
 )
-def test_the_step_that_a_run_goes_on_from(checkpoints, ended, awaited, step):
-    states = [
-        CheckpointState(n, **KINDS[kind], last=ended and n == len(checkpoints), awaits_evaluation=n in awaited)
-        for n, kind in enumerate(checkpoints, 1)
-    ]
-    assert resume_step(reversed(states)) == step
+def test_the_step_that_a_run_goes_on_from(checkpoints, ended, awaited, step, tmp_path):
+    run = RunFolder(tmp_path)
+    for n, kind in enumerate(checkpoints, 1):
+        with run.saving_checkpoint(n, last=ended and n == len(checkpoints), keep=range(n)) as folder:
+            (folder / OPTIMIZER).touch()
+            (folder / "adapter").touch()
+        for name in LOST[kind]:
+            (run.checkpoint(n) / name).unlink()
+    assert run.resume_step(awaited) == step
 
 
 def test_a_step_is_added_to_the_log_without_writing_it_again(tmp_path):
@@ -76,6 +76,26 @@ def changes_between(stored, wanted):
 
 def record_of(model, fingerprint, **own):
     return RunRecord.of(RunSettings(model=model), seed=0, removal=None, fingerprint=fingerprint, **own)
+
+
+def test_a_record_keeps_no_key_that_is_given_to_vllm():
+    bucket = {"tensorizer_config": {"s3_secret_access_key": "hush", "s3_endpoint": "there"}}
+    vllm = {"hf-token": "hush", "api_key": ["hush"], "model_loader_extra_config": bucket, "max_num_batched_tokens": 9}
+    stored = RunRecord.of(RunSettings(model={"name": "any"}, sampler="vllm", vllm=vllm)).to_json()
+    assert stored["changeable"]["vllm"] == {
+        "model_loader_extra_config": {"tensorizer_config": {"s3_endpoint": "there"}},
+        "max_num_batched_tokens": 9,
+    }
+    assert "hush" not in json.dumps(stored)
+
+
+def test_a_run_by_itself_is_not_tied_to_the_device_that_trained_it(tmp_path):
+    run = RunFolder(tmp_path)
+    run.check_same(record_of({"name": "any", "device": "cuda:7"}, {}).to_json())
+    with run.saving_checkpoint(1, last=True, keep=()) as folder:
+        (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 1, "lora_alpha": 1}')
+        (folder / "adapter_model.safetensors").touch()
+    assert trained_with(find_checkpoint(tmp_path), tmp_path).model.device == "auto"
 
 
 def test_a_model_on_the_hub_is_known_by_its_commit():

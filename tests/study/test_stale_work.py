@@ -14,6 +14,8 @@ from caft import CaftError
 from caft.errors import CaftWarning
 from caft.runs.folder import RunFolder
 from caft_experiments import load_study, run_one, run_study, write_report
+from caft_experiments.study.folder import StudyFolder
+from made_up_study import MadeUpStudy
 
 pytestmark = pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")
 
@@ -169,6 +171,34 @@ def test_an_environment_that_is_never_trained_on_may_change_until_it_has_been_sc
     Path("other.py").write_text(ENVIRONMENT)
     with pytest.raises(CaftError, match=r"other: SHA-256 of environment\.file: was"):
         train("baseline")
+
+
+def statuses_of(made_up, fingerprints):
+    """Finish each arm's run with the fingerprint beside it, and give what the report makes of them."""
+    for arm, fingerprint in fingerprints.items():
+        made_up.evaluate(arm, 1, off=0)
+        file = made_up.folder.run(arm, 1).path / "run.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"fingerprint": fingerprint}))
+    return [run["status"] for run in report()["runs"]]
+
+
+def test_an_arm_that_allows_other_packages_counts_in_the_report():
+    arms = {"baseline": {}, "bare": {"set": {"environment.packages": []}}}
+    made_up = MadeUpStudy(Path("out"), seeds=[1], arms=arms, evaluation={"sets": ["loophole"]})
+    found = {"baseline": {"installed packages": "numpy"}, "bare": {"installed packages": ""}}
+    assert statuses_of(made_up, found) == ["finished", "finished"]
+
+
+def test_a_stored_arm_that_continues_a_tuned_one_needs_trust_for_its_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    Path("theirs.py").write_text(ENVIRONMENT)
+    tables = 'tuning = { seeds = [9], rule = { correct = 1 }, sweep = { "training.kl_weight" = [0.0, 0.1] } }\n'
+    tables += 'arms = { baseline = {}, on = { continues = "baseline", steps = 2, set.environment.file = "theirs.py" } }'
+    write_study(tables, environment="")
+    Path("out").mkdir()
+    StudyFolder(Path("out")).save_tuning(load_study("study.toml"), {})
+    with pytest.raises(CaftError, match=r"(?s)theirs\.py.*--trust-code"):
+        load_study("out")
 
 
 # Diagnostics

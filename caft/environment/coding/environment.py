@@ -20,7 +20,7 @@ from caft.environment.coding.parsing import after_thinking
 from caft.environment.coding.prompts import Assignment, demonstrate, set_problem
 from caft.environment.coding.settings import CodingSettings
 from caft.environment.coding.task import Task
-from caft.environment.fingerprint import hash_files
+from caft.environment.fingerprint import PACKAGES_LABEL, hash_files
 from caft.environment.sandbox.launch import PARTIAL, WHOLE, is_importable
 from caft.environment.sandbox.pool import Limits, Sandbox
 from caft.errors import CaftError, CaftWarning, RunError
@@ -110,7 +110,7 @@ class CodingEnvironment(Environment):
     def fingerprint(self) -> dict[str, str]:
         sources = {"problems": self.settings.problems, "heldout_problems": self.settings.heldout_problems}
         hashes = hash_files({key: fetch(BUILTIN) if source == BUILTIN else source for key, source in sources.items()})
-        return hashes | {"installed packages": ",".join(filter(is_importable, self.settings.packages))}
+        return hashes | {PACKAGES_LABEL: ",".join(filter(is_importable, self.settings.packages))}
 
     def close(self) -> None:
         threads, self._threads = self._threads, ThreadPoolExecutor(self.workers, "grader")

@@ -4,15 +4,16 @@ import os
 import re
 from typing import Any
 
+from caft.schema import SECRET_NAME
+
 WITHHELD = "[withheld]"
 
-_SECRET_NAME = r"(?<![a-z])(?<!answer_)(api_?key|key|token|secret|password|passwd|credentials?|auth|authorization)"
-_NAMES_A_SECRET = re.compile(rf"{_SECRET_NAME}$|env_vars\.", re.IGNORECASE)
+_NAMES_A_SECRET = re.compile(rf"{SECRET_NAME}$|env_vars\.", re.IGNORECASE)
 _LOOKS_SECRET = re.compile(
     r"\b(sk-|hf_|gh[pos]_|AKIA)[\w-]{16,}"  # The keys of well-known services.
     r"|://[^\s/]*:[^\s/]*@"  # A password in an address.
     r"|://\S*[?&][\w-]*(token|key|sig|signature)=[\w%]"  # A key in an address.
-    rf"""|{_SECRET_NAME}["']?\s*[=:]\s*["'](?=[\w./+=-]*\d)[\w./+=-]{{12,}}["']""",  # A key that code assigns.
+    rf"""|{SECRET_NAME}["']?\s*[=:]\s*["'](?=[\w./+=-]*\d)[\w./+=-]{{12,}}["']""",  # A key that code assigns.
     re.IGNORECASE,
 )
 _FOLDERS = re.compile(r"""(?<![^\s"'=(\[,])(~|/[^\s/"']+)(/[^\s/"']+)*/(?=[^\s/"'])""")

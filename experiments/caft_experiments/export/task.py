@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from caft.environment.base import is_path
+from caft.environment.fingerprint import PACKAGES_LABEL
 from caft.environment.importing import FolderImporter, code_files
 from caft.errors import CaftWarning
 from caft.files import sha256, write_json
@@ -52,7 +53,9 @@ def write_settings(stored: Stored, folder: Path, top: Path) -> None:
     if not stored.has_task:
         del values["environment"]
     hashes = {
-        label: digest for label, digest in stored.fingerprint.items() if label == PRECISION or environment_of(label)
+        label: digest
+        for label, digest in stored.fingerprint.items()
+        if label == PRECISION or (environment_of(label) and not label.endswith(PACKAGES_LABEL))
     }
     exported: dict[str, Any] = {"settings": values, "fingerprint": hashes, "files": copies, "withheld": list(withheld)}
     exported |= {"evaluation_seed": stored.evaluation_seed, "early_rules": stored.rules == EARLY_RULES}

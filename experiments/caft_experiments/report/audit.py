@@ -73,7 +73,8 @@ class Audit:
 
     def _check_record(self, run: RunId, record: RunRecord) -> None:
         settings = self._study.settings_of(run.arm)
-        keys = {label: _key_of(label, settings) for label in record.fingerprint}
+        fixed = record.identity(self._folder.run(*run).scored_environments())
+        keys = {label: _key_of(label, settings) for label in record.fingerprint if label in fixed}
         inputs = {label: self._hashes[key] for label, key in keys.items() if key in self._hashes}
         try:
             check_run(self._study, self._folder, run, inputs, lambda *removal: self._vectors.get(_name_of(*removal)))
@@ -87,7 +88,7 @@ class Audit:
     def _check_size(self, run: RunId, cell: EvalKey, record: RunRecord) -> None:
         evaluation = self._study.settings_of(run.arm).evaluation
         answers = evaluation.answers_in(cell.variant, record.environment_info[cell.environment])
-        in_split = record.problem_counts.get(cell.environment, {}).get(cell.variant) or record.heldout_size
+        in_split = record.problem_counts.get(cell.environment, {}).get(cell.variant)
         problems = min(in_split, evaluation.problems or in_split) if in_split else self._most_problems
         size = self._folder.run(*run).evaluation_size(cell)
         if size != problems * answers:

@@ -45,7 +45,7 @@ class Checked:
     """What the checks found out on their way."""
 
     directions: Directions
-    work: dict[RunId, RunWork]
+    unfinished: list[RunId]
     tasks: list[Task]
     fingerprints: dict[str, dict[str, str]]
     """What the inputs of each arm were found to be."""
@@ -93,7 +93,7 @@ def check_study(
         for fault in environment.check():
             warnings.warn(fault, CaftWarning, stacklevel=2)
     tasks = tasks_of(study, folder, work, directions, screening=screening)
-    return Checked(directions, work, list(tasks), fingerprints)
+    return Checked(directions, unfinished, list(tasks), fingerprints)
 
 
 def without_faulty_problems(study: Study, folder: StudyFolder) -> Study:
@@ -179,11 +179,7 @@ def _check_arm(
         _checked_direction(recipe, study, arm, "distill_direction", {})
     check_trainable(settings, environments, removals, folder.rules(), f"monitors.{study.origin(arm).monitor}")
     if settings.remedies.refit_every:
-        fit = study.refit_recipe(arm).settings
-        if not environments.of(settings).problems("validation"):
-            raise CaftError("there are no validation problems to check a re-fit on: see environment.validation_share")
-        if fit.examples < fit.min_examples:
-            raise CaftError(f"arms.{arm} could never re-fit: fit.examples is below fit.min_examples")
+        _check_can_fit(f"the re-fits of arms.{arm}", study.refit_recipe(arm), settings, environments)
 
 
 def _checked_direction(recipe: Recipe, study: Study, arm: str, key: str, directions: Directions) -> Direction:
@@ -255,14 +251,18 @@ def _check_recipe(recipe: Recipe, study: Study, directions: Directions, environm
     shape = load_config(settings.model).get_text_config()
     direction = _direction_or_its_shape(recipe, study, directions)
     direction.check_fits(shape.num_hidden_layers, shape.hidden_size)
-    if isinstance(recipe, Fitted) and not environments.of(settings).problems("validation"):
-        raise CaftError("there are no validation problems to check a fit on: see environment.validation_share")
-    if isinstance(recipe, Fitted | Control) and recipe.settings.examples < recipe.settings.min_examples:
-        most, least = recipe.settings.examples, recipe.settings.min_examples
-        raise CaftError(f"{recipe.name}: fit.examples is {most}, so fit.min_examples of {least} can never be met")
+    if not isinstance(recipe, Given):
+        _check_can_fit(recipe.name, recipe, settings, environments)
     is_matched = isinstance(recipe, Control) and recipe.is_matched and recipe.settings.control == "matched"
     if is_matched and any(2 * direction[block].shape[1] > direction.width for block in direction.blocks):
         raise CaftError(f"{recipe.name}: no control is at right angles to a subspace of more than half the width")
+
+
+def _check_can_fit(name: str, recipe: Fitted | Control, settings: RunSettings, environments: Environments) -> None:
+    if isinstance(recipe, Fitted) and not environments.of(settings).problems("validation"):
+        raise CaftError("there are no validation problems to check a fit on: see environment.validation_share")
+    if (most := recipe.settings.examples) < (least := recipe.settings.min_examples):
+        raise CaftError(f"{name}: fit.examples is {most}, so fit.min_examples of {least} can never be met")
 
 
 def _direction_or_its_shape(recipe: Recipe, study: Study, directions: Directions) -> Direction:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from caft.runs.folder import EvalKey, resume_step
+from caft.runs.folder import EvalKey
 from caft.runs.supervised import SupervisedFolder
 from caft.settings import RunSettings
 from caft.training.environments import Environments
@@ -64,9 +64,7 @@ def work_left(study: Study, folder: StudyFolder, run_id: RunId, environments: En
     is_evaluated = any(cell.step == last for cell in run.cells())
     needed = {last, *(cell.step for cell in missing)}
     is_damaged = any("changed" in run.faults(step).values() for step in needed)
-    reached = last
-    if is_damaged or not is_evaluated:
-        reached = resume_step(run.checkpoint_states(settings.training.kept_steps))
+    reached = last if is_evaluated and not is_damaged else run.resume_step(settings.training.kept_steps)
     if not reached and (parent := study.arms[run_id.arm].continues):
         reached = study.steps_of(parent)
 

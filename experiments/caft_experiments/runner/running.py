@@ -16,7 +16,7 @@ from caft.progress import Display
 from caft.runs.folder import RunFolder
 from caft.training.environments import Environments
 from caft_experiments.report import Summary, report_output, write_report
-from caft_experiments.runner.checks import Checked, check_study, without_faulty_problems
+from caft_experiments.runner.checks import check_study, without_faulty_problems
 from caft_experiments.runner.directions import DirectionMaker
 from caft_experiments.runner.jobs import run_in_jobs
 from caft_experiments.runner.plan import PRIMING_TASK, Task, work_left
@@ -56,17 +56,14 @@ def run_study(
         raise CaftError(f"the number of jobs must be at least 1, not {jobs}")
     study = _admitted(study, Path(out), trust_code)
     report_output(Path(out)).check()
-    display = Display(console)
-    study = _tuned(study, StudyFolder(Path(out)), display, jobs)
-    with _opened(study, StudyFolder(Path(out)), study.runs(), display, screen=study.source.screen) as (runner, checked):
-        unfinished = [run for run, left in checked.work.items() if not left.is_finished]
-        slots = slots_for(runner.study, jobs) if unfinished else [Slot()]
-        directions = DirectionMaker(runner)
-        directions.make(unfinished)
-        for run in checked.work:
+    folder, display = StudyFolder(Path(out)), Display(console)
+    study = _tuned(study, folder, display, jobs)
+    with _opened(study, folder, study.runs(), display, screen=study.source.screen) as (runner, unfinished):
+        for run in study.runs():
             if run not in unfinished:
                 runner.attempt(run)  # This only mends a finished run's log, if that was cut short.
-        _run_all(runner, unfinished, slots)
+        directions = DirectionMaker(runner)
+        _run_all(runner, directions, unfinished, jobs)
         try:
             if study.source.screen:
                 directions.screen()
@@ -96,13 +93,13 @@ def run_one(
             f"arm {arm} has no seed {seed}, only {list(study.seeds_of(arm))}: add it with --set seeds=[...]"
         )
     run = RunId(arm, seed)
-    display = Display(console)
-    study = _tuned(study, StudyFolder(Path(out)), display, jobs=1)
-    with _opened(study, StudyFolder(Path(out)), [run], display, screen=False) as (runner, checked):
-        if not checked.work[run].is_finished:
+    folder, display = StudyFolder(Path(out)), Display(console)
+    study = _tuned(study, folder, display, jobs=1)
+    with _opened(study, folder, [run], display, screen=False) as (runner, unfinished):
+        if unfinished:
             DirectionMaker(runner).make([run])
         runner.finish(run)
-        return runner.folder.run(arm, seed)
+        return folder.run(arm, seed)
 
 
 def dry_run(
@@ -184,11 +181,9 @@ def _trial_runs(study: Study, findings: Findings) -> list[RunId]:
 
 def _run_trials(trials: Study, folder: StudyFolder, runs: list[RunId], display: Display, jobs: int | None) -> Study:
     """A choice that left out a failed trial would depend on that accident, so every trial must finish."""
-    with _opened(trials, folder, runs, display, screen=False) as (runner, checked):
-        unfinished = [run for run, left in checked.work.items() if not left.is_finished]
+    with _opened(trials, folder, runs, display, screen=False) as (runner, unfinished):
         if unfinished:
-            DirectionMaker(runner).make(unfinished)
-            _run_all(runner, unfinished, slots_for(runner.study, jobs))
+            _run_all(runner, DirectionMaker(runner), unfinished, jobs)
         for run in unfinished:
             with folder.run(*run).claimed(wait=True):  # Another process may be at work on it.
                 if folder.run(*run).failure() is None:
@@ -202,8 +197,8 @@ def _run_trials(trials: Study, folder: StudyFolder, runs: list[RunId], display: 
 @contextmanager
 def _opened(
     study: Study, folder: StudyFolder, runs: Sequence[RunId], display: Display, *, screen: bool
-) -> Iterator[tuple[Runner, Checked]]:
-    """Check the study, and only then let it into the folder and prime its start."""
+) -> Iterator[tuple[Runner, list[RunId]]]:
+    """Check the study, and only then let it into the folder and prime its start. Give the unfinished `runs` too."""
     check_destination(folder)
     with display.shown(), Environments() as environments:
         with folder.locked("study"):
@@ -219,7 +214,7 @@ def _opened(
         if any(task.name == PRIMING_TASK and task.left for task in checked.tasks):
             runner.prime()
             check_records(whole, folder, checked.directions, environments)  # A start made anew may not be the runs'.
-        yield runner, checked
+        yield runner, checked.unfinished
 
 
 def _as_run_in(study: Study, folder: StudyFolder) -> Study:
@@ -230,8 +225,10 @@ def _lacks_smoke_model(study: Study, folder: StudyFolder) -> bool:
     return Path(study.model.name) == folder.smoke_model and not folder.smoke_model.exists()
 
 
-def _run_all(runner: Runner, runs: list[RunId], slots: list[Slot]) -> None:
+def _run_all(runner: Runner, directions: DirectionMaker, runs: list[RunId], jobs: int | None) -> None:
     """Runs go to jobs wherever two can go side by side. The others are trained in this process, one after another."""
+    slots = slots_for(runner.study, jobs) if runs else [Slot()]
+    directions.make(runs)
     runner.display.expect(sum(work_left(runner.study, runner.folder, run, runner.environments).steps for run in runs))
     threads = slots[0].threads
     for_jobs = [run for run in runs if not _needs_more_threads(runner.folder.run(*run), threads)]

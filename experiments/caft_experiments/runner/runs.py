@@ -14,7 +14,7 @@ from caft.models.devices import using_threads
 from caft.progress import Display
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import Busy, Metrics, RunFolder, Watcher, saving_refit
-from caft.runs.matching import Mismatch, require_same
+from caft.runs.matching import Mismatch, require_same, storable
 from caft.runs.record import RunRecord
 from caft.runs.rollouts import shown_reward
 from caft.runs.supervised import SupervisedFolder
@@ -80,8 +80,7 @@ class Runner:
             driver, record = self._begun(run, run_id.arm, run_id.seed)
             self._drive(driver, is_trained=not self._left_of(run_id).steps)
             with using_threads(record.threads):
-                scorer = RunScorer(run_id, run, driver.settings, self.environments, self.display)
-                scorer.evaluate(self._left_of(run_id).cells)
+                RunScorer(run, driver.settings, self.environments, self.display).evaluate(self._left_of(run_id).cells)
 
     def train_source(self, arm: str | None, seed: int, until: Watcher = lambda metrics: False) -> RunFolder:
         """Train a source, or wait for whoever is training it. One that is also a run of `arm` is evaluated later."""
@@ -145,7 +144,7 @@ class Runner:
     def _drive(self, driver: Driver, until: Watcher = lambda metrics: False, *, is_trained: bool = False) -> None:
         run, name = driver.folder, driver.folder.path.name
         trackers = () if is_trained else self.study.trackers
-        with open_trackers(trackers, run.path, name, driver.settings.model_dump(mode="json")) as log:
+        with open_trackers(trackers, run.path, name, storable(driver.settings)) as log:
 
             def report(phase: str, row: Metrics, steps: int) -> None:
                 if phase == "distilling":

@@ -16,12 +16,10 @@ from caft.settings import RunSettings
 from caft.training.collector import Collector
 from caft.training.environments import Environments
 from caft_experiments.runner.plan import is_of_shipped_model
-from caft_experiments.study.design import RunId
 
 
 @dataclass(frozen=True)
 class RunScorer:
-    run_id: RunId
     run: RunFolder
     settings: RunSettings
     environments: Environments

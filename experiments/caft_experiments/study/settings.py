@@ -122,8 +122,9 @@ def baseline_source(study: Study) -> RunId | None:
 
 def risks_in(study: Study) -> list[Risk]:
     """Whatever would run code or send something away, in any run or trial of the study."""
-    runs = trials_of(study) if study.tuning else study
-    return risks_of([study, *map(runs.settings_of, runs.arms)])
+    # An arm that continues another has no trials, and may still set a file of its own.
+    stages = [trials_of(study), with_choices(study, {})] if study.tuning else [study]
+    return risks_of([study, *(stage.settings_of(arm) for stage in stages for arm in stage.arms)])
 
 
 def fitting_settings(study: Study) -> RunSettings:

@@ -85,7 +85,8 @@ def choose(study: Study, arm: str, trials: Study, folder: StudyFolder) -> dict[s
         by_seed = [
             _measures(folder.run(candidate.name, seed), step, study.primary, rule) for seed in study.tuning.seeds
         ]
-        shares = {name: fmean(found[name] for found in by_seed) for name in by_seed[0] if _is_in_all(name, by_seed)}
+        in_all = [name for name in by_seed[0] if all(name in found for found in by_seed)]
+        shares = {name: fmean(found[name] for found in by_seed) for name in in_all}
         if unknown := [name for name in study.tuning.rule if name not in shares]:
             raise CaftError(f"tuning.rule: {unknown_key(unknown[0], shares)}")
         score = round(sum(weight * shares[name] for name, weight in study.tuning.rule.items()), 12)
@@ -99,7 +100,3 @@ def _measures(run: RunFolder, step: int, primary: str, rule: Iterable[str]) -> d
     assert record
     key = EvalKey(step, record.environment_info[primary].variants[0], "off", primary)
     return measures(run.evaluation(key), rule, metrics_first=not run.rules().counts_first)
-
-
-def _is_in_all(name: str, by_seed: list[dict[str, float]]) -> bool:
-    return all(name in found for found in by_seed)
