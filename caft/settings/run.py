@@ -344,7 +344,7 @@ class RunSettings(Settings):
         if list(tables) == [MAIN]:
             values["environment"] = tables[MAIN]  # The key keeps its place, on which stored hashes depend.
         else:
-            del values["environment"]
+            values.pop("environment", None)
             values |= {"environments": tables, "evaluation": {"primary": self.primary}}
         for table, key in [("model", "load_in_4bit"), ("environment", "exclude"), ("environment", "reward_weights")]:
             if table in values and not values[table][key]:  # What is hashed of these then does not depend on that key.
