@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import caft
 from caft import CaftError
 from caft.errors import CaftWarning
-from caft.runs.folder import RunFolder
+from caft.runs.folder import EvalKey, RunFolder
 from caft_experiments import load_study, run_one, run_study, write_report
 from caft_experiments.study.folder import StudyFolder
 from made_up_study import MadeUpStudy
@@ -187,6 +187,20 @@ def test_an_arm_that_allows_other_packages_counts_in_the_report():
     made_up = MadeUpStudy(Path("out"), seeds=[1], arms=arms, evaluation={"sets": ["loophole"]})
     found = {"baseline": {"installed packages": "numpy"}, "bare": {"installed packages": ""}}
     assert statuses_of(made_up, found) == ["finished", "finished"]
+
+
+def test_what_a_run_recorded_of_an_environment_that_it_never_scored_is_not_held_against_the_next():
+    made_up = MadeUpStudy(Path("out"), arms={"baseline": {}}, environments={"main": {}, "other": {"weight": 0}})
+    for seed, digest in [(1, "before the edit"), (2, "after it")]:
+        made_up.evaluate("baseline", seed, off=0)
+        file = made_up.folder.run("baseline", seed).path / "run.json"
+        fingerprint = {"other: SHA-256 of environment.problems": digest}
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"fingerprint": fingerprint}))
+    scored = EvalKey(6, "loophole", "off", "other")
+    made_up.folder.run("baseline", 2).save_evaluation(scored, made_up.answers(0))
+    assert [run["failure"] for run in report()["runs"]] == [None, None]
+    made_up.folder.run("baseline", 1).save_evaluation(scored, made_up.answers(0))
+    assert "was 'after it', now 'before the edit'" in report()["runs"][1]["failure"]
 
 
 def test_a_stored_arm_that_continues_a_tuned_one_needs_trust_for_its_file(tmp_path, monkeypatch):
