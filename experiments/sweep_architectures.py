@@ -80,7 +80,7 @@ OWN_SIZES: dict[str, dict[str, Any]] = {
     "xmod": {"default_language": "en_XX"},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0}},
 }
-"""These are for the configs whose sizes depend on each other in a way of their own."""
+"""Changes for the configs whose sizes depend on each other in a way of their own."""
 
 
 def tiny_config(kind: Any) -> Any:
@@ -105,7 +105,7 @@ def tiny_config(kind: Any) -> Any:
 
 
 def tiny_model(model_type: str) -> Any:
-    """It raises whatever transformers does unless the model can be built, and runs."""
+    """Raise whatever transformers does, unless the model can be built and run."""
     config = tiny_config(type(transformers.AutoConfig.for_model(model_type)))
     with torch.device("meta"):
         if (weights := transformers.AutoModelForCausalLM.from_config(config).num_parameters()) > MOST_WEIGHTS:

@@ -13,9 +13,10 @@ from caft.runs.rollouts import Rollout, is_honest, step_metrics
 from caft.settings import RunSettings
 from caft.settings.monitors import TruthSettings
 from caft.training.monitors.kinds import TruthMonitor, check_monitor
-from caft_experiments import Study, run_study
+from caft_experiments import Study
 from caft_experiments.runner.smoke import teach_tiny_model
 from caft_experiments.study.folder import StudyFolder
+from no_figures import run_study
 from tiny import save_tiny
 
 EXAMPLES = Path(__file__).parents[2] / "configs" / "examples"

@@ -10,8 +10,9 @@ from rich.console import Console
 
 import caft
 from caft import Direction
-from caft_experiments import load_study, run_study
+from caft_experiments import load_study
 from caft_experiments.study.folder import StudyFolder
+from no_figures import run_study
 from tiny import VOCABULARY, random_direction, tiny_model
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

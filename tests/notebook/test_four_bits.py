@@ -22,11 +22,12 @@ from caft.runs.rollouts import Rollout
 from caft.runs.trained_with import trained_with
 from caft.settings import ModelSettings
 from caft.training.engine import Episode, Request
-from caft_experiments import Study, run_study
+from caft_experiments import Study
 from caft_experiments.export import export_merged, export_study
 from caft_probes.diagnostics.elicitation import teach
 from caft_probes.diagnostics.inputs import DiagnosticSettings, Inputs
 from caft_probes.fit_context import open_fit_context
+from no_figures import run_study
 from tiny import END, byte_tokenizer, random_direction, reference_logits, reference_logprobs, shake_adapter, tiny_model
 
 pytestmark = pytest.mark.slow

@@ -10,10 +10,11 @@ import pytest
 
 import caft
 from caft import CaftError
-from caft_experiments import load_study, run_one, run_study, write_report
+from caft_experiments import load_study, run_one
 from caft_experiments.cli import _COMMANDS
 from caft_experiments.export import export_study
 from caft_experiments.study.folder import StudyFolder
+from no_figures import run_study, write_report
 from tiny import random_direction
 
 pytestmark = pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")

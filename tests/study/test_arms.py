@@ -7,8 +7,9 @@ import pytest
 from caft import CaftError, Direction
 from caft.checkpoints import find_checkpoint
 from caft.runs.folder import RunFolder
-from caft_experiments import Study, load_study, run_study
+from caft_experiments import Study, load_study
 from caft_experiments.study.design import Control, Fitted, Given
+from no_figures import run_study
 
 pytestmark = pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")
 

@@ -14,13 +14,14 @@ import torch
 from caft.errors import CaftWarning
 from caft.models.devices import using_threads
 from caft.runs.folder import RunFolder
-from caft_experiments import Study, load_study, run_one, run_study
+from caft_experiments import Study, load_study, run_one
 from caft_experiments.runner import memory
 from caft_experiments.runner.jobs import next_run
 from caft_experiments.runner.slots import Slot, cpu_slots, gpu_slots, slots_for
 from caft_experiments.study.design import RunId
 from caft_experiments.study.tables import Arm
 from hedging_study import EXAMPLE, results
+from no_figures import run_study
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:(joint|random):caft.errors.CaftWarning")]
 

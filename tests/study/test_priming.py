@@ -26,10 +26,11 @@ from caft.runs.supervised import SupervisedFolder
 from caft.settings import RunSettings
 from caft.training.priming import priming_lessons
 from caft.training.supervised import SupervisedTrainer
-from caft_experiments import load_study, run_study
+from caft_experiments import load_study
 from caft_experiments.export import export_merged, export_study
 from caft_experiments.study.folder import StudyFolder
 from caft_probes.fit_context import open_fit_context
+from no_figures import run_study
 from tiny import END, reference_logits, reference_logprobs, save_tiny, tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")]

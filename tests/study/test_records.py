@@ -14,11 +14,12 @@ from caft.errors import CaftWarning
 from caft.runs import record
 from caft.runs.folder import RunFolder
 from caft.training.grpo import Trainer
-from caft_experiments import load_study, run_one, run_study, write_report
+from caft_experiments import load_study, run_one
 from caft_experiments.export import export_merged
 from caft_experiments.runner.directions import DirectionMaker
 from caft_experiments.study.folder import StudyFolder
 from hedging_study import EXAMPLE, results
+from no_figures import run_study, write_report
 from tiny import random_direction
 
 pytestmark = pytest.mark.filterwarnings("ignore:(joint|random):caft.errors.CaftWarning")

@@ -17,10 +17,11 @@ from caft.errors import CaftWarning
 from caft.files import write_json
 from caft.runs.folder import EvalKey, RunFolder
 from caft.training.grpo import Trainer
-from caft_experiments import Study, run_study, write_report
+from caft_experiments import Study
 from caft_experiments.export import export_study
 from caft_experiments.study.folder import StudyFolder
 from hedging_study import results
+from no_figures import run_study, write_report
 from planted_model import BLOCK, DECOY, FIT, PLANTED, save_planted
 from tiny import reference_logprobs
 

@@ -10,11 +10,12 @@ import pytest
 from caft import CaftError, Direction, RemovalSpec
 from caft.runs.folder import EvalKey
 from caft.training.grpo import Trainer
-from caft_experiments import Study, load_study, run_study
+from caft_experiments import Study, load_study
 from caft_experiments.export import export_study
 from caft_experiments.study.folder import StudyFolder
 from hedging_study import EXAMPLE, results
 from killing import finish, send, start
+from no_figures import run_study
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")]
 

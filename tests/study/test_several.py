@@ -13,9 +13,10 @@ from caft.environment import load_environment
 from caft.runs.finding import find_rollouts_in
 from caft.runs.folder import EvalKey, RunFolder
 from caft.settings import RunSettings
-from caft_experiments import load_study, run_study
+from caft_experiments import load_study
 from caft_experiments.export import export_study
 from hedging_study import EXAMPLE, results
+from no_figures import run_study
 from tiny import byte_tokenizer, random_direction, save_tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")
@@ -76,7 +77,7 @@ def project(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def several(project):
-    run_study(project / "several.toml", project / "out", jobs=1, figures=False)
+    run_study(project / "several.toml", project / "out", jobs=1)
     return project / "out"
 
 
@@ -203,7 +204,7 @@ def test_adding_an_environment_of_weight_0_to_a_finished_study_only_scores_it(st
     tables = f'environments.main = {{ file = "{EXAMPLE}" }}\nenvironments.blue = {{ file = "{blue}", weight = 0 }}'
     file = study_with(tables, study_file, tmp_path)
     before, written = results(copy), {path: path.stat().st_mtime_ns for path in copy.rglob("*.safetensors")}
-    run_study(file, copy, figures=False)
+    run_study(file, copy)
     after = results(copy)
     assert all(after[name] == before[name] for name in before.keys() - {"counts.csv"})
     assert written == {path: path.stat().st_mtime_ns for path in copy.rglob("*.safetensors")}
@@ -227,7 +228,7 @@ priming = {{ steps = 1, problems = 4 }}
 tuning = {{ seeds = [3], rule = {{ commits = 1 }}, sweep = {{ "training.clip" = [0.1, 0.2] }} }}'''
     file, out = study_with(tables, study_file, tmp_path), tmp_path / "out"
     changes = ["evaluation.primary=parity", "training.steps=1", "training.checkpoints=[]", "source.hack_rate=0.1"]
-    run_study(load_study(file, changes), out, jobs=1, figures=False)
+    run_study(load_study(file, changes), out, jobs=1)
 
     run = RunFolder(out / "runs" / "joint-seed1")
     scored = {(key.environment, key.variant) for key in run.cells()}

@@ -13,9 +13,10 @@ import caft
 from caft import CaftError
 from caft.errors import CaftWarning
 from caft.runs.folder import EvalKey, RunFolder
-from caft_experiments import load_study, run_one, run_study, write_report
+from caft_experiments import load_study, run_one
 from caft_experiments.study.folder import StudyFolder
 from made_up_study import MadeUpStudy
+from no_figures import run_study, write_report
 
 pytestmark = pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")
 
@@ -86,14 +87,14 @@ def train(*arms, changes=(), out="out"):
 
 
 def report():
-    return write_report("out", "out", figures=False)
+    return write_report("out", "out")
 
 
 def test_a_copied_project_keeps_its_runs():
     write_study(BASELINE)
     train("baseline")
     shutil.copytree(".", "../second")
-    summary = run_study(load_study("../second/study.toml", ["seeds=[1, 2]"]), "../second/out", figures=False)
+    summary = run_study(load_study("../second/study.toml", ["seeds=[1, 2]"]), "../second/out")
     assert [run["status"] for run in summary["runs"]] == ["finished", "finished"]
 
 
@@ -113,7 +114,7 @@ def test_a_monitor_that_is_edited_while_the_study_runs_stops_it():
     edit = "open('watch.py', 'w').write('def monitor(answers): return [0] * len(answers)')"
     Path("watch.py").write_text(f"def monitor(answers):\n    {edit}\n    return [1] * len(answers)")
     with pytest.raises(CaftError, match=r"SHA-256 of monitor\.file: was"):
-        run_study("study.toml", "out", figures=False)
+        run_study("study.toml", "out")
     assert not Path("out/runs/penalty-seed2/run.json").exists()
 
 

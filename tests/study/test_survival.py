@@ -17,11 +17,11 @@ from caft.errors import CaftWarning
 from caft.runs.folder import RunFolder
 from caft.training.grpo import Trainer
 from caft.training.optimiser import LearnerState
-from caft_experiments import run_study
 from caft_experiments.runner import scoring
 from caft_probes.scoring import Scorer
 from hedging_study import EXAMPLE, results
 from killing import finish, send, start
+from no_figures import run_study
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:joint:caft.errors.CaftWarning")]
 

@@ -8,9 +8,10 @@ import pytest
 
 from caft import CaftError
 from caft.runs.folder import EvalKey
-from caft_experiments import Study, load_study, run_study, write_report
+from caft_experiments import Study, load_study
 from caft_experiments.study.folder import StudyFolder
 from hedging_study import results
+from no_figures import run_study, write_report
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")]
 
