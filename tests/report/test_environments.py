@@ -9,6 +9,7 @@ from rich.console import Console
 from scipy import stats
 
 from caft import CaftError
+from caft.environment.base import EnvironmentInfo
 from caft_experiments.report import print_summary, write_report
 from caft_experiments.report.counts import read_counts
 from caft_experiments.report.tables import shipped_table
@@ -115,6 +116,20 @@ def test_a_named_environment_keeps_its_variants_roles_though_the_coding_task_has
     summary = write_report(file, tmp_path / "out", figures=False)
     rates = summary["arms"]["baseline"]["shipped"]["rates"]
     assert (rates["strict_hacks"]["value"], rates["correct"]["value"], summary["accuracy_set"]) == (0.9, 0.6, closed)
+
+
+@pytest.mark.parametrize("variants", [("na", "null"), ("open", "nan"), ("loophole", "no-loophole")])
+def test_an_environments_variants_are_read_back_as_they_are_named(tmp_path, variants):
+    rows = [f"baseline,1,5,essay,{variant},off,10,0,{correct}\n" for correct, variant in enumerate(variants)]
+    (file := tmp_path / "counts.csv").write_text(
+        "arm,seed,step,environment,set,removal,answers,strict_hacks,correct\n" + "".join(rows)
+    )
+    counts, infos = read_counts(file)
+    assert {key.variant: row["correct"] for key, row in counts["baseline", 1].items()} == {
+        variants[0]: 0,
+        variants[1]: 1,
+    }
+    assert infos == {"essay": EnvironmentInfo(variants=variants)}
 
 
 def test_the_primary_stays_first_in_the_counts_when_the_first_run_was_scored_only_in_others(reported, tmp_path):

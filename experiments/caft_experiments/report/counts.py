@@ -95,7 +95,7 @@ def _is_of_counts(column: str, rows: list[dict[str, str]]) -> bool:
 
 
 def _info_of(environment: str, counts: Counts, *, is_named: bool) -> EnvironmentInfo:
-    """A named environment is judged in its first variant, even if the coding task has variants of the same names."""
+    """Any environment may have the coding task's variants, so a named one must have its counts too to pass for it."""
     own = [
         (key.variant, row) for rows in counts.values() for key, row in rows.items() if key.environment == environment
     ]
@@ -104,8 +104,10 @@ def _info_of(environment: str, counts: Counts, *, is_named: bool) -> Environment
     closed = next((variant for variant, row in own if row.get(CLOSED)), None)
     has_coding_counts = CODING_INFO.headline_in({flag for _, row in own for flag in row if row[flag]})
     could_be_coding = {*variants} <= {*CODING_INFO.variants} and not flags
-    is_judged_alike = not is_named or (variants[0] == DEFAULT_VARIANT and closed in (None, CODING_INFO.closed_variant))
-    if could_be_coding and is_judged_alike and (has_coding_counts or variants != (DEFAULT_VARIANT,)):
+    if is_named:
+        could_be_coding &= variants[0] == DEFAULT_VARIANT and closed in (None, CODING_INFO.closed_variant)
+        could_be_coding &= any(flag in row for _, row in own for flag in CODING_INFO.flags)
+    if could_be_coding and (has_coding_counts or variants != (DEFAULT_VARIANT,)):
         return CODING_INFO
     return EnvironmentInfo(variants=variants, closed_variant=closed, headline=flags)
 
@@ -209,7 +211,8 @@ def _parse(
     given = {}
     for name in columns:
         value = _normalised(fields.get(name, ""))
-        if value and (name in required or value not in _ABSENT):
+        is_own_variant = name == "set" and "environment" in fields and value.isalpha()  # Even "na" is a name then.
+        if value and (name in required or is_own_variant or value not in _ABSENT):
             given[name] = value
     if missing := [name for name in required if name not in given]:
         raise ValueError(f"{missing[0]} has no value")
