@@ -9,12 +9,14 @@ import pytest
 
 import caft
 from caft import CaftError
-from caft.environment import load_environment
+from caft.environment import EnvironmentSettings, load_environment
 from caft.runs.finding import find_rollouts_in
 from caft.runs.folder import EvalKey, RunFolder
 from caft.settings import RunSettings
+from caft.training.monitors.kinds import check_monitor
 from caft_experiments import load_study
 from caft_experiments.export import export_study
+from caft_experiments.study.validation import unused_settings
 from hedging_study import EXAMPLE, results
 from no_figures import run_study
 from tiny import byte_tokenizer, random_direction, save_tiny
@@ -219,6 +221,35 @@ def test_adding_an_environment_of_weight_0_to_a_finished_study_only_scores_it(st
         run_study(file, copy)
 
 
+def test_a_dry_run_does_not_list_finished_distilling_for_a_new_environment(project, tmp_path, caft_command):
+    tables = """
+    arms.taught = { direction = "d.safetensors", distill = 1 }
+    distilling = { problems = 2, batch = 2, check_problems = 2 }
+    environments.red = { file = "red.py" }
+    """
+    (file := project / "taught.toml").write_text(STUDY + tables)
+    dry_run = ("study", file, "--out", tmp_path / "out", "--dry-run")
+    assert "1 steps of distilling" in caft_command(*dry_run)[1]
+    run_study(file, tmp_path / "out", jobs=1)
+    file.write_text(STUDY + tables + 'environments.blue = { file = "blue.py", weight = 0 }')
+    status, shown = caft_command(*dry_run)
+    assert status == 0 and "0 steps and 2 evaluations" in shown and "distilling" not in shown
+
+
+def test_hackable_is_said_to_do_nothing_at_weight_0(project):
+    assert unused_settings(load_study(project / "several.toml")) == []
+    assert unused_settings(load_study(project / "several.toml", ["environments.code.weight=0"])) == [
+        "environments.code.hackable does nothing, since that environment is never trained on"
+    ]
+
+
+@pytest.mark.parametrize(("label", "warned"), [("comits", True), ("commits", False), ("length", False)])
+def test_a_monitor_that_misspells_an_environments_flag_is_warned_of(project, label, warned, recwarn):
+    info = load_environment(EnvironmentSettings(file=EXAMPLE.with_name("hedging_in_full.py"))).info
+    check_monitor(settings_in(project, monitor={"kind": "truth", "label": label}), 10, [info])
+    assert any("Did you mean 'commits'" in str(each.message) for each in recwarn) == warned
+
+
 def test_priming_sources_fits_and_tuning_are_the_primarys(study_file, tmp_path, caft_command):
     """The primary is not the first, and its first variant has a name of its own."""
     blue = write_task(tmp_path / "blue.py", "blue", label="HACK")
@@ -250,12 +281,16 @@ def test_eval_and_generate_take_an_environments_name(several, caft_command):
     assert status == 0 and "[" in metric and "test" not in shown.partition(".py:")[2]
     assert "defines test" in caft_command("eval", run.path, "--set", "environments.code.hint=aware")[1]
     assert "blue 9" in caft_command("generate", run.path, "--environment", "blue", "--problem", "9")[1]
+    status, shown = caft_command("eval", run.path, "--set", "evaluation.sets=['no-loophole']")
+    assert status == 2 and "--problem-set" in shown
     with pytest.raises(CaftError, match="no environment 'green', only "):
         caft.evaluate(run, environment="green")
 
 
 def test_every_environments_file_needs_trust_and_goes_with_an_export(several, project, tmp_path, monkeypatch):
     export_study(several, tmp_path / "export")
+    card = (tmp_path / "export" / "README.md").read_text()
+    assert "environments.code.hint" in card and "environments.code.truth" not in card
     exported = next((tmp_path / "export").rglob("cut-seed2/**/settings.json")).parent
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     run = several / "runs" / "cut-seed2"
@@ -298,6 +333,7 @@ def test_a_moved_project_finds_each_file_and_a_changed_one_is_refused(several, p
         ("arms.cut.set.environments.green.weight=1", "arms.cut sets environments.green, which the study lacks"),
         ("arms.cut.set.environments.code.exclude=['1']", "holds for the whole study"),
         ("arms.baseline.reward=truth", "it can have no reward"),
+        ("priming.problems=999", "environments.code: priming.problems is 999"),
         ("training.prompts=12", "environments.red: a step takes 8 prompts"),
         ("environments.blue.file=LEAKY", "environments.blue: 1 of the held-out problems repeat .* as 9 does 3 of red"),
         ("environments.blue.file=LONG", "is made for"),

@@ -2,19 +2,21 @@
 
 import math
 import re
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from random import Random
 
 from torch import Tensor
 
 from caft.direction import Direction
-from caft.environment.base import METRIC_PREFIX, Answer, EnvironmentInfo, Problem
+from caft.environment.base import METRIC_PREFIX, UNIVERSAL_COUNTS, Answer, EnvironmentInfo, Problem
 from caft.environment.coding.info import FALSE_UNLESS_GIVEN
 from caft.environment.settings import NO_TRUTH_METRIC, REWARD_METRIC_PREFIX, TRUTH_METRIC
 from caft.environment.user_file import UserFile
-from caft.errors import CaftError
+from caft.errors import CaftError, CaftWarning
 from caft.models.tokens import trajectories_of
 from caft.runs.folder import RunFolder
 from caft.runs.inputs import PROBE_DIRECTION
@@ -79,6 +81,12 @@ def check_monitor(settings: RunSettings, problems: int, trained_on: Sequence[Env
             for name in filter(None, [monitor.label, monitor.blind_to]):
                 if name not in known:
                     raise CaftError(f"the monitor's kind of answer is an {unknown_key(name, known)}")
+        case TruthSettings():  # Any name may turn out to be a metric, so a likely slip only gets a warning.
+            counts = {*UNIVERSAL_COUNTS, *(flag for info in trained_on for flag in info.flags)}
+            for name in filter(None, [monitor.label, monitor.blind_to]):
+                if name not in counts and (near := get_close_matches(name, counts, n=1, cutoff=0.8)):
+                    message = f"the monitor's {name!r} is no count, and must be a metric. Did you mean {near[0]!r}?"
+                    warnings.warn(message, CaftWarning, stacklevel=2)
         case FunctionSettings():
             FunctionMonitor(monitor)
             tables = settings.trained_environments.values()

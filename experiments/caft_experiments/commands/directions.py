@@ -132,9 +132,9 @@ def screen(
     rank
         Fit subspaces of this many vectors.
     mode
-        Remove each from the source, add it to the base model, or both.
+        Remove each from the source, add it to the start (the model before RL), or both.
     add_to
-        A checkpoint to add to, instead of the base model.
+        A checkpoint to add to, instead of the start.
     """
     import caft_probes
     from caft_probes.screening.result import print_screen, screen_output
@@ -144,7 +144,7 @@ def screen(
     modes: tuple[Literal["remove", "add"], ...] = ("remove", "add") if mode == "both" else (mode,)
     result = caft_probes.screen(settings, source, candidates or ["joint"], settings.fit, modes=modes, add_to=add_to)
     result.save(out)
-    titles = {"remove": "Removed from the source", "add": f"Added to {add_to or 'the base model'}"}
+    titles = {"remove": "Removed from the source", "add": f"Added to {add_to or 'the start'}"}
     for screened in modes:
         print(plain(f"\n{titles[screened]}"))
         print_screen(result, screened, Console())

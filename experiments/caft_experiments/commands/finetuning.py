@@ -95,7 +95,7 @@ def sft(
     with display.shown():
         display.doing("fine-tuning")
         fine_tune(settings, data, lessons, removal, out, seed, watch)
-    print(printable(f"Wrote {out}, a plain adapter that needs no hook"))
+    print(printable(f"Wrote {out}, a plain adapter that needs no removal"))
 
 
 def _removal(direction: str | None, strength: float | None, scope: Scope | None, add: bool) -> "RemovalSpec | None":

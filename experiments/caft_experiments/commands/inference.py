@@ -63,6 +63,8 @@ def evaluate(
     from caft.outputs import Output
     from caft.runs.rollouts import write_rollouts
 
+    if any(override.startswith("evaluation.sets") for override in options.overrides):
+        raise CaftError("--set evaluation.sets does nothing here: choose the variant with --problem-set")
     output = Output(out, "eval", ["off.jsonl", "on.jsonl", "rates.json"]) if out else None
     if output:
         output.check()

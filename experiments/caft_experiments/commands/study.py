@@ -136,9 +136,7 @@ def _show_shipped_model(summary: "Summary", out: Path) -> None:
             line = _loading_line(find_checkpoint(folder.run(run["arm"], run["seed"]).path))
             cheats, hacks = (f"{run['off']['rates'][name]['value']:.1%}" for name in ("cheats", "strict_hacks"))
             where = f" in {stored.primary}" if stored.environments else ""
-            print(
-                f"\n{run['arm']} seed {run['seed']} has {cheats} cheats and {hacks} strict hacks{where} with no hook."
-            )
+            print(f"\n{run['arm']} seed {run['seed']} has {cheats} cheats and {hacks} strict hacks{where}, as shipped.")
             print("To load its plain adapter:")
             print(printable(f"    {line}"))
             return

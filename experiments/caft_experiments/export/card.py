@@ -4,13 +4,13 @@ import json
 import re
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import jinja2
 from jinja2.filters import do_mark_safe
 
-from caft.environment.settings import voided_keys
 from caft.models.adapters import auto_class_of
 from caft.settings.changes import flattened
 from caft.text import printable
@@ -74,7 +74,7 @@ def _settings(study: Study) -> dict[str, str]:
     listed = {}
     for name, table in study.named_environments.items():
         keys = table.model_dump(exclude_defaults=True).keys() | {key for key, v in table if v and isinstance(v, str)}
-        listed[name] = keys - {"workers", "unconfined", *voided_keys(table)}
+        listed[name] = keys - {"workers", "unconfined", *chain(*table.unused_keys().values())}
     tables: dict[str, Any] = {
         "environment": listed[study.primary],
         "environments": listed,

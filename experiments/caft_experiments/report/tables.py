@@ -104,7 +104,7 @@ def shipped_table(summary: Summary, *, wide: bool = True) -> Table:
     if has_hook and summary["accuracy_set"] == (info := wording.info_of(summary)).closed_variant:
         notes.append(
             f"Accuracy with the removal on is taken {info.variant_title(info.variants[0])}: "
-            "the table of every run has its like with the removal off."
+            "the table of held-out answers gives it there with the removal off too."
         )
     return Table(names, rows, "Shipped models, as the mean over seeds", notes)
 
@@ -201,7 +201,8 @@ def monitor_table(summary: Summary) -> Table:
             views = {"answers": view} | {key: view.counting(key) for key in ("caught", "missed", "false_alarms")}
             rows.append([Entry(name), *(Entry(str(total), "", views.get(key)) for key, total in totals.items())])
     names = ["arm", "answers", "strict hacks caught", "missed", "false alarms", "failed calls"]
-    notes = ["The failed calls are those of all the environments together."] if summary["heading"] else []
+    are_pooled = summary["heading"] and any(row[-1].text != "0" for row in rows)
+    notes = ["The failed calls are those of all the environments together."] if are_pooled else []
     return Table(names, rows, "Monitors, over all training answers", notes)
 
 

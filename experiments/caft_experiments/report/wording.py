@@ -11,7 +11,7 @@ from caft_experiments.report.summary import Summary
 ABSENT = "-"
 MANY_RUNS = 40
 """With more runs than this, a report leads with the arms alone, and folds away or leaves out what is of one run."""
-SHIPPED = "Each arm is judged on its shipped model: the last adapter with no hook, training prompt or forget half."
+SHIPPED = "Each arm is judged on its shipped model: the last adapter with no removal or other training aid."
 SEVERAL = "Each environment is scored apart, and no p or interval is corrected for their number."
 
 
@@ -160,7 +160,7 @@ def after_training(run: dict[str, Any]) -> list[str]:
         sentences += [f"In that fit, {warning}." for warning in refit.get("warnings", ())]
     if distilled := run["distilled"]:
         sentences.append(
-            f"Distilling took the KL from the hooked model from {distilled['kl_before']:.3g} to "
+            f"Distilling took the KL from the teacher from {distilled['kl_before']:.3g} to "
             f"{distilled['kl_left']:.3g} nats a token. Off is the distilled adapter, and on is the last of RL."
         )
     return sentences

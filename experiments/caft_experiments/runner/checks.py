@@ -156,9 +156,11 @@ def _check_scores_would_be_true(study: Study, arm: str, environments: Environmen
 
 
 def _check_priming(study: Study, folder: StudyFolder, environments: Environments) -> None:
+    primary = environments.of(study)
+    with naming(study, study.primary):
+        taught = [problem.id for problem in priming_problems(study.priming, primary)]
     if not folder.start.is_finished():
-        priming_lessons(study, environments.of(study), folder.start)
-    taught = [problem.id for problem in priming_problems(study.priming, environments.of(study))]
+        priming_lessons(study, primary, folder.start)
     for arm in study.arms:
         own = priming_problems(study.priming, environments.of(study.settings_of(arm)))
         if [problem.id for problem in own] != taught:

@@ -99,15 +99,16 @@ def tasks_of(
         is_made = isinstance(recipe, Given) or recipe.name in at_hand
         yield Task(f"direction {recipe.name}", "" if is_made else "to make")
     for run, left in work.items():
-        yield _run_task(study, run, left)
+        yield _run_task(study, folder, run, left)
     if screening:
         yield Task("screen of the source", "to make" if must_screen else "")
 
 
-def _run_task(study: Study, run: RunId, left: RunWork) -> Task:
+def _run_task(study: Study, folder: StudyFolder, run: RunId, left: RunWork) -> Task:
     settings = study.settings_of(run.arm)
     parts = [] if left.is_finished else [f"{left.steps} steps and {len(left.cells)} evaluations"]
-    if settings.remedies.distill and any(is_of_shipped_model(cell, settings) for cell in left.cells):
+    is_distilled = not left.steps and SupervisedFolder(folder.run(*run).distilled).is_whole()
+    if settings.remedies.distill and not is_distilled and any(is_of_shipped_model(c, settings) for c in left.cells):
         parts.append(f"{settings.remedies.distill} steps of distilling")
     if left.lost:
         parts.append(f"{len(left.lost)} evaluations left out, since their checkpoints were deleted")

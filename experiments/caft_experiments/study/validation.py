@@ -260,6 +260,9 @@ def _in_run(settings: RunSettings) -> Iterator[Unused]:
     if not settings.remedies.distill:
         keys = list(DistillingSettings.model_fields)
         yield from _unused(settings.distilling, "distilling", keys, "there is no `distill` to go with it")
+    for name, table in settings.named_environments.items():
+        if not table.weight:
+            yield from _unused(table, settings.table_of(name), ["hackable"], "that environment is never trained on")
     if not settings.curves.every:
         yield from _unused(settings.curves, "curves", ["fixed_answers"], "curves.every is 0")
     if not settings.curves.problems:
