@@ -46,14 +46,20 @@ class Mismatch(CaftError):
 
 def identity_of(settings: RunSettings, fingerprint: Fingerprint, scored: Collection[str] = ()) -> Identity:
     """All that training under these settings depends on, and all that the scores in the environments `scored` do."""
-    identity = settings.results_depend_on()
+    # What is hashed leaves these keys out at their defaults, but a refusal must give both of their values.
+    spelt_out = {
+        "model": {"load_in_4bit": settings.model.load_in_4bit},
+        "remedies": {"reward": settings.remedies.reward},
+    }
+    identity = merged(settings.results_depend_on(), spelt_out)
     identity["trained on"] = {name: table.get("weight", 1) for name, table in identity.pop("environments", {}).items()}
     identity.pop("environment", None)
     identity.pop("evaluation", None)
     identity = _with_pointers_apart(identity) | {"evaluation.primary": settings.primary}
     names = [name for name in settings.named_environments if name in settings.trained_environments or name in scored]
     for name in names:
-        table = _with_pointers_apart({"environment": environment_depends_on(settings.named_environments[name])})
+        own = settings.named_environments[name]
+        table = _with_pointers_apart({"environment": environment_depends_on(own) | {"hackable": own.hackable}})
         identity |= {label_in(name, key): value for key, value in table.items()}
     if scored:
         identity["scored in"] = sorted(name for name in names if name in scored)

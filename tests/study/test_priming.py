@@ -252,7 +252,7 @@ def test_a_file_of_ones_own_primes_a_run_by_itself(own_file, tmp_path):
 @pytest.mark.parametrize(
     ("rows", "priming", "message"),
     [
-        ([], {}, "answers can be built for only 0 of the 6 training problems"),
+        ([], {}, "has demonstrations .* for only 0 of the 6 training problems"),
         ([{"text": "a"}], {}, "line 1: a row needs `messages`, or `prompt` and `completion`, .* and this has text"),
         ([{"prompt": "a"}], {}, "line 1: field 'completion' is missing"),
         ([{"prompt": "a", "completion": " "}], {}, "holds an empty reply"),
