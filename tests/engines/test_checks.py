@@ -22,7 +22,7 @@ PENALTY = "+actor_rollout_ref.rollout.repetition_penalty=1.1"
 CHECK_ALONE = """
 import json, sys
 import psutil, ray, torch
-from caft.engines.choosing import check_engines
+from caft.engines.factory import check_engines
 from caft.settings import RunSettings
 
 check_engines(RunSettings(**json.loads(sys.argv[1])), [])
