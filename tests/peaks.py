@@ -1,5 +1,6 @@
 """The most bytes of tensors that a call holds at once on the CPU, as torch's allocator reports them."""
 
+import gc
 from itertools import accumulate
 
 import torch
@@ -28,6 +29,7 @@ def save_narrow(folder, recurrent=False):
 
 
 def peak_bytes(call):
+    gc.collect()  # An earlier call's tensors would lower the count, if they were freed during this one.
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         call()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
