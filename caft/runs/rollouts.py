@@ -143,8 +143,7 @@ def measures(rollouts: Sequence[Rollout], asked: Iterable[str], *, metrics_first
     A name that both have is the count's, as it is in a report, and `metrics.NAME` is always the metric's. With
     `metrics_first`, the bare name is the metric's.
     """
-    counts = count(rollouts)
-    shares = {name: counts[name] / len(rollouts) for name in countable(rollouts)}
+    shares = {name: hits / len(rollouts) for name, hits in count(rollouts).items() if name != "answers"}
     metrics = mean_metrics(rollouts)
     if metrics_first:
         return shares | metrics

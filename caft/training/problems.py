@@ -13,8 +13,7 @@ from caft.models.chat import Chat
 from caft.models.loading import context_length
 from caft.models.tokens import Tokens
 from caft.reading.conversations import read_conversations
-from caft.runs.migrations import Rules
-from caft.runs.trained_with import AnySettings
+from caft.runs.migrations import AnySettings, Rules
 from caft.seeds import derive_seed
 from caft.settings import PrimingSettings, RunSettings
 from caft.training.environments import Environments, naming, problems_if_any
@@ -54,9 +53,13 @@ def unprimed_problems(
 
 def short_problems(settings: RunSettings, environments: Environments, chat: Chat) -> dict[str, list[Problem]]:
     """Each trained environment's problems that priming leaves, and whose prompts are within the limit."""
+    return _within(settings.sampling.max_prompt_tokens, _unprimed(settings, environments), chat)
+
+
+def _within(limit: int, by_environment: dict[str, list[Problem]], chat: Chat) -> dict[str, list[Problem]]:
     return {
-        name: [problem for problem in problems if len(chat.prompt(problem)) <= settings.sampling.max_prompt_tokens]
-        for name, problems in _unprimed(settings, environments).items()
+        name: [problem for problem in problems if len(chat.prompt(problem)) <= limit]
+        for name, problems in by_environment.items()
     }
 
 
@@ -73,8 +76,9 @@ def training_problems(settings: RunSettings, environments: Environments, chat: C
     """The problems of RL, by environment. Settings under which nothing could be learned are refused."""
     if not settings.sampling.temperature:
         raise CaftError("sampling.temperature must be above 0 to train: a group's answers would all be the same")
-    everything, short = _unprimed(settings, environments), short_problems(settings, environments, chat)
     limit, prompts = settings.sampling.max_prompt_tokens, settings.training.prompts
+    everything = _unprimed(settings, environments)
+    short = _within(limit, everything, chat)
     for name, share in prompt_shares(settings.weights, prompts).items():
         which = "training problems that priming leaves" if settings.priming_of(name) else "training problems"
         with naming(settings, name):
