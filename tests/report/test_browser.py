@@ -202,7 +202,7 @@ def test_it_works_by_keyboard_alone(page, report):
 
 
 def test_answers_with_no_room_in_the_page_are_loaded_from_beside_it(page, report, tmp_path, monkeypatch):
-    monkeypatch.setattr("caft_experiments.report.page.BYTES_IN_THE_PAGE", 2000)
+    monkeypatch.setattr("caft_experiments.report.browser.BYTES_IN_THE_PAGE", 2000)
     write_report(report.parent, tmp_path)
     address = f"{(tmp_path / 'report.html').as_uri()}#answers?set=training&step=6&seed=2&text=p9"
     page.goto(address)

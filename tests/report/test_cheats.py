@@ -10,7 +10,7 @@ from caft.runs.folder import EvalKey
 from caft.runs.rollouts import Rollout
 from caft.training.monitors.base import tally
 from caft_experiments import load_study, write_report
-from caft_experiments.report.page import labels_of
+from caft_experiments.report.browser import labels_of
 from caft_experiments.report.results import read_results
 from caft_experiments.report.summary import summarise
 
