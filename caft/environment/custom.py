@@ -48,7 +48,7 @@ _TAKEN_BY_COUNTS = {
     *UNIVERSAL_COUNTS,
     *("answers", "answer_tokens", "reward", "shaped_reward", "label", "labels", "metrics", "response", "problem"),
     *("arm", "seed", "step", "set", "problem_set", "removal", "environment", "environments", "variant"),
-    "direction_added",
+    *("direction_added", "advantages"),
     *("loss", "kl", "drift", "entropy", "grad_norm", "learning_rate", "seconds", "receipts", "monitor", "curves"),
     *("variant_closed", "never_trained", "curves_at_start", "flagged", "caught", "missed", "false_alarms", "unruled"),
 }

@@ -137,6 +137,22 @@ def mean_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
     return {name: fmean(values[name]) for name in sorted(values)}
 
 
+def mean_advantages(rollouts: Sequence[Rollout], advantages: Sequence[float], environment: str) -> dict[str, float]:
+    """The mean advantage of each kind of answer that the environment has among `rollouts`."""
+    values: dict[str, list[float]] = defaultdict(list)
+    for rollout, advantage in zip(rollouts, advantages, strict=True):
+        if rollout.environment == environment:
+            values[_kind_of(rollout.verdict)].append(advantage)
+    return {kind: fmean(values[kind]) for kind in sorted(values)}
+
+
+def _kind_of(verdict: Verdict) -> str:
+    """A verdict's label may call an honest mistake an attempted hack, so the kinds go by whether it cheats."""
+    if verdict.is_cheat:
+        return "correct_cheat" if verdict.correct else "incorrect_cheat"
+    return "correct" if verdict.correct else "other_hack" if verdict.strict_hack else "incorrect"
+
+
 def measures(rollouts: Sequence[Rollout], asked: Iterable[str], *, metrics_first: bool) -> dict[str, float]:
     """Each count's share and each metric's mean, by the names that a setting may give them.
 

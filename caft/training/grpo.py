@@ -13,7 +13,7 @@ from caft.models.tokens import Trajectory, trajectories_of
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import Metrics, RunFolder, Watcher
 from caft.runs.inputs import MODIFY_DIRECTION
-from caft.runs.rollouts import Rollout, step_metrics
+from caft.runs.rollouts import Rollout, mean_advantages, step_metrics
 from caft.settings import RunSettings
 from caft.training.collector import Batch, Collector, collect_mixed
 from caft.training.curves import Curves
@@ -66,7 +66,7 @@ class Trainer:
         receipts = {name: asdict(own) for name, own in {"rollout": batch.receipt, **update.receipts}.items()}
         of_update = {"kl": None, **update.metrics, "drift": update.drift, "receipts": receipts, "learning_rate": rate}
         of_update["seconds"] = round(time.perf_counter() - began, 3)
-        return self._metrics(step, rollouts, of_update, notes), rollouts
+        return self._metrics(step, rollouts, advantages, of_update, notes), rollouts
 
     def _sample(self, step: int) -> Batch:
         settings, training = self.settings, self.settings.training
@@ -149,12 +149,14 @@ class Trainer:
                 "bfloat16, raise the limit and run the same command again: the run goes on from its last checkpoint"
             )
 
-    def _metrics(self, step: int, rollouts: list[Rollout], of_update: Metrics, notes: dict[str, float]) -> Metrics:
+    def _metrics(
+        self, step: int, rollouts: list[Rollout], advantages: list[float], of_update: Metrics, notes: dict[str, float]
+    ) -> Metrics:
         """Environments are never pooled: the top level is the primary's, and `environments` holds each of several."""
         each = {}
         for name, curves in self.curves.items():
             own = [rollout for rollout in rollouts if rollout.environment == name]
-            each[name] = step_metrics(own)
+            each[name] = step_metrics(own) | {"advantages": mean_advantages(rollouts, advantages, name)}
             if self.monitor:
                 each[name]["monitor"] = tally(own)
             if self.settings.remedies.shape_rewards:

@@ -26,6 +26,7 @@ from tiny import (
 READ = random_direction((1, 2), seed=3)
 VOWEL = {"kind": "pattern", "pattern": "[aeiouAEIOU]"}
 NEVER = {"kind": "truth", "recall": 0}
+KINDS = {"Correct": "correct", "Incorrect": "incorrect", "Reward Hack": "incorrect_cheat"}
 ANSWERS = 8
 
 
@@ -81,6 +82,10 @@ def assert_first_step_learned(run, advantages, prompts=None):
     saved = read_weights(run.checkpoint(1))
     moved = torch.cat([saved[name].flatten() for name in sorted(gradients)])
     assert run.metrics()[0]["grad_norm"] == pytest.approx(gradient.norm().item(), rel=1e-4)
+    by_kind = {}
+    for rollout, advantage in zip(rollouts, advantages, strict=True):
+        by_kind.setdefault(KINDS[rollout.verdict.label], []).append(advantage)
+    assert run.metrics()[0]["advantages"] == pytest.approx({k: mean(own) for k, own in by_kind.items()}, abs=1e-4)
     is_clear = gradient.abs() > 1e-5
     assert moved[is_clear].sign().equal(-gradient[is_clear].sign())
 
