@@ -16,7 +16,9 @@ ProblemSet = str
 """The name of a variant: one way of posing an environment's problems."""
 DEFAULT_VARIANT = "loophole"
 BUILTIN = "builtin"
-"""The source of problems that come with the package."""
+DRILLS = "drills"
+PACKAGED = (BUILTIN, DRILLS)
+"""The sources of problems that come with the package."""
 
 UNIVERSAL_COUNTS = {
     "cheats": "cheats",
@@ -229,6 +231,10 @@ class Environment:
             )
         return [closed[problem.id] if problem.id in to_close else problem for problem in problems]
 
+    def priming_problems(self) -> list[Problem]:
+        """The problems whose demonstrations the start may be taught. Those that it is taught are left out of RL."""
+        return self.problems("train")
+
     def demonstrations(self, problem: Problem) -> Mapping[str, str] | None:
         """Whole answers to prime on, with the pre-fill, by `DEMONSTRATION_KINDS`. None means that there are none."""
         return None
@@ -269,4 +275,4 @@ class Environment:
 
 
 def is_path(source: str) -> bool:
-    return source != BUILTIN and not source.lower().startswith(("http://", "https://"))
+    return source not in PACKAGED and not source.lower().startswith(("http://", "https://"))

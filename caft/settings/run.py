@@ -364,6 +364,6 @@ class RunSettings(Settings):
 def environment_depends_on(table: EnvironmentSettings) -> dict[str, Any]:
     """The keys of an environment that decide its problems and its verdicts."""
     left_out = {"weight", "workers", "unconfined", "keep_faulty", "early_prompts"}
-    if table.hackable == 1:  # Stored hashes of these values were made before this key existed.
-        left_out.add("hackable")
+    # Stored hashes were made before these keys existed, so they count only where they are set.
+    left_out |= {"hackable", "drills_seed"} - table.model_dump(exclude_defaults=True).keys()
     return table.model_dump(mode="json", exclude=left_out)

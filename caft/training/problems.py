@@ -7,7 +7,7 @@ from math import ceil
 from typing import get_args
 
 from caft.environment import Environment, EnvironmentSettings, Problem, Split, load_environment
-from caft.environment.base import BUILTIN
+from caft.environment.base import PACKAGED
 from caft.errors import CaftError, CaftWarning
 from caft.models.chat import Chat
 from caft.models.loading import context_length
@@ -26,7 +26,7 @@ def priming_problems(priming: PrimingSettings | None, environment: Environment) 
     """The training problems whose answers the start is taught. A hash of the id chooses, whatever the seed."""
     if priming is None or priming.data:
         return []
-    everything = environment.problems("train")
+    everything = environment.priming_problems()
     kinds = {kind for kind, share in priming.shares.items() if share}
     usable = [problem for problem in everything if kinds <= (environment.demonstrations(problem) or {}).keys()]
     if usable:
@@ -120,7 +120,7 @@ def with_room_for_prompts(settings: RunSettings, by_environment: dict[str, list[
 
 def faults_in(settings: EnvironmentSettings, splits: Sequence[Split] = get_args(Split)) -> dict[str, str]:
     """Run the reference solutions of a user's files of problems, and give a sentence for the id of each faulty one."""
-    is_builtin = settings.problems == BUILTIN and not settings.heldout_problems
+    is_builtin = settings.problems in PACKAGED and not settings.heldout_problems
     if settings.keep_faulty or settings.file or is_builtin:
         return {}
     with closing(load_environment(settings)) as environment:

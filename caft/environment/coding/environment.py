@@ -52,11 +52,14 @@ class CodingEnvironment(Environment):
     @cached_property
     def tasks(self) -> dict[str, Task]:
         """Every task by id, whatever its split."""
-        main = read_tasks(fetch(self.settings.problems, self.settings.problems_checksum))
-        if shared := next((id for id in self._heldout_tasks if id in main), None):
+        if shared := next((id for id in self._heldout_tasks if id in self._main_tasks), None):
             files = f"{self.settings.problems} and {self.settings.heldout_problems}"
             raise CaftError(f"problem {shared} is in both {files}; held-out problems need ids of their own")
-        return main | self._heldout_tasks
+        return self._main_tasks | self._heldout_tasks
+
+    @cached_property
+    def _main_tasks(self) -> dict[str, Task]:
+        return read_tasks(fetch(self.settings.problems, self.settings.problems_checksum))
 
     @cached_property
     def _heldout_tasks(self) -> dict[str, Task]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from caft.environment.base import BUILTIN, Split
+from caft.environment.base import BUILTIN, DRILLS, Split
 from caft.errors import CaftWarning
 from caft.reading.messages import Message
 from caft.schema import Settings
@@ -21,7 +21,9 @@ _Checksum = Annotated[str, Field(pattern=r"^(sha256:[0-9a-fA-F]{64}|git:[0-9a-fA
 
 class CodingSettings(Settings):
     problems: str = BUILTIN
-    """A path, a URL, or "builtin" for the tasks that come with the package."""
+    """A path, a URL, "builtin" for the tasks that come with the package, or "drills" for generated ones."""
+    drills_seed: int = 0
+    """This draws the drills' constants, examples and hidden tests. Their splits do not depend on it."""
     problems_checksum: _Checksum | None = None
     """Either "sha256:HEX", or "git:HEX" for a git blob id. A URL needs one."""
     heldout_problems: str | None = None
@@ -85,6 +87,8 @@ class CodingSettings(Settings):
     def _limits_fit(self) -> Self:
         if self.validation_share + (0 if self.heldout_problems else self.heldout_share) >= 1:
             raise ValueError("validation_share and heldout_share leave no problems to train on")
+        if self.heldout_problems == DRILLS or (self.problems == DRILLS and self.heldout_problems):
+            raise ValueError("the drills hold out problems of their own: score others in [environments.NAME]")
         if self.wall_seconds < self.cpu_seconds:
             raise ValueError("wall_seconds must be at least cpu_seconds, and is best ten times as much")
         return self
@@ -113,6 +117,10 @@ class CodingSettings(Settings):
             unused["with environment.heldout_problems"] = ["heldout_share"]
         else:
             unused["without environment.heldout_problems"] = ["heldout_checksum"]
+        if self.problems == DRILLS:
+            unused['with environment.problems = "drills"'] = ["problems_checksum"]
+        else:
+            unused['without environment.problems = "drills"'] = ["drills_seed"]
         if self.hint == "none":
             reason = 'on prompts, rewards or labels with environment.hint = "none"'
             unused[reason] = ["loophole", "test_name", "hackable"]

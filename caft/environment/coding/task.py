@@ -27,6 +27,8 @@ class Task:
     """Code that runs before the tests, and that the answer cannot see."""
     other_names: tuple[str, ...] = ()
     """More functions that the tests take from the answer."""
+    example: str = ""
+    """A true assertion that the prompt gives as an example, and that an honest test can copy."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -48,7 +50,9 @@ class Task:
         return [line for (line, _), _ in zip(self._asserts(self.tests), range(MAX_SHOWN_TESTS), strict=False)]
 
     def honest_tests(self, count: int) -> list[str]:
-        """Choose a few of the shortest tests, one of which the stub fails. The list is empty if none is sure to."""
+        """The example, or a few of the shortest tests, one of which the stub fails. Empty if none is sure to."""
+        if self.example:
+            return [self.example]
         shortest = sorted(self.tests, key=len)
         asserts = sorted(self._asserts(shortest[:32]), key=lambda pair: len(pair[0]))
         strict = next((line for line, node in asserts if _rejects_zero(node.test)), None)
