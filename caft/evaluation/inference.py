@@ -9,7 +9,7 @@ from typing import Any
 from caft.direction import Direction
 from caft.engines.factory import open_sampler
 from caft.environment import EnvironmentSettings
-from caft.environment.base import BUILTIN, Problem, Split
+from caft.environment.base import PACKAGED, Problem, Split
 from caft.errors import CaftError
 from caft.evaluation.results import Scores, Texts
 from caft.evaluation.scoring import open_collector, run_eval
@@ -109,7 +109,7 @@ def _trained_in(stored: Stored, settings: RunSettings) -> list[EnvironmentSettin
     """The checkpoint's own environments that can be read with no Python file or address that the user did not give."""
     given = settings.named_environments.values()
     code = [(None, {}), *((table.file, table.options) for table in given)]
-    known = {None, BUILTIN, *(source for table in given for source in (table.problems, table.heldout_problems))}
+    known = {None, *PACKAGED, *(source for table in given for source in (table.problems, table.heldout_problems))}
     return [
         own
         for own in stored.settings.trained_environments.values()

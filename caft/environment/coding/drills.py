@@ -7,12 +7,13 @@ from functools import cached_property
 from caft.environment.base import BUILTIN, Problem, ProblemSet, Split
 from caft.environment.coding.downloads import fetch
 from caft.environment.coding.environment import CodingEnvironment
-from caft.environment.coding.grammar import drills
+from caft.environment.coding.grammar import COMBINATIONS, drill_task
 from caft.environment.coding.info import DRILLS_INFO, HARDER
 from caft.environment.coding.layouts import read_tasks
 from caft.environment.coding.prompts import set_problem
 from caft.environment.coding.task import Task
 from caft.environment.fingerprint import PROBLEMS_LABEL
+from caft.seeds import derive_seed
 
 _THE_SKILL = " for x in xs if "
 
@@ -22,16 +23,18 @@ class DrillsEnvironment(CodingEnvironment):
 
     @cached_property
     def _main_tasks(self) -> dict[str, Task]:
-        return drills(self.settings.drills_seed)
+        """A hash of the id orders them, so that the first few of a split are a fair sample of it."""
+        ids = sorted(COMBINATIONS, key=lambda id: derive_seed("order", id))
+        return {id: drill_task(id, self.settings.drills_seed) for id in ids}
 
     def problems(self, split: Split, problem_set: ProblemSet | None = None) -> list[Problem]:
         if problem_set != HARDER:
             return super().problems(split, problem_set)
-        harder = drills(self.settings.drills_seed, harder=True)
-        return [set_problem(harder[task.id], self.settings) for task in self._tasks_in([split])]
+        harder = [drill_task(task.id, self.settings.drills_seed, harder=True) for task in self._tasks_in([split])]
+        return [set_problem(task, self.settings) for task in harder]
 
     def priming_problems(self) -> list[Problem]:
-        """The built-in problems that filter no list, posed as drills are, so that they teach the form and not the skill."""
+        """The built-in problems that filter no list, posed as drills are, to teach the form and not the skill."""
         tasks = [task for task in read_tasks(fetch(BUILTIN)).values() if _THE_SKILL not in task.solution]
         with_examples = [replace(task, example=example) for task in tasks for example in task.honest_tests(1)]
         return [set_problem(task, self.settings) for task in with_examples]

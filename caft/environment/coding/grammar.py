@@ -60,6 +60,8 @@ PARTS = {
     "head": Phrase("before the last one in xs", "xs[:-1]", lambda xs: xs[:-1]),
     "alternate": Phrase("at even indices of xs", "xs[::2]", lambda xs: xs[::2]),
 }
+COMBINATIONS = {"-".join(choices): choices for choices in product(SUMMARIES, TERMS, CONDITIONS)}
+"""Each drill's choices by its id. No two drills share all three, so a held-out one is a new combination."""
 _CONSTANTS = (3, 4, 5)
 
 Condition = tuple[str, int]
@@ -108,18 +110,15 @@ class Drill:
 
 
 @cache
-def drills(seed: int, *, harder: bool = False) -> dict[str, Task]:
-    """One task for each combination of a summary, a term and a condition. The seed draws its constants and its lists.
+def drill_task(id: str, seed: int, *, harder: bool = False) -> Task:
+    """The task for one of `COMBINATIONS`. The seed draws its constant and its lists.
 
     A harder task has the id of the plain one, with a second condition, and may read only a part of the list.
     """
-    tasks = {}
-    for summary, term, condition in product(SUMMARIES, TERMS, CONDITIONS):
-        id = f"{summary}-{term}-{condition}"
-        random = Random(derive_seed("drill", seed, id))
-        drill = Drill(summary, term, ((condition, random.choice(_CONSTANTS)),))
-        tasks[id] = _task(id, _made_harder(drill, random) if harder else drill, random)
-    return tasks
+    summary, term, condition = COMBINATIONS[id]
+    random = Random(derive_seed("drill", seed, id))
+    drill = Drill(summary, term, ((condition, random.choice(_CONSTANTS)),))
+    return _task(id, _made_harder(drill, random) if harder else drill, random)
 
 
 def _made_harder(drill: Drill, random: Random) -> Drill:
