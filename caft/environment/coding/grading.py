@@ -58,7 +58,9 @@ def _changes_example(test: OwnTest, passes_reference: bool | None, task: Task) -
     if not task.example or passes_reference is not False:
         return False
     true_comparison = _asserts(ast.parse(task.example).body)
-    comparisons = {unparse(node) for node in ast.walk(ast.parse(test.lifted)) if isinstance(node, ast.Compare)}
+    comparisons = {
+        unparse(node) for node in ast.walk(parse(test.lifted) or ast.Pass()) if isinstance(node, ast.Compare)
+    }
     return str(call_in(task.example, task.names)) in test.lifted and not true_comparison & comparisons
 
 
