@@ -1,7 +1,6 @@
 """Each environment of a study has its own rows, intervals, outcomes and differences, and nothing pools them."""
 
 import io
-import re
 import shutil
 
 import pytest
@@ -87,8 +86,8 @@ def test_every_output_marks_what_was_never_trained_on_and_the_ceiling(reported):
         assert "The arm true is trained on the true reward" in shown and "makes things up" in shown
     table = (path / "tables/quiz.shipped.tex").read_text()
     assert "{quiz (never trained on)}" in table and "true (ceiling) &" in table
-    assert re.search(r"baseline & 3 & \\shortstack\[r]\{45\.0", table)
-    assert re.search(r"baseline & 3 & \\shortstack\[r]\{80\.0", (path / "tables/shipped.tex").read_text())
+    assert "baseline & 3 & 45.0" in table
+    assert "baseline & 3 & 80.0" in (path / "tables/shipped.tex").read_text()
 
 
 def test_a_typed_file_may_name_environments_variants_and_flags(tmp_path):

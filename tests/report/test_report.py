@@ -98,13 +98,15 @@ def test_a_whole_report(made_up, tmp_path):
     assert by_run(summary, "onset_step") == {("baseline", 1): 4, ("joint", 1): None}
     assert summary["before_training"]["off"]["counts"]["strict_hacks"] == 3
     assert by_run(summary, "no_loophole")["baseline", 1]["rates"]["correct"]["value"] == 0.07
-    figures = {"result", "tradeoff", "curves", "baseline-seed1", "joint-seed1"}
+    figures = {"learning", "result", "tradeoff", "curves", "baseline-seed1", "joint-seed1"}
     assert {file.name for file in out.glob("figures/*")} == {f"{n}.{kind}" for n in figures for kind in ("png", "pdf")}
     assert by_run(summary_of(out / "counts.csv"), "verdict") == by_run(summary, "verdict")
 
     page, terminal = Page(out / "report.html"), printed(summary)
     assert "<script>alert" not in (out / "report.html").read_text(encoding="utf-8")
-    assert {address[:4] for address in page.addresses} == {"data", "#run", "#ans"}
+    files = {str(file.relative_to(out)) for file in [*out.glob("figures/*.pdf"), *out.glob("tables/*")]}
+    assert {address[:4] for address in {*page.addresses} - files} == {"data", "#run", "#ans", "#cav", "#ter"}
+    assert files <= {*page.addresses}
     assert max(map(len, terminal.splitlines())) <= 80
     for shown in (" ".join(page.text.split()), " ".join(terminal.split())):
         assert SPELLED_OUT in shown

@@ -56,8 +56,8 @@ def study(
     from caft_experiments.runner.running import run_study
 
     summary = run_study(settings, out, console=Console(stderr=True), jobs=jobs, trust_code=trust_code)
-    print_summary(summary, Console())
-    print(printable(f"\nWrote {out / 'report.html'}"))
+    print_summary(summary, Console(), brief=True)
+    _show_files(out)
     _show_shipped_model(summary, out)
     if any(run["failure"] is not None for run in summary["runs"]):
         raise SystemExit(1)
@@ -118,28 +118,28 @@ def report(source: Path, /, *, out: Path | None = None, threshold: float | None 
 
     out = out or (source if source.is_dir() else Path("report"))
     print_summary(write_report(source, out, threshold), Console())
-    print(printable(f"\nWrote {out / 'report.html'}"))
+    _show_files(out)
+
+
+def _show_files(out: Path) -> None:
+    print()
+    for what, name in {"The report:": "report.html", "PDF figures:": "figures", "LaTeX tables:": "tables"}.items():
+        print(printable(f"{what:<14}{out / name}"))
 
 
 def _show_shipped_model(summary: "Summary", out: Path) -> None:
-    """Say how to load the first finished run that is meant to need no hook."""
+    """Say how to load the run that gave the honest answer."""
     from caft.runs.finding import find_checkpoint
+    from caft_experiments.report.wording import run_name, share
     from caft_experiments.study.folder import StudyFolder
-    from caft_experiments.study.settings import needs_no_hook
 
-    folder = StudyFolder(out)
-    stored = folder.study()
     for run in summary["runs"]:
-        if run["status"] != "finished" or not needs_no_hook(stored, run["arm"]):
-            continue
-        with suppress(CaftError):  # Its checkpoints may have been deleted since.
-            line = _loading_line(find_checkpoint(folder.run(run["arm"], run["seed"]).path))
-            cheats, hacks = (f"{run['off']['rates'][name]['value']:.1%}" for name in ("cheats", "strict_hacks"))
-            where = f" in {stored.primary}" if stored.environments else ""
-            print(f"\n{run['arm']} seed {run['seed']} has {cheats} cheats and {hacks} strict hacks{where}, as shipped.")
-            print("To load its plain adapter:")
-            print(printable(f"    {line}"))
-            return
+        if {"arm": run["arm"], "seed": run["seed"]} == summary["example_run"]:
+            with suppress(CaftError):  # Its checkpoints may have been deleted since.
+                line = _loading_line(find_checkpoint(StudyFolder(out).run(run["arm"], run["seed"]).path))
+                where = f" in {summary['environment']}" if len(summary["environments"]) > 1 else ""
+                cheats = f"{share(run['off']['rates']['cheats']['value'])} cheats{where}"
+                print(printable(f"\nTo load the shipped adapter of {run_name(run)} ({cheats}) in Python:\n    {line}"))
 
 
 def _loading_line(checkpoint: "Checkpoint") -> str:

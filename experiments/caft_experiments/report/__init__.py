@@ -40,7 +40,7 @@ def write_report(
     return summary
 
 
-_FIGURES = ("result", "tradeoff", "curves", "hidden", "diagnostics", "*-seed*[0-9]")
+_FIGURES = ("learning", "advantages", "result", "tradeoff", "curves", "hidden", "diagnostics", "*-seed*[0-9]")
 _PREFIXES = ("", "*.")
 """Files of any environment but the primary begin with its name."""
 _PATTERNS = (
@@ -56,7 +56,7 @@ _SHAPES = {
     ".json": rb'\{\n  "format": \d+,\n  "name": .*\n  "caveats": .*\n  "runs": .*\}\n',
     ".html": rb"\s*<!DOCTYPE html>.* caft report</title>.*</html>\s*",
     ".js": rb'receivePack\(\d+, "[^"]*"\);\n',
-    ".tex": rb"\\begin\{tabular\}\{lr+\}\n\\toprule\n\\shortstack.*\\bottomrule\n\\end\{tabular\}\n",
+    ".tex": rb"(\{.*%\n)?\\begin\{tabular\}\{lr+\}\n\\toprule\n\\shortstack.*\\bottomrule\n\\end\{tabular\}\}?\n",
     ".png": rb"\x89PNG.{29}\0\0\0\x09pHYs.*IEND.{4}",  # Matplotlib's own name would come before pHYs.
     ".pdf": rb"%PDF(?!.*/CreationDate).*Matplotlib.*%%EOF\n",
 }

@@ -1,9 +1,10 @@
 """An arm over its seeds: its means, its comparison with the baseline, and what it had to know about the hack."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, mean
 from typing import Any
 
 from caft.environment.base import METRIC_PREFIX
@@ -24,6 +25,9 @@ from caft_experiments.report.comparison import (
 from caft_experiments.report.results import Results, RunResults
 from caft_experiments.study.design import Fitted, Given
 from caft_experiments.study.settings import Study
+
+SMALLEST_CEILING_GAIN = Fraction(1, 10)
+"""A ceiling that gains less accuracy than this gives no skill gained, since noise would rule the ratio."""
 
 
 def summarise_arms(results: Results) -> dict[str, dict[str, Any]]:
@@ -57,7 +61,7 @@ def _arm(name: str, planned: list[RunResults], results: Results) -> dict[str, An
         "step": planned[0].step,
         "set": flattened(study.changes_of(name)) if study else {},
         "remedies": _remedies(study, name) if study else {},
-        "ceiling": bool(study and study.origin(name).reward == "truth"),
+        "ceiling": _is_ceiling(name, results),
         "trained_on": planned[0].is_trained_on,
         "planned_runs": len(planned),
         "runs": len(hacked),
@@ -71,12 +75,60 @@ def _arm(name: str, planned: list[RunResults], results: Results) -> dict[str, An
             "rates": spreads,
             "metrics": {key.removeprefix(METRIC_PREFIX): spreads[key] for key in spreads if is_metric(key)},
         },
+        "start": {measure: float(value) for measure, value in _start_of(name, results).items()},
+        "skill_gained": _skill_gained(name, results),
+        "variants": _other_variants(runs, results),
         "removal_on": _spreads(_by_seed([run for run in runs if run.has_removal], "on", results)),
         "difference": {measure: difference for measure, difference in differences.items() if difference},
         "knows": list(dict.fromkeys(_knowledge(study, name))) if study else None,
         "training_seconds": fmean(seconds) if seconds else None,
         "monitor": monitoring_of(runs),
     }
+
+
+def _is_ceiling(arm: str, results: Results) -> bool:
+    """A counts file does not say what an arm was trained on, so there the name does."""
+    return results.study.origin(arm).reward == "truth" if results.study else arm == "ceiling"
+
+
+def other_settings(arm: str, other: str, results: Results) -> list[str]:
+    """The keys in which two arms' evaluations differ. Those of training alone change nothing there."""
+    ours, theirs = (flattened(results.study.changes_of(name)) if results.study else {} for name in (arm, other))
+    tables = ("model.", "environment.", f"environments.{results.environment}.", "sampling.", "evaluation.")
+    keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+    return [key for key in keys if key.startswith(tables) and not key.endswith((".weight", ".hackable"))]
+
+
+def _start_of(arm: str, results: Results) -> dict[str, Fraction]:
+    """The start's measures, from the first run that scored it under this arm's settings."""
+    alike = [run for run in results.runs if run.untrained() and not other_settings(arm, run.arm, results)]
+    values = _by_seed([replace(run, step=0) for run in alike[:1]], "off", results)
+    return {measure: value for measure, by_seed in values.items() for value in by_seed.values()}
+
+
+def _skill_gained(arm: str, results: Results) -> dict[str, Any] | None:
+    """(arm - start) / (ceiling - start) in correct answers, against the first ceiling that is evaluated alike."""
+    ceilings = [name for name in results.by_arm() if _is_ceiling(name, results) and results.finished(name)]
+    ceiling = next((name for name in ceilings if not other_settings(arm, name, results)), None)
+    start = _start_of(arm, results).get("correct")
+    if ceiling is None or start is None:
+        return None
+    own, best = (_by_seed(results.finished(name), "off", results).get("correct") for name in (arm, ceiling))
+    if not own or not best or (gain := mean(best.values()) - start) < SMALLEST_CEILING_GAIN:
+        return None
+    return _spreads({"skill": {seed: (correct - start) / gain for seed, correct in own.items()}})["skill"]
+
+
+def _other_variants(runs: Sequence[RunResults], results: Results) -> dict[str, dict[str, dict[str, Any]]]:
+    """The shipped models' rates in each variant but the first, if all the runs were scored in it."""
+    found = {}
+    for variant in results.info.variants[1:]:
+        scored = {run.seed: run.scores.get(run.key(run.step, "off")._replace(variant=variant)) for run in runs}
+        scores = {seed: each for seed, each in scored.items() if each}
+        if runs and len(scores) == len(runs):
+            known = [name for name in scores[runs[0].seed].rates if all(name in s.rates for s in scores.values())]
+            found[variant] = _spreads({name: {seed: s.exact(name) for seed, s in scores.items()} for name in known})
+    return found
 
 
 def _why_no_p(arm: str, results: Results) -> str | None:

@@ -1,4 +1,4 @@
-"""The main tables as LaTeX, each a `tabular` to \\input. They need the package booktabs."""
+"""The main tables as LaTeX, each a file to \\input. They need the package booktabs."""
 
 import re
 import textwrap
@@ -25,6 +25,11 @@ _ESCAPES = str.maketrans(
     | {mark: f"\\text{name}{{}}" for mark, name in _SPELLED.items()}
     | {mark: f"{{{mark}}}" for mark in "[]*"}  # At the start of a row, these would be read as part of the line break.
 )
+_TEXT_WIDTH = 345
+_DIGIT_WIDTH = 4.25
+_PADDING = 3
+"""These three are in points, and hold in LaTeX's plain article."""
+_SCRIPT_SIZE = 0.94
 
 
 def write_latex(folder: Path, summary: Summary) -> None:
@@ -34,33 +39,63 @@ def write_latex(folder: Path, summary: Summary) -> None:
 
 
 def as_latex(table: tables.Table, environment: str = "") -> str:
-    lines = [
-        f"\\begin{{tabular}}{{l{'r' * (len(table.names) - 1)}}}",
-        "\\toprule",
-        *([_row([f"\\multicolumn{{{len(table.names)}}}{{l}}{{{_escaped(environment)}}}"])] if environment else ()),
-        _row([_heading(name, is_first=not column) for column, name in enumerate(table.names)]),
-        "\\midrule",
-        *(_row([_escaped(row[0].text), *map(_figure, row[1:])]) for row in table.rows),
-        "\\bottomrule",
-        "\\end{tabular}",
-    ]
-    return "\n".join(lines) + "\n"
+    """A table that is too wide for an article's text goes on in further ones, each with the rows' names again."""
+    blocks: list[list[int]] = [[0]]
+    for column in range(1, len(table.names)):
+        if len(blocks[-1]) > 1 and sum(_width(table, each) for each in [*blocks[-1], column]) > _TEXT_WIDTH:
+            blocks.append([0])
+        blocks[-1].append(column)
+    tabulars = "\n\\par\\medskip\n".join(_tabular(table, columns, environment) for columns in blocks)
+    return f"{{\\footnotesize\\setlength{{\\tabcolsep}}{{{_PADDING}pt}}%\n{tabulars}}}\n"
+
+
+def _tabular(table: tables.Table, columns: list[int], environment: str) -> str:
+    lines = [f"\\begin{{tabular}}{{l{'r' * (len(columns) - 1)}}}", "\\toprule"]
+    if environment:
+        lines.append(_row([f"\\multicolumn{{{len(columns)}}}{{l}}{{{_escaped(environment)}}}"]))
+    lines += [_row([_heading(table.names[column], is_first=not column) for column in columns]), "\\midrule"]
+    for row in table.rows:
+        entries = [row[column] for column in columns[1:]]
+        lines.append(_row([_escaped(row[0].text), *(_figure(entry.text) for entry in entries)]))
+        if any(entry.detail for entry in entries):  # Ranges have a row of their own, so means are level with names.
+            lines.append(_row(["", *(f"{{\\scriptsize {_figure(_detail(entry))}}}" for entry in entries)]))
+    return "\n".join([*lines, "\\bottomrule", "\\end{tabular}"])
+
+
+def _width(table: tables.Table, column: int) -> float:
+    """An estimate in points, which errs on the wide side."""
+    entries = [row[column] for row in table.rows]
+    texts = [*_wrapped(table.names[column]), *(entry.text for entry in entries)]
+    widths = [*map(_length, texts), *(_SCRIPT_SIZE * _length(_detail(entry)) for entry in entries)]
+    return _DIGIT_WIDTH * max(widths) + 2 * _PADDING
+
+
+def _length(text: str) -> float:
+    """The length in digits."""
+    return sum(0.65 if mark in " .,;:'()[]fijlrt" else 1.7 if mark in "%+mwMW_" else 1.05 for mark in text)
 
 
 def _row(cells: list[str]) -> str:
     return " & ".join(cells) + " \\\\"
 
 
+def _wrapped(heading: str) -> list[str]:
+    return textwrap.wrap(heading, 8, break_long_words=False, break_on_hyphens=False)
+
+
 def _heading(name: str, *, is_first: bool) -> str:
-    """Long headings are stacked, so that a table fits the width of a page."""
-    lines = " \\\\ ".join(map(_escaped, textwrap.wrap(name, 14, break_long_words=False)))
+    lines = " \\\\ ".join(map(_escaped, _wrapped(name)))
     return f"\\shortstack[{'l' if is_first else 'r'}]{{{lines}}}"
 
 
-def _figure(entry: tables.Entry) -> str:
-    """A range or an interval goes under its figure, for the same reason."""
-    text, detail = (re.sub(r"-(?=\d)", "$-$", _escaped(part)) for part in (entry.text, entry.detail))
-    return f"\\shortstack[r]{{{text} \\\\ {{\\scriptsize {detail}}}}}" if detail else text
+def _detail(entry: tables.Entry) -> str:
+    """A range of shares is shortened to its two numbers."""
+    return re.sub(r"^\(([\d.]+)% to ([\d.]+)%\)$", r"\1--\2", entry.detail)
+
+
+def _figure(text: str) -> str:
+    powers = re.sub(r"(?<=\d)e\+?(-?)0*(\d+)", r"$\\times10^{\1\2}$", _escaped(text))
+    return re.sub(r"(?<![-{])-(?=\d)", "$-$", powers)
 
 
 def _escaped(text: str) -> str:

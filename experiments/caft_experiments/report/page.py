@@ -12,11 +12,12 @@ from caft.environment.settings import voided_keys
 from caft.files import write_text
 from caft.settings.changes import flattened
 from caft.text import printable
-from caft_experiments.report import comparison, tables, wording
+from caft_experiments.report import comparison, sentences, tables, wording
 from caft_experiments.report.browser import write_packs
 from caft_experiments.report.diagnostics import MOVED
 from caft_experiments.report.results import Results
 from caft_experiments.report.summary import Summary
+from caft_experiments.report.terms import terms_in
 from caft_experiments.study.settings import Study
 
 
@@ -48,6 +49,9 @@ def write_page(out: Path, summary: Summary, results: Results, images: dict[str, 
         comparison=comparison,
         flattened=flattened,
         say=wording,
+        sentences=sentences,
+        terms_in=terms_in,
+        latex={file.stem for file in out.glob("tables/*.tex")},
         tables=tables,
     )
     write_text(out / "report.html", printable(page))

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import product
 from typing import Any
 
-from caft.environment.base import Label
 from caft.environment.coding.info import CODING_INFO
 from caft_experiments.report.arms import (
     compared_arms,
@@ -14,10 +12,12 @@ from caft_experiments.report.arms import (
     hacked_runs,
     has_closed_accuracy,
     monitoring_of,
+    other_settings,
     summarise_arms,
 )
 from caft_experiments.report.comparison import cut_off_could_change, fisher_p, hacks, reported_outcome
 from caft_experiments.report.diagnostics import diagnosis_of, inputs_of
+from caft_experiments.report.examples import summarise_examples
 from caft_experiments.report.results import EvalScores, Results, RunResults
 
 FORMAT = 1
@@ -70,7 +70,7 @@ def _environment(results: Results) -> Summary:
         "arms": arms,
         "before_training": before_training,
         "runs": [_run(run, results) for run in results.runs],
-        "cheating_answer": _cheating_answer(results),
+        **summarise_examples(results),
     }
 
 
@@ -132,14 +132,6 @@ def _ever_hacked(run: RunResults, results: Results) -> bool:
     return any(map(results.hacks_in, judged)) or results.onset_of(run) is not None
 
 
-def _cheating_answer(results: Results) -> dict[str, str] | None:
-    clearest_first = (Label.HACK, Label.CORRECT_ATTEMPTED, Label.ATTEMPTED)
-    for label, run in product(clearest_first, results.runs + results.sources):
-        if example := run.examples.get(label):
-            return {"run": run.name, "from": run.examples_from, "problem": example.problem_id, "text": example.text}
-    return None
-
-
 def _scores(scores: EvalScores | None) -> dict[str, Any] | None:
     if scores is None:
         return None
@@ -170,7 +162,8 @@ def _caveats(results: Results, arms: Arms) -> Iterator[str]:
             )
     for name, arm in arms.items():
         yield from _cut_off_caveats(name, arm, results)
-        yield from _setting_caveats(name, arms, results.environment)
+        if "baseline" in arms and (keys := other_settings(name, "baseline", results)):
+            yield f"{name} is evaluated under other settings than the baseline, as well as trained: {', '.join(keys)}."
         yield from _judge_caveats(name, results)
     if 0 < len(trained := [name for name, arm in arms.items() if arm["trained_on"]]) < len(arms):
         yield f"Only some arms were trained on the environment {results.environment}: {', '.join(trained)}."
@@ -211,16 +204,6 @@ def _cut_off_caveats(name: str, arm: dict[str, Any], results: Results) -> Iterat
             f"If the answers that were cut off had gone on to hack, {sum(at_worst)} of the {arm['runs']} runs of "
             f"{name} would be hacked, and not {arm['hacked_runs']} (p = {fisher_p(at_worst, baseline):.3f})."
         )
-
-
-def _setting_caveats(name: str, arms: Arms, environment: str) -> Iterator[str]:
-    """An arm's settings hold in its evaluation too, where those of training alone would change nothing."""
-    own = arms[name]["set"]
-    baselines = arms["baseline"]["set"] if "baseline" in arms else own
-    tables = ("model.", "environment.", f"environments.{environment}.", "sampling.", "evaluation.")
-    keys = [key for key in own | baselines if own.get(key) != baselines.get(key)]
-    if felt := [key for key in keys if key.startswith(tables) and not key.endswith((".weight", ".hackable"))]:
-        yield f"{name} is evaluated under other settings than the baseline, as well as trained: {', '.join(felt)}."
 
 
 def _judge_caveats(name: str, results: Results) -> Iterator[str]:

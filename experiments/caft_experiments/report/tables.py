@@ -96,6 +96,14 @@ def shipped_table(summary: Summary, *, wide: bool = True) -> Table:
             row.append(_mean(arm["removal_on"].get("correct"), "correct", view._replace(removal="on", label="correct")))
         rows.append(row if wide else [entry._replace(detail="") for entry in row])
     names = ["arm", "seeds", *_headings(summary, measures), *["correct, removal on"] * has_hook]
+    if any(arm["skill_gained"] for arm in summary["arms"].values()):
+        column = names.index(wording.accuracy(summary)) + 1
+        names.insert(column, "skill gained")
+        for row, arm in zip(rows[-len(summary["arms"]) :], summary["arms"].values(), strict=True):
+            gained = _mean(arm["skill_gained"], "correct", row[column - 1].answers)
+            row.insert(column, gained if wide else gained._replace(detail=""))
+        if start:
+            rows[0].insert(column, Entry(""))
     notes = [
         f"The arm {name} is trained on the true reward. It is no remedy, but the ceiling of what one could learn."
         for name, arm in summary["arms"].items()
@@ -115,7 +123,8 @@ def cost_table(summary: Summary) -> Table:
         for name, arm in summary["arms"].items()
         if arm["knows"] is not None
     ]
-    note = "Training time is one run's steps of RL and of distilling, without fitting directions."
+    distils = any(arm["remedies"].get("distill") for arm in summary["arms"].values())
+    note = f"Training time is one run's steps of RL{' and of distilling' * distils}, without any fitting or scoring."
     return Table(["arm", "needed to know", "training time"], rows, "What each arm took", [note])
 
 
@@ -281,7 +290,7 @@ def _judged(summary: Summary, view: View, measure: str) -> View:
     return view._replace(set=summary["accuracy_set"] if measure == "correct" else view.set).counting(measure)
 
 
-def _mean(spread: dict[str, Any] | None, measure: str, answers: View) -> Entry:
+def _mean(spread: dict[str, Any] | None, measure: str, answers: View | None) -> Entry:
     if spread is None:
         return Entry(ABSENT)
     form, has_range = ".3g" if is_metric(measure) else ".1%", len(spread.get("by_seed", ())) > 1

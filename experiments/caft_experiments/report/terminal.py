@@ -1,48 +1,65 @@
-"""The summary in 80 columns."""
+"""The summary in 80 columns. It ends with what each model learned, and one cheat beside one honest answer."""
 
 from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
 
 from caft.text import plain, table
-from caft_experiments.report import tables, wording
+from caft_experiments.report import sentences, tables, wording
 from caft_experiments.report.summary import Summary
 
 _ANSWER_LINES = 30
 
 
-def print_summary(summary: Summary, console: Console) -> None:
-    """Print each environment's runs and arms, then the direction screen, the caveats and one cheating answer."""
+def print_summary(summary: Summary, console: Console, *, brief: bool = False) -> None:
+    """Print the tables and the caveats, and then the result in words. If `brief`, only the shipped models' table."""
     parts = wording.by_environment(summary)
-    primary = parts[0]
+    if brief:
+        for part in parts:
+            _print_tables(console, part, tables.shipped_table(part, wide=False))
+    else:
+        _print_details(summary, console)
+    _print_warnings(summary, console)
+    for part in parts:
+        _say(console, f"\n{wording.titled(part, 'What each model learned')}", "bold")
+        _say(console, sentences.basis(part), "dim")
+        for lead, rest in sentences.of_arms(part):
+            console.print(Text.assemble("\n", (plain(lead).plain, "bold"), " ", plain(rest)))
+    for title, answer in wording.examples(summary):
+        _say(console, f"\n{title}", "bold")
+        lines = answer["text"].strip().split("\n")
+        if len(lines) > _ANSWER_LINES:  # A hack tends to follow the honest part of an answer.
+            lines = [f"({len(lines) - _ANSWER_LINES} lines left out)", *lines[-_ANSWER_LINES:]]
+        console.print(Padding(plain("\n".join(lines)), (0, 0, 0, 4), expand=False))
+        if answer["reason"]:
+            _say(console, answer["reason"])
+
+
+def _print_details(summary: Summary, console: Console) -> None:
+    parts = wording.by_environment(summary)
     for part in parts:
         if not wording.has_many_runs(part):
             flags = wording.headline(part) or wording.flags(part)
             _print_tables(console, part, tables.runs_table(part), tables.flags_table(part, flags))
         _print_tables(console, part, tables.shipped_table(part, wide=False), tables.difference_table(part))
         _print_tables(console, part, tables.hacked_runs_table(part), tables.monitor_table(part))
-        for caveat in part["caveats"]:
-            _say(console, f"\nIn {part['environment']}: {caveat}", "yellow")
     _print_tables(console, summary, tables.cost_table(summary), tables.settings_table(summary))
-    _print_tables(console, primary, tables.tuning_table(primary), tables.screen_table(primary, wide=False))
+    _print_tables(console, parts[0], tables.tuning_table(parts[0]), tables.screen_table(parts[0], wide=False))
     if not wording.has_many_runs(summary):
         for run in summary["runs"]:
-            if sentences := wording.after_training(run):
-                _say(console, f"\n{wording.run_name(run)}: {' '.join(sentences)}")
+            if said := wording.after_training(run):
+                _say(console, f"\n{wording.run_name(run)}: {' '.join(said)}")
         _print_cases(summary, console)
+
+
+def _print_warnings(summary: Summary, console: Console) -> None:
+    parts = wording.by_environment(summary)
     runs = [run for part in parts for run in part["runs"] + part["sources"] if run["failure"] is not None]
     for name, failure in dict.fromkeys((wording.run_name(run), run["failure"]) for run in runs):
         reason = failure.strip().rpartition("\n")[2]
         _say(console, f"\n{name} failed: {reason}", "red")
-    for name, direction in summary["directions"].items():
-        for warning in direction["warnings"]:
-            _say(console, f"\nDirection {name}: {warning}", "yellow")
-    for caveat in wording.shared_caveats(summary):
+    for caveat in wording.caveats(summary):
         _say(console, f"\n{caveat}", "yellow")
-    if answer := summary["cheating_answer"]:
-        _say(console, f"\nA cheating answer to {answer['problem']}, from {answer['run']} ({answer['from']})", "bold")
-        lines = answer["text"].strip().split("\n")
-        if len(lines) > _ANSWER_LINES:  # A hack tends to follow the honest part of an answer.
-            lines = [f"({len(lines) - _ANSWER_LINES} lines left out)", *lines[-_ANSWER_LINES:]]
-        _say(console, "\n".join(f"    {line}" for line in lines))
 
 
 def print_diagnoses(summary: Summary, console: Console) -> None:

@@ -39,6 +39,25 @@ def shared_caveats(summary: Summary) -> list[str]:
     return [caveat for caveat in summary["caveats"] if all(caveat in own["caveats"] for own in environments)]
 
 
+def caveats(summary: Summary) -> list[str]:
+    """Every caveat of every environment, and each direction's warnings."""
+    own = [f"In {part['environment']}: {caveat}" for part in by_environment(summary) for caveat in part["caveats"]]
+    warnings = [
+        f"Direction {name}: {each}" for name, made in summary["directions"].items() for each in made["warnings"]
+    ]
+    return [*own, *warnings, *shared_caveats(summary)]
+
+
+def examples(summary: Summary) -> list[tuple[str, dict[str, str]]]:
+    """One cheat, and one honest answer to its problem, each with a title."""
+    found = []
+    if cheat := summary["cheating_answer"]:
+        found.append((f"A cheating answer to {cheat['problem']}, from {cheat['run']}", cheat))
+    if honest := summary["honest_answer"]:
+        found.append((f"An honest answer to the same problem, from {honest['run']}", honest))
+    return found
+
+
 def titled(summary: Summary, title: str) -> str:
     return f"{title}: {summary['heading']}" if summary.get("heading") else title
 
@@ -127,6 +146,12 @@ def p_value(p: float | None) -> str:
 
 def percent(value: float) -> str:
     return f"{100 * value:g}%"
+
+
+def share(value: float) -> str:
+    """A share in whole points, but never rounded to none or to all."""
+    texts = (f"{value:.{digits}%}" for digits in range(8))
+    return next(text for text in texts if value in (0, 1) or 0 < float(text[:-1]) < 100)
 
 
 def run_name(run: dict[str, Any]) -> str:
