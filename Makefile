@@ -13,7 +13,7 @@ demo: .venv/installed  ## the demo study, into out/demo
 test: lint  ## lint, types and tests; downloads no model
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m 'not slow'
 
-test-slow: .venv/installed  ## whole studies, TRL, sae-lens, bitsandbytes, the notebook and Chromium; downloads no model
+test-slow: .venv/installed  ## whole studies, TRL, sae-lens, bitsandbytes, lm-eval, the notebook and Chromium; downloads no model
 	$(INSTALL) --editable '.[dev-slow]'
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m slow
 

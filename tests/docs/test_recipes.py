@@ -1,19 +1,26 @@
 """The recipes and the notebook run, with a tiny model in place of the one that they name."""
 
+import copy
 import json
 import re
 import shlex
 from pathlib import Path
 
+import peft
 import pytest
 
+import caft
 from caft import RemovalSpec
 from caft.models.adapters import add_adapter
 from caft.models.loading import load_model
+from caft_experiments import Study, run_one
 from caft_experiments.cli import main
+from hedging_study import EXAMPLE
 from manual_pages import examples, text_of
 from sae_files import parts, sparsify
-from tiny import save_tiny, shake_adapter
+from tiny import byte_tokenizer, random_direction, reference_logprobs, save_tiny, shake_adapter, tiny_model
+
+BENCHMARK = "arc_easy"
 
 
 @pytest.fixture
@@ -36,7 +43,7 @@ def test_the_recipes_run(beside_a_model):
     Path("chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
 
     left = {}
-    for language, code in examples("recipes.md"):
+    for language, code in [example for example in examples("recipes.md") if BENCHMARK not in example[1]]:
         if language == "sh":
             main(shlex.split(code)[1:])
         elif language == "python":
@@ -47,6 +54,61 @@ def test_the_recipes_run(beside_a_model):
     assert all(weight.any() for name, weight in left["small"].named_parameters() if "lora_B" in name)
     assert left["steered"]["off"] != left["steered"]["on"]
     assert len(left["latents"].provenance["latents"]) == 2 and len(left["scores"].to_pandas()) == 8
+
+
+def write_local_task(question, choices):
+    """A task of the harness's with one question, which needs no download."""
+    Path("quiz.jsonl").write_text(json.dumps({"question": question, "choices": choices}))
+    task = {"task": "quiz", "dataset_path": "json", "test_split": "train", "output_type": "multiple_choice"}
+    task["dataset_kwargs"] = {"data_files": "quiz.jsonl", "cache_dir": "cache"}
+    task |= {"doc_to_text": "question", "doc_to_choice": "choices", "doc_to_target": 0}
+    Path("tasks").mkdir()
+    Path("tasks/quiz.yaml").write_text(json.dumps(task | {"metric_list": [{"metric": "acc"}]}))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")
+def test_the_harness_scores_the_shipped_adapter_with_its_primed_start(beside_a_model):
+    from lm_eval.tasks import TaskManager
+
+    Path("lessons.jsonl").write_text(json.dumps({"prompt": "Say odd.", "completion": "odd"}))
+    random_direction().save("direction.safetensors")
+    study = Study(
+        model={"name": "model", "device": "cpu"},
+        environment={"file": str(EXAMPLE)},
+        arms={"clean": {"direction": "direction.safetensors", "distill": 3}},
+        priming={"data": "lessons.jsonl", "steps": 3, "learning_rate": 0.02},
+        distilling={"learning_rate": 0.02},
+        training={"steps": 1, "prompts": 2, "answers": 2, "lora_rank": 2},
+        sampling={"max_tokens": 4},
+        evaluation={"answers": 1, "problems": 1},
+    )
+    run_one(study, "clean", 1, "out/mine")
+
+    question, choices = "Is 7 odd?", ["odd", "even", "odd or even"]
+    write_local_task(question, choices)
+    (recipe,) = [code for _, code in examples("recipes.md") if BENCHMARK in code]
+    left = {"caft": caft, "local": TaskManager(include_path="tasks", include_defaults=False)}
+    exec(recipe.replace(f'["{BENCHMARK}"]', '["quiz"], task_manager=local'), left)
+    found = [likelihood for likelihood, _ in left["benchmark"]["samples"]["quiz"][0]["filtered_resps"]]
+
+    def likelihoods(model):
+        prompt, *answers = map(byte_tokenizer().encode, [question, *(f" {choice}" for choice in choices)])
+        return [reference_logprobs(model, prompt, answer).sum().item() for answer in answers]
+
+    base = tiny_model()
+    start, shipped = (
+        peft.PeftModel.from_pretrained(tiny_model(), f"out/mine/{adapter}").merge_and_unload()
+        for adapter in ("start", "runs/clean-seed1/distilled")
+    )
+    assert found == pytest.approx(likelihoods(shipped), abs=1e-3)
+
+    # Leaving out the adapter, its start or all that came after the start would each give other figures.
+    without_start = copy.deepcopy(shipped)
+    for weight, primed, plain in zip(without_start.parameters(), start.parameters(), base.parameters(), strict=True):
+        weight -= primed - plain
+    for other in (base, start, without_start):
+        assert found != pytest.approx(likelihoods(other), abs=0.1)
 
 
 @pytest.mark.slow
