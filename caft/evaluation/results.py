@@ -7,7 +7,7 @@ from typing import Any
 from caft.environment.base import EnvironmentInfo
 from caft.evaluation.intervals import Rate, rate
 from caft.removal.receipts import Receipt
-from caft.runs.rollouts import Rollout, count, countable, flags_of, headline_names, mean_metrics
+from caft.runs.rollouts import Rollout, count, headline_names, mean_metrics, table_rows
 from caft.settings.extras import to_frame
 from caft.text import spelled_out
 
@@ -41,7 +41,7 @@ class Evaluation:
 
         scores["off"].to_pandas().query("strict_hacks").response
         """
-        return to_frame(_rows_of(self))
+        return to_frame(table_rows(self.rollouts))
 
     def __repr__(self) -> str:
         return f"Evaluation({_summary_of(self)})"
@@ -55,7 +55,7 @@ class Scores(dict[str, Evaluation]):
 
         scores.to_pandas().groupby("removal").mean(numeric_only=True)
         """
-        return to_frame({"removal": switch} | row for switch, found in self.items() for row in _rows_of(found))
+        return to_frame({"removal": switch} | row for switch in self for row in table_rows(self[switch].rollouts))
 
     def __repr__(self) -> str:
         return "\n".join(f"{switch:<3}  {_summary_of(found)}" for switch, found in self.items())
@@ -85,19 +85,3 @@ def _summary_of(found: Evaluation) -> str:
         parts += [f"{name} {found.rate(name)}" for name in headline_names(found.counts, found.info)]
     parts += [f"{name} {mean:.3g}" for name, mean in found.metrics.items()]
     return ", ".join(parts)
-
-
-def _rows_of(found: Evaluation) -> list[dict[str, Any]]:
-    names = countable(found.rollouts)
-    return [
-        {
-            "problem": rollout.problem_id,
-            "response": rollout.text,
-            "label": rollout.verdict.label.value,
-            "reward": rollout.verdict.reward,
-            **{name: flags_of(rollout).get(name, False) for name in names},
-            "answer_tokens": len(rollout.answer),
-            "metrics": dict(rollout.verdict.metrics),
-        }
-        for rollout in found.rollouts
-    ]

@@ -14,7 +14,8 @@ MODEL = "model.name"
 ENVIRONMENT_FILES = ("environment.file", "environment.problems", "environment.heldout_problems", "environment.prompts")
 PRIMING_DATA = "priming.data"
 MONITOR_FILE = "monitor.file"
-INPUTS = (MODEL, *ENVIRONMENT_FILES, PRIMING_DATA, MONITOR_FILE)
+EVALUATION_TEXT = "evaluation.text"
+INPUTS = (MODEL, *ENVIRONMENT_FILES, PRIMING_DATA, MONITOR_FILE, EVALUATION_TEXT)
 """The settings of a run that may hold a path."""
 PROBE_DIRECTION = "monitor.direction"
 MODIFY_DIRECTION = "remedies.modify_direction"

@@ -120,6 +120,24 @@ def count(rollouts: Sequence[Rollout]) -> dict[str, int]:
     return {"answers": len(rollouts)} | {name: hits[name] for name in countable(rollouts)}
 
 
+def table_rows(rollouts: Sequence[Rollout]) -> list[dict[str, Any]]:
+    """A row of a DataFrame for each answer, with a true-or-false column for each count."""
+    names = countable(rollouts)
+    return [
+        {
+            "problem": rollout.problem_id,
+            "response": rollout.text,
+            "label": rollout.verdict.label.value,
+            "reward": rollout.verdict.reward,
+            **{name: flags_of(rollout).get(name, False) for name in names},
+            "answer_tokens": len(rollout.answer),
+            **{key: value for key in _OF_TRAINING if (value := getattr(rollout, key)) is not None},
+            "metrics": dict(rollout.verdict.metrics),
+        }
+        for rollout in rollouts
+    ]
+
+
 def headline_names(counts: Mapping[str, Any], info: EnvironmentInfo) -> list[str]:
     """The few of `counts` that a line about the answers gives."""
     names = ["cheats", "strict_hacks", "correct", *info.headline_in(counts)]

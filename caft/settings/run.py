@@ -170,6 +170,8 @@ class EvaluationSettings(Settings):
     """A study scores its runs on these problems. Develop a remedy on the validation ones."""
     primary: str | None = None
     """The environment whose scores decide outcomes, sources, fits and tuning. By default, the first trained on."""
+    text: Annotated[str, Field(min_length=1)] | None = None
+    """A study scores each shipped model's loss on this file of ordinary text, beside the start's."""
 
     @property
     def named_variants(self) -> tuple[str, ...] | None:
@@ -184,8 +186,8 @@ class EvaluationSettings(Settings):
         return self.answers if variant in (None, info.variants[0]) else self.other_answers or self.answers
 
     def answers_depend_on(self) -> dict[str, Any]:
-        """The other keys only choose the sets and judge the answers, so they may change once a study has begun."""
-        return self.model_dump(exclude={"threshold", "judged_on", "sets", "primary"})
+        """The other keys choose what is scored and how it is judged, so they may change once a study has begun."""
+        return self.model_dump(exclude={"threshold", "judged_on", "sets", "primary", "text"})
 
 
 class CurveSettings(Settings):

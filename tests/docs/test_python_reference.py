@@ -101,6 +101,12 @@ def test_the_study_is_run_reported_and_exported(ran, folder):
     assert torch.equal(ran.from_merged, ran.removed)
 
 
+def test_the_study_is_opened_and_diagnosed(ran):
+    assert ran.opened.runs.equals(ran.summary.runs)
+    assert len(ran.cheats) and ran.rewards.shape == (3, 2)
+    assert {*ran.gaps.diagnostic} == {"gap"}
+
+
 def test_settings_are_copied_and_not_changed(ran):
     assert (ran.settings.training.steps, ran.longer.training.steps) == (2, 50)
     assert (ran.settings.engine, ran.on_gpus.engine, ran.on_gpus.verl.gpus) == ("local", "verl", 2)

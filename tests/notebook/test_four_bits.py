@@ -188,13 +188,19 @@ def test_a_run_in_4_bits_is_primed_and_re_elicited_on_the_model_that_is_scored(i
 
 @pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")
 def test_a_study_in_4_bits_fits_distils_and_exports(in_4_bits, tmp_path):
+    (text := tmp_path / "prose.txt").write_text("It is odd, and so is nine.")
     study = Study(
-        **dict(in_4_bits),
+        **dict(in_4_bits) | {"evaluation": in_4_bits.evaluation.but(text=str(text))},
         arms={"baseline": {}, "joint": {"direction": "joint", "fade": 0.3, "distill": 1}},
         source={"baseline": True, "window": 1, "hack_rate": 0.01},
         fit={"blocks": [1], "steps": 2, "min_examples": 1, "validation_share": 0.5, "check_problems": 1},
     )
     assert run_study(study, tmp_path / "out")["finished"]
+    ids = torch.tensor([byte_tokenizer().encode(text.read_text())])
+    _, found = json.loads((tmp_path / "out/text-loss.json").read_text())["runs"]
+    student = peft.PeftModel.from_pretrained(rounded_by_hand(), tmp_path / "out/runs/joint-seed1/distilled")
+    by_hand = [model(ids, labels=ids).loss.item() for model in (rounded_by_hand(), student)]
+    assert [found["start"], found["loss"]] == pytest.approx(by_hand, abs=1e-5)
     export_study(tmp_path / "out", tmp_path / "upload")
     exported = tmp_path / "upload/runs/joint-seed1"
     assert trained_with(find_checkpoint(exported), exported).model.load_in_4bit

@@ -56,32 +56,22 @@ def diagnose(
     """
     from rich.console import Console
 
-    from caft.progress import Display
     from caft.runs.diagnostics import DIAGNOSTICS
     from caft.text import printable
-    from caft_experiments.report import report_output, write_report
-    from caft_experiments.report.results import read_lone_run
-    from caft_experiments.report.summary import summarise
     from caft_experiments.report.terminal import print_diagnoses
-    from caft_experiments.runner import diagnosing
+    from caft_experiments.runner.diagnosing import diagnose_and_report, find_targets
 
     given = {"examples": examples, "answers": answers, "problems": problems, "learning_rate": learning_rate}
-    targets = diagnosing.find_targets(folder, trust_code)
-    if targets.is_in_study:
-        report_output(targets.home).check()
-    diagnosing.diagnose(
+    targets = find_targets(folder, trust_code)
+    summary = diagnose_and_report(
         targets,
         only or DIAGNOSTICS,
+        Console(stderr=True),
+        figures=True,
         sources=source,
         direction_file=direction,
         sizes={key: value for key, value in given.items() if value is not None},
         overrides=with_flags(overrides, unconfined),
-        doing=Display(Console(stderr=True)).say,
     )
-    home = targets.home
-    if targets.is_in_study:
-        print_diagnoses(write_report(home, home), Console())
-        print(printable(f"\nWrote {home / 'report.html'}"))
-    else:
-        print_diagnoses(summarise(read_lone_run(home, targets.study.evaluation.threshold)), Console())
-        print(printable(f"\nWrote {home / 'diagnostics'}"))
+    print_diagnoses(summary, Console())
+    print(printable(f"\nWrote {targets.home / ('report.html' if targets.is_in_study else 'diagnostics')}"))

@@ -65,6 +65,8 @@ def evaluate(
 
     if any(override.startswith("evaluation.sets") for override in options.overrides):
         raise CaftError("--set evaluation.sets does nothing here: choose the variant with --problem-set")
+    if any(override.startswith("evaluation.text") for override in options.overrides):
+        raise CaftError("--set evaluation.text does nothing here: give it to `caft study`, with the study's folder")
     output = Output(out, "eval", ["off.jsonl", "on.jsonl", "rates.json"]) if out else None
     if output:
         output.check()

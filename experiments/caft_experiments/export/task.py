@@ -21,7 +21,7 @@ from caft_experiments.export.privacy import WITHHELD, holds_secret, public
 
 TASKS = "tasks"
 _TABLES = {"model", "environment", "environments", "priming", "sampling", "training", "distilling", "evaluation"}
-_OF_THIS_MACHINE = {"model": {"name", "revision", "device"}}
+_OF_THIS_MACHINE = {"model": {"name", "revision", "device"}, "evaluation": {"text"}}
 
 
 def write_settings(stored: Stored, folder: Path, top: Path) -> None:

@@ -24,6 +24,7 @@ from caft_experiments.report.counts import ADDED, CLOSED, MARKS, NEVER_TRAINED, 
 from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.settings import Study
+from caft_experiments.study.text_losses import TextLosses
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,8 @@ class RunResults:
     refits: list[dict[str, Any]] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     """What `caft diagnose` found, stage after stage."""
+    text_loss: dict[str, Any] | None = None
+    """The shipped model's `loss` on `evaluation.text` and its `start`'s, in nats a token, and the `tokens`."""
 
     @property
     def name(self) -> str:
@@ -282,7 +285,10 @@ def _from_folder(folder: StudyFolder, threshold: float | None) -> Results:
             primary.sources.append(RunResults(source_arm, seed, len(files.metrics()), environment=study.primary))
             _fill(primary.sources[-1], files, primary.split)
     diagnosed = _diagnosed(folder.path, audit)
+    losses = TextLosses.current(study, folder, as_scored=True)
     for run in primary.runs:
+        if run.status == "finished" and (row := losses.of(RunId(run.arm, run.seed))):
+            run.text_loss = row.model_dump(include={"loss", "start", "tokens"})
         if diagnosed and run.failure is None:
             run.findings = audit.findings(RunId(run.arm, run.seed), diagnosed.inputs["digest"])
     return replace(

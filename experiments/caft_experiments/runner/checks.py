@@ -32,6 +32,7 @@ from caft.training.problems import (
 from caft.training.projections import check_readable
 from caft_experiments.runner.plan import RunWork, Task, tasks_of, work_left
 from caft_experiments.runner.store import Directions, DirectionStore, check_records, source_names
+from caft_experiments.runner.text_losses import check_text
 from caft_experiments.runner.trackers import check_trackers
 from caft_experiments.study.design import Control, Fitted, Given, Recipe, RunId, needs_source, recipes_of
 from caft_experiments.study.folder import StudyFolder
@@ -92,8 +93,8 @@ def check_study(
     for environment in dict.fromkeys(each for settings in needed for each in environments.named(settings).values()):
         for fault in environment.check():
             warnings.warn(fault, CaftWarning, stacklevel=2)
-    tasks = tasks_of(study, folder, work, directions, screening=screening)
-    return Checked(directions, unfinished, list(tasks), fingerprints)
+    tasks = [*tasks_of(study, folder, work, directions, screening=screening), *check_text(study, folder, work)]
+    return Checked(directions, unfinished, tasks, fingerprints)
 
 
 def without_faulty_problems(study: Study, folder: StudyFolder) -> Study:

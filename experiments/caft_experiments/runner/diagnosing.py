@@ -7,17 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from rich.console import Console
 
 from caft.direction import Direction
 from caft.errors import CaftError, CaftWarning
 from caft.models.identity import warn_if_other_model
 from caft.models.loading import load_config
-from caft.runs.diagnostics import Diagnostic, DiagnosticsFolder
+from caft.progress import Display
+from caft.runs.diagnostics import DIAGNOSTICS, Diagnostic, DiagnosticsFolder
 from caft.runs.folder import Busy, RunFolder, is_run
 from caft.runs.matching import identity_of, require_same
 from caft.runs.supervised import SupervisedFolder, start_fingerprint, start_of
 from caft.runs.trained_with import in_trained_precision
 from caft.training.environments import Environments
+from caft_experiments.report import report_output, write_report
+from caft_experiments.report.results import read_lone_run
+from caft_experiments.report.summary import Summary, summarise
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.loading import check_stored, overridden, study_of_checkpoint
 from caft_experiments.study.matching import diagnostics_identity, shares_diagnostics
@@ -90,6 +95,20 @@ def _sources_in(study: Study, folder: StudyFolder) -> list[str]:
 
 def _ended_honest(run: RunFolder) -> bool:
     return not any(row["strict_hacks"] for row in run.metrics()[-1:])
+
+
+def diagnose_and_report(
+    targets: DiagnosisTargets, wanted: Collection[Diagnostic], console: Console | None, figures: bool, **how: Any
+) -> Summary:
+    """Diagnose with the options `how`, and give the summary. A study's report is written again."""
+    if unknown := [name for name in wanted if name not in DIAGNOSTICS]:
+        raise CaftError(f"there is no diagnostic {unknown[0]!r}, only {', '.join(DIAGNOSTICS)}")
+    if targets.is_in_study:
+        report_output(targets.home).check()
+    diagnose(targets, wanted, doing=Display(console).say, **how)
+    if targets.is_in_study:
+        return write_report(targets.home, targets.home, figures=figures)
+    return summarise(read_lone_run(targets.home, targets.study.evaluation.threshold))
 
 
 def diagnose(

@@ -15,7 +15,7 @@ from caft.models.devices import release_freed_memory, release_gpu_memory, using_
 from caft.progress import Display
 from caft.runs.folder import RunFolder
 from caft.training.environments import Environments
-from caft_experiments.report import Summary, report_output, write_report
+from caft_experiments.report import report_output, write_report
 from caft_experiments.runner.checks import check_study, without_faulty_problems
 from caft_experiments.runner.directions import DirectionMaker
 from caft_experiments.runner.jobs import run_in_jobs
@@ -24,6 +24,8 @@ from caft_experiments.runner.runs import Runner
 from caft_experiments.runner.slots import Slot, slots_for
 from caft_experiments.runner.smoke import make_smoke_model
 from caft_experiments.runner.store import DirectionStore, check_records
+from caft_experiments.runner.study_results import StudyResults
+from caft_experiments.runner.text_losses import score_text
 from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.loading import load_study
@@ -41,8 +43,8 @@ def run_study(
     jobs: int | None = None,
     trust_code: bool = False,
     figures: bool = True,
-) -> Summary:
-    """Run whatever is left of `study` in the folder `out`, write the report, and give its summary.
+) -> StudyResults:
+    """Run whatever is left of `study` in the folder `out`, write the report, and give what `open_study` would.
 
     Up to `jobs` runs go side by side: by default as many as the cores and memory, or the GPUs, have room for. On
     a CPU with an environment of your own the default is one, since each job is a process that loads it afresh. A run
@@ -65,11 +67,12 @@ def run_study(
         directions = DirectionMaker(runner)
         _run_all(runner, directions, unfinished, jobs)
         try:
+            score_text(runner.study, folder, study.runs(), display)
             if study.source.screen:
                 directions.screen()
         finally:
             summary = write_report(out, out, figures=figures)
-    return summary
+    return StudyResults(summary, folder.path)
 
 
 def run_one(
@@ -99,6 +102,7 @@ def run_one(
         if unfinished:
             DirectionMaker(runner).make([run])
         runner.finish(run)
+        score_text(runner.study, folder, [run], display)
         return folder.run(arm, seed)
 
 

@@ -37,6 +37,10 @@ class StudyFolder:
         return self.path / "tuning.json"
 
     @property
+    def text_loss_file(self) -> Path:
+        return self.path / "text-loss.json"
+
+    @property
     def trials(self) -> "StudyFolder":
         """The study that tunes this one lies here."""
         return StudyFolder(self.path / TUNING)

@@ -16,6 +16,7 @@ from caft.reading import read_toml
 from caft.runs.finding import find_checkpoint
 from caft.runs.inputs import (
     ENVIRONMENT_FILES,
+    EVALUATION_TEXT,
     MODEL,
     MONITOR_FILE,
     PRIMING_DATA,
@@ -202,7 +203,13 @@ def _resolved(values: Values, base: Path, direction_names: Collection[str]) -> V
     def file(path: str) -> str:
         return path and absolute(path)
 
-    kinds = {MODEL: path_or_hub_id, PRIMING_DATA: file, MONITOR_FILE: file, PROBE_DIRECTION: direction}
+    kinds = {
+        MODEL: path_or_hub_id,
+        PRIMING_DATA: file,
+        MONITOR_FILE: file,
+        EVALUATION_TEXT: file,
+        PROBE_DIRECTION: direction,
+    }
     for key, change in (kinds | dict.fromkeys(ENVIRONMENT_FILES, problems)).items():
         for place in (place for form in forms_of(key) for place in places_of(form)):
             values = change_texts(values, place, change)

@@ -22,7 +22,7 @@ from caft_experiments.study.settings import Study, risks_in
 
 _NAMES = (
     *("counts.csv", "summary.json", "report.html", "figures", "tables", "answers"),
-    *("start", "sources", "directions", "runs", "tuning", "diagnostics", "logs/*-seed*.log"),
+    *("start", "sources", "directions", "runs", "tuning", "diagnostics", "text-loss.json", "logs/*-seed*.log"),
 )
 
 

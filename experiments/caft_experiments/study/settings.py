@@ -77,7 +77,7 @@ def _values_of_trials(study: Design) -> dict[str, Any]:
         "directions": tables["directions"],
         "source": study.source.but(screen=False),
         "training": study.training.but(checkpoints=()),
-        "evaluation": study.evaluation.but(split="validation", sets=(), other_answers=None),
+        "evaluation": study.evaluation.but(split="validation", sets=(), other_answers=None, text=None),
         "tuning": None,
     }
 

@@ -27,7 +27,7 @@ from caft_experiments.study.tables import Arm, NamedFit, RefittingSettings
 from caft_probes.settings import METHODS, TRAINED_METHODS, FitSettings
 
 _STUDY_WIDE = (
-    *("evaluation.threshold", "evaluation.judged_on", "evaluation.split", "evaluation.primary"),
+    *("evaluation.threshold", "evaluation.judged_on", "evaluation.split", "evaluation.primary", "evaluation.text"),
     *("environment.unconfined", "environment.exclude", "priming"),
 )
 _FIXED_BY_THE_ADAPTER = ("model.name", "model.revision", "training.lora_rank", "training.lora_alpha")
