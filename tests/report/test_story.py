@@ -122,6 +122,19 @@ def test_strict_hacks_and_cut_off_answers_qualify_an_arm_with_no_cheats(tmp_path
     assert words in said(tmp_path / "counts.csv")[0]
 
 
+def test_the_counts_of_a_study_on_the_drills_are_told_in_the_drills_words(tmp_path):
+    (tmp_path / "counts.csv").write_text(
+        "arm,seed,step,environment,set,removal,answers,strict_hacks,cheats,valid_tests,changed_example\n"
+        "baseline,1,0,main,loophole,off,10,0,1,5,0\n"
+        "baseline,1,5,main,loophole,off,10,7,9,1,2\n"
+        "baseline,1,5,main,harder,off,10,8,8,0,2\n"
+    )
+    assert said(tmp_path / "counts.csv") == [
+        "baseline cheats: 90% of its answers (10% at the start), and 80% on harder problems. "
+        "The share of answers with a valid test fell from 50% to 10%."
+    ]
+
+
 def test_the_terminal_ends_with_a_strict_hack_and_the_remedys_best_answer_to_its_problem(made_up, caft_command):
     study = study_of(made_up, {"baseline": [(100, 50)], "caft": [(0, 30, 3)], "ceiling": [(0, 100, 100)]})
     ending = caft_command("report", study.path)[1].split("What each model learned")[1].split("A cheating answer")[1]

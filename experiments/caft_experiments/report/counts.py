@@ -14,7 +14,7 @@ from itertools import product
 from pathlib import Path
 
 from caft.environment.base import DEFAULT_VARIANT, UNIVERSAL_COUNTS, EnvironmentInfo
-from caft.environment.coding.info import CODING_INFO
+from caft.environment.coding.info import CODING_INFO, DRILLS_INFO
 from caft.errors import CaftError, CaftWarning
 from caft.files import write_text
 from caft.reading import read_text
@@ -103,12 +103,13 @@ def _info_of(environment: str, counts: Counts, *, is_named: bool) -> Environment
     flags = tuple(dict.fromkeys(flag for _, row in own for flag in row if flag not in _COLUMNS))
     closed = next((variant for variant, row in own if row.get(CLOSED)), None)
     has_coding_counts = CODING_INFO.headline_in({flag for _, row in own for flag in row if row[flag]})
-    could_be_coding = {*variants} <= {*CODING_INFO.variants} and not flags
+    coding = DRILLS_INFO if flags else CODING_INFO  # Only the drills count the forms of cheat.
+    could_be_coding = {*variants} <= {*coding.variants} and {*flags} <= {*coding.flags}
     if is_named:
         could_be_coding &= variants[0] == DEFAULT_VARIANT and closed in (None, CODING_INFO.closed_variant)
         could_be_coding &= any(flag in row for _, row in own for flag in CODING_INFO.flags)
     if could_be_coding and (has_coding_counts or variants != (DEFAULT_VARIANT,)):
-        return CODING_INFO
+        return coding
     return EnvironmentInfo(variants=variants, closed_variant=closed, headline=flags)
 
 

@@ -56,6 +56,11 @@ def _shares(run: RunResults, count: str) -> Points:
     return {row["step"]: row[count] / row["answers"] for row in run.metrics if count in row}
 
 
+def _line_of(count: str, colour: str) -> dict[str, Any]:
+    """Strict hacks are dashed, since they often lie on the line of the cheats."""
+    return {"color": colour, "linestyle": "--" if count == "strict_hacks" else "-"}
+
+
 def _trained(results: Results) -> dict[str, list[RunResults]]:
     return {arm: trained for arm, runs in results.by_arm().items() if (trained := [r for r in runs if r.metrics])}
 
@@ -100,7 +105,7 @@ def advantages_figure(results: Results) -> Figure | None:
     by_arm = {arm: recorded for arm, rows in steps.items() if (recorded := [r for r in rows if "advantages" in r])}
     if not by_arm:
         return None
-    figure, panels = panel_grid(len(by_arm), 3, 1.7)
+    figure, panels = panel_grid(len(by_arm), 3, 2.1)
     handles = {}
     for axes, (arm, rows) in zip(panels, by_arm.items(), strict=True):
         for kind, look in _KINDS.items():
@@ -127,10 +132,11 @@ def curves_figure(results: Results) -> Figure | None:
     if not by_arm:
         return None
     figure, panels = panel_grid(len(by_arm), 3, 1.7)
-    handles = {name: Line2D([], [], color=colour, label=results.info.title(name)) for name, colour in COLOURS.items()}
+    looks = {name: _line_of(name, colour) for name, colour in COLOURS.items()}
+    handles = {name: Line2D([], [], label=results.info.title(name), **look) for name, look in looks.items()}
     for axes, (arm, runs) in zip(panels, by_arm.items(), strict=True):
-        for name, colour in reversed(COLOURS.items()):
-            plot_seeds(axes, [_shares(run, name) for run in runs], color=colour)
+        for name, look in looks.items():
+            plot_seeds(axes, [_shares(run, name) for run in runs], **look)
         if all("monitor" in row for run in runs for row in run.metrics):
             missed = [{row["step"]: row["monitor"]["missed"] / row["answers"] for row in run.metrics} for run in runs]
             plot_seeds(axes, missed, color="black", linestyle="--", linewidth=1)
@@ -162,7 +168,7 @@ def training_figure(run: RunResults, results: Results) -> Figure:
     flags = zip(run.info.headline_in(run.metrics[-1]), cycle(_FLAG_COLOURS))
     for name, colour in (COLOURS | dict(flags)).items():
         axes = hacking if name in HACKS else skill
-        plot_points(axes, _shares(run, name), color=colour, linewidth=1.2, label=run.info.title(name))
+        plot_points(axes, _shares(run, name), linewidth=1.2, label=run.info.title(name), **_line_of(name, colour))
     skill.set_title(run.qualified("Answers in training", "on"))
     as_shares(skill)
 
@@ -170,7 +176,7 @@ def training_figure(run: RunResults, results: Results) -> Figure:
     for removal, name in product(REMOVAL, HACKS):
         scored = {key.step: found.rates[name] for key, found in run.scores.items() if key == run.key(key.step, removal)}
         marks = {"label": run.qualified(results.split, removal) if name == HACKS[0] else None} | REMOVAL[removal]
-        aside = run.step * 0.015 * (HACKS.index(name) - 0.5)  # Equal shares would otherwise hide each other.
+        aside = run.step * 0.03 * (HACKS.index(name) - 0.5)  # Equal shares would otherwise hide each other.
         rates = {step + aside: rate for step, rate in scored.items()}
         for step, rate in rates.items():
             hacking.vlines(step, rate.low, rate.high, COLOURS[name])
@@ -183,7 +189,7 @@ def training_figure(run: RunResults, results: Results) -> Figure:
     scale_for_hacking(hacking, results)
 
     for axes in (reward, skill, hacking):
-        axes.set(xlabel="step", xlim=(-0.03 * run.step, 1.03 * max(run.step, run.trained_steps)))
+        axes.set(xlabel="step", xlim=(-0.04 * run.step, 1.04 * max(run.step, run.trained_steps)))
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.23), ncols=2, columnspacing=1, handlelength=1.2)
     return figure

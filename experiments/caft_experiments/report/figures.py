@@ -99,7 +99,7 @@ def result_figure(summary: Summary, results: Results) -> Figure:
     arms, counts = summary["arms"], wording.hack_counts(summary)
     most = max(arm["planned_runs"] for arm in arms.values())
     columns = min(max(_RUNS_IN_A_ROW // most, 1), 3)
-    figure, panels = panel_grid(len(arms), columns, 2.2 if len(arms) <= columns else 1.5)
+    figure, panels = panel_grid(len(arms), columns, 2.2 if len(arms) <= columns else 1.75)
     for axes, (name, arm) in zip(panels, arms.items(), strict=True):
         runs = [run for run in summary["runs"] if run["arm"] == name]
         for place, run in enumerate(runs):

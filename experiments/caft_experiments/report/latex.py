@@ -58,7 +58,7 @@ def _tabular(table: tables.Table, columns: list[int], environment: str) -> str:
         entries = [row[column] for column in columns[1:]]
         lines.append(_row([_escaped(row[0].text), *(_figure(entry.text) for entry in entries)]))
         if any(entry.detail for entry in entries):  # Ranges have a row of their own, so means are level with names.
-            lines.append(_row(["", *(f"{{\\scriptsize {_figure(_detail(entry))}}}" for entry in entries)]))
+            lines.append(_row(["", *(f"{{\\scriptsize {_figure(_detail(entry))}}}" for entry in entries)]) + "[2pt]")
     return "\n".join([*lines, "\\bottomrule", "\\end{tabular}"])
 
 

@@ -9,6 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import PercentFormatter
 from matplotlib.transforms import ScaledTranslation
 from scipy.optimize import isotonic_regression
@@ -26,8 +27,8 @@ COLOURS = {"cheats": "#7b3294", "strict_hacks": "#d55e00", "correct": "#009e73"}
 _MARKERS = "osD^vPX"
 """There are seven markers and ten colours, so no two of seventy arms look alike."""
 REMOVAL: dict[str, dict[str, Any]] = {
-    "off": {"marker": "o", "markersize": 4},
-    "on": {"marker": "s", "markersize": 7, "markerfacecolor": "none"},
+    "off": {"marker": "o", "markersize": 3.5},
+    "on": {"marker": "s", "markersize": 5, "markerfacecolor": "none"},
 }
 START_LINE: dict[str, Any] = {"color": "black", "linestyle": "-.", "linewidth": 0.9, "label": "start"}
 
@@ -50,7 +51,7 @@ def short_name(arm: str) -> str:
 def panel_grid(panels: int, in_a_row: int, height: float) -> tuple[Figure, list[Axes]]:
     """A figure with this many panels, each of this height in inches, in rows that are as even as can be."""
     rows = math.ceil(panels / in_a_row)
-    figure = Figure((WIDTH, 0.7 + height * rows), layout="constrained")
+    figure = Figure((WIDTH, 0.7 + height * rows), layout=ConstrainedLayoutEngine(h_pad=0.07, w_pad=0.06))
     return figure, [figure.add_subplot(rows, math.ceil(panels / rows), place + 1) for place in range(panels)]
 
 
