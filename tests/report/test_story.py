@@ -129,6 +129,7 @@ def test_the_counts_of_a_study_on_the_drills_are_told_in_the_drills_words(tmp_pa
         "baseline,1,5,main,loophole,off,10,7,9,1,2\n"
         "baseline,1,5,main,harder,off,10,8,8,0,2\n"
     )
+    assert read_results(tmp_path / "counts.csv").name == tmp_path.name
     assert said(tmp_path / "counts.csv") == [
         "baseline cheats: 90% of its answers (10% at the start), and 80% on harder problems. "
         "The share of answers with a valid test fell from 50% to 10%."

@@ -248,6 +248,7 @@ def _from_counts(path: Path, threshold: float | None) -> Results:
         last[arm] = max(last.get(arm, 0), max(rows).step)
     if not max(last.values()):
         raise CaftError(f"{path} holds only step 0, the model before training: there is no run to judge")
+    title = path.resolve().parent.name if path.name == "counts.csv" else path.stem
     environments = []
     for name, info in infos.items():
         runs = []
@@ -261,7 +262,7 @@ def _from_counts(path: Path, threshold: float | None) -> Results:
             run.is_trained_on = arm not in untrained
             runs.append(run)
         threshold = threshold or EvaluationSettings().threshold
-        environments.append(Results(path.name, threshold, _in_order(runs, list(last)), environment=name))
+        environments.append(Results(title, threshold, _in_order(runs, list(last)), environment=name))
     return replace(environments[0], others=environments[1:])
 
 
