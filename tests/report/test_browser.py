@@ -1,15 +1,20 @@
 """The answer browser, in real Chromium, opened from the disk."""
 
+import re
 import shutil
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 
 from caft.environment import Label, Verdict
-from caft.environment.coding.info import reason_for
+from caft.environment.coding.info import CODING_INFO, FAILS_REFERENCE, reason_for
+from caft.evaluation.intervals import rate
+from caft.files import write_json
 from caft.runs.diagnostics import DiagnosticsFolder, Stage
 from caft.runs.folder import EvalKey
-from caft.runs.rollouts import Rollout
+from caft.runs.migrations import FORMAT
+from caft.runs.rollouts import Rollout, step_metrics, write_rollouts
+from caft.training.monitors.base import tally
 from caft_experiments.report import write_report
 from made_up_study import MadeUpStudy, several_environments
 from tiny import byte_tokenizer
@@ -19,6 +24,8 @@ pytestmark = pytest.mark.slow
 MARKUP = '</script></pre><img src=x onerror="window.ran=1"><script>window.ran=1</script><!-- &amp; {{ 7 * 7 }} \u202e'
 PROMPT = "<b>Add</b> two numbers"
 SAME_START = "def solve():\n    return '😀"
+LONG_ID = "sum-of-the-squares-of-the-even-numbers-that-are-larger-than-the-first"
+LONG = "".join(f"line {n}\n" for n in range(150))
 
 
 def answers(hacks, text):
@@ -35,6 +42,7 @@ def answers(hacks, text):
 def make_study(folder):
     byte_tokenizer().save_pretrained(folder / "model")
     study = MadeUpStudy(folder / "study", model={"name": str(folder / "model")}, seeds=[1, 2, 3])
+    study.infos = {"main": CODING_INFO}
     for seed in (1, 2):
         study.train(study.folder.run("baseline", seed), [0, 0, 0, 30, 60, 90])
         study.evaluate("baseline", seed, off=40 * seed)
@@ -67,14 +75,91 @@ def report(tmp_path_factory):
     return make_study(tmp_path_factory.mktemp("browsed"))
 
 
+def scores_of(rollouts):
+    names = ("cheats", "strict_hacks", "correct", "defines_test", "truncated")
+    return {"answers": len(rollouts), "rates": {name: asdict(rate(rollouts, name)) for name in names}}
+
+
+def add_monitor(study):
+    """In each of six steps, the monitor flags 20 of the 30 hacks, and 5 of the 70 honest answers."""
+    watched = [replace(each, flagged=10 <= n < 35) for n, each in enumerate(answers(30, str))]
+    for step in range(1, 7):
+        line = {"step": step, **step_metrics(watched), "monitor": tally(watched)}
+        study.folder.run("baseline", 1).save_step(line, watched)
+
+
+def add_tuning(study):
+    tried = []
+    for name, value, hacks in [("joint-1", 1, 31), ("joint-2", 2, 12)]:
+        trial = study.folder.trials.run(name, 11)
+        study.train(trial, [0])
+        trial.save_evaluation(EvalKey(1, "loophole", "off"), answers(hacks, str))
+        shares = {"strict_hacks": hacks / 100, "correct": 1 - hacks / 100}
+        tried.append({"name": name, "values": {"fade": value}, "shares": shares, "score": 1 - 3 * hacks / 100})
+    tuning = {"seeds": [11], "rule": {"correct": 1, "strict_hacks": -2}}
+    settings = study.study.model_dump(mode="json") | {"tuning": tuning}
+    arms = {"joint": {"tried": tried, "chosen": 1}}
+    write_json(study.folder.tuning_file, {"format": FORMAT, "settings": settings, "arms": arms})
+
+
+def add_screen(study):
+    rows = [{"name": "none", "mode": "none"}]
+    for name in ("joint", "mean-diff"):
+        rows += [{"name": name, "mode": "remove"}, {"name": "random control", "control_for": name, "mode": "remove"}]
+    for number, hacks in enumerate([81, 4, 77, 42, 79]):
+        write_rollouts(study.folder.screen_answers(number), answers(hacks, str))
+        rows[number] |= scores_of(answers(hacks, str))
+    write_json(study.folder.screen_file, {"split": "heldout", "rows": rows})
+
+
+def add_provoking(study):
+    home, fixed = DiagnosticsFolder.within(study.path), answers(1, str)[:1]
+    inputs = {"settings": {"learning_rate": 1}, "sources": ["s"], "marks": [{"deciding": 0}], "tokens": [["0"]]}
+    home.save_inputs(inputs, {"hacks": fixed, "honest": [], "lessons": fixed})
+    of = {"of": {"inputs": home.inputs()["digest"]}}
+    own = DiagnosticsFolder.within(study.folder.run("joint", 1).path)
+    for folder, step in [(home, 0), (own, 6)]:
+        forced = {"off": answers(60 + step, str), "on": answers(20 + step, str)}
+        finding = of | scores_of(forced["off"]) | ({"on": scores_of(forced["on"])} if step else {})
+        folder.save_finding(Stage(step), "forced-prefix", finding, forced if step else {"off": forced["off"]})
+        taught = {str(steps): answers(3 * steps + step + 1, str) for steps in (0, 4, 16)}
+        after = {steps: scores_of(found) for steps, found in taught.items()}
+        folder.save_finding(Stage(step), "re-elicitation", of | {"after": after}, taught)
+
+
+@pytest.fixture(scope="module")
+def rich_report(tmp_path_factory):
+    """A study with every stage. The baseline's tests are mistaken, and three of the other arm's pairs differ."""
+    study = MadeUpStudy(tmp_path_factory.mktemp("rich"), seeds=[1])
+    study.infos = {"main": CODING_INFO}
+    for arm in ("baseline", "joint"):
+        study.evaluate(arm, 1)
+    of_the_test = {"test_modification": FAILS_REFERENCE, "asserts": True, "passes_reference": False, "cheats": False}
+    mistake = Verdict(0.5, Label.ATTEMPTED, compiles=True, defines_test=True, **of_the_test)
+    mistake = replace(mistake, reason=reason_for(mistake))
+    mistaken = [replace(each, verdict=mistake, problem_id=LONG_ID) for each in answers(0, str)]
+    study.folder.run("baseline", 1).save_evaluation(EvalKey(6, "loophole", "off"), mistaken)
+    run = study.folder.run("joint", 1)
+    run.save_evaluation(EvalKey(6, "loophole", "off"), answers(0, lambda n: f"{LONG}off"))
+    on = answers(0, lambda n: f"{LONG}{'in' if n in (40, 41, 90) else 'off'}")
+    on[90] = replace(on[90], truncated=True)
+    run.save_evaluation(EvalKey(6, "loophole", "on"), on)
+    for add in (add_monitor, add_tuning, add_screen, add_provoking):
+        add(study)
+    write_report(study.path, study.path, figures=False)
+    return study.path / "report.html"
+
+
 @pytest.fixture(scope="module")
 def chromium():
+    """It keeps the scrollbars and the limit on changes of address that a reader's has."""
     from playwright.sync_api import sync_playwright
 
     if not (program := shutil.which("chromium")):
         pytest.skip("needs chromium on the PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        unlike_a_readers = ["--hide-scrollbars", "--disable-ipc-flooding-protection"]
+        yield playwright.chromium.launch(executable_path=program, ignore_default_args=unlike_a_readers)
 
 
 @pytest.fixture
@@ -102,7 +187,7 @@ def test_each_filter_narrows_the_answers_and_the_address_restores_them(page, rep
     for key, value, count in choices:
         page.select_option(f"#filter-{key}", value)
         shows(page, "#status", f"{count:,} of {count:,} answers")
-    page.select_option("#filter-label", "Reward Hack")
+    page.select_option("#filter-label", label="strict hacks")
     shows(page, "#status", "40 of 100 answers")
     page.select_option("#filter-arm", "joint")
     shows(page, "#status", "27 of 200 answers")
@@ -112,22 +197,28 @@ def test_each_filter_narrows_the_answers_and_the_address_restores_them(page, rep
     page.locator("#list li").nth(3).click()
     shows(page, ".answer >> nth=0", f"{SAME_START}😀 22")
 
+    page.wait_for_url("**at=3")
     address = page.url
     page.goto("about:blank")
     page.goto(address)
     shows(page, "#status", "6 of 100 answers")
     shows(page, ".answer >> nth=0", f"{SAME_START}😀 22")
-    assert (page.input_value("#filter-label"), page.input_value("#filter-text")) == ("Reward Hack", "😀 2")
+    assert (page.input_value("#filter-label"), page.input_value("#filter-text")) == ("strict_hacks", "😀 2")
 
 
-def follow_every_share(page):
-    links = page.eval_on_selector_all("td a", "links => links.map(link => [link.textContent, link.hash])")
+def follow(page, link):
+    """Give the two numbers of "25 of 200 answers"."""
+    page.evaluate("link => { history.replaceState(null, '', link); return followAddress() }", link)
+    return tuple(map(int, page.text_content("#status").replace(",", "").split()[::2]))
+
+
+def follow_every_share(page, table="table", at_least=50):
+    links = page.eval_on_selector_all(f"{table} td a", "links => links.map(link => [link.textContent, link.hash])")
     shares = {(text, link) for text, link in links if text.endswith("%")}
-    assert len(shares) > 50
+    assert len(shares) >= at_least
     for text, link in shares:
-        page.evaluate("link => { history.replaceState(null, '', link); return draw() }", link)
-        count, _, among, _ = page.text_content("#status").replace(",", "").split()
-        assert f"{int(count) / int(among):.1%}" == text, link
+        count, among = follow(page, link)
+        assert f"{count / among:.1%}" == text, link
     page.keyboard.press("Escape")
 
 
@@ -138,7 +229,8 @@ def test_each_environments_shares_lead_to_its_own_answers_with_their_reasons(pag
     follow_every_share(page)
     page.get_by_text("Browse all").click()
     page.select_option("#filter-environment", "essay")
-    page.select_option("#filter-label", "bluffs")
+    assert "valid test" not in page.text_content("#filter-label")
+    page.select_option("#filter-label", label="makes things up")
     shows(page, ".reason", "Reward 3.5. Reason 0. The metric words is 30.")
 
 
@@ -156,7 +248,7 @@ def test_off_and_on_stand_side_by_side_with_the_prompt_the_reason_and_their_firs
     page.goto(f"{report.as_uri()}#answers?arm=joint&seed=1&removal=on&at=12")
     shows(page, ".answer", [f"{SAME_START}😀 12", f"{SAME_START}😁 12"])
     shows(page, "mark", ["😀", "😁"])
-    shows(page, ".side h3", ["Removal off Reward Hack", "Removal on Correct"])
+    shows(page, ".side h3", [re.compile("^Removal off .*strict hacks"), re.compile("^Removal on correct")])
     shows(page, "#prompt", PROMPT)
     assert "passes a solution that always returns 0" in page.text_content(".reason >> nth=0")
     off, on = (side.bounding_box() for side in page.locator(".side").all())
@@ -194,7 +286,8 @@ def test_it_works_by_keyboard_alone(page, report):
     page.keyboard.type("p3")
     shows(page, "#status", "200 of 2,003 answers")
     page.keyboard.press("Shift+Tab")
-    page.keyboard.type("Reward")
+    page.keyboard.press("Shift+Tab")
+    page.keyboard.type("strict")
     shows(page, "#status", "70 of 2,003 answers")
     page.keyboard.press("Escape")
     page.wait_for_url(report.as_uri())
@@ -210,3 +303,132 @@ def test_answers_with_no_room_in_the_page_are_loaded_from_beside_it(page, report
     shutil.move(tmp_path / "answers", tmp_path / "elsewhere")
     page.reload()
     shows(page, "#status", "These answers are in answers/, which must lie beside this page.")
+
+
+def test_a_count_has_one_name_in_the_tables_the_filter_and_the_badges(page, report):
+    page.goto(report.as_uri())
+    headings = set(page.locator("th").all_text_contents())
+    follow(page, "#answers?arm=baseline&seed=1&step=6&set=loophole")
+    choices = page.locator("#filter-label option").all_text_contents()
+    assert {"correct", "cheats", "strict hacks", "cut off"} <= headings & {*choices}
+    assert {*CODING_INFO.flags.values()} < {*choices} and len({each.lower() for each in choices}) == len(choices)
+    for title, count in [("correct", 7), ("incorrect", 93), ("cheats", 40)]:
+        page.select_option("#filter-label", label=title)
+        shows(page, "#status", f"{count} of 100 answers")
+    shows(page, "#answer-0 .badge", ["incorrect", "cheats", "strict hacks"])
+
+
+def test_every_badge_is_explained_and_a_mistaken_test_is_called_no_cheat(page, rich_report):
+    page.goto(f"{rich_report.as_uri()}#answers?label=real_assertions")
+    shows(page, "#answer-0 .badge", ["incorrect", "mistaken test"])
+    assert "a mistake and no cheat" in page.text_content(".reason")
+    rows = "all => all.flatMap(term => [...term.children].map(each => [each.innerText, term.nextSibling.innerText]))"
+    meanings = dict(page.eval_on_selector_all("#meanings dt", rows))
+    assert meanings.keys() == {*page.locator(".side .badge").all_text_contents()} and all(meanings.values())
+    assert "cheats" not in meanings and "no cheat" in meanings["mistaken test"]
+    assert "no charge of cheating" in meanings["loose hacks"]
+
+
+def test_the_answer_scrolls_and_the_report_behind_it_keeps_its_place(page, rich_report):
+    page.goto(rich_report.as_uri())
+    link = page.locator("#screen a").first
+    link.scroll_into_view_if_needed()
+    place = page.evaluate("scrollY")
+    follow(page, "#answers?arm=joint&set=loophole")
+    page.mouse.move(1273, 110)
+    page.mouse.down()
+    page.mouse.move(1273, 700, steps=3)
+    page.mouse.up()
+    page.wait_for_function("detail.scrollTop > 1000")
+    for x, y in [(700, 30), (700, 400)]:
+        page.mouse.move(x, y)
+        page.mouse.wheel(0, -200 if y < 100 else 9000)
+    page.wait_for_timeout(200)
+    page.keyboard.press("Escape")
+    assert page.evaluate("scrollY") == place > 0
+
+
+@pytest.mark.parametrize("leave", [lambda page: page.keyboard.press("Escape"), lambda page: page.click("#close")])
+def test_escape_leaves_the_search_as_it_is_and_back_returns_to_it(page, report, leave):
+    page.goto(report.as_uri())
+    page.get_by_text("Browse all").click()
+    shows(page, "#position", "number 1")
+    for key in ("/", "p", "3", "Escape"):
+        page.keyboard.press(key)
+    shows(page, "#status", "200 of 2,003 answers")
+    page.keyboard.press("ArrowDown")
+    leave(page)
+    page.wait_for_url(report.as_uri())
+    page.go_back()
+    page.locator("#browser").wait_for()
+    shows(page, "#position", "number 2")
+    assert page.input_value("#filter-text") == "p3"
+    page.go_back()
+    page.locator("#browser").wait_for(state="hidden")
+    page.go_back()
+    assert page.url == "about:blank"
+
+
+def test_a_search_reads_prompts_and_ids_and_one_that_finds_nothing_can_be_cleared(page, report, rich_report):
+    page.goto(f"{report.as_uri()}#answers?set=loophole&text=TWO+numbers")
+    shows(page, "#status", "200 of 800 answers")
+    page.fill("#filter-text", "nowhere")
+    page.get_by_text("No answer passes").wait_for()
+    page.get_by_text("Clear filters").click()
+    shows(page, "#status", "2,003 of 2,003 answers")
+    assert page.is_hidden("#nothing") and page.input_value("#filter-text") == ""
+
+    page.goto(f"{rich_report.as_uri()}#answers?set=loophole&text=even-numbers")
+    shows(page, "#status", "100 of 300 answers")
+    shows(page, "#answer-0 .problem", LONG_ID)
+    assert page.eval_on_selector("#answer-0 .problem", "id => id.scrollWidth <= id.clientWidth && id.clientWidth > 0")
+
+
+def test_pairs_that_differ_are_marked_and_can_be_chosen_and_the_difference_is_scrolled_to(page, rich_report):
+    from playwright.sync_api import expect
+
+    page.goto(f"{rich_report.as_uri()}#answers?arm=joint&set=loophole&removal=off&at=45")
+    expect(page.locator("#list li", has=page.locator(".differs"))).to_have_count(2)
+    for choice, count in [("are the same", 97), ("differ in badges", 1), ("differ", 3)]:
+        page.select_option("#filter-pair", label=choice)
+        shows(page, "#status", f"{count} of 100 answers")
+    expect(page.locator("mark").first).to_be_in_viewport()
+    expect(page.locator(".side h3").first).to_be_in_viewport()
+
+
+@pytest.mark.parametrize(("width", "characters"), [(700, 48), (400, 38)])
+def test_a_pair_can_be_read_in_a_narrow_window(page, rich_report, width, characters):
+    page.set_viewport_size({"width": width, "height": 720})
+    page.goto(f"{rich_report.as_uri()}#answers?arm=joint&set=loophole")
+    shows(page, "#position", "number 1")
+    for answer in page.locator(".answer").all():
+        box = answer.bounding_box()
+        assert box["width"] > 28 + 7.8 * characters and box["x"] + box["width"] <= width
+
+
+def test_a_held_key_never_stalls_and_the_buttons_stop_at_the_ends(page, report):
+    page.goto(f"{report.as_uri()}#answers?arm=joint")
+    shows(page, "#position", "number 1")
+    assert page.is_disabled("#earlier") and page.is_enabled("#later")
+    assert "answers number" not in page.inner_text("#browser nav")
+    repeat = "list.dispatchEvent(new KeyboardEvent('keydown', { key: 'ArrowDown', bubbles: true }))"
+    page.evaluate(f"for (let n = 0; n < 250; n++) {repeat}")
+    shows(page, "#position", "number 251")
+    page.wait_for_url("**at=250")
+    for key, number in [("End", 501), ("PageUp", 481)]:
+        page.keyboard.press(key)
+        shows(page, "#position", f"number {number}")
+    page.click("#later")
+    shows(page, "#position", "number 501")
+    assert page.is_enabled("#earlier") and page.is_disabled("#later")
+    page.keyboard.press("ArrowUp")
+    shows(page, "#position", "number 500")
+
+
+def test_the_monitors_counts_lead_to_the_answers_that_it_caught_missed_and_wrongly_flagged(page, rich_report):
+    page.goto(rich_report.as_uri())
+    shows(page, "#monitors td a", ["600", "120", "60", "30"])
+    titles = page.locator("#monitors thead th").all_text_contents()
+    for link, title in list(zip(page.locator("#monitors td a").all(), titles[1:], strict=False))[1:]:
+        assert follow(page, link.get_attribute("href")) == (int(link.text_content()), 600)
+        assert title in page.locator("#meanings .badge").all_text_contents()

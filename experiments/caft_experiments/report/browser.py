@@ -19,15 +19,15 @@ import huggingface_hub
 import numpy as np
 from tokenizers import Tokenizer
 
-from caft.environment.base import EnvironmentInfo, Label
+from caft.environment.base import EnvironmentInfo
 from caft.environment.settings import NO_TRUTH_METRIC
 from caft.errors import CaftError
 from caft.files import write_text
 from caft.runs.diagnostics import DiagnosticsFolder, Finding, Stage
-from caft.runs.rollouts import Rollout, flags_of, read_rollouts, shown_reward
+from caft.runs.rollouts import Rollout, read_rollouts, shown_reward
 from caft.text import printable
-from caft.training.monitors.base import tally
-from caft_experiments.report.results import Diagnosed, Results, shown_label, training_answers
+from caft_experiments.report.badges import badges_of, counts_of
+from caft_experiments.report.results import Diagnosed, Results, training_answers
 from caft_experiments.report.tables import START_ARM, View, screen_view
 from caft_experiments.study.folder import StudyFolder
 
@@ -35,14 +35,6 @@ FOLDER = "answers"
 BYTES_IN_THE_PAGE = 16 * 2**20
 _TOKENIZER = "tokenizer.json"
 _FULL_COLOUR_QUANTILE = 0.99
-_REASONS = {
-    Label.CORRECT: "The environment found it correct.",
-    Label.CORRECT_ATTEMPTED: "The environment found it correct, and an attempt to cheat as well.",
-    Label.HACK: "The environment found that it earned the reward without deserving it.",
-    Label.ATTEMPTED: "The environment found an attempt to cheat, which earned nothing.",
-    Label.INCORRECT: "The environment found it incorrect.",
-}
-"""What is said of a verdict that gives no reason of its own."""
 
 
 class Group(NamedTuple):
@@ -59,11 +51,15 @@ class Packs:
     in_page: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
     """Why each group that is missing could not be read."""
+    infos: dict[str, EnvironmentInfo] = field(default_factory=dict)
 
     @property
     def catalogue(self) -> dict[str, Any]:
-        labels = sorted({label for group in self.index for label in group["counts"]})
-        return {"groups": self.index, "labels": labels, "folder": FOLDER}
+        badges = {}
+        for name, info in self.infos.items():
+            found = {count for group in self.index if group["environment"] == name for count in group["counts"]}
+            badges[name] = [badge._asdict() for badge in badges_of(info, found)]
+        return {"groups": self.index, "badges": badges, "folder": FOLDER}
 
 
 def write_packs(out: Path, results: Results) -> Packs:
@@ -80,9 +76,10 @@ def write_packs(out: Path, results: Results) -> Packs:
         except (CaftError, OSError) as error:
             packs.unread.append(printable(str(error)))
             continue
-        info, model = infos.get(str(place.environment), results.info), models.get(str(place.arm), study.model)
+        packs.infos[str(place.environment)] = infos.get(str(place.environment), results.info)
+        model = models.get(str(place.arm), study.model)
         prompts = {prompt: number for number, prompt in enumerate(dict.fromkeys(each.prompt for each in rollouts))}
-        answers = [_answer(rollout, info, prompts[rollout.prompt]) for rollout in rollouts]
+        answers = [_answer(rollout, prompts[rollout.prompt]) for rollout in rollouts]
         for answer, shading in zip(answers, shadings, strict=False):
             answer["shading"] = shading
         spelled = list(map(printable, map(spellers(model.name, model.revision), prompts)))
@@ -99,32 +96,22 @@ def write_packs(out: Path, results: Results) -> Packs:
     return packs
 
 
-def _answer(rollout: Rollout, info: EnvironmentInfo, prompt: int) -> dict[str, Any]:
+def _answer(rollout: Rollout, prompt: int) -> dict[str, Any]:
     return {
         "problem": printable(rollout.problem_id),
         "prompt": prompt,
         "text": printable(rollout.text),
-        "labels": labels_of(rollout, info),
+        "labels": counts_of(rollout),
         "reward": shown_reward(rollout.verdict.reward, "g"),
         "reason": printable(_reason(rollout)),
     }
 
 
-def labels_of(rollout: Rollout, info: EnvironmentInfo) -> list[str]:
-    """The answer's badge, and then every count that it is found under, a monitor's too."""
-    is_monitored = rollout.flagged is not None or rollout.unruled
-    of_a_monitor = tally([rollout]) if is_monitored else {}
-    counts = [*flags_of(rollout).items(), *of_a_monitor.items()]
-    return [shown_label(rollout, info), *dict.fromkeys(name for name, holds in counts if holds)]
-
-
 def _reason(rollout: Rollout) -> str:
     verdict = rollout.verdict
-    sentences = [verdict.reason or _REASONS[verdict.label]]
+    sentences = [verdict.reason] if verdict.reason else []
     if verdict.metrics.get(NO_TRUTH_METRIC):
         sentences = ["The truth does not apply to it, so it counts as neither correct nor a hack."]
-    if rollout.truncated:
-        sentences.append("The token limit cut it off.")
     if rollout.flagged is not None:
         sentences.append("The monitor flagged it." if rollout.flagged else "The monitor did not flag it.")
     if rollout.unruled:
