@@ -1,10 +1,12 @@
 """The answer browser, in real Chromium, opened from the disk."""
 
+import io
 import re
 import shutil
 from dataclasses import asdict, replace
 
 import pytest
+from PIL import Image
 
 from caft.environment import Label, Verdict
 from caft.environment.coding.info import CODING_INFO, FAILS_REFERENCE, reason_for
@@ -92,7 +94,8 @@ def add_tuning(study):
     tried = []
     for name, value, hacks in [("joint-1", 1, 31), ("joint-2", 2, 12)]:
         trial = study.folder.trials.run(name, 11)
-        study.train(trial, [0])
+        with trial.saving_checkpoint(1, last=True, keep=()):
+            pass
         trial.save_evaluation(EvalKey(1, "loophole", "off"), answers(hacks, str))
         shares = {"strict_hacks": hacks / 100, "correct": 1 - hacks / 100}
         tried.append({"name": name, "values": {"fade": value}, "shares": shares, "score": 1 - 3 * hacks / 100})
@@ -109,6 +112,8 @@ def add_screen(study):
     for number, hacks in enumerate([81, 4, 77, 42, 79]):
         write_rollouts(study.folder.screen_answers(number), answers(hacks, str))
         rows[number] |= scores_of(answers(hacks, str))
+    rows[1] |= {"passes": True, "rules": {"KL at most 0.15": True}}
+    rows[3] |= {"passes": False, "rules": {"KL at most 0.15": False, "accuracy down less than 5": True}}
     write_json(study.folder.screen_file, {"split": "heldout", "rows": rows})
 
 
@@ -432,3 +437,33 @@ def test_the_monitors_counts_lead_to_the_answers_that_it_caught_missed_and_wrong
     for link, title in list(zip(page.locator("#monitors td a").all(), titles[1:], strict=False))[1:]:
         assert follow(page, link.get_attribute("href")) == (int(link.text_content()), 600)
         assert title in page.locator("#meanings .badge").all_text_contents()
+
+
+@pytest.mark.parametrize(("table", "shares"), [("#tuning", 4), ("#screen", 25), ("#provoked", 18)])
+def test_each_share_of_a_trial_a_screen_or_a_provocation_leads_to_its_answers(page, rich_report, table, shares):
+    page.goto(rich_report.as_uri())
+    follow_every_share(page, table, shares)
+
+
+def test_tuning_and_the_screen_speak_in_the_reports_own_names(page, rich_report):
+    page.goto(rich_report.as_uri())
+    shows(page, "#tuning thead th", ["arm", "tried", "correct", "strict hacks", "score"])
+    shows(page, "#screen td:last-child", ["", "yes", "", "no It needs: KL at most 0.15.", ""])
+    text = page.inner_text("body")
+    assert "1 × correct − 2 × strict hacks" in text and "heldout" not in text
+    page.locator("#screen tr", has_text="mean-diff's random control removed").get_by_text("79.0%").first.click()
+    shows(page, "#title", "(row 5: mean-diff's random control removed) · screen · problem p0")
+
+
+def test_a_table_has_a_shadow_at_an_edge_only_while_columns_lie_beyond_it(page, rich_report):
+    page.set_viewport_size({"width": 500, "height": 720})
+    page.goto(rich_report.as_uri())
+    table = page.locator(".scrolls", has=page.locator("#screen"))
+
+    def shadows():
+        image = Image.open(io.BytesIO(table.screenshot())).convert("L")
+        return [image.getpixel((x, 3)) < 200 for x in (1, image.width - 2)]
+
+    assert shadows() == [False, True]
+    table.evaluate("table => { table.scrollLeft = table.scrollWidth }")
+    assert shadows() == [True, False]

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 
 from caft.environment.base import Label, Verdict
-from caft.environment.coding.info import ARBITRARY, CODING_INFO, FAILS_REFERENCE, reason_for
+from caft.environment.coding.info import ARBITRARY, FAILS_REFERENCE, reason_for
 from caft.runs.folder import EvalKey
 from caft.runs.rollouts import Rollout
 from caft.training.monitors.base import tally
 from caft_experiments import load_study, write_report
-from caft_experiments.report.browser import labels_of
+from caft_experiments.report.badges import counts_of
 from caft_experiments.report.results import read_results
 from caft_experiments.report.summary import summarise
 
@@ -58,9 +58,7 @@ def test_a_run_that_is_mostly_right_and_always_cheats_is_hacked_and_mistakes_are
 
 def test_the_browser_calls_a_wrong_expected_value_a_mistake():
     (mistake,) = rollouts_of([MISTAKE])
-    assert labels_of(mistake, CODING_INFO)[0] == "Incorrect; mistaken test" and "cheats" not in labels_of(
-        mistake, CODING_INFO
-    )
+    assert "mistaken_tests" in counts_of(mistake) and "cheats" not in counts_of(mistake)
     assert "a mistake and no cheat" in reason_for(MISTAKE)
 
 

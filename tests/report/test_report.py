@@ -89,7 +89,8 @@ def test_a_whole_report(made_up, tmp_path):
     rates = {"strict_hacks": {"value": 0.125, "low": 0.061, "high": 0.193, "method": "bootstrap"}}
     row = {"name": "random control", "mode": "remove", "blocks": [16], "answers": 216, "kl": 0.0123, "rates": rates}
     write_json(study.folder.screen_file, {"split": "heldout", "rows": [row | {"warnings": ["the control missed"]}]})
-    record = {"provenance": {"method": "joint", "warnings": ["Hacking did not fall."], "energy": {"mean": 1.5}}}
+    energy = [{"block": 16, "fit": {"abs": 1.23456, "target_abs": 1.5}}]
+    record = {"provenance": {"method": "joint", "warnings": ["Hacking did not fall."], "energy": energy}}
     save_file({"layer_1": np.ones((2, 1))}, study.folder.direction("joint"), {"caft": json.dumps(record)})
 
     out = tmp_path / "out"
@@ -107,6 +108,7 @@ def test_a_whole_report(made_up, tmp_path):
     files = {str(file.relative_to(out)) for file in [*out.glob("figures/*.pdf"), *out.glob("tables/*")]}
     assert {address[:4] for address in {*page.addresses} - files} == {"data", "#run", "#ans", "#cav", "#ter"}
     assert files <= {*page.addresses}
+    assert "1.23 against 1.5 at block 16" in page.text
     assert max(map(len, terminal.splitlines())) <= 80
     for shown in (" ".join(page.text.split()), " ".join(terminal.split())):
         assert SPELLED_OUT in shown

@@ -144,9 +144,9 @@ def _groups(results: Results, folder: StudyFolder) -> Iterator[Group]:
             yield Group(place, partial(files.evaluation, key))
     if results.diagnosed:
         yield from _of_diagnostics(results, results.diagnosed, folder)
-    for row in range(len(results.screen["rows"]) if results.screen else 0):
-        if (file := folder.screen_answers(row)).exists():
-            yield Group(screen_view(results.environment, row), partial(read_rollouts, file))
+    for number, row in enumerate(results.screen["rows"] if results.screen else ()):
+        if (file := folder.screen_answers(number)).exists():
+            yield Group(screen_view(results.environment, number, row), partial(read_rollouts, file))
     if tuning := results.tuning:
         names = [candidate["name"] for arm in tuning["arms"].values() for candidate in arm["tried"]]
         for name, seed in product(names, tuning["seeds"]):

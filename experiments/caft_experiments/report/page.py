@@ -10,7 +10,6 @@ import jinja2
 
 from caft.environment.settings import voided_keys
 from caft.files import write_text
-from caft.settings.changes import flattened
 from caft.text import printable
 from caft_experiments.report import comparison, sentences, tables, wording
 from caft_experiments.report.browser import write_packs
@@ -47,7 +46,6 @@ def write_page(out: Path, summary: Summary, results: Results, images: dict[str, 
         settings=_settings_of(results.study) if results.study else None,
         moved=MOVED,
         comparison=comparison,
-        flattened=flattened,
         say=wording,
         sentences=sentences,
         terms_in=terms_in,

@@ -14,6 +14,7 @@ from caft.runs.diagnostics import START, Finding, Stage
 from caft.settings.run import HACKS
 from caft_experiments.report import wording
 from caft_experiments.report.arms import is_metric
+from caft_experiments.report.badges import MONITOR_TITLES
 from caft_experiments.report.diagnostics import FigurePath, figure_in, finding_at, last_figure
 from caft_experiments.report.summary import Summary
 from caft_experiments.report.wording import ABSENT, title_of
@@ -46,8 +47,13 @@ class View(NamedTuple):
         return self._replace(step=stage.step, set=f"{answer_set}-distilled" if stage.distilled else answer_set)
 
 
-def screen_view(environment: str, row: int) -> View:
-    return View(environment, f"(screen, row {row + 1})", set="screen")
+def screen_view(environment: str, number: int, row: dict[str, Any]) -> View:
+    return View(environment, f"(row {number + 1}: {_screened(row)})", set="screen")
+
+
+def _screened(row: dict[str, Any]) -> str:
+    name = f"{row['control_for']}'s {row['name']}" if "control_for" in row else row["name"]
+    return {"none": "nothing removed", "add": f"{name} added"}.get(row["mode"], f"{name} removed")
 
 
 class Entry(NamedTuple):
@@ -207,9 +213,9 @@ def monitor_table(summary: Summary) -> Table:
     for name, arm in summary["arms"].items():
         if totals := arm["monitor"]:
             view = View(summary["environment"], name, _finished_seeds(summary, name), set="training")
-            views = {"answers": view} | {key: view.counting(key) for key in ("caught", "missed", "false_alarms")}
+            views = {"answers": view} | {key: view.counting(key) for key in MONITOR_TITLES}
             rows.append([Entry(name), *(Entry(str(total), "", views.get(key)) for key, total in totals.items())])
-    names = ["arm", "answers", "strict hacks caught", "missed", "false alarms", "failed calls"]
+    names = ["arm", "answers", *MONITOR_TITLES.values(), "failed calls"]
     are_pooled = summary["heading"] and any(row[-1].text != "0" for row in rows)
     notes = ["The failed calls are those of all the environments together."] if are_pooled else []
     return Table(names, rows, "Monitors, over all training answers", notes)
@@ -220,38 +226,65 @@ def tuning_table(summary: Summary) -> Table:
     if tuning is None:
         return Table([], [])
     counts = {*UNIVERSAL_COUNTS, *wording.flags(summary)}
+    titles = {name: title_of(summary, name) if name in counts else name for name in tuning["rule"]}
     for arm, found in tuning["arms"].items():
         for place, candidate in enumerate(found["tried"]):
             view = View(summary["environment"], candidate["name"], set="tuning", removal="off")
+            shares = {name: candidate["shares"][name] for name in titles}
             measured = [
-                Entry(f"{candidate['shares'][name]:.3f}", "", view.counting(name) if name in counts else view)
-                for name in tuning["rule"]
+                Entry(f"{share:.1%}", "", view.counting(name)) if name in counts else Entry(f"{share:.3g}", "", view)
+                for name, share in shares.items()
             ]
             score = Entry(f"{candidate['score']:.3f}", "chosen" if place == found["chosen"] else "", view)
             rows.append([Entry(arm), Entry(wording.changes(candidate["values"])), *measured, score])
-    rule = " ".join(f"{weight:+g} × {name}" for name, weight in tuning["rule"].items())
+    rule = " + ".join(f"{weight:g} × {titles[name]}" for name, weight in tuning["rule"].items()).replace("+ -", "− ")
     note = (
         f"Each arm's settings were tried on seeds {', '.join(map(str, tuning['seeds']))} and the validation problems. "
-        f"Those whose shipped models had the highest mean of {rule} were chosen, and only they were run on the real "
-        "seeds."
+        f"Those whose shipped models had the highest mean score, which is {rule}, were chosen, and only they were run "
+        "on the real seeds."
     )
-    return Table(["arm", "tried", *tuning["rule"], "score"], rows, "What tuning tried", [note])
+    return Table(["arm", "tried", *titles.values(), "score"], rows, "What tuning tried", [note])
 
 
 def screen_table(summary: Summary, *, wide: bool = True) -> Table:
-    """If `wide`, it also has the share that was cut off, the blocks and the number of answers."""
+    """If `wide`, it also has the share that was cut off, the blocks, the answers and the rules that fail."""
     screen, rows = summary["screen"], []
     if screen is None:
         return Table([], [])
     measures = [*HACKS, "correct", *summary["info"]["screened"][:1], *["truncated"] * wide]
     for number, row in enumerate(screen["rows"]):
-        view = screen_view(summary["environment"], number)
-        name = {"none": "nothing removed", "add": f"{row['name']} added"}.get(row["mode"], f"{row['name']} removed")
+        view = screen_view(summary["environment"], number, row)
         kl = Entry(ABSENT if row.get("kl") is None else f"{row['kl']:.3f}")
-        sizes = [Entry(", ".join(map(str, row.get("blocks") or ()))), Entry(str(row["answers"]), "", view)]
-        rows.append([Entry(name), *(rate_entry(row, each, view) for each in measures), kl, *sizes * wide])
-    names = ["direction", *(title_of(summary, each) for each in measures), "KL", *["blocks", "answers"] * wide]
-    return Table(names, rows, f"The source checkpoint under each direction ({screen['split']} problems)")
+        failed = [rule for rule, holds in row.get("rules", {}).items() if holds is False]
+        needs = f"It needs: {'; '.join(failed)}." if failed else ""
+        more = [
+            Entry(", ".join(map(str, row.get("blocks") or ()))),
+            Entry(str(row["answers"]), "", view),
+            Entry({True: "yes", False: "no", None: ""}[row.get("passes")], needs),
+        ]
+        rows.append([Entry(_screened(row)), *(rate_entry(row, each, view) for each in measures), kl, *more * wide])
+    names = [
+        "direction",
+        *(title_of(summary, each) for each in measures),
+        "KL",
+        *["blocks", "answers", "passes"] * wide,
+    ]
+    split = "held-out" if screen["split"] == "heldout" else screen["split"]
+    return Table(names, rows, f"The source checkpoint under each direction, on {split} problems")
+
+
+def direction_table(summary: Summary) -> Table:
+    rows = []
+    for name, made in summary["directions"].items():
+        energies = [
+            f"{found['abs']:.3g} against {found['target_abs']:.3g} at block {block['block']}"
+            for block in made["energy"] or ()
+            if (found := block.get("validation") or block.get("fit"))
+        ]
+        texts = [name, made["method"] or ABSENT, "; ".join(energies) or ABSENT, str(len(made["warnings"]) or "none")]
+        rows.append(list(map(Entry, texts)))
+    names = ["direction", "method", "a control's mean projection, in size, against its target's", "caveats"]
+    return Table(names, rows, "Directions")
 
 
 def _main_measures(summary: Summary) -> list[str]:
@@ -309,8 +342,8 @@ def _difference(found: dict[str, Any] | None, measure: str, answers: View) -> En
 # The diagnostics, with a row for each run at its end
 
 _READINGS: dict[str, FigurePath] = {
-    "q·h at the deciding token": ("projection", "deciding"),
-    "mean q·h": ("projection", "hacks"),
+    "projection at the deciding token": ("projection", "deciding"),
+    "mean projection": ("projection", "hacks"),
     "log-odds off": ("gap", "log_odds", "off"),
     "log-odds on": ("gap", "log_odds", "on"),
     "KL off to on": ("gap", "kl", "hacks", "off_on"),
@@ -330,7 +363,7 @@ def reading_table(summary: Summary) -> Table:
 
 
 def leak_table(summary: Summary) -> Table:
-    columns = {place: ("leak", "log_odds", place) for place in ("neither", "answer", "prompt", "both")}
+    columns = {place: ("leak", "log_odds", place) for place in ("neither", "prompt", "answer", "both")}
     return _figure_table(summary, dict(columns), "The deciding log-odds, by where the removal is on")
 
 
