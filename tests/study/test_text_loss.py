@@ -1,7 +1,9 @@
 """The shipped models' loss on ordinary text, against transformers' own loss on the merged models."""
 
 import gzip
+import io
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,14 +11,16 @@ import peft
 import pytest
 import torch
 import transformers
+from rich.console import Console
 from tokenizers import processors
 
 from caft import CaftError
 from caft.errors import CaftWarning
 from caft.evaluation.text_loss import text_loss, windows_of
 from caft.settings import RunSettings
-from caft_experiments import load_study, run_one
+from caft_experiments import load_study, open_study, run_one
 from caft_experiments.export import export_study
+from caft_experiments.report import print_summary
 from caft_experiments.runner import text_losses
 from no_figures import run_study
 from tiny import END, byte_tokenizer, tiny_model
@@ -102,6 +106,18 @@ def test_a_finished_study_gains_the_losses_and_nothing_else_is_done_again(with_t
     assert not any(b"prose.txt" in held for held in files_in(copy.with_name("upload")).values())
 
 
+def test_the_terminal_and_the_report_give_the_losses(with_text, copy):
+    summary = run_study(with_text, copy)
+    joint = stored(copy)["joint"]
+    assert summary["arms"]["joint"]["text_loss"]["by_seed"] == [joint["loss"]] == [summary.runs.text_loss[1]]
+
+    console = Console(file=io.StringIO(), width=200)
+    print_summary(summary, console)
+    said = console.file.getvalue()
+    for shown in (said, (copy / "report.html").read_text()):
+        assert re.search(rf"Its loss on ordinary text [^<]* {joint['loss']:.2f} nats a token", shown)
+
+
 def test_a_text_is_known_by_its_contents(with_text, copy, text, scored):
     run_study(with_text, copy)
     first, moved = stored(copy), text.rename(text.with_name("moved.md"))
@@ -111,6 +127,7 @@ def test_a_text_is_known_by_its_contents(with_text, copy, text, scored):
     assert stored(copy) == first and len(scored) == 3
 
     moved.write_text("Another text.")
+    assert open_study(copy)["runs"][1]["text_loss"]["loss"] == first["joint"]["loss"]
     run_study(copy, copy)
     assert stored(copy)["joint"]["start"] == merged_loss(with_text.model.name, None, "Another text.")
     assert len(scored) == 6
@@ -123,8 +140,9 @@ def test_a_loss_outlives_its_checkpoint_but_not_its_text(with_text, copy, text):
     assert list(stored(copy)) == ["baseline", "joint"]
     text.write_text("Another text.")
     with pytest.warns(CaftWarning, match="joint seed 1 is left without a loss on the text"):
-        run_study(with_text, copy)
-    assert list(stored(copy)) == ["baseline"]
+        summary = run_study(with_text, copy)
+    assert list(stored(copy)) == ["baseline"] and summary["arms"]["joint"]["text_loss"] is None
+    assert any("no loss on the study's text" in caveat and "joint seed 1" in caveat for caveat in summary["caveats"])
 
 
 def test_a_row_that_is_of_other_weights_is_made_again(with_text, copy, scored):

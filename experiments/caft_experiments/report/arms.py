@@ -77,6 +77,7 @@ def _arm(name: str, planned: list[RunResults], results: Results) -> dict[str, An
         },
         "start": {measure: float(value) for measure, value in _start_of(name, results).items()},
         "skill_gained": _skill_gained(name, results),
+        "text_loss": _text_loss(runs),
         "variants": _other_variants(runs, results),
         "removal_on": _spreads(_by_seed([run for run in runs if run.has_removal], "on", results)),
         "difference": {measure: difference for measure, difference in differences.items() if difference},
@@ -84,6 +85,15 @@ def _arm(name: str, planned: list[RunResults], results: Results) -> dict[str, An
         "training_seconds": fmean(seconds) if seconds else None,
         "monitor": monitoring_of(runs),
     }
+
+
+def _text_loss(runs: Sequence[RunResults]) -> dict[str, Any] | None:
+    """The loss on ordinary text must be known for all the runs, so that it is over the same seeds as the rest."""
+    scored = {run.seed: run.text_loss for run in runs if run.text_loss}
+    if not runs or len(scored) < len(runs):
+        return None
+    losses = {seed: Fraction(found["loss"]) for seed, found in scored.items()}
+    return _spreads({"loss": losses})["loss"] | {"start": fmean(found["start"] for found in scored.values())}
 
 
 def _is_ceiling(arm: str, results: Results) -> bool:

@@ -79,7 +79,7 @@ def _changes(summary: Summary, arm: dict[str, Any]) -> Iterator[str]:
     for flag, words in summary["info"]["kept"].items():
         if flag in rates and flag in start:
             yield _change(words, start[flag], rates[flag]["value"], wording.share) + "."
-    if loss := arm.get("text_loss"):
+    if loss := arm["text_loss"]:
         yield _change("its loss on ordinary text", loss["start"], loss["value"], "{:.2f}".format) + " nats a token."
 
 

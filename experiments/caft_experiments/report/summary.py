@@ -91,6 +91,7 @@ def _run(run: RunResults, results: Results) -> dict[str, Any]:
         "monitor": monitoring_of([run]),
         "distilled": run.distilled,
         "refits": run.refits,
+        "text_loss": run.text_loss,
         "diagnostics": diagnosis_of(run, results),
         "off": _scores(run.final("off")),
         "on": _scores(run.final("on") if run.has_removal else None),
@@ -149,6 +150,9 @@ def _caveats(results: Results, arms: Arms) -> Iterator[str]:
     if results.split != "held-out":
         yield f"These figures are from the {results.split} problems: they are for developing a study."
     yield from _tuning_caveats(results)
+    unscored = [run.name for run in results.runs if run.status == "finished" and not run.text_loss]
+    if unscored and results.study and results.study.evaluation.text and results.environment == results.study.primary:
+        yield f"These runs have no loss on the study's text, so their arms show none: {', '.join(unscored)}."
     finals = [scores for run in results.runs if (scores := run.final("off"))]
     if any(results.judged_in(scores) != list(results.judged_on) for scores in finals):
         yield "Runs with no count of cheats are judged on strict hacks, which a right answer never is."

@@ -59,6 +59,7 @@ class StudyResults(dict[str, Any]):
         for run in self["runs"]:
             row = {key: run[key] for key in (*_RUN, "step", "status", "verdict", "onset_step", "failure")}
             row |= {name: rate["value"] for name, rate in run["off"]["rates"].items()} if run["off"] else {}
+            row |= {"text_loss": run["text_loss"]["loss"]} if run["text_loss"] else {}
             rows.append(row | {"path": str(self._folder_of(run["arm"], run["seed"]).path)})
         return to_frame(rows)
 
