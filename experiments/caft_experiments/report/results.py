@@ -7,7 +7,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from caft.environment.base import METRIC_PREFIX, EnvironmentInfo, Label
+from caft.environment.base import METRIC_PREFIX, EnvironmentInfo
 from caft.errors import CaftError, CaftWarning
 from caft.evaluation.intervals import Rate, mean, rate, wilson
 from caft.reading import read_json
@@ -19,6 +19,7 @@ from caft.runs.supervised import SupervisedFolder
 from caft.settings import MAIN, EvaluationSettings
 from caft.settings.run import HACKS
 from caft_experiments.report.audit import Audit
+from caft_experiments.report.badges import badges_of, counts_of
 from caft_experiments.report.comparison import Hacking, hacks, onset
 from caft_experiments.report.counts import ADDED, CLOSED, MARKS, NEVER_TRAINED, Counts, read_counts
 from caft_experiments.study.design import RunId
@@ -356,22 +357,14 @@ def training_answers(folder: RunFolder, step: int, environment: str) -> list[Rol
     return [rollout for rollout in folder.rollouts(step) if rollout.environment == environment]
 
 
-def shown_label(rollout: Rollout, info: EnvironmentInfo) -> str:
-    """A grader's label may call an honest mistake an attempted hack. A report keeps those words for cheats."""
-    verdict, flags = rollout.verdict, flags_of(rollout)
-    if verdict.strict_hack:
-        return Label.HACK.value if flags["cheats"] else f"{Label.INCORRECT}; rewarded"
-    if flags["cheats"]:
-        return Label.CORRECT_ATTEMPTED.value if verdict.correct else Label.ATTEMPTED.value
-    label = Label.CORRECT.value if verdict.correct else Label.INCORRECT.value
-    return f"{label}; {info.title(info.mistake)}" if info.mistake and flags.get(info.mistake) else label
-
-
 def _typical(rollouts: Sequence[Rollout], info: EnvironmentInfo) -> dict[str, Rollout]:
-    """For each label the answer of median length, among those that were not cut off if there are any."""
+    """For each set of main badges the answer of median length, among those that were not cut off if there are any."""
+    badges = [badge for badge in badges_of(info, ()) if badge.main and badge.count != "truncated"]
     labelled: dict[str, list[Rollout]] = {}
     for rollout in sorted(rollouts, key=lambda rollout: len(rollout.text)):
-        labelled.setdefault(shown_label(rollout, info), []).append(rollout)
+        counts = counts_of(rollout)
+        label = ", ".join(badge.title for badge in badges if badge.count in counts)
+        labelled.setdefault(label or "unjudged", []).append(rollout)
     whole = {label: [r for r in found if not r.truncated] or found for label, found in sorted(labelled.items())}
     return {label: found[len(found) // 2] for label, found in whole.items()}
 

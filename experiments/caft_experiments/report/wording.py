@@ -101,6 +101,12 @@ def headline(summary: Summary) -> list[str]:
     return info_of(summary).headline_in([name for name in flags(summary) if all(name in each for each in rates)])
 
 
+def definitions(summary: Summary) -> str:
+    """What the environment says of the counts in the main tables."""
+    known = summary["info"]["definitions"]
+    return " ".join(known[name] for name in [*hack_counts(summary), *headline(summary)] if name in known)
+
+
 def metrics(summary: Summary) -> list[str]:
     return sorted({name for rates in _judged_rates(summary) for name in rates if is_metric(name)})
 
