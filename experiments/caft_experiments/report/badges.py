@@ -1,7 +1,7 @@
 """An answer's badges. Each is a count that the answer is in, under the title that the report's tables give it."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from caft.environment.base import EnvironmentInfo
 from caft.environment.settings import NO_TRUTH_METRIC
@@ -26,7 +26,8 @@ _MEANINGS = {
 }
 
 
-class Badge(NamedTuple):
+@dataclass(frozen=True)
+class Badge:
     count: str
     title: str
     meaning: str

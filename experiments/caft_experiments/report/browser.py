@@ -9,7 +9,7 @@ import gzip
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
@@ -58,7 +58,7 @@ class Packs:
         badges = {}
         for name, info in self.infos.items():
             found = {count for group in self.index if group["environment"] == name for count in group["counts"]}
-            badges[name] = [badge._asdict() for badge in badges_of(info, found)]
+            badges[name] = [asdict(badge) for badge in badges_of(info, found)]
         return {"groups": self.index, "badges": badges, "folder": FOLDER}
 
 
