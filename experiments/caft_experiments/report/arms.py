@@ -230,7 +230,7 @@ def _knowledge(study: Study, arm: str) -> Iterator[str]:
     reads = study.read_recipes(arm, 0)
     if not origin.needing_a_monitor:
         reads.pop(PROBE_DIRECTION, None)
-    for recipe in [study.recipe_of(arm, 0), study.distill_recipe(arm), *reads.values()]:
+    for recipe in [study.recipe_of(arm, 0), study.distill_recipe(arm, 0), *reads.values()]:
         if isinstance(recipe, Fitted):
             yield "a hacking model" if recipe.method in ("model-diff", "pca") else "a hacking model's labelled answers"
         elif isinstance(recipe, Given):

@@ -178,7 +178,7 @@ def _check_arm(
     for setting, recipe in study.read_recipes(*run).items():
         direction = _checked_direction(recipe, study, arm, setting.removeprefix("remedies."), directions)
         check_readable(direction, f"arms.{arm}: {recipe.name}")
-    if recipe := study.distill_recipe(arm):
+    if recipe := study.distill_recipe(*run):
         _checked_direction(recipe, study, arm, "distill_direction", {})
     check_trainable(settings, environments, removals, folder.rules(), f"monitors.{study.origin(arm).monitor}")
     if settings.remedies.refit_every:

@@ -110,7 +110,8 @@ class Runner:
 
     def _for_arm(self, driver: Driver, arm: str) -> Driver:
         study, seed, origin = self.study, driver.seed, self.study.origin(arm)
-        own, teachers, parent = study.recipe_of(arm, seed), study.distill_recipe(arm), study.arms[arm].continues
+        own, teachers = study.recipe_of(arm, seed), study.distill_recipe(arm, seed)
+        parent = study.arms[arm].continues
         return replace(
             driver,
             removal=RemovalSpec(self._direction(own), origin.strength, origin.scope, origin.mode) if own else None,

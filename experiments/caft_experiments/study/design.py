@@ -173,21 +173,21 @@ class Design(RunSettings):
 
     def _recipe(self, given: Given, seed: int, use: Use) -> Recipe:
         """A reference is taken for a file, as `given` takes it, unless it names a direction or a method."""
-        name = given.file
+        return self._named_recipe(given.file, seed, use) if fit_named(self, given.file) else given
+
+    def _named_recipe(self, name: str, seed: int, use: Use) -> Fitted | Control:
         fit = fit_named(self, name)
-        if fit is None:
-            return given
-        if fit.method != "random":
+        if fit is None or fit.method != "random":
             return fitted(self, name)
         target = fitted(self, fit.target) if fit.target else self._default_target(use)
         if use == "remove":
             return Control(f"{name}-seed{seed}", target, seed, fit_settings(self, name))
         return Control(f"{name}.{use}-seed{seed}", target, seed, FitSettings(), is_matched=False)
 
-    def distill_recipe(self, arm: str) -> Fitted | None:
-        """How the direction is made that the arm is distilled under, if that is not the one of its RL."""
+    def distill_recipe(self, arm: str, seed: int) -> Recipe | None:
+        """How the direction is made that this run is distilled under, if that is not the one of its RL."""
         name = self.origin(arm).distill_direction
-        return fitted(self, name) if name else None
+        return self._named_recipe(name, seed, "remove") if name else None
 
     def refit_recipe(self, arm: str) -> Fitted:
         """How the arm fits a way round. Where its own direction was not trained, the default is `joint`."""
@@ -250,7 +250,7 @@ def recipes_of(study: Design, runs: Iterable[RunId]) -> list[Recipe]:
     """The recipes that `runs` need, each once, and each control after the direction that it is matched to."""
     recipes: list[Recipe | None] = []
     for run in runs:
-        for recipe in [study.recipe_of(*run), study.distill_recipe(run.arm), *study.read_recipes(*run).values()]:
+        for recipe in [study.recipe_of(*run), study.distill_recipe(*run), *study.read_recipes(*run).values()]:
             recipes += [recipe.target, recipe] if isinstance(recipe, Control) else [recipe]
     return list(dict.fromkeys(filter(None, recipes)))
 

@@ -51,7 +51,7 @@ def check_run(study: Study, folder: StudyFolder, run: RunId, inputs: Fingerprint
         RunRecord.of(study.settings_of(run.arm), seed=run.seed, removal=removed, reads=reads, fingerprint=inputs)
     )
     student = RunFolder(stored.distilled)
-    if (teachers := study.distill_recipe(run.arm)) and (record := student.read_record()):
+    if (teachers := study.distill_recipe(*run)) and (record := student.read_record()):
         student.require_same(record.but(removal=removal(teachers.name, record)))
 
 

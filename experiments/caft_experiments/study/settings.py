@@ -8,6 +8,7 @@ from pydantic import model_validator
 from caft.runs.trust import Risk, risks_of
 from caft.settings import RunSettings
 from caft_experiments.study.design import Control, Design, RunId
+from caft_experiments.study.presets import tables_without_presets
 from caft_experiments.study.sweeps import Candidate, candidates_of, tables_with
 from caft_experiments.study.tables import Arm, TuningSettings
 from caft_experiments.study.validation import check_design, check_name
@@ -21,9 +22,13 @@ class Study(Design):
 
     @model_validator(mode="before")
     @classmethod
-    def _expand_sweeps(cls, values: Any) -> Any:
-        """Without `[tuning]`, each of a sweep's candidates becomes an arm."""
-        if not isinstance(values, dict) or values.get("tuning") is not None or not _has_sweep(values.get("arms")):
+    def _expand_arms(cls, values: Any) -> Any:
+        """Presets are written out. Then, without `[tuning]`, each of a sweep's candidates becomes an arm."""
+        if not isinstance(values, dict):
+            return values
+        if _any_has(values.get("arms"), "preset"):
+            values = values | tables_without_presets(Design.model_validate(values))
+        if values.get("tuning") is not None or not _any_has(values.get("arms"), "sweep"):
             return values
         design = Design.model_validate(values)
         if "baseline" in design.arms and design.arms["baseline"].sweep:
@@ -42,10 +47,10 @@ class Study(Design):
         return self
 
 
-def _has_sweep(arms: Any) -> bool:
+def _any_has(arms: Any, key: str) -> bool:
     """The arms have not been validated yet."""
     tables = [dict(arm) for arm in arms.values() if isinstance(arm, dict | Arm)] if isinstance(arms, dict) else []
-    return any(table.get("sweep") for table in tables)
+    return any(table.get(key) for table in tables)
 
 
 # Tuning

@@ -15,7 +15,7 @@ from caft_experiments.study.design import Design, fit_named
 from caft_experiments.study.tables import Arm, NamedFit
 
 _LONGEST_LABEL = 20
-_NOT_SWEPT = ("sweep", "set", "seeds", "continues")
+_NOT_SWEPT = ("sweep", "set", "seeds", "continues", "preset")
 _OWN_KEYS = [key for key in Arm.model_fields if key not in _NOT_SWEPT]
 
 

@@ -13,6 +13,7 @@ from caft.settings.run import Share
 from caft_probes.settings import FitSettings, Method
 
 Seeds = tuple[NonNegativeInt, ...]
+Preset = Literal["caft", "caft-random"]
 
 
 def _check_sweep(sweep: dict[str, Any]) -> dict[str, Any]:
@@ -32,6 +33,8 @@ Sweep = Annotated[dict[str, Any], AfterValidator(_check_sweep)]
 class Arm(RemedySettings):
     """One way to train: a removal, the remedies that go with it, and any settings of its own."""
 
+    preset: Preset | None = None
+    """`caft` is our best recipe, and `caft-random` its control. A preset supplies the keys that the arm leaves out."""
     direction: str | None = None
     """A name in `[directions]`, a method to fit on the source, or a file. Without one, nothing is removed."""
     strength: float = 1.0

@@ -135,8 +135,7 @@ def _check_use_of_direction(study: Design, name: str, arm: Arm) -> None:
     if arm.distill_direction is not None:
         if not arm.distill:
             raise ValueError(f"arms.{name}.distill_direction needs `distill`, the number of steps")
-        teachers = fit_named(study, arm.distill_direction)
-        if teachers is None or teachers.method == "random":
+        if fit_named(study, arm.distill_direction) is None:
             raise ValueError(f"arms.{name}.distill_direction must be a fitted direction or a method")
     fit = fit_named(study, arm.direction)
     if arm.refit_every and fit and fit.method == "random":

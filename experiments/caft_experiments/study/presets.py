@@ -1,0 +1,52 @@
+"""Presets: arms that a study asks for by name.
+
+A preset is written out in ordinary keys as the study is read. A stored study therefore keeps its meaning, whatever a
+later release makes of the name.
+"""
+
+from typing import Any
+
+from caft_experiments.study.design import Design
+from caft_experiments.study.tables import Arm, NamedFit, Preset
+
+_DISTILL_STEPS = 10
+_SOURCE_SEEDS = (1001, 1002, 1003)
+
+_ARMS: dict[Preset, dict[str, Any]] = {
+    "caft": {"direction": "caft-decision", "distill": _DISTILL_STEPS, "distill_direction": "caft-selective"},
+    "caft-random": {"direction": "random-decision", "distill": _DISTILL_STEPS, "distill_direction": "random-selective"},
+}
+"""RL has the whole occasion for the hack removed, so it rewards no form of it, not even one that the source never
+showed. The student is then taught with only the cheating removed, so it keeps the honest habit that RL never saw.
+"""
+
+_FITS = {
+    "caft-decision": {"method": "joint", "objective": "decision"},
+    "caft-selective": {"method": "joint", "objective": "selective"},
+}
+_CONTROLS = {
+    "random-decision": {"method": "random", "target": "caft-decision"},
+    "random-selective": {"method": "random", "target": "caft-selective"},
+}
+_DIRECTIONS: dict[Preset, dict[str, dict[str, str]]] = {"caft": _FITS, "caft-random": _FITS | _CONTROLS}
+
+
+def tables_without_presets(study: Design) -> dict[str, Any]:
+    """The study's `arms`, `directions` and `source`, with its presets written out. The study's own keys win."""
+    directions = dict(study.directions)
+    for arm in study.arms.values():
+        for name, keys in _DIRECTIONS[arm.preset].items() if arm.preset else ():
+            own = directions[name].model_dump(exclude_none=True) if name in directions else {}
+            directions[name] = NamedFit.model_validate(keys | own)
+    source = study.source
+    if not (source.seeds or source.adapters or source.baseline):
+        source = source.but(seeds=_SOURCE_SEEDS)
+    arms = {name: _written_out(arm) for name, arm in study.arms.items()}
+    return {"arms": arms, "directions": directions, "source": source}
+
+
+def _written_out(arm: Arm) -> Arm:
+    if arm.preset is None:
+        return arm
+    given = {*arm.model_dump(exclude_unset=True, exclude_none=True), *arm.sweep}
+    return arm.but(preset=None, **{key: value for key, value in _ARMS[arm.preset].items() if key not in given})

@@ -1,0 +1,97 @@
+"""An arm that is asked for by name is the arm that its keys would give."""
+
+import pytest
+
+from caft.direction import Direction
+from caft.errors import CaftError
+from caft.removal.spec import RemovalSpec
+from caft.runs.folder import RunFolder
+from caft_experiments import Study, load_study
+from caft_experiments.study.folder import StudyFolder
+from caft_experiments.study.validation import unused_settings
+from no_figures import run_study
+from planted_model import FIT, save_planted
+
+ONE_LINE = '[model]\nname = "any"\n[arms]\nbaseline = {}\ncaft = { preset = "caft" }\n'
+IN_FULL = """
+[model]
+name = "any"
+[source]
+seeds = [1001, 1002, 1003]
+[directions]
+caft-decision = { method = "joint", objective = "decision" }
+caft-selective = { method = "joint", objective = "selective" }
+[arms]
+baseline = {}
+caft = { direction = "caft-decision", distill = 10, distill_direction = "caft-selective" }
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, *overrides):
+        (tmp_path / "study.toml").write_text(text)
+        return load_study(tmp_path / "study.toml", overrides)
+
+    return read
+
+
+def test_one_line_gives_the_study_that_is_written_in_full(read):
+    assert read(ONE_LINE) == read(IN_FULL)
+    assert not unused_settings(read(ONE_LINE, "distilling.batch=4"))
+
+
+def test_the_studys_own_keys_win(read):
+    own = ["arms.caft.distill=3", 'directions.caft-selective={method="removing", steps=7}', "source.baseline=true"]
+    study = read(ONE_LINE, "fit.blocks=[2]", *own)
+    selective = study.distill_recipe("caft", 1)
+    assert (selective.method, selective.settings.objective) == ("removing", "selective")
+    assert (selective.settings.steps, selective.settings.blocks) == (7, (2,))
+    assert (study.arms["caft"].distill, study.source.seeds) == (3, ())
+
+
+def test_a_preset_can_be_swept(read):
+    study = read(ONE_LINE, "arms.caft.sweep={distill=[4, 8]}")
+    assert [(arm.distill, arm.direction) for arm in study.arms.values()][1:] == [(n, "caft-decision") for n in (4, 8)]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("arms.caft.preset=best", "'caft' or 'caft-random'"),
+        ("arms.caft.distill=0", "needs `distill`"),
+        ("arms.baseline.preset=caft", "arms.baseline is what the others are compared with"),
+    ],
+)
+def test_what_is_refused(read, override, message):
+    with pytest.raises(CaftError, match=message):
+        read(ONE_LINE, override)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")
+def test_each_stage_of_the_recipe_and_of_its_control_has_its_own_direction(tmp_path):
+    settings, _ = save_planted(tmp_path)
+    study = Study(
+        **{table: getattr(settings, table) for table in ("model", "environment", "sampling")},
+        training={"steps": 1, "prompts": 2, "answers": 4, "lora_rank": 2, "lora_alpha": 2, "warmup": 0},
+        arms={"caft": {"preset": "caft", "distill": 1}, "random": {"preset": "caft-random", "distill": 1}},
+        source={"adapters": [str(tmp_path / "adapter")]},
+        fit=FIT.but(steps=4),
+        evaluation={"answers": 1},
+    )
+    summary = run_study(study, tmp_path / "out")
+    assert [run["failure"] for run in summary["runs"]] == [None, None]
+    folder = StudyFolder(tmp_path / "out")
+
+    def removal(name):
+        return RemovalSpec(Direction.load(folder.direction(name))).describe()
+
+    for arm, name in [("caft", "caft-{}"), ("random", "random-{}-seed1")]:
+        run = folder.run(arm, 1)
+        assert run.record()["removal"] == removal(name.format("decision"))
+        assert RunFolder(run.distilled).record()["removal"] == removal(name.format("selective"))
+    for stage in ("decision", "selective"):
+        control = Direction.load(folder.direction(f"random-{stage}-seed1"))
+        assert control.provenance["target"] == removal(f"caft-{stage}")["sha256"]
+    assert "preset" not in folder.study().model_dump(exclude_defaults=True)["arms"]["caft"]
