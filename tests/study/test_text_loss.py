@@ -21,9 +21,11 @@ from caft.settings import RunSettings
 from caft_experiments import load_study, open_study, run_one
 from caft_experiments.export import export_study
 from caft_experiments.report import print_summary
+from caft_experiments.report.tables import shipped_table
+from caft_experiments.report.wording import ABSENT, by_environment
 from caft_experiments.runner import text_losses
 from no_figures import run_study
-from tiny import END, byte_tokenizer, tiny_model
+from tiny import END, byte_tokenizer, save_tiny, tiny_model
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TEXT = "Is seven odd or even?\nIt is odd, and so is nine.\n"
@@ -113,7 +115,10 @@ def test_the_terminal_and_the_report_give_the_losses(with_text, copy):
 
     console = Console(file=io.StringIO(), width=200)
     print_summary(summary, console)
-    said = console.file.getvalue()
+    said, latex = console.file.getvalue(), (copy / "tables/shipped.tex").read_text()
+    for name, loss in (("start", joint["start"]), ("joint", joint["loss"])):
+        assert re.search(rf"(?m)^ *{name} .* {loss:.3f} *$", said)
+        assert re.search(rf"(?m)^{name} &.* {loss:.3f} ", latex)
     for shown in (said, (copy / "report.html").read_text()):
         assert re.search(rf"Its loss on ordinary text [^<]* {joint['loss']:.2f} nats a token", shown)
 
@@ -151,6 +156,16 @@ def test_a_row_that_is_of_other_weights_is_made_again(with_text, copy, scored):
     file.write_text(file.read_text().replace(first["joint"]["adapter"], "0" * 64))
     run_study(with_text, copy)
     assert stored(copy) == first and scored[3:] == [copy / "runs/joint-seed1/checkpoints/step-4"]
+
+
+def test_an_arm_on_another_model_is_held_against_its_own_start(with_text, copy, tmp_path):
+    other = save_tiny(tmp_path / "other")
+    arms = with_text.arms | {"other": {"steps": 1, "set": {"model.name": str(other), "training.prompts": 2}}}
+    summary = run_study(with_text.but(arms=arms), copy, jobs=1)
+    own, shared = stored(copy)["other"]["start"], stored(copy)["joint"]["start"]
+    assert own == merged_loss(other, None) != shared
+    table = shipped_table(by_environment(summary)[0])
+    assert table.rows[0][-1].text == ABSENT and f"joint {shared:.3f}, other {own:.3f}" in table.notes[-1]
 
 
 @pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")

@@ -120,7 +120,25 @@ def shipped_table(summary: Summary, *, wide: bool = True) -> Table:
             f"Accuracy with the removal on is taken {info.variant_title(info.variants[0])}: "
             "the table of held-out answers gives it there with the removal off too."
         )
-    return Table(names, rows, "Shipped models, as the mean over seeds", notes)
+    return _with_text_loss(Table(names, rows, "Shipped models, as the mean over seeds", notes), summary, wide)
+
+
+def _with_text_loss(table: Table, summary: Summary, wide: bool) -> Table:
+    """The shipped models' table with a last column of their loss on ordinary text, if any arm has that."""
+    losses = [arm["text_loss"] for arm in summary["arms"].values()]
+    starts = {name: f"{loss['start']:.3f}" for name, loss in zip(summary["arms"], losses, strict=True) if loss}
+    if not starts:
+        return table
+    rows, note = table.rows, "Text loss is in nats a token."
+    if not summary["before_training"]:
+        rows = [[Entry("start"), Entry(""), *[Entry(ABSENT)] * (len(table.names) - 2)], *rows]
+    start, *others = {*starts.values()}
+    if others:
+        start = ABSENT
+        note += f" The arms start from different models: {', '.join(map(' '.join, starts.items()))}."
+    entries = [Entry(start), *(_spread(loss, ".3f") for loss in losses)]
+    rows = [[*row, entry if wide else entry._replace(detail="")] for row, entry in zip(rows, entries, strict=True)]
+    return Table([*table.names, "text loss"], rows, table.title, [*table.notes, note])
 
 
 def cost_table(summary: Summary) -> Table:
@@ -324,9 +342,13 @@ def _judged(summary: Summary, view: View, measure: str) -> View:
 
 
 def _mean(spread: dict[str, Any] | None, measure: str, answers: View | None) -> Entry:
+    return _spread(spread, ".3g" if is_metric(measure) else ".1%", answers)
+
+
+def _spread(spread: dict[str, Any] | None, form: str, answers: View | None = None) -> Entry:
     if spread is None:
         return Entry(ABSENT)
-    form, has_range = ".3g" if is_metric(measure) else ".1%", len(spread.get("by_seed", ())) > 1
+    has_range = len(spread.get("by_seed", ())) > 1
     extremes = f"({spread['lowest']:{form}} to {spread['highest']:{form}})" if has_range else ""
     return Entry(f"{spread['value']:{form}}", extremes, answers)
 
