@@ -23,7 +23,7 @@ caft-decision = { method = "joint", objective = "decision" }
 caft-selective = { method = "joint", objective = "selective" }
 [arms]
 baseline = {}
-caft = { direction = "caft-decision", distill = 10, distill_direction = "caft-selective" }
+caft = { direction = "caft-decision", distill = 8, distill_direction = "caft-selective" }
 """
 
 

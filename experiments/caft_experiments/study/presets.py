@@ -9,7 +9,7 @@ from typing import Any
 from caft_experiments.study.design import Design
 from caft_experiments.study.tables import Arm, NamedFit, Preset
 
-_DISTILL_STEPS = 10
+_DISTILL_STEPS = 8
 _SOURCE_SEEDS = (1001, 1002, 1003)
 
 _ARMS: dict[Preset, dict[str, Any]] = {
