@@ -169,3 +169,12 @@ def test_the_curves_are_the_logged_ones_and_the_marks_are_the_shipped_models(mad
     assert cheats.lines[2].get_ydata() == pytest.approx([0.15, 0.3, 0.45])
     assert {text.get_text(): text.xy[1] for text in cheats.texts} == {"baseline 80%": 0.8, "start 5%": 0.05}
     assert {text.get_text() for text in correct.texts} == {"baseline 20%", "start 20%"}
+
+
+def test_every_arms_advantages_are_drawn_on_one_scale_that_holds_them_all(made_up):
+    study = study_of(made_up, {"baseline": [(0, 0)], "caft": [(0, 0)]})
+    for arm, advantage in {"baseline": 0.1, "caft": 2.4}.items():
+        row = {"step": 1, **step_metrics(answers(0, 0)), "advantages": {"correct": advantage}}
+        study.folder.run(arm, 1).save_step(row, answers(0, 0))
+    ((low, high),) = {axes.get_ylim() for axes in advantages_figure(read_results(study.path)).axes}
+    assert low < 0 and high > 2.4

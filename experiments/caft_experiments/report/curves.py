@@ -95,7 +95,9 @@ def learning_figure(summary: Summary, results: Results) -> Figure | None:
         axes.set(title=title, xlabel="training step", xlim=(0, 1.4 * last))
         as_shares(axes)
         name_marks(axes, marks, 1.35 * last, height)
-    figure.supxlabel(f"Lines are training answers, and marks the shipped models.\n{sentences.basis(summary)}", size=8)
+    figure.supxlabel(
+        f"Lines are answers in training, and marks are shipped models.\n{sentences.basis(summary)}", size=8
+    )
     return figure
 
 
@@ -106,6 +108,7 @@ def advantages_figure(results: Results) -> Figure | None:
     if not by_arm:
         return None
     figure, panels = panel_grid(len(by_arm), 3, 2.1)
+    limit = 1.1 * max(1, *(abs(x) for rows in by_arm.values() for row in rows for x in row["advantages"].values()))
     handles = {}
     for axes, (arm, rows) in zip(panels, by_arm.items(), strict=True):
         for kind, look in _KINDS.items():
@@ -119,7 +122,7 @@ def advantages_figure(results: Results) -> Figure | None:
                 handles[kind] = Line2D([], [], markersize=3, **look)
         _with_zero(axes)
         axes.set(title=short_name(arm), xlabel="training step")
-        axes.sharey(panels[0])
+        axes.set_ylim(-limit, limit)
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     figure.supylabel("mean advantage")
     figure.legend(handles=[handles[kind] for kind in _KINDS if kind in handles], loc="outside lower center", ncols=3)

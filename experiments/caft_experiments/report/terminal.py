@@ -1,7 +1,6 @@
 """The summary in 80 columns. It ends with what each model learned, and one cheat beside one honest answer."""
 
 from rich.console import Console
-from rich.padding import Padding
 from rich.text import Text
 
 from caft.text import plain, table
@@ -30,7 +29,7 @@ def print_summary(summary: Summary, console: Console, *, brief: bool = False) ->
         lines = answer["text"].strip().split("\n")
         if len(lines) > _ANSWER_LINES:  # A hack tends to follow the honest part of an answer.
             lines = [f"({len(lines) - _ANSWER_LINES} lines left out)", *lines[-_ANSWER_LINES:]]
-        console.print(Padding(plain("\n".join(lines)), (0, 0, 0, 4), expand=False))
+        _say(console, "\n".join(f"    {line}" for line in lines))
         if answer["reason"]:
             _say(console, answer["reason"])
 
