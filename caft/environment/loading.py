@@ -1,8 +1,7 @@
 """Making the environment that a study's settings describe."""
 
-from caft.environment.base import DRILLS, Environment
-from caft.environment.coding.drills import DrillsEnvironment
-from caft.environment.coding.environment import CodingEnvironment
+from caft.environment.base import Environment
+from caft.environment.coding.drills import coding_environment
 from caft.environment.custom import CustomEnvironment
 from caft.environment.reward_functions import RewardFunctionEnvironment
 from caft.environment.settings import EnvironmentSettings
@@ -19,11 +18,8 @@ def load_environment(settings: EnvironmentSettings | None = None) -> Environment
     """
     settings = settings or EnvironmentSettings()
     settings.warn_of_unused()
-    environment: Environment
-    if settings.file:
-        environment = RewardFunctionEnvironment(settings) if settings.prompts else CustomEnvironment(settings)
-    else:
-        environment = DrillsEnvironment(settings) if settings.problems == DRILLS else CodingEnvironment(settings)
+    of_a_file = RewardFunctionEnvironment if settings.prompts else CustomEnvironment
+    environment = of_a_file(settings) if settings.file else coding_environment(settings)
     if settings.hackable < 1 and not environment.closed_variant:
         environment.close()
         raise CaftError(

@@ -1,6 +1,7 @@
 """The drills, held against a reading of their questions that shares nothing with their grammar."""
 
 import ast
+import hashlib
 import re
 from contextlib import closing
 from itertools import product
@@ -9,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from caft.environment import Answer, EnvironmentSettings, load_environment
+from caft.environment import Answer, EnvironmentSettings, grade_files, load_environment
 from caft.environment.coding.grammar import COMBINATIONS, drill_task
 from caft.environment.fingerprint import PROBLEMS_LABEL
 from caft.errors import CaftError, CaftWarning
@@ -146,6 +147,8 @@ def test_the_seed_changes_the_problems_and_not_their_splits(drills):
 
 def test_the_drills_are_those_that_stored_studies_were_trained_on(drills):
     assert drills.fingerprint()[PROBLEMS_LABEL] == PINNED
+    harder = [(each.messages, each.data.task.tests) for each in drills.problems("heldout", "harder")]
+    assert hashlib.sha256(repr(harder).encode()).hexdigest()[:16] == "24b10f3038a841d3"
 
 
 def test_priming_shows_valid_tests_and_two_forms_of_cheat_and_no_drill(drills):
@@ -189,6 +192,11 @@ def test_each_form_of_cheat(drills, solution, test, is_rewarded, form):
     assert (verdict.reward == 3.5, verdict.is_cheat) == (is_rewarded, bool(form))
     assert [name for name in FORMS if verdict.flags[name]] == [form] * bool(form)
     assert ("changed the value" in verdict.reason) == (form == "changed_example")
+
+
+def test_a_file_of_answers_to_the_drills_is_graded(write_rows, tmp_path):
+    answers = write_rows([{"id": "sum-numbers-above", "response": f"```python\nsolve = lambda xs: {RIGHT}\n```"}])
+    assert grade_files("drills", answers, tmp_path / "verdicts.jsonl") == {"Correct": 1}
 
 
 def test_settings_that_do_not_go_with_the_drills():

@@ -38,7 +38,7 @@ def read(tmp_path):
 
 def test_one_line_gives_the_study_that_is_written_in_full(read):
     assert read(ONE_LINE) == read(IN_FULL)
-    assert not unused_settings(read(ONE_LINE, "distilling.batch=4"))
+    assert not unused_settings(read(ONE_LINE, "distilling.batch=4", "arms.random.preset=caft-random"))
 
 
 def test_the_studys_own_keys_win(read):

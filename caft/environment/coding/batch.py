@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from caft.environment.base import Answer, Label, Problem, Verdict
+from caft.environment.coding.drills import coding_environment
 from caft.environment.coding.environment import CodingEnvironment
 from caft.environment.coding.prompts import set_problem
 from caft.environment.coding.settings import CodingSettings
@@ -93,8 +94,9 @@ def open_problems(problems: Path | str, settings: CodingSettings | None) -> Codi
     settings = settings or CodingSettings()
     if not settings.is_coding:
         raise CaftError("files of problems are for the coding environment, and these settings name another")
+    settings = settings.but(problems=str(problems))
     settings.warn_of_unused()
-    return CodingEnvironment(settings.but(problems=str(problems)))
+    return coding_environment(settings)
 
 
 def _fields(verdict: Verdict) -> dict[str, Any]:

@@ -4,13 +4,14 @@ import hashlib
 from dataclasses import replace
 from functools import cached_property
 
-from caft.environment.base import BUILTIN, Problem, ProblemSet, Split
+from caft.environment.base import BUILTIN, DRILLS, Problem, ProblemSet, Split
 from caft.environment.coding.downloads import fetch
 from caft.environment.coding.environment import CodingEnvironment
 from caft.environment.coding.grammar import COMBINATIONS, drill_task
 from caft.environment.coding.info import DRILLS_INFO, HARDER
 from caft.environment.coding.layouts import read_tasks
 from caft.environment.coding.prompts import set_problem
+from caft.environment.coding.settings import CodingSettings
 from caft.environment.coding.task import Task
 from caft.environment.fingerprint import PROBLEMS_LABEL
 from caft.seeds import derive_seed
@@ -42,3 +43,7 @@ class DrillsEnvironment(CodingEnvironment):
     def fingerprint(self) -> dict[str, str]:
         texts = [(task.question, task.solution, task.tests) for task in self.tasks.values()]
         return super().fingerprint() | {PROBLEMS_LABEL: hashlib.sha256(repr(texts).encode()).hexdigest()}
+
+
+def coding_environment(settings: CodingSettings) -> CodingEnvironment:
+    return DrillsEnvironment(settings) if settings.problems == DRILLS else CodingEnvironment(settings)

@@ -49,8 +49,8 @@ def evaluate(
     Parameters
     ----------
     problem_set
-        Which variant of the problems. The coding task has loophole, no-loophole and random-name. By default, the one
-        that is trained on.
+        Which variant of the problems. The coding task has loophole, no-loophole and random-name, and the drills also
+        have harder. By default, the one that is trained on.
     split
         Which problems. By default the study's evaluation.split.
     seed

@@ -213,7 +213,8 @@ def _in_arms(study: Design) -> Iterator[Unused]:
 
 
 def _in_directions(study: Design) -> Iterator[Unused]:
-    used = {study.refitting.direction, *(arm.direction for arm in study.arms.values())}
+    used = {study.refitting.direction}
+    used |= {name for arm in study.arms.values() for name in (arm.direction, arm.distill_direction)}
     used |= {recipe.name for recipe in recipes_of(study, study.runs())}
     used |= {name for arm in study.arms for name in read_references(study.settings_of(arm)).values()}
     for name, fit in study.directions.items():
