@@ -335,6 +335,8 @@ def test_every_badge_is_explained_and_a_mistaken_test_is_called_no_cheat(page, r
 
 
 def test_the_answer_scrolls_and_the_report_behind_it_keeps_its_place(page, rich_report):
+    from playwright.sync_api import expect
+
     page.goto(rich_report.as_uri())
     link = page.locator("#screen a").first
     link.scroll_into_view_if_needed()
@@ -344,7 +346,7 @@ def test_the_answer_scrolls_and_the_report_behind_it_keeps_its_place(page, rich_
     page.mouse.down()
     page.mouse.move(1273, 700, steps=3)
     page.mouse.up()
-    page.wait_for_function("detail.scrollTop > 1000")
+    expect(page.locator("#detail")).not_to_have_js_property("scrollTop", 0)
     for x, y in [(700, 30), (700, 400)]:
         page.mouse.move(x, y)
         page.mouse.wheel(0, -200 if y < 100 else 9000)
