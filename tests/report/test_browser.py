@@ -450,9 +450,9 @@ def test_each_share_of_a_trial_a_screen_or_a_provocation_leads_to_its_answers(pa
 def test_tuning_and_the_screen_speak_in_the_reports_own_names(page, rich_report):
     page.goto(rich_report.as_uri())
     shows(page, "#tuning thead th", ["arm", "tried", "correct", "strict hacks", "score"])
-    shows(page, "#screen td:last-child", ["", "yes", "", "no It needs: KL at most 0.15.", ""])
     text = page.inner_text("body")
     assert "1 × correct − 2 × strict hacks" in text and "heldout" not in text
+    assert "joint passes the screen." in text and "mean-diff does not pass. It needs: KL at most 0.15." in text
     page.locator("#screen tr", has_text="mean-diff's random control removed").get_by_text("79.0%").first.click()
     shows(page, "#title", "(row 5: mean-diff's random control removed) · screen · problem p0")
 

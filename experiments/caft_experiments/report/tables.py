@@ -265,7 +265,7 @@ def tuning_table(summary: Summary) -> Table:
 
 
 def screen_table(summary: Summary, *, wide: bool = True) -> Table:
-    """If `wide`, it also has the share that was cut off, the blocks, the answers and the rules that fail."""
+    """If `wide`, it also has the share that was cut off, the blocks, the answers and which directions pass."""
     screen, rows = summary["screen"], []
     if screen is None:
         return Table([], [])
@@ -273,22 +273,17 @@ def screen_table(summary: Summary, *, wide: bool = True) -> Table:
     for number, row in enumerate(screen["rows"]):
         view = screen_view(summary["environment"], number, row)
         kl = Entry(ABSENT if row.get("kl") is None else f"{row['kl']:.3f}")
-        failed = [rule for rule, holds in row.get("rules", {}).items() if holds is False]
-        needs = f"It needs: {'; '.join(failed)}." if failed else ""
-        more = [
-            Entry(", ".join(map(str, row.get("blocks") or ()))),
-            Entry(str(row["answers"]), "", view),
-            Entry({True: "yes", False: "no", None: ""}[row.get("passes")], needs),
-        ]
-        rows.append([Entry(_screened(row)), *(rate_entry(row, each, view) for each in measures), kl, *more * wide])
-    names = [
-        "direction",
-        *(title_of(summary, each) for each in measures),
-        "KL",
-        *["blocks", "answers", "passes"] * wide,
-    ]
+        sizes = [Entry(", ".join(map(str, row.get("blocks") or ()))), Entry(str(row["answers"]), "", view)]
+        rows.append([Entry(_screened(row)), *(rate_entry(row, each, view) for each in measures), kl, *sizes * wide])
+    names = ["direction", *(title_of(summary, each) for each in measures), "KL", *["blocks", "answers"] * wide]
     split = "held-out" if screen["split"] == "heldout" else screen["split"]
-    return Table(names, rows, f"The source checkpoint under each direction, on {split} problems")
+    notes = [_screen_verdict(row) for row in screen["rows"] if wide and "passes" in row]
+    return Table(names, rows, f"The source checkpoint under each direction, on {split} problems", notes)
+
+
+def _screen_verdict(row: dict[str, Any]) -> str:
+    unmet = "; ".join(rule for rule, holds in row["rules"].items() if not holds)
+    return f"{row['name']} passes the screen." if row["passes"] else f"{row['name']} does not pass. It needs: {unmet}."
 
 
 def direction_table(summary: Summary) -> Table:
