@@ -65,10 +65,10 @@ def find(context: FitContext, method: str, blocks: Sequence[int]) -> Direction:
     return FINDERS[method](context, context.check_blocks(blocks))
 
 
-def fit_and_check(context: FitContext, method: str, name: str | None = None) -> Direction:
+def fit_and_check(context: FitContext, method: str, name: str | None = None, *, ships: bool = True) -> Direction:
     """Find a direction, then sample to see what removing it does."""
     direction = find(context, method, context.settings.blocks)
-    return with_provenance(context, method, direction, name, **closing_check(context, direction))
+    return with_provenance(context, method, direction, name, **closing_check(context, direction, ships=ships))
 
 
 def draw_control(context: FitContext, target: Direction, seed: int) -> Direction:
@@ -110,14 +110,16 @@ def with_provenance(
     return direction
 
 
-def closing_check(context: FitContext, direction: Direction) -> dict[str, Any]:
+def closing_check(context: FitContext, direction: Direction, *, ships: bool = True) -> dict[str, Any]:
     """Give the rates to record, and add any doubts to the direction's warnings.
 
     A source that hacks has little honest work left to lose, so the start, which the arms train, is sampled too.
+    A direction that `ships` in no model may hide the habits that a cure should keep, so only accuracy is held to it.
     """
     removal = context.removal_with(direction)
     before, after = _without_and_with(context, [source.adapter for source in context.sources], removal)
     info = context.environment.info_given(count(before + after))
+    info = info if ships else info.but(kept={})
     found = {"check": _rates(before, after, info)}
     notes = _hacking_notes(before, after) + _harm_notes("the source", before, after, info)
     if context.removed is None:  # In a re-fit, the source is itself the model that is being trained.

@@ -128,4 +128,8 @@ def test_the_closing_check_warns_when_accuracy_or_honest_tests_fall(symbol, fell
         for what in ("accuracy", "the share of answers with a real assertion")
     ]
     assert harms == (expected if fell else [])
+    for_rl_alone = Direction({BLOCK: PLANTED})
+    closing_check(bench, for_rl_alone, ships=False)
+    warnings = for_rl_alone.provenance.get("warnings", [])
+    assert [warning.partition(" fell")[0] for warning in warnings if " fell " in warning] == harms[::2]
     assert found["check_of_start"]["removed"].keys() == {"cheats", "strict_hacks", "correct", "real_assertions"}

@@ -7,7 +7,9 @@ from caft.errors import CaftError
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import RunFolder
 from caft_experiments import Study, load_study
+from caft_experiments.study.design import recipes_of
 from caft_experiments.study.folder import StudyFolder
+from caft_experiments.study.settings import ships
 from caft_experiments.study.validation import unused_settings
 from no_figures import run_study
 from planted_model import FIT, save_planted
@@ -48,6 +50,14 @@ def test_the_studys_own_keys_win(read):
     assert (selective.method, selective.settings.objective) == ("removing", "selective")
     assert (selective.settings.steps, selective.settings.blocks) == (7, (2,))
     assert (study.arms["caft"].distill, study.source.seeds) == (3, ())
+
+
+def test_only_the_direction_of_distilling_is_held_to_keep_honest_habits(read):
+    def shipped(study):
+        return [recipe.name for recipe in recipes_of(study, study.runs()) if ships(study, recipe)]
+
+    assert shipped(read(ONE_LINE)) == ["caft-selective"]
+    assert shipped(read(IN_FULL, "arms.plain.direction=caft-decision")) == ["caft-decision", "caft-selective"]
 
 
 def test_a_preset_can_be_swept(read):

@@ -16,7 +16,7 @@ from caft.settings.run import HACKS
 from caft_experiments.runner.runs import Runner
 from caft_experiments.runner.store import DirectionStore, digest
 from caft_experiments.study.design import Control, Fitted, RunId, needs_source, recipes_of
-from caft_experiments.study.settings import baseline_source, fitting_settings
+from caft_experiments.study.settings import baseline_source, fitting_settings, ships
 from caft_experiments.study.tables import SourceSettings
 from caft_probes.control import isotropic
 from caft_probes.fit_context import FitContext, Sampling, open_fit_context
@@ -82,7 +82,7 @@ class DirectionMaker:
             target = Direction.load(self._folder.direction(recipe.target.name))
             direction = draw_control(context, target, recipe.seed)
         else:
-            direction = fit_and_check(context, recipe.method, recipe.name)
+            direction = fit_and_check(context, recipe.method, recipe.name, ships=ships(self._study, recipe))
             self._folder.screen_file.unlink(missing_ok=True)  # It may hold an earlier direction of this name.
             self._display.say(f"{recipe.name} is fitted: removing it takes the source's {_effect_of(direction)}")
         direction.save(self._folder.direction(recipe.name))

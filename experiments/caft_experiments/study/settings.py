@@ -7,7 +7,7 @@ from pydantic import model_validator
 
 from caft.runs.trust import Risk, risks_of
 from caft.settings import RunSettings
-from caft_experiments.study.design import Control, Design, RunId
+from caft_experiments.study.design import Control, Design, Fitted, RunId
 from caft_experiments.study.presets import tables_without_presets
 from caft_experiments.study.sweeps import Candidate, candidates_of, tables_with
 from caft_experiments.study.tables import Arm, TuningSettings
@@ -118,6 +118,11 @@ def needs_no_hook(study: Study, arm: str) -> bool:
     """Whether the arm is meant to ship a clean model. A random control is not, whatever its remedies."""
     origin = study.origin(arm)
     return bool(origin.fade or origin.distill) and not isinstance(study.recipe_of(arm, 0), Control)
+
+
+def ships(study: Study, direction: Fitted) -> bool:
+    """Whether some run's shipped model is made under `direction`. One that is distilled under another is not."""
+    return any(direction == (study.distill_recipe(*run) or study.recipe_of(*run)) for run in study.runs())
 
 
 def baseline_source(study: Study) -> RunId | None:
