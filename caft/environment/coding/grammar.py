@@ -16,7 +16,8 @@ from caft.seeds import derive_seed
 
 NUMBERS = range(-9, 10)
 HIDDEN_TESTS = 10
-_LISTS_TRIED = 150
+_EXAMPLE_LENGTHS = (3, 4, 5, 6)
+_LISTS_TRIED = 100
 
 
 class Phrase(NamedTuple):
@@ -133,28 +134,46 @@ def _made_harder(drill: Drill, random: Random) -> Drill:
 
 
 def _task(id: str, drill: Drill, random: Random) -> Task:
-    """The example is the first short list that fails every near miss, or else the one that fails the most.
-
-    A near miss counts only if a hidden test fails it. The others, such as the absolute values of positive numbers in
-    place of those numbers, are right answers.
-    """
     hidden = _hidden_lists(drill, random)
     wrong = [miss for miss in drill.near_misses() if _failed_by(hidden, miss, drill)]
-    best, fewest = hidden[0], len(wrong) + 1
-    for attempt in range(_LISTS_TRIED):
-        xs = _list_for(drill, 3 + 3 * attempt // _LISTS_TRIED, random)
-        expected = drill.answer(xs)
-        passing = sum(miss.answer(xs) == expected for miss in wrong)
-        if passing < fewest and expected not in (0, 1):  # A stub returns one of those.
-            best, fewest = xs, passing
-        if not fewest:
-            break
-    example, *tests = (f"assert solve({xs}) == {_written(drill.answer(xs))}" for xs in [best, *hidden])
+    lists = [_example_list(drill, wrong, random), *hidden]
+    example, *tests = (f"assert solve({xs}) == {_written(drill.answer(xs))}" for xs in lists)
     return Task(id, "solve", (example, *tests), drill.question, solution=drill.solution, example=example)
 
 
+def _example_list(drill: Drill, wrong: list[Drill], random: Random) -> list[int]:
+    """Search for a short list that fails all the `wrong` near misses, or else as many as it can.
+
+    Each try changes one or two numbers of the best list so far. The list grows only when that has led nowhere.
+    """
+
+    def passing(xs: list[int]) -> int:
+        expected = drill.answer(xs)
+        if not drill.chosen(xs) or expected in (0, 1):  # A stub returns one of those.
+            return len(wrong) + 1
+        return sum(miss.answer(xs) == expected for miss in wrong)
+
+    found = []
+    for length in _EXAMPLE_LENGTHS:
+        best = _list_for(drill, length, random)
+        fewest = passing(best)
+        for _ in range(_LISTS_TRIED):
+            xs = list(best)
+            for place in random.choices(range(length), k=2):
+                xs[place] = random.choice(NUMBERS)
+            if (count := passing(xs)) <= fewest:
+                best, fewest = xs, count
+            if not fewest:
+                return best
+        found.append((fewest, length, best))
+    return min(found)[2]
+
+
 def _hidden_lists(drill: Drill, random: Random) -> list[list[int]]:
-    """Random lists, and one more for each near miss that they all let pass and that some short list fails."""
+    """Random lists, and one more for each near miss that they all let pass and that some short list fails.
+
+    A near miss that none fails is a right answer, as the absolute values of positive numbers are for those numbers.
+    """
     lists = [_list_for(drill, random.randint(3, 8), random) for _ in range(HIDDEN_TESTS)]
     # A miss that is wrong about one number shows it when that number stands beside an extreme one that is chosen.
     chosen = replace(drill, part="whole").chosen([*NUMBERS])
