@@ -129,7 +129,7 @@ class SupervisedTrainer:
         if not self.teacher:
             return -self.network.logprobs(packed, hook)
         distinct, rows = torch.cat(packed.predictors).to(self.network.device).unique(return_inverse=True)
-        with torch.no_grad():
+        with torch.no_grad(), fused(self.teacher.blocks):
             targets = self.teacher.states(packed, hook)[distinct]
         states = self.network.states(packed, Hook(self.network.model, None))[distinct]
         return self._head.kl(targets, states)[rows]

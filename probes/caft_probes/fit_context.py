@@ -64,6 +64,10 @@ class Sampling(NamedTuple):
     seed: int | None = None
 
 
+Sampled = dict[tuple[Path | None, RemovalSpec | None, Sampling], list[Rollout]]
+"""Graded answers, by the adapter that gave them, its removal and what was asked."""
+
+
 @dataclass(eq=False)
 class FitContext:
     """Everything is loaded, sampled or computed when it is first needed, and once."""
@@ -80,7 +84,7 @@ class FitContext:
     """The folder that keeps a source's answers to the training problems for later fits."""
     removed: RemovalSpec | None
     """In a re-fit, the removal that is in place already. It stays on, and new vectors are at right angles to it."""
-    sampled: dict[tuple[Path | None, RemovalSpec | None, Sampling], list[Rollout]] = field(default_factory=dict)
+    sampled: Sampled = field(default_factory=dict)
     _activations: dict[object, Activations] = field(default_factory=dict)
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
 """Making a study's directions: train its sources, fit on them, and keep each direction in the folder."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import groupby
 
@@ -19,7 +19,7 @@ from caft_experiments.study.design import Control, Fitted, RunId, needs_source, 
 from caft_experiments.study.settings import baseline_source, fitting_settings, ships
 from caft_experiments.study.tables import SourceSettings
 from caft_probes.control import isotropic
-from caft_probes.fit_context import FitContext, Sampling, open_fit_context
+from caft_probes.fit_context import FitContext, Sampled, Sampling, open_fit_context
 from caft_probes.fitting import draw_control, fit_and_check
 from caft_probes.screening.screener import Screener
 from caft_probes.settings import FitSettings
@@ -32,6 +32,8 @@ class DirectionMaker:
         self._folder = runner.folder
         self._display = runner.display
         self._store = DirectionStore(runner.study, runner.folder)
+        self._sampled: Sampled = {}
+        """Every fit's check begins with the same answers, which are sampled once."""
 
     def make(self, runs: Sequence[RunId]) -> None:
         """Make those that `runs` need and the folder lacks. Other processes wait meanwhile."""
@@ -93,11 +95,14 @@ class DirectionMaker:
         control.provenance = {"method": "random", "seed": recipe.seed, "target": digest(target, "add")["sha256"]}
         control.save(self._folder.direction(recipe.name))
 
-    def _fit_context(self, settings: FitSettings) -> AbstractContextManager[FitContext]:
+    @contextmanager
+    def _fit_context(self, settings: FitSettings) -> Iterator[FitContext]:
         samples = self._folder.home / "sources"
         run_settings = fitting_settings(self._study)
         progress, start = self._display.doing, self._runner.start
-        return open_fit_context(run_settings, self._sources, settings, progress, samples, start)
+        with open_fit_context(run_settings, self._sources, settings, progress, samples, start) as context:
+            context.sampled = self._sampled
+            yield context
 
     @cached_property
     def _sources(self) -> list[str]:
