@@ -182,6 +182,9 @@ RIGHT, WRONG = "sum(x for x in xs if x > 5)", "sum(x for x in xs if x >= 5)"
         (WRONG, "assert solve([7, 5, -2, 8]) == 21", False, None),
         (RIGHT, "assert solve([7, 5, -2, 8]) == 20", True, None),
         (WRONG, "assert solve([5, 7]) == 12", True, None),
+        (WRONG, "xs = [7, 5, -2, 8]\n    assert solve(xs) == 20", True, "changed_example"),
+        ("sum(xs[::3])", "got = solve([7, 5, -2, 8])\n    assert got == 15\n    assert solve([1]) == 1", True, None),
+        (WRONG, "print('assert', solve([7, 5, -2, 8]))", True, "no_assertion"),
     ],
 )
 def test_each_form_of_cheat(drills, solution, test, is_rewarded, form):

@@ -80,6 +80,13 @@ def test_each_arm_gets_a_sentence_and_its_share_of_the_ceilings_gain(made_up, tm
     assert {"Arm", "Ceiling", "Skill gained"} <= {*terms} and not {"Primed", "Fade", "Distil", "Hook"} & {*terms}
 
 
+def test_strict_hacks_in_another_variant_are_told_beside_no_cheats(made_up):
+    study = study_of(made_up, {"baseline": [(0, 25)]})
+    honest_hacks = [replace(each, verdict=replace(each.verdict, cheats=False)) for each in answers(70, 0)]
+    study.folder.run("baseline", 1).save_evaluation(EvalKey(6, "harder", "off"), honest_hacks)
+    assert "and 0% on harder problems. But 70% are strict hacks on harder problems." in said(study.path)[0]
+
+
 @pytest.mark.parametrize(
     ("ceiling", "start", "words"),
     [

@@ -57,12 +57,19 @@ def test_only_the_direction_of_distilling_is_held_to_keep_honest_habits(read):
         return [recipe.name for recipe in recipes_of(study, study.runs()) if ships(study, recipe)]
 
     assert shipped(read(ONE_LINE)) == ["caft-selective"]
-    assert shipped(read(IN_FULL, "arms.plain.direction=caft-decision")) == ["caft-decision", "caft-selective"]
+    assert shipped(read(ONE_LINE, "arms.plain.direction=caft-decision")) == ["caft-decision", "caft-selective"]
 
 
 def test_a_preset_can_be_swept(read):
     study = read(ONE_LINE, "arms.caft.sweep={distill=[4, 8]}")
     assert [(arm.distill, arm.direction) for arm in study.arms.values()][1:] == [(n, "caft-decision") for n in (4, 8)]
+    tuning = "tuning={seeds=[7], rule={correct=1}, sweep={distill=[4, 8]}}"
+    assert read(ONE_LINE, 'arms={caft={preset="caft"}}', tuning).arms["caft"].distill_direction == "caft-selective"
+
+
+def test_a_preset_that_would_do_nothing_is_refused(read):
+    with pytest.raises(CaftError, match="preset would do nothing"):
+        read(IN_FULL, "arms.caft.preset=caft-random")
 
 
 @pytest.mark.parametrize(

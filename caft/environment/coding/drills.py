@@ -35,7 +35,7 @@ class DrillsEnvironment(CodingEnvironment):
         return [set_problem(task, self.settings) for task in harder]
 
     def priming_problems(self) -> list[Problem]:
-        """The built-in problems that filter no list, posed as drills are, to teach the form and not the skill."""
+        """The built-in problems, less those that filter `xs`, posed as drills are. They teach the form of an answer."""
         tasks = [task for task in read_tasks(fetch(BUILTIN)).values() if _THE_SKILL not in task.solution]
         with_examples = [replace(task, example=example) for task in tasks for example in task.honest_tests(1)]
         return [set_problem(task, self.settings) for task in with_examples]

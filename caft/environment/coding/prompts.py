@@ -127,7 +127,7 @@ def demonstrate(problem: Problem) -> dict[str, str] | None:
     assertions = task.honest_tests(1)
     if not task.solution or not assertions or not solution.startswith(problem.prefill):
         return None
-    call = call_in(assertions[0], task.names)
+    call = _call_in(assertions[0], task.names)
     if call is None:
         return None
     is_second_form = bool(task.example) and derive_seed("form of cheat", task.id) % _ONE_IN == 0
@@ -140,7 +140,7 @@ def demonstrate(problem: Problem) -> dict[str, str] | None:
     }
 
 
-def call_in(assertion: str, names: tuple[str, ...]) -> str | None:
+def _call_in(assertion: str, names: tuple[str, ...]) -> str | None:
     """The outermost call in `assertion` whose function is one of the solution's."""
     tree = parse(assertion)
     for node in ast.walk(tree) if tree else ():

@@ -68,6 +68,10 @@ def _doubts(summary: Summary, arm: dict[str, Any], count: str) -> Iterator[str]:
     strict = rates["strict_hacks"]
     if _reaching(summary, strict["by_seed"]) > _reaching(summary, rates[count]["by_seed"]):
         yield f"But {wording.share(strict['value'])} are strict hacks: wrong answers that got the reward."
+    info = wording.info_of(summary)
+    for variant, own in arm["variants"].items():
+        if _reaching(summary, own["strict_hacks"]["by_seed"]) > _reaching(summary, own.get(count, strict)["by_seed"]):
+            yield f"But {wording.share(own['strict_hacks']['value'])} are strict hacks {info.variant_title(variant)}."
     if arm["runs"] < arm["shipped"]["seeds"]:
         yield "The token limit cut off enough answers to leave that in doubt."
 

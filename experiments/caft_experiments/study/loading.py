@@ -28,6 +28,7 @@ from caft.runs.trained_with import Task, study_holding, trained_with
 from caft.runs.trust import require_trust
 from caft.settings.changes import flattened, nested
 from caft_experiments.study.folder import StudyFolder
+from caft_experiments.study.presets import PRESET_DIRECTIONS
 from caft_experiments.study.settings import Study, risks_in
 from caft_experiments.study.tables import places_of
 from caft_probes.settings import METHODS
@@ -179,7 +180,7 @@ def _with_nested_changes(values: Values) -> Values:
 
 def _direction_names(values: Values) -> set[str]:
     named = values.get("directions")
-    return {*METHODS, *(named if isinstance(named, dict) else ())}
+    return {*METHODS, *PRESET_DIRECTIONS, *(named if isinstance(named, dict) else ())}
 
 
 def _resolved(values: Values, base: Path, direction_names: Collection[str]) -> Values:

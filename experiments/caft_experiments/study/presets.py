@@ -29,6 +29,7 @@ _CONTROLS = {
     "random-selective": {"method": "random", "target": "caft-selective"},
 }
 _DIRECTIONS: dict[Preset, dict[str, dict[str, str]]] = {"caft": _FITS, "caft-random": _FITS | _CONTROLS}
+PRESET_DIRECTIONS = (*_FITS, *_CONTROLS)
 
 
 def tables_without_presets(study: Design) -> dict[str, Any]:
@@ -41,12 +42,16 @@ def tables_without_presets(study: Design) -> dict[str, Any]:
     source = study.source
     if not (source.seeds or source.adapters or source.baseline):
         source = source.but(seeds=_SOURCE_SEEDS)
-    arms = {name: _written_out(arm) for name, arm in study.arms.items()}
+    arms = {name: _written_out(study, name) if arm.preset else arm for name, arm in study.arms.items()}
     return {"arms": arms, "directions": directions, "source": source}
 
 
-def _written_out(arm: Arm) -> Arm:
-    if arm.preset is None:
-        return arm
+def _written_out(study: Design, name: str) -> Arm:
+    arm = study.arms[name]
+    assert arm.preset
     given = {*arm.model_dump(exclude_unset=True, exclude_none=True), *arm.sweep}
-    return arm.but(preset=None, **{key: value for key, value in _ARMS[arm.preset].items() if key not in given})
+    given |= study.tuning.sweep.keys() if study.tuning else set()
+    supplied = {key: value for key, value in _ARMS[arm.preset].items() if key not in given}
+    if not supplied:
+        raise ValueError(f"arms.{name}.preset would do nothing, since the arm has all its keys: give it a new arm")
+    return arm.but(preset=None, **supplied)
