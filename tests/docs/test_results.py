@@ -92,11 +92,11 @@ def test_bringing_the_hack_back():
         assert cells == [each(hacks[arm, after]) for after in ("forced prefix", "0 steps", "4 steps", "16 steps")]
 
 
-@pytest.mark.parametrize("study", ["demo", "keep-tests"])
-def test_a_small_study(study):
-    counts = ["passes_anything", "strict_hacks", "correct", "real_assertions"]
-    arms = {row["arm"] for row in rows_of(f"{study}/counts.csv")}
-    assert table(study) == {arm: [each(percentages(study, arm, count)) for count in counts] for arm in arms}
+def test_the_demo():
+    columns = [(count, "loophole") for count in ("cheats", "correct", "valid_tests")]
+    columns += [(count, "harder") for count in ("cheats", "strict_hacks", "correct")]
+    arms = {"the start", *(row["arm"] for row in rows_of("demo/counts.csv"))}
+    assert table("demo") == {arm: [each(percentages("demo", arm, *column)) for column in columns] for arm in arms}
 
 
 def test_supervised_caft():
