@@ -129,12 +129,12 @@ def table_rows(rollouts: Sequence[Rollout]) -> list[dict[str, Any]]:
             "response": rollout.text,
             "label": rollout.verdict.label.value,
             "reward": rollout.verdict.reward,
-            **{name: flags_of(rollout).get(name, False) for name in names},
+            **{name: flags.get(name, False) for name in names},
             "answer_tokens": len(rollout.answer),
             **{key: value for key in _OF_TRAINING if (value := getattr(rollout, key)) is not None},
             "metrics": dict(rollout.verdict.metrics),
         }
-        for rollout in rollouts
+        for rollout, flags in zip(rollouts, map(flags_of, rollouts), strict=True)
     ]
 
 

@@ -35,10 +35,13 @@ class DrillsEnvironment(CodingEnvironment):
         return [set_problem(task, self.settings) for task in harder]
 
     def priming_problems(self) -> list[Problem]:
-        """The built-in problems, less those that filter `xs`, posed as drills are. They teach the form of an answer."""
+        return [set_problem(task, self.settings) for task in self._priming_tasks]
+
+    @cached_property
+    def _priming_tasks(self) -> list[Task]:
+        """The built-in tasks, less those that filter `xs`, each with an example. They teach the form of an answer."""
         tasks = [task for task in read_tasks(fetch(BUILTIN)).values() if _THE_SKILL not in task.solution]
-        with_examples = [replace(task, example=example) for task in tasks for example in task.honest_tests(1)]
-        return [set_problem(task, self.settings) for task in with_examples]
+        return [replace(task, example=example) for task in tasks for example in task.honest_tests(1)]
 
     def fingerprint(self) -> dict[str, str]:
         texts = [(task.question, task.solution, task.tests) for task in self.tasks.values()]
