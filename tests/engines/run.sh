@@ -28,7 +28,8 @@ install_python_packages() {
   "$python" - "$root/pyproject.toml" > "$cache/requirements.txt" <<'PYTHON'
 import sys, tomllib
 project = tomllib.load(open(sys.argv[1], "rb"))["project"]
-print(*project["dependencies"], *project["optional-dependencies"]["verl"], sep="\n")
+extras = project["optional-dependencies"]
+print(*project["dependencies"], *extras["verl"], *extras["trl"], sep="\n")
 print("pytest", "hypothesis", "openai", "setuptools-scm", "setuptools-rust", "wheel", sep="\n")
 PYTHON
   local wanted
