@@ -212,8 +212,9 @@ def test_each_filter_narrows_the_answers_and_the_address_restores_them(page, rep
 
 
 def follow(page, link):
-    """Give the two numbers of "25 of 200 answers"."""
-    page.evaluate("link => { history.replaceState(null, '', link); return followAddress() }", link)
+    """Give the two numbers of "25 of 200 answers". Chromium ignores a flood of addresses for a few seconds."""
+    page.wait_for_function("link => { history.replaceState(null, '', link); return location.hash === link }", arg=link)
+    page.evaluate("followAddress()")
     return tuple(map(int, page.text_content("#status").replace(",", "").split()[::2]))
 
 
