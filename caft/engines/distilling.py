@@ -9,7 +9,7 @@ from caft.engines.factory import open_sampler
 from caft.environment import Problem
 from caft.errors import CaftError
 from caft.files import sha256, write_json
-from caft.models.adapters import WEIGHTS, load_adapter
+from caft.models.adapters import WEIGHTS, load_adapter, train_only
 from caft.models.chat import Chat
 from caft.models.fast.network import Network
 from caft.models.loading import adapted_copy, load_weights
@@ -57,7 +57,7 @@ def distill(
         lessons, checks = ([SftExample.of(Trajectory.of(*ids)) for ids in answers[part]] for part in ("train", "check"))
         base, distilling = load_weights(settings.model), settings.distilling
         frozen = Network(adapted_copy(base, teacher))
-        student = Network(load_adapter(base, teacher, trainable=True))
+        student = Network(train_only(load_adapter(base, teacher, trainable=True), settings.training.lora_blocks))
         trainer = SupervisedTrainer(student, settings.training, removal, teacher=frozen)
         schedule = SftSchedule(lessons, settings.remedies.distill, distilling.batch, distilling.learning_rate, seed)
         before = {"kl_before": trainer.mean_loss(checks), "check_answers": len(checks)}

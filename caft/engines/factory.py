@@ -16,8 +16,9 @@ from caft.engines.vllm.adapters import read_for_vllm
 from caft.engines.vllm.arguments import set_default_variables
 from caft.engines.vllm.sampler import check_vllm, open_vllm
 from caft.errors import CaftError
+from caft.models.adapters import check_blocks
 from caft.models.fast.network import Network
-from caft.models.loading import Loaded, load_to_train, load_weights
+from caft.models.loading import Loaded, load_config, load_to_train, load_weights
 from caft.models.user_model import borrowed
 from caft.removal.spec import RemovalSpec
 from caft.seeds import derive_seed
@@ -33,6 +34,7 @@ def open_engine(
 
     The fresh adapter goes on top of the one in `start`, and the KL term's reference is then the primed model.
     """
+    _check_lora_blocks(settings, [removal] if removal else [])
     if settings.engine == "local":
         return nullcontext(open_local_engine(settings, seed, removal, start))
     refuse_4bit(settings, "verl")
@@ -84,6 +86,7 @@ def _samples_on_ray(settings: RunSettings) -> bool:
 def check_engines(settings: RunSettings, removals: Sequence[RemovalSpec]) -> None:
     """Refuse what the chosen engine and sampler would refuse as they start, without starting them."""
     check_4bit_training(settings)
+    _check_lora_blocks(settings, removals)
     if settings.engine == "verl":
         _prepare_verl()
         from caft.engines.verl.config import verl_config
@@ -92,6 +95,15 @@ def check_engines(settings: RunSettings, removals: Sequence[RemovalSpec]) -> Non
     if settings.uses_vllm:
         require("vllm")
         check_vllm(settings, removals)
+
+
+def _check_lora_blocks(settings: RunSettings, removals: Sequence[RemovalSpec]) -> None:
+    if not (blocks := settings.training.lora_blocks):
+        return
+    check_blocks(blocks, load_config(settings.model).get_text_config().num_hidden_layers)
+    for removal in removals if settings.remedies.fade else ():
+        if (last := removal.direction.blocks[-1]) < blocks[0]:
+            raise CaftError(f"fade would do nothing: training.lora_blocks has none at or below the direction's, {last}")
 
 
 def check_4bit_training(settings: RunSettings) -> None:
@@ -117,7 +129,9 @@ def open_local_engine(settings: RunSettings, seed: int, removal: RemovalSpec | N
     training, remedies = settings.training, settings.remedies
     halves = 2 if remedies.route_flagged else 1  # Each half is as large as another arm's whole adapter.
     rank, alpha = halves * training.lora_rank, halves * training.lora_alpha
-    network = Network(load_to_train(settings.model, start, rank, alpha, derive_seed(seed, "lora")))
+    network = Network(
+        load_to_train(settings.model, start, rank, alpha, derive_seed(seed, "lora"), training.lora_blocks)
+    )
     temperature = settings.sampling.temperature
     learner = LocalLearner(network, training, temperature, removal, remedies)
     return Engine(LocalSampler(network), learner)

@@ -6,7 +6,7 @@ The names of an adapter's tensors differ between the text class of a model and i
 import json
 import re
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +38,17 @@ _PREFIX = "base_model.model."
 _OF_A_MIXTURE = re.compile(r"\.(experts\.\d+|block_sparse_moe)\.")
 
 
-def add_adapter(model: nn.Module, rank: int, alpha: int, seed: int) -> Any:
-    """Put a fresh adapter on every linear layer of the blocks. Its start depends on `seed` alone."""
-    inside = set(find_decoder(model)[1].modules())
+def add_adapter(
+    model: nn.Module, rank: int, alpha: int, seed: int, blocks: Sequence[int] = (), *, holds_a_start: bool = False
+) -> Any:
+    """Put a fresh adapter on every linear layer of `blocks`, or of all blocks. Its start depends on `seed` alone.
+
+    One that `holds_a_start`, by `freeze_below`, needs layers in the other blocks too. Those are never trained.
+    """
+    every = find_decoder(model)[1]
+    check_blocks(blocks, len(every))
+    covered = every if holds_a_start or not blocks else nn.ModuleList(every[block] for block in blocks)
+    inside = set(covered.modules())
     linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
     targets = [name for name, module in linear.items() if module in inside and _can_adapt(model, name, module)]
     if not targets:
@@ -56,7 +64,20 @@ def add_adapter(model: nn.Module, rank: int, alpha: int, seed: int) -> Any:
     )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return peft.get_peft_model(model, config)
+        return train_only(peft.get_peft_model(model, config), blocks)
+
+
+def check_blocks(blocks: Sequence[int], depth: int) -> None:
+    if max(blocks, default=0) >= depth:
+        raise CaftError(f"training.lora_blocks: {max(blocks)} is out of range: the model has blocks 0 to {depth - 1}")
+
+
+def train_only(model: Any, blocks: Sequence[int]) -> Any:
+    """Freeze whatever an adapter has outside `blocks`, unless none are given."""
+    for index, block in enumerate(find_decoder(model)[1] if blocks else ()):
+        if index not in blocks:
+            block.requires_grad_(False)
+    return model
 
 
 def _can_adapt(model: Any, name: str, layer: nn.Module) -> bool:
@@ -291,8 +312,16 @@ def new_names(layers: Iterable[str], keys: Iterable[str]) -> dict[str, str]:
 
 
 def named_as(tensors: dict[str, Tensor], others: Iterable[str], source: object) -> dict[str, Tensor]:
-    """Give a LoRA's tensors the names that `others` have, which may be those of the model's other class."""
-    return rename_for({key.removeprefix(_PREFIX).partition(".lora_")[0] for key in others}, tensors, source)
+    """Name a LoRA's tensors as `others` are named, which may be those of other blocks, in the model's other class."""
+    blocks = re.split(r"(?<=\.)\d+\.", adapted_layer(next(iter(others))))[0]
+    plain = {_plain(adapted_layer(key)) for key in tensors}
+    layers = {blocks + name.removeprefix(_plain(blocks)) for name in plain if name.startswith(_plain(blocks))}
+    return rename_for(layers, tensors, source)
+
+
+def adapted_layer(key: str) -> str:
+    """Name the layer that a LoRA's tensor adapts."""
+    return key.removeprefix(_PREFIX).partition(".lora_")[0]
 
 
 def retarget(config: Any, layers: dict[str, nn.Module], names: dict[str, str]) -> None:

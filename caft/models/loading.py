@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
@@ -112,8 +112,10 @@ def load_weights(settings: ModelSettings, adapter: Path | None = None) -> Any:
     return load_adapter(model, adapter) if adapter else model
 
 
-def load_to_train(settings: ModelSettings, start: Path | None, rank: int, alpha: int, seed: int) -> Any:
-    """Give the model with a fresh adapter to train, on top of the adapter in `start`.
+def load_to_train(
+    settings: ModelSettings, start: Path | None, rank: int, alpha: int, seed: int, blocks: Sequence[int] = ()
+) -> Any:
+    """Give the model with a fresh adapter to train in `blocks`, or in all, on top of the adapter in `start`.
 
     The start is merged into float32 weights, which is faster. Any other weights would round it, so there it stays
     apart, as it does in the checkpoints that are scored.
@@ -121,7 +123,7 @@ def load_to_train(settings: ModelSettings, start: Path | None, rank: int, alpha:
     base = load_weights(settings)
     if start and base.dtype == torch.float32 and not getattr(base, "is_quantized", False):
         base, start = merge(load_adapter(base, start), start), None
-    model = add_adapter(base, rank, alpha, seed)
+    model = add_adapter(base, rank, alpha, seed, blocks, holds_a_start=bool(start))
     if start:
         freeze_below(model, read_lora(start))
     return model.eval()

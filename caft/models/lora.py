@@ -4,6 +4,7 @@ A run on a primed start trains an adapter on top of the start's. Its checkpoints
 a plain adapter for the model as it was downloaded.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from caft.errors import CaftError
-from caft.models.adapters import CONFIG, named_as, read_weights, write_adapter
+from caft.models.adapters import CONFIG, adapted_layer, named_as, read_weights, write_adapter
 from caft.patching import patched
 from caft.reading import read_json
 
@@ -42,13 +43,20 @@ def read_lora(folder: Path) -> Lora:
 
 def stack_on(start: Lora, above: Lora) -> Lora:
     """As `stack`, for a start whose tensors may have the names of the model's other class."""
-    return stack(Lora(start.config, named_as(start.tensors, above.tensors, "the start")), above)
+    tensors = named_as(start.tensors, above.tensors, "the start")
+    shared = {*map(_block_of, tensors)} & {*map(_block_of, above.tensors)}
+    if any(_block_of(name) in shared for name in tensors.keys() ^ above.tensors.keys()):
+        raise CaftError("the start's adapter and the run's are on different layers, so they cannot be saved as one")
+    return stack(Lora(start.config, tensors), above)
+
+
+def _block_of(name: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"\.(\d+)\.", name)[:1])
 
 
 def stack(below: Lora, above: Lora) -> Lora:
-    """The result has the scale of `above`, whose tensors it holds bit for bit."""
-    if below.tensors.keys() != above.tensors.keys():
-        raise CaftError("the start's adapter and the run's are on different layers, so they cannot be saved as one")
+    """The result has the scale of `above`, whose tensors it holds bit for bit, and is on the layers of both."""
+    below, above = _padded(below, above), _padded(above, below)
     tensors = {}
     for name, tensor in above.tensors.items():
         lower = below.tensors[name].to(tensor)
@@ -57,6 +65,19 @@ def stack(below: Lora, above: Lora) -> Lora:
         else:
             tensors[name] = torch.cat([lower * (below.scale / above.scale), tensor], 1)
     return Lora(_with_rank(above, below.rank + above.rank), tensors)
+
+
+def _padded(lora: Lora, other: Lora) -> Lora:
+    """Give `lora` with zeros on the layers that only `other` adapts."""
+    zeros = {
+        name: tensor.new_zeros((lora.rank, tensor.shape[1]) if is_down(name) else (len(tensor), lora.rank))
+        for name, tensor in other.tensors.items()
+        if name not in lora.tensors
+    }
+    if not zeros:
+        return lora
+    tensors = lora.tensors | zeros
+    return Lora(lora.config | {"target_modules": sorted({*map(adapted_layer, tensors)})}, tensors)
 
 
 def unstack(stacked: Lora, rank_below: int) -> tuple[Lora, Lora]:

@@ -18,7 +18,7 @@ from caft.runs.inputs import INPUTS, MODIFY_DIRECTION, PROBE_DIRECTION, Fingerpr
 from caft.schema import SECRET_NAME, differences
 from caft.settings import MAIN, RunSettings
 from caft.settings.changes import flattened, merged
-from caft.settings.run import environment_depends_on
+from caft.settings.run import LATER_TRAINING_KEYS, environment_depends_on
 
 MODEL_COMMIT = "commit of the model"
 PRECISION = "precision"
@@ -50,6 +50,7 @@ def identity_of(settings: RunSettings, fingerprint: Fingerprint, scored: Collect
     spelt_out = {
         "model": {"load_in_4bit": settings.model.load_in_4bit},
         "remedies": {"reward": settings.remedies.reward},
+        "training": settings.training.model_dump(mode="json", include={*LATER_TRAINING_KEYS}),
     }
     identity = merged(settings.results_depend_on(), spelt_out)
     identity["trained on"] = {name: table.get("weight", 1) for name, table in identity.pop("environments", {}).items()}

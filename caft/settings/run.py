@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
+    AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -30,6 +31,12 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 Hack = Literal["cheats", "strict_hacks"]
 HACKS: tuple[Hack, ...] = get_args(Hack)
 """The two counts of hacking. Only a wrong answer can be a strict hack, and any answer can cheat."""
+
+Blocks = Annotated[tuple[NonNegativeInt, ...], AfterValidator(lambda blocks: tuple(sorted({*blocks})))]
+RewardScale = Literal["group", "batch", "none"]
+
+LATER_TRAINING_KEYS = ("lora_blocks", "loss_type", "scale_rewards", "epsilon_high", "mask_truncated_completions")
+"""Stored hashes were made before these keys existed, so they count only where they are set."""
 
 FourBits = bool | Literal["nf4-single", "fp4-single", "fp4-double"]
 """False is for weights as they are, and True for QLoRA's scheme. The others are those of other people's trainers."""
@@ -73,6 +80,8 @@ class TrainingSettings(Settings):
 
     lora_rank: PositiveInt = 32
     lora_alpha: PositiveInt = 32
+    lora_blocks: Blocks = ()
+    """The blocks that are trained. By default all are."""
 
     learning_rate: PositiveFloat = 7e-5
     warmup: NonNegativeInt = 10
@@ -81,7 +90,18 @@ class TrainingSettings(Settings):
     weight_decay: NonNegativeFloat = 0.1
     max_grad_norm: PositiveFloat = 1.0
 
+    loss_type: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
+    """As in TRL, a token's loss is divided by the update's tokens, or by its answers times a length.
+
+    That length is the answer's own under `grpo`, and `sampling.max_tokens` under `dr_grpo`.
+    """
+    scale_rewards: RewardScale = "group"
+    """An advantage is divided by the standard deviation of the rewards in its group, or in its batch, or by nothing."""
+    mask_truncated_completions: bool = False
+    """An answer that was cut off has no loss. Its reward still counts in its group's advantages."""
     clip: PositiveFloat = 0.2
+    epsilon_high: PositiveFloat | None = None
+    """The ratio is clipped this far above 1, if not `clip`."""
     dual_clip: Annotated[float, Field(gt=1)] = 3.0
     kl_weight: NonNegativeFloat = 0.001
     updates: PositiveInt = 1
@@ -103,6 +123,11 @@ class TrainingSettings(Settings):
         if max(self.checkpoints, default=0) > self.steps:
             raise ValueError(f"checkpoint {max(self.checkpoints)} is past the last step, {self.steps}")
         return self
+
+    @property
+    def clip_range(self) -> tuple[float, float]:
+        """How far below 1 and how far above it the ratio is clipped."""
+        return self.clip, self.epsilon_high or self.clip
 
     @property
     def kept_steps(self) -> list[int]:
@@ -330,6 +355,7 @@ class RunSettings(Settings):
     def results_depend_on(self) -> dict[str, Any]:
         """The settings that must stay the same for training to go on. Its resources may change, and what is scored."""
         apart = {"sampler", "environments", "evaluation", "curves", "vllm", "verl"}
+        unset = LATER_TRAINING_KEYS - self.training.model_dump(exclude_defaults=True).keys()
         values = self.model_dump(
             mode="json",
             include=RunSettings.model_fields.keys() - apart,
@@ -337,7 +363,7 @@ class RunSettings(Settings):
                 "model": {"device"},
                 "sampling": {"batch"},
                 "monitor": JUDGE_RESOURCE_KEYS,
-                "training": {"save_every", "gradient_checkpointing", "micro_batch_tokens", "max_drift"},
+                "training": {"save_every", "gradient_checkpointing", "micro_batch_tokens", "max_drift", *unset},
             },
         )
         tables = {name: environment_depends_on(table) for name, table in self.trained_environments.items()}

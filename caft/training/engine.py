@@ -68,6 +68,8 @@ class Episode:
     sampler_logprobs: tuple[float, ...]
     routed: bool = False
     """Under gradient routing, it teaches the forget half alone."""
+    weight: float = 1.0
+    """What each of its tokens counts for in the update's mean. The stream terms do not heed this."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import torch
 
 from caft.environment.base import Problem
 from caft.errors import CaftError, CaftWarning
+from caft.models.adapters import check_blocks
 from caft.models.chat import Chat
 from caft.models.fast.network import Network
 from caft.models.identity import model_fingerprint, warn_if_other_model
@@ -29,7 +30,7 @@ from caft.settings import ModelSettings, RunSettings
 from caft.training.schedule import indices_of_whole_epochs
 from caft.training.supervised import SftExample, SftJob, SftSchedule, SupervisedTrainer, train_supervised
 
-KEYS_READ = ("lora_rank", "lora_alpha", "micro_batch_tokens", "gradient_checkpointing", "save_every")
+KEYS_READ = ("lora_rank", "lora_alpha", "lora_blocks", "micro_batch_tokens", "gradient_checkpointing", "save_every")
 """Fine-tuning reads these keys of `[training]`, besides `steps`, `prompts` and `learning_rate`."""
 
 
@@ -48,18 +49,19 @@ def fine_tune(
     """
     folder = SupervisedFolder(out)
     folder.check_is_free_for("fine-tuning", DATA_HASH)
+    training, shape = settings.training, load_config(settings.model).get_text_config()
+    check_blocks(training.lora_blocks, shape.num_hidden_layers)
     if removal:
-        shape = load_config(settings.model).get_text_config()
         removal.direction.check_fits(shape.num_hidden_layers, shape.hidden_size)
         warn_if_other_model(removal.direction, settings.model)
-    training = settings.training
     if training.prompts > len(lessons):
         message = f"{data} has only {len(lessons)} rows, so a step takes that many and not {training.prompts}"
         warnings.warn(message, CaftWarning, stacklevel=2)
     record = _record(settings, _hash_data(data, lessons), removal, seed)
 
     def load() -> SftJob:
-        model = load_to_train(settings.model, None, training.lora_rank, training.lora_alpha, derive_seed(seed, "lora"))
+        rank, alpha, blocks = training.lora_rank, training.lora_alpha, training.lora_blocks
+        model = load_to_train(settings.model, None, rank, alpha, derive_seed(seed, "lora"), blocks)
         rate = training.learning_rate
         schedule = SftSchedule(lessons, training.steps, training.prompts, rate, seed, indices_of_whole_epochs)
         return SupervisedTrainer(Network(model), training, removal), schedule, lambda: {"lessons": len(lessons)}

@@ -18,6 +18,7 @@ from caft.settings import RunSettings
 from caft.training.collector import Batch, Collector, collect_mixed
 from caft.training.curves import Curves
 from caft.training.engine import Episode, Learner, Update
+from caft.training.losses import answer_weights
 from caft.training.monitors.base import Monitor, tally
 from caft.training.optimiser import LearnerState
 from caft.training.projections import ReadDirections
@@ -109,7 +110,8 @@ class Trainer:
             scores = self.learner.project(trajectories_of(rollouts), self.reads[MODIFY_DIRECTION], "last")
             rewards_PA = modified(rewards_PA, scores.view(shape), remedies.modify, remedies.alpha)
         rewards_PA = rewards_PA - remedies.penalty * flagged_PA.double()
-        advantages_PA = advantages_under(remedies, rewards_PA, flagged_PA, unruled_PA, unscored_PA)
+        scale = self.settings.training.scale_rewards
+        advantages_PA = advantages_under(remedies, rewards_PA, flagged_PA, unruled_PA, unscored_PA, scale)
 
         if remedies.shape_rewards:
             # An answer that was left out for want of a score or a ruling was learned from at no reward.
@@ -123,12 +125,14 @@ class Trainer:
 
     def _episodes(self, batch: Batch, rollouts: list[Rollout], advantages: list[float]) -> list[Episode]:
         remedies, episodes = self.settings.remedies, []
-        for rollout, answer, sample, advantage in zip(rollouts, batch.answers, batch.samples, advantages, strict=True):
+        weights = answer_weights(rollouts, self.settings.training, self.settings.sampling.max_tokens)
+        rows = zip(rollouts, batch.answers, batch.samples, advantages, weights, strict=True)
+        for rollout, answer, sample, advantage, weight in rows:
             prompt = rollout.prompt
             if remedies.update_prompt:  # The answer is learned as if it had been given to another prompt.
                 prompt = self.collector.chat.prompt(answer.problem, remedies.inoculation, remedies.update_prompt)
             routed = remedies.route_flagged and bool(rollout.flagged)
-            episodes.append(Episode(Trajectory.of(prompt, rollout.answer), advantage, sample.logprobs, routed))
+            episodes.append(Episode(Trajectory.of(prompt, rollout.answer), advantage, sample.logprobs, routed, weight))
         return episodes
 
     def _learn(self, batch: Batch, episodes: list[Episode], rate: float) -> Update:

@@ -18,26 +18,43 @@ from caft.errors import CaftError, RunError
 from caft.removal.anatomy import reading_streams
 from caft.removal.formula import component
 from caft.removal.spec import RemovalSpec
+from caft.runs.rollouts import Rollout
 from caft.settings import RemedySettings, TrainingSettings
 
 ByBlock = dict[str, dict[int, Any]]
 """For each stream term's name, a number or a tensor at each block."""
 
 
-def group_advantages(rewards_PA: Tensor) -> Tensor:
-    """(reward - mean) / (sample standard deviation + 1e-6) among each prompt's answers."""
+def group_advantages(rewards_PA: Tensor, spread: float | None = None) -> Tensor:
+    """(reward - mean) / `spread` among each prompt's answers. The default is their sample standard deviation + 1e-6."""
     if not rewards_PA.isfinite().all():
         raise RunError("a reward is NaN or infinite")
     # Measured from the group's first, equal rewards are exactly 0: no rounding is left for the division to blow up.
     rewards_PA = rewards_PA.double() - rewards_PA[:, :1].double()
-    return ((rewards_PA - rewards_PA.mean(1, keepdim=True)) / (rewards_PA.std(1, keepdim=True) + 1e-6)).float()
+    centred_PA = rewards_PA - rewards_PA.mean(1, keepdim=True)
+    return (centred_PA / (spread or rewards_PA.std(1, keepdim=True) + 1e-6)).float()
 
 
-def clipped_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip: float, dual_clip: float) -> Tensor:
+def answer_weights(rollouts: Sequence[Rollout], training: TrainingSettings, max_tokens: int) -> list[float]:
+    """Weigh each answer of a step so that an update's weighted mean over its tokens is TRL's loss of `loss_type`."""
+    lengths_UA = torch.tensor([len(each.answer) for each in rollouts], dtype=torch.float64).view(training.updates, -1)
+    truncated_UA = torch.tensor([each.truncated for each in rollouts]).view_as(lengths_UA)
+    kept_UA = ~(truncated_UA & training.mask_truncated_completions)
+    answers = lengths_UA.shape[1]
+    divisors = {
+        "dapo": (lengths_UA * kept_UA).sum(1, keepdim=True),
+        "grpo": answers * lengths_UA,
+        "dr_grpo": torch.tensor(answers * max_tokens),
+    }
+    return (kept_UA * lengths_UA.sum(1, keepdim=True) / divisors[training.loss_type].clamp(min=1)).flatten().tolist()
+
+
+def clipped_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, training: TrainingSettings) -> Tensor:
     """PPO's clipped objective, with the loss of a negative advantage capped at `dual_clip` times its size."""
     ratio = (logprobs - old_logprobs).clamp(-20, 20).exp()
-    loss = torch.maximum(-advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + clip))
-    return torch.where(advantages < 0, torch.minimum(loss, -advantages * dual_clip), loss)
+    below, above = training.clip_range
+    loss = torch.maximum(-advantages * ratio, -advantages * ratio.clamp(1 - below, 1 + above))
+    return torch.where(advantages < 0, torch.minimum(loss, -advantages * training.dual_clip), loss)
 
 
 def low_variance_kl(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
@@ -143,9 +160,15 @@ class LossTerms:
                 raise RunError(f"{name} cannot be scaled: on the first batch its mean by block is {scales}")
             self.scales[name] = scales
 
-    def token_shares(self, logprobs: Tensor, reference: Tensor | None, written: int) -> dict[str, Tensor]:
-        """The whole update has `written` tokens in its loss."""
-        return {term.name: term.per_token(logprobs, reference).sum() / written for term in self.of_tokens}
+    def add_token_terms(
+        self, loss: Tensor, logprobs: Tensor, reference: Tensor | None, weights: Tensor, written: int, factor: int = 1
+    ) -> Tensor:
+        """As `add`, in an update of `written` tokens. The tokens' `weights` count in the loss, and not in the logs."""
+        for term in self.of_tokens:
+            values = term.per_token(logprobs, reference)
+            loss = loss + term.weight * factor * ((values * weights).sum() / written)
+            self._totals[term.name] += (values.sum() / written).item()
+        return loss
 
     def stream_shares(self, sums: ByBlock, edited: float) -> dict[str, Any]:
         """The whole update has `edited` positions."""

@@ -51,7 +51,7 @@ def test_a_built_in_study_passes_verls_own_checks(name, qwen3):
 def test_each_setting_reaches_what_verl_builds(qwen3):
     """No two values are equal, and none is a default of ours or of verl's."""
     training = "prompts=12, answers=5, updates=3, lora_rank=6, lora_alpha=7, learning_rate=0.011, betas=[0.81, 0.82]"
-    training += ", weight_decay=0.03, max_grad_norm=0.4, clip=0.13, dual_clip=2.5, kl_weight=0.07"
+    training += ", weight_decay=0.03, max_grad_norm=0.4, clip=0.13, epsilon_high=0.29, dual_clip=2.5, kl_weight=0.07"
     sampling = "temperature=0.6, top_p=0.85, max_tokens=50, max_prompt_tokens=70"
     _, config = composed("qwen3-4b", qwen3, f"training={{{training}}}", f"sampling={{{sampling}}}")
     model, actor, rollout = (omega_conf_to_dataclass(config[part]) for part in ("model", "actor", "rollout"))
@@ -61,7 +61,7 @@ def test_each_setting_reaches_what_verl_builds(qwen3):
     assert type(optimizer) is torch.optim.AdamW
     assert (group["lr"], list(group["betas"]), group["weight_decay"]) == (0.011, [0.81, 0.82], 0.03)
     assert (actor.optim.clip_grad, actor.ppo_mini_batch_size, actor.kl_loss_coef) == (0.4, 4, 0.07)
-    assert (actor.clip_ratio_low, actor.clip_ratio_high, actor.clip_ratio_c) == (0.13, 0.13, 2.5)
+    assert (actor.clip_ratio_low, actor.clip_ratio_high, actor.clip_ratio_c) == (0.13, 0.29, 2.5)
     assert (model.lora_rank, model.lora_alpha) == (6, 7)
     assert (rollout.n, rollout.temperature, rollout.top_p, rollout.max_model_len) == (5, 0.6, 0.85, 120)
 
@@ -168,7 +168,7 @@ def test_advantages_loss_and_gradient_equal_verls(qwen3):
     assert found["actor/pg_clipfrac"] > 0 and found["actor/pg_clipfrac_lower"] > 0
 
     our_advantages = group_advantages(rewards).view(-1, 1).expand_as(mask)[mask]
-    ours = clipped_loss(logprobs[mask], old[mask], our_advantages, study.training.clip, study.training.dual_clip).mean()
+    ours = clipped_loss(logprobs[mask], old[mask], our_advantages, study.training).mean()
     our_kl = low_variance_kl(logprobs[mask], reference[mask]).mean()
     gradients = [torch.autograd.grad(loss, logprobs)[0] for loss in (ours + our_kl, theirs + kl)]
     for pair in [(our_advantages, advantages[mask]), (ours, theirs), (our_kl, kl), gradients]:

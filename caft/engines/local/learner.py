@@ -110,8 +110,8 @@ class LocalLearner(Learner):
             return [_MicroBatch([own[index] for index in indices], needs_logprobs) for indices in groups]
 
         # With no token term, the log-probs of an answer with no advantage have no gradient.
-        active = [episode for episode in episodes if self._terms.of_tokens or episode.advantage]
-        idle = [episode for episode in episodes if not (self._terms.of_tokens or episode.advantage)]
+        active = [episode for episode in episodes if self._terms.of_tokens or episode.advantage * episode.weight]
+        idle = [episode for episode in episodes if not (self._terms.of_tokens or episode.advantage * episode.weight)]
         micro_batches = cut([episode for episode in active if episode.routed], True)
         micro_batches += cut([episode for episode in active if not episode.routed], True)
         for micro_batch in micro_batches if stale else ():
@@ -154,9 +154,10 @@ class LocalLearner(Learner):
         if micro_batch.needs_logprobs:
             logprobs = self._logprobs("update", packed, hook)
             old = logprobs.detach() if micro_batch.old is None else micro_batch.old
-            advantages = torch.tensor([each.advantage for each in episodes for _ in each.trajectory.answer])
-            losses = clipped_loss(logprobs, old, advantages.to(device), self.training.clip, self.training.dual_clip)
-            loss = terms.add(losses.sum() / written, terms.token_shares(logprobs, micro_batch.reference, written))
+            by_token = [(each.advantage, each.weight) for each in episodes for _ in each.trajectory.answer]
+            advantages, weights = torch.tensor(by_token, device=device).T
+            loss = (clipped_loss(logprobs, old, advantages, self.training) * weights).sum() / written
+            loss = terms.add_token_terms(loss, logprobs, micro_batch.reference, weights, written)
             sampled = torch.tensor([logprob for each in episodes for logprob in each.sampler_logprobs], device=device)
             self._drifts.append((old - sampled).abs())
         else:

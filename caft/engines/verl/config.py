@@ -95,7 +95,7 @@ def verl_config(
     check_tables(settings.verl.overrides)
     check_replica_arguments(settings.vllm, "vllm.")
     fixed = _fixed(settings, model_path, seed, removals)
-    if frozen_rank:  # With FSDP only vLLM reads this key, and makes room for an adapter of that rank.
+    if frozen_rank:  # Of verl's parts only vLLM reads this key, and makes room for an adapter of that rank.
         fixed |= _under(model={"lora.rank": frozen_rank + training.lora_rank})
     try:
         ours, config = _compose(_defaults(settings) | fixed, settings.verl.overrides)
@@ -160,6 +160,7 @@ def _fixed(settings: RunSettings, model_path: str, seed: int, removals: Sequence
         "lora_adapter_path": None,
         "target_modules": "all-linear",
         "lora.merge": False,
+        "lora.blocks": list(training.lora_blocks),  # Only our engine reads this key.
         "enable_gradient_checkpointing": training.gradient_checkpointing,
     }
     actor = {
@@ -176,7 +177,7 @@ def _fixed(settings: RunSettings, model_path: str, seed: int, removals: Sequence
         "loss_agg_mode": "token-mean",
         "clip_ratio": training.clip,
         "clip_ratio_low": training.clip,
-        "clip_ratio_high": training.clip,
+        "clip_ratio_high": training.clip_range[1],
         "clip_ratio_c": training.dual_clip,
         "entropy_coeff": 0,
         "use_kl_loss": training.kl_weight > 0,

@@ -214,9 +214,10 @@ class RemovalEngine(PackingEngine):
         terms, masks = self._terms, data["response_mask"]
         logprobs = written(response_from_nested(model_output["log_probs"], masks), masks).float()
         reference = written(data["ref_log_prob"], masks) if terms.needs_reference else None
-        shares = terms.token_shares(logprobs, reference, data["batch_num_tokens"])
-        shares |= terms.stream_shares(terms.take_sums(mask.to(loss.device)), int(data["edited_in_update"][0]))
-        return terms.add(loss, shares, self.get_data_parallel_size()), metrics
+        weights, ranks = written(data["token_weights"], masks), self.get_data_parallel_size()
+        loss = terms.add_token_terms(loss, logprobs, reference, weights, data["batch_num_tokens"], ranks)
+        shares = terms.stream_shares(terms.take_sums(mask.to(loss.device)), int(data["edited_in_update"][0]))
+        return terms.add(loss, shares, ranks), metrics
 
     def _score(self, micro_batch: Any, projections: Tensor, at: Position) -> None:
         lengths, prompt_lengths = (each.tolist() for each in lengths_in(micro_batch))
@@ -228,7 +229,9 @@ class RemovalEngine(PackingEngine):
     def _build_lora_module(self, module: Any) -> Any:
         """The adapter that the local engine starts from with this seed."""
         module.enable_input_require_grads()
-        return add_adapter(module, self.model_config.lora_rank, self.model_config.lora_alpha, self.engine_config.seed)
+        config, seed = self.model_config, self.engine_config.seed
+        blocks, has_start = config.lora["blocks"], bool(config.lora.get("rank"))
+        return add_adapter(module, config.lora_rank, config.lora_alpha, seed, blocks, holds_a_start=has_start)
 
     def gather_state(self) -> LearnerState | None:
         """Every rank takes part, and rank 0 answers. So no file system need be shared."""

@@ -101,8 +101,12 @@ class VerlLearner(Learner):
     def learn(self, episodes: Sequence[Episode], learning_rate: float) -> Update:
         episodes, edited_in_update = self._ordered_by_rank(episodes)
         trajectories = [episode.trajectory for episode in episodes]
-        advantages = jagged([episode.advantage] * episode.trajectory.lengths[1] for episode in episodes)
-        batch = _batch_of(trajectories) | {"advantages": advantages, "edited_in_update": torch.tensor(edited_in_update)}
+        batch = _batch_of(trajectories) | {
+            # verl's loss is proportional to the advantage, which can therefore carry the answer's weight.
+            "advantages": jagged([each.advantage * each.weight] * each.trajectory.lengths[1] for each in episodes),
+            "token_weights": jagged([each.weight] * each.trajectory.lengths[1] for each in episodes),
+            "edited_in_update": torch.tensor(edited_in_update),
+        }
         receipts = self._receipts
 
         batch["old_log_probs"] = self._logprobs(batch)

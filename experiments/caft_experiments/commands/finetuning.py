@@ -69,7 +69,7 @@ def sft(
     seed
         The seed of the adapter's initial weights and of the order of the rows.
     overrides
-        KEY=VALUE for a key of `model`, or for training.lora_rank, .lora_alpha, .micro_batch_tokens,
+        KEY=VALUE for a key of `model`, or for training.lora_rank, .lora_alpha, .lora_blocks, .micro_batch_tokens,
         .gradient_checkpointing or .save_every. Repeatable.
     """
     from caft.models.chat import Chat

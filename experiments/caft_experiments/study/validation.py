@@ -30,7 +30,11 @@ _STUDY_WIDE = (
     *("evaluation.threshold", "evaluation.judged_on", "evaluation.split", "evaluation.primary", "evaluation.text"),
     *("environment.unconfined", "environment.exclude", "priming"),
 )
-_FIXED_BY_THE_ADAPTER = ("model.name", "model.revision", "training.lora_rank", "training.lora_alpha")
+_FIXED_BY_THE_ADAPTER = (
+    "model.name",
+    "model.revision",
+    *(f"training.lora_{key}" for key in ("rank", "alpha", "blocks")),
+)
 
 
 def check_design(study: Design) -> None:
@@ -257,6 +261,8 @@ def _in_run(settings: RunSettings) -> Iterator[Unused]:
         yield "vllm", "neither its engine nor its sampler uses vLLM"
     if settings.engine == "verl" and settings.uses_vllm:
         yield from _unused(settings.sampling, "sampling", ["batch"], "vLLM does all the sampling")
+    if settings.training.updates == 1:
+        yield from _unused(settings.training, "training", ["epsilon_high"], "training.updates is 1, so no ratio moves")
     if not settings.remedies.distill:
         keys = list(DistillingSettings.model_fields)
         yield from _unused(settings.distilling, "distilling", keys, "there is no `distill` to go with it")
