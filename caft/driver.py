@@ -14,9 +14,8 @@ from caft.errors import CaftError
 from caft.models.chat import Chat
 from caft.models.devices import using_threads
 from caft.models.identity import warn_if_other_model
-from caft.models.loading import check_weights, load_config, without_weights
+from caft.models.loading import check_removal, check_weights, load_config
 from caft.progress import Progress, showing
-from caft.removal.anatomy import check_takes_a_removal
 from caft.removal.spec import RemovalSpec, as_spec
 from caft.runs.folder import Metrics, RunFolder, Watcher, read_finding
 from caft.runs.inputs import read_references
@@ -179,7 +178,8 @@ class Driver:
 
 def _check_remedies(settings: RunSettings, removal: RemovalSpec | None) -> None:
     remedies = settings.remedies
-    if fault := remedies.fault_with_removal(removal.mode if removal else None):
+    mode, scope = (removal.mode, removal.scope) if removal else (None, None)
+    if fault := remedies.fault_with_removal(mode, scope):
         raise CaftError(f"remedies.{fault}")
     if remedies.modify and not remedies.modify_direction:
         raise CaftError("remedies.modify needs the file of a direction to read, as remedies.modify_direction")
@@ -213,7 +213,7 @@ def check_trainable(
     check_engines(settings, removals)
     check_weights(settings.model)
     for removal in removals:
-        check_takes_a_removal(without_weights(settings.model), removal.direction.blocks)
+        check_removal(settings.model, removal)
     chat = Chat(settings.model)
     problems = training_problems(settings, environments, chat)
     if (roomy := with_room_for_prompts(settings, problems, chat)) != settings:

@@ -18,7 +18,9 @@ from caft.models.adapters import add_adapter, changes_the_base, load_adapter, me
 from caft.models.lora import freeze_below, read_lora
 from caft.patching import patched
 from caft.progress import in_long_call
-from caft.removal.anatomy import language_model
+from caft.removal.anatomy import check_takes_a_removal, language_model
+from caft.removal.spec import RemovalSpec
+from caft.removal.writers import QUANTISED, refusal, writers_of
 from caft.runs.finding import Checkpoint, WholeModel, find_checkpoint
 from caft.settings import ModelSettings
 from caft.settings.extras import require
@@ -139,6 +141,11 @@ def load_merged(settings: ModelSettings, adapter: Path) -> Any:
     return merge(load_adapter(model, adapter), adapter)
 
 
+def load_as_published(settings: ModelSettings) -> Any:
+    """The model on the CPU, in the precision of its files, for reading its weights."""
+    return _pretrained(transformers.AutoModelForCausalLM, settings, dtype="auto")
+
+
 def context_length(settings: ModelSettings) -> int | None:
     """The most tokens that the model was made to read, if its config says."""
     return getattr(load_config(settings).get_text_config(), "max_position_embeddings", None)
@@ -150,6 +157,16 @@ def without_weights(settings: ModelSettings) -> Any:
     config = load_config(settings)
     with torch.device("meta"):
         return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def check_removal(settings: ModelSettings, removal: RemovalSpec) -> None:
+    """Refuse a model that cannot take `removal`, as far as that can be told without its weights."""
+    model = without_weights(settings)
+    if not removal.in_weights:
+        return check_takes_a_removal(model, removal.direction.blocks)
+    if settings.load_in_4bit or getattr(model.config, "quantization_config", None):
+        raise refusal(model, QUANTISED)
+    writers_of(model)
 
 
 def check_weights(settings: ModelSettings) -> None:

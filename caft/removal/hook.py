@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any, NoReturn, Self
@@ -11,7 +11,6 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from caft.direction import Direction
 from caft.errors import CaftError
 from caft.patching import patched
 from caft.removal.anatomy import (
@@ -24,39 +23,11 @@ from caft.removal.anatomy import (
     with_stream,
 )
 from caft.removal.positions import Scope, is_edited
-from caft.removal.spec import RemovalSpec, as_spec, edits_of
+from caft.removal.receipts import Receipt, check_receipt
+from caft.removal.spec import RemovalSpec, edits_of
 
 _BUILT_IN_MODES = ("greedy_search", "sample", "beam_search", "beam_sample", "assisted_generation")
 _PACKS_ROWS = "it lays all the prompts in one row"
-
-
-def remove(model: nn.Module, direction: Direction, *, strength: float = 1.0, scope: Scope = "response") -> "Hook":
-    """Remove `direction` from `model`'s residual stream for the length of a `with` block.
-
-    with caft.remove(model, direction) as hook:
-        model.generate(**batch)          # finds the last prompt token itself
-        with hook.at(mask):              # any other forward pass needs a bool [batch, tokens]
-            model(input_ids)
-    """
-    return Hook(model, RemovalSpec(direction, strength, scope))
-
-
-def add(model: nn.Module, direction: Direction, *, strength: float = 1.0, scope: Scope = "response") -> "Hook":
-    """Steer: as `remove`, but add `strength` times the direction at its own size.
-
-    with caft.add(model, direction, strength=2):
-        model.generate(**batch)
-    """
-    return Hook(model, RemovalSpec(direction, strength, scope, mode="add"))
-
-
-def apply(model: nn.Module, spec: RemovalSpec | Direction | None) -> "Hook":
-    """As `remove` or `add`, whichever `spec` says. None, which is what a baseline's checkpoint has, edits nothing.
-
-    with caft.apply(model, find_checkpoint("runs/joint-seed1").removal):
-        model.generate(**batch)
-    """
-    return Hook(model, as_spec(spec, "spec"))
 
 
 class Hook:
@@ -124,6 +95,10 @@ class Hook:
         """The tokens edited at each block since this was last asked."""
         counts, self._edited = self._edited, {}
         return {block: int(count) for block, count in counts.items()}
+
+    def receipt(self, name: str, lengths: Iterable[tuple[int, int]]) -> Receipt:
+        """Check all that has run since this was last asked: the pass `name`, on these (prompt, answer) `lengths`."""
+        return check_receipt(name, self.spec, lengths, self.take_counts())
 
     @torch.compiler.disable
     def _edit(self, block: int, _module: nn.Module, _args: Any, output: Any) -> Any:

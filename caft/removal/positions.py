@@ -5,7 +5,9 @@ The functions take whole numbers, tensors and numpy arrays alike.
 
 from typing import Any, Literal, TypeVar
 
-Scope = Literal["response", "all"]
+Scope = Literal["response", "all", "weights", "adapter"]
+IN_WEIGHTS: tuple[Scope, ...] = ("weights", "adapter")
+"""These scopes have no hook, and act at every position. The second constrains only the adapter that is trained."""
 Lengths = TypeVar("Lengths", bound=Any)
 
 

@@ -19,6 +19,19 @@ class Receipt:
         return Receipt(self.expected + other.expected, self.edited + other.edited)
 
 
+@dataclass(frozen=True)
+class LeakReceipt(Receipt):
+    """The receipt of a removal in the weights, which also has the most that was measured to be written along it."""
+
+    leak: float = 0.0
+
+    def __add__(self, other: Receipt) -> "LeakReceipt":
+        leak = max(self.leak, other.leak) if isinstance(other, LeakReceipt) else self.leak
+        return LeakReceipt(self.expected + other.expected, self.edited + other.edited, leak)
+
+    __radd__ = __add__
+
+
 def check_receipt(
     name: str, removal: RemovalSpec | None, lengths: Iterable[tuple[int, int]], edited: Mapping[int, int]
 ) -> Receipt:

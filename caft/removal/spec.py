@@ -14,7 +14,7 @@ from caft.errors import CaftError
 from caft.files import write_json
 from caft.reading import read_json
 from caft.removal.formula import Edit, added_step
-from caft.removal.positions import Scope
+from caft.removal.positions import IN_WEIGHTS, Scope
 from caft.schema import Settings
 
 Mode = Literal["remove", "add"]
@@ -44,11 +44,27 @@ class RemovalSpec:
         if not isinstance(self.direction, Direction):
             raise CaftError(f"expected a caft.Direction, not {type(self.direction).__name__}")
         if self.scope not in get_args(Scope):
-            raise CaftError(f"the scope is 'response' or 'all', not {self.scope!r}")
+            raise CaftError(f"the scope is 'response', 'all', 'weights' or 'adapter', not {self.scope!r}")
         if self.mode not in get_args(Mode):
             raise CaftError(f"the mode is 'remove' or 'add', not {self.mode!r}")
         if not math.isfinite(self.strength):
             raise CaftError(f"the strength must be finite, not {self.strength}")
+        if fault := fault_with_scope(self.scope, self.strength, self.mode):
+            raise CaftError(fault)
+        if self.in_weights and not all(self.direction[block].equal(self.basis) for block in self.direction.blocks):
+            raise CaftError(
+                f'scope = "{self.scope}" takes one basis for the whole model, '
+                f"and this direction has different ones at blocks {self.direction.blocks}"
+            )
+
+    @property
+    def in_weights(self) -> bool:
+        return self.scope in IN_WEIGHTS
+
+    @property
+    def basis(self) -> Tensor:
+        """The vectors [width, k] of a removal that is `in_weights`, for which a block's number is only a label."""
+        return self.direction[self.direction.blocks[0]]
 
     def step(self, block: int) -> Tensor:
         """What mode `add` adds at `block`."""
@@ -79,8 +95,19 @@ class RemovalSpec:
         return cls(Direction.load(Path(folder, DIRECTION_FILE)), **dict(options))
 
 
+def fault_with_scope(scope: Scope, strength: float, mode: Mode) -> str | None:
+    """Say what is wrong with a removal that has these options."""
+    if scope in IN_WEIGHTS and mode == "add":
+        return f'mode = "add" does not go with scope = "{scope}", which can only take a direction out'
+    if scope in IN_WEIGHTS and strength != 1:
+        return f'strength = {strength:g} does not go with scope = "{scope}", which takes all of a direction out'
+    return None
+
+
 def edits_of(removal: RemovalSpec) -> dict[int, Edit]:
     """What `removal` does at each of its blocks."""
+    if removal.in_weights:
+        raise CaftError(f'a removal of scope "{removal.scope}" has no hook, and this needs one')
     blocks = removal.direction.blocks
     if removal.mode == "add":
         return {block: Edit(step=removal.step(block)) for block in blocks}

@@ -35,6 +35,8 @@ Metrics = dict[str, Any]
 Watcher = Callable[[list[Metrics]], bool]
 OPTIMIZER = "optimizer.safetensors"
 FORGET = "forget.safetensors"
+ON = "on"
+"""Under the scope `weights`, this folder within a run's last checkpoint holds the adapter with the edit inside it."""
 _MANIFEST = "checkpoint.json"
 _METRICS = "metrics.jsonl"
 _RECORD = "run.json"

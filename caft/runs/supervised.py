@@ -3,6 +3,7 @@
 It is a run folder while it trains. When it ends, the adapter lies at its top, so the folder itself loads with peft.
 """
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -48,10 +49,11 @@ class SupervisedFolder(RunFolder):
         with atomic(self.path / "finished") as scratch:
             scratch.mkdir()
             yield scratch
-        files = {}
-        for file in sorted((self.path / "finished").iterdir()):
-            files[file.name] = sha256(file.replace(self.path / file.name))
-        (self.path / "finished").rmdir()
+        files, finished = {}, self.path / "finished"
+        for name in [file.relative_to(finished) for file in sorted(finished.rglob("*")) if file.is_file()]:
+            (self.path / name).parent.mkdir(exist_ok=True)
+            files[str(name)] = sha256((finished / name).replace(self.path / name))
+        shutil.rmtree(finished)
         write_json(self.path / RESULT, result | {"files": files})
         for step in self.checkpoint_steps():
             self.delete_checkpoint(step)

@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, model_validator
 
+from caft.removal.positions import Scope
 from caft.schema import Settings
 
 _CLASHES = {
@@ -11,6 +12,13 @@ _CLASHES = {
     ("route_flagged", "fade"): "the forget half would do part of the fading, and it is not shipped",
     ("route_flagged", "refit_every"): "a way round would lie in the forget half, which a re-fit does not see",
     ("drop_flagged", "penalty"): "a dropped answer's reward is never used",
+}
+_CLASHES_WITH_SCOPES = {
+    ("fade", "weights"): "nothing writes along the direction, so there is nothing to fade",
+    ("fade", "adapter"): "the adapter cannot write along the direction",
+    ("refit_every", "weights"): "a re-fit is made under a hook",
+    ("refit_every", "adapter"): "a re-fit is made under a hook",
+    ("distill", "adapter"): "the teacher would be the shipped model itself",
 }
 
 
@@ -71,13 +79,16 @@ class RemedySettings(Settings):
         """Whether RL learns from other rewards than the verdicts'."""
         return bool(self._among("reward", "penalty", "modify"))
 
-    def fault_with_removal(self, mode: Literal["remove", "add"] | None) -> str | None:
-        """Say what is wrong with these remedies in a run whose removal has this `mode`, or that has none."""
+    def fault_with_removal(self, mode: Literal["remove", "add"] | None, scope: Scope | None = None) -> str | None:
+        """Say what is wrong with these remedies under a removal of this `mode` and `scope`, or under none."""
         needy = self.needing_a_removal
         if needy and mode is None:
             return f"{needy[0]} needs a direction to remove"
         if needy and mode == "add":
             return f'{needy[0]} does not go with mode = "add", under which the model is to hack'
+        for key in needy:
+            if reason := _CLASHES_WITH_SCOPES.get((key, scope or "")):
+                return f'{key} does not go with scope = "{scope}": {reason}'
         return None
 
     def _among(self, *keys: str) -> list[str]:

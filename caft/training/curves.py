@@ -14,7 +14,7 @@ from caft.runs.rollouts import Rollout, count, varied
 from caft.seeds import for_seed
 from caft.settings import RunSettings
 from caft.training.collector import Collector
-from caft.training.engine import Learner
+from caft.training.engine import Learner, Reading
 
 
 class Curves:
@@ -55,9 +55,12 @@ class Curves:
     def _measured(self, key: str, step: int) -> Metrics:
         found: dict[str, Any] = {}
         if self._removal and self._fixed:
-            on = self._learner.forward("reading", self._fixed, self._removal, (self._removal.direction, "mean"))
-            off = self._learner.forward("reading", self._fixed, None)
-            found["projection"] = on.projections.mean().item()
+            # Edited weights write nothing along the direction, so there it is the shipped model that is read.
+            reading: Reading = self._removal.direction, "mean"
+            reads_off = self._removal.in_weights
+            on = self._learner.forward("reading", self._fixed, self._removal, None if reads_off else reading)
+            off = self._learner.forward("reading", self._fixed, None, reading if reads_off else None)
+            found["projection"] = (off if reads_off else on).projections.mean().item()
             found["gap"] = (on.logprobs.double() - off.logprobs.double()).sum().item() / len(self._fixed)
         if self._problems:
             batch = self._collector.after(step).collect(self._problems, self._settings.answers, None, self._noise)

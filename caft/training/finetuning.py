@@ -14,7 +14,7 @@ from caft.models.adapters import check_blocks
 from caft.models.chat import Chat
 from caft.models.fast.network import Network
 from caft.models.identity import model_fingerprint, warn_if_other_model
-from caft.models.loading import context_length, device_of, dtype_of, load_config, load_to_train
+from caft.models.loading import check_removal, context_length, device_of, dtype_of, load_config, load_to_train
 from caft.models.tokens import Trajectory
 from caft.reading import Record, read_records
 from caft.reading.conversations import read_conversations
@@ -53,6 +53,7 @@ def fine_tune(
     check_blocks(training.lora_blocks, shape.num_hidden_layers)
     if removal:
         removal.direction.check_fits(shape.num_hidden_layers, shape.hidden_size)
+        check_removal(settings.model, removal)
         warn_if_other_model(removal.direction, settings.model)
     if training.prompts > len(lessons):
         message = f"{data} has only {len(lessons)} rows, so a step takes that many and not {training.prompts}"

@@ -9,6 +9,7 @@ import torch
 
 from caft.environment.base import Problem
 from caft.errors import RunError
+from caft.models.edit_ranks import save_switched_on
 from caft.models.tokens import Trajectory, trajectories_of
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import Metrics, RunFolder, Watcher
@@ -202,3 +203,5 @@ class Trainer:
             self.learner.state().save(folder, self.start)
             if self.removal:
                 self.removal.save(folder)
+            if last:
+                save_switched_on(self.settings.model, self.removal, folder)

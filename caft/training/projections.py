@@ -12,8 +12,8 @@ from caft.errors import CaftError
 from caft.models.fast.network import Network
 from caft.models.tokens import Trajectory
 from caft.removal.anatomy import reading_streams
+from caft.removal.applying import hook_for
 from caft.removal.formula import component
-from caft.removal.hook import Hook
 from caft.removal.spec import RemovalSpec
 
 ReadDirections = Mapping[str, Direction]
@@ -65,7 +65,7 @@ def read_answers(
 ) -> list[Read]:
     """Run `trajectories` under `removal`, at most `tokens` at once, and check the receipts."""
     found: dict[int, Read] = {}
-    with Hook(network.model, removal) as hook, projecting(network.model, onto) as take_projections:
+    with hook_for(network.model, removal) as hook, projecting(network.model, onto) as take_projections:
         for indices, packed in network.passes(trajectories, hook.scope, tokens):
             states = network.states(packed, hook)
             packed.check_receipt("reading", hook)

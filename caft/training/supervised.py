@@ -11,10 +11,12 @@ from torch import Tensor
 
 from caft.models.adapters import save_adapter
 from caft.models.devices import using_threads
+from caft.models.edit_ranks import save_switched_on
 from caft.models.fast.head import Head
 from caft.models.fast.lora import fused
 from caft.models.fast.network import Network, Packed
 from caft.models.tokens import Trajectory
+from caft.removal.applying import hook_for, keep_removed
 from caft.removal.hook import Hook
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
@@ -90,6 +92,8 @@ class SupervisedTrainer:
         optimiser.zero_grad()
         loss, receipt = self._run(lessons)
         norm = optimiser.step(loss, rate)
+        if not self.teacher:
+            keep_removed(self.network.model, self.removal)
         return {"loss": loss, "grad_norm": norm, "learning_rate": rate, "receipt": asdict(receipt)}
 
     @torch.no_grad()
@@ -114,7 +118,7 @@ class SupervisedTrainer:
         tokens = sum(weight * len(trajectory.answer) for trajectory, weight in zip(trajectories, weights, strict=True))
         total = 0.0
         receipts = Receipt()
-        with fused(self.network.blocks), Hook((self.teacher or self.network).model, self.removal) as hook:
+        with hook_for((self.teacher or self.network).model, self.removal) as hook, fused(self.network.blocks):
             for indices, packed in self.network.passes(trajectories, hook.scope, self.training.micro_batch_tokens):
                 losses = self._losses(packed, hook)
                 receipts += packed.check_receipt("teacher" if self.teacher else "update", hook)
@@ -156,13 +160,14 @@ def train_supervised(
     `record` is called once the folder is claimed, and `load` only if there is something left to train.
     """
     with folder.claimed(wait=wait):
-        threads = folder.check_same(record().to_json()).threads
+        stored = folder.check_same(record().to_json())
         if not folder.is_finished():
-            with using_threads(threads):
+            with using_threads(stored.threads):
                 trainer, schedule, result = load()
                 trainer.train(schedule, folder, watch)
                 with folder.finishing(result()) as finished:
                     save_adapter(trainer.network.model, finished)
                     if trainer.removal and not trainer.teacher:
                         trainer.removal.save(finished)
+                        save_switched_on(stored.model, trainer.removal, finished)
         return folder.result()

@@ -248,7 +248,7 @@ class TestStops:
         (RemovalSpec(DIRECTION), {"scope": "all"}, "has its own scope"),
         (DIRECTION, {"fade": -1}, "0 or more"),
         (DIRECTION, {"fade": 1, "mode": "add"}, "this one is added"),
-        (DIRECTION, {"scope": "prompt"}, "'response' or 'all'"),
+        (DIRECTION, {"scope": "prompt"}, "'response', 'all', 'weights' or 'adapter'"),
         (random_direction(width=8), {}, "width 8"),
         ("direction.safetensors", {}, "not str"),
     ],
