@@ -51,11 +51,19 @@ def free_share(gpus: int) -> float:
     return min((free / total for free, total in sizes), default=1.0)
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Compute `x @ weight.T + bias` with no gradient. On some CPUs oneDNN is up to 50% faster than torch's default."""
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, onto: Tensor | None = None) -> Tensor:
+    """Compute `x @ weight.T + bias` with no gradient. On some CPUs oneDNN is twice as fast as torch's default.
+
+    `onto` is added before the sum is rounded, so that it counts however small it is. It may be overwritten.
+    """
     if weight.is_mkldnn or _suits_onednn(weight):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return torch.nn.functional.linear(x, weight, bias)
+        if onto is None:
+            return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise.binary(x, onto, weight, bias, "add")
+    if onto is None:
+        return torch.nn.functional.linear(x, weight, bias)
+    onto.view(-1, len(weight)).addmm_(x.flatten(0, -2), weight.T)
+    return onto if bias is None else onto.add_(bias)
 
 
 def prepacked(weight: Tensor) -> Tensor:
@@ -64,12 +72,14 @@ def prepacked(weight: Tensor) -> Tensor:
 
 
 def _suits_onednn(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and _has_onednn()
+    return weight.is_cpu and _has_onednn(weight.dtype)
 
 
 @cache
-def _has_onednn() -> bool:
-    return torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+def _has_onednn(dtype: torch.dtype) -> bool:
+    if not (torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"):
+        return False
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def release_freed_memory() -> None:

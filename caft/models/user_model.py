@@ -36,7 +36,7 @@ def borrowed(model: Any) -> Iterator[Network]:
         undo.enter_context(without_dropout(model))
         undo.enter_context(without_repacking(model))
         undo.enter_context(torch.no_grad())
-        yield Network(model)
+        yield Network(model, join=False)
 
 
 @contextmanager

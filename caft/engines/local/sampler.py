@@ -17,7 +17,6 @@ from torch import Tensor
 
 from caft.engines.local.decoders import Decoder, PlainDecoder, SharingDecoder, decodes_right
 from caft.errors import CaftError, CaftWarning
-from caft.models.fast.lora import merged
 from caft.models.fast.network import Network
 from caft.removal.anatomy import check_takes_a_removal
 from caft.removal.hook import Hook
@@ -76,7 +75,7 @@ class LocalSampler:
             check_takes_a_removal(self.network.model, removal.direction.blocks)
             self._tried_blocks.update(removal.direction.blocks)
         size = min(settings.batch, sum(map(len, groups)))
-        with merged(self.network.blocks):
+        with self.network.fused(sampling=True):
             decoder = self._open_decoder(requests, hook, size, settings.max_tokens)  # Its trial must have no hook.
             with hook:
                 self._write(groups, settings, decoder, size, finish)

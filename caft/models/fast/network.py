@@ -1,8 +1,8 @@
 """A model as the sampler, the update and the fits run it: by the fast path if that proves right, else the plain one."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from caft.models.adapters import check_adapters_act_alike
 from caft.models.devices import keep_freed_memory
 from caft.models.fast.attention import Attend, TreeAttention, build_tree, install_attention, split_into_micro_batches
 from caft.models.fast.head import Head
+from caft.models.fast.layers import Shortcuts, find_joins, find_norms
 from caft.models.tokens import Tokens, Trajectory, trial_tokens
 from caft.patching import patched
 from caft.removal.anatomy import find_decoder, language_model, text_config
@@ -49,11 +50,12 @@ class Packed:
 
 
 class Network:
-    def __init__(self, model: Any, *, fast: bool = True) -> None:
+    def __init__(self, model: Any, *, fast: bool = True, join: bool = True) -> None:
         """Run a few tokens through `model`, to find which shortcuts are exact for it.
 
         The fast path packs a prefix tree, and switches the model's attention backend to `caft` for good.
         The plain path, which recurrent blocks and text beyond a sliding window take, runs padded rows.
+        With `join`, the weights of layers that take the same input are moved into one tensor, also for good.
         """
         check_adapters_act_alike(model)
         self.model = model
@@ -68,10 +70,24 @@ class Network:
             keep_freed_memory()
         self._fast = fast
         self._window = _attention_window(text_config(model))
+        self._shortcuts: Shortcuts | None = None
+        self._is_fused = False
         with torch.no_grad():
             self.head = self._find_head()
             self._check_rows()
             self._obstacle = self._find_obstacle_to_sharing() if fast else None
+            self._shortcuts = self._find_shortcuts(join)
+
+    @contextmanager
+    def fused(self, *, sampling: bool = False) -> Iterator[None]:
+        """Take the shortcuts through the blocks' layers. Any pass does so by itself, but a backward pass that runs
+        blocks again must lie within this too. For `sampling`, the weights are laid out for many small passes.
+        """
+        if self._is_fused or self._shortcuts is None:
+            yield
+            return
+        with self._shortcuts.taken(self.blocks, sampling=sampling), patched(self, _is_fused=True):
+            yield
 
     def enable_checkpointing(self) -> None:
         # Newer versions of transformers have a new name for this.
@@ -92,7 +108,8 @@ class Network:
     def forward(self, **inputs: Any) -> Any:
         """Run the model. First in its output are the states that the head takes, [rows, tokens, width]."""
         module = language_model(self.model) if self.head.weight is None else self.decoder
-        return module(**inputs)
+        with self.fused():
+            return module(**inputs)
 
     def inputs(self, tokens: Tensor, positions: Tensor, attend: Attend | None = None) -> dict[str, Any]:
         """Give the keyword arguments of a forward pass, in which `attend` stands in for the model's attention."""
@@ -130,7 +147,7 @@ class Network:
             undo.enter_context(self.blocks[block].register_forward_hook(lambda _, __, output: outputs.append(output)))
             for skipped in self.blocks[block + 1 :]:
                 undo.enter_context(patched(skipped, forward=lambda *_, **__: outputs[0]))
-            with hook.at(packed.mask):
+            with hook.at(packed.mask), self.fused():
                 self.decoder(**packed.inputs)
 
     def passes(
@@ -208,6 +225,21 @@ class Network:
         apart = self.states(self._pack_as_rows(trajectories, "response"), no_removal)
         if not self.agree(shared, apart):
             return "its blocks mix tokens outside attention too, as recurrent ones do"
+        return None
+
+    def _find_shortcuts(self, join: bool) -> Shortcuts | None:
+        """Try all the shortcuts, and then fewer, until they give what the model's own layers do."""
+        text = self.trial_tokens(5)
+        packed = self.pack([Trajectory.of(text[:2], text[2:])], "response")
+        outputs: list[Tensor] = []
+        joins = find_joins(self.blocks, lambda: outputs.append(self.forward(**packed.inputs)[0]))
+        most = Shortcuts(joins if join else (), find_norms(self.blocks))
+        widened = [replace(most, float32_stream=True)] if self.dtype == torch.bfloat16 and self.shares(1) else []
+        for shortcuts in [*widened, most, Shortcuts()]:
+            # A model's own code fails in every way on what it was not made for.
+            with suppress(Exception), shortcuts.taken(self.blocks):
+                if self.agree(self.forward(**packed.inputs)[0], outputs[0]):
+                    return shortcuts
         return None
 
     def trial_tokens(self, count: int) -> Tokens:
