@@ -29,7 +29,7 @@ scopes = st.sampled_from(["response", "all"])
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 4)
+    monkeypatch.setitem(attention.QUERIES_AT_ONCE, "cpu", 4)
     monkeypatch.setattr(head, "LOGITS_AT_ONCE", 1)
     monkeypatch.setattr(head, "FEWEST_POSITIONS", 3)
 

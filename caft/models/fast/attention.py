@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -24,7 +24,9 @@ from transformers.masking_utils import sdpa_mask
 from caft.models.tokens import Trajectory, common_length
 from caft.removal.positions import Scope, first_edited
 
-QUERIES_AT_ONCE = 192
+QUERIES_AT_ONCE = {"cpu": 96, "cuda": 192}
+KEYS_IN_STEPS_OF = 32
+"""A CPU compiles a product anew for each shape, so a chunk's keys are padded to one of few lengths."""
 
 
 @dataclass(frozen=True)
@@ -123,10 +125,13 @@ def _dispatch(
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float) -> Tensor:
-    """Run SDPA on one row. It is causal when there is no `bias`.
+    """Attend within one row. That is causal when there is no `bias`.
 
     Query heads that share a key head go through as a batch, so that the keys and values need not be copied.
     """
+    if query.is_cpu and bias is not None:
+        chunks = [_Chunk(torch.arange(key.shape[2]), rows) for rows in bias.split(QUERIES_AT_ONCE["cpu"])]
+        return _ByProducts.apply(query, key, value, chunks, scale)
     grouped = query[0].unflatten(0, (key.shape[1], -1))
     key, value = (part[0, :, None].expand(-1, grouped.shape[1], -1, -1) for part in (key, value))
     mixed = scaled_dot_product_attention(grouped, key, value, bias, is_causal=bias is None, scale=scale)
@@ -156,18 +161,69 @@ class TreeAttention:
         nodes = torch.arange(len(tree.ends))
         has_fork = (tree.ends < len(nodes)).any()
         if has_fork:  # Without one, plain causal attention is right.
-            for queries in nodes.split(QUERIES_AT_ONCE):
+            for queries in nodes.split(QUERIES_AT_ONCE.get(device.type, QUERIES_AT_ONCE["cuda"])):
                 keys = nodes[(nodes <= queries[-1]) & (tree.ends > queries[0])]
                 visible = (keys <= queries[:, None]) & (queries[:, None] < tree.ends[keys])
-                self._chunks.append(_Chunk(keys.to(device), as_bias(visible, dtype, device)))
+                padding = 0, -len(keys) % KEYS_IN_STEPS_OF
+                self._chunks.append(_Chunk(pad(keys, padding).to(device), as_bias(pad(visible, padding), dtype, device)))
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         if self._remember:
-            self.keys_and_values[layer] = key, value
+            self.keys_and_values[layer] = key, value.contiguous()  # A view would keep its whole joined product alive.
         if not self._chunks:
             return attend(query, key, value, None, scale)
+        if query.is_cpu:
+            return _ByProducts.apply(query, key, value, self._chunks, scale)
         parts = [
             attend(queries, key.index_select(2, chunk.keys), value.index_select(2, chunk.keys), chunk.bias, scale)
-            for queries, chunk in zip(query.split(QUERIES_AT_ONCE, 2), self._chunks, strict=True)
+            for queries, chunk in zip(query.split(_lengths(self._chunks), 2), self._chunks, strict=True)
         ]
         return torch.cat(parts, 2)
+
+
+class _ByProducts(torch.autograd.Function):
+    """Attention as plain products, chunk by chunk. A CPU's SDPA is slower, and three times so in bfloat16.
+
+    The backward pass works out the attention weights again, so that no more is kept for it than SDPA keeps.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, chunks: list[_Chunk], scale: float) -> Tensor:
+        key, value = key[0].contiguous(), value[0].contiguous()
+        ctx.save_for_backward(query, key, value)
+        ctx.chunks, ctx.scale = chunks, scale
+        mixed = query.new_empty(1, query.shape[2], query.shape[1], value.shape[2]).transpose(1, 2)
+        for chunk, queries, out in _by_chunk(chunks, len(key), query, mixed):
+            weights = _attention_weights(queries.flatten(1, 2), key.index_select(1, chunk.keys), chunk.bias, scale)
+            out.copy_((weights @ value.index_select(1, chunk.keys)).view_as(out))
+        return mixed
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value = ctx.saved_tensors
+        query_grad = torch.empty_like(query)
+        key_grad, value_grad = (torch.zeros_like(part, dtype=torch.float32) for part in (key, value))
+        for chunk, queries, above, out in _by_chunk(ctx.chunks, len(key), query, upstream, query_grad):
+            queries, above, keys = queries.flatten(1, 2), above.flatten(1, 2), key.index_select(1, chunk.keys)
+            weights = _attention_weights(queries, keys, chunk.bias, ctx.scale)
+            weights_grad = above @ value.index_select(1, chunk.keys).mT
+            scores_grad = torch._softmax_backward_data(weights_grad, weights, -1, weights.dtype)
+            torch.mul((scores_grad @ keys).view_as(out), ctx.scale, out=out)
+            key_grad.index_add_(1, chunk.keys, (scores_grad.mT @ queries).float())
+            value_grad.index_add_(1, chunk.keys, (weights.mT @ above).float())
+        return query_grad, key_grad.mul_(ctx.scale)[None], value_grad[None], None, None
+
+
+def _by_chunk(chunks: list[_Chunk], key_heads: int, *tensors: Tensor) -> Iterator[tuple[Any, ...]]:
+    """Yield each chunk with its part of each of `tensors`, as a view that is [key heads, group, queries, size]."""
+    parts = (tensor[0].unflatten(0, (key_heads, -1)).split(_lengths(chunks), 2) for tensor in tensors)
+    return zip(chunks, *parts, strict=True)
+
+
+def _lengths(chunks: list[_Chunk]) -> list[int]:
+    return [len(chunk.bias) for chunk in chunks]
+
+
+def _attention_weights(queries: Tensor, keys: Tensor, bias: Tensor, scale: float) -> Tensor:
+    scores = (queries @ keys.mT).unflatten(1, (-1, len(bias)))
+    return torch.add(bias, scores, alpha=scale, out=scores).softmax(-1).flatten(1, 2)

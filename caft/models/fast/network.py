@@ -92,6 +92,7 @@ class Network:
     def enable_checkpointing(self) -> None:
         # Newer versions of transformers have a new name for this.
         getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)()
+        self.model.disable_input_require_grads()  # With it, the backward pass would run below the lowest trained block.
         for block in self.blocks:
             block.training = True  # It is set on this module alone, which then checkpoints while its dropouts stay off.
 
