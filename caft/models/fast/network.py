@@ -188,7 +188,7 @@ class Network:
         tokens = torch.tensor([self.trial_tokens(3)], device=self.device)
         ours = layer(self.decoder(input_ids=tokens, use_cache=False)[0])
         theirs = model(input_ids=tokens, use_cache=False)[0]
-        return Head(layer.weight, layer.bias) if self.agree(ours, theirs) else Head()
+        return Head(layer.weight, layer.bias) if self.agree(ours, theirs, rounded_alike=True) else Head()
 
     def _check_rows(self) -> None:
         """Try the plain path, on which all else rests: a padded row must get what the model gives it alone."""
@@ -224,7 +224,10 @@ class Network:
         if any(key.shape != value.shape for key, value in tree.keys_and_values.values()):
             return "its keys and values differ in size, as with latent attention"
         apart = self.states(self._pack_as_rows(trajectories, "response"), no_removal)
-        if not self.agree(shared, apart):
+        # Rounding could hide a slight leak from the first answer, so the second is also run behind other tokens.
+        changed = self._pack_as_tree([Trajectory.of(text[:2], text[:3]), trajectories[1]], "response", remember=False)
+        last = self.states(changed, no_removal)[changed.paths[1][-2:]]
+        if not (self.agree(shared, apart) and self.agree(shared[-2:], last, rounded_alike=True)):
             return "its blocks mix tokens outside attention too, as recurrent ones do"
         return None
 
@@ -246,9 +249,12 @@ class Network:
     def trial_tokens(self, count: int) -> Tokens:
         return trial_tokens(self._vocabulary, count)
 
-    def agree(self, ours: Tensor, theirs: Tensor) -> bool:
-        """Say whether two results differ by no more than this model's rounding."""
-        tolerance = 1e-4 if self.dtype == torch.float32 else 5e-2
+    def agree(self, ours: Tensor, theirs: Tensor, *, rounded_alike: bool = False) -> bool:
+        """Say whether two results differ by no more than this model's rounding.
+
+        In bfloat16, two sound ways through a small trained model can end 7% apart on a trial's tokens.
+        """
+        tolerance = 1e-4 if self.dtype == torch.float32 else 0.05 if rounded_alike else 0.15
         return bool((ours - theirs).float().norm() <= tolerance * theirs.float().norm())
 
 
