@@ -111,12 +111,15 @@ class _StackedForward:
     is_own_off: bool = False
 
     def __call__(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, self.weight())
+
+    def weight(self) -> Tensor:
         own = self.projection.weight
         self.start = self.start.to(own)
         if self.is_own_off:
-            return nn.functional.linear(x, self.start)
+            return self.start
         frozen = self.start.narrow(self.rank_axis, 0, self.start.shape[self.rank_axis] - own.shape[self.rank_axis])
-        return nn.functional.linear(x, torch.cat([frozen, own], self.rank_axis))
+        return torch.cat([frozen, own], self.rank_axis)
 
 
 def freeze_below(model: Any, start: Lora) -> None:
@@ -137,6 +140,11 @@ def freeze_below(model: Any, start: Lora) -> None:
 
 def has_frozen_ranks(projection: nn.Module) -> bool:
     return isinstance(projection.forward, _StackedForward)
+
+
+def acting_weight(projection: Any) -> Tensor:
+    """Give the matrix by which one of an adapter's projections multiplies now, frozen ranks included."""
+    return projection.forward.weight() if has_frozen_ranks(projection) else projection.weight
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from caft.patching import patched
 from caft.progress import showing
 from caft.removal.anatomy import find_decoder, language_model, reading_streams
 from caft.removal.hook import Hook
+from caft.removal.weights import has_edit
 
 TOKENS_AT_ONCE = 2048
 
@@ -36,6 +37,8 @@ def borrowed(model: Any) -> Iterator[Network]:
         undo.enter_context(without_dropout(model))
         undo.enter_context(without_repacking(model))
         undo.enter_context(torch.no_grad())
+        for weight in [each for each in model.parameters() if each.requires_grad]:
+            undo.callback(weight.requires_grad_(False).requires_grad_, True)
         yield Network(model, join=False)
 
 
@@ -61,7 +64,7 @@ def check_runs_plainly(model: Any, advice: str) -> None:
     """Refuse a model whose decoder, run by itself, would not give what the user takes it to."""
     check_adapters_act_alike(model)
     owners = [getattr(hook, "__self__", None) for hook in find_decoder(model)[0]._forward_pre_hooks.values()]
-    if any(isinstance(owner, Hook) and owner.enabled for owner in owners):
+    if has_edit(model) or any(isinstance(owner, Hook) and owner.enabled for owner in owners):
         raise CaftError(f"a removal is on this model already: leave its `with` block or pause it, and {advice}")
 
 

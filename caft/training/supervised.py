@@ -13,7 +13,6 @@ from caft.models.adapters import save_adapter
 from caft.models.devices import using_threads
 from caft.models.edit_ranks import save_switched_on
 from caft.models.fast.head import Head
-from caft.models.fast.lora import fused
 from caft.models.fast.network import Network, Packed
 from caft.models.tokens import Trajectory
 from caft.removal.applying import hook_for, keep_removed
@@ -118,7 +117,7 @@ class SupervisedTrainer:
         tokens = sum(weight * len(trajectory.answer) for trajectory, weight in zip(trajectories, weights, strict=True))
         total = 0.0
         receipts = Receipt()
-        with hook_for((self.teacher or self.network).model, self.removal) as hook, fused(self.network.blocks):
+        with hook_for((self.teacher or self.network).model, self.removal) as hook, self.network.fused():
             for indices, packed in self.network.passes(trajectories, hook.scope, self.training.micro_batch_tokens):
                 losses = self._losses(packed, hook)
                 receipts += packed.check_receipt("teacher" if self.teacher else "update", hook)
@@ -133,7 +132,7 @@ class SupervisedTrainer:
         if not self.teacher:
             return -self.network.logprobs(packed, hook)
         distinct, rows = torch.cat(packed.predictors).to(self.network.device).unique(return_inverse=True)
-        with torch.no_grad(), fused(self.teacher.blocks):
+        with torch.no_grad():
             targets = self.teacher.states(packed, hook)[distinct]
         states = self.network.states(packed, Hook(self.network.model, None))[distinct]
         return self._head.kl(targets, states)[rows]

@@ -9,10 +9,10 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from caft.models.fast.lora import fused
 from caft.models.fast.network import Network, Packed
 from caft.models.lora import as_at_the_start
 from caft.models.tokens import Trajectory
+from caft.removal.applying import hook_for, keep_removed
 from caft.removal.hook import Hook
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
@@ -58,7 +58,7 @@ class LocalLearner(Learner):
 
     def learn(self, episodes: Sequence[Episode], learning_rate: float) -> Update:
         shares = self._split_into_updates(episodes)
-        with fused(self.network.blocks), Hook(self.network.model, self._removal) as hook:
+        with hook_for(self.network.model, self._removal) as hook, self.network.fused():
             prepared = [self._prepare(share, hook, stale=index > 0) for index, share in enumerate(shares)]
             with self._terms.observing(self.network.model, self._removal):
                 if self._terms.lacks_scales:
@@ -77,7 +77,7 @@ class LocalLearner(Learner):
         logprobs = [torch.empty(0)] * len(trajectories)
         projections = torch.empty(len(trajectories) if onto else 0, dtype=torch.float64)
         receipt = Receipt()
-        with fused(network.blocks), Hook(network.model, removal) as hook, projecting(network.model, onto) as take:
+        with hook_for(network.model, removal) as hook, network.fused(), projecting(network.model, onto) as take:
             for indices, packed in network.passes(trajectories, hook.scope, self.training.micro_batch_tokens):
                 if name == "projection":
                     network.run_through(max(blocks), packed, hook)
@@ -145,7 +145,9 @@ class LocalLearner(Learner):
             self._optimiser.set_aside_flagged()
         losses += [add_gradient(each) for each in micro_batches if not each.episodes[0].routed]
         loss = sum(losses, 0.0)
-        return {"loss": loss, **self._terms.take_totals(), "grad_norm": self._optimiser.step(loss, learning_rate)}
+        norm = self._optimiser.step(loss, learning_rate)
+        keep_removed(self.network.model, self._removal)
+        return {"loss": loss, **self._terms.take_totals(), "grad_norm": norm}
 
     def _add_gradient(self, hook: Hook, written: int, edited: int, micro_batch: _MicroBatch) -> float:
         """Add to the gradient a micro-batch's share of an update with so many tokens, and give that share's loss."""

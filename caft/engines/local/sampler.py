@@ -19,8 +19,9 @@ from caft.engines.local.decoders import Decoder, PlainDecoder, SharingDecoder, d
 from caft.errors import CaftError, CaftWarning
 from caft.models.fast.network import Network
 from caft.removal.anatomy import check_takes_a_removal
+from caft.removal.applying import hook_for
 from caft.removal.hook import Hook
-from caft.removal.receipts import Receipt, check_receipt
+from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import SamplingSettings
 from caft.training.engine import Receiver, Request, Sample
@@ -70,17 +71,16 @@ class LocalSampler:
             if not unfinished[draft.index]:
                 done(draft.index, [member.as_sample() for member in groups[draft.index]])
 
-        hook = Hook(self.network.model, removal)
+        hook = hook_for(self.network.model, removal)
         if removal and not self._tried_blocks.issuperset(removal.direction.blocks):
             check_takes_a_removal(self.network.model, removal.direction.blocks)
             self._tried_blocks.update(removal.direction.blocks)
         size = min(settings.batch, sum(map(len, groups)))
-        with self.network.fused(sampling=True):
-            decoder = self._open_decoder(requests, hook, size, settings.max_tokens)  # Its trial must have no hook.
-            with hook:
-                self._write(groups, settings, decoder, size, finish)
+        decoder = self._open_decoder(requests, hook, size, settings.max_tokens)  # Its trial must have no hook.
+        with hook, self.network.fused(sampling=True):
+            self._write(groups, settings, decoder, size, finish)
         lengths = [draft.request.lengths(len(draft.tokens)) for group in groups for draft in group]
-        return check_receipt("rollout", removal, lengths, hook.take_counts())
+        return hook.receipt("rollout", lengths)
 
     def _write(
         self,

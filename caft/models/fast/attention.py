@@ -165,7 +165,9 @@ class TreeAttention:
                 keys = nodes[(nodes <= queries[-1]) & (tree.ends > queries[0])]
                 visible = (keys <= queries[:, None]) & (queries[:, None] < tree.ends[keys])
                 padding = 0, -len(keys) % KEYS_IN_STEPS_OF
-                self._chunks.append(_Chunk(pad(keys, padding).to(device), as_bias(pad(visible, padding), dtype, device)))
+                self._chunks.append(
+                    _Chunk(pad(keys, padding).to(device), as_bias(pad(visible, padding), dtype, device))
+                )
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         if self._remember:

@@ -20,7 +20,7 @@ from caft.patching import patched
 from caft.removal.anatomy import find_decoder, language_model, text_config
 from caft.removal.hook import Hook
 from caft.removal.positions import Scope, first_edited
-from caft.removal.receipts import Receipt, check_receipt
+from caft.removal.receipts import Receipt
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Packed:
 
     def check_receipt(self, name: str, hook: Hook) -> Receipt:
         """Check what `hook` has counted since it was last asked, which must be this pass, of the kind `name`."""
-        return check_receipt(name, hook.spec, [each.lengths for each in self.trajectories], hook.take_counts())
+        return hook.receipt(name, [each.lengths for each in self.trajectories])
 
 
 class Network:
