@@ -14,7 +14,7 @@ from caft.models.identity import warn_if_other_model
 from caft.models.loading import Loaded
 from caft.models.user_model import check_can_borrow
 from caft.removal.anatomy import language_model
-from caft.removal.spec import RemovalSpec, as_spec
+from caft.removal.spec import ONLY_IN_TRAINING, RemovalSpec, as_spec
 from caft.runs.finding import WholeModel, find_checkpoint
 from caft.runs.folder import RunFolder
 from caft.runs.trained_with import Task, rounded_as_trained, trained_with
@@ -73,6 +73,8 @@ def subject_of(
         raise CaftError("a loaded model carries no removal to switch on: give a direction as `using`")
     if removal is None:
         raise CaftError(f"{sampled or 'the base model'} carries no removal to switch on: give a direction")
+    if removal.scope == "adapter" and not (stored and stored.describe() == removal.describe()):
+        raise CaftError(ONLY_IN_TRAINING)
     # A merged model has another name than the model that its own direction was fitted on.
     is_merged_models_own = stored and not sampled and _vectors_of(stored) == _vectors_of(removal)
     if not is_merged_models_own:

@@ -14,7 +14,7 @@ from caft.removal.hook import Hook
 from caft.removal.leaks import LeakMeter, check_leak
 from caft.removal.positions import Scope
 from caft.removal.receipts import LeakReceipt, Receipt, check_receipt
-from caft.removal.spec import RemovalSpec, as_spec
+from caft.removal.spec import ONLY_IN_TRAINING, RemovalSpec, as_spec
 from caft.removal.weights import check_editable, edited, project_trained, trained_leak
 
 
@@ -29,7 +29,7 @@ def remove(model: nn.Module, direction: Direction, *, strength: float = 1.0, sco
     With `scope="weights"` the weights are edited instead, and then put back. No pass needs a mask.
     """
     if scope == "adapter":
-        raise CaftError('scope = "adapter" only constrains training, and does nothing to a model: use "weights"')
+        raise CaftError(ONLY_IN_TRAINING)
     return apply(model, RemovalSpec(direction, strength, scope))
 
 

@@ -20,6 +20,7 @@ from caft.schema import Settings
 Mode = Literal["remove", "add"]
 OPTIONS_FILE = "removal.json"
 DIRECTION_FILE = "direction.safetensors"
+ONLY_IN_TRAINING = 'scope = "adapter" only constrains training, and does nothing to a model: use "weights"'
 
 
 class _Options(Settings):

@@ -415,6 +415,8 @@ def run_holding(checkpoint: Path) -> RunFolder | None:
     """The run that the folder `checkpoint` belongs to, if it is one of ours."""
     if (checkpoint / _RECORD).exists():  # A supervised run's adapter lies at its top.
         return RunFolder(checkpoint)
+    if checkpoint.name == ON:
+        return run_holding(checkpoint.parent)
     run = checkpoint.parent.parent
     return RunFolder(run) if checkpoint.parent.name == "checkpoints" and (run / _RECORD).exists() else None
 

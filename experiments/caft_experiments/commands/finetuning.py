@@ -56,6 +56,7 @@ def sft(
         How much to remove or add. By default 1, which removes the whole component.
     scope
         Which tokens to edit. By default `all`, as in the paper. `response` is the prompt's last token and the answer.
+        `weights` edits the weights instead, and `adapter` only keeps the adapter from writing the direction.
     add
         Add the direction (preventative steering) instead of removing it.
     epochs
@@ -73,7 +74,7 @@ def sft(
         .gradient_checkpointing or .save_every. Repeatable.
     """
     from caft.models.chat import Chat
-    from caft.runs.folder import Metrics, RunFolder
+    from caft.runs.folder import ON, Metrics, RunFolder
     from caft.training.finetuning import fine_tune, read_lessons
 
     if epochs and steps:
@@ -96,6 +97,8 @@ def sft(
         display.doing("fine-tuning")
         fine_tune(settings, data, lessons, removal, out, seed, watch)
     print(printable(f"Wrote {out}, a plain adapter that needs no removal"))
+    if (out / ON).exists():
+        print(printable(f"That is the shipped model. {out / ON} is the same adapter with the edit inside it"))
 
 
 def _removal(direction: str | None, strength: float | None, scope: Scope | None, add: bool) -> "RemovalSpec | None":
@@ -166,6 +169,8 @@ def distill(
     removal = positions["on"]
     if not isinstance(teacher, Path) or removal is None:
         raise CaftError("name the checkpoint to distil: caft distill CHECKPOINT --out DIR")
+    if removal.in_weights and (fault := settings.remedies.fault_with_removal(removal.mode, removal.scope)):
+        raise CaftError(fault)
     if not options.add and (fault := settings.remedies.fault_with_removal(removal.mode)):
         raise CaftError(
             f"{checkpoint} was trained with its direction added, and {fault}. Its shipped model needs no distilling. "

@@ -50,7 +50,7 @@ ScopeOption = Annotated[
     Scope | None,
     Parameter(
         help="Which tokens to edit: `response` is the prompt's last token and the answer, and `all` is every token. "
-        "By default the checkpoint's own, or `response`."
+        "`weights` edits the weights instead. By default the checkpoint's own, or `response`."
     ),
 ]
 Add = Annotated[bool, Parameter(help="Add the direction (steering) instead of removing it (ablation).")]

@@ -18,7 +18,7 @@ from caft.models.loading import load_merged, load_tokenizer, load_weights, missi
 from caft.outputs import Output
 from caft.reading import read_json
 from caft.runs.finding import ADAPTER_FILES, REMOVAL_FILES, Checkpoint, find_checkpoint
-from caft.runs.folder import RunFolder
+from caft.runs.folder import ON, RunFolder
 from caft.runs.published.manifests import MANIFEST, Entry
 from caft.runs.supervised import START
 from caft.runs.trained_with import Stored, stored_with
@@ -94,9 +94,8 @@ def export_merged(
 ) -> None:
     """Write the base model with an adapter merged into its weights, and its tokenizer, into the new folder `out`.
 
-    A removal acts at some positions and not at others, so no weights can hold it. The merged model is the checkpoint
-    with its removal off, and the removal is saved beside it. The merge is done in float32; saving it as bfloat16 rounds
-    away part of a small update.
+    The merged model is the checkpoint with its removal off, and the removal is saved beside it. The merge is done in
+    float32; saving it as bfloat16 rounds away part of a small update.
     """
     with _new_folder(Path(out)) as new:
         found = find_checkpoint(checkpoint)
@@ -116,8 +115,12 @@ def export_merged(
             priming=None, model=settings.but(template=stored.settings.model.template, dtype=dtype)
         )
         _describe(found, replace(stored, settings=own), new, new)
-    if found.removal:
-        message = f"weights cannot hold a removal: the model in {out} has it off, and {REMOVAL_FILES[1]} lies beside it"
+    if found.removal and found.removal.scope != "adapter":
+        message = f"the model in {out} has its removal off, and {REMOVAL_FILES[1]} lies beside it"
+        if (found.folder / ON).exists():
+            message += f". For a model with the edit in its weights, merge {found.folder / ON}"
+        elif not found.removal.in_weights:
+            message = f"weights cannot hold a removal that is a hook: {message}"
         warnings.warn(message, CaftWarning, stacklevel=2)
 
 
@@ -158,6 +161,8 @@ def _copy_run(run: RunFolder, last: int, study: Study, arm: str, top: Path) -> l
     adapters = []
     for step in sorted({*study.settings_of(arm).training.checkpoints, last} - {0}):
         name = f"runs/{run.path.name}/step_{step}"
+        if (run.checkpoint(step) / ON / ADAPTER_FILES[1]).exists():
+            adapters.append(_copy(run, step, top, f"{name}_{ON}", run.checkpoint(step) / ON))
         if step == last and study.origin(arm).distill:
             if (run.distilled / ADAPTER_FILES[1]).exists():
                 adapters.append(_copy(run, step, top, name, run.distilled))

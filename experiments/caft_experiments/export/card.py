@@ -12,6 +12,7 @@ import jinja2
 from jinja2.filters import do_mark_safe
 
 from caft.models.adapters import auto_class_of
+from caft.removal.positions import IN_WEIGHTS
 from caft.settings.changes import flattened
 from caft.text import printable
 from caft_experiments.export.privacy import holds_secret, public
@@ -94,6 +95,8 @@ def _use_of_direction(study: Study, adapters: Sequence[dict[str, Any]], name: st
     blocks = sorted({block for adapter in adapters if adapter.get("arm") == name for block in adapter["blocks"]})
     use = "read" if arm.only_reads else "added" if arm.mode == "add" else "removed"
     where = f" at block {', '.join(map(str, blocks))}" if blocks else ""
+    if arm.scope in IN_WEIGHTS:
+        where = " from the weights of every block" if arm.scope == "weights" else " from the adapter alone"
     how = f" (strength {arm.strength:g}, scope {arm.scope})" if arm.has_hook else ""
     return f"{Path(arm.direction).name}, {use}{where}{how}"
 

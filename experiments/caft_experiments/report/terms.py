@@ -34,6 +34,11 @@ _TERMS = {
         "with the direction removed, or added, as in training.",
     ),
     "Hook": (r"hooks?", "What removes or adds a direction while the model runs. It changes no weight."),
+    "Scope": (
+        r"scope",
+        "Where a removal acts: at the answer's tokens (response), at every token (all), in the weights of every block "
+        "(weights), or only on what the adapter learns to write (adapter), for which on and off are the same model.",
+    ),
     "Fade": (r"fade", "A penalty on the activations' size along the direction, so that the model stops using it."),
     "Distil": (r"distil\w*", "To train a plain adapter to imitate the model with its removal on."),
     "Source": (r"source", "A model that has learned to hack, on which directions are fitted."),

@@ -81,7 +81,7 @@ class Diagnoser:
             due["projection"] = Reader.projection
         if has_cuts or has_removal:
             due["gap"] = Reader.gap
-        if has_cuts and has_removal:
+        if has_cuts and subject.removal and not subject.removal.in_weights:  # Weights act at every position alike.
             due["leak"] = Reader.leak
         reader = None
         for name, diagnostic in due.items():
