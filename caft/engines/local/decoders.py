@@ -21,6 +21,8 @@ from caft.training.engine import Request
 
 PREFILL_TOKENS = 2048
 FIRST_CACHE_TOKENS = 64
+WIDTH_IN_STEPS_OF = 16
+"""A CPU compiles a product anew for each shape, so the keys that a step attends to are padded to one of few widths."""
 
 
 class Decoder(Protocol):
@@ -120,7 +122,7 @@ class SharingDecoder:
         self._prompt_lengths = torch.cat([self._prompt_lengths[kept], torch.tensor([len(path) for path in paths])])
         self._prompt_of_row = torch.cat([prompt_of_row, len(kept) + torch.arange(len(paths))])
         self._answer_lengths = pad(self._answer_lengths, (0, len(paths)))
-        width = int(self._prompt_lengths.max())
+        width = _padded_width(self._prompt_lengths)
         self._prompt_bias = self._padding_bias(width, self._prompt_lengths)
         nodes = _to_width(pad_sequence(paths, batch_first=True), width, -1).to(self._network.device)
         for layer, keys_and_values in packed.keys_and_values.items():
@@ -137,7 +139,7 @@ class SharingDecoder:
         columns = self._answer_lengths[parents]
         self._answer_lengths = columns + 1
         self._prompt_of_row = self._prompt_of_row[parents]
-        width = int(self._answer_lengths.max())
+        width = min(_padded_width(self._answer_lengths), self._max_tokens)
         self._inherit_caches(parents, width)
 
         answer_bias = self._padding_bias(width, self._answer_lengths)
@@ -179,42 +181,47 @@ class _StepAttention:
         """`columns` says where in each row's cache the new token's key and value go."""
         device = prompt_bias.device
         self._caches = caches
-        self._prompt_bias = prompt_bias
-        self._answer_bias = answer_bias
+        self._prompts, self._width = len(prompt_bias), answer_bias.shape[-1]
+        self._bias = torch.cat([prompt_bias[prompt_of_row], answer_bias], -1)
         self._rows = torch.arange(len(columns), device=device)
         self._columns = columns.to(device)
         rows_so_far = one_hot(prompt_of_row).cumsum(0)
         slot_in_prompt = rows_so_far.gather(1, prompt_of_row[:, None])[:, 0] - 1
-        self._prompts = len(prompt_bias)
-        self._slots_per_prompt = int(slot_in_prompt.max()) + 1
-        self._slots = (prompt_of_row * self._slots_per_prompt + slot_in_prompt).to(device)
+        self._slot_of_row = prompt_of_row, slot_in_prompt
+        self._orders: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         cache = self._caches[layer]
-        rows = len(self._rows)
+        rows, heads, _, size = key.shape
         prompt_keys, prompt_values = cache.prompts
-        answer_keys, answer_values = cache.answers[:, :rows, :, : self._answer_bias.shape[-1]]
+        answer_keys, answer_values = cache.answers[:, :rows, :, : self._width]
         answer_keys[self._rows, :, self._columns] = key[:, :, 0]
         answer_values[self._rows, :, self._columns] = value[:, :, 0]
-        query = query.reshape(rows, key.shape[1], -1, query.shape[-1]) * scale  # [rows, key heads, group, size]
+        query = query.reshape(rows, heads, -1, size)  # [rows, key heads, group, size]
+        to_slots, to_rows = self._orders.get(heads) or self._order(heads)
 
-        prompt_scores = self._by_row(self._by_prompt(query) @ prompt_keys.mT + self._prompt_bias)
-        answer_scores = query @ answer_keys.mT + self._answer_bias
-        weights = torch.cat([prompt_scores, answer_scores], -1).softmax(-1, dtype=torch.float32).to(query.dtype)
-        prompt_weights, answer_weights = weights.split([prompt_scores.shape[-1], answer_scores.shape[-1]], -1)
-        mixed = self._by_row(self._by_prompt(prompt_weights) @ prompt_values) + answer_weights @ answer_values
-        return mixed.reshape(rows, -1, 1, mixed.shape[-1])
+        def with_prompts(by_row: Tensor, matrices: Tensor) -> Tensor:
+            by_slot = by_row.flatten(0, 1).index_select(0, to_slots).view(len(matrices), heads, -1, by_row.shape[-1])
+            found = (by_slot @ matrices).view(len(to_slots), -1)
+            return found.index_select(0, to_rows).view(rows, heads, -1, matrices.shape[-1])
 
-    def _by_prompt(self, by_row: Tensor) -> Tensor:
-        """Turn [rows, heads, group, n] into [prompts, heads, slots × group, n]. Empty slots hold zeros."""
-        by_slot = by_row.new_zeros(self._prompts * self._slots_per_prompt, *by_row.shape[1:])
-        by_slot.index_copy_(0, self._slots, by_row)
-        return by_slot.unflatten(0, (-1, self._slots_per_prompt)).transpose(1, 2).flatten(2, 3)
+        # In bfloat16, a CPU would copy the transposed keys.
+        answer_scores = (answer_keys @ query.mT).mT if key.itemsize == 2 else query @ answer_keys.mT
+        scores = torch.cat([with_prompts(query, prompt_keys.mT), answer_scores], -1)
+        weights = torch.add(self._bias, scores, alpha=scale, out=scores).softmax(-1)
+        prompt_weights, answer_weights = weights.split_with_sizes([prompt_keys.shape[2], answer_keys.shape[2]], -1)
+        mixed = with_prompts(prompt_weights, prompt_values).add_(answer_weights @ answer_values)
+        return mixed.view(rows, -1, 1, size)
 
-    def _by_row(self, by_prompt: Tensor) -> Tensor:
-        """Undo `_by_prompt`."""
-        by_slot = by_prompt.unflatten(2, (self._slots_per_prompt, -1)).transpose(1, 2).flatten(0, 1)
-        return by_slot.index_select(0, self._slots)
+    def _order(self, heads: int) -> tuple[Tensor, Tensor]:
+        """Give the indices that turn [rows × heads] into [prompts × heads × slots], and those that turn it back."""
+        prompt, slot = self._slot_of_row
+        slots = int(slot.max()) + 1
+        to_rows = ((prompt[:, None] * heads + torch.arange(heads)) * slots + slot[:, None]).flatten()
+        to_slots = to_rows.new_zeros(self._prompts * heads * slots)  # What an empty slot gives is never read.
+        to_slots[to_rows] = torch.arange(len(to_rows))
+        self._orders[heads] = to_slots.to(self._rows.device), to_rows.to(self._rows.device)
+        return self._orders[heads]
 
 
 def decodes_right(decoder: Decoder, network: Network) -> bool:
@@ -230,6 +237,11 @@ def decodes_right(decoder: Decoder, network: Network) -> bool:
         return network.agree(decoder.step(torch.tensor([1, 0]), torch.tensor([left[1], right[1]]), ones), expected)
     except Exception:  # A model's own code fails in every way on a cache that it was not made for.
         return False
+
+
+def _padded_width(lengths: Tensor) -> int:
+    longest = int(lengths.max())
+    return longest + -longest % WIDTH_IN_STEPS_OF
 
 
 def _to_width(tensor: Tensor, width: int, axis: int) -> Tensor:

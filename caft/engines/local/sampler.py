@@ -9,14 +9,17 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import gcd
 from random import Random
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from caft.engines.local.decoders import Decoder, PlainDecoder, SharingDecoder, decodes_right
 from caft.errors import CaftError, CaftWarning
+from caft.models.fast.head import as_weights
 from caft.models.fast.network import Network
 from caft.removal.anatomy import check_takes_a_removal
 from caft.removal.applying import hook_for
@@ -190,15 +193,19 @@ def choose(
     if temperature == 0:
         tokens = logits.argmax(1)[row_of]
         return tokens.tolist(), logits.log_softmax(1)[row_of, tokens].tolist()
-    weights = logits.sub_(logits.amax(1, keepdim=True)).div_(temperature).clamp_(min=-80).exp_()
-    cumulative = weights.cumsum(1)
+    weights = as_weights(logits.sub_(logits.amax(1, keepdim=True)), temperature)
+    spans = weights.unflatten(1, (-1, gcd(weights.shape[1], 256)))  # A running total over every token is slow.
+    cumulative = pad(spans.sum(2).cumsum(1), (1, 0))
     totals = cumulative[:, -1]
     tokens = torch.empty_like(row_of)
     pending = torch.arange(len(rows), device=logits.device)
     while len(pending):
         row = row_of[pending]
         uniforms = torch.tensor([rngs[index].random() for index in pending.tolist()], device=logits.device)
-        tokens[pending] = _invert_cdf(cumulative, row, uniforms.clamp(1e-30, 1 - 2**-22) * totals[row])
+        thresholds = uniforms.clamp(min=1e-30) * totals[row]
+        span = _first_past(cumulative[row, 1:], thresholds)
+        within = _first_past(spans[row, span].cumsum(1), thresholds - cumulative[row, span])
+        tokens[pending] = span * spans.shape[2] + within
         if top_p == 1:
             break
         # A token that outweighs the whole tail cannot lie in it.
@@ -210,7 +217,7 @@ def choose(
     return tokens.tolist(), (weights[row_of, tokens] / totals[row_of]).log().tolist()
 
 
-def _invert_cdf(cumulative: Tensor, rows: Tensor, thresholds: Tensor) -> Tensor:
-    """Find, for each threshold, the first token of its row at which the running total passes it."""
-    found = torch.searchsorted(cumulative, thresholds.expand(len(cumulative), -1).contiguous(), right=True)
-    return found.gather(0, rows[None])[0].clamp(max=cumulative.shape[1] - 1)
+def _first_past(cumulative: Tensor, thresholds: Tensor) -> Tensor:
+    """Find where each row's running total first passes its threshold, which rounding may have put past the end."""
+    thresholds = torch.minimum(thresholds, cumulative[:, -1] * (1 - 2**-22))
+    return (cumulative[:, :-1] <= thresholds[:, None]).sum(1)

@@ -1,5 +1,6 @@
 """The output head, a chunk of positions at a time, so that logits for a whole batch never exist."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,14 +56,23 @@ class Head:
         """Give the gradient of `coefficients · logits` with respect to the state."""
         if self.weight is None:
             return coefficients
-        return product(coefficients.to(self.weight.dtype), self.weight.T, None).float()
+        return product(coefficients.to(self.weight.dtype), self.weight.T).float()
+
+
+def as_weights(logits: Tensor, temperature: float = 1.0) -> Tensor:
+    """Overwrite `logits`, none of which is above 0, with exp(logits / temperature). A CPU's exp2 is the faster by far.
+
+    Far tails would be subnormal numbers, which slow a CPU's matmul a hundredfold and change no sum.
+    """
+    return logits.mul_(math.log2(math.e) / temperature).clamp_(min=-86).exp2_()
 
 
 class _LogProbs(torch.autograd.Function):
     """d log p(t) / d state = (W[t] - Σ p(v) W[v]) / temperature.
 
     The sum is as small as a state, so it is taken while the logits are at hand and nothing is recomputed. It is kept
-    relative to W[likeliest token]: where p is near 1, the difference would otherwise be lost in bfloat16.
+    relative to W[pivot]. That is the row's likeliest token if it is among `tokens`: where p is near 1, the difference
+    would otherwise be lost in bfloat16. Any other pivot is as good as the next.
     """
 
     @staticmethod
@@ -71,31 +81,31 @@ class _LogProbs(torch.autograd.Function):
     ) -> Tensor:
         chunk = head.positions_at_once(states)
         logprobs = torch.empty(len(rows), device=states.device)
-        likeliest = []
+        pivots = torch.zeros(len(states), 1, dtype=torch.long, device=states.device)
         offsets = []
         for start in range(0, len(states), chunk):
             logits = head.logits(states[start : start + chunk])
-            peak, best = logits.max(1, keepdim=True)
-            logits.sub_(peak).div_(temperature)
+            logits.sub_(logits.amax(1, keepdim=True))
             (in_chunk,) = torch.where((start <= rows) & (rows < start + chunk))
-            chosen = logits[rows[in_chunk] - start, tokens[in_chunk]]
-            # Far tails would be subnormal numbers, which slow a CPU's matmul a hundredfold and change no sum.
-            others = logits.clamp_(min=-60).exp_().scatter_(1, best, 0)
-            rest = others.sum(1, keepdim=True)
-            logprobs[in_chunk] = chosen - rest.log1p()[rows[in_chunk] - start, 0]
+            chosen = logits[rows[in_chunk] - start, tokens[in_chunk]] / temperature
+            likeliest = in_chunk[chosen == 0]
+            pivots[rows[likeliest], 0] = tokens[likeliest]
+            weights, pivot = as_weights(logits, temperature), pivots[start : start + chunk]
+            of_pivot = weights.gather(1, pivot)
+            rest = weights.scatter_(1, pivot, 0).sum(1, keepdim=True)
+            logprobs[in_chunk] = chosen - (of_pivot - 1 + rest).log1p()[rows[in_chunk] - start, 0]
             if needs_gradient:
-                likeliest.append(best[:, 0])
-                offsets.append(head.mix(others.scatter_(1, best, -rest)) / (1 + rest))
+                offsets.append(head.mix(weights.scatter_(1, pivot, -rest)) / (of_pivot + rest))
         if needs_gradient:
-            ctx.save_for_backward(rows, tokens, torch.cat(likeliest), torch.cat(offsets))
+            ctx.save_for_backward(rows, tokens, pivots[:, 0], torch.cat(offsets))
             ctx.head, ctx.temperature = head, temperature
         return logprobs
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        rows, tokens, likeliest, offsets = ctx.saved_tensors
+        rows, tokens, pivots, offsets = ctx.saved_tensors
         width = offsets.shape[1]
-        gradients = ctx.head.embed(tokens, width) - ctx.head.embed(likeliest[rows], width) - offsets[rows]
+        gradients = ctx.head.embed(tokens, width) - ctx.head.embed(pivots[rows], width) - offsets[rows]
         states_grad = torch.zeros_like(offsets).index_add_(0, rows, gradients * (upstream / ctx.temperature)[:, None])
         return states_grad, None, None, None, None, None
 
@@ -111,10 +121,11 @@ class _Divergence(torch.autograd.Function):
         for own, target in zip(states.split(chunk), targets.split(chunk), strict=True):
             logprobs = head.logits(own).log_softmax(1)
             target_logprobs = head.logits(target).log_softmax(1)
-            target_probs = target_logprobs.clamp(min=-60).exp()  # As above, far tails would be subnormal.
-            divergences.append((target_probs * (target_logprobs - logprobs)).sum(1))
+            gaps = target_logprobs - logprobs
+            target_probs = as_weights(target_logprobs)
+            divergences.append(gaps.mul_(target_probs).sum(1))
             if needs_gradient:
-                gradients.append(head.mix(logprobs.clamp(min=-60).exp() - target_probs))
+                gradients.append(head.mix(as_weights(logprobs).sub_(target_probs)))
         if needs_gradient:
             ctx.save_for_backward(torch.cat(gradients))
         return torch.cat(divergences)

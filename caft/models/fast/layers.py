@@ -155,7 +155,7 @@ class _Fused(torch.autograd.Function):
             ctx.save_for_backward(weight)
             return product(x, weight, bias)
         low = x @ down.T
-        ctx.save_for_backward(weight, x, down, up, low)
+        ctx.save_for_backward(weight, x if ctx.needs_input_grad[3] else None, down, up, low)
         if weight.dtype == torch.float32:
             return product(x, weight, bias).addmm_(low, up.T)
         return product(x, weight, bias, onto=low @ up.T)
