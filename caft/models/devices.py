@@ -51,6 +51,13 @@ def free_share(gpus: int) -> float:
     return min((free / total for free, total in sizes), default=1.0)
 
 
+def computes_in_bfloat16(*, on_gpu: bool) -> bool:
+    """Say whether the device has instructions for bfloat16, without which it is far slower than float32."""
+    if on_gpu:  # A GPU that is only planned for is taken to have them.
+        return not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
+    return _has_onednn(torch.bfloat16) and torch.cpu._is_avx512_bf16_supported()
+
+
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, onto: Tensor | None = None) -> Tensor:
     """Compute `x @ weight.T + bias` with no gradient. On some CPUs oneDNN is twice as fast as torch's default.
 

@@ -15,6 +15,7 @@ from torch import nn
 
 from caft.errors import CaftError, CaftWarning
 from caft.models.adapters import add_adapter, changes_the_base, load_adapter, merge, vocabulary_of
+from caft.models.devices import computes_in_bfloat16
 from caft.models.lora import freeze_below, read_lora
 from caft.patching import patched
 from caft.progress import in_long_call
@@ -22,7 +23,8 @@ from caft.removal.anatomy import check_takes_a_removal, language_model
 from caft.removal.spec import RemovalSpec
 from caft.removal.writers import QUANTISED, refusal, writers_of
 from caft.runs.finding import Checkpoint, WholeModel, find_checkpoint
-from caft.settings import ModelSettings
+from caft.runs.migrations import AnySettings
+from caft.settings import ModelSettings, RunSettings
 from caft.settings.extras import require
 from caft.settings.run import SCHEMES, FourBits
 
@@ -182,9 +184,20 @@ def check_weights(settings: ModelSettings) -> None:
 
 
 def dtype_of(settings: ModelSettings, *, on_gpu: bool) -> str:
-    if settings.dtype != "auto":
-        return settings.dtype
-    return "bfloat16" if on_gpu else "float32"
+    if settings.dtype == "auto":
+        return "bfloat16" if on_gpu else "float32"
+    if settings.dtype == "fastest":
+        return "bfloat16" if computes_in_bfloat16(on_gpu=on_gpu) else "float32"
+    return settings.dtype
+
+
+def with_settled_dtype(settings: AnySettings, begun: RunSettings | None) -> AnySettings:
+    """`fastest` is worked out once, and what it came to is stored. Work that has `begun` keeps that on any machine."""
+    model = settings.model
+    if model.dtype != "fastest":
+        return settings
+    dtype = begun.model.dtype if begun else dtype_of(model, on_gpu=device_of(model).type == "cuda")
+    return settings.but(model=model.but(dtype=dtype))
 
 
 def copy_sharing_weights(model: Any) -> Any:

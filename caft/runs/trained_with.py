@@ -158,7 +158,7 @@ def trained_with(
 
 def in_trained_precision(settings: AnySettings, fingerprint: Fingerprint) -> AnySettings:
     """`auto` means another precision on another kind of machine, so it gives way to the one that a run recorded."""
-    if settings.model.dtype != "auto" or PRECISION not in fingerprint:
+    if settings.model.dtype not in ("auto", "fastest") or PRECISION not in fingerprint:
         return settings
     return settings.but(model=settings.model.but(dtype=fingerprint[PRECISION]))
 
