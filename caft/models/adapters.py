@@ -74,9 +74,13 @@ def check_blocks(blocks: Sequence[int], depth: int) -> None:
 
 def train_only(model: Any, blocks: Sequence[int]) -> Any:
     """Freeze whatever an adapter has outside `blocks`, unless none are given."""
-    for index, block in enumerate(find_decoder(model)[1] if blocks else ()):
-        if index not in blocks:
+    every = find_decoder(model)[1]
+    check_blocks(blocks, len(every))
+    for index, block in enumerate(every):
+        if blocks and index not in blocks:
             block.requires_grad_(False)
+    if blocks and not any(weight.requires_grad for weight in every.parameters()):
+        raise CaftError(f"training.lora_blocks: the adapter has no layer in the blocks {list(blocks)}")
     return model
 
 

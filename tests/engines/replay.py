@@ -5,7 +5,7 @@ import torch
 
 from caft.models.tokens import Trajectory
 from caft.training.engine import Episode
-from caft.training.losses import group_advantages
+from caft.training.losses import answer_weights, group_advantages
 from caft.training.schedule import learning_rate
 
 
@@ -18,9 +18,10 @@ def replay(run, row, learner, keys):
     rollouts = run.rollouts(row["step"])
     rewards = torch.tensor([r.verdict.reward for r in rollouts], dtype=torch.float64).view(learner.training.prompts, -1)
     advantages = group_advantages(rewards).flatten().tolist()
+    weights = answer_weights(rollouts, learner.training, run.read_record().sampling.max_tokens)
     episodes = [
-        Episode(Trajectory.of(r.prompt, r.answer), advantage, (0.0,) * len(r.answer))
-        for r, advantage in zip(rollouts, advantages, strict=True)
+        Episode(Trajectory.of(r.prompt, r.answer), advantage, (0.0,) * len(r.answer), weight=weight)
+        for r, advantage, weight in zip(rollouts, advantages, weights, strict=True)
     ]
     local = learner.learn(episodes, learning_rate(learner.training, row["step"]))
     for key in keys:

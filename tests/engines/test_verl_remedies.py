@@ -97,12 +97,13 @@ def test_the_checkpoint_holds_the_priming_and_the_student_is_what_is_shipped(fin
 
 
 def test_in_bfloat16_the_workers_and_vllm_have_the_start_unmerged(qwen3, tmp_path):
-    """The two ranks come to more than the 8 that vLLM would make room for by the run's own."""
+    """The two ranks come to more than the 8 that vLLM would make room for by the run's own, which leaves blocks out."""
     start, checkpoint = tmp_path / "start", tmp_path / "checkpoint"
     start.mkdir()
     checkpoint.mkdir()
     save_adapter(shake_adapter(add_adapter(load_reference(qwen3), rank=6, alpha=24, seed=5)), start)
     settings = RunSettings(**tiny_run(qwen3, dtype="bfloat16"))
+    settings = settings.but(training=settings.training.but(lora_blocks=[1, 2, 3]))
     requests = [Request(tuple(range(5, 9 + n)), (1, 2)) for n in range(4)]
 
     def episodes_from(sampler):
@@ -131,3 +132,5 @@ def test_in_bfloat16_the_workers_and_vllm_have_the_start_unmerged(qwen3, tmp_pat
     assert (trained - scored).abs().mean() < 0.02 and update.drift < 0.02 and gap.abs().mean() > 0.1
     assert update.metrics["kl"] == pytest.approx((gap.exp() - gap - 1).mean().item(), rel=0.15)
     assert not (start / "merged").exists()
+    ups = {name: tensor for name, tensor in read_weights(checkpoint).items() if "lora_B" in name}
+    assert all(tensor[:, 6:].any() != (".layers.0." in name) for name, tensor in ups.items())

@@ -24,12 +24,13 @@ from caft_experiments.cli import main
 from caft_experiments.study.folder import StudyFolder
 
 REMOVAL = REMOVALS[0]
-FADE = 0.5
+FADE, BLOCKS = 0.5, [1, 3]
 
 
 def study_values(qwen3, direction, **options):
     values = tiny_run(qwen3, **options)
-    values["training"] |= {"updates": 2, "warmup": 1, "save_every": 1}
+    values["training"] |= {"updates": 2, "warmup": 1, "save_every": 1, "lora_blocks": BLOCKS}
+    values["training"] |= {"loss_type": "grpo", "mask_truncated_completions": True, "epsilon_high": 0.1}
     return values | {"seeds": [1], "arms": {"cut": {"direction": str(direction), "fade": FADE}}}
 
 
@@ -72,7 +73,9 @@ def test_every_pass_has_the_removal(finished):
 def test_the_local_engine_learns_the_same_from_the_same_answers(finished, qwen3):
     run, study = finished.run("cut", 1), finished.study()
     training = study.training
-    model = add_adapter(load_reference(qwen3), training.lora_rank, training.lora_alpha, derive_seed(1, "lora")).eval()
+    rank, alpha, seed = training.lora_rank, training.lora_alpha, derive_seed(1, "lora")
+    model = add_adapter(load_reference(qwen3), rank, alpha, seed, BLOCKS).eval()
+    assert {rollout.truncated for rollout in run.rollouts(2)} == {True, False}
     start = flat(peft.get_peft_model_state_dict(model))
     learner = LocalLearner(Network(model), training, study.sampling.temperature, REMOVAL, RemedySettings(fade=FADE))
     for row in run.metrics():

@@ -57,6 +57,15 @@ def test_an_update(recurrent, dtype, checkpointing, tmp_path):
 
 
 @pytest.mark.slow
+def test_an_update_of_the_upper_blocks_alone(tmp_path):
+    settings = settings_for(save_narrow(tmp_path), "float32")
+    settings = settings.but(training=settings.training.but(lora_blocks=[5, 6]))
+    episodes = [Episode(Trajectory.of(tokens(n, PROMPT), tokens(-n, ANSWER)), n, (0.0,) * ANSWER) for n in (1, 2)]
+    estimate = memory.local_update_bytes(Sizes.of(load_config(settings.model), "float32"), settings)
+    check(estimate, lambda: open_local_engine(settings, 0, REMOVAL, None).learner.learn(episodes, 1e-3))
+
+
+@pytest.mark.slow
 def test_sampling_to_the_limit(tmp_path):
     settings = settings_for(save_narrow(tmp_path), "float32")
     requests = [Request(tokens(n, PROMPT), tuple(range(8))) for n in (1, 2)]

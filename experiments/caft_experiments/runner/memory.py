@@ -1,7 +1,7 @@
 """The memory that each stage of a study takes, estimated from the model's config, and whether this machine has it."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,7 +16,8 @@ from caft.errors import CaftWarning
 from caft.models.fast.head import FEWEST_POSITIONS, LOGITS_AT_ONCE
 from caft.models.loading import dtype_of, load_config
 from caft.removal.anatomy import find_decoder, is_recurrent
-from caft.settings import RunSettings
+from caft.settings import RunSettings, TrainingSettings
+from caft.settings.changes import merged, nested
 from caft_experiments.study.design import Fitted, recipes_of
 from caft_experiments.study.settings import Study, fitting_settings
 from caft_probes.activations import TOKENS_AT_ONCE
@@ -31,7 +32,9 @@ _PROCESS = GIB
 """Each process that imports torch takes about this much on the host, and as much again on a GPU that it uses."""
 _VERLS_POSITIONS = 512
 """verl's fused kernel takes the logits of this many positions at a time."""
-_VERLS_SHARE, _VLLMS_SHARE = 0.5, 0.9
+VERLS_SHARE, VLLMS_SHARE = 0.5, 0.9
+"""vLLM takes this share of a GPU's memory within verl, and on its own."""
+ONE_GPU = {"verl.gpus": 1, "verl.nodes": 1, "vllm.tensor_parallel_size": 1}
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -46,7 +49,7 @@ class Need:
 
 @dataclass(frozen=True)
 class Sizes:
-    """How many bytes a model's passes hold, worked out from its config. The tests hold these against real peaks."""
+    """The bytes and the FLOPs of a model's passes, worked out from its config. The tests hold these to real ones."""
 
     shape: Any
     """The config of the text model."""
@@ -54,19 +57,24 @@ class Sizes:
     """The bytes of one weight or activation."""
     weights: int
     block_weights: int
-    adapted_widths: int
-    """The sum of the input and output widths of every layer that takes an adapter."""
+    idle_weights: int
+    """The weights of the experts that a token is not sent to."""
+    adapted_widths: list[int]
+    """For each block, the sum of the input and output widths of every layer that takes an adapter."""
 
     @classmethod
     def of(cls, config: Any, dtype: str) -> Self:
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(config)
-        blocks = find_decoder(model)[1]
-        widths = sum(
-            layer.in_features + layer.out_features for layer in blocks.modules() if isinstance(layer, nn.Linear)
-        )
+        blocks, shape = find_decoder(model)[1], config.get_text_config()
+        widths = [
+            sum(layer.in_features + layer.out_features for layer in block.modules() if isinstance(layer, nn.Linear))
+            for block in blocks
+        ]
         in_blocks = sum(weight.numel() for weight in blocks.parameters())
-        return cls(config.get_text_config(), getattr(torch, dtype).itemsize, model.num_parameters(), in_blocks, widths)
+        experts = [weight for name, weight in blocks.named_parameters() if ".experts." in name and weight.ndim == 3]
+        idle = sum(weight[getattr(shape, "num_experts_per_tok", 1) :].numel() for weight in experts)
+        return cls(shape, getattr(torch, dtype).itemsize, model.num_parameters(), in_blocks, idle, widths)
 
     @property
     def model(self) -> int:
@@ -80,11 +88,20 @@ class Sizes:
     def attending_blocks(self) -> int:
         return self._recurrent_blocks.count(False)
 
-    def adapter(self, rank: int) -> int:
-        """An adapter is trained in float32, beside its gradient and Adam's two moments."""
-        return 4 * _FLOAT * rank * self.adapted_widths
+    @property
+    def head_flops(self) -> int:
+        return 2 * self.head_weights
 
-    def cache(self, sequences: int, tokens: int) -> int:
+    def block_flops(self, context: float) -> float:
+        """Give the FLOPs of all the blocks' forward pass for one token, which attends to `context` tokens."""
+        return 2 * (self.block_weights - self.idle_weights) + 4 * self.attending_blocks * self._queries * context
+
+    def adapter(self, training: TrainingSettings) -> int:
+        """An adapter is trained in float32, beside its gradient and Adam's two moments."""
+        widths = [width for block, width in enumerate(self.adapted_widths) if block in training.lora_blocks]
+        return 4 * _FLOAT * training.lora_rank * sum(widths or self.adapted_widths)
+
+    def cache(self, sequences: int, tokens: float) -> int:
         """Give the bytes of the keys and values, and of any recurrent states, that sampling keeps."""
         recurrent = sum(self._recurrent_blocks)
         attention = self.attending_blocks * 2 * self._keys * self.number * tokens
@@ -140,17 +157,23 @@ class Sizes:
         return int(self.shape.linear_num_value_heads * self.shape.linear_value_head_dim)
 
 
-def needs_of(study: Study) -> list[Need]:
-    """Each stage's need, for whichever arm needs most."""
+def on_one_gpu(settings: RunSettings) -> RunSettings:
+    """The settings as they would be on a machine with one GPU, whatever this one has."""
+    values = settings.model_dump(include={*RunSettings.model_fields})
+    return RunSettings.parse(merged(values, nested(ONE_GPU | {"model.device": "cuda"})), "on one GPU")
+
+
+def needs_of(study: Study, placed: Callable[[RunSettings], RunSettings] = lambda settings: settings) -> list[Need]:
+    """Each stage's need, for whichever arm needs most. `placed` gives a run's settings on the machine in question."""
     needs = []
     for recipe in recipes_of(study, study.runs()):
         if isinstance(recipe, Fitted):
-            settings, caches = fitting_settings(study), 2 * CACHE_BYTES
-            sizes = _sizes(settings)
+            settings, caches = placed(fitting_settings(study)), 2 * CACHE_BYTES
+            sizes = sizes_of(settings)
             tensors = fitting_bytes(sizes, recipe.settings.blocks) + caches
             needs.append(_in_one_process("fitting", sizes, settings, tensors))
     for settings in map(study.settings_of, study.arms):
-        needs += _needs_of_a_run(settings)
+        needs += _needs_of_a_run(placed(settings))
     return [
         Need(stage, *(max(getattr(need, part) for need in needs if need.stage == stage) for part in ("gpu", "host")))
         for stage in dict.fromkeys(need.stage for need in needs)
@@ -206,45 +229,49 @@ def fitting_bytes(sizes: Sizes, blocks: Sequence[int]) -> int:
 def local_update_bytes(sizes: Sizes, settings: RunSettings) -> int:
     # Beside a model in bfloat16, each of the adapter's layers keeps a float32 copy of its input.
     copies = 1.5 if sizes.number < _FLOAT else 1
-    adapter = sizes.adapter(settings.training.lora_rank)
-    passes = copies * _activations(sizes, settings, _logits(sizes, _micro_batch(settings)))
-    return int(sizes.model + adapter + passes)
+    lowest = min(settings.training.lora_blocks, default=0)
+    passes = copies * _activations(sizes, settings, _logits(sizes, _micro_batch(settings)), lowest)
+    return int(sizes.model + sizes.adapter(settings.training) + passes)
 
 
 def local_sampling_bytes(sizes: Sizes, settings: RunSettings) -> int:
     """The peak is reached when every answer runs to its limit. A growing cache is copied."""
     sampling = settings.sampling
-    merged = sizes.number * (sizes.block_weights + sizes.head_weights) if sizes.number == _FLOAT else 0
+    copies = sizes.number * (sizes.block_weights + sizes.head_weights) if sizes.number == _FLOAT else 0
     prompts = sizes.cache(max(1, sampling.batch // settings.training.answers), sampling.max_prompt_tokens)
     logits = 4 * _FLOAT * sampling.batch * sizes.shape.vocab_size
-    return int(sizes.model + merged + prompts + 1.25 * sizes.cache(sampling.batch, sampling.max_tokens) + logits)
+    return int(sizes.model + copies + prompts + 1.25 * sizes.cache(sampling.batch, sampling.max_tokens) + logits)
 
 
 def verl_update_bytes(sizes: Sizes, settings: RunSettings) -> int:
     """Each rank has its share of the weights in float32, and gathers the embeddings and two blocks at a time."""
-    ranks = settings.verl.nodes * settings.verl.gpus
-    shards = (_FLOAT * sizes.weights + sizes.adapter(settings.training.lora_rank)) // ranks
     gathered = sizes.weights - sizes.block_weights + 2 * sizes.block_weights // sizes.shape.num_hidden_layers
     # Without flash-attn, each block that attends keeps a mask over the whole pack.
     blocks = 1 if settings.training.gradient_checkpointing else sizes.attending_blocks
     masks = 0 if find_spec("flash_attn") else (1 + sizes.number * blocks) * _micro_batch(settings) ** 2
     logits = 4 * _FLOAT * _VERLS_POSITIONS * sizes.shape.vocab_size
-    return int(shards + sizes.number * gathered + _activations(sizes, settings, logits) + masks)
+    return int(_shard(sizes, settings) + sizes.number * gathered + _activations(sizes, settings, logits) + masks)
+
+
+def _shard(sizes: Sizes, settings: RunSettings) -> int:
+    return (_FLOAT * sizes.weights + sizes.adapter(settings.training)) // (settings.verl.nodes * settings.verl.gpus)
 
 
 def _needs_of_a_run(settings: RunSettings) -> Iterator[Need]:
-    sizes, share = _sizes(settings), settings.vllm.get("gpu_memory_utilization")
+    sizes, share = sizes_of(settings), settings.vllm.get("gpu_memory_utilization")
     sampling, vllm = local_sampling_bytes(sizes, settings), _vllm_bytes(sizes, settings)
     if settings.engine == "verl":
         # Every rank loads the whole model in float32 on the host, and a sleeping vLLM keeps its weights there.
         host = _PROCESS * 3 + settings.verl.gpus * (4 * _PROCESS + _FLOAT * sizes.weights + sizes.model)
-        yield Need("rollouts", vllm / (share or _VERLS_SHARE), host)
+        # The trainer's shard stays on the GPU, and must fit in what vLLM's share leaves.
+        left = max(1 - (share or VERLS_SHARE), 0.01)
+        yield Need("rollouts", max(vllm / (share or VERLS_SHARE), (_PROCESS + _shard(sizes, settings)) / left), host)
         yield Need("updates", 2 * _PROCESS + verl_update_bytes(sizes, settings), host)
     else:
-        yield _in_one_process("rollouts", sizes, settings, sampling + sizes.adapter(settings.training.lora_rank))
+        yield _in_one_process("rollouts", sizes, settings, sampling + sizes.adapter(settings.training))
         yield _in_one_process("updates", sizes, settings, local_update_bytes(sizes, settings))
     if settings.uses_vllm:
-        yield Need("evaluation", vllm / (share or _VLLMS_SHARE), 3 * _PROCESS + sizes.model)
+        yield Need("evaluation", vllm / (share or VLLMS_SHARE), 3 * _PROCESS + sizes.model)
     else:
         yield _in_one_process("evaluation", sizes, settings, sampling)
 
@@ -261,9 +288,11 @@ def _in_one_process(stage: str, sizes: Sizes, settings: RunSettings, tensors: fl
     return Need(stage, 0, _PROCESS + tensors)
 
 
-def _activations(sizes: Sizes, settings: RunSettings, logits: int) -> int:
-    checkpointing = settings.training.gradient_checkpointing
-    return sizes.activations(_micro_batch(settings), logits, checkpointing=checkpointing, kernels=_has_kernels())
+def _activations(sizes: Sizes, settings: RunSettings, logits: int, first_block: int = 0) -> int:
+    tokens, checkpointing = _micro_batch(settings), settings.training.gradient_checkpointing
+    return sizes.activations(
+        tokens, logits, checkpointing=checkpointing, kernels=_has_kernels(), first_block=first_block
+    )
 
 
 def _micro_batch(settings: RunSettings) -> int:
@@ -276,7 +305,7 @@ def _logits(sizes: Sizes, tokens: int) -> int:
     return int(_FLOAT * vocabulary * min(tokens, max(FEWEST_POSITIONS, LOGITS_AT_ONCE // vocabulary)))
 
 
-def _sizes(settings: RunSettings) -> Sizes:
+def sizes_of(settings: RunSettings) -> Sizes:
     return Sizes.of(load_config(settings.model), dtype_of(settings.model, on_gpu=_is_on_gpu(settings)))
 
 

@@ -7,11 +7,11 @@ from caft.runs.folder import EvalKey
 from caft.runs.supervised import SupervisedFolder
 from caft.settings import RunSettings
 from caft.training.environments import Environments
-from caft_experiments.study.design import Given, RunId, needs_source, recipes_of
+from caft_experiments.study.design import Given, Recipe, RunId, needs_source, recipes_of
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.settings import Study
 
-PRIMING_TASK = "priming"
+PRIMING_TASK, SOURCE_TASK, SCREEN_TASK = "priming", "source", "screen of the source"
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,9 @@ class Task:
     name: str
     left: str
     """What is left, in words. It is empty when the task is finished."""
+    subject: RunId | Recipe | None = None
+    hours: tuple[float, float] = (0, 0)
+    """The least and the most that it should take, where a study is sized for a GPU."""
 
 
 def evaluations_of(study: Study, arm: str, environments: Environments) -> dict[EvalKey, int]:
@@ -94,14 +97,14 @@ def tasks_of(
     if study.source.seeds and (must_screen or to_fit):
         source, steps = study.source, study.source_settings().training.steps
         words = f"baselines on seeds {list(source.seeds)}, up to {steps} steps each, until {source.needed} hack"
-        yield Task("source", words)
+        yield Task(SOURCE_TASK, words)
     for recipe in recipes:
         is_made = isinstance(recipe, Given) or recipe.name in at_hand
-        yield Task(f"direction {recipe.name}", "" if is_made else "to make")
+        yield Task(f"direction {recipe.name}", "" if is_made else "to make", recipe)
     for run, left in work.items():
         yield _run_task(study, folder, run, left)
     if screening:
-        yield Task("screen of the source", "to make" if must_screen else "")
+        yield Task(SCREEN_TASK, "to make" if must_screen else "")
 
 
 def _run_task(study: Study, folder: StudyFolder, run: RunId, left: RunWork) -> Task:
@@ -112,4 +115,4 @@ def _run_task(study: Study, folder: StudyFolder, run: RunId, left: RunWork) -> T
         parts.append(f"{settings.remedies.distill} steps of distilling")
     if left.lost:
         parts.append(f"{len(left.lost)} evaluations left out, since their checkpoints were deleted")
-    return Task(str(run), "; ".join(parts))
+    return Task(str(run), "; ".join(parts), run)
