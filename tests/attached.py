@@ -12,9 +12,11 @@ import transformers as tf
 import caft
 from by_hand import trained_weights
 from tiny import END, byte_tokenizer, random_direction, shake_adapter, tiny_model
+from written import writers_by_name
 
 RATE, STEPS, BETA = 0.05, 2, 0.5
 DIRECTION = random_direction((0, 2), rank=2)
+IN_WEIGHTS = caft.RemovalSpec(random_direction(rank=2), scope="weights")
 PAIRS = [
     ((*range(40 + row, 43 + 2 * row),), (*range(90, 91 + (row * 3) % 5), END)) for row in range(4)
 ]  # Prompts and answers all differ in length.
@@ -44,6 +46,14 @@ def lora_model():
     torch.manual_seed(1)
     config = peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM")
     return shake_adapter(peft.get_peft_model(tiny_model(), config))
+
+
+def hooked(model):
+    """Give `model` for good the hand-written hook on every writer. With SGD, it then learns as under the edit."""
+    q = IN_WEIGHTS.basis
+    for layer in writers_by_name(model):
+        layer.register_forward_hook(lambda _, __, y: y - y @ q @ q.T)
+    return model
 
 
 def rows():
@@ -106,10 +116,11 @@ if __name__ == "__main__":
         "plain": lambda: plain_trainer(lora_model(), out / "plain", per_device_train_batch_size=1, **shared),
         "sft": lambda: sft_trainer(lora_model(), out / "sft", per_device_train_batch_size=1, **shared),
         "grpo": lambda: grpo_trainer(lora_model(), out / "grpo", per_device_train_batch_size=2, **shared),
+        "edited": lambda: plain_trainer(lora_model(), out / "edited", per_device_train_batch_size=1, **shared),
     }
     for name, build in trainers.items():
         trainer = build()
-        with caft.attach(trainer, DIRECTION, fade=0.5):
+        with caft.attach(trainer, IN_WEIGHTS) if name == "edited" else caft.attach(trainer, DIRECTION, fade=0.5):
             trainer.train()
         found = {"weights": trained_weights(trainer.model).tolist(), "fade": logged(trainer, "fade")}
         found["sampled"] = getattr(trainer, "sampled", None)

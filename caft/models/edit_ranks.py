@@ -5,6 +5,7 @@ as their down projection.
 """
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -49,16 +50,19 @@ class EditRanks(NamedTuple):
 
     @classmethod
     @torch.no_grad()
-    def of(cls, model: nn.Module, basis: Tensor) -> Self:
-        """The model's own weights must be unedited, with nothing merged into them. It may have adapters on it."""
+    def of(cls, model: nn.Module, basis: Tensor, whole: Callable[[Tensor], Tensor] = Tensor.cpu) -> Self:
+        """The model's own weights must be unedited, with nothing merged into them. It may have adapters on it.
+
+        `whole` brings one of its tensors to the CPU, which for a sharded model means gathering it.
+        """
         check_editable(model)
         root, writers, written = language_model(model), set(writers_of(model)), {}
         for name, writer in root.named_modules():
             if writer in writers:
                 layer = getattr(writer, "base_layer", writer)
-                weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-                bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias
-                written[name] = basis.T @ weight.float().cpu(), basis.T @ bias.float().cpu()
+                weight = whole(layer.weight).T if isinstance(layer, Conv1D) else whole(layer.weight)
+                bias = torch.zeros(len(weight)) if layer.bias is None else whole(layer.bias)
+                written[name] = basis.T @ weight.float(), basis.T @ bias.float()
         layers = [name.removesuffix(".base_layer") for name in layers_of(root) if ".lora_" not in name]
         config = peft.LoraConfig(
             task_type="CAUSAL_LM", fan_in_fan_out=isinstance(layer, Conv1D), base_model_name_or_path=root.name_or_path

@@ -82,6 +82,11 @@ def project_trained(model: nn.Module, basis: Tensor) -> None:
             slot.tensor.copy_(projected(slot.tensor, basis, slot.axis))
 
 
+def writing_tensors(model: nn.Module) -> list[Tensor]:
+    """Give every tensor that writes, with the stream along its first axis. Writing to one changes the model."""
+    return [slot.tensor.T if slot.axis else slot.tensor for slot in _slots(model)]
+
+
 def trained_leak(model: nn.Module, basis: Tensor) -> float:
     """The largest share along `basis` of any tensor that writes and takes a gradient."""
     trained = [slot for slot in _slots(model) if slot.tensor.requires_grad]

@@ -158,7 +158,7 @@ def test_what_would_sample_without_the_removal_is_refused_by_name(tmp_path):
     dpo = trl.DPOTrainer(lora_model(), args=config, train_dataset=data, processing_class=byte_tokenizer())
     names = ["use_transformers_continuous_batching", "rollout_func", "use_vllm", "with tools", "not DPOTrainer"]
     for trainer, name in zip([batching, own, vllm, with_tools, dpo], names, strict=True):
-        with pytest.raises(CaftError, match=name):
+        with pytest.raises(CaftError, match=f"{name}.*scope='weights'"):
             caft.attach(trainer, DIRECTION)
 
 
@@ -180,3 +180,7 @@ def test_two_processes_make_the_update_of_one(tmp_path):
         assert apart(torch.tensor(first["weights"]), theirs, before) < 2e-5, name
         assert first["fade"] == pytest.approx(fades, rel=1e-5)
         assert RemovalSpec.load(tmp_path / name / "checkpoint-2").describe() == spec.describe()
+
+    first, second = (json.loads((tmp_path / f"edited-{rank}.json").read_text()) for rank in (0, 1))
+    theirs, _ = by_hand.train(attached.hooked(lora_model()), None, [PAIRS] * STEPS, RATE)
+    assert first["weights"] == second["weights"] and apart(torch.tensor(first["weights"]), theirs, before) < 2e-5
