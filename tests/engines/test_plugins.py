@@ -127,6 +127,7 @@ def test_plugin_main_ppo(settings, models, statuses, qwen3, printed, tmp_path):
 def test_plugin_main_ppo_stops_if_the_actor_lacks_the_removal(qwen3, printed, tmp_path, monkeypatch):
     monkeypatch.setenv("VERL_ENGINE_VENDOR", "nobody")
     monkeypatch.setenv("VERL_ENGINE_DEVICE", "cuda")
+    monkeypatch.setenv("VERL_USE_EXTERNAL_MODULES", "cpu_harness.without_trl", prepend=",")
     status, log = run_job(qwen3, tmp_path, ["actor_rollout_ref.model.lora_rank=4", *printed("verl")])
     assert status and "verl gave the actor the engine FSDPEngineWithLMHead, which removes nothing" in log
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
+from verl.models.transformers import monkey_patch
 from verl.utils.tensordict_utils import get_tensordict
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
@@ -22,6 +23,7 @@ from caft.errors import CaftError, RunError
 from caft.models.adapters import add_adapter
 from caft.models.lora import Lora, as_at_the_start, freeze_below, stack_on
 from caft.models.tokens import trial_tokens
+from caft.patching import patched
 from caft.removal.hook import Hook
 from caft.removal.positions import Scope, is_edited
 from caft.removal.receipts import check_receipt
@@ -43,7 +45,9 @@ class PackingEngine(FSDPEngineWithLMHead):
     """verl lays a micro-batch's sequences end to end in one row. This proves as it starts that none sees another."""
 
     def initialize(self) -> None:
-        super().initialize()
+        # Wherever TRL is installed, verl would import a critic's class from it, which TRL no longer has.
+        with patched(monkey_patch, is_trl_available=lambda: False):
+            super().initialize()
         keep_states_apart(self.module)
         if self.use_remove_padding:
             self.check_packing()
