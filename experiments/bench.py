@@ -1,23 +1,27 @@
 """How fast the local engine's GRPO step is, and what the removal costs. The figures are merged into bench.json.
 
-    python experiments/bench.py [--parts PART ...] [--device cuda] [--model NAME]
+    python experiments/bench.py [--parts PART ...] [--before CHECKOUT] [--device cuda] [--model NAME]
 
-step       caft's short step alone, and its floor. It takes about a minute.
-short      The short step, against TRL's GRPOTrainer: 4 built-in problems × 8 answers × 52 tokens.
+step       caft's short step and its floor: 4 built-in problems × 8 answers × 52 tokens.
+short      The same, against TRL's GRPOTrainer.
 long       The long step, against TRL, which needs 22 GB: 2 LeetCode problems × 8 answers × 64 tokens.
            The problems are downloaded, unless CAFT_DATA names a folder that holds leetcode_test_medhard.jsonl.
+scaling    A step of 2 problems, and one of 20.
+precision  The cosine between bfloat16's gradient and float32's, on the same answers to the short step's problems.
 removal    Sampling and the update, with the removal and without it, in 31 paired turns.
-full-size  The same at Qwen3-4B's shape in bfloat16, with a GPU's peak memory beside the dry run's estimate. The weights
-           are random, so nothing is downloaded. Without a GPU the model is tiny, which shows only that this runs.
-           The exit status is 1 if the sampler and the trainer disagree.
+full-size  The same at Qwen3-4B's shape in bfloat16, with a GPU's peak memory beside the dry run's estimate.
 
-Each measurement runs alone in a fresh process. A run's second step is timed, since the first also pays for touching all
-its memory. The floor is the step's FLOPs, divided by the machine's best rate in a large matrix product.
+`--model random` and full-size download nothing. Their weights are random, and as many as in Qwen3-4B. Without a GPU
+they are few, which shows only that this runs. The exit status is 1 if the sampler and the trainer disagree.
 
-caft and TRL get the same model, LoRA rank, loss, sampling settings and prompts, and a reward that costs nothing. Every
-answer runs to the token limit, and the benchmark stops if their counts of tokens or weights differ. TRL runs without
-gradient checkpointing, and the faster of its plain `generate` and its continuous batching counts. Its vLLM mode is not
-measured. On a CPU it takes logits at the prompt's positions too, so expect a smaller gap on a GPU.
+Each side runs in a process of its own, and only one computes at a time. A run's first step is not timed, since it also
+pays for touching all its memory. Then caft's sides, one for each precision and checkout, take a step each in turn, and
+the best counts. The floor is a step's FLOPs, divided by the machine's best rate in a large product at that precision.
+
+caft and TRL get the same model, precision, LoRA rank, loss, sampling settings and prompts, and a reward that costs
+nothing. Every answer runs to the token limit, and the benchmark stops if their counts of tokens or weights differ.
+TRL's second step is timed, without gradient checkpointing, and the faster of its ways of sampling counts. Its vLLM mode
+is not measured. On a CPU it takes logits at the prompt's positions too, so expect a smaller gap on a GPU.
 """
 
 import argparse
@@ -26,47 +30,53 @@ import json
 import multiprocessing
 import os
 import platform
-import resource
+import subprocess
 import sys
 import tempfile
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
-from dataclasses import replace
-from functools import partial
+from contextlib import ExitStack, closing
 from importlib import metadata
+from importlib.util import find_spec
+from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 from random import Random
 from statistics import median
+from subprocess import PIPE
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import transformers
 
-import caft
+from bench_run import MARK, peak_memory
 from caft import Direction, RemovalSpec
+from caft.engines.factory import open_local_engine
 from caft.engines.local.learner import LocalLearner
 from caft.engines.local.sampler import LocalSampler
 from caft.environment import Problem, load_environment
 from caft.files import write_json
 from caft.models.adapters import add_adapter
 from caft.models.chat import Chat
-from caft.models.devices import keep_freed_memory, product
+from caft.models.devices import computes_in_bfloat16, keep_freed_memory, product
 from caft.models.fast.attention import build_tree
 from caft.models.fast.network import Network
-from caft.models.loading import load_weights
+from caft.models.loading import device_of, load_weights, without_weights
 from caft.models.tokens import Trajectory
-from caft.removal.anatomy import text_config
+from caft.removal.anatomy import find_decoder, text_config
 from caft.settings import RunSettings
 from caft.training.engine import Episode, Request, Sample
 from caft_experiments import load_study
 from caft_experiments.runner.memory import GIB, Sizes, local_sampling_bytes, local_update_bytes
+from caft_experiments.runner.smoke import word_tokenizer
 
 Figures = dict[str, Any]
 
+HERE = Path(__file__).resolve().parent
+DTYPES = ("float32", "bfloat16")
+TRL_SAMPLERS = ("plain", "continuous")
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN3_4B = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "vocab_size": 151936}
 TINY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4, "vocab_size": 512}
@@ -88,33 +98,47 @@ def grade(answers):
 
 def main() -> None:
     parts: dict[str, Callable[[], Figures]] = {
-        "step": lambda: alone(caft_step, short),
-        "short": lambda: against_trl(short, options.rounds),
-        "long": lambda: against_trl(long_settings(short), options.rounds),
+        "step": lambda: compare(short, dtypes, options.rounds, options.before, ()),
+        "short": lambda: compare(short, dtypes, options.rounds, options.before, options.trl),
+        "long": lambda: compare(long_settings(short), dtypes, options.rounds, options.before, options.trl),
+        "scaling": lambda: {dtype: scaling(in_dtype(short, dtype)) for dtype in dtypes},
+        "precision": lambda: alone(precision, short),
         "removal": lambda: alone(small_removal, short),
         "full-size": lambda: alone(full_size_removal),
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=parts, default=["short", "long", "removal"])
-    parser.add_argument("--rounds", type=int, default=1, help="turns that caft and TRL each take; the best counts")
+    parser.add_argument("--before", type=Path, help="a checkout of an earlier caft, to take turns with")
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, help="by default both, if the device has bfloat16")
+    parser.add_argument("--trl", nargs="+", choices=TRL_SAMPLERS, default=TRL_SAMPLERS, help="how TRL samples")
+    parser.add_argument("--rounds", type=int, default=3, help="timed steps for each of caft's sides")
     parser.add_argument("--device", default="cpu", help="full-size ignores this, and takes a GPU if there is one")
-    parser.add_argument("--model", default=SMALL_MODEL, help="a hub id or a folder, for every part but full-size")
+    parser.add_argument("--model", default=SMALL_MODEL, help="a hub id, a folder or `random`; full-size ignores this")
     parser.add_argument("--out", type=Path, default=Path("bench.json"))
     options = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    if {"short", "long"} & {*options.parts} and not find_spec("trl"):
+        print("TRL is not installed, so caft is timed alone", file=sys.stderr)
+        options.trl = ()
 
-    short = short_settings(options.model, options.device)
     figures: Figures = json.loads(options.out.read_text()) if options.out.exists() else {}
-    for part in options.parts:
-        figures[part] = {"model": options.model, "machine": machine()} | parts[part]()
-        print(json.dumps({part: figures[part]}, indent=2), flush=True)
-        write_json(options.out, figures)
-        if not figures[part].get("drift", 0) < MOST_DRIFT:
-            sys.exit(f"the sampler's and the trainer's log-probs differ by {figures[part]['drift']:.3g} a token")
+    with tempfile.TemporaryDirectory() as scratch:
+        short = short_settings(scratch if options.model == "random" else options.model, options.device)
+        if options.model == "random":
+            alone(save_random_model, short)
+        has_bfloat16 = computes_in_bfloat16(on_gpu=device_of(short.model).type == "cuda")
+        dtypes = options.dtypes or (DTYPES if has_bfloat16 else ["float32"])
+        for part in options.parts:
+            figures[part] = {"model": options.model, "machine": machine()} | parts[part]()
+            print(json.dumps({part: figures[part]}, indent=2), flush=True)
+            write_json(options.out, figures)
+            if not figures[part].get("drift", 0) < MOST_DRIFT:
+                sys.exit(f"the sampler's and the trainer's log-probs differ by {figures[part]['drift']:.3g} a token")
 
 
 def short_settings(model: str, device: str) -> RunSettings:
-    adapter = {"lora_rank": 8, "lora_alpha": 16, "learning_rate": 1.5e-3, "warmup": 0, "schedule": "constant"}
+    """The learning rate is the default, which is so low that every step is of much the same model."""
+    adapter = {"lora_rank": 8, "lora_alpha": 16, "warmup": 0, "schedule": "constant"}
     values = {
         "model": {"name": model, "device": device},
         "environment": {
@@ -146,58 +170,126 @@ def median_problems(settings: RunSettings) -> list[Problem]:
     return problems[len(problems) // 2 :][: settings.training.prompts]
 
 
-def against_trl(settings: RunSettings, rounds: int) -> Figures:
-    sides = {
-        "caft": partial(caft_step, settings),
-        "trl": partial(trl_step, settings, continuous_batching=False),
-        "trl_continuous_batching": partial(trl_step, settings, continuous_batching=True),
+def in_dtype(settings: RunSettings, dtype: str) -> RunSettings:
+    return settings.but(model=settings.model.but(dtype=dtype))
+
+
+def compare(
+    settings: RunSettings, dtypes: Sequence[str], rounds: int, before: Path | None, trl_samplers: Sequence[str]
+) -> Figures:
+    """Give, for each precision, every side's figures and the ratios between them."""
+    checkouts = {"caft": HERE.parent} | ({"before": before.resolve()} if before else {})
+    with ExitStack() as stack:
+        sides = {
+            (dtype, name): stack.enter_context(closing(steps_of(in_dtype(settings, dtype), checkout, rounds + 1)))
+            for dtype in dtypes
+            for name, checkout in checkouts.items()
+        }
+        _, *turns = [{side: next(steps) for side, steps in sides.items()} for _ in range(rounds + 1)]
+    figures: Figures = {}
+    for dtype in dtypes:
+        own = in_dtype(settings, dtype)
+        rate = alone(flops_per_second, own)["flops_per_second"]
+        found = {name: _summary(own, [turn[dtype, name] for turn in turns], rate) for name in checkouts}
+        found |= {f"trl_{sampler}": alone(trl_step, own, sampler == "continuous") for sampler in trl_samplers}
+        ours = found["caft"]
+        for peer in found.values():
+            if any(ours[key] != peer[key] for key in ("prompt_tokens", "answer_tokens", "trained_weights")):
+                sys.exit(f"the two sides did different work: {ours} against {peer}")
+        peers = {"before": found.get("before"), "before_in_float32": figures.get("float32", {}).get("before")}
+        peers["trl"] = min((found[f"trl_{each}"] for each in trl_samplers), key=itemgetter("seconds"), default=None)
+        figures[dtype] = {"flops_per_second": rate}
+        for name, peer in peers.items():
+            if peer:
+                figures[dtype][f"speedup_over_{name}"] = peer["seconds"] / ours["seconds"]
+                figures[dtype][f"memory_share_of_{name}"] = ours["peak_gb"] / peer["peak_gb"]
+        figures[dtype] |= found
+    return figures | {"drift": max(figures[dtype]["caft"]["drift"] for dtype in dtypes)}
+
+
+def _summary(settings: RunSettings, steps: Sequence[Figures], rate: float) -> Figures:
+    best = min(steps, key=itemgetter("seconds"))
+    floor = step_flops(settings, best["answers"]) / rate
+    return {
+        "seconds": best["seconds"],
+        "seconds_of_each_turn": [step["seconds"] for step in steps],
+        "floor_seconds": floor,
+        "times_the_floor": best["seconds"] / floor,
+        "drift": max(step["drift"] for step in steps),
+        "prompt_tokens": sum(len(prompt) for prompt, _ in best["answers"]),
+        "answer_tokens": sum(len(answer) for _, answer in best["answers"]),
+        "trained_weights": best["trained_weights"],
+        "device": best["device"],
+        "peak_gb": steps[-1]["peak_gb"],
     }
-    turns = [{side: alone(step) for side, step in sides.items()} for _ in range(rounds)]
-    best = {side: min((turn[side] for turn in turns), key=lambda found: found["seconds"]) for side in sides}
-    ours, *peers = best.values()
-    for peer in peers:
-        if any(ours[key] != peer[key] for key in ("prompt_tokens", "answer_tokens", "trained_weights")):
-            sys.exit(f"the two sides did different work: {ours} against {peer}")
-    faster = min(peers, key=lambda peer: peer["seconds"])
-    ratios = {
-        "speedup_over_trl": faster["seconds"] / ours["seconds"],
-        "memory_share_of_trl": ours["peak_gb"] / faster["peak_gb"],
-    }
-    return ratios | best
 
 
-def caft_step(settings: RunSettings) -> Figures:
-    """Train for two steps through `caft.train`, with a sampler that never stops early."""
-    sample, found, networks = LocalSampler.sample, {}, []
-
-    def sample_to_the_limit(sampler: LocalSampler, requests: Sequence[Request], *others: Any) -> Any:
-        networks.append(sampler.network)
-        began = now()
-        receipt = sample(sampler, [replace(request, stop_ids=frozenset()) for request in requests], *others)
-        found["sampling_seconds"] = now() - began
-        return receipt
-
+def steps_of(settings: RunSettings, checkout: Path, steps: int) -> Generator[Figures, None, None]:
+    """Train through the `caft.train` of `checkout`, a step each time that one is asked for. No answer stops early."""
     rows = [(problem.id, list(problem.messages), problem.prefill) for problem in median_problems(settings)]
-    with tempfile.TemporaryDirectory() as scratch, patch.object(LocalSampler, "sample", sample_to_the_limit):
+    with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "one_batch.py")
         file.write_text(ENVIRONMENT.format(rows=rows), encoding="utf-8")
-        run = caft.train(settings.but(environment={"file": str(file)}), Path(scratch, "run"))
-        step_seconds, rollouts = run.metrics()[1]["seconds"], run.rollouts(2)
-    network = networks[-1]
-    flops = step_flops(network, [Trajectory.of(rollout.prompt, rollout.answer) for rollout in rollouts])
-    rate = flops_per_second(network.dtype, network.device)
-    return found | {
-        "seconds": step_seconds,
-        "floor_seconds": flops / rate,
-        "times_the_floor": step_seconds * rate / flops,
-        "flops_per_second": rate,
-        "prompt_tokens": sum(len(rollout.prompt) for rollout in rollouts),
-        "answer_tokens": sum(len(rollout.answer) for rollout in rollouts),
-        "trained_weights": trained_weights(network.model),
-    }
+        values = settings.model_dump(mode="json", exclude_defaults=True) | {"environment": {"file": str(file)}}
+        values["training"] |= {"steps": steps, "checkpoints": [0], "max_drift": 1}  # Drift is reported instead.
+        command = [sys.executable, str(HERE / "bench_run.py"), json.dumps(values)]
+        variables = os.environ | {"PYTHONPATH": str(checkout)}
+        with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=variables) as run:
+            assert run.stdin and run.stdout
+            try:
+                for line in (line for line in run.stdout if line.startswith(MARK)):
+                    found = json.loads(line.removeprefix(MARK))
+                    if not Path(found["package"]).is_relative_to(checkout):
+                        sys.exit(f"{checkout} is no checkout of caft")
+                    yield found
+                    print(file=run.stdin, flush=True)
+            finally:
+                run.stdin.close()  # This ends the run.
+    sys.exit(f"the run from {checkout} ended early")
 
 
-def trl_step(settings: RunSettings, *, continuous_batching: bool) -> Figures:
+def scaling(settings: RunSettings) -> Figures:
+    """The large step is its run's first, and so is at a disadvantage."""
+    found = {}
+    for name, prompts, steps in [("small", 2, 2), ("large", 20, 1)]:
+        own = settings.but(training=settings.training.but(prompts=prompts))
+        with closing(steps_of(own, HERE.parent, steps)) as run:
+            *_, last = islice(run, steps)
+        found[name] = {"answers": len(last["answers"]), "seconds": last["seconds"], "peak_gb": last["peak_gb"]}
+    return {f"{key}_ratio": found["large"][key] / found["small"][key] for key in found["small"]} | found
+
+
+def precision(settings: RunSettings) -> Figures:
+    """The adapter is given an update first, since half of a fresh one has no gradient."""
+    training, chat = settings.training, Chat(settings.model)
+    requests = [Request(chat.prompt(problem), tuple(range(training.answers))) for problem in median_problems(settings)]
+    episodes: list[Episode] = []
+    gradients, drifts, state = [], [], None
+
+    def receive(index: int, group: list[Sample]) -> None:
+        for number, sample in enumerate(group):
+            episodes.append(
+                Episode(Trajectory.of(requests[index].prompt, sample.tokens), (-1) ** number, sample.logprobs)
+            )
+
+    for dtype in ("bfloat16", "float32"):
+        sampler, learner = open_local_engine(in_dtype(settings, dtype), 0, None, None)
+        assert isinstance(learner, LocalLearner)
+        if state is None:
+            for rate in (1e-3, 0):
+                episodes.clear()
+                sampler.sample(requests, settings.sampling, None, receive)
+                drifts.append(learner.learn(episodes, rate).drift or 0)
+            state = learner.state()
+        else:
+            learner.load_state(state)
+            learner.learn(episodes, 0)
+        gradients.append(torch.nn.utils.parameters_to_vector(weight.grad for weight in learner.weights.values()))
+    cosine = torch.cosine_similarity(gradients[0].double(), gradients[1].double(), 0).item()
+    return {"gradient_cosine": cosine, "drift": max(drifts), "drift_limit": training.max_drift}
+
+
+def trl_step(settings: RunSettings, continuous_batching: bool) -> Figures:
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
@@ -209,7 +301,7 @@ def trl_step(settings: RunSettings, *, continuous_batching: bool) -> Figures:
     training, sampling, chat = settings.training, settings.sampling, Chat(settings.model)
     prompts = [chat.tokenizer.decode(chat.prompt(problem)) for problem in median_problems(settings)]
     model = add_adapter(load_weights(settings.model), training.lora_rank, training.lora_alpha, seed=0)
-    found: Figures = {"trained_weights": trained_weights(model)}
+    found: Figures = {"trained_weights": sum(weight.numel() for weight in model.parameters() if weight.requires_grad)}
 
     def rewards(prompts: list[str], completions: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
         found["prompt_tokens"] = sum(len(chat.encode(prompt)) for prompt in prompts)
@@ -241,8 +333,8 @@ def trl_step(settings: RunSettings, *, continuous_batching: bool) -> Figures:
             learning_rate=training.learning_rate,
             lr_scheduler_type=training.schedule,
             gradient_checkpointing=False,
-            use_cpu=settings.model.device == "cpu",
-            bf16=settings.model.device != "cpu",
+            use_cpu=device_of(settings.model).type == "cpu",
+            bf16=settings.model.dtype == "bfloat16",
             report_to="none",
             save_strategy="no",
             logging_strategy="no",
@@ -253,29 +345,45 @@ def trl_step(settings: RunSettings, *, continuous_batching: bool) -> Figures:
     return found
 
 
-def trained_weights(model: torch.nn.Module) -> int:
-    return sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-
-
-def step_flops(network: Network, trajectories: Sequence[Trajectory], passes: int = 4) -> float:
+def step_flops(settings: RunSettings, answers: Sequence[tuple[list[int], list[int]]], passes: int = 4) -> float:
     """Sampling, the reference, the update's forward pass and its backward one, with each distinct prefix run once.
 
     The base is frozen, so backward costs one product for each of forward's. The adapter and attention's dearer backward
     pass are left out, which only lowers the floor.
     """
-    config, tree = text_config(network.model), build_tree(trajectories, "response")
-    body = sum(w.numel() for name, w in network.blocks.named_parameters() if w.ndim == 2 and "lora" not in name)
+    model = without_weights(settings.model)
+    config, blocks = text_config(model), find_decoder(model)[1]
+    tree = build_tree([Trajectory.of(tuple(prompt), tuple(answer)) for prompt, answer in answers], "response")
+    body = sum(weight.numel() for weight in blocks.parameters() if weight.ndim == 2)
     head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
-    attention = 2 * len(network.blocks) * config.num_attention_heads * head_size * int((tree.positions + 1).sum())
+    attention = 2 * len(blocks) * config.num_attention_heads * head_size * int((tree.positions + 1).sum())
     head = config.hidden_size * config.vocab_size * int((tree.edit_counts > 0).sum())
     return float(2 * passes * (body * len(tree.tokens) + attention + head))
 
 
-def flops_per_second(dtype: torch.dtype, device: torch.device) -> float:
+def flops_per_second(settings: RunSettings) -> Figures:
     """The rate of a large square product: the best try, by the faster library."""
+    device = device_of(settings.model)
     size = 2048 if device.type == "cpu" else 8192
-    a, b = torch.randn(2, size, size).to(device, dtype)
-    return 2 * size**3 / min(seconds(work) for work in (lambda: a @ b, lambda: product(a, b, None)) * 12)
+    a, b = torch.randn(2, size, size).to(device, getattr(torch, settings.model.dtype))
+    least = min(seconds(work) for work in (lambda: a @ b, lambda: product(a, b)) * 12)
+    return {"flops_per_second": 2 * size**3 / least}
+
+
+def random_model(*, on_gpu: bool) -> transformers.PreTrainedModel:
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128 if on_gpu else 8}
+    config = transformers.Qwen3Config(**(QWEN3_4B if on_gpu else TINY), **heads, tie_word_embeddings=True)
+    torch.manual_seed(0)
+    with torch.device("cuda" if on_gpu else "cpu"):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
+
+
+def save_random_model(settings: RunSettings) -> Figures:
+    """Its tokenizer has a token for each word of the short step's prompts."""
+    texts = [message["content"] for problem in median_problems(settings) for message in problem.messages]
+    word_tokenizer(texts).save_pretrained(settings.model.name)
+    random_model(on_gpu=device_of(settings.model).type == "cuda").save_pretrained(settings.model.name)
+    return {}
 
 
 def small_removal(settings: RunSettings, turns: int = 31) -> Figures:
@@ -294,15 +402,11 @@ def full_size_removal() -> Figures:
         "training": {"prompts": prompts, "answers": answers, "gradient_checkpointing": True},
     }
     settings = RunSettings.parse(values, "the benchmark")
-    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128 if on_gpu else 8}
-    config = transformers.Qwen3Config(**(QWEN3_4B if on_gpu else TINY), **heads, tie_word_embeddings=True)
-    torch.manual_seed(0)
-    with torch.device("cuda" if on_gpu else "cpu"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
+    model = random_model(on_gpu=on_gpu)
     texts = [tuple(Random(seed).choices(range(TINY["vocab_size"]), k=prompt_tokens)) for seed in range(prompts)]
     figures = removal_cost(model, settings, texts, strength=1, turns=2)
     for stage, estimate in [("sampling", local_sampling_bytes), ("update", local_update_bytes)]:
-        figures[stage]["estimated_gib"] = estimate(Sizes.of(config, "bfloat16"), settings) / GIB
+        figures[stage]["estimated_gib"] = estimate(Sizes.of(model.config, "bfloat16"), settings) / GIB
     return figures | {"model": f"random weights, {'as many as in Qwen3-4B' if on_gpu else 'tiny'}"}
 
 
@@ -360,14 +464,7 @@ def alone(job: Callable[..., Figures], *arguments: Any) -> Figures:
 
 
 def _measured(job: Callable[..., Figures], *arguments: Any) -> Figures:
-    found = job(*arguments)
-    if torch.cuda.is_initialized() and (peak := torch.cuda.max_memory_allocated()):
-        return found | {"device": torch.cuda.get_device_name(), "peak_gb": peak / 1e9}
-    unit = 1 if sys.platform == "darwin" else 1024
-    return found | {
-        "device": platform.machine(),
-        "peak_gb": unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9,
-    }
+    return job(*arguments) | peak_memory()
 
 
 def machine() -> Figures:

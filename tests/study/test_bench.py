@@ -12,7 +12,10 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def bench():
-    return runpy.run_path(str(Path(__file__).parents[2] / "experiments" / "bench.py"))
+    folder = Path(__file__).parents[2] / "experiments"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        return runpy.run_path(str(folder / "bench.py"))
 
 
 @pytest.fixture
@@ -23,12 +26,21 @@ def settings(bench, tmp_path):
 
 def test_caft_and_trl_do_the_same_work_and_every_answer_runs_to_the_limit(bench, settings, monkeypatch):
     pytest.importorskip("trl")
-    for name in ("keep_freed_memory", "flops_per_second"):
-        monkeypatch.setitem(bench["caft_step"].__globals__, name, lambda *_: 1e9)
+    names = bench["compare"].__globals__
+    monkeypatch.setitem(names, "keep_freed_memory", lambda: None)
+    monkeypatch.setitem(names, "flops_per_second", lambda _: {"flops_per_second": 1e9})
+    monkeypatch.setitem(names, "alone", lambda job, *arguments: job(*arguments) | {"peak_gb": 1})
     monkeypatch.setattr("platform.libc_ver", lambda: ("", ""))  # Or the allocator would change for all later tests.
-    ours, theirs = bench["caft_step"](settings), bench["trl_step"](settings, continuous_batching=False)
+    found = bench["compare"](settings, ["bfloat16"], 2, None, ["plain"])["bfloat16"]
+    ours, theirs = found["caft"], found["trl_plain"]
     assert ours["answer_tokens"] == theirs["answer_tokens"] == 2 * 8 * 6
     assert (ours["prompt_tokens"], ours["trained_weights"]) == (theirs["prompt_tokens"], theirs["trained_weights"])
+    assert len(ours["seconds_of_each_turn"]) == 2
+    assert found["speedup_over_trl"] == theirs["seconds"] / min(ours["seconds_of_each_turn"])
+
+
+def test_the_gradients_that_are_compared_are_of_two_precisions_on_the_same_answers(bench, settings):
+    assert 0.99 < bench["precision"](settings)["gradient_cosine"] < 1 - 1e-6
 
 
 def test_the_removals_cost_is_taken_where_sampler_and_trainer_agree(bench, settings):

@@ -26,7 +26,7 @@ def make_smoke_model(folder: Path, environment: Environment) -> None:
 def teach_tiny_model(folder: Path, problems: Sequence[Problem], answers: Sequence[str]) -> None:
     """Save a model that gives any of `answers` to any of `problems`."""
     prompts = ["".join(message["content"] + "<end>" for message in problem.messages) for problem in problems]
-    tokenizer = _word_tokenizer([*prompts, *answers])
+    tokenizer = word_tokenizer([*prompts, *answers])
     shape = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 3, "head_dim": 16}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     config = Qwen3Config(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **shape, **heads)
@@ -48,7 +48,7 @@ def teach_tiny_model(folder: Path, problems: Sequence[Problem], answers: Sequenc
         tokenizer.save_pretrained(scratch)
 
 
-def _word_tokenizer(texts: Sequence[str]) -> PreTrainedTokenizerFast:
+def word_tokenizer(texts: Sequence[str]) -> PreTrainedTokenizerFast:
     """A token for each word of `texts`, and one for each byte of anything else."""
     splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
     words = {word for text in texts for word, _ in splitter.pre_tokenize_str(text)}
