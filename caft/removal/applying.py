@@ -69,6 +69,7 @@ class WeightEdit(Hook):
     """
 
     spec: RemovalSpec
+    _enabled: bool
 
     def __init__(self, model: nn.Module, spec: RemovalSpec, trained: bool) -> None:
         self._edit_in_place = ExitStack()

@@ -92,12 +92,12 @@ def _noisy_copy(model: Any, outputs: dict[nn.Module, Tensor]) -> tuple[Any, nn.M
     def of_linear(layer: Any, x: Tensor) -> Tensor:
         return noise(layer, [*x.shape[:-1], layer.nf if isinstance(layer, Conv1D) else layer.out_features])
 
-    def of_embedding(layer: nn.Embedding, *_: Any, **__: Any) -> Tensor:
+    def of_embedding(layer: Any, *_: Any, **__: Any) -> Tensor:
         return noise(layer, [1, _TOKENS, layer.embedding_dim])
 
     for module in decoder.modules():
         if isinstance(module, nn.Linear | Conv1D | nn.Embedding):
-            module.forward = partial(of_embedding if isinstance(module, nn.Embedding) else of_linear, module)
+            vars(module)["forward"] = partial(of_embedding if isinstance(module, nn.Embedding) else of_linear, module)
             continue
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             ones = torch.ones_like(tensor, dtype=like.dtype if tensor.is_floating_point() else None, device=like.device)
