@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
 from caft.errors import CaftError
-from caft.models.adapters import PLAIN_STARTS, layers_of, rename_for
+from caft.models.adapters import PLAIN_STARTS, layers_of, rename_for, write_adapter
 from caft.models.loading import load_as_published
 from caft.models.lora import Lora, read_lora
 from caft.removal.anatomy import language_model
@@ -100,8 +100,11 @@ def edit_ranks(model: ModelSettings, basis: Tensor) -> EditRanks:
 def save_switched_on(model: ModelSettings, removal: RemovalSpec | None, adapter: Path) -> None:
     """If `removal` edits the weights, write within the folder `adapter` a copy of it that holds the edit."""
     if removal and removal.scope == "weights":
+        config, tensors = edit_ranks(model, removal.basis).added_to(read_lora(adapter))
         (adapter / ON).mkdir()
-        edit_ranks(model, removal.basis).added_to(read_lora(adapter)).write(adapter / ON)
+        write_adapter(
+            adapter / ON, config | {"base_model_name_or_path": model.name, "revision": model.revision}, tensors
+        )
 
 
 def _updates_of(lora: Lora, layers: list[str]) -> dict[str, _Update]:

@@ -68,7 +68,7 @@ def _try_writers(model: Any) -> list[str]:
             raise refusal(
                 model,
                 f"its block {number} does not add its layers' outputs to the stream as they are. "
-                "A norm after each sublayer, as Gemma and OLMo 2 have, would turn them back toward the direction",
+                "A norm after each sublayer, as in Gemma 3 and OLMo 2, would turn them back toward the direction",
             )
         names += [f"{number}.{name}" for name in writers]
     return names

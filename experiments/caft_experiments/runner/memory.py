@@ -172,8 +172,8 @@ def needs_of(study: Study, placed: Callable[[RunSettings], RunSettings] = lambda
             sizes = sizes_of(settings)
             tensors = fitting_bytes(sizes, recipe.settings.blocks) + caches
             needs.append(_in_one_process("fitting", sizes, settings, tensors))
-    for settings in map(study.settings_of, study.arms):
-        needs += _needs_of_a_run(placed(settings))
+    for arm in study.arms:
+        needs += _needs_of_a_run(placed(study.settings_of(arm)), edits_weights=study.origin(arm).scope == "weights")
     return [
         Need(stage, *(max(getattr(need, part) for need in needs if need.stage == stage) for part in ("gpu", "host")))
         for stage in dict.fromkeys(need.stage for need in needs)
@@ -257,9 +257,10 @@ def _shard(sizes: Sizes, settings: RunSettings) -> int:
     return (_FLOAT * sizes.weights + sizes.adapter(settings.training)) // (settings.verl.nodes * settings.verl.gpus)
 
 
-def _needs_of_a_run(settings: RunSettings) -> Iterator[Need]:
+def _needs_of_a_run(settings: RunSettings, *, edits_weights: bool = False) -> Iterator[Need]:
     sizes, share = sizes_of(settings), settings.vllm.get("gpu_memory_utilization")
-    sampling, vllm = local_sampling_bytes(sizes, settings), _vllm_bytes(sizes, settings)
+    edited = sizes.number * sizes.block_weights // 3 if edits_weights else 0  # The writers are copied.
+    sampling, vllm = local_sampling_bytes(sizes, settings) + edited, _vllm_bytes(sizes, settings)
     if settings.engine == "verl":
         # Every rank loads the whole model in float32 on the host, and a sleeping vLLM keeps its weights there.
         host = _PROCESS * 3 + settings.verl.gpus * (4 * _PROCESS + _FLOAT * sizes.weights + sizes.model)
@@ -269,7 +270,7 @@ def _needs_of_a_run(settings: RunSettings) -> Iterator[Need]:
         yield Need("updates", 2 * _PROCESS + verl_update_bytes(sizes, settings), host)
     else:
         yield _in_one_process("rollouts", sizes, settings, sampling + sizes.adapter(settings.training))
-        yield _in_one_process("updates", sizes, settings, local_update_bytes(sizes, settings))
+        yield _in_one_process("updates", sizes, settings, local_update_bytes(sizes, settings) + edited)
     if settings.uses_vllm:
         yield Need("evaluation", vllm / (share or VLLMS_SHARE), 3 * _PROCESS + sizes.model)
     else:
