@@ -159,14 +159,15 @@ def train_supervised(
     `record` is called once the folder is claimed, and `load` only if there is something left to train.
     """
     with folder.claimed(wait=wait):
-        stored = folder.check_same(record().to_json())
+        wanted = record()
+        threads = folder.check_same(wanted.to_json()).threads
         if not folder.is_finished():
-            with using_threads(stored.threads):
+            with using_threads(threads):
                 trainer, schedule, result = load()
                 trainer.train(schedule, folder, watch)
                 with folder.finishing(result()) as finished:
                     save_adapter(trainer.network.model, finished)
                     if trainer.removal and not trainer.teacher:
                         trainer.removal.save(finished)
-                        save_switched_on(stored.model, trainer.removal, finished)
+                        save_switched_on(wanted.model, trainer.removal, finished)
         return folder.result()
