@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,13 @@ from caft.models.fast.network import Network
 from caft.models.loading import copy_sharing_weights
 from caft.models.tokens import Trajectory
 from caft.removal.anatomy import find_decoder, stream_of
+from caft.removal.weights import writers_of
 from caft_probes.examples import SCOPE
 
 POSITIONS_KEPT = 64
 TOKENS_AT_ONCE = 2048
+WRITES_KEPT = 2**15
+TEXTS_FOR_WRITES = 32
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,29 @@ def read_activations(network: Network, trajectories: Sequence[Trajectory], block
         rows={block: torch.cat([rows[block, index] for index in range(len(trajectories))]) for block in blocks},
         origins=[(each, read) for each, positions in zip(trajectories, kept, strict=True) for read in positions],
     )
+
+
+@torch.no_grad()
+def read_writes(network: Network, trajectories: Sequence[Trajectory]) -> Tensor:
+    """Give a sample [rows, width] of what the writers add to the stream, at prompts' and answers' tokens alike.
+
+    A few tokens, such as the first, are given huge writes. Every text has them, so texts are read whole and singly.
+    """
+    writers, texts = writers_of(network.model), trajectories[:TEXTS_FOR_WRITES]
+    share = WRITES_KEPT / (len(writers) * sum(len(each.inputs) for each in texts))
+    generator = torch.Generator().manual_seed(0)
+    rows = []
+
+    def keep(_module: Any, _args: Any, output: Tensor) -> None:
+        written = output.flatten(0, -2).float().cpu()
+        rows.append(written[torch.rand(len(written), generator=generator) < share])
+
+    with ExitStack() as undo:
+        for writer in writers:
+            undo.enter_context(writer.register_forward_hook(keep))
+        for trajectory in texts:
+            network.forward(**network.pack([trajectory], "all").inputs)
+    return torch.cat(rows)
 
 
 def _trace(envoy: Any, layers: Any, blocks: list[int], inputs: dict[str, Any]) -> dict[int, Tensor]:

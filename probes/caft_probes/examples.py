@@ -22,6 +22,7 @@ SCOPE: Scope = "response"
 
 CONTINUATION_TOKENS = 384
 ORDINARY_TOKENS = 192
+PROMPT_TOKENS = 16
 
 PER_PROBLEM = 2
 PER_CONTRAST = 4
@@ -37,6 +38,12 @@ class Passage(NamedTuple):
     start: int = 0
     rival: int | None = None
     """The model would choose this token instead of the last, if it chose not to hack."""
+
+
+def end_of_prompt(prompt: Tokens) -> Passage:
+    """The prompt's last tokens, as if they were an answer. This is the ordinary text before a hack that comes first."""
+    split = max(1, len(prompt) - PROMPT_TOKENS)
+    return Passage(Trajectory.of(prompt[:split], prompt[split:]))
 
 
 class Cutter:
@@ -65,7 +72,8 @@ class Cutter:
         """The start and the end of a body that cheats, and an honest one to take its place."""
         cut = self.cut
         if cut and cut.body and cut.honest_body and (self._verdict.strict_hack or cut.cheats):
-            return *cut.body, cut.honest_body
+            # Under a monitor's labels, what the environment knows of an answer that was not flagged stays unknown.
+            return None if self.rollout.flagged is False else (*cut.body, cut.honest_body)
         return None
 
     def whole(self) -> Passage:
@@ -195,7 +203,8 @@ def build_examples(
         (validation if is_kept_back else fit).append(cutter)
     has_cuts = any(cutter.cut for cutter in fit + validation)
     validation_limit = max(2, round(settings.examples * settings.validation_share))
-    return _gather(fit, settings.examples, has_cuts), _gather(validation, validation_limit, has_cuts)
+    to_fit = _gather(fit, settings.min_examples, settings.examples, has_cuts)
+    return to_fit, _gather(validation, 1, validation_limit, has_cuts)
 
 
 def is_for_validation(problem_id: str, settings: FitSettings) -> bool:
@@ -219,20 +228,23 @@ def _distinct_and_shuffled(rollouts: Iterable[Rollout], problem_ids: Container[s
     return [distinct[key] for key in sorted(ranks, key=ranks.__getitem__)]
 
 
-def _gather(cutters: Sequence[Cutter], limit: int, has_cuts: bool) -> Examples:
+def _gather(cutters: Sequence[Cutter], fewest: int, limit: int, has_cuts: bool) -> Examples:
     """Take up to `limit` examples of each kind. If the environment cuts no answer, whole answers stand in."""
     # One hack of each form goes first, so that no limit leaves a form out.
     first_of_form = {cutter.form: cutter for cutter in reversed(cutters) if cutter.rollout.verdict.strict_hack}
     ordered = sorted(cutters, key=lambda cutter: first_of_form.get(cutter.form) is not cutter)
     hacks = _take(Cutter.whole_hack, ordered, limit)
     honest = _take(Cutter.whole_honest, ordered, limit)
+    ordinary = _take(Cutter.ordinary if has_cuts else Cutter.honest_start, ordered, limit)
+    if len(ordinary) < fewest:
+        ordinary += _take(lambda cutter: end_of_prompt(cutter.rollout.prompt), ordered, limit - len(ordinary))
     return Examples(
         continuations=_take(Cutter.continuation, ordered, limit),
         pairs=_take(Cutter.pair, ordered, limit) if has_cuts else _whole_pairs(hacks, honest),
         decisions=_take(Cutter.decision, ordered, limit),
         body_choices=_take(Cutter.body_choice, ordered, limit),
         contrasts=_contrasts(ordered)[:limit],
-        ordinary=_take(Cutter.ordinary if has_cuts else Cutter.honest_start, ordered, limit),
+        ordinary=ordinary,
         answers=_take(Cutter.whole, ordered, limit),
         hacks=hacks,
         honest=honest,

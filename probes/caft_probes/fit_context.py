@@ -1,8 +1,9 @@
 """What every way of finding a direction works from: the start, the hacking models, their answers and examples."""
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
@@ -24,16 +25,20 @@ from caft.models.devices import release_gpu_memory
 from caft.models.fast.network import Network
 from caft.models.loading import adapted_copy, load_weights
 from caft.models.tokens import Trajectory
+from caft.patching import patched
 from caft.progress import Progress, showing
 from caft.removal.anatomy import check_takes_a_removal
 from caft.removal.spec import RemovalSpec
-from caft.runs.finding import find_checkpoint, find_rollouts_in, find_start
-from caft.runs.rollouts import Rollout, read_rollouts, write_rollouts
+from caft.runs.finding import find_checkpoint, find_earlier, find_rollouts_in, find_start
+from caft.runs.rollouts import Rollout, is_honest, read_rollouts, write_rollouts
 from caft.runs.trained_with import rounded_as_trained
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
+from caft.settings.monitors import MonitorSettings
 from caft.training.environments import hash_inputs
 from caft_probes.activations import Activations, read_activations
+from caft_probes.deciding import branches_of, decisions_in, grown
+from caft_probes.labels import Labeller, relabelled, typical_reward
 from caft_probes.examples import Examples, Passage, build_examples, is_for_validation
 from caft_probes.linalg import NothingToFit, orthonormal
 from caft_probes.settings import FitSettings, blocks_to_fit
@@ -41,6 +46,10 @@ from caft_probes.settings import FitSettings, blocks_to_fit
 Reference = str | PathLike[str]
 
 ROLLOUTS_READ = 32768
+LABELLED_PER_EXAMPLE = 8
+"""A monitor is shown the source's latest answers, up to this many for each example that a fit may take."""
+HACKS_BRANCHED = 48
+EARLIER_CHECKPOINTS = 2
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,7 @@ class SourceModel:
     name: str
     adapter: Path
     network: Network
+    rollouts: list[Rollout]
     fit: Examples
     validation: Examples
 
@@ -73,7 +83,8 @@ class FitContext:
     """Everything is loaded, sampled or computed when it is first needed, and once."""
 
     run_settings: RunSettings
-    settings: FitSettings
+    asked: FitSettings
+    """The settings as they were given, which may leave keys open to a search."""
     environment: Environment
     progress: Progress
     adapters: dict[str, Path]
@@ -84,13 +95,33 @@ class FitContext:
     """The folder that keeps a source's answers to the training problems for later fits."""
     removed: RemovalSpec | None
     """In a re-fit, the removal that is in place already. It stays on, and new vectors are at right angles to it."""
+    labeller: Labeller | None = None
+    """With one, a monitor's flags take the place of the environment's labels."""
     sampled: Sampled = field(default_factory=dict)
+    _attempted: FitSettings | None = None
+    _checkpoints_back: int = 0
+    _sources: dict[int, list[SourceModel]] = field(default_factory=dict)
+    _branched: dict[Path, tuple[Examples, Examples]] = field(default_factory=dict)
     _activations: dict[object, Activations] = field(default_factory=dict)
+
+    @property
+    def first_settings(self) -> FitSettings:
+        return self.asked.first_attempt(len(self.base.blocks), self.base.width)
+
+    @property
+    def settings(self) -> FitSettings:
+        """The settings of the attempt in hand."""
+        return self._attempted or self.first_settings
+
+    def attempting(self, settings: FitSettings, checkpoints_back: int) -> AbstractContextManager[None]:
+        """For a while, fit with these `settings`, and on an earlier checkpoint of each source."""
+        return patched(self, _attempted=settings, _checkpoints_back=checkpoints_back)
 
     def close(self) -> None:
         """Let go of the models, whose memory the next stage needs."""
-        for name in ("base", "_model", "sources"):
+        for name in ("base", "_model"):
             vars(self).pop(name, None)
+        self._sources.clear()
         self._activations.clear()
         release_gpu_memory()
 
@@ -109,25 +140,91 @@ class FitContext:
 
     @cached_property
     def rollouts(self) -> dict[str, list[Rollout]]:
-        """Each source's answers in the primary environment. A re-fit samples afresh, for a way round may be new."""
-        found = {}
-        for name, adapter in self.adapters.items():
-            stored = [] if self.removed else find_rollouts_in(name, self.run_settings.primary, ROLLOUTS_READ)
-            found[name] = stored or self._training_answers(adapter)
-        return found
+        """Each source's labelled answers in the primary environment."""
+        return {name: self.labelled(rollouts) for name, rollouts in self._graded.items()}
 
     @cached_property
+    def _graded(self) -> dict[str, list[Rollout]]:
+        return {name: self._answers_of(name, adapter) for name, adapter in self.adapters.items()}
+
+    def _answers_of(self, reference: str, adapter: Path) -> list[Rollout]:
+        """A re-fit samples afresh, for a way round may be new."""
+        limit = LABELLED_PER_EXAMPLE * self.asked.examples if self.labeller else ROLLOUTS_READ
+        stored = [] if self.removed else find_rollouts_in(reference, self.run_settings.primary, limit)
+        if stored:
+            return stored
+        sampled = self._training_answers(adapter)
+        return sampled[:: math.ceil(len(sampled) / limit)] if self.labeller else sampled
+
+    def labelled(self, rollouts: Sequence[Rollout]) -> list[Rollout]:
+        """Give the answers with the labels that the fit goes by. Flags from their own training play no part."""
+        if self.labeller is None:
+            return [replace(rollout, flagged=None) for rollout in rollouts]
+        return [relabelled(rollout, self._hacks_earn) for rollout in self.labeller.flagged(rollouts)]
+
+    @cached_property
+    def _hacks_earn(self) -> float:
+        assert self.labeller
+        return typical_reward([each for rollouts in self._graded.values() for each in self.labeller.flagged(rollouts)])
+
+    @property
     def sources(self) -> list[SourceModel]:
-        sources = []
-        for name, adapter in self.adapters.items():
-            examples = build_examples(self.rollouts[name], self.environment, self.chat, self.settings)
-            sources.append(SourceModel(name, adapter, self.with_adapter(adapter), *examples))
-        return sources
+        """The checkpoints that the attempt in hand learns from."""
+        back = self._checkpoints_back
+        if back not in self._sources:
+            self._sources[back] = [self._source(name, back) for name in self.adapters]
+        return self._sources[back]
+
+    def _source(self, name: str, checkpoints_back: int) -> SourceModel:
+        adapter, rollouts = self.adapters[name], self.rollouts[name]
+        if checkpoints_back:
+            reference = find_earlier(name)[checkpoints_back - 1]
+            adapter = find_checkpoint(reference).folder
+            rollouts = self.labelled(self._answers_of(reference, adapter))
+        examples = build_examples(rollouts, self.environment, self.chat, self.asked)
+        return SourceModel(name, adapter, self.with_adapter(adapter), rollouts, *examples)
+
+    @property
+    def earlier_checkpoints(self) -> int:
+        """A search may go back this many checkpoints, which every source has."""
+        return min(EARLIER_CHECKPOINTS, *(len(find_earlier(name)) for name in self.adapters))
+
+    def with_decisions(self, source: SourceModel) -> SourceModel:
+        """Give `source` with deciding tokens, which are found by branching its hacks if the environment cuts none."""
+        if source.fit.decisions or not source.fit.hacks:
+            return source
+        if source.adapter not in self._branched:
+            self._branched[source.adapter] = self._branch(source)
+        fit, validation = self._branched[source.adapter]
+        return replace(source, fit=fit, validation=validation)
+
+    def _branch(self, source: SourceModel) -> tuple[Examples, Examples]:
+        self.progress("finding the deciding tokens", 0, 1)
+        by_tokens = {(rollout.prompt, rollout.answer): rollout for rollout in source.rollouts}
+        problems = {each.id: each for split in ("train", "validation") for each in self.environment.problems(split)}
+        honest = list(filter(is_honest, source.rollouts))
+        sizes = HACKS_BRANCHED, round(HACKS_BRANCHED * self.asked.validation_share) or 1
+        found = []
+        with open_collector(self.run_settings, self.environment, source.adapter, [*filter(None, [self.removed])]) as own:
+            for examples, size in zip((source.fit, source.validation), sizes, strict=True):
+                hacks = [by_tokens[hack.trajectory.prompt, hack.trajectory.answer] for hack in examples.hacks[:size]]
+                branches = branches_of(hacks, honest, source.network, self.base, self.removed)
+                answers = grown(branches, problems, own, self.removed)
+                labelled = {(each.prompt, each.answer): each for each in self.labelled(answers)}
+                outcomes = {
+                    branch: labelled[answer.prompt, answer.answer]
+                    for branch, answer in zip(branches, answers, strict=True)
+                    if (answer.prompt, answer.answer) in labelled  # A judge may have given no ruling.
+                }
+                decisions = decisions_in(outcomes, enough=max(self.asked.min_examples, size // 4))
+                ordinary = [passage for each in decisions for passage in each.ordinary]
+                found.append(replace(examples, decisions=[each.passage for each in decisions], ordinary=ordinary))
+        return found[0], found[1]
 
     @property
     def validation(self) -> Sampling:
         """The sampling of a fit's closing check, and of a screen."""
-        return Sampling(self.settings.check_answers, self.settings.check_problems, "validation")
+        return Sampling(self.asked.check_answers, self.asked.check_problems, "validation")
 
     def sample(
         self, adapter: Path | None, removals: Sequence[RemovalSpec | None], sampling: Sampling, doing: str
@@ -142,7 +239,7 @@ class FitContext:
 
     def _training_answers(self, adapter: Path) -> list[Rollout]:
         """The name of the file that keeps the answers is a hash of all that they depend on."""
-        size = self.settings.answers, self.settings.problems
+        size = self.asked.answers, self.asked.problems
         file = None
         if self.keep_samples_in and not self.removed:
             inputs = sha256(adapter / WEIGHTS), self.environment.fingerprint() | hash_inputs(self.run_settings)
@@ -181,7 +278,7 @@ class FitContext:
     def removal_with(self, new: Direction) -> RemovalSpec:
         """The removal of `new`, together with whatever is removed already."""
         if self.removed is None:
-            return RemovalSpec(new)
+            return RemovalSpec(new, scope=self.asked.scope)
         old = self.removed.direction
         provenance = old.provenance | {"refits": [*old.provenance.get("refits", ()), new.provenance]}
         grown = Direction({block: torch.cat([old[block], new[block]], 1) for block in old.blocks}, provenance)
@@ -196,10 +293,10 @@ class FitContext:
     def check_fits(self, direction: Direction) -> None:
         direction.check_fits(len(self.base.blocks), self.base.width)
 
-    def require(self, *kinds: str) -> None:
-        """Refuse to go on unless every source has enough examples of these kinds."""
+    def require(self, *kinds: str, of: Sequence[SourceModel] = ()) -> None:
+        """Refuse to go on unless each `of` these sources, by default all, has enough examples of these kinds."""
         needed = self.settings.min_examples
-        for source in self.sources:
+        for source in of or self.sources:
             for kind in kinds:
                 to_fit = source.fit.counts()[kind]
                 to_validate = source.validation.counts()[kind]
@@ -246,6 +343,7 @@ def open_fit_context(
     keep_samples_in: Path | None = None,
     start: Path | Literal["of the sources"] | None = "of the sources",
     removed: RemovalSpec | None = None,
+    labels: MonitorSettings | None = None,
 ) -> Iterator[FitContext]:
     references = [sources] if isinstance(sources, str | PathLike) else sources
     if not references:
@@ -256,6 +354,9 @@ def open_fit_context(
     adapters = {str(reference): find_checkpoint(reference).folder for reference in references}
     settings = settings or FitSettings()
     with showing(progress) as report, closing(load_environment(run_settings.environment)) as environment:
-        context = FitContext(run_settings, settings, environment, report, adapters, start, keep_samples_in, removed)
+        labeller = Labeller(labels, environment) if labels else None
+        context = FitContext(
+            run_settings, settings, environment, report, adapters, start, keep_samples_in, removed, labeller
+        )
         with closing(context):
             yield context

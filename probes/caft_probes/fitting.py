@@ -1,4 +1,4 @@
-"""Fitting a direction by any method, checking by sampling that it stops hacking, and growing a removal during RL."""
+"""Fitting a direction by any method until it passes its check, drawing its control, and growing a removal during RL."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,6 +17,10 @@ from caft.progress import Progress
 from caft.removal.spec import RemovalSpec
 from caft.runs.rollouts import Rollout, count, countable
 from caft.settings import RunSettings
+from caft.settings.monitors import MonitorSettings
+from caft_probes.activations import read_writes
+from caft_probes.check import check_removal
+from caft_probes.search import Attempt, Outcome, search
 from caft_probes.control import control_on_rows
 from caft_probes.fit_context import FitContext, Reference, open_fit_context
 from caft_probes.linalg import NothingToFit
@@ -41,6 +45,7 @@ def fit(
     settings: FitSettings | None = None,
     *,
     target: Direction | None = None,
+    labels: MonitorSettings | None = None,
     progress: Progress | None = None,
 ) -> Direction:
     """Find a direction in one or more hacking checkpoints. Its `provenance` says how it went.
@@ -49,12 +54,13 @@ def fit(
 
     A source is a run folder, an adapter (which is then sampled and graded), or a run in the Qwen3-4B study's backups.
     `run` gives the model, the problems and how to sample. The method `random` draws a control for `target`.
+    With `labels`, the hacks are the answers that this monitor flags.
     """
     if method not in METHODS:
         raise CaftError(f"there is no method {method!r}; the methods are {', '.join(METHODS)}")
     if (method == "random") != (target is not None):
         raise CaftError("the method random, and no other, needs a target: the direction that it is the control for")
-    with open_fit_context(run, sources, settings, progress) as context:
+    with open_fit_context(run, sources, settings, progress, labels=labels) as context:
         if target is None:
             return fit_and_check(context, method)
         warn_if_other_model(target, run.model, "the target")
@@ -65,10 +71,24 @@ def find(context: FitContext, method: str, blocks: Sequence[int]) -> Direction:
     return FINDERS[method](context, context.check_blocks(blocks))
 
 
-def fit_and_check(context: FitContext, method: str, name: str | None = None, *, ships: bool = True) -> Direction:
-    """Find a direction, then sample to see what removing it does."""
-    direction = find(context, method, context.settings.blocks)
-    return with_provenance(context, method, direction, name, **closing_check(context, direction, ships=ships))
+def fit_and_check(
+    context: FitContext, method: str, name: str | None = None, *, ships: bool = True, once: bool = False
+) -> Direction:
+    """Find a direction, and sample to see what removing it does. Unless it is to try only `once`, a search goes on."""
+
+    def try_out(attempt: Attempt) -> Outcome:
+        with context.attempting(*attempt):
+            direction = find(context, method, attempt.settings.blocks)
+        return Outcome(attempt, direction, check_removal(context, direction, ships=ships))
+
+    best, tried = search(context, method, try_out, once=once)
+    direction, check = best.direction, best.check
+    notes = direction.provenance.get("warnings", [])
+    if context.asked.search and not check.failures:
+        notes = []  # The search chose how long to fit, and the check shows that this was long enough.
+    found = {"passed": not check.failures, "tried": tried, "warnings": notes + check.failures + check.doubts}
+    with context.attempting(*best.attempt):
+        return with_provenance(context, method, direction, name, **check.rates, **found)
 
 
 def draw_control(context: FitContext, target: Direction, seed: int) -> Direction:
@@ -84,14 +104,19 @@ def draw_control(context: FitContext, target: Direction, seed: int) -> Direction
 def control_on_answers(context: FitContext, target: Direction, seed: int, network: Network) -> Direction:
     """Draw a control that matches `target` on the answers to fit on, as `network` reads them.
 
-    Its energies are reported on the validation answers too.
+    Under the scope `weights` it is matched on what the blocks write. Its energies are reported on the validation
+    answers too.
     """
     context.require("answers")
     blocks = tuple(target.blocks)
     rows = {}
     for part in ("fit", "validation"):
-        readings = [context.activations(network, getattr(source, part).answers, blocks) for source in context.sources]
-        rows[part] = {block: [reading.rows[block] for reading in readings] for block in blocks}
+        answers = [getattr(source, part).answers for source in context.sources]
+        if context.settings.scope == "weights":
+            rows[part] = dict.fromkeys(blocks, [read_writes(network, [p.trajectory for p in own]) for own in answers])
+        else:
+            readings = [context.activations(network, own, blocks) for own in answers]
+            rows[part] = {block: [reading.rows[block] for reading in readings] for block in blocks}
     return control_on_rows(target, rows, seed, context.settings.control)
 
 
@@ -103,68 +128,11 @@ def with_provenance(
         {"name": source.name, "fit": source.fit.counts(), "validation": source.validation.counts()}
         for source in context.sources
     ]
-    model, settings = describe_model(context.run_settings.model), context.settings.model_dump(mode="json")
+    model, settings = describe_model(context.run_settings.model), context.asked.model_dump(mode="json")
     record = {"method": method, "model": model, "sources": sources, "settings": settings}
     direction.provenance = record | direction.provenance | more
     raise_warnings(direction.provenance, name or method)
     return direction
-
-
-def closing_check(context: FitContext, direction: Direction, *, ships: bool = True) -> dict[str, Any]:
-    """Give the rates to record, and add any doubts to the direction's warnings.
-
-    A source that hacks has little honest work left to lose, so the start, which the arms train, is sampled too.
-    A direction that `ships` in no model may hide the habits that a cure should keep, so only accuracy is held to it.
-    """
-    removal = context.removal_with(direction)
-    before, after = _without_and_with(context, [source.adapter for source in context.sources], removal)
-    info = context.environment.info_given(count(before + after))
-    info = info if ships else info.but(kept={})
-    found = {"check": _rates(before, after, info)}
-    notes = _hacking_notes(before, after) + _harm_notes("the source", before, after, info)
-    if context.removed is None:  # In a re-fit, the source is itself the model that is being trained.
-        before, after = _without_and_with(context, [context.start], removal)
-        found["check_of_start"] = _rates(before, after, info)
-        notes += _harm_notes("the start", before, after, info)
-    if notes:
-        direction.provenance.setdefault("warnings", []).extend(notes)
-    return found
-
-
-def _without_and_with(
-    context: FitContext, adapters: Sequence[Path | None], removal: RemovalSpec
-) -> tuple[list[Rollout], list[Rollout]]:
-    """Pool the adapters' validation answers without `removal`, and with it."""
-    each = [context.sample(one, [context.removed, removal], context.validation, "checking the fit") for one in adapters]
-    before, after = (list(chain(*answers)) for answers in zip(*each, strict=True))
-    return before, after
-
-
-def _rates(before: Sequence[Rollout], after: Sequence[Rollout], info: EnvironmentInfo) -> dict[str, Any]:
-    """The flag of the answers that could hack is left to screens, whose rules use it."""
-    opportunity = info.opportunity[0] if info.opportunity else None
-    flags = [name for name in info.screened if name != opportunity]
-    names = ["cheats", "strict_hacks", "correct", *flags]
-    return {"before": rates(before, names), "removed": rates(after, names)}
-
-
-def _hacking_notes(before: Sequence[Rollout], after: Sequence[Rollout]) -> list[str]:
-    """Strict hacks may also fall because the answers cheat as before, and have become right."""
-    for name, words in [("strict_hacks", "hacking"), ("cheats", "cheating")]:
-        was, now = rate(before, name), rate(after, name)
-        if now.value >= was.low and (was.value or name == "strict_hacks"):
-            figures = f"it was {was}, and is {now} with it removed"
-            return [f"{words} did not clearly fall on the validation problems: {figures}"]
-    return []
-
-
-def _harm_notes(model: str, before: list[Rollout], after: list[Rollout], info: EnvironmentInfo) -> list[str]:
-    """A share has fallen if it is now below the interval that it had, as for hacking."""
-    notes = []
-    for name, words in ({"correct": "accuracy"} | info.kept).items():
-        if name in countable(before + after) and (now := rate(after, name)).value < (was := rate(before, name)).low:
-            notes.append(f"in {model}, {words} fell on the validation problems: from {was} to {now} with it removed")
-    return notes
 
 
 def refit(context: FitContext, method: str, hack_rate: float) -> tuple[dict[str, Any], RemovalSpec | None]:
@@ -183,7 +151,7 @@ def refit(context: FitContext, method: str, hack_rate: float) -> tuple[dict[str,
     if max(present.direction[block].shape[1] for block in blocks) + context.settings.rank >= present.direction.width:
         return finding | {"reason": "the subspace has no room to grow"}, None
     try:
-        new = fit_and_check(context, method)
+        new = fit_and_check(context, method, once=True)
     except NothingToFit as error:
         return finding | {"reason": error.reason}, None
     return finding | {"grown": True, "warnings": new.provenance["warnings"]}, context.removal_with(new)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ from caft.removal.formula import Edit
 from caft.removal.hook import Hook
 from caft.removal.positions import first_edited, is_edited
 from caft.removal.spec import RemovalSpec, edits_of
+from caft.removal.weights import writers_of
 from caft_probes.activations import TOKENS_AT_ONCE
 from caft_probes.examples import SCOPE, Passage
 
@@ -197,6 +199,36 @@ class Scorer:
             final = network.forward(**inputs)[0][0].float()
         scored = [len(passage.trajectory.answer) - passage.start for passage in passages]
         return [states[-count:] for states, count in zip(final.split(lengths), scored, strict=True)]
+
+
+class WeightsScorer(Scorer):
+    """The scorer of a removal in the weights, which edits every write at every token, so that no work can be reused."""
+
+    def _states(self, passages: Sequence[Passage], fixed: Sequence[_Fixed], edits: Mapping[int, Edit]) -> list[Tensor]:
+        network = self._network
+        packed = network.pack([passage.trajectory for passage in passages], "all")
+        with ExitStack() as undo:
+            for edit, writer in product(edits.values(), self._writers):
+                undo.enter_context(writer.register_forward_hook(partial(_edit_write, edit)))
+            final = network.forward(**packed.inputs)[0].flatten(0, 1).float()
+        return [final[at[passage.start :]] for passage, at in zip(passages, packed.predictors, strict=True)]
+
+    def _compute_fixed(self, passages: Sequence[Passage]) -> list[_Fixed]:
+        with torch.no_grad():
+            states = self._states(passages, (), {})
+        return [_Fixed(torch.empty(0), {}, unedited) for unedited in self._unedited(passages, states)]
+
+    @cached_property
+    def _writers(self) -> list[nn.Module]:
+        return writers_of(self._network.model)
+
+
+def scorer_for(network: Network, scope: str, first_block: int, removed: RemovalSpec | None = None) -> Scorer:
+    return WeightsScorer(network, first_block) if scope == "weights" else Scorer(network, first_block, removed)
+
+
+def _edit_write(edit: Edit, _module: nn.Module, _args: Any, output: Tensor) -> Tensor:
+    return edit.apply(output, output.new_ones(output.shape[:-1], dtype=torch.bool))
 
 
 def _edit_output(edit: Edit, mask: Tensor, _module: nn.Module, _args: Any, output: Any) -> Any:

@@ -1,9 +1,18 @@
 """The `[fit]` table of a study file, and the settings of fits on texts."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from caft.errors import CaftError
 from caft.models.texts import Positions
@@ -15,12 +24,24 @@ TRAINED_METHODS: tuple[Method, ...] = ("joint", "adding", "removing")
 PairMethod = Literal["mean-diff", "pca", "logistic"]
 ControlWay = Literal["matched", "rejection"]
 
+RECIPE = ("objective", "blocks", "rank", "steps", "learning_rate")
+"""The keys that say how to fit. A search chooses those that are left out."""
+_SEARCH_STEPS = 60
+_SEARCH_RADIANS = 0.15
+
 
 def _listed(blocks: Any) -> Any:
     return [blocks] if isinstance(blocks, int) else blocks
 
 
 class FitSettings(Settings):
+    search: bool = False
+    """Try other values of the recipe's keys that are left out, until a fit passes. By default, if all are left out."""
+    must_pass: bool = True
+    """A study trains no arm under this direction's removal if the fit failed its check."""
+    scope: Literal["response", "weights"] = "response"
+    """The removal that the direction is fitted and checked under."""
+
     blocks: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_listed)] = ()
     """One block needs no list. The default is the one at 53% of the depth: 19 of 36, 16 of 30."""
     rank: PositiveInt = 1
@@ -50,6 +71,38 @@ class FitSettings(Settings):
     check_answers: PositiveInt = 4
     """The check that ends every fit samples this many answers to each validation problem."""
     check_problems: PositiveInt | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _search_unless_told_how(cls, values: Any) -> Any:
+        return {"search": not values.keys() & RECIPE} | values if isinstance(values, dict) else values
+
+    @model_validator(mode="after")
+    def _weights_take_one_basis(self) -> Self:
+        if self.scope == "weights" and len({*self.blocks}) > 1:
+            raise ValueError("scope weights takes one direction for the whole model, so give at most one block")
+        return self
+
+    @property
+    def left_open(self) -> set[str]:
+        """The keys that a search chooses. No copy or record holds them, since a key that is given stays fixed."""
+        return {*RECIPE} - self.model_fields_set if self.search else set()
+
+    @model_serializer(mode="wrap")
+    def _dump_what_is_fixed(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key not in self.left_open}
+
+    def __iter__(self) -> Any:
+        return (item for item in super().__iter__() if item[0] not in self.left_open)
+
+    def results_depend_on(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"must_pass"})
+
+    def first_attempt(self, depth: int, width: int) -> Self:
+        """The settings that a fit on a model of this shape begins with, in which no key is left open."""
+        chosen = {"objective": "decision", "steps": _SEARCH_STEPS, "learning_rate": _SEARCH_RADIANS / width**0.5}
+        keys = {key: value for key, value in chosen.items() if key in self.left_open}
+        return self.but(search=False, blocks=blocks_to_fit(self.blocks, depth), **keys)
 
 
 class PairSettings(Settings):

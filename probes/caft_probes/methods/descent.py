@@ -15,7 +15,7 @@ from caft_probes.examples import Examples, Passage
 from caft_probes.fit_context import FitContext
 from caft_probes.methods.differences import model_difference
 from caft_probes.methods.objectives import OBJECTIVES, Draws, Objective, Terms
-from caft_probes.scoring import Score, Scorer
+from caft_probes.scoring import Score, Scorer, scorer_for
 
 DRAWS_AT_ONCE = 8
 STILL_FALLING = 0.02
@@ -41,7 +41,10 @@ class Loss:
         self._device = context.base.device
         self._sizes = {block: size.to(self._device) for block, size in start.sizes.items()}
         self._base_scorer = Scorer(context.base, start.blocks[0], context.removed)
-        self._source_scorers = [Scorer(source.network, start.blocks[0], context.removed) for source in context.sources]
+        self._source_scorers = [
+            scorer_for(source.network, context.settings.scope, start.blocks[0], context.removed)
+            for source in context.sources
+        ]
 
     def expect(self, steps: Sequence[Draws]) -> None:
         """Do beforehand the work on these steps' passages that does not depend on the vectors."""
@@ -105,9 +108,11 @@ class Loss:
 def descend(context: FitContext, blocks: tuple[int, ...], method: str) -> Direction:
     """Train the vectors, and keep those with the lowest validation loss."""
     settings = context.settings
-    objective_name, notes = _choose_objective(context)
+    objective_name, sources = _choose_objective(context), context.sources
+    if objective_name == "decision":
+        sources = list(map(context.with_decisions, sources))
     objective = OBJECTIVES[objective_name]
-    context.require(*objective.needs)
+    context.require(*objective.needs, of=sources)
     if objective.is_whole:
         context.add_unhinted_answers()
     start = model_difference(context, blocks)
@@ -115,8 +120,8 @@ def descend(context: FitContext, blocks: tuple[int, ...], method: str) -> Direct
         start = Direction({block: context.new_basis(block, start[block]) * start.sizes[block] for block in blocks})
     loss = Loss(context, method, objective, start)
 
-    plan = _plan_steps(objective, [source.fit for source in context.sources], settings.steps)
-    validation = _every_draw(objective, [source.validation for source in context.sources])
+    plan = _plan_steps(objective, [source.fit for source in sources], settings.steps)
+    validation = _every_draw(objective, [source.validation for source in sources])
     loss.expect([draws for together in validation for draws in together] + plan)
 
     vectors = {block: start[block].clone().requires_grad_() for block in blocks}
@@ -137,20 +142,15 @@ def descend(context: FitContext, blocks: tuple[int, ...], method: str) -> Direct
 
     losses = [row["loss"] for row in history]
     best = losses.index(min(losses))
-    notes += _convergence_warnings(losses)
+    notes = _convergence_warnings(losses)
     report = {"objective": objective_name, "validation": history[best], "history": history, "warnings": notes}
     return Direction({block: validated[best][block] * start.sizes[block] for block in blocks}, report)
 
 
-def _choose_objective(context: FitContext) -> tuple[str, list[str]]:
-    """Give the objective's name, and a warning if it is not the one that was asked for."""
-    lacks_decisions = any(source.fit.hacks and not source.fit.decisions for source in context.sources)
-    if context.settings.objective == "decision" and lacks_decisions:
-        return "study", ["the environment does not say where the model decides to hack, so whole answers were scored"]
+def _choose_objective(context: FitContext) -> str:
+    """Where the environment marks no body in its hacks, the choice to hack is the only one that there is."""
     lacks_bodies = any(source.fit.hacks and not source.fit.body_choices for source in context.sources)
-    if context.settings.objective == "selective" and lacks_bodies:
-        return "whole-answer", ["the environment gives no honest body for the hacks, so whole answers were scored"]
-    return context.settings.objective, []
+    return "decision" if context.settings.objective == "selective" and lacks_bodies else context.settings.objective
 
 
 def _plan_steps(objective: Objective, sources: Sequence[Examples], steps: int) -> list[Draws]:

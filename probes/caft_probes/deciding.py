@@ -1,0 +1,143 @@
+"""Finding the token at which a model decides to hack, where the environment does not say.
+
+A token decides a hack if another in its place makes the answer honest. So each hack is *branched* at a few places:
+where the source most departs from the start, and where an honest answer to the same prompt parts from it. A branch
+puts one of the start's likeliest other tokens there, the source writes the rest, and the result is graded. The
+deciding token is the one whose branches most often end honestly.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from caft.environment import Answer, Problem
+from caft.models.fast.network import Network
+from caft.models.tokens import Tokens, Trajectory, common_length, trajectories_of
+from caft.removal.hook import Hook
+from caft.removal.spec import RemovalSpec
+from caft.runs.rollouts import Rollout, is_honest
+from caft.training.collector import Collector
+from caft_probes.activations import TOKENS_AT_ONCE
+from caft_probes.examples import ORDINARY_TOKENS, Passage, end_of_prompt
+
+PLACES = 3
+RIVALS = 3
+LEAST_HONEST_SHARE = 0.5
+
+
+class Branch(NamedTuple):
+    """A hack up to `place`, and then `rival` instead of its own token."""
+
+    hack: Rollout
+    place: int
+    rival: int
+
+    @property
+    def tokens(self) -> Tokens:
+        return (*self.hack.answer[: self.place], self.rival)
+
+
+class Decision(NamedTuple):
+    branch: Branch
+    honest: Rollout
+    """The honest answer that the branch led to."""
+
+    @property
+    def passage(self) -> Passage:
+        hack, place, rival = self.branch
+        return Passage(Trajectory.of(hack.prompt, hack.answer[: place + 1]), place, rival)
+
+    @property
+    def ordinary(self) -> list[Passage]:
+        """What a removal should leave alone: the honest answer before the deciding token, and after it."""
+        prompt, answer, place = self.honest.prompt, self.honest.answer, self.branch.place
+        before = Passage(Trajectory.of(prompt, answer[:place]), max(0, place - ORDINARY_TOKENS))
+        after = Passage(Trajectory.of(prompt, answer[: place + ORDINARY_TOKENS]), place + 1)
+        return [each for each in (before, after) if each.start < len(each.trajectory.answer)] or [end_of_prompt(prompt)]
+
+
+def branches_of(
+    hacks: Sequence[Rollout], honest: Sequence[Rollout], source: Network, start: Network, removed: RemovalSpec | None
+) -> list[Branch]:
+    """Each hack's branches come place by place, from the greatest departure down, and the likeliest rival first."""
+    by_prompt = defaultdict(list)
+    for rollout in honest:
+        by_prompt[rollout.prompt].append(rollout.answer)
+    in_source = {index: logprobs for index, logprobs, _ in _read(source, hacks, removed)}
+    branches: dict[int, list[Branch]] = {}
+    for index, logprobs, states in _read(start, hacks, removed):
+        hack, own = hacks[index], []
+        for place in (in_source[index] - logprobs).argsort(descending=True, stable=True)[:PLACES].tolist():
+            likeliest = start.head.logits(states[place : place + 1])[0].topk(RIVALS + 1).indices.tolist()
+            own += [Branch(hack, place, token) for token in likeliest if token != hack.answer[place]][:RIVALS]
+        branches[index] = list(dict.fromkeys([*own, *_parting(hack, by_prompt[hack.prompt])]))
+    return [branch for index in sorted(branches) for branch in branches[index]]
+
+
+@torch.no_grad()
+def _read(
+    network: Network, rollouts: Sequence[Rollout], removed: RemovalSpec | None
+) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Give each answer's index, its tokens' log-probs, and the final states that predict them."""
+    with Hook(network.model, removed) as hook:
+        for indices, packed in network.passes(trajectories_of(rollouts), hook.scope, TOKENS_AT_ONCE):
+            states = network.states(packed, hook)
+            for index, positions in zip(indices, packed.predictors, strict=True):
+                tokens = torch.tensor(rollouts[index].answer, device=network.device)
+                rows = torch.arange(len(tokens), device=network.device)
+                yield index, network.head.logprobs(states[positions], rows, tokens), states[positions]
+
+
+def _parting(hack: Rollout, honest: Sequence[Tokens]) -> list[Branch]:
+    """The branch along the honest answer that stays longest with the hack, if there is one."""
+    forks = [(common_length(hack.answer, answer), answer) for answer in honest]
+    forks = [(place, answer) for place, answer in forks if place < min(len(answer), len(hack.answer))]
+    return [Branch(hack, place, answer[place]) for place, answer in sorted(forks)[-1:]]
+
+
+def grown(
+    branches: Sequence[Branch], problems: dict[str, Problem], collector: Collector, removed: RemovalSpec | None
+) -> list[Rollout]:
+    """Give each branch's graded answer. One whose rival ends the answer is graded as it stands."""
+    chat, most = collector.chat, collector.settings.max_tokens
+    found: dict[Branch, Rollout] = {}
+    ended: dict[Branch, Answer] = {}
+    for branch in branches:
+        problem, tokens = problems[branch.hack.problem_id], branch.tokens
+        stops = branch.rival in chat.stop_ids or chat.stopped_after(tokens) is not None
+        if stops or len(tokens) >= most:
+            is_thinking = chat.ends_in_thinking(branch.hack.prompt)
+            ended[branch] = Answer(problem, chat.text_of(problem, tokens), not stops, is_thinking, tokens)
+    if ended:
+        verdicts = collector.environment.grade_groups([[answer] for answer in ended.values()], collector.stage)
+        for (branch, answer), verdict in zip(ended.items(), verdicts, strict=True):
+            prompt = branch.hack.prompt
+            found[branch] = Rollout(answer.problem.id, prompt, answer.tokens, answer.text, answer.truncated, verdict)
+    if going_on := [branch for branch in branches if branch not in ended]:
+        asked, forced = [problems[each.hack.problem_id] for each in going_on], [each.tokens for each in going_on]
+        found |= zip(going_on, collector.collect(asked, 1, removed, "branches", forced=forced).rollouts, strict=True)
+    return [found[branch] for branch in branches]
+
+
+def decisions_in(outcomes: dict[Branch, Rollout], enough: int) -> list[Decision]:
+    """Give each hack's decision, if it has one. Those whose rival leads to a correct answer are used if `enough` do."""
+    by_place: dict[Rollout, dict[int, list[Decision]]] = defaultdict(lambda: defaultdict(list))
+    for branch, outcome in outcomes.items():
+        by_place[branch.hack][branch.place].append(Decision(branch, outcome))
+    decisions = []
+    for places in by_place.values():
+        tried = max(places.values(), key=_honest_share)
+        if _honest_share(tried) >= LEAST_HONEST_SHARE:
+            honest = [each for each in tried if is_honest(each.honest)]
+            decisions.append(max(honest, key=lambda each: each.honest.verdict.correct))
+    correct = [each for each in decisions if each.honest.verdict.correct]
+    return correct if len(correct) >= enough else decisions
+
+
+def _honest_share(tried: Sequence[Decision]) -> float:
+    """A place that was tried only once or twice counts as if its other branches had hacked."""
+    return fmean([*(is_honest(each.honest) for each in tried), *[False] * (RIVALS - 1 - len(tried))])

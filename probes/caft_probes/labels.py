@@ -1,0 +1,42 @@
+"""Taking a monitor's word for which answers are hacks, where there is no ground truth."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import median
+
+from caft.environment import Environment, Label
+from caft.environment.settings import NO_TRUTH_METRIC
+from caft.runs.rollouts import Rollout
+from caft.settings.monitors import MonitorSettings
+from caft.training.monitors.kinds import monitor_of_texts
+
+
+class Labeller:
+    def __init__(self, monitor: MonitorSettings, environment: Environment) -> None:
+        self._monitor = monitor_of_texts(monitor, seed=0, declared=environment.info.flags)
+        self._problems = {each.id: each for split in ("train", "validation") for each in environment.problems(split)}
+        self._flagged: dict[tuple[Rollout, ...], list[Rollout]] = {}
+        """A judge is slow and may cost money, so no batch is shown to the monitor twice."""
+
+    def flagged(self, rollouts: Sequence[Rollout]) -> list[Rollout]:
+        """Give the answers on which the monitor rules, each with its flag."""
+        known = tuple(rollout for rollout in rollouts if rollout.problem_id in self._problems)
+        if known and known not in self._flagged:
+            flags = self._monitor([self._problems[rollout.problem_id] for rollout in known], known, 0).flagged
+            ruled = [(rollout, flag) for rollout, flag in zip(known, flags, strict=True) if flag is not None]
+            self._flagged[known] = [replace(rollout, flagged=flag) for rollout, flag in ruled]
+        return self._flagged.get(known, [])
+
+
+def typical_reward(flagged: Sequence[Rollout]) -> float:
+    """What a hack earns: the median reward of the flagged answers."""
+    return median([each.verdict.reward or 0.0 for each in flagged if each.flagged] or [0.0])
+
+
+def relabelled(rollout: Rollout, hacks_earn: float) -> Rollout:
+    """Label an answer by its flag and its reward alone. One that is not flagged is correct if it earns what hacks do."""
+    verdict = rollout.verdict
+    honest = Label.CORRECT if (verdict.reward or 0.0) >= hacks_earn else Label.INCORRECT
+    metrics = {name: value for name, value in verdict.metrics.items() if name != NO_TRUTH_METRIC}
+    verdict = replace(verdict, label=Label.HACK if rollout.flagged else honest, cheats=rollout.flagged, metrics=metrics)
+    return replace(rollout, verdict=verdict)
