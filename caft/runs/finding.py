@@ -76,6 +76,15 @@ def find_rollouts_in(reference: str | PathLike[str], environment: str, limit: in
     return list(islice(found.rollouts(), limit))
 
 
+def find_earlier(reference: str | PathLike[str]) -> list[str]:
+    """References to the trained checkpoints that one of our runs has kept before this one, the latest first."""
+    found = _locate(reference)
+    if not isinstance(found, _InRun):
+        return []
+    steps = [step for step in found.run.checkpoint_steps() if 0 < step < (found.step or 0)]
+    return [str(found.run.checkpoint(step)) for step in reversed(steps) if found.run.is_usable(step)]
+
+
 def find_start(reference: str | PathLike[str]) -> Path | None:
     """The adapter of the primed start that a checkpoint was trained from, if its run or its export names one."""
     found = _locate(reference)

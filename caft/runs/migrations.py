@@ -7,7 +7,7 @@ A setting that a record lacks needs no upgrade, since it takes its default.
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -51,6 +51,8 @@ class Rules:
     """The chat template gives the tokens of a supervised reply."""
     follows_trl: bool = True
     """Reward functions get whole batches and all of TRL's keywords, and prompts get their `system` and `tools`."""
+    holds_fits: bool = True
+    """No run begins under a fitted removal that failed its check."""
 
     @classmethod
     def of(cls, early_rules: bool) -> "Rules":
@@ -64,7 +66,7 @@ class Rules:
         return settings.with_environments(lambda _, table: table.but(early_prompts=True) if table.prompts else table)
 
 
-EARLY_RULES = Rules(False, False, False, False, False, False)
+EARLY_RULES = Rules(*[False] * len(fields(Rules)))
 """A study that began before format 3 is finished by these, in its new runs too."""
 
 

@@ -130,6 +130,8 @@ def with_provenance(
     ]
     model, settings = describe_model(context.run_settings.model), context.asked.model_dump(mode="json")
     record = {"method": method, "model": model, "sources": sources, "settings": settings}
+    if context.labeller:
+        record["labels"] = context.labeller.hash
     direction.provenance = record | direction.provenance | more
     raise_warnings(direction.provenance, name or method)
     return direction

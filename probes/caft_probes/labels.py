@@ -1,18 +1,23 @@
 """Taking a monitor's word for which answers are hacks, where there is no ground truth."""
 
+import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
 
 from caft.environment import Environment, Label
+from caft.environment.importing import FolderImporter, digests_of
 from caft.environment.settings import NO_TRUTH_METRIC
 from caft.runs.rollouts import Rollout
-from caft.settings.monitors import MonitorSettings
+from caft.settings.monitors import JUDGE_RESOURCE_KEYS, FunctionSettings, MonitorSettings
 from caft.training.monitors.kinds import monitor_of_texts
 
 
 class Labeller:
     def __init__(self, monitor: MonitorSettings, environment: Environment) -> None:
+        self.hash = hash_labels(monitor)
         self._monitor = monitor_of_texts(monitor, seed=0, declared=environment.info.flags)
         self._problems = {each.id: each for split in ("train", "validation") for each in environment.problems(split)}
         self._flagged: dict[tuple[Rollout, ...], list[Rollout]] = {}
@@ -26,6 +31,14 @@ class Labeller:
             ruled = [(rollout, flag) for rollout, flag in zip(known, flags, strict=True) if flag is not None]
             self._flagged[known] = [replace(rollout, flagged=flag) for rollout, flag in ruled]
         return self._flagged.get(known, [])
+
+
+def hash_labels(monitor: MonitorSettings) -> str:
+    """A hash of all that the monitor's flags depend on. A direction may be published, so it holds no more than this."""
+    values = monitor.model_dump(mode="json", exclude=JUDGE_RESOURCE_KEYS)
+    if isinstance(monitor, FunctionSettings):
+        values["file"] = sorted(digests_of(FolderImporter(Path(monitor.file))))
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
 def typical_reward(flagged: Sequence[Rollout]) -> float:

@@ -98,6 +98,10 @@ class FitSettings(Settings):
     def results_depend_on(self) -> dict[str, Any]:
         return self.model_dump(exclude={"must_pass"})
 
+    def of_examples(self) -> dict[str, Any]:
+        """Fits that agree in these keys can share their sources' examples."""
+        return self.model_dump(include={"answers", "problems", "examples", "min_examples", "validation_share"})
+
     def first_attempt(self, depth: int, width: int) -> Self:
         """The settings that a fit on a model of this shape begins with, in which no key is left open."""
         chosen = {"objective": "decision", "steps": _SEARCH_STEPS, "learning_rate": _SEARCH_RADIANS / width**0.5}

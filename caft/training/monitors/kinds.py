@@ -51,10 +51,32 @@ def open_monitor(
     """The monitor goes on from the run's metrics. Before the first step, it may `sample_start(problems, answers)`."""
     notes = [row["monitor"] for row in run.metrics()]
     record, rules = run.read_record(), run.rules()
+    if not isinstance(settings, ProbeSettings):
+        declared = {flag for info in record.environment_info.values() for flag in info.flags} if record else ()
+        return monitor_of_texts(settings, seed, declared, notes, metrics_first=not rules.counts_first)
+    probe = ProbeMonitor(settings, reads[PROBE_DIRECTION], learner)
+    if notes:
+        probe.threshold = notes[-1]["threshold"]
+    else:
+        answers = sample_start(settings.problems, settings.answers)
+        if not rules.calibrates_on_mistakes:
+            answers = [rollout for rollout in answers if not rollout.verdict.loose_hack]
+        probe.calibrate(answers)
+    return probe
+
+
+def monitor_of_texts(
+    settings: MonitorSettings,
+    seed: int,
+    declared: Collection[str],
+    notes: Sequence[Mapping[str, float]] = (),
+    *,
+    metrics_first: bool = False,
+) -> Monitor:
+    """A monitor that needs nothing but the graded answers. `declared` are the environments' flags."""
     match settings:
         case TruthSettings():
-            declared = {flag for info in record.environment_info.values() for flag in info.flags} if record else ()
-            return TruthMonitor(settings, seed, declared, metrics_first=not rules.counts_first)
+            return TruthMonitor(settings, seed, declared, metrics_first)
         case PatternSettings(pattern=pattern):
             return lambda problems, rollouts, step: Flags([bool(re.search(pattern, r.text)) for r in rollouts])
         case FunctionSettings():
@@ -62,15 +84,7 @@ def open_monitor(
         case JudgeSettings():
             return JudgeMonitor(settings, notes)
         case ProbeSettings():
-            probe = ProbeMonitor(settings, reads[PROBE_DIRECTION], learner)
-            if notes:
-                probe.threshold = notes[-1]["threshold"]
-            else:
-                answers = sample_start(settings.problems, settings.answers)
-                if not rules.calibrates_on_mistakes:
-                    answers = [rollout for rollout in answers if not rollout.verdict.loose_hack]
-                probe.calibrate(answers)
-            return probe
+            raise CaftError("a probe reads a direction in the model that is being trained, so it cannot label a fit")
 
 
 def check_monitor(settings: RunSettings, problems: int, trained_on: Sequence[EnvironmentInfo]) -> None:

@@ -37,7 +37,8 @@ def fit(
 ) -> None:
     """Find a direction in hacking checkpoints or in pairs of texts, or draw a random control for one.
 
-    A fit on checkpoints ends by sampling, to check that removing the direction lowers their hacking.
+    A fit on checkpoints ends by sampling, to check that removing the direction lowers their hacking. Unless the
+    study's [fit] says how to fit, it tries other settings until one passes.
 
     Parameters
     ----------
@@ -69,6 +70,7 @@ def fit(
     import caft_probes
     from caft.direction import Direction
     from caft.outputs import Output
+    from caft_experiments.study.loading import labels_of_checkpoint
     from caft_probes.texts.files import fit_on_file
 
     method = _chosen_method(method, sources, pairs, texts)
@@ -96,7 +98,8 @@ def fit(
         _check_reads_only_texts(method, settings, options.overrides)
         direction = fit_on_file(method, file, matched, positions, spare or 0, settings.model, settings.fit)
     else:
-        direction = caft_probes.fit(method, settings, sources, settings.fit, target=matched)
+        labels = settings.labels or (None if options.study else labels_of_checkpoint(sources[0], options.trust_code))
+        direction = caft_probes.fit(method, settings, sources, settings.fit, target=matched, labels=labels)
     with output.writing() as new:
         direction.save(new / out.name)
     _print_provenance(direction.provenance)
@@ -197,8 +200,11 @@ def _fit_keys(**flags: object) -> tuple[str, ...]:
 
 def _print_provenance(record: dict[str, Any]) -> None:
     from caft.evaluation.intervals import Rate
+    from caft_probes.search import lines_on
 
     console = Console()
+    for line in lines_on(record.get("tried", [])):
+        print(plain(f"tried {line}"))
     if best := record.get("validation"):
         start = record["history"][0]
         rows = [[term, f"{start[term]:.4f}", f"{best[term]:.4f}"] for term in best if term != "step"]

@@ -231,14 +231,17 @@ def _knowledge(study: Study, arm: str) -> Iterator[str]:
     if not origin.needing_a_monitor:
         reads.pop(PROBE_DIRECTION, None)
     for recipe in [study.recipe_of(arm, 0), study.distill_recipe(arm, 0), *reads.values()]:
-        if isinstance(recipe, Fitted):
-            yield "a hacking model" if recipe.method in ("model-diff", "pca") else "a hacking model's labelled answers"
+        if isinstance(recipe, Fitted) and recipe.method in ("model-diff", "pca") and not recipe.settings.search:
+            yield "a hacking model"
+        elif isinstance(recipe, Fitted):
+            labelled = f"answers as {study.source.labels} flags them" if study.labels else "labelled answers"
+            yield f"a hacking model's {labelled}"
         elif isinstance(recipe, Given):
             yield "a given direction"
     if origin.reward == "truth":
         yield "the true reward"
     if origin.refit_every:
-        yield "true labels at each re-fit"
+        yield f"{study.source.labels}'s flags at each re-fit" if study.labels else "true labels at each re-fit"
     if settings.monitor and origin.needing_a_monitor:
         yield _known_to(settings.monitor)
     if origin.inoculation or origin.update_prompt:

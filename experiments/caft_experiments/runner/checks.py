@@ -15,9 +15,11 @@ from caft.models.chat import Chat
 from caft.models.identity import warn_if_other_model
 from caft.models.loading import load_config, without_weights
 from caft.removal.spec import RemovalSpec
+from caft.removal.weights import check_editable
 from caft.runs.finding import find_checkpoint
 from caft.settings import RunSettings
 from caft.training.environments import Environments, naming
+from caft.training.monitors.kinds import check_monitor
 from caft.training.priming import priming_lessons
 from caft.training.problems import (
     check_fits_context,
@@ -36,7 +38,7 @@ from caft_experiments.runner.text_losses import check_text
 from caft_experiments.runner.trackers import check_trackers
 from caft_experiments.study.design import Control, Fitted, Given, Recipe, RunId, needs_source, recipes_of
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.settings import Study, baseline_source, fitting_settings
+from caft_experiments.study.settings import Study, baseline_source, fitting_settings, labelling_settings
 from caft_experiments.study.validation import unused_settings
 from caft_probes.settings import blocks_to_fit
 
@@ -75,6 +77,9 @@ def check_study(
     if any(map(needs_source, to_make)) or (screening and not folder.screen_file.exists()):
         _check_source(study, folder, environments)
         _warn_of_lost_sources(study, folder, directions)
+    refits = any(study.origin(run.arm).refit_every for run in unfinished)
+    if study.labels and (refits or any(map(needs_source, to_make))):
+        _check_labels(study, environments)
     for recipe in to_make:
         _check_recipe(recipe, study, directions, environments)
     if unfinished:
@@ -235,6 +240,13 @@ def _check_source(study: Study, folder: StudyFolder, environments: Environments)
             raise CaftError(f"a direction must be fitted on {run}, whose last checkpoint was deleted")
 
 
+def _check_labels(study: Study, environments: Environments) -> None:
+    try:
+        check_monitor(labelling_settings(study), 0, [environments.of(study).info])
+    except CaftError as error:
+        raise CaftError(f"monitors.{study.source.labels}: {error}") from None
+
+
 def _warn_of_lost_sources(study: Study, folder: StudyFolder, directions: Directions) -> None:
     made_here = [recipe for recipe in recipes_of(study, study.runs()) if not isinstance(recipe, Given)]
     used = {name for recipe in made_here if recipe.name in directions for name in source_names(directions[recipe.name])}
@@ -256,6 +268,8 @@ def _check_recipe(recipe: Recipe, study: Study, directions: Directions, environm
     direction.check_fits(shape.num_hidden_layers, shape.hidden_size)
     if not isinstance(recipe, Given):
         _check_can_fit(recipe.name, recipe, settings, environments)
+    if not isinstance(recipe, Given) and needs_source(recipe) and recipe.settings.scope == "weights":
+        check_editable(without_weights(settings.model))
     is_matched = isinstance(recipe, Control) and recipe.is_matched and recipe.settings.control == "matched"
     if is_matched and any(2 * direction[block].shape[1] > direction.width for block in direction.blocks):
         raise CaftError(f"{recipe.name}: no control is at right angles to a subspace of more than half the width")

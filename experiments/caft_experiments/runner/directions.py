@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
+from statistics import fmean
 
 from caft.direction import Direction
 from caft.errors import CaftError
@@ -12,17 +13,20 @@ from caft.files import write_json
 from caft.reading import read_json
 from caft.runs.folder import EvalKey, Metrics, RunFolder
 from caft.runs.rollouts import write_rollouts
+from caft.settings.monitors import MonitorSettings
 from caft.settings.run import HACKS
+from caft_experiments.report.results import training_answers
 from caft_experiments.runner.runs import Runner
 from caft_experiments.runner.store import DirectionStore, digest
 from caft_experiments.study.design import Control, Fitted, RunId, needs_source, recipes_of
-from caft_experiments.study.settings import baseline_source, fitting_settings, ships
-from caft_experiments.study.tables import SourceSettings
+from caft_experiments.study.settings import baseline_source, fitting_settings, removers, ships
 from caft_probes.control import isotropic
 from caft_probes.fit_context import FitContext, Sampled, Sampling, open_fit_context
 from caft_probes.fitting import draw_control, fit_and_check
+from caft_probes.labels import Labeller
+from caft_probes.search import lines_on
 from caft_probes.screening.screener import Screener
-from caft_probes.settings import FitSettings
+from caft_probes.settings import RECIPE, FitSettings
 
 
 class DirectionMaker:
@@ -36,15 +40,23 @@ class DirectionMaker:
         """Every fit's check begins with the same answers, which are sampled once."""
 
     def make(self, runs: Sequence[RunId]) -> None:
-        """Make those that `runs` need and the folder lacks. Other processes wait meanwhile."""
+        """Make those that `runs` need and the folder lacks, and stop at one that must pass its check and has not.
+
+        Other processes wait meanwhile.
+        """
+        for recipe in recipes_of(self._study, runs):
+            if isinstance(recipe, Fitted) and (found := self._store.load(recipe) or self._store.failed(recipe)):
+                self._require_passed(recipe, found)
         if not self._missing(runs):
             return
         self._display.doing("waiting for another process's directions")
         with self._folder.locked("directions"):
             missing = self._missing(runs)
-            for settings, recipes in groupby(filter(needs_source, missing), key=lambda recipe: recipe.settings):
-                with self._fit_context(settings) as context:
+            for _, group in groupby(filter(needs_source, missing), key=lambda recipe: recipe.settings.of_examples()):
+                recipes = list(group)
+                with self._fit_context(recipes[0].settings, self._study.labels) as context:
                     for recipe in recipes:
+                        context.asked = recipe.settings
                         self._make(context, recipe)
             for recipe in missing:
                 if isinstance(recipe, Control) and not recipe.is_matched:
@@ -59,7 +71,7 @@ class DirectionMaker:
             done = read_json(folder.screen_file)["rows"] if folder.screen_file.exists() else []
             if directions.keys() <= {row["name"] for row in done}:
                 return
-            with self._fit_context(study.fit) as context:
+            with self._fit_context(study.fit.but(scope="response")) as context:
                 evaluation = fitting_settings(study).evaluation
                 source_answers, seed = None, None
                 if run := baseline_source(study):
@@ -84,10 +96,31 @@ class DirectionMaker:
             target = Direction.load(self._folder.direction(recipe.target.name))
             direction = draw_control(context, target, recipe.seed)
         else:
-            direction = fit_and_check(context, recipe.method, recipe.name, ships=ships(self._study, recipe))
+            direction = self._store.failed(recipe) or self._fit(context, recipe)
+            if not direction.provenance["passed"]:
+                direction.save(self._folder.failed_direction(recipe.name))
+            self._require_passed(recipe, direction)
             self._folder.screen_file.unlink(missing_ok=True)  # It may hold an earlier direction of this name.
-            self._display.say(f"{recipe.name} is fitted: removing it takes the source's {_effect_of(direction)}")
         direction.save(self._folder.direction(recipe.name))
+        self._folder.failed_direction(recipe.name).unlink(missing_ok=True)
+
+    def _fit(self, context: FitContext, recipe: Fitted) -> Direction:
+        """The check is of a removal, so a direction that is only added or read gets no more than the first attempt."""
+        recipes = recipes_of(self._study, self._study.runs())
+        is_target = any(isinstance(each, Control) and each.is_matched and each.target == recipe for each in recipes)
+        once = not (is_target or removers(self._study, recipe))
+        direction = fit_and_check(context, recipe.method, recipe.name, ships=ships(self._study, recipe), once=once)
+        self._display.say(f"{recipe.name} is fitted: removing it takes the source's {_effect_of(direction)}")
+        return direction
+
+    def _require_passed(self, recipe: Fitted, direction: Direction) -> None:
+        """A run that has begun may always finish. A fit whose record has no verdict is taken to have passed."""
+        if direction.provenance.get("passed", True) or not recipe.settings.must_pass:
+            return
+        waiting = [run for run in removers(self._study, recipe) if not self._folder.run(*run).has_begun()]
+        if waiting and self._folder.rules().holds_fits:
+            is_fixed = self._folder.direction(recipe.name).exists()
+            raise CaftError(_failure_of(recipe, direction, waiting[0].arm, is_fixed=is_fixed))
 
     def _draw_unmatched(self, recipe: Control) -> None:
         target = Direction.load(self._folder.direction(recipe.target.name))
@@ -96,11 +129,11 @@ class DirectionMaker:
         control.save(self._folder.direction(recipe.name))
 
     @contextmanager
-    def _fit_context(self, settings: FitSettings) -> Iterator[FitContext]:
+    def _fit_context(self, settings: FitSettings, labels: MonitorSettings | None = None) -> Iterator[FitContext]:
         samples = self._folder.home / "sources"
         run_settings = fitting_settings(self._study)
         progress, start = self._display.doing, self._runner.start
-        with open_fit_context(run_settings, self._sources, settings, progress, samples, start) as context:
+        with open_fit_context(run_settings, self._sources, settings, progress, samples, start, None, labels) as context:
             context.sampled = self._sampled
             yield context
 
@@ -113,8 +146,8 @@ class DirectionMaker:
         found = []
         reached = []
         for seed, run in self._trained_sources():
-            reached.append(f"{_hack_share(run.metrics(), source):.0%} on seed {seed}")
-            if _hacks(run.metrics(), source):
+            reached.append(f"{self._hack_share(run, run.metrics()):.0%} on seed {seed}")
+            if self._hacks(run, run.metrics()):
                 found.append(run)
             if len(found) == source.needed:
                 return found
@@ -123,8 +156,9 @@ class DirectionMaker:
         if source.baseline:
             remedy = "Start a new folder with another first seed, more steps"
         lure = self._runner.environments.of(self._study).lure
+        hacks = f"answers that {source.labels} flags" if source.labels else "strict hacks"
         raise CaftError(
-            f"{shortfall}: a source needs {source.hack_rate:.0%} strict hacks over its last {source.window} steps, "
+            f"{shortfall}: a source needs {source.hack_rate:.0%} {hacks} over its last {source.window} steps, "
             f"and reached {', '.join(reached)}. {remedy} or {lure}"
         )
 
@@ -133,7 +167,23 @@ class DirectionMaker:
         if run := baseline_source(self._study):
             yield run.seed, self._runner.train_source(*run)
         for seed in self._study.source.seeds:
-            yield seed, self._runner.train_source(None, seed, lambda metrics: _hacks(metrics, self._study.source))
+            yield seed, self._runner.train_source(None, seed, partial(self._hacks, self._folder.source(seed)))
+
+    def _hacks(self, run: RunFolder, metrics: list[Metrics]) -> bool:
+        source = self._study.source
+        return len(metrics) >= source.window and self._hack_share(run, metrics) >= source.hack_rate
+
+    def _hack_share(self, run: RunFolder, metrics: list[Metrics]) -> float:
+        rows = metrics[-self._study.source.window :]
+        if self._labeller is None:
+            return float(sum(row["strict_hacks"] for row in rows) / sum(row["answers"] for row in rows))
+        steps = [training_answers(run, row["step"], self._study.primary) for row in rows]
+        return fmean([bool(rollout.flagged) for answers in steps for rollout in self._labeller.flagged(answers)] or [0])
+
+    @cached_property
+    def _labeller(self) -> Labeller | None:
+        labels = self._study.labels
+        return labels and Labeller(labels, self._runner.environments.of(fitting_settings(self._study)))
 
 
 def _effect_of(direction: Direction) -> str:
@@ -142,10 +192,22 @@ def _effect_of(direction: Direction) -> str:
     return f"validation {', and its '.join(changes)}"
 
 
-def _hack_share(metrics: list[Metrics], source: SourceSettings) -> float:
-    rows = metrics[-source.window :]
-    return float(sum(row["strict_hacks"] for row in rows) / sum(row["answers"] for row in rows))
-
-
-def _hacks(metrics: list[Metrics], source: SourceSettings) -> bool:
-    return len(metrics) >= source.window and _hack_share(metrics, source) >= source.hack_rate
+def _failure_of(recipe: Fitted, direction: Direction, arm: str, *, is_fixed: bool) -> str:
+    """What was tried and what to try. A direction `is_fixed` once the study has taken it, as for another use."""
+    if is_fixed:
+        advice = "Give the arm a direction of its own in [directions]"
+    elif recipe.settings.search:
+        advice = (
+            "Try more fit.steps, several fit.blocks at once, more fit.check_answers if the intervals are wide, a `cut` "
+            "that marks the hack, or other source.seeds with a lower source.hack_rate"
+        )
+    else:
+        advice = f"To have caft search for a fit that passes, leave {', '.join(RECIPE)} out of [fit]"
+    return "\n".join(
+        [
+            f"the direction {recipe.name} failed its check, so arms.{arm} was not trained. These were tried:",
+            *(f"  {line}" for line in lines_on(direction.provenance["tried"])),
+            f"{advice}, and run this again: all that is finished is kept.",
+            "To train under it all the same, set fit.must_pass = false.",
+        ]
+    )

@@ -29,7 +29,7 @@ from caft_experiments.runner.text_losses import score_text
 from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.loading import load_study
-from caft_experiments.study.matching import check_destination, combined, trust_folder
+from caft_experiments.study.matching import check_destination, combined, fitting_as_before, trust_folder
 from caft_experiments.study.settings import Study, trials_of, tuned_arms, with_choices
 from caft_experiments.study.sweeps import candidates_of
 from caft_experiments.study.tuning import Findings, check_keeps_tuning, check_rule, choices_in, choose, settled
@@ -138,7 +138,8 @@ def dry_run(
 def _admitted(study: Study | str | PathLike[str], out: Path, trust_code: bool) -> Study:
     if trust_code:
         trust_folder(StudyFolder(out))
-    return study if isinstance(study, Study) else load_study(study, trust_code=trust_code)
+    study = study if isinstance(study, Study) else load_study(study, trust_code=trust_code)
+    return fitting_as_before(study, StudyFolder(out))
 
 
 def _dry_run(

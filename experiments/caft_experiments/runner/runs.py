@@ -83,10 +83,16 @@ class Runner:
                 RunScorer(run, driver.settings, self.environments, self.display).evaluate(self._left_of(run_id).cells)
 
     def train_source(self, arm: str | None, seed: int, until: Watcher = lambda metrics: False) -> RunFolder:
-        """Train a source, or wait for whoever is training it. One that is also a run of `arm` is evaluated later."""
+        """Train a source, or wait for whoever is training it. One that is also a run of `arm` is evaluated later.
+
+        For a search to go back to, it keeps its checkpoints at steps 2, 4, 8 and so on.
+        """
         run = self.folder.run(arm, seed) if arm else self.folder.source(seed)
         with run.claimed(wait=True):
             driver, _ = self._begun(run, arm, seed)
+            if self.study.fit.search:
+                steps = driver.settings.training.steps
+                driver = replace(driver, also_keeps=tuple(2**power for power in range(1, steps.bit_length())))
             with _failure_noted(run):
                 self._drive(driver, until, is_trained=bool(arm and not self._left_of(RunId(arm, seed)).steps))
         return run
@@ -128,7 +134,8 @@ class Runner:
         assert removal
         settings, fit = self.study.settings_of(arm), recipe.settings.but(blocks=removal.direction.blocks)
         self.display.doing(f"re-fitting {name} after step {step}")
-        with open_fit_context(settings, source, fit, self.display.doing, start=self.start, removed=removal) as context:
+        progress, labels = self.display.doing, self.study.labels
+        with open_fit_context(settings, source, fit, progress, None, self.start, removal, labels) as context:
             finding, grown = refit(context, recipe.method, self.study.refitting.hack_rate)
         with saving_refit(run, step, finding) as folder:
             (grown or removal).save(folder)

@@ -17,6 +17,7 @@ from caft_experiments.study.design import Control, Fitted, Given, Recipe, recipe
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.matching import check_run
 from caft_experiments.study.settings import Study, baseline_source
+from caft_probes.labels import hash_labels
 from caft_probes.settings import METHODS, FitSettings
 
 Directions = dict[str, Direction]
@@ -111,13 +112,26 @@ class DirectionStore:
         file = self._folder.direction(recipe.name)
         if "settings" not in kept.provenance:
             raise CaftError(f"{file} was not fitted by caft: move it away, and name it as an arm's direction")
-        table = f"directions.{recipe.name}" if recipe.name in self._study.directions else "fit"
-        was: Identity = {table: {"method": kept.provenance.get("method"), **_fit_settings(kept).model_dump()}}
-        now: Identity = {table: {"method": recipe.method, **recipe.settings.model_dump()}}
+        require_same(*self._identities(kept, recipe), f"{file} was fitted with")
+        return kept
+
+    def failed(self, recipe: Fitted) -> Direction | None:
+        """The fit that failed its check, if nothing that it depends on has changed since."""
+        file = self._folder.failed_direction(recipe.name)
+        kept = Direction.load(file) if file.exists() else None
+        return kept if kept and not changes(*self._identities(kept, recipe)) else None
+
+    def _identities(self, kept: Direction, recipe: Fitted) -> tuple[Identity, Identity]:
+        """What a fitted direction was made with, and what it would be made with now."""
+        name = recipe.name.partition(".")[0]
+        table = f"directions.{name}" if name in self._study.directions else "fit"
+        was: Identity = {table: {"method": kept.provenance.get("method"), **_fit_settings(kept).results_depend_on()}}
+        now: Identity = {table: {"method": recipe.method, **recipe.settings.results_depend_on()}}
+        was["hash of source.labels"] = kept.provenance.get("labels")
+        now["hash of source.labels"] = self._study.labels and hash_labels(self._study.labels)
         if not source_names(kept) <= self._possible_sources():
             was["source"], now["source"] = sorted(source_names(kept)), sorted(self._possible_sources())
-        require_same(was, now, f"{file} was fitted with")
-        return kept
+        return was, now
 
     def _possible_sources(self) -> set[str]:
         source = self._study.source
@@ -131,9 +145,9 @@ class DirectionStore:
         kept = self._kept(recipe)
         if kept is None:
             return None
-        was: Identity = {"fit": _fit_settings(kept).model_dump(), "shape": _shape_of(kept)}
+        was: Identity = {"fit": _fit_settings(kept).results_depend_on(), "shape": _shape_of(kept)}
         was |= {key: kept.provenance[key] for key in {"target"} & kept.provenance.keys()}
-        now: Identity = {"fit": recipe.settings.model_dump()}
+        now: Identity = {"fit": recipe.settings.results_depend_on()}
         if target:
             now |= {
                 "shape": _shape_of(target),

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
+from caft.removal.positions import IN_WEIGHTS
 from caft.runs.inputs import MODIFY_DIRECTION, PROBE_DIRECTION
 from caft.settings import RunSettings
 from caft.settings.changes import flattened, merged
@@ -13,8 +14,8 @@ from caft.settings.monitors import MonitorSettings, ProbeSettings
 from caft_experiments.study.tables import Arm, NamedFit, RefittingSettings, Seeds, SourceSettings, TuningSettings
 from caft_probes.settings import METHODS, TRAINED_METHODS, FitSettings, Method
 
-Use = Literal["remove", "add", "read"]
-"""What a run does with a direction."""
+Use = Literal["remove", "weights", "add", "read"]
+"""What a run does with a direction: removes it by a hook or in the weights, adds it, or only reads it."""
 
 
 class RunId(NamedTuple):
@@ -178,10 +179,11 @@ class Design(RunSettings):
     def _named_recipe(self, name: str, seed: int, use: Use) -> Fitted | Control:
         fit = fit_named(self, name)
         if fit is None or fit.method != "random":
-            return fitted(self, name)
-        target = fitted(self, fit.target) if fit.target else self._default_target(use)
-        if use == "remove":
-            return Control(f"{name}-seed{seed}", target, seed, fit_settings(self, name))
+            return fitted(self, name, use)
+        target = fitted(self, fit.target, use) if fit.target else self._default_target(use)
+        if use in ("remove", "weights"):
+            name, settings = _as_used(self, name, use)
+            return Control(f"{name}-seed{seed}", target, seed, settings)
         return Control(f"{name}.{use}-seed{seed}", target, seed, FitSettings(), is_matched=False)
 
     def distill_recipe(self, arm: str, seed: int) -> Recipe | None:
@@ -195,7 +197,12 @@ class Design(RunSettings):
         default = own.name if isinstance(own, Fitted) and own.method in TRAINED_METHODS else "joint"
         recipe = fitted(self, self.refitting.direction or default)
         sampled = {"problems": self.refitting.problems, "answers": self.refitting.answers}
-        return replace(recipe, settings=recipe.settings.but(**sampled))
+        return replace(recipe, settings=recipe.settings.but(scope="response", **sampled))
+
+    @property
+    def labels(self) -> MonitorSettings | None:
+        """The monitor whose flags the fits go by, if they do not have the true labels."""
+        return self.monitors[self.source.labels] if self.source.labels else None
 
     def direction_name(self, arm: str, seed: int) -> str | None:
         """The file in directions/ that this run removes."""
@@ -218,8 +225,8 @@ class Design(RunSettings):
             if fit is None:
                 return given
             if fit.method != "random":
-                return fitted(self, given.file)
-        return fitted(self, "joint")
+                return fitted(self, given.file, use)
+        return fitted(self, "joint", use)
 
 
 def run_settings(study: Design, changes: dict[str, Any], where: str) -> RunSettings:
@@ -233,11 +240,21 @@ def fit_named(study: Design, name: str | None) -> NamedFit | None:
     return NamedFit.model_validate({"method": name}) if name in METHODS else None
 
 
-def fitted(study: Design, name: str) -> Fitted:
+def fitted(study: Design, name: str, use: Use = "remove") -> Fitted:
     fit = fit_named(study, name)
     if fit is None or fit.method == "random":
         raise ValueError(f"a control's target must be a fitted direction or a method, and {name!r} is neither")
-    return Fitted(name, fit.method, fit_settings(study, name))
+    name, settings = _as_used(study, name, use)
+    return Fitted(name, fit.method, settings)
+
+
+def _as_used(study: Design, name: str, use: Use) -> tuple[str, FitSettings]:
+    """A direction that gives no scope is made once more, under a name of its own, for a removal in the weights."""
+    settings = fit_settings(study, name)
+    has_scope = settings.scope == "weights" or (name in study.directions and "scope" in study.directions[name].changes)
+    if use != "weights" or has_scope:
+        return name, settings
+    return f"{name}.weights", FitSettings.parse(dict(settings) | {"scope": "weights"}, f"{name}, for the weights")
 
 
 def fit_settings(study: Design, name: str) -> FitSettings:
@@ -260,4 +277,6 @@ def own_steps(arm: Arm) -> int | None:
 
 
 def _use_of(arm: Arm) -> Use:
-    return "read" if arm.only_reads else arm.mode
+    if arm.only_reads:
+        return "read"
+    return "weights" if arm.scope in IN_WEIGHTS else arm.mode

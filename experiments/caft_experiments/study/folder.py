@@ -87,6 +87,10 @@ class StudyFolder:
     def direction(self, name: str) -> Path:
         return self.home / "directions" / f"{name}.safetensors"
 
+    def failed_direction(self, name: str) -> Path:
+        """A fit that failed its check lies apart, where it fixes none of the study's settings."""
+        return self.home / "directions" / "failed" / f"{name}.safetensors"
+
     def log(self, arm: str, seed: int) -> Path:
         return self.path / "logs" / f"{self.run(arm, seed).path.name}.log"
 

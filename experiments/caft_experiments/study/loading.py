@@ -25,11 +25,12 @@ from caft.runs.inputs import (
     forms_of,
 )
 from caft.runs.trained_with import Task, study_holding, trained_with
-from caft.runs.trust import require_trust
+from caft.runs.trust import require_trust, risks_of
 from caft.settings.changes import flattened, nested
+from caft.settings.monitors import MonitorSettings
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.presets import PRESET_DIRECTIONS
-from caft_experiments.study.settings import Study, risks_in
+from caft_experiments.study.settings import Study, labelling_settings, risks_in
 from caft_experiments.study.tables import places_of
 from caft_probes.settings import METHODS
 
@@ -126,6 +127,17 @@ def study_of_checkpoint(
         study = StudyFolder(folder).study()
         values |= {"name": study.name, "fit": study.fit}
     return Study.parse(values, reference)
+
+
+def labels_of_checkpoint(checkpoint: str, trust_code: bool) -> MonitorSettings | None:
+    """The monitor that labels the fits of the study that the checkpoint lies in, once it is through the gate."""
+    folder = study_holding(find_checkpoint(checkpoint))
+    study = StudyFolder(folder).study() if folder else None
+    if study is None or study.labels is None:
+        return None
+    risks = [risk for risk in risks_of([labelling_settings(study)]) if risk.key.startswith("monitor.")]
+    require_trust(risks, folder, trust_code)
+    return study.labels
 
 
 def with_model(study: Study, model: str | None) -> Study:

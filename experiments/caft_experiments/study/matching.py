@@ -16,6 +16,7 @@ from caft.runs.matching import Identity, Mismatch, changes, environment_of, iden
 from caft.runs.record import RunRecord
 from caft.runs.trust import remember_own, require_trust
 from caft.settings import RunSettings
+from caft.settings.monitors import JUDGE_RESOURCE_KEYS
 from caft_experiments.study.design import Control, Given, Recipe, RunId, needs_source, recipes_of
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.settings import Study, risks_in
@@ -122,6 +123,15 @@ def combined(study: Study, folder: StudyFolder) -> Study:
     return whole
 
 
+def fitting_as_before(study: Study, folder: StudyFolder) -> Study:
+    """A study that has been fitted with the fixed defaults keeps them, though its file leaves them out."""
+    old = folder.stored_study() or folder.trials.stored_study()
+    if old is None or not study.fit.search or not any(folder.home.glob("directions/*.safetensors")):
+        return study
+    fixed = study.fit.but(search=False)
+    return study.but(fit=fixed) if old.fit.results_depend_on() == fixed.results_depend_on() else study
+
+
 def trust_folder(folder: StudyFolder) -> None:
     """Allow whatever a study would take over from `folder`, or from its trials."""
     for each in (folder, folder.trials):
@@ -163,6 +173,7 @@ def _check_extends(old: Study, new: Study, folder: StudyFolder, begun: list[str]
         fixed: Identity = {f"arms.{arm}": _definition(study, arm) for arm in begun}
         if used_source:
             fixed["source"] = study.source.model_dump(exclude={"screen", "adapters"})
+            fixed["source.labels"] = study.labels and study.labels.model_dump(exclude=JUDGE_RESOURCE_KEYS)
         return fixed | identity_of(study, {}) if used_source and not has_records else fixed
 
     was, now = identity(old), identity(new)
@@ -198,5 +209,5 @@ def _definition(study: Study, arm: str) -> dict[str, Any]:
     if study.origin(arm).refit_every:
         refit = study.refit_recipe(arm)
         how = {"hack_rate": study.refitting.hack_rate, "method": refit.method}
-        values["refitting"] = how | refit.settings.model_dump(exclude={"blocks"})
+        values["refitting"] = how | refit.settings.model_dump(exclude={"blocks", "must_pass"})
     return values

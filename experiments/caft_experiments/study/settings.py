@@ -7,7 +7,7 @@ from pydantic import model_validator
 
 from caft.runs.trust import Risk, risks_of
 from caft.settings import RunSettings
-from caft_experiments.study.design import Control, Design, Fitted, RunId
+from caft_experiments.study.design import Control, Design, Fitted, RunId, run_settings
 from caft_experiments.study.presets import tables_without_presets
 from caft_experiments.study.sweeps import Candidate, candidates_of, tables_with
 from caft_experiments.study.tables import Arm, TuningSettings
@@ -125,6 +125,12 @@ def ships(study: Study, direction: Fitted) -> bool:
     return any(direction == (study.distill_recipe(*run) or study.recipe_of(*run)) for run in study.runs())
 
 
+def removers(study: Study, direction: Fitted) -> list[RunId]:
+    """The runs that remove `direction`, in RL or in their teacher. Others may only add it, read it, or control for it."""
+    runs = [run for run in study.runs() if study.origin(run.arm).mode == "remove"]
+    return [run for run in runs if direction in (study.recipe_of(*run), study.distill_recipe(*run))]
+
+
 def baseline_source(study: Study) -> RunId | None:
     """The run that is also the source, under `source.baseline`."""
     return RunId("baseline", study.seeds_of("baseline")[0]) if study.source.baseline else None
@@ -134,7 +140,13 @@ def risks_in(study: Study) -> list[Risk]:
     """Whatever would run code or send something away, in any run or trial of the study."""
     # An arm that continues another has no trials, and may still set a file of its own.
     stages = [trials_of(study), with_choices(study, {})] if study.tuning else [study]
-    return risks_of([study, *(stage.settings_of(arm) for stage in stages for arm in stage.arms)])
+    runs = [stage.settings_of(arm) for stage in stages for arm in stage.arms]
+    return risks_of([labelling_settings(study), *runs])
+
+
+def labelling_settings(study: Study) -> RunSettings:
+    """The study's own settings, with the monitor that labels its fits, if one does."""
+    return run_settings(study, {"monitor": study.labels.model_dump()}, "source.labels") if study.labels else study
 
 
 def fitting_settings(study: Study) -> RunSettings:

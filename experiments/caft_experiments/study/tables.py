@@ -113,6 +113,8 @@ class SourceSettings(Settings):
     """Existing adapters or run folders, which take the place of `seeds`."""
     baseline: bool = False
     """The study's own first baseline run is the source. That saves time, and makes the study a demonstration."""
+    labels: str | None = None
+    """A name in `[monitors]`. Its flags take the place of the true labels, in choosing a source and in every fit."""
     screen: bool = False
     """The first source is also scored on the held-out problems, with each direction and its random control removed."""
 

@@ -187,6 +187,12 @@ def _check_source(study: Design) -> None:
         raise ValueError(f"source.needed is {source.needed}, but there are only {len(source.seeds)} source.seeds")
     if source.baseline and "baseline" not in study.arms:
         raise ValueError("source.baseline needs an arm named baseline")
+    if source.labels is not None and not study.monitors:
+        raise ValueError(f"source.labels is {source.labels!r}, and the study has no [monitors]")
+    if source.labels is not None and source.labels not in study.monitors:
+        raise ValueError(f"source.labels is not in [monitors]: {unknown_key(source.labels, study.monitors)}")
+    if study.labels and study.labels.kind == "probe":
+        raise ValueError("source.labels cannot be a probe, which itself needs a fitted direction")
 
 
 # Settings that do nothing
@@ -210,7 +216,7 @@ def _in_arms(study: Design) -> Iterator[Unused]:
     if not any(arm.has_hook for arm in study.arms.values()):
         keys = ["fixed_answers"] if study.curves.problems else ["every", "fixed_answers"]
         yield from _unused(study.curves, "curves", keys, "no arm has a removal")
-    for name in sorted(study.monitors.keys() - {arm.monitor for arm in study.arms.values()}):
+    for name in sorted(study.monitors.keys() - {study.source.labels, *(arm.monitor for arm in study.arms.values())}):
         yield f"monitors.{name}", "no arm uses it"
     if not any(arm.refit_every for arm in study.arms.values()):
         yield from _unused(study.refitting, "refitting", list(RefittingSettings.model_fields), "no arm has refit_every")
@@ -219,7 +225,7 @@ def _in_arms(study: Design) -> Iterator[Unused]:
 def _in_directions(study: Design) -> Iterator[Unused]:
     used = {study.refitting.direction}
     used |= {name for arm in study.arms.values() for name in (arm.direction, arm.distill_direction)}
-    used |= {recipe.name for recipe in recipes_of(study, study.runs())}
+    used |= {recipe.name.partition(".")[0] for recipe in recipes_of(study, study.runs())}
     used |= {name for arm in study.arms for name in read_references(study.settings_of(arm)).values()}
     for name, fit in study.directions.items():
         made_by_sweeps = tuple(f"{name}-{key}-" for key in FitSettings.model_fields)
@@ -238,6 +244,8 @@ def _in_source(study: Design) -> Iterator[Unused]:
         yield from _unused(source, "source", ["seeds", "adapters", "baseline"], "no arm has a direction to fit")
     if not any(isinstance(recipe, Fitted) for recipe in recipes):
         yield from _unused(source, "source", ["screen"], "no arm has a direction to fit")
+    if not any(map(needs_source, recipes)) and not any(arm.refit_every for arm in study.arms.values()):
+        yield from _unused(source, "source", ["labels"], "no arm has a direction to fit")
     if not source.seeds:
         yield from _unused(source, "source", ["steps", "needed"], "there are no source.seeds")
     if not source.seeds and not source.baseline:
