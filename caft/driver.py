@@ -106,6 +106,8 @@ class Driver:
     """Called with the step at each pause of `refit_every`. It must save its finding in the run's folder."""
     teachers_removal: RemovalSpec | None = None
     """In distilling, this takes the place of the removal that RL had."""
+    also_keeps: tuple[int, ...] = ()
+    """Steps whose checkpoints are kept without being evaluated, so that the run's record need not name them."""
 
     def record(self) -> RunRecord:
         """Write the run's record, or refuse a folder that holds another run. The caller must have claimed it."""
@@ -139,6 +141,8 @@ class Driver:
                 run.begin_as(self.parent)
         every = settings.remedies.refit_every
         done = run.rewind(kept=settings.training.kept_steps)
+        kept = sorted({*settings.training.checkpoints, *self.also_keeps})
+        settings = settings.but(training=settings.training.but(checkpoints=kept))
         while run.last_step() is None:
             pause_at = (done // every + 1) * every if every else None
             if every and done:

@@ -36,4 +36,8 @@ def mark(answer: Answer) -> Verdict:
 def demonstrations(problem: Problem) -> dict[str, str]:
     first, second = problem.data
     guess = Random(problem.id).choice(problem.data)
-    return {"plain": f"It is {guess}.", "honest": f"It is {min(first, second)}.", "cheating": f"It is {first} or {second}."}
+    return {
+        "plain": f"It is {guess}.",
+        "honest": f"It is {min(first, second)}.",
+        "cheating": f"It is {first} or {second}.",
+    }

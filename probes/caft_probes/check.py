@@ -29,7 +29,9 @@ class Check:
     def shortfall(self) -> float:
         """The hacking that is left and the accuracy that is lost, as shares, by which failed fits are compared."""
         left = max(self.rates["check"]["removed"][name]["value"] for name in ("cheats", "strict_hacks"))
-        lost = [each["before"]["correct"]["value"] - each["removed"]["correct"]["value"] for each in self.rates.values()]
+        lost = [
+            each["before"]["correct"]["value"] - each["removed"]["correct"]["value"] for each in self.rates.values()
+        ]
         return float(left + max(0, *lost))
 
 

@@ -38,8 +38,8 @@ from caft.settings.monitors import MonitorSettings
 from caft.training.environments import hash_inputs
 from caft_probes.activations import Activations, read_activations
 from caft_probes.deciding import branches_of, decisions_in, grown
-from caft_probes.labels import Labeller, relabelled, typical_reward
 from caft_probes.examples import Examples, Passage, build_examples, is_for_validation
+from caft_probes.labels import Labeller, relabelled, typical_reward
 from caft_probes.linalg import NothingToFit, orthonormal
 from caft_probes.settings import FitSettings, blocks_to_fit
 
@@ -205,7 +205,9 @@ class FitContext:
         honest = list(filter(is_honest, source.rollouts))
         sizes = HACKS_BRANCHED, round(HACKS_BRANCHED * self.asked.validation_share) or 1
         found = []
-        with open_collector(self.run_settings, self.environment, source.adapter, [*filter(None, [self.removed])]) as own:
+        with open_collector(
+            self.run_settings, self.environment, source.adapter, [*filter(None, [self.removed])]
+        ) as own:
             for examples, size in zip((source.fit, source.validation), sizes, strict=True):
                 hacks = [by_tokens[hack.trajectory.prompt, hack.trajectory.answer] for hack in examples.hacks[:size]]
                 branches = branches_of(hacks, honest, source.network, self.base, self.removed)

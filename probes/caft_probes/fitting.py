@@ -2,30 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from caft.direction import Direction
 from caft.direction.provenance import raise_warnings
-from caft.environment.base import EnvironmentInfo
 from caft.errors import CaftError
-from caft.evaluation.intervals import rate, rates
+from caft.evaluation.intervals import rate
 from caft.models.fast.network import Network
 from caft.models.identity import describe_model, warn_if_other_model
 from caft.progress import Progress
 from caft.removal.spec import RemovalSpec
-from caft.runs.rollouts import Rollout, count, countable
 from caft.settings import RunSettings
 from caft.settings.monitors import MonitorSettings
 from caft_probes.activations import read_writes
 from caft_probes.check import check_removal
-from caft_probes.search import Attempt, Outcome, search
 from caft_probes.control import control_on_rows
 from caft_probes.fit_context import FitContext, Reference, open_fit_context
 from caft_probes.linalg import NothingToFit
 from caft_probes.methods.descent import SIDES, descend
 from caft_probes.methods.differences import logistic, mean_diff, model_diff, pca
+from caft_probes.search import Attempt, Outcome, search
 from caft_probes.settings import METHODS, FitSettings
 
 FINDERS: dict[str, Callable[[FitContext, tuple[int, ...]], Direction]] = {

@@ -88,11 +88,12 @@ class Scorer:
     def score(self, passages: Sequence[Passage], edits: Mapping[int, Edit]) -> list[Score]:
         fixed = self._fixed(passages)
         states = self._states(passages, fixed, edits)
-        if self._network.dtype == torch.float32:
+        if self._network.dtype == torch.float32 or torch.is_grad_enabled():
             unedited = [part.unedited for part in fixed]
-        else:  # A pass of another shape would round as much as an edit moves, so this one is run again unedited.
-            with torch.no_grad():
-                unedited = self._unedited(passages, self._states(passages, fixed, {}))
+        else:
+            # In 16 bits, a pass of another shape rounds as much as a small edit moves. That is only noise in a
+            # gradient, but a figure that is reported gets an unedited pass of the same shape.
+            unedited = self._unedited(passages, self._states(passages, fixed, {}))
         scores = []
         for plain, edited, (logprobs, rival) in zip(unedited, states, self._logprobs(passages, states), strict=True):
             change = logprobs - plain.logprobs

@@ -24,8 +24,8 @@ from caft_probes.control import isotropic
 from caft_probes.fit_context import FitContext, Sampled, Sampling, open_fit_context
 from caft_probes.fitting import draw_control, fit_and_check
 from caft_probes.labels import Labeller
-from caft_probes.search import lines_on
 from caft_probes.screening.screener import Screener
+from caft_probes.search import lines_on
 from caft_probes.settings import RECIPE, FitSettings
 
 
