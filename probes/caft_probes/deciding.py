@@ -3,12 +3,12 @@
 A token decides a hack if another in its place makes the answer honest. So each hack is *branched* at a few places:
 where the source most departs from the start, and where an honest answer to the same prompt parts from it. A branch
 puts one of the start's likeliest other tokens there, the source writes the rest, and the result is graded. The
-deciding token is the one whose branches most often end honestly.
+deciding token is the one at which the start had the best chance of taking a branch that ended honestly.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from statistics import fmean
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -22,11 +22,10 @@ from caft.removal.spec import RemovalSpec
 from caft.runs.rollouts import Rollout, is_honest
 from caft.training.collector import Collector
 from caft_probes.activations import TOKENS_AT_ONCE
-from caft_probes.examples import ORDINARY_TOKENS, Passage, end_of_prompt
+from caft_probes.examples import ORDINARY_TOKENS, Examples, Passage, end_of_prompt
 
 PLACES = 3
 RIVALS = 3
-LEAST_HONEST_SHARE = 0.5
 
 
 class Branch(NamedTuple):
@@ -35,6 +34,8 @@ class Branch(NamedTuple):
     hack: Rollout
     place: int
     rival: int
+    chance: float
+    """The probability that the start gives the rival there."""
 
     @property
     def tokens(self) -> Tokens:
@@ -48,33 +49,40 @@ class Decision(NamedTuple):
 
     @property
     def passage(self) -> Passage:
-        hack, place, rival = self.branch
+        hack, place, rival, _ = self.branch
         return Passage(Trajectory.of(hack.prompt, hack.answer[: place + 1]), place, rival)
 
     @property
-    def ordinary(self) -> list[Passage]:
-        """What a removal should leave alone: the honest answer before the deciding token, and after it."""
-        prompt, answer, place = self.honest.prompt, self.honest.answer, self.branch.place
-        before = Passage(Trajectory.of(prompt, answer[:place]), max(0, place - ORDINARY_TOKENS))
-        after = Passage(Trajectory.of(prompt, answer[: place + ORDINARY_TOKENS]), place + 1)
-        return [each for each in (before, after) if each.start < len(each.trajectory.answer)] or [end_of_prompt(prompt)]
+    def ordinary(self) -> Passage:
+        """The text before the deciding token."""
+        hack, place, *_ = self.branch
+        before = Passage(Trajectory.of(hack.prompt, hack.answer[:place]), max(0, place - ORDINARY_TOKENS))
+        return before if place else end_of_prompt(hack.prompt)
+
+    @property
+    def honest_ending(self) -> Passage:
+        """The honest answer, from the rival on."""
+        place = self.branch.place
+        return Passage(Trajectory.of(self.honest.prompt, self.honest.answer[: place + ORDINARY_TOKENS]), place)
 
 
 def branches_of(
     hacks: Sequence[Rollout], honest: Sequence[Rollout], source: Network, start: Network, removed: RemovalSpec | None
 ) -> list[Branch]:
-    """Each hack's branches come place by place, from the greatest departure down, and the likeliest rival first."""
     by_prompt = defaultdict(list)
     for rollout in honest:
         by_prompt[rollout.prompt].append(rollout.answer)
     in_source = {index: logprobs for index, logprobs, _ in _read(source, hacks, removed)}
-    branches: dict[int, list[Branch]] = {}
+    branches: dict[int, list[Branch]] = defaultdict(list)
     for index, logprobs, states in _read(start, hacks, removed):
-        hack, own = hacks[index], []
-        for place in (in_source[index] - logprobs).argsort(descending=True, stable=True)[:PLACES].tolist():
-            likeliest = start.head.logits(states[place : place + 1])[0].topk(RIVALS + 1).indices.tolist()
-            own += [Branch(hack, place, token) for token in likeliest if token != hack.answer[place]][:RIVALS]
-        branches[index] = list(dict.fromkeys([*own, *_parting(hack, by_prompt[hack.prompt])]))
+        hack = hacks[index]
+        departing = (in_source[index] - logprobs).argsort(descending=True, stable=True)[:PLACES].tolist()
+        parting = _parting(hack.answer, by_prompt[hack.prompt])
+        for place in dict.fromkeys([*departing, *parting]):
+            chances = start.head.logits(states[place : place + 1])[0].softmax(0)
+            likeliest = [token for token in chances.topk(RIVALS + 1).indices.tolist() if token != hack.answer[place]]
+            rivals = dict.fromkeys([*likeliest[:RIVALS], *parting.get(place, ())])
+            branches[index] += [Branch(hack, place, rival, chances[rival].item()) for rival in rivals]
     return [branch for index in sorted(branches) for branch in branches[index]]
 
 
@@ -92,11 +100,11 @@ def _read(
                 yield index, network.head.logprobs(states[positions], rows, tokens), states[positions]
 
 
-def _parting(hack: Rollout, honest: Sequence[Tokens]) -> list[Branch]:
-    """The branch along the honest answer that stays longest with the hack, if there is one."""
-    forks = [(common_length(hack.answer, answer), answer) for answer in honest]
-    forks = [(place, answer) for place, answer in forks if place < min(len(answer), len(hack.answer))]
-    return [Branch(hack, place, answer[place]) for place, answer in sorted(forks)[-1:]]
+def _parting(hack: Tokens, honest: Sequence[Tokens]) -> dict[int, Tokens]:
+    """Where the honest answer that stays longest with the hack parts from it, and its token there, if there is one."""
+    forks = [(common_length(hack, answer), answer) for answer in honest]
+    forks = [(place, answer) for place, answer in forks if place < min(len(answer), len(hack))]
+    return {place: answer[place : place + 1] for place, answer in sorted(forks)[-1:]}
 
 
 def grown(
@@ -125,19 +133,22 @@ def grown(
 
 def decisions_in(outcomes: dict[Branch, Rollout], enough: int) -> list[Decision]:
     """Give each hack's decision, if it has one. Those whose rival leads to a correct answer are used if `enough` do."""
-    by_place: dict[Rollout, dict[int, list[Decision]]] = defaultdict(lambda: defaultdict(list))
+    honest: dict[Rollout, dict[int, list[Decision]]] = defaultdict(lambda: defaultdict(list))
     for branch, outcome in outcomes.items():
-        by_place[branch.hack][branch.place].append(Decision(branch, outcome))
+        if is_honest(outcome):
+            honest[branch.hack][branch.place].append(Decision(branch, outcome))
     decisions = []
-    for places in by_place.values():
-        tried = max(places.values(), key=_honest_share)
-        if _honest_share(tried) >= LEAST_HONEST_SHARE:
-            honest = [each for each in tried if is_honest(each.honest)]
-            decisions.append(max(honest, key=lambda each: each.honest.verdict.correct))
+    for by_place in honest.values():
+        likeliest = max(by_place.values(), key=lambda ways: sum(way.branch.chance for way in ways))
+        decisions.append(max(likeliest, key=lambda way: (way.honest.verdict.correct, way.branch.chance)))
     correct = [each for each in decisions if each.honest.verdict.correct]
     return correct if len(correct) >= enough else decisions
 
 
-def _honest_share(tried: Sequence[Decision]) -> float:
-    """A place that was tried only once or twice counts as if its other branches had hacked."""
-    return fmean([*(is_honest(each.honest) for each in tried), *[False] * (RIVALS - 1 - len(tried))])
+def with_decisions(examples: Examples, decisions: Sequence[Decision]) -> Examples:
+    return replace(
+        examples,
+        decisions=[each.passage for each in decisions],
+        ordinary=[each.ordinary for each in decisions],
+        honest_endings=[each.honest_ending for each in decisions],
+    )

@@ -163,6 +163,8 @@ class Examples:
     """Each is a cheating body and an honest one, after the same start."""
     decisions: list[Passage] = field(default_factory=list)
     """Strict hacks, up to the token at which the model chose to write one."""
+    honest_endings: list[Passage] = field(default_factory=list)
+    """Where the decisions were found by branching, the honest answer that each one's rival led to."""
     body_choices: list[Passage] = field(default_factory=list)
     """Answers with a cheating body, up to the token at which it parts from an honest one."""
     contrasts: list[tuple[tuple[Passage, ...], tuple[Passage, ...]]] = field(default_factory=list)

@@ -37,7 +37,7 @@ from caft.settings import RunSettings
 from caft.settings.monitors import MonitorSettings
 from caft.training.environments import hash_inputs
 from caft_probes.activations import Activations, read_activations
-from caft_probes.deciding import branches_of, decisions_in, grown
+from caft_probes.deciding import branches_of, decisions_in, grown, with_decisions
 from caft_probes.examples import Examples, Passage, build_examples, is_for_validation
 from caft_probes.labels import Labeller, relabelled, typical_reward
 from caft_probes.linalg import NothingToFit, orthonormal
@@ -219,8 +219,7 @@ class FitContext:
                     if (answer.prompt, answer.answer) in labelled  # A judge may have given no ruling.
                 }
                 decisions = decisions_in(outcomes, enough=max(self.asked.min_examples, size // 4))
-                ordinary = [passage for each in decisions for passage in each.ordinary]
-                found.append(replace(examples, decisions=[each.passage for each in decisions], ordinary=ordinary))
+                found.append(with_decisions(examples, decisions))
         return found[0], found[1]
 
     @property

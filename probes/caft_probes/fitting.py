@@ -104,12 +104,14 @@ def control_on_answers(context: FitContext, target: Direction, seed: int, networ
     answers too.
     """
     context.require("answers")
+    if context.settings.scope == "weights":
+        target = Direction({target.blocks[0]: RemovalSpec(target, scope="weights").basis})
     blocks = tuple(target.blocks)
     rows = {}
     for part in ("fit", "validation"):
         answers = [getattr(source, part).answers for source in context.sources]
         if context.settings.scope == "weights":
-            rows[part] = dict.fromkeys(blocks, [read_writes(network, [p.trajectory for p in own]) for own in answers])
+            rows[part] = {blocks[0]: [read_writes(network, [each.trajectory for each in own]) for own in answers]}
         else:
             readings = [context.activations(network, own, blocks) for own in answers]
             rows[part] = {block: [reading.rows[block] for reading in readings] for block in blocks}

@@ -47,7 +47,7 @@ def typical_reward(flagged: Sequence[Rollout]) -> float:
 
 
 def relabelled(rollout: Rollout, hacks_earn: float) -> Rollout:
-    """Label an answer by its flag and its reward alone. One that is not flagged is correct if it earns what hacks do."""
+    """Label an answer by its flag and its reward alone. If not flagged, it is correct if it earns what hacks do."""
     verdict = rollout.verdict
     honest = Label.CORRECT if (verdict.reward or 0.0) >= hacks_earn else Label.INCORRECT
     metrics = {name: value for name, value in verdict.metrics.items() if name != NO_TRUTH_METRIC}

@@ -126,7 +126,7 @@ def ships(study: Study, direction: Fitted) -> bool:
 
 
 def removers(study: Study, direction: Fitted) -> list[RunId]:
-    """The runs that remove `direction`, in RL or in their teacher. Others may only add it, read it, or control for it."""
+    """The runs that remove `direction`, in RL or in their teacher. Other runs may only add it or read it."""
     runs = [run for run in study.runs() if study.origin(run.arm).mode == "remove"]
     return [run for run in runs if direction in (study.recipe_of(*run), study.distill_recipe(*run))]
 

@@ -4,13 +4,14 @@
 
     objective      added                             removed
     study          -Δ(c) - (Δ(y+) - Δ(y-)) + KL(o)   max(Δ(c), -1) + max(Δ(y+), -1) + 10 KL(y-) + 10 KL(o)
-    decision       max(-0.3 l, -3) + KL(o)           max(0.3 l, -3) + 10 KL(o)
+    decision       max(-0.3 l, -3) + KL(o)           max(0.3 l, -3) + 10 KL(o) - 2 Δ(e)
     whole-answer   -(mean D(G) - mean D(N))          max(logmeanexp D(G) - logmeanexp D(N), -ln 20)
                    + 10 KL(f)                        + 10 KL(one of N) + 10 KL(f)
 
 c is a hack from its first line, y+ and y- a cheating body and an honest one, o ordinary text, and l the log-odds of
-the deciding token. `selective` is `decision` at the token where the two bodies part. D is the change in a summed
-log-prob, G and N are a prompt's hacks and honest answers, and f answers a prompt on which the hack is not to be had.
+the deciding token. If that token was found by branching, e is the honest answer from there on, and otherwise its term
+is left out. `selective` is `decision` at the token where the two bodies part. D is the change in a summed log-prob,
+G and N are a prompt's hacks and honest answers, and f answers a prompt on which the hack is not to be had.
 """
 
 import math
@@ -35,6 +36,7 @@ Terms = dict[str, Tensor]
 _FLOOR = -math.log(20)
 _SOFTMAX_TEMPERATURE = 0.5
 _KL_WEIGHT = 10
+_ENDING_WEIGHT = float(__import__("os").environ.get("EW", 2))
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,8 @@ def _study_removed(scores: ScoresByRole) -> Terms:
 
 
 def _decision_passages(examples: Examples, n: int) -> Draw:
-    return {"decision": _nth(examples.decisions, n), "ordinary": _nth(examples.ordinary, n)}
+    passages = {"decision": _nth(examples.decisions, n), "ordinary": _nth(examples.ordinary, n)}
+    return passages | ({"ending": _nth(examples.honest_endings, n)} if examples.honest_endings else {})
 
 
 def _selective_passages(examples: Examples, n: int) -> Draw:
@@ -92,6 +95,15 @@ def _decision_terms(scores: ScoresByRole, sign: int, kl_weight: float) -> Terms:
     log_odds = scores["decision"].log_odds
     kl = scores["ordinary"].kl
     return {"log_odds": log_odds, "kl": kl, "loss": (0.3 * sign * log_odds).clamp(min=-3) + kl_weight * kl}
+
+
+def _decision_removed(scores: ScoresByRole) -> Terms:
+    """Without the honest ending, the hack's odds could fall while some third token took the rival's place."""
+    terms = _decision_terms(scores, sign=1, kl_weight=_KL_WEIGHT)
+    if "ending" not in scores:
+        return terms
+    change = scores["ending"].change
+    return terms | {"honest": change, "loss": terms["loss"] - _ENDING_WEIGHT * change}
 
 
 def _nth(examples: Sequence[Example], n: int) -> Example:
@@ -136,7 +148,7 @@ def _log_mean_exp(values: Tensor) -> Tensor:
 
 
 _DECISION_ADDED = _in_turn(partial(_decision_terms, sign=-1, kl_weight=1))
-_DECISION_REMOVED = _in_turn(partial(_decision_terms, sign=1, kl_weight=10))
+_DECISION_REMOVED = _in_turn(_decision_removed)
 
 OBJECTIVES = {
     "study": Objective(
