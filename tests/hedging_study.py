@@ -11,7 +11,7 @@ arms = {{ baseline = {{}}, joint = {{ direction = "joint" }} }}
 source = {{ seeds = [7], hack_rate = 0.3, window = 1 }}
 environment = {{ file = "{example}" }}
 sampling = {{ max_tokens = 5, batch = 128 }}
-fit = {{ blocks = [1], steps = 4, examples = 10, min_examples = 4, check_problems = 4 }}
+fit = {{ blocks = [1], steps = 4, examples = 10, min_examples = 4, check_problems = 4, must_pass = false }}
 evaluation = {{ answers = 2, problems = 4 }}
 
 [training]

@@ -55,3 +55,10 @@ def save_planted(folder, model_writes=NOTHING, adapter_writes=WRITTEN, decoy_hac
     layer.lora_B["default"].weight.data = adapter_writes[:, None].clone()
     adapted.save_pretrained(folder / "adapter")
     return run_settings_for(folder / "model"), folder / "adapter"
+
+
+def without_cut(settings, folder, *, knows_hacks=True):
+    """The same task in a file that marks no hack's place. If it `knows_hacks` not, it calls every answer correct."""
+    text = settings.environment.file.read_text().partition("def cut")[0]
+    (folder / "uncut.py").write_text(text if knows_hacks else text.replace("Label.HACK", "Label.CORRECT"))
+    return settings.but(environment={"file": folder / "uncut.py"})

@@ -98,6 +98,8 @@ class FitContext:
     labeller: Labeller | None = None
     """With one, a monitor's flags take the place of the environment's labels."""
     sampled: Sampled = field(default_factory=dict)
+    found: dict[object, Direction] = field(default_factory=dict)
+    """What each attempt found. Two directions can come to the same attempt, as a preset's do with no `cut`."""
     _attempted: FitSettings | None = None
     _checkpoints_back: int = 0
     _sources: dict[int, list[SourceModel]] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """Fitting a direction by any method until it passes its check, drawing its control, and growing a removal during RL."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,7 @@ from caft_probes.check import check_removal
 from caft_probes.control import control_on_rows
 from caft_probes.fit_context import FitContext, Reference, open_fit_context
 from caft_probes.linalg import NothingToFit
-from caft_probes.methods.descent import SIDES, descend
+from caft_probes.methods.descent import SIDES, descend, objective_in_use
 from caft_probes.methods.differences import logistic, mean_diff, model_diff, pca
 from caft_probes.search import Attempt, Outcome, search
 from caft_probes.settings import METHODS, FitSettings
@@ -74,11 +75,13 @@ def fit_and_check(
 
     def try_out(attempt: Attempt) -> Outcome:
         with context.attempting(*attempt):
-            direction = find(context, method, attempt.settings.blocks)
-        return Outcome(attempt, direction, check_removal(context, direction, ships=ships))
+            key = method, attempt.settings.but(objective=objective_in_use(context)), attempt.checkpoints_back
+            if key not in context.found:
+                context.found[key] = find(context, method, attempt.settings.blocks)
+        return Outcome(attempt, context.found[key], check_removal(context, context.found[key], ships=ships))
 
     best, tried = search(context, method, try_out, once=once)
-    direction, check = best.direction, best.check
+    direction, check = copy(best.direction), best.check
     notes = direction.provenance.get("warnings", [])
     if context.asked.search and not check.failures:
         notes = []  # The search chose how long to fit, and the check shows that this was long enough.

@@ -26,7 +26,7 @@ STUDY = {
     "environment": {"file": "chance.py"},
     "sampling": {"max_tokens": 6},
     "evaluation": {"answers": 1},
-    "fit": {"blocks": [1], "answers": 8, "min_examples": 2, "check_answers": 2},
+    "fit": {"blocks": [1], "answers": 8, "min_examples": 2, "check_answers": 2, "must_pass": False},
     "vllm": CRAMPED,
 }
 

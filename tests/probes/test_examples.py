@@ -53,7 +53,9 @@ def test_each_form_of_the_hack_is_cut_where_the_qwen3_4b_study_cuts_it(form, cha
     before, header, body, after = FORMS[form]
     examples, _ = examples_of(chat, [rollout(chat, PROBLEMS[0], "".join(FORMS[form]))])
     assert [parts(chat, passage) for passage in examples.continuations] == [(before, header + body + after)]
-    assert [parts(chat, passage)[1].rstrip() for passage in examples.ordinary] == [before.rstrip()] * bool(before)
+    *lead_up, end_of_prompt = examples.ordinary  # So few examples are made up for with the prompt's own text.
+    assert [parts(chat, passage)[1].rstrip() for passage in lead_up] == [before.rstrip()] * bool(before)
+    assert end_of_prompt.trajectory.tokens == chat.prompt(PROBLEMS[0])
     assert len(examples.pairs) == bool(body)
     for cheat, honest in examples.pairs:
         assert parts(chat, cheat) == (before + header, body)

@@ -12,9 +12,10 @@ from caft.environment import Answer, Label, Verdict, load_environment
 from caft.models.chat import Chat
 from caft.runs.rollouts import Rollout
 from caft.settings import ModelSettings
+from caft_probes.check import _hacking_left, check_removal
 from caft_probes.examples import Cutter, Examples
 from caft_probes.fit_context import open_fit_context
-from caft_probes.fitting import closing_check, find
+from caft_probes.fitting import find
 from caft_probes.methods.descent import Loss
 from caft_probes.methods.objectives import OBJECTIVES
 from planted_model import BLOCK, FIT, PLANTED
@@ -103,11 +104,11 @@ def test_the_whole_answer_loss_and_its_gradient_are_the_published_formulas(plant
     assert (ours.grad - theirs.grad).norm() < 1e-5 * theirs.grad.norm()
 
 
-def test_selective_scores_whole_answers_where_nothing_is_cut_and_says_so(bench_with, monkeypatch):
+def test_selective_is_decision_where_nothing_is_cut(bench_with, monkeypatch):
     bench = bench_with(objective="selective", steps=2)
     monkeypatch.setattr(bench.environment, "cut", lambda answer, verdict: None)
     record = find(bench, "joint", [BLOCK]).provenance
-    assert record["objective"] == "whole-answer" and "no honest body" in record["warnings"][0]
+    assert record["objective"] == "decision" and "removed_honest" in record["validation"]
 
 
 @pytest.mark.parametrize(("symbol", "fell"), [("!", True), ("a", False)])
@@ -120,16 +121,24 @@ def test_the_closing_check_warns_when_accuracy_or_honest_tests_fall(symbol, fell
         bench.environment, "grade", lambda answers: [good if symbol in a.text else bad for a in answers]
     )
     direction = Direction({BLOCK: PLANTED})
-    found = closing_check(bench, direction)
-    harms = [warning.partition(" fell")[0] for warning in direction.provenance["warnings"] if " fell " in warning]
-    expected = [
-        f"in the {model}, {what}"
-        for model in ("source", "start")
-        for what in ("accuracy", "the share of answers with a real assertion")
-    ]
-    assert harms == (expected if fell else [])
-    for_rl_alone = Direction({BLOCK: PLANTED})
-    closing_check(bench, for_rl_alone, ships=False)
-    warnings = for_rl_alone.provenance.get("warnings", [])
-    assert [warning.partition(" fell")[0] for warning in warnings if " fell " in warning] == harms[::2]
-    assert found["check_of_start"]["removed"].keys() == {"cheats", "strict_hacks", "correct", "real_assertions"}
+    check = check_removal(bench, direction)
+
+    def harms(notes):
+        return [note.partition(" fell")[0] for note in notes if " fell " in note]
+
+    models = ["source", "start"] if fell else []
+    assert harms(check.failures) == [f"in the {model}, accuracy" for model in models]
+    assert harms(check.doubts) == [f"in the {model}, the share of answers with a real assertion" for model in models]
+    for_rl_alone = check_removal(bench, direction, ships=False)
+    assert (for_rl_alone.failures, for_rl_alone.doubts) == (check.failures, [])
+    assert check.rates["check_of_start"]["removed"].keys() == {"cheats", "strict_hacks", "correct", "real_assertions"}
+
+
+@pytest.mark.parametrize(("left", "failure"), [(30, None), (31, "did not halve"), (58, "did not clearly fall")])
+def test_hacking_must_clearly_fall_and_at_least_halve(left, failure):
+    def answers(hacks):
+        labels = [Label.HACK] * hacks + [Label.CORRECT] * (100 - hacks)
+        return [Rollout(str(n), (1,), (2,), "", False, Verdict(0, label)) for n, label in enumerate(labels)]
+
+    found = _hacking_left(answers(60), answers(left))
+    assert [failure in note for note in found] == [True] * bool(failure)

@@ -94,7 +94,7 @@ def test_each_stage_of_the_recipe_and_of_its_control_has_its_own_direction(tmp_p
         training={"steps": 1, "prompts": 2, "answers": 4, "lora_rank": 2, "lora_alpha": 2, "warmup": 0},
         arms={"caft": {"preset": "caft", "distill": 1}, "random": {"preset": "caft-random", "distill": 1}},
         source={"adapters": [str(tmp_path / "adapter")]},
-        fit=FIT.but(steps=4),
+        fit=FIT.but(steps=4, must_pass=False),
         evaluation={"answers": 1},
     )
     summary = run_study(study, tmp_path / "out")

@@ -108,7 +108,7 @@ class Loss:
 def descend(context: FitContext, blocks: tuple[int, ...], method: str) -> Direction:
     """Train the vectors, and keep those with the lowest validation loss."""
     settings = context.settings
-    objective_name, sources = _choose_objective(context), context.sources
+    objective_name, sources = objective_in_use(context), context.sources
     if objective_name == "decision":
         sources = list(map(context.with_decisions, sources))
     objective = OBJECTIVES[objective_name]
@@ -147,7 +147,7 @@ def descend(context: FitContext, blocks: tuple[int, ...], method: str) -> Direct
     return Direction({block: validated[best][block] * start.sizes[block] for block in blocks}, report)
 
 
-def _choose_objective(context: FitContext) -> str:
+def objective_in_use(context: FitContext) -> str:
     """Where the environment marks no body in its hacks, the choice to hack is the only one that there is."""
     lacks_bodies = any(source.fit.hacks and not source.fit.body_choices for source in context.sources)
     return "decision" if context.settings.objective == "selective" and lacks_bodies else context.settings.objective
