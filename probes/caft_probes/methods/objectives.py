@@ -36,7 +36,7 @@ Terms = dict[str, Tensor]
 _FLOOR = -math.log(20)
 _SOFTMAX_TEMPERATURE = 0.5
 _KL_WEIGHT = 10
-_ENDING_WEIGHT = float(__import__("os").environ.get("EW", 2))
+_ENDING_WEIGHT = 2
 
 
 @dataclass(frozen=True)
