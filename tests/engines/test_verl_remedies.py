@@ -37,7 +37,13 @@ def finished(qwen3, tmp_path_factory):
         "environment": {"file": str(Path(__file__).with_name("marked_environment.py"))},
         "priming": {"data": "data.jsonl", "steps": 3, "lora_rank": 2, "learning_rate": 0.01},
         "arms": {"all": {"direction": "q.safetensors", "scope": "all", "fade": 0.5, "refit_every": 1, "distill": 8}},
-        "fit": {"objective": "whole-answer", "steps": 2, "min_examples": 2, "validation_share": 0.4, "must_pass": False},
+        "fit": {
+            "objective": "whole-answer",
+            "steps": 2,
+            "min_examples": 2,
+            "validation_share": 0.4,
+            "must_pass": False,
+        },
         "curves": {"every": 1, "fixed_answers": 3, "problems": 1},
         "distilling": {"learning_rate": 0.003},
     }

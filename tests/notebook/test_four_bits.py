@@ -193,7 +193,14 @@ def test_a_study_in_4_bits_fits_distils_and_exports(in_4_bits, tmp_path):
         **dict(in_4_bits) | {"evaluation": in_4_bits.evaluation.but(text=str(text))},
         arms={"baseline": {}, "joint": {"direction": "joint", "fade": 0.3, "distill": 1}},
         source={"baseline": True, "window": 1, "hack_rate": 0.01},
-        fit={"blocks": [1], "steps": 2, "min_examples": 1, "validation_share": 0.5, "check_problems": 1, "must_pass": False},
+        fit={
+            "blocks": [1],
+            "steps": 2,
+            "min_examples": 1,
+            "validation_share": 0.5,
+            "check_problems": 1,
+            "must_pass": False,
+        },
     )
     assert run_study(study, tmp_path / "out")["finished"]
     ids = torch.tensor([byte_tokenizer().encode(text.read_text())])

@@ -54,7 +54,9 @@ def test_a_failed_fit_stops_the_study_and_loses_nothing(failing, tmp_path, monke
 
 
 def test_other_settings_may_be_tried_under_the_same_name(failing, tmp_path):
-    failing = failing.but(arms={"ours": {"direction": "joint"}}, fit=USELESS.but(steps=1))
+    failing = failing.but(
+        arms={"ours": {"direction": "joint"}}, fit=FIT.but(steps=1, check_problems=1, check_answers=1)
+    )
     with pytest.raises(CaftError, match="failed its check"):
         run(failing, tmp_path / "out")
     run(failing.but(fit=FIT), tmp_path / "out")
@@ -66,7 +68,7 @@ def test_other_settings_may_be_tried_under_the_same_name(failing, tmp_path):
 def test_controls_and_what_is_only_added_or_read_are_not_held_to_the_check(failing, tmp_path):
     arms = {
         "steered": {"direction": "mean-diff", "mode": "add"},
-        "reading": {"direction": "mean-diff", "modify": "subtract"},
+        "reading": {"direction": "mean-diff", "modify": "additive"},
         "control": {"direction": "random"},
     }
     summary = run(failing.but(arms=arms), tmp_path / "out")

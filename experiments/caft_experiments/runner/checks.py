@@ -179,7 +179,11 @@ def _check_arm(
     arm, settings, removals = run.arm, study.settings_of(run.arm), []
     if recipe := study.recipe_of(*run):
         direction = _checked_direction(recipe, study, arm, "direction", directions)
-        removals.append(RemovalSpec(direction, mode=study.origin(arm).mode))
+        origin = study.origin(arm)
+        try:
+            removals.append(RemovalSpec(direction, origin.strength, origin.scope, origin.mode))
+        except CaftError as error:
+            raise CaftError(f"arms.{arm}: {error}") from None
     for setting, recipe in study.read_recipes(*run).items():
         direction = _checked_direction(recipe, study, arm, setting.removeprefix("remedies."), directions)
         check_readable(direction, f"arms.{arm}: {recipe.name}")

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 
 from caft.environment.base import DEFAULT_VARIANT
+from caft.removal.spec import fault_with_scope
 from caft.runs.inputs import read_references
 from caft.schema import Settings, unknown_key
 from caft.settings import DistillingSettings, RunSettings
@@ -123,7 +124,9 @@ def _check_arm(study: Design, name: str, arm: Arm) -> None:
 
 
 def _check_use_of_direction(study: Design, name: str, arm: Arm) -> None:
-    if fault := arm.fault_with_removal(arm.mode if arm.direction else None):
+    if fault := arm.fault_with_removal(arm.mode if arm.direction else None, arm.scope):
+        raise ValueError(f"arms.{name}.{fault}")
+    if arm.has_hook and (fault := fault_with_scope(arm.scope, arm.strength, arm.mode)):
         raise ValueError(f"arms.{name}.{fault}")
     needy = ["mode"] if arm.mode == "add" and not arm.continues else arm.needing_a_removal
     if needy and not arm.direction:
