@@ -124,7 +124,9 @@ class Runner:
             reads={setting: self._direction(recipe) for setting, recipe in study.read_recipes(arm, seed).items()},
             parent=self.folder.run(parent, seed) if parent else None,
             refit=partial(self._refit, arm, driver.folder),
-            teachers_removal=RemovalSpec(self._direction(teachers)) if teachers else None,
+            teachers_removal=RemovalSpec(self._direction(teachers), scope=teachers.settings.scope)
+            if teachers
+            else None,
         )
 
     def _refit(self, arm: str, run: RunFolder, step: int) -> None:

@@ -186,7 +186,7 @@ class Design(RunSettings):
             return Control(f"{name}-seed{seed}", target, seed, settings)
         return Control(f"{name}.{use}-seed{seed}", target, seed, FitSettings(), is_matched=False)
 
-    def distill_recipe(self, arm: str, seed: int) -> Recipe | None:
+    def distill_recipe(self, arm: str, seed: int) -> Fitted | Control | None:
         """How the direction is made that this run is distilled under, if that is not the one of its RL."""
         name = self.origin(arm).distill_direction
         return self._named_recipe(name, seed, "remove") if name else None

@@ -53,7 +53,7 @@ def check_run(study: Study, folder: StudyFolder, run: RunId, inputs: Fingerprint
     )
     student = RunFolder(stored.distilled)
     if (teachers := study.distill_recipe(*run)) and (record := student.read_record()):
-        student.require_same(record.but(removal=removal(teachers.name, record)))
+        student.require_same(record.but(removal=removal(teachers.name, record, scope=teachers.settings.scope)))
 
 
 def diagnostics_identity(settings: RunSettings, fingerprint: Fingerprint) -> Identity:
