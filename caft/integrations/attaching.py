@@ -81,9 +81,10 @@ class HookAttachment(Attachment):
     def _install(self, undo: ExitStack) -> None:
         for passes in self._models:
             undo.enter_context(passes.watched())
-        stand_ins = {"get_batch_samples": self._get_batch_samples, "compute_loss": self._compute_loss, "log": self._log}
-        undo.enter_context(standing_in(self._trainer, **stand_ins))
-        undo.enter_context(standing_in(self._trainer.accelerator, backward=self._backward))
+        trainer = self._trainer
+        undo.enter_context(standing_in(trainer, get_batch_samples=self._get_batch_samples, log=self._log))
+        undo.enter_context(standing_in(trainer, compute_loss=self._compute_loss))
+        undo.enter_context(standing_in(trainer.accelerator, backward=self._backward))
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -134,4 +134,9 @@ class RemovalSettings(Settings):
     mode: Mode = "remove"
 
     def load(self) -> RemovalSpec:
+        if self.scope in IN_WEIGHTS:
+            raise CaftError(
+                f'the plug-ins hold a hook, and scope = "{self.scope}" has none. To serve such a run, give vLLM the '
+                'adapter in its last checkpoint\'s folder `on`. To train one on verl, use a study with engine = "verl"'
+            )
         return RemovalSpec(Direction.load(self.direction), self.strength, self.scope, self.mode)

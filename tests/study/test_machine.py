@@ -44,5 +44,7 @@ def test_plugin_takes_a_checkpoints_own_removal_and_the_options_change_it(caft_c
     wanted = {"direction": str(folder / "direction.safetensors"), "strength": 2, "scope": "all", "mode": "remove"}
     assert status == 0 and json.loads(flags["--additional-config"]) == {"caft_removal": wanted}
 
+    status, said = caft_command("plugin", "verl", folder, "--strength", "1", "--scope", "weights")
+    assert status == 2 and "the plug-ins hold a hook" in said
     assert "always on" in caft_command("plugin", "verl", folder, "--removal", "off")[1]
     assert caft_command("plugin", "verl", tmp_path / "missing.safetensors")[0] == 2

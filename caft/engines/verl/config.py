@@ -16,7 +16,14 @@ from omegaconf.errors import OmegaConfBaseException
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.device import get_device_name
 
-from caft.engines.vllm.arguments import ARCHITECTURES, check_arguments, kernel_arguments, removal_arguments
+from caft.engines.vllm.arguments import (
+    ARCHITECTURES,
+    check_arguments,
+    check_quantization,
+    kernel_arguments,
+    ranks_of_edit,
+    removal_arguments,
+)
 from caft.errors import CaftError
 from caft.models.loading import context_length, dtype_of, load_config
 from caft.removal.anatomy import is_recurrent
@@ -95,8 +102,9 @@ def verl_config(
     check_tables(settings.verl.overrides)
     check_replica_arguments(settings.vllm, "vllm.")
     fixed = _fixed(settings, model_path, seed, removals)
-    if frozen_rank:  # Of verl's parts only vLLM reads this key, and makes room for an adapter of that rank.
-        fixed |= _under(model={"lora.rank": frozen_rank + training.lora_rank})
+    fixed |= _under(model={"lora.has_start": frozen_rank > 0})  # Only our engine reads this key.
+    if added := frozen_rank + ranks_of_edit(removals):  # Only vLLM reads this one, and makes room for so many ranks.
+        fixed |= _under(model={"lora.rank": added + training.lora_rank})
     try:
         ours, config = _compose(_defaults(settings) | fixed, settings.verl.overrides)
         check_changes(ours, config, fixed)
@@ -106,6 +114,7 @@ def verl_config(
         rollout = omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
     except (HydraException, OmegaConfBaseException) as error:
         raise CaftError(f"verl refuses these settings: {' '.join(str(error).splitlines()[:2])}") from None
+    check_quantization(removals, rollout.quantization or rollout.engine_kwargs["vllm"].get("quantization"))
     replica_gpus = rollout.tensor_model_parallel_size
     if not isinstance(replica_gpus, int) or replica_gpus < 1 or ranks % replica_gpus:
         raise CaftError(f"{ranks} GPUs (verl.gpus) cannot be shared equally by vllm.tensor_parallel_size")

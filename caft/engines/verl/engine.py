@@ -5,20 +5,20 @@ Its classes override internal methods of verl's, which is why verl's version is 
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, distribute_tensor
 from verl.models.transformers import monkey_patch
 from verl.utils.tensordict_utils import get_tensordict
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 from verl.workers.utils.padding import response_from_nested
 
+from caft.engines.verl.edit import ShardedEdit, sharded, whole
 from caft.errors import CaftError, RunError
 from caft.models.adapters import add_adapter
 from caft.models.lora import Lora, as_at_the_start, freeze_below, stack_on
@@ -152,6 +152,8 @@ class PassReport(NamedTuple):
     """The loss terms' shares of the updates' means."""
     scores: dict[int, float]
     """While there is a `reading`, each answer's projection, by its row in the whole batch."""
+    leak: float
+    """Under a removal in the weights, the most that was measured to be written along it."""
 
 
 @EngineRegistry.register(model_type="language_model", backend="fsdp2", device=["cuda", "cpu"], vendor=VENDOR)
@@ -159,21 +161,39 @@ class RemovalEngine(PackingEngine):
     """The engine of caft's own runs. With LoRA the reference is this same model with its adapter off."""
 
     _frozen_start: Lora | None = None
+    _edit: ShardedEdit | None = None
+    _sends_edit = False
 
     def install(self, removal: RemovalSpec | None, terms: LossTerms, frozen_start: Lora | None) -> None:
         self._installed = ExitStack()  # It stays open for as long as the worker lives.
-        self.hook = self._installed.enter_context(Hook(self.module, removal))
-        self._installed.enter_context(terms.observing(self.module, removal))
-        self._terms = terms
         self._frozen_start = frozen_start
         if frozen_start:
             freeze_below(self.module, frozen_start)
+        with self._in_shards():
+            self._edit = ShardedEdit(self.module, removal) if removal and removal.in_weights else None
+            self.hook = self._installed.enter_context(self._edit or Hook(self.module, removal))
+        self._installed.enter_context(terms.observing(self.module, removal))
+        self._terms = terms
         self._reading: Reading | None = None
         self._sums: list[ByBlock] = []
         self._scores: dict[int, float] = {}
 
     def set_reading(self, reading: Reading | None, removal_on: bool) -> None:
-        self._reading, self.hook.enabled = reading, removal_on
+        self._reading = reading
+        if self.hook.spec and removal_on != self.hook.enabled:
+            with self._in_shards():
+                self.hook.enabled = removal_on
+
+    def set_sending(self, with_edit: bool) -> None:
+        """Say whether the adapter that vLLM next gets holds the edit of the weights."""
+        self._sends_edit = with_edit
+
+    def optimizer_step(self) -> Any:
+        norm = super().optimizer_step()
+        if self._edit:
+            self._reshard()
+            self._edit.project_trained()
+        return norm
 
     def prepare_update(self, learning_rate: float, scales: ByBlock) -> None:
         """The rate follows from the step's number, so verl's scheduler need not be saved or wound forward."""
@@ -181,8 +201,12 @@ class RemovalEngine(PackingEngine):
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
 
-    def take_report(self) -> PassReport:
-        report = PassReport(self.hook.take_counts(), self._sums, self._terms.take_totals(), self._scores)
+    def take_report(self, name: str) -> PassReport:
+        leak = 0.0
+        if self._edit:
+            with self._in_shards() if self._edit.scope == "adapter" else nullcontext():
+                leak = self._edit.take_leak(name)
+        report = PassReport(self.hook.take_counts(), self._sums, self._terms.take_totals(), self._scores, leak)
         self._sums, self._scores = [], {}
         return report
 
@@ -193,10 +217,14 @@ class RemovalEngine(PackingEngine):
     def get_per_tensor_param(self, layered_summon: bool = False, base_sync_done: bool = False, **options: Any) -> Any:
         """With `base_sync_done`, this gives the adapter that verl sends to vLLM, which must hold the start too."""
         tensors, config = super().get_per_tensor_param(layered_summon, base_sync_done, **options)
-        if not (self._frozen_start and base_sync_done):
+        if not base_sync_done:
             return tensors, config
-        stacked = stack_on(self._frozen_start, Lora(config, dict(tensors)))
-        return stacked.tensors.items(), stacked.config
+        lora = Lora(config, dict(tensors))
+        if self._frozen_start:
+            lora = stack_on(self._frozen_start, lora)
+        if self._sends_edit and self._edit and self._edit.ranks:
+            lora = self._edit.ranks.added_to(lora)
+        return lora.tensors.items(), lora.config
 
     def forward_step(self, micro_batch: Any, loss_function: Any, forward_only: bool) -> Any:
         """verl gives the clipped objective, and the loss terms are added to that."""
@@ -234,51 +262,49 @@ class RemovalEngine(PackingEngine):
         """The adapter that the local engine starts from with this seed."""
         module.enable_input_require_grads()
         config, seed = self.model_config, self.engine_config.seed
-        blocks, has_start = config.lora["blocks"], bool(config.lora.get("rank"))
+        blocks, has_start = config.lora["blocks"], config.lora["has_start"]
         return add_adapter(module, config.lora_rank, config.lora_alpha, seed, blocks, holds_a_start=has_start)
 
     def gather_state(self) -> LearnerState | None:
         """Every rank takes part, and rank 0 answers. So no file system need be shared."""
         weights = {}
         moments = {}
-        with self.train_mode():
+        with self._in_shards():
             for name, parameter in self._adapter():
-                weights[name] = _whole(parameter)
-                moments[name] = {kind: _whole(value) for kind, value in self.optimizer.state.get(parameter, {}).items()}
+                weights[name] = whole(parameter)
+                moments[name] = {kind: whole(value) for kind, value in self.optimizer.state.get(parameter, {}).items()}
         config = self.module.peft_config["default"].to_dict()
         return LearnerState(config, weights, moments) if torch.distributed.get_rank() == 0 else None
 
     @torch.no_grad()
     def scatter_state(self, state: LearnerState) -> None:
-        with self.train_mode():
+        with self._in_shards():
             for name, parameter in self._adapter():
-                parameter.copy_(_shard(state.weights[name], parameter))
+                parameter.copy_(sharded(state.weights[name], parameter))
                 self.optimizer.state[parameter] = {
-                    kind: value.clone() if kind == "step" else _shard(value, parameter)
+                    kind: value.clone() if kind == "step" else sharded(value, parameter)
                     for kind, value in state.moments[name].items()
                 }
 
     def _adapter(self) -> Iterator[tuple[str, Any]]:
+        return ((name, p) for name, p in self.module.named_parameters() if p.requires_grad)
+
+    @contextmanager
+    def _in_shards(self) -> Iterator[None]:
+        """Have the parameters on the device and in shards, which a pass may have left offloaded or gathered."""
+        with self.train_mode():
+            self._reshard()
+            yield
+
+    def _reshard(self) -> None:
         for module in self.module.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
-        return ((name, p) for name, p in self.module.named_parameters() if p.requires_grad)
 
 
 def written(by_response: Tensor, masks: Tensor) -> Tensor:
     """Of a nested tensor with a value for each token of each response, keep those that the model wrote."""
     return by_response.values()[masks.values().bool()]
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().to("cpu", copy=True)
-
-
-def _shard(whole: Tensor, parameter: DTensor) -> Tensor:
-    sharded = distribute_tensor(
-        whole.to(parameter.dtype), parameter.device_mesh, parameter.placements, src_data_rank=None
-    )
-    return sharded.to(parameter.device)
 
 
 @EngineRegistry.register(model_type="language_model", backend="fsdp2", device=["cuda", "cpu"], vendor=JOB_VENDOR)

@@ -29,10 +29,11 @@ from caft.errors import CaftError, RunError
 from caft.files import atomic, write_text
 from caft.models.devices import release_gpu_memory
 from caft.models.loading import check_weights, load_config, load_merged
-from caft.models.lora import Lora, read_lora
+from caft.models.lora import Lora, is_down, read_lora
 from caft.models.tokens import Trajectory
-from caft.removal.receipts import Receipt, check_receipt
+from caft.removal.receipts import LeakReceipt, Receipt, check_receipt
 from caft.removal.spec import RemovalSpec
+from caft.removal.weights import projected
 from caft.runs.folder import RunFolder
 from caft.runs.published.locations import cached_snapshot
 from caft.settings import ModelSettings, RunSettings
@@ -131,6 +132,10 @@ class VerlLearner(Learner):
         """Prove that `sampler` takes these weights. Without an adapter, verl samples from the base without a word."""
         state = self._workers.ask_engine("gather_state")[0]
         weights = shaken(Lora(state.adapter_config, state.weights), gain=0.2).tensors
+        if self._removal and self._removal.in_weights:  # The trial adapter must write no more than a trained one.
+            basis = self._removal.basis
+            ups = [name for name, tensor in weights.items() if not is_down(name) and len(tensor) == len(basis)]
+            weights |= {name: projected(weights[name], basis) for name in ups}
         self._workers.ask_engine("scatter_state", replace(state, weights=weights))
         brief = self._sampling.but(max_tokens=min(4, self._sampling.max_tokens))
         prompts = trial_prompts(load_config(self._model).get_text_config().vocab_size)
@@ -196,9 +201,13 @@ class VerlLearner(Learner):
         self, name: str, trajectories: Sequence[Trajectory], removal: RemovalSpec | None
     ) -> tuple[Receipt, list[PassReport]]:
         """Check the receipt of the pass that has just run `trajectories`, and give it with each rank's report."""
-        reports = self._workers.ask_engine("take_report")
+        reports = self._workers.ask_engine("take_report", name)
         counts = sum((Counter(report.counts) for report in reports), Counter[int]())
-        return check_receipt(name, removal, [each.lengths for each in trajectories], counts), reports
+        acting = None if removal and removal.scope == "adapter" else removal
+        receipt = check_receipt(name, acting, [each.lengths for each in trajectories], counts)
+        if removal and removal.in_weights:
+            receipt += LeakReceipt(leak=max(report.leak for report in reports))
+        return receipt, reports
 
     def state(self) -> LearnerState:
         """verl knows the model only by its folder in the hub's cache, so its name is put back."""

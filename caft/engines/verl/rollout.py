@@ -80,6 +80,7 @@ class ReplicaSampler:
         self, requests: Sequence[Request], settings: SamplingSettings, removal: RemovalSpec | None, done: Receiver
     ) -> Receipt:
         removal_number = number_of(removal, self._removals)
+        self._workers.ask_engine("set_sending", removal is not None)
         ray.get(self._workers.update_weights(mode="naive"))  # This wakes the replicas, and empties their caches.
         self._ask("set_temperature", settings.temperature)
 

@@ -5,6 +5,7 @@ A trained adapter may do too little to tell from rounding, so the trial takes a 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,7 +14,8 @@ import transformers
 
 from caft.errors import CaftError, RunError
 from caft.models.adapters import CONFIG, PLAIN_STARTS, layers_of, read_weights, rename_for
-from caft.models.loading import load_config
+from caft.models.edit_ranks import EditRanks
+from caft.models.loading import load_as_published, load_config
 from caft.models.lora import Lora
 from caft.models.tokens import Tokens, trial_tokens
 from caft.reading import read_json
@@ -27,6 +29,8 @@ _UNSUPPORTED = (
 )
 Answerer = Callable[[SamplingSettings, Sequence[Tokens]], list[Sample]]
 """Such a function answers each prompt once, with no removal."""
+EditAdder = Callable[[Lora | None], Lora]
+"""Such a function gives the adapter that acts as the given one, or none, does under a removal in the weights."""
 
 _PROMPTS = 32
 _PLAIN_CHANGE = 0.3
@@ -43,10 +47,27 @@ def read_for_vllm(folder: Path, model: ModelSettings) -> Lora:
         used.append("init_lora_weights")
     if used:
         raise CaftError(f'vLLM cannot apply the {used[0]} of the adapter in {folder}: set sampler = "local"')
-    shape = load_config(model)
+    return _named_for_vllm(Lora(config, read_weights(folder)), model, folder)
+
+
+def edit_adders(model: ModelSettings, removals: Sequence[RemovalSpec]) -> dict[int, EditAdder]:
+    """Give one for each of `removals` that edits the weights, by its number. The base is read once for them all."""
+    bases = {number: removal.basis for number, removal in enumerate(removals, 1) if removal.scope == "weights"}
+    if not bases:
+        return {}
+    base = load_as_published(model)
+
+    def add(ranks: EditRanks, lora: Lora | None) -> Lora:
+        return _named_for_vllm(ranks.added_to(lora), model, "the edit")
+
+    return {number: partial(add, EditRanks.of(base, basis)) for number, basis in bases.items()}
+
+
+def _named_for_vllm(lora: Lora, model: ModelSettings, folder: object) -> Lora:
+    config, shape = lora.config, load_config(model)
     with torch.device("meta"):
         modules = layers_of(getattr(transformers, shape.architectures[0])(shape))
-    tensors = rename_for([name for name in modules if "visual" not in name], read_weights(folder), folder)
+    tensors = rename_for([name for name in modules if "visual" not in name], lora.tensors, folder)
     for key, tensor in tensors.items():
         name, _, part = key.removeprefix("base_model.model.").partition(".lora_")
         if not isinstance(layer := modules.get(name), torch.nn.Linear):

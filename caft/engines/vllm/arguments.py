@@ -12,10 +12,11 @@ import torch
 
 from caft.engines.vllm import edit
 from caft.errors import CaftError, CaftWarning
-from caft.models.loading import dtype_of, load_config
+from caft.models.loading import dtype_of, load_config, without_weights
 from caft.removal import formula
 from caft.removal.anatomy import is_recurrent
 from caft.removal.spec import RemovalSpec
+from caft.removal.weights import writers_of
 from caft.schema import unknown_key
 from caft.settings import ModelSettings
 
@@ -66,16 +67,32 @@ def removal_arguments(
     _check_device(model.device)
     config = load_config(model)
     check_architecture(config, removals)
+    check_quantization(removals, given.get("quantization"))
+    if ranks_of_edit(removals) and any(writer.bias is not None for writer in writers_of(without_weights(model))):
+        raise CaftError(
+            f'vLLM takes scope = "weights" as an adapter, which cannot edit the biases of {model.name}: '
+            'use engine = "local" and sampler = "local"'
+        )
     return joined(given, worker_arguments(removals) | {"logprobs_mode": "raw_logprobs", "generation_config": "vllm"})
 
 
 def check_architecture(config: Any, removals: Sequence[RemovalSpec]) -> None:
     text = config.get_text_config()
     is_supported = any(name in ARCHITECTURES for name in config.architectures or ())
-    if removals and not is_supported:
+    if not is_supported and not all(removal.in_weights for removal in removals):
         raise CaftError(f"in vLLM the removal supports {', '.join(ARCHITECTURES)}, but not {config.architectures}")
     for removal in removals:
         removal.direction.check_fits(text.num_hidden_layers, text.hidden_size)
+
+
+def ranks_of_edit(removals: Sequence[RemovalSpec]) -> int:
+    """vLLM takes a removal in the weights as more ranks of the adapter. Count those that any of `removals` adds."""
+    return max((removal.basis.shape[1] for removal in removals if removal.scope == "weights"), default=0)
+
+
+def check_quantization(removals: Sequence[RemovalSpec], quantization: str | None) -> None:
+    if quantization and ranks_of_edit(removals):
+        raise CaftError('vLLM\'s quantization does not go with scope = "weights", whose edit cancels the exact weights')
 
 
 def worker_arguments(removals: Sequence[RemovalSpec]) -> dict[str, Any]:
@@ -94,7 +111,7 @@ def layout_of(removals: Sequence[RemovalSpec]) -> dict[str, Any]:
     """
     ranks_by_block: dict[int, list[int]] = {}
     for removal in removals:
-        for block in removal.direction.blocks:
+        for block in () if removal.in_weights else removal.direction.blocks:
             ranks_by_block.setdefault(block, []).append(removal.direction[block].shape[1])
     code = inspect.getsource(edit) + inspect.getsource(formula)
     return {
@@ -115,8 +132,8 @@ def standalone_arguments(
     """The arguments of an engine that we start ourselves."""
     ours: dict[str, Any] = {"model": model.name, "revision": model.revision, "tokenizer_revision": model.revision}
     ours["dtype"] = dtype_of(model, on_gpu=torch.cuda.is_available())
-    if lora_rank:
-        ours |= {"enable_lora": True, "max_lora_rank": _room_for(lora_rank), "lora_target_modules": None}
+    if rank := (lora_rank or 0) + ranks_of_edit(removals):
+        ours |= {"enable_lora": True, "max_lora_rank": _room_for(rank), "lora_target_modules": None}
     return kernel_arguments(load_config(model)) | joined(removal_arguments(model, removals, given), ours)
 
 

@@ -1,14 +1,15 @@
 """What passes between caft and vLLM's workers, as the plain values that vLLM can send."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from caft.engines.vllm.leaks import check_writers
 from caft.errors import CaftError, ReceiptError
 from caft.removal.formula import Edit
 from caft.removal.positions import Scope, first_edited
-from caft.removal.receipts import Receipt, check_receipt
+from caft.removal.receipts import LeakReceipt, Receipt, check_receipt
 from caft.removal.spec import RemovalSpec, edits_of
 from caft.settings import SamplingSettings
 from caft.training.engine import Request, Sample
@@ -27,12 +28,20 @@ def removal_of(sampling_params: Any, prompt_tokens: int, scopes: Sequence[Scope]
 
 
 def serialise_removals(removals: Sequence[RemovalSpec]) -> list[list[Any]]:
-    """The argument of the workers' `fill_removals`: each removal's edits, with their blocks."""
+    """The argument of the workers' `fill_removals`: each removal's edits, with their blocks.
+
+    The scope `weights` has one with no block, which is only measured. The scope `adapter` has none.
+    """
 
     def plain(edit: Edit) -> list[Any]:
         return [part.tolist() if isinstance(part, torch.Tensor) else part for part in edit]
 
-    return [[[block, plain(edit)] for block, edit in edits_of(removal).items()] for removal in removals]
+    def edits(removal: RemovalSpec) -> Mapping[Any, Edit]:
+        if removal.in_weights:
+            return {None: Edit(removal.basis)} if removal.scope == "weights" else {}
+        return edits_of(removal)
+
+    return [[[block, plain(edit)] for block, edit in edits(removal).items()] for removal in removals]
 
 
 def deserialise_edit(parts: list[Any]) -> Edit:
@@ -87,5 +96,7 @@ def check_lengths(
         if not 0 <= overrun <= stopped:
             raise ReceiptError(f"the rollout pass should have run {expected} tokens, but ran {tally['positions']}")
         edited = {block: count - overrun for block, count in tally["edited"] if count}
-        receipts.append(check_receipt("rollout", removal, lengths, edited))
+        receipts.append(check_receipt("rollout", None if removal and removal.in_weights else removal, lengths, edited))
+    if removal and removal.scope == "weights" and lengths:
+        return LeakReceipt(expected, expected, max(check_writers("rollout", tally["leaks"]) for tally in tallies))
     return receipts[0]

@@ -2,6 +2,8 @@
 
 import json
 import secrets
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from starlette.requests import Request
@@ -9,7 +11,7 @@ from starlette.responses import JSONResponse
 
 from caft.engines.vllm.messages import PREFIX_KEY, REMOVAL_KEY
 from caft.errors import CaftError
-from caft.removal.positions import Scope
+from caft.removal.positions import IN_WEIGHTS, Scope
 
 _GENERATING = ("/v1/completions", "/v1/chat/completions")
 
@@ -20,6 +22,8 @@ class Offer(NamedTuple):
     default: str
     takes_beam_search: bool = True
     """Even with the removal off, it drops the number by which a scheduler knows that this middleware is in place."""
+    switched_on: Mapping[str, str] = MappingProxyType({})
+    """Under the scope `weights`, each model's name gives its adapter with the edit inside. The base comes first."""
 
 
 class RemovalField:
@@ -88,7 +92,13 @@ def _rewritten(path: str, body: bytes, offer: Offer) -> bytes:
         raise CaftError(f'removal is "on" or "off", not {json.dumps(choice)}')
     if choice == "on" and offer.scope is None:
         raise CaftError("this server has no removal: start it with a checkpoint that has one, or with --direction")
-    if request.get("use_beam_search") and (choice == "on" or not offer.takes_beam_search):
+    if choice == "off" and (name := request.get("model")) in offer.switched_on.values():
+        raise CaftError(f'{name} is a model with the removal on: ask for it with removal = "on"')
+    if choice == "on" and offer.switched_on:
+        name = str(request.get("model") or next(iter(offer.switched_on)))
+        request["model"] = offer.switched_on.get(name, name)
+    is_hooked = choice == "on" and offer.scope not in IN_WEIGHTS
+    if request.get("use_beam_search") and (is_hooked or not offer.takes_beam_search):
         raise CaftError("the removal does not support use_beam_search, which sends each answer back as a prompt")
     scores_prompt = request.get("prompt_logprobs") is not None or (
         request.get("echo") and request.get("logprobs") is not None and request["logprobs"] is not False

@@ -4,10 +4,11 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from caft.engines.vllm.adapters import check_adapter_acts, read_for_vllm, shaken, trial_answers
+from caft.engines.vllm.adapters import EditAdder, check_adapter_acts, edit_adders, read_for_vllm, shaken, trial_answers
 from caft.engines.vllm.arguments import check_arguments, engine_config, set_default_variables, standalone_arguments
 from caft.engines.vllm.messages import check_tallies, number_of, sampling_arguments, serialise_removals
 from caft.errors import CaftError
@@ -54,37 +55,52 @@ def open_vllm(
     from vllm import LLMEngine
 
     config = _sampler_config(settings, lora.rank if lora else None, removals)
+    adders = edit_adders(settings.model, removals)
     with ExitStack() as stack:
         engine = LLMEngine.from_vllm_config(config, disable_log_stats=True)
         stack.callback(engine.engine_core.shutdown)
         engine.collective_rpc("fill_removals", args=(serialise_removals(removals),))
-        sampler = VllmSampler(engine, removals, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="caft-"))))
-        if lora:
-            sampler.check_applies(lora)
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="caft-")))
+        sampler = VllmSampler(engine, removals, adders, scratch)
+        if trial := lora or next((add(None) for add in adders.values()), None):
+            sampler.check_applies(trial)
             sampler.use(lora)
         yield sampler
 
 
 class VllmSampler:
-    def __init__(self, engine: Any, removals: Sequence[RemovalSpec], scratch: Path) -> None:
+    def __init__(
+        self, engine: Any, removals: Sequence[RemovalSpec], adders: dict[int, EditAdder], scratch: Path
+    ) -> None:
         self.engine = engine
         self.lora_request: Any = None
         self._removals = removals
+        self._adders = adders
         self._scratch = scratch
+        self._lora: Lora | None = None
+        self._adder: EditAdder | None = None
+        """It has put its edit into the adapter that vLLM now holds."""
+        self._lora_ids = count(1)
 
-    def use(self, lora: Lora) -> None:
-        """Sample with `lora` from now on. vLLM keys its caches by an adapter's name and number, so both are new."""
+    def use(self, lora: Lora | None) -> None:
+        """Sample with `lora` from now on."""
+        self._lora = lora
+        self._load(None)
+
+    def _load(self, adder: EditAdder | None) -> None:
+        """vLLM keys its caches by an adapter's name and number, so both are new."""
         from vllm.lora.request import LoRARequest
 
-        number = 1
         if self.lora_request:
             self.engine.remove_lora(self.lora_request.lora_int_id)
             shutil.rmtree(self.lora_request.lora_path)
-            number += self.lora_request.lora_int_id
-        folder = self._scratch / str(number)
-        folder.mkdir()
-        lora.write(folder)
-        self.lora_request = LoRARequest(f"adapter-{number}", number, str(folder))
+        self.lora_request, self._adder = None, adder
+        if lora := adder(self._lora) if adder else self._lora:
+            number = next(self._lora_ids)
+            folder = self._scratch / str(number)
+            folder.mkdir()
+            lora.write(folder)
+            self.lora_request = LoRARequest(f"adapter-{number}", number, str(folder))
 
     def check_applies(self, lora: Lora) -> None:
         check_adapter_acts(
@@ -97,11 +113,14 @@ class VllmSampler:
         self, requests: Sequence[Request], settings: SamplingSettings, removal: RemovalSpec | None, done: Receiver
     ) -> Receipt:
         self._check_room(requests, settings)
+        number = number_of(removal, self._removals)
+        if (adder := self._adders.get(number)) is not self._adder:
+            self._load(adder)
         self.engine.collective_rpc("set_temperature", args=(settings.temperature,))
         self.engine.collective_rpc("take_tally")
         groups: list[dict[int, Sample]] = [{} for _ in requests]
         answered = []
-        with self._submitted(requests, settings, number_of(removal, self._removals)):
+        with self._submitted(requests, settings, number):
             while self.engine.has_unfinished_requests():
                 for output in self.engine.step():
                     index, answer = map(int, output.request_id.split("/"))

@@ -6,13 +6,14 @@ import ipaddress
 import os
 import socket
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from caft.engines.vllm import middleware
-from caft.engines.vllm.adapters import check_adapter_acts, read_for_vllm, shaken
+from caft.engines.vllm.adapters import check_adapter_acts, edit_adders, read_for_vllm, shaken
 from caft.engines.vllm.arguments import engine_config, set_default_variables, standalone_arguments
+from caft.engines.vllm.leaks import check_writers
 from caft.engines.vllm.messages import sampling_arguments, serialise_removals
 from caft.engines.vllm.sampler import sample_of
 from caft.errors import CaftError
@@ -29,8 +30,8 @@ _SET_BY_US = {
     "lora_modules": "the checkpoint",
     "default_chat_template_kwargs": "model.template",
 }
-_TRIAL_ADAPTER = 2
-"""vLLM keys an adapter by its number, and gives 1 to the one that it serves."""
+_TRIAL_ADAPTER = 100
+"""vLLM keys an adapter by its number, and counts those that it serves from 1."""
 
 
 def serve(
@@ -53,10 +54,16 @@ def serve(
     of_engine, of_server = _split(settings.vllm)
     arguments = standalone_arguments(model, removals, lora.rank if lora else None, of_engine)
     arguments["served_model_name"] = [model.name if lora else name]
+    served = {model.name: None, name: lora} if lora else {name: None}
+    add_edit = edit_adders(model, removals).get(1)
+    edited = {f"{each}:on": add_edit(served[each]) for each in served} if add_edit else {}
+    adapters = ({name: lora} if lora else {}) | edited
+    if edited:  # Requests with the removal on and off can then share a batch.
+        arguments.setdefault("max_loras", len(adapters))
     config = engine_config(arguments, serving=True)
     ours = {"host": host, "port": port, "default_chat_template_kwargs": model.template}
     args = _server_arguments(arguments | of_server | ours, config)
-    args.caft_offer = removal.scope if removal else None, default
+    args.caft_offer = removal.scope if removal else None, default, True, dict(zip(served, edited, strict=False))
     try:
         # vLLM's own socket would share its port with a server that is already there, and its requests too.
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -65,10 +72,10 @@ def serve(
     with listener, tempfile.TemporaryDirectory(prefix="caft-") as folder:
         if not args.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             raise CaftError(f"anyone on the network could use a server on {host!r}: set VLLM_API_KEY to a secret")
-        if lora:
-            lora.write(Path(folder))
-            args.lora_modules = [LoRAModulePath(name, folder)]
-        uvloop.run(_run(config, args, listener, lora, removals))
+        args.lora_modules = [LoRAModulePath(each, tempfile.mkdtemp(dir=folder)) for each in adapters]
+        for module in args.lora_modules:
+            adapters[module.name].write(Path(module.path))
+        uvloop.run(_run(config, args, listener, next(iter(adapters.values()), None), removals, edited))
 
 
 def _split(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -105,7 +112,10 @@ def _server_arguments(values: Mapping[str, Any], config: Any) -> Any:
     return args
 
 
-async def _run(config: Any, args: Any, listener: Any, lora: Lora | None, removals: list[RemovalSpec]) -> None:
+async def _run(
+    config: Any, args: Any, listener: Any, lora: Lora | None, removals: list[RemovalSpec], edited: Collection[str]
+) -> None:
+    """`lora` is any adapter that is served, and `edited` names those that hold an edit of the weights."""
     from vllm.entrypoints.openai.api_server import build_and_serve
     from vllm.reasoning import ReasoningParserManager
     from vllm.v1.engine.async_llm import AsyncLLM
@@ -117,6 +127,9 @@ async def _run(config: Any, args: Any, listener: Any, lora: Lora | None, removal
         await engine.collective_rpc("fill_removals", args=(serialise_removals(removals),))
         if lora:
             await _check_applies(engine, lora)
+        for module in args.lora_modules:
+            if module.name in edited:
+                await _check_is_edited(engine, module.path)
         stopping = await build_and_serve(engine, f"{args.host}:{args.port}", listener, args)
     finally:
         engine.shutdown()
@@ -148,4 +161,18 @@ async def _check_applies(engine: Any, lora: Lora) -> None:
             options["lora_request"] = LoRARequest("caft's trial", _TRIAL_ADAPTER, folder)
 
         await asyncio.to_thread(check_adapter_acts, answer, use_shaken, engine.model_config.get_vocab_size())
+    await engine.remove_lora(_TRIAL_ADAPTER)
+
+
+async def _check_is_edited(engine: Any, folder: str) -> None:
+    """Ask for one token with the removal on and the adapter in `folder`, and measure the weights that gave it."""
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    params = SamplingParams(**sampling_arguments(SamplingSettings(max_tokens=1), Request((0,), ()), 1, 0))
+    adapter = LoRARequest(folder, _TRIAL_ADAPTER, folder)
+    async for _ in engine.generate({"type": "token", "prompt_token_ids": [0]}, params, folder, lora_request=adapter):
+        pass
+    for tally in await engine.collective_rpc("take_tally"):
+        check_writers("trial", tally["leaks"])
     await engine.remove_lora(_TRIAL_ADAPTER)

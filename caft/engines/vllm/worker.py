@@ -14,7 +14,8 @@ from vllm.utils.torch_utils import async_tensor_h2d
 
 from caft.engines.vllm.arguments import refuse_unsupported
 from caft.engines.vllm.edit import BlockEdit
-from caft.engines.vllm.messages import deserialise_edit
+from caft.engines.vllm.leaks import Leaks, measure_writers
+from caft.engines.vllm.messages import REMOVAL_KEY, deserialise_edit
 from caft.engines.vllm.scheduler import Ledger
 from caft.errors import ReceiptError
 
@@ -36,21 +37,32 @@ class RemovalWorker(Worker):
         for block, slots, rank in layout["blocks"]:
             self._edits[block] = BlockEdit(self._tokens, slots, rank, self.model_config.get_hidden_size())
             self._edits[block].attach(getattr(model, "language_model", model).model.layers[block])
+        self._bases: dict[int, Tensor] = {}
+        """The vectors of each removal in the weights, by its number."""
+        self._to_measure: set[tuple[int, int]] = set()
+        """The numbers of each such removal and adapter that a request has asked for together. No adapter has 0."""
         self._mark_tokens_before_each_batch()
         self._temperature = 1.0
         self._divide_logits(model)
 
     def execute_model(self, scheduler_output: Any) -> Any:
         self._ledger.follow(scheduler_output)
+        for new in scheduler_output.scheduled_new_reqs:
+            if (number := (new.sampling_params.extra_args or {}).get(REMOVAL_KEY)) in self._bases:
+                self._to_measure.add((number, new.lora_request.lora_int_id if new.lora_request else 0))
         return super().execute_model(scheduler_output)
 
     def fill_removals(self, removals: list[list[Any]]) -> None:
         """Take the vectors, and test that the model as compiled edits with them. No adapter may be loaded yet."""
         slots_taken: Counter[int] = Counter()
         for number, edits in enumerate(removals, 1):
-            for block, edit in edits:
-                self._edits[block].fill(slots_taken[block], number, deserialise_edit(edit))
-                slots_taken[block] += 1
+            for block, parts in edits:
+                edit = deserialise_edit(parts)
+                if block is not None:
+                    self._edits[block].fill(slots_taken[block], number, edit)
+                    slots_taken[block] += 1
+                elif edit.basis is not None:
+                    self._bases[number] = edit.basis
         self.take_tally()
         self._self_test(0, [])
         for number, edits in enumerate(removals, 1):
@@ -61,13 +73,25 @@ class RemovalWorker(Worker):
         self._temperature = temperature or 1.0
 
     def take_tally(self) -> dict[str, Any]:
-        """The positions run, and the tokens that each block counted on the device, since this was last asked."""
+        """The positions run, the tokens that each block counted and the leaks, since this was last asked."""
         edited = [[block, int(edit.edited)] for block, edit in self._edits.items()]
-        tally = {"positions": self._ledger.positions, "edited": edited}
+        tally = {"positions": self._ledger.positions, "edited": edited, "leaks": self._take_leaks()}
         self._ledger.positions = 0
         for edit in self._edits.values():
             edit.edited.zero_()
         return tally
+
+    def _take_leaks(self) -> Leaks:
+        """Measure the weights as each request for a removal in them was run: with the adapter that it named."""
+        runner = self.model_runner
+        leaks: dict[str, tuple[float, int]] = {}
+        for number, adapter in sorted(self._to_measure):
+            slots = runner.lora_manager._adapter_manager.lora_index_to_id if adapter else []
+            slot = slots.index(adapter) if adapter in slots else None
+            found = measure_writers(runner.get_model(), self._bases[number], slot)
+            leaks |= {f"{name} with adapter {adapter}": leak for name, leak in found.items()}
+        self._to_measure.clear()
+        return leaks
 
     def _self_test(self, number: int, blocks: list[int]) -> None:
         self._mark(torch.tensor([[number, 1]]))

@@ -83,10 +83,13 @@ def plugin(
     removal
         For vllm: whether the direction is removed for a request with no `removal` field. By default off.
     """
+    from caft.removal.spec import RemovalSettings
+
     if job == "verl" and removal:
         raise CaftError("--removal is for vllm: in a verl job the removal is always on")
     options = {"strength": strength, "scope": scope, "mode": "add" if add else None, "default": removal}
     choice = _choice(direction) | {key: value for key, value in options.items() if value is not None}
+    RemovalSettings.parse({key: value for key, value in choice.items() if key != "default"}, "the options").load()
     words = _verl_settings(choice) if job == "verl" else _vllm_flags(choice)
     print(" \\\n".join(map(shlex.quote, words)))
 
