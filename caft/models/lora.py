@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from caft.errors import CaftError
@@ -152,8 +153,9 @@ def as_at_the_start(model: Any) -> Iterator[None]:
     """Switch off the adapter that is trained, and leave a frozen start on."""
     stacked = [module.forward for module in model.modules() if has_frozen_ranks(module)]
     with ExitStack() as undo:
-        if not stacked:
-            undo.enter_context(model.disable_adapter())
+        # peft's own `disable_adapter` walks the model many times over, and sets which weights are trained.
+        for layer in [] if stacked else [module for module in model.modules() if isinstance(module, LoraLayer)]:
+            undo.enter_context(patched(layer, _disable_adapters=True))
         for forward in stacked:
             undo.enter_context(patched(forward, is_own_off=True))
         yield

@@ -65,6 +65,16 @@ def test_joined_layers_give_pefts_logprobs_and_gradient_from_one_copy_of_the_wei
     assert storages(block.mlp.gate_proj, block.mlp.up_proj) == 1
 
 
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3"])
+def test_the_common_attention_layers_are_run_without_their_own_forward_pass(kind, monkeypatch):
+    torch.manual_seed(0)
+    model = adapted(tf.AutoModelForCausalLM.from_config(tf.AutoConfig.for_model(kind, **SHAPE)).requires_grad_(False))
+    (expected, _), network = by_peft(model), Network(model)
+    monkeypatch.setattr(type(blocks_by_name(model)[0].self_attn), "forward", None)
+    found = network.logprobs(network.pack(TRAJECTORIES, "response"), Hook(model, None))
+    assert (found - expected).abs().max() < 5e-5
+
+
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma3", "qwen3.5"])
 def test_bfloat16_is_as_near_to_float32_as_pefts_own_layers_are(architecture):
     model = adapted(tiny_model(architecture).bfloat16())

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from einops import rearrange
@@ -21,7 +21,7 @@ from caft.training.engine import Request
 
 PREFILL_TOKENS = 2048
 FIRST_CACHE_TOKENS = 64
-WIDTH_IN_STEPS_OF = 16
+WIDTH_IN_STEPS_OF = 8
 """A CPU compiles a product anew for each shape, so the keys that a step attends to are padded to one of few widths."""
 
 
@@ -128,7 +128,7 @@ class SharingDecoder:
         for layer, keys_and_values in packed.keys_and_values.items():
             new = rearrange(torch.cat(keys_and_values)[:, :, nodes], "kv h p t d -> kv p h t d")
             if cache := self._caches.get(layer):
-                cache.prompts = torch.cat([_to_width(cache.prompts[:, kept], width, -2), new], 1)
+                cache.prompts = torch.cat([_to_width(cache.prompts[:, kept], width, -2), new], 1).contiguous()
             else:
                 _, _, heads, _, size = new.shape
                 empty = new.new_zeros(2, self._max_rows, heads, min(self._max_tokens, FIRST_CACHE_TOKENS), size)
@@ -154,13 +154,24 @@ class SharingDecoder:
         (moved,) = torch.where(parents != torch.arange(len(parents)))
         for cache in self._caches.values():
             if width > cache.answers.shape[3]:  # Doubling keeps short answers from paying for the longest allowed.
-                cache.answers = _to_width(cache.answers, min(2 * width, self._max_tokens), -2)
+                cache.answers = _to_width(cache.answers, min(2 * width, self._max_tokens), -2).contiguous()
             if len(moved):
                 cache.answers[:, moved, :, :width] = cache.answers[:, parents[moved], :, :width]
 
     def _padding_bias(self, width: int, lengths: Tensor) -> Tensor:
         visible = torch.arange(width) < lengths[:, None, None, None]
         return as_bias(visible, self._network.dtype, self._network.device)
+
+
+class _Layout(NamedTuple):
+    """What every layer of a step shares, if it has the same number of key heads."""
+
+    to_slots: Tensor
+    to_rows: Tensor
+    """These indices turn [rows × heads] into [prompts × heads × slots], and back."""
+    places: Tensor
+    """The new keys and values go here, among the cache's [rows × heads × tokens]."""
+    bias: Tensor
 
 
 class _StepAttention:
@@ -179,49 +190,46 @@ class _StepAttention:
         answer_bias: Tensor,
     ) -> None:
         """`columns` says where in each row's cache the new token's key and value go."""
-        device = prompt_bias.device
         self._caches = caches
-        self._prompts, self._width = len(prompt_bias), answer_bias.shape[-1]
+        self._prompt_of_row, self._columns = prompt_of_row, columns
+        self._width = answer_bias.shape[-1]
         self._bias = torch.cat([prompt_bias[prompt_of_row], answer_bias], -1)
-        self._rows = torch.arange(len(columns), device=device)
-        self._columns = columns.to(device)
-        rows_so_far = one_hot(prompt_of_row).cumsum(0)
-        slot_in_prompt = rows_so_far.gather(1, prompt_of_row[:, None])[:, 0] - 1
-        self._slot_of_row = prompt_of_row, slot_in_prompt
-        self._orders: dict[int, tuple[Tensor, Tensor]] = {}
+        self._layouts: dict[int, _Layout] = {}
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         cache = self._caches[layer]
         rows, heads, _, size = key.shape
-        prompt_keys, prompt_values = cache.prompts
-        answer_keys, answer_values = cache.answers[:, :rows, :, : self._width]
-        answer_keys[self._rows, :, self._columns] = key[:, :, 0]
-        answer_values[self._rows, :, self._columns] = value[:, :, 0]
-        query = query.reshape(rows, heads, -1, size)  # [rows, key heads, group, size]
-        to_slots, to_rows = self._orders.get(heads) or self._order(heads)
+        to_slots, to_rows, places, bias = self._layouts.get(heads) or self._lay_out(cache)
+        cache.answers.view(2, -1, size).index_copy_(1, places, torch.cat([key, value]).reshape(2, -1, size))
+        prompt_keys, prompt_values = cache.prompts.flatten(1, 2).unbind()
+        answer_keys, answer_values = cache.answers.flatten(1, 2)[:, : rows * heads, : self._width].unbind()
+        query = query.reshape(rows * heads, -1, size)  # [rows × key heads, group, size]
+        group = query.shape[1]
 
         def with_prompts(by_row: Tensor, matrices: Tensor) -> Tensor:
-            by_slot = by_row.flatten(0, 1).index_select(0, to_slots).view(len(matrices), heads, -1, by_row.shape[-1])
-            found = (by_slot @ matrices).view(len(to_slots), -1)
-            return found.index_select(0, to_rows).view(rows, heads, -1, matrices.shape[-1])
+            by_slot = by_row.index_select(0, to_slots).view(matrices.shape[0], -1, matrices.shape[1])
+            return by_slot.bmm(matrices).view(-1, group, matrices.shape[2]).index_select(0, to_rows)
 
         # In bfloat16, a CPU would copy the transposed keys.
-        answer_scores = (answer_keys @ query.mT).mT if key.itemsize == 2 else query @ answer_keys.mT
+        answer_scores = answer_keys.bmm(query.mT).mT if key.itemsize == 2 else query.bmm(answer_keys.mT)
         scores = torch.cat([with_prompts(query, prompt_keys.mT), answer_scores], -1)
-        weights = torch.add(self._bias, scores, alpha=scale, out=scores).softmax(-1)
-        prompt_weights, answer_weights = weights.split_with_sizes([prompt_keys.shape[2], answer_keys.shape[2]], -1)
-        mixed = with_prompts(prompt_weights, prompt_values).add_(answer_weights @ answer_values)
+        weights = torch.add(bias, scores, alpha=scale, out=scores).softmax(-1)
+        prompt_weights, answer_weights = weights.split_with_sizes([prompt_keys.shape[1], self._width], -1)
+        mixed = with_prompts(prompt_weights, prompt_values).add_(answer_weights.bmm(answer_values))
         return mixed.view(rows, -1, 1, size)
 
-    def _order(self, heads: int) -> tuple[Tensor, Tensor]:
-        """Give the indices that turn [rows × heads] into [prompts × heads × slots], and those that turn it back."""
-        prompt, slot = self._slot_of_row
+    def _lay_out(self, cache: _LayerCache) -> _Layout:
+        _, prompts, heads, _, _ = cache.prompts.shape
+        prompt = self._prompt_of_row[:, None]
+        slot = one_hot(self._prompt_of_row).cumsum(0).gather(1, prompt) - 1
         slots = int(slot.max()) + 1
-        to_rows = ((prompt[:, None] * heads + torch.arange(heads)) * slots + slot[:, None]).flatten()
-        to_slots = to_rows.new_zeros(self._prompts * heads * slots)  # What an empty slot gives is never read.
-        to_slots[to_rows] = torch.arange(len(to_rows))
-        self._orders[heads] = to_slots.to(self._rows.device), to_rows.to(self._rows.device)
-        return self._orders[heads]
+        to_rows = ((prompt * heads + torch.arange(heads)) * slots + slot).flatten()
+        to_slots = to_rows.new_zeros(prompts * heads * slots)  # What an empty slot gives is never read.
+        to_slots[to_rows] = in_order = torch.arange(len(to_rows))
+        places = in_order * cache.answers.shape[3] + self._columns.repeat_interleave(heads)
+        bias = self._bias[:, 0].repeat_interleave(heads, 0)
+        self._layouts[heads] = _Layout(*(part.to(bias.device) for part in (to_slots, to_rows, places, bias)))
+        return self._layouts[heads]
 
 
 def decodes_right(decoder: Decoder, network: Network) -> bool:

@@ -24,8 +24,8 @@ from transformers.masking_utils import sdpa_mask
 from caft.models.tokens import Trajectory, common_length
 from caft.removal.positions import Scope, first_edited
 
-QUERIES_AT_ONCE = {"cpu": 96, "cuda": 192}
-KEYS_IN_STEPS_OF = 32
+QUERIES_AT_ONCE = {"cpu": 64, "cuda": 192}
+KEYS_IN_STEPS_OF = 16
 """A CPU compiles a product anew for each shape, so a chunk's keys are padded to one of few lengths."""
 
 
@@ -171,7 +171,8 @@ class TreeAttention:
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         if self._remember:
-            self.keys_and_values[layer] = key, value.contiguous()  # A view would keep its whole joined product alive.
+            key, value = key.contiguous(), value.contiguous()  # A view would keep its whole joined product alive.
+            self.keys_and_values[layer] = key, value
         if not self._chunks:
             return attend(query, key, value, None, scale)
         if query.is_cpu:

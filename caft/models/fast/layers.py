@@ -19,6 +19,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from caft.models.devices import prepacked, product
+from caft.models.fast.rotary import RotaryAttention
 from caft.models.lora import acting_weight
 from caft.patching import patched
 
@@ -32,6 +33,8 @@ class Shortcuts:
 
     joins: Sequence[Sequence[nn.Module]] = ()
     norms: Sequence[nn.Module] = ()
+    attention: Sequence[Any] = ()
+    """These layers are run as `RotaryAttention`, if their q, k and v are joined."""
     float32_stream: bool = False
     """The residual stream is then not rounded to the model's precision from block to block."""
 
@@ -44,10 +47,15 @@ class Shortcuts:
             for layer in layers:
                 del alone[layer]
         with ExitStack() as undo:
-            for layers in [*joins, *([layer] for layer in alone)]:
-                joined = _Joined(layers, sampling)
+            products = {tuple(layers): _Joined(layers, sampling) for layers in [*joins, *([each] for each in alone)]}
+            for layers, joined in products.items():
                 for index, layer in enumerate(layers):
-                    undo.enter_context(patched(layer, forward=partial(joined.output_of, index)))
+                    forward = partial(joined.output_of, index) if len(layers) > 1 else joined.run
+                    undo.enter_context(patched(layer, forward=forward))
+            rotary = RotaryAttention()
+            for own in self.attention:
+                if qkv := products.get((own.q_proj, own.k_proj, own.v_proj)):
+                    undo.enter_context(patched(own, forward=partial(rotary, own, qkv.run)))
             for norm in self.norms:
                 undo.enter_context(patched(norm, forward=partial(_normalised, norm)))
             if self.float32_stream:
@@ -107,22 +115,23 @@ class _Joined:
             self._bias = torch.cat([zeros(base.out_features) if base.bias is None else base.bias for base in bases])
         self._input: Tensor | None = None
         self._outputs: dict[int, Tensor] = {}
-        self._run = self._for_sampling() if sampling else self._for_training
+        self._for_sampling = self._laid_out() if sampling else None
 
     def output_of(self, index: int, x: Tensor) -> Tensor:
-        if len(self._layers) == 1:
-            return self._run(x)
         if x is not self._input or index not in self._outputs:
             # Unlike the parts that `split` gives, these may be changed in place, as some models do.
-            self._outputs = dict(enumerate(self._run(x).unsafe_split_with_sizes(self._widths, -1)))
+            self._outputs = dict(enumerate(self.run(x).unsafe_split_with_sizes(self._widths, -1)))
         self._input = x if len(self._outputs) > 1 else None
         return self._outputs.pop(index)
 
-    def _for_training(self, x: Tensor) -> Tensor:
+    def run(self, x: Tensor) -> Tensor:
+        """Give the layers' outputs side by side."""
+        if self._for_sampling:
+            return self._for_sampling(x)
         rows = _Fused.apply(x.reshape(-1, x.shape[-1]), self._weight, self._bias, *(self._factors() or (None, None)))
         return rows.view(*x.shape[:-1], -1)
 
-    def _for_sampling(self) -> Callable[[Tensor], Tensor]:
+    def _laid_out(self) -> Callable[[Tensor], Tensor]:
         weight, bias, factors = self._weight, self._bias, self._factors()
         if factors is None:
             return partial(product, weight=prepacked(weight), bias=bias)
@@ -154,7 +163,7 @@ class _Fused(torch.autograd.Function):
         if down is None:
             ctx.save_for_backward(weight)
             return product(x, weight, bias)
-        low = x @ down.T
+        low = product(x, down)
         ctx.save_for_backward(weight, x if ctx.needs_input_grad[3] else None, down, up, low)
         if weight.dtype == torch.float32:
             return product(x, weight, bias).addmm_(low, up.T)
@@ -167,11 +176,11 @@ class _Fused(torch.autograd.Function):
         if not of_adapter:
             return x_grad, None, None, None, None
         x, down, up, low = of_adapter
-        low_grad = upstream @ up
+        low_grad = product(upstream, up.T)
         if x_grad is not None:
             x_grad.addmm_(low_grad, down)
-        down_grad = low_grad.T @ x if ctx.needs_input_grad[3] else None
-        up_grad = (low.T @ upstream).T if ctx.needs_input_grad[4] else None
+        down_grad = product(low_grad.T, x.T) if ctx.needs_input_grad[3] else None
+        up_grad = product(low.T, upstream.T).T if ctx.needs_input_grad[4] else None
         return x_grad, None, None, down_grad, up_grad
 
 
