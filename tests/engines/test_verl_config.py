@@ -41,9 +41,10 @@ def composed(name, model, *settings, overrides=None):
     return study, verl_config(study, str(model), 1, []).actor_rollout_ref
 
 
+@pytest.mark.parametrize("gpus", [1, 2])
 @pytest.mark.parametrize("name", ["qwen3-4b", "qwen3.5-2b"])
-def test_a_built_in_study_passes_verls_own_checks(name, qwen3):
-    study, config = composed(name, qwen3)
+def test_a_built_in_study_passes_verls_own_checks(name, gpus, qwen3):
+    study, config = composed(name, qwen3, f"verl.gpus={gpus}")
     omega_conf_to_dataclass(config.actor).validate(study.verl.gpus, study.training.prompts, config.model)
     assert omega_conf_to_dataclass(config.model).use_fused_kernels and config.model.enable_gradient_checkpointing
 

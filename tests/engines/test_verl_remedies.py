@@ -122,7 +122,7 @@ def test_in_bfloat16_the_workers_and_vllm_have_the_start_unmerged(qwen3, tmp_pat
         ]
 
     with open_engine(settings, 1, None, tmp_path, start) as (sampler, learner):
-        assert learner.learn(episodes_from(sampler), 0.003).metrics["kl"] == 0
+        assert learner.learn(episodes_from(sampler), 0.005).metrics["kl"] == 0
         learner.state().save(checkpoint, start)
         episodes = episodes_from(sampler)
         pairs = [episode.trajectory for episode in episodes]
