@@ -1,5 +1,6 @@
 """`caft study`, `caft train` and `caft report`."""
 
+import math
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -23,6 +24,7 @@ def study(
     *,
     out: Path | None = None,
     dry_run: bool = False,
+    gpu: Annotated[float | None, Parameter(validator=validators.Number(gt=0, lt=math.inf))] = None,
     jobs: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
     overrides: Overrides = (),
     unconfined: Unconfined = False,
@@ -41,16 +43,25 @@ def study(
         The study's folder. By default out/NAME, or the folder that was given as the study.
     dry_run
         Make every check, list what is left to do and estimate its memory. Nothing is written.
+    gpu
+        With --dry-run, size the study for one GPU of this many GiB, in place of making the checks: estimate whether
+        it fits, and its hours at an H100's speed. That needs no GPU, no verl and no weights.
     jobs
         How many runs to train at once. By default, as many as the cores and memory, or the GPUs, have room for.
         On a CPU with an environment of your own, the default is one.
     """
     from caft_experiments.study.loading import load_study
 
+    if gpu and not dry_run:
+        raise CaftError(
+            "--gpu only sizes a study, so it needs --dry-run. CUDA_VISIBLE_DEVICES chooses the GPUs to run on"
+        )
     settings = load_study(study, with_flags(overrides, unconfined), trust_code=trust_code)
     out = out or _default_folder(study, settings)
     if dry_run:
-        return _list_tasks(settings, out, trust_code)
+        from caft_experiments.commands.dry_run import print_dry_run
+
+        return print_dry_run(settings, out, gpu, trust_code)
 
     from caft_experiments.report import print_summary
     from caft_experiments.runner.running import run_study
@@ -164,32 +175,3 @@ def _default_folder(given: str, study: "Study") -> Path:
     if name.is_absolute() or ".." in name.parts or not name.parts or "\0" in study.name:
         raise CaftError(f"the study's name, {study.name!r}, is no folder inside out/: change it, or give --out")
     return "out" / name
-
-
-def _list_tasks(study: "Study", out: Path, trust_code: bool) -> None:
-    from caft.training.environments import Environments
-    from caft_experiments.report import report_output
-    from caft_experiments.runner import memory
-    from caft_experiments.runner.running import dry_run
-
-    report_output(out).check()
-    needs: list[memory.Need] = []
-    sized = [study]  # The study as it would run has left out its faulty problems.
-
-    def estimate(whole: "Study") -> None:
-        sized.append(whole)
-        needs[:] = memory.needs_of(whole)
-        memory.warn_of_shortfalls(whole, needs, memory.gpu_bytes(), memory.host_bytes())
-
-    with Environments() as environments:
-        tasks = dry_run(study, out, environments, estimate, trust_code)
-        print(printable(f"{study.name}: {study.model.name} on the {study.engine} engine, into {out}"))
-        for name, environment in environments.named(sized[-1]).items():
-            sizes = [f"{len(environment.problems(split))} {split}" for split in ("train", "validation", "heldout")]
-            print(f"problems{f' of {name}' if study.environments else ''}: {', '.join(sizes)}")
-    for task in tasks:
-        print(f"  {task.name:<27} {task.left or 'finished'}")
-    if needs:
-        print(f"{'estimated memory of one run':<28}{'on each GPU':>13}{'on the host':>13}")
-    for need in needs:
-        print(f"  {need.stage:<26}{memory.gib(need.gpu) if need.gpu else 'none':>13}{memory.gib(need.host):>13}")
