@@ -272,11 +272,23 @@ def _check_recipe(recipe: Recipe, study: Study, directions: Directions, environm
     direction.check_fits(shape.num_hidden_layers, shape.hidden_size)
     if not isinstance(recipe, Given):
         _check_can_fit(recipe.name, recipe, settings, environments)
+    if isinstance(recipe, Fitted) and not study.source.adapters:
+        _check_source_differs(recipe, direction.blocks[0], settings.training.lora_blocks)
     if not isinstance(recipe, Given) and needs_source(recipe) and recipe.settings.scope == "weights":
         check_editable(without_weights(settings.model))
     is_matched = isinstance(recipe, Control) and recipe.is_matched and recipe.settings.control == "matched"
     if is_matched and any(2 * direction[block].shape[1] > direction.width for block in direction.blocks):
         raise CaftError(f"{recipe.name}: no control is at right angles to a subspace of more than half the width")
+
+
+def _check_source_differs(recipe: Fitted, block: int, trained: Sequence[int]) -> None:
+    """Most methods begin from the difference between the source and the start. A search can try higher blocks."""
+    compares_models = recipe.method not in ("mean-diff", "logistic")
+    if compares_models and block < min(trained, default=0) and "blocks" not in recipe.settings.left_open:
+        raise CaftError(
+            f"{recipe.name}: at block {block} the source would not differ from the start, since "
+            f"training.lora_blocks begins at {trained[0]}: fit at that block or above it"
+        )
 
 
 def _check_can_fit(name: str, recipe: Fitted | Control, settings: RunSettings, environments: Environments) -> None:
