@@ -115,10 +115,10 @@ class Sizes:
         """
         by_block = [self._kept(recurrent, kernels) for recurrent in self._recurrent_blocks[first_block:]]
         largest = max(by_block, default=0)
-        inputs = len(by_block) * self.number * self.shape.hidden_size
+        inputs = len(by_block) * _FLOAT * self.shape.hidden_size
         kept = inputs if checkpointing else sum(by_block)
         # The backward pass holds some of one block's gradients, and with checkpointing all that the block kept.
-        in_backward = largest / 4 + (largest if checkpointing else 0)
+        in_backward = largest / 2 + (largest if checkpointing else 0)
         return int(tokens * kept + max(tokens * in_backward, logits))
 
     def _kept(self, recurrent: bool, kernels: bool) -> float:
@@ -227,8 +227,8 @@ def fitting_bytes(sizes: Sizes, blocks: Sequence[int]) -> int:
 
 
 def local_update_bytes(sizes: Sizes, settings: RunSettings) -> int:
-    # Beside a model in bfloat16, each of the adapter's layers keeps a float32 copy of its input.
-    copies = 1.5 if sizes.number < _FLOAT else 1
+    # Layers in 4 bits are left to peft, where each adapter keeps a float32 copy of an input in bfloat16.
+    copies = 1.5 if settings.model.load_in_4bit and sizes.number < _FLOAT else 1
     lowest = min(settings.training.lora_blocks, default=0)
     passes = copies * _activations(sizes, settings, _logits(sizes, _micro_batch(settings)), lowest)
     return int(sizes.model + sizes.adapter(settings.training) + passes)
