@@ -33,7 +33,7 @@ _FLOAT32_SLOWDOWN = 15
 _PROMPTS_MEASURED = 64
 _PASSAGES = 8
 """A step of a fit scores up to four passages in each of two models."""
-_SEARCH_ATTEMPTS = 8
+_SEARCH_ATTEMPTS = 9
 
 
 class Gpu(NamedTuple):
@@ -221,7 +221,7 @@ class _Estimator:
 
     def _fit(self, recipe: Fitted, clock: Clock) -> float:
         """The closing check samples the source and the start, each with the removal off and on."""
-        fit = recipe.settings
+        fit = recipe.settings.first_attempt(clock.sizes.shape.num_hidden_layers, clock.sizes.shape.hidden_size)
         seconds = clock.reading(2 * fit.examples)
         if recipe.method in TRAINED_METHODS:
             validated = (fit.steps / fit.validate_every + 1) * fit.examples * fit.validation_share
