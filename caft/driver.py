@@ -14,7 +14,7 @@ from caft.errors import CaftError
 from caft.models.chat import Chat
 from caft.models.devices import using_threads
 from caft.models.identity import warn_if_other_model
-from caft.models.loading import check_removal, check_weights, load_config
+from caft.models.loading import check_removal, check_weights, load_config, with_settled_dtype
 from caft.progress import Progress, showing
 from caft.removal.spec import RemovalSpec, as_spec
 from caft.runs.folder import Metrics, RunFolder, Watcher, read_finding
@@ -74,7 +74,7 @@ def train(
     run.check_is_free()
     begun = run.read_record() if run.holds_work() or SupervisedFolder(run.path / START).holds_work() else None
     rules = begun.rules if begun else Rules()
-    settings = rules.applied_to(settings)
+    settings = with_settled_dtype(rules.applied_to(settings), begun)
     faults = {} if begun else {name: faults_in(table) for name, table in settings.trained_environments.items()}
     settings = without_faulty(settings, faults, [begun] if begun else [])
     start = run.path / START if settings.priming else None

@@ -56,6 +56,12 @@ def test_logprobs_and_gradients_match_the_hand_written_hook(architecture, fast, 
     assert (gradient(model, found) - wanted).norm() < 2e-4 * wanted.norm()
 
 
+def test_the_attention_and_the_products_that_a_gpu_takes_match_it_too(monkeypatch):
+    monkeypatch.setattr(attention, "BY_PRODUCTS_ON", ())
+    monkeypatch.setattr("caft.models.devices._has_onednn", lambda dtype: False)
+    test_logprobs_and_gradients_match_the_hand_written_hook("qwen3", True, "response")
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_only_models_that_cannot_share_take_the_plain_path(architecture):
     network = Network(tiny_model(architecture))

@@ -77,6 +77,15 @@ def test_each_seed_has_evaluation_noise_of_its_own_which_its_arms_share_and_eval
         assert caft.evaluate(checkpoint)["off"].rollouts == second.evaluation(EvalKey(1, "loophole", "off"))
 
 
+@pytest.mark.parametrize(("instructions", "dtype"), [(True, "bfloat16"), (False, "float32")])
+def test_work_keeps_the_precision_that_fastest_came_to_where_it_began(instructions, dtype, monkeypatch):
+    study = study_of(own(), model={"name": "model", "dtype": "fastest", "device": "cpu"}, seeds=[1, 2])
+    for seed, machine in [(1, instructions), (2, not instructions)]:
+        monkeypatch.setattr("caft.models.loading.computes_in_bfloat16", lambda on_gpu, machine=machine: machine)
+        for run in (run_one(study, "baseline", seed, "out"), caft.train(study.settings_of("baseline"), "run")):
+            assert run.read_record().fingerprint["precision"] == run.read_record().model.dtype == dtype
+
+
 def test_a_run_is_scored_in_the_precision_that_auto_came_to_where_it_was_trained():
     """The record is made to say `auto` beside bfloat16, as it does on a GPU."""
     run = caft.train(RunSettings(model={"name": "model", "dtype": "bfloat16"}, environment=own(), **TINY), "run")

@@ -25,6 +25,7 @@ from caft.models.tokens import Trajectory, common_length
 from caft.removal.positions import Scope, first_edited
 
 QUERIES_AT_ONCE = {"cpu": 64, "cuda": 192}
+BY_PRODUCTS_ON = ("cpu",)
 KEYS_IN_STEPS_OF = 16
 """A CPU compiles a product anew for each shape, so a chunk's keys are padded to one of few lengths."""
 
@@ -129,7 +130,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale
 
     Query heads that share a key head go through as a batch, so that the keys and values need not be copied.
     """
-    if query.is_cpu and bias is not None:
+    if query.device.type in BY_PRODUCTS_ON and bias is not None:
         chunks = [_Chunk(torch.arange(key.shape[2]), rows) for rows in bias.split(QUERIES_AT_ONCE["cpu"])]
         return _ByProducts.apply(query, key, value, chunks, scale)
     grouped = query[0].unflatten(0, (key.shape[1], -1))
@@ -175,7 +176,7 @@ class TreeAttention:
             self.keys_and_values[layer] = key, value
         if not self._chunks:
             return attend(query, key, value, None, scale)
-        if query.is_cpu:
+        if query.device.type in BY_PRODUCTS_ON:
             return _ByProducts.apply(query, key, value, self._chunks, scale)
         parts = [
             attend(queries, key.index_select(2, chunk.keys), value.index_select(2, chunk.keys), chunk.bias, scale)

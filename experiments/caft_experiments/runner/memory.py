@@ -237,7 +237,8 @@ def local_update_bytes(sizes: Sizes, settings: RunSettings) -> int:
 def local_sampling_bytes(sizes: Sizes, settings: RunSettings) -> int:
     """The peak is reached when every answer runs to its limit. A growing cache is copied."""
     sampling = settings.sampling
-    copies = sizes.number * (sizes.block_weights + sizes.head_weights) if sizes.number == _FLOAT else 0
+    is_copied = sizes.number == _FLOAT or not _is_on_gpu(settings)  # The weights are merged, or laid out for a CPU.
+    copies = sizes.number * (sizes.block_weights + sizes.head_weights) if is_copied else 0
     prompts = sizes.cache(max(1, sampling.batch // settings.training.answers), sampling.max_prompt_tokens)
     logits = 4 * _FLOAT * sampling.batch * sizes.shape.vocab_size
     return int(sizes.model + copies + prompts + 1.25 * sizes.cache(sampling.batch, sampling.max_tokens) + logits)

@@ -12,6 +12,7 @@ from rich.console import Console
 
 from caft.errors import CaftError, RunError
 from caft.models.devices import release_freed_memory, release_gpu_memory, using_threads
+from caft.models.loading import with_settled_dtype
 from caft.progress import Display
 from caft.runs.folder import RunFolder
 from caft.training.environments import Environments
@@ -146,10 +147,12 @@ def dry_run(
 
 
 def _admitted(study: Study | str | PathLike[str], out: Path, trust_code: bool) -> Study:
+    folder = StudyFolder(out)
     if trust_code:
-        trust_folder(StudyFolder(out))
+        trust_folder(folder)
     study = study if isinstance(study, Study) else load_study(study, trust_code=trust_code)
-    return fitting_as_before(study, StudyFolder(out))
+    study = with_settled_dtype(study, folder.stored_study() or next(folder.records(), None))
+    return fitting_as_before(study, folder)
 
 
 def _dry_run(
