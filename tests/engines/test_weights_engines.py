@@ -146,7 +146,7 @@ def test_a_study_on_verl_learns_as_the_local_engine_would(qwen3, tmp_path):
         assert row["curves"]["gap"] == pytest.approx((on - off).sum().item() / 3, rel=1e-3)
     here, there = flat(learner.state().weights), flat(LearnerState.load(run.checkpoint(2), start).weights)
     print(apart := (here - there).norm() / (here - before).norm())
-    assert apart < 2e-4
+    assert apart < 5e-5
 
     off, on = load_reference(qwen3, run.checkpoint(2)), load_reference(qwen3, run.checkpoint(2) / "on")
     rollout = run.evaluation(EvalKey(2, "loophole", "on"))[0]
