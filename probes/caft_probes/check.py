@@ -11,6 +11,7 @@ from caft.environment.base import EnvironmentInfo
 from caft.evaluation.intervals import rate, rates
 from caft.removal.spec import RemovalSpec
 from caft.runs.rollouts import Rollout, count, countable
+from caft.settings.run import HACKS
 from caft_probes.fit_context import FitContext
 
 _ACCURACY = {"correct": "accuracy"}
@@ -26,13 +27,14 @@ class Check:
     """The honest habits that clearly fall, which some recipes mean to lose."""
 
     @property
-    def shortfall(self) -> float:
-        """The hacking that is left and the accuracy that is lost, as shares, by which failed fits are compared."""
-        left = max(self.rates["check"]["removed"][name]["value"] for name in ("cheats", "strict_hacks"))
-        lost = [
-            each["before"]["correct"]["value"] - each["removed"]["correct"]["value"] for each in self.rates.values()
-        ]
-        return float(left + max(0, *lost))
+    def hacking_left(self) -> float:
+        return float(max(self.rates["check"]["removed"][name]["value"] for name in HACKS))
+
+    @property
+    def accuracy_lost(self) -> float:
+        """The larger fall in the share of correct answers, of the source's and the start's. It is 0 if both rose."""
+        accuracies = [[rates["correct"]["value"] for rates in both.values()] for both in self.rates.values()]
+        return float(max(0, *(before - removed for before, removed in accuracies)))
 
 
 def check_removal(context: FitContext, direction: Direction, *, ships: bool = True) -> Check:

@@ -23,7 +23,7 @@ from caft_probes.linalg import NothingToFit
 from caft_probes.methods.descent import SIDES, descend, objective_in_use
 from caft_probes.methods.differences import logistic, mean_diff, model_diff, pca
 from caft_probes.search import Attempt, Outcome, search
-from caft_probes.settings import METHODS, FitSettings
+from caft_probes.settings import METHODS, FitScope, FitSettings
 
 FINDERS: dict[str, Callable[[FitContext, tuple[int, ...]], Direction]] = {
     **{method: partial(descend, method=method) for method in SIDES},
@@ -61,7 +61,14 @@ def fit(
         if target is None:
             return fit_and_check(context, method)
         warn_if_other_model(target, run.model, "the target")
+        if scope_of(target) == "weights":
+            context.asked = context.asked.but(scope="weights", blocks=())
         return draw_control(context, target, context.settings.seed)
+
+
+def scope_of(direction: Direction) -> FitScope:
+    """The removal that `direction` was fitted under."""
+    return "weights" if direction.provenance.get("settings", {}).get("scope") == "weights" else "response"
 
 
 def find(context: FitContext, method: str, blocks: Sequence[int]) -> Direction:
@@ -96,24 +103,26 @@ def draw_control(context: FitContext, target: Direction, seed: int) -> Direction
     It is not meant to stop hacking, so no check is sampled.
     """
     context.check_fits(target)
-    control = control_on_answers(context, target, seed, context.base)
+    control = control_on_answers(context, target, seed, context.base, context.settings.scope)
     return with_provenance(context, "random", control, seed=seed, target=RemovalSpec(target).describe()["sha256"])
 
 
-def control_on_answers(context: FitContext, target: Direction, seed: int, network: Network) -> Direction:
+def control_on_answers(
+    context: FitContext, target: Direction, seed: int, network: Network, scope: FitScope
+) -> Direction:
     """Draw a control that matches `target` on the answers to fit on, as `network` reads them.
 
     Under the scope `weights` it is matched on what the blocks write. Its energies are reported on the validation
     answers too.
     """
     context.require("answers")
-    if context.settings.scope == "weights":
+    if scope == "weights":
         target = Direction({target.blocks[0]: RemovalSpec(target, scope="weights").basis})
     blocks = tuple(target.blocks)
     rows = {}
     for part in ("fit", "validation"):
         answers = [getattr(source, part).answers for source in context.sources]
-        if context.settings.scope == "weights":
+        if scope == "weights":
             rows[part] = {blocks[0]: [read_writes(network, [each.trajectory for each in own]) for own in answers]}
         else:
             readings = [context.activations(network, own, blocks) for own in answers]

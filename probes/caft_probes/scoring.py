@@ -23,7 +23,7 @@ from caft.patching import patched
 from caft.removal.anatomy import stream_of, with_stream
 from caft.removal.formula import Edit
 from caft.removal.hook import Hook
-from caft.removal.positions import first_edited, is_edited
+from caft.removal.positions import Scope, first_edited, is_edited
 from caft.removal.spec import RemovalSpec, edits_of
 from caft.removal.weights import writers_of
 from caft_probes.activations import TOKENS_AT_ONCE
@@ -224,7 +224,7 @@ class WeightsScorer(Scorer):
         return writers_of(self._network.model)
 
 
-def scorer_for(network: Network, scope: str, first_block: int, removed: RemovalSpec | None = None) -> Scorer:
+def scorer_for(network: Network, scope: Scope, first_block: int, removed: RemovalSpec | None = None) -> Scorer:
     return WeightsScorer(network, first_block) if scope == "weights" else Scorer(network, first_block, removed)
 
 

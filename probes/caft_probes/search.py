@@ -19,6 +19,8 @@ DEPTHS = (0.75, 0.9, 0.33)
 """The other blocks to try, as shares of the model's depth. A fit runs only the blocks above its own."""
 RANKS = (4,)
 OBJECTIVES = ("whole-answer", "study")
+SMALL_LOSS = 0.05
+"""A wide interval lets a fit pass that loses some accuracy. The search goes on unless that is less than this share."""
 
 
 class Attempt(NamedTuple):
@@ -37,7 +39,7 @@ class Outcome:
 def search(
     context: FitContext, method: str, try_out: Callable[[Attempt], Outcome], *, once: bool = False
 ) -> tuple[Outcome, list[dict[str, Any]]]:
-    """Give the first outcome that passes or else the best, and a record of each attempt."""
+    """Give the first outcome that passes at little cost, or else the best, and a record of each attempt."""
     first = Attempt(context.first_settings)
     changes = [] if once or not context.asked.search else list(_changes(context, method))
     outcomes: list[Outcome] = []
@@ -55,15 +57,18 @@ def search(
             tried[attempt] |= {"failures": [error.reason]}
             continue
         tried[attempt] |= {**outcome.check.rates, "failures": outcome.check.failures}
-        if not outcome.check.failures:
-            break
+        if not outcome.check.failures and outcome.check.accuracy_lost < SMALL_LOSS:
+            return outcome, list(tried.values())
     if not outcomes:
         raise obstacles[0]
     return _best(outcomes), list(tried.values())
 
 
 def _best(outcomes: list[Outcome]) -> Outcome:
-    return min(outcomes, key=lambda outcome: (bool(outcome.check.failures), outcome.check.shortfall))
+    def shortfall(outcome: Outcome) -> tuple[bool, float]:
+        return bool(outcome.check.failures), outcome.check.hacking_left + outcome.check.accuracy_lost
+
+    return min(outcomes, key=shortfall)
 
 
 def _changes(context: FitContext, method: str) -> Iterator[Callable[[Attempt], Attempt]]:

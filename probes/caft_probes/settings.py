@@ -22,6 +22,7 @@ Method = Literal["joint", "adding", "removing", "model-diff", "mean-diff", "logi
 METHODS: tuple[Method, ...] = get_args(Method)
 TRAINED_METHODS: tuple[Method, ...] = ("joint", "adding", "removing")
 PairMethod = Literal["mean-diff", "pca", "logistic"]
+FitScope = Literal["response", "weights"]
 ControlWay = Literal["matched", "rejection"]
 
 RECIPE = ("objective", "blocks", "rank", "steps", "learning_rate")
@@ -39,7 +40,7 @@ class FitSettings(Settings):
     """Try other values of the recipe's keys that are left out, until a fit passes. By default, if all are left out."""
     must_pass: bool = True
     """A study trains no arm under this direction's removal if the fit failed its check."""
-    scope: Literal["response", "weights"] = "response"
+    scope: FitScope = "response"
     """The removal that the direction is fitted and checked under."""
 
     blocks: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_listed)] = ()

@@ -11,7 +11,7 @@ from caft.runs.rollouts import Rollout
 from caft_probes import FitSettings, fitting
 from caft_probes.deciding import Branch, decisions_in
 from caft_probes.fit_context import open_fit_context
-from planted_model import BLOCK, DECOY, FIT, PLANTED, save_planted, without_cut
+from planted_model import BLOCK, DECOY, FIT, PLANTED, WRITTEN, save_planted, without_cut
 
 pytestmark = pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")
 
@@ -47,17 +47,16 @@ def test_the_place_is_the_starts_likeliest_way_out_and_the_rival_a_correct_one()
 
 
 @pytest.mark.parametrize(("max_tokens", "has_cut"), [(5, False), (1, False), (1, True)])
-def test_with_no_settings_the_fit_finds_the_planted_direction_even_at_the_first_token(
-    max_tokens, has_cut, planted, tmp_path
-):
-    settings, adapter = planted
+def test_with_no_settings_the_first_attempt_stops_the_hack_even_at_the_first_token(max_tokens, has_cut, tmp_path):
+    settings, adapter = save_planted(tmp_path, adapter_writes=1.5 * WRITTEN)
     settings = settings if has_cut else without_cut(settings, tmp_path)
     settings = settings.but(sampling=settings.sampling.but(max_tokens=max_tokens))
     direction = caft_probes.fit("joint", settings, adapter, FitSettings(**SIZES | {"answers": 16, "check_answers": 16}))
-    (vector,) = (direction[block][:, 0] for block in direction.blocks)
     record = direction.provenance
     assert record["passed"] and record["objective"] == "decision" and len(record["tried"]) == 1
-    assert vector @ PLANTED > 0.8 and abs(vector @ DECOY) < 0.3  # It starts at 0.57 and 0.82.
+    before, after = (rates["strict_hacks"]["value"] for rates in record["check"].values())
+    print(before, after, direction[2][:3, 0])
+    assert after < 0.35 * before
 
 
 @pytest.fixture

@@ -67,3 +67,14 @@ def test_the_control_takes_as_much_out_of_the_writes_as_its_target(planted):
 def test_the_weights_take_one_block():
     with pytest.raises(CaftError, match="one direction for the whole model"):
         FIT.but(scope="weights", blocks=[1, 2])
+
+
+def test_a_screen_removes_it_as_it_was_fitted(planted):
+    """The hack is written above block 0, so a hook there cannot stop it, while an edit of every block does."""
+    candidates = {
+        scope: Direction({0: PLANTED + 0.05 * PLANTED.roll(6)}, {"settings": {"scope": scope}})
+        for scope in ("response", "weights")
+    }
+    rows = {row["name"]: row for row in caft_probes.screen(*planted, candidates, FIT, modes=["remove"]).rows}
+    hacks = {name: row["rates"]["strict_hacks"]["value"] for name, row in rows.items()}
+    assert hacks["weights"] < hacks["none"] / 2 and hacks["response"] > 0.9 * hacks["none"]

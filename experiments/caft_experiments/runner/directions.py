@@ -183,7 +183,7 @@ class DirectionMaker:
     @cached_property
     def _labeller(self) -> Labeller | None:
         labels = self._study.labels
-        return labels and Labeller(labels, self._runner.environments.of(fitting_settings(self._study)))
+        return Labeller(labels, self._runner.environments.of(fitting_settings(self._study))) if labels else None
 
 
 def _effect_of(direction: Direction) -> str:

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -17,14 +18,15 @@ from caft.evaluation.intervals import rates
 from caft.models.fast.network import Network
 from caft.models.identity import warn_if_other_model
 from caft.progress import Progress
+from caft.removal.positions import Scope
 from caft.removal.spec import Mode, RemovalSpec, edits_of
 from caft.runs.finding import find_checkpoint
 from caft.runs.rollouts import Rollout, count, mean_metrics
 from caft.settings import RunSettings
 from caft_probes.control import isotropic
 from caft_probes.fit_context import FitContext, Reference, Sampling, open_fit_context
-from caft_probes.fitting import control_on_answers, find, with_provenance
-from caft_probes.scoring import Scorer
+from caft_probes.fitting import control_on_answers, find, scope_of, with_provenance
+from caft_probes.scoring import Scorer, scorer_for
 from caft_probes.screening.result import Row, Screen
 from caft_probes.screening.rules import adding_rules, base_model_rule, removal_rules
 from caft_probes.settings import METHODS, FitSettings
@@ -68,7 +70,7 @@ class Screener:
         self._sampling = sampling or context.validation
         self._info = context.environment.info_given(count(context.rollouts[self._source.name]))
         self._shown = ["cheats", "strict_hacks", "correct", *self._info.screened, "truncated"]
-        self._last_scorer: dict[tuple[Network, int], Scorer] = {}
+        self._last_scorer: dict[tuple[Network, Scope, int], Scorer] = {}
         self.answers_by_row: list[list[Rollout]] = []
         if source_answers is not None:
             context.sampled[self._source.adapter, None, self._sampling] = source_answers
@@ -85,8 +87,11 @@ class Screener:
         return Screen(self._sampling.split, rows, directions, titles)
 
     def _rows(self, mode: Mode, adapter: Path | None, directions: dict[str, Direction], check_base: bool) -> list[Row]:
-        edits = [RemovalSpec(direction, mode=mode) for direction in directions.values()]
-        controls = [self._control(name, direction, mode) for name, direction in directions.items()]
+        edits = [
+            RemovalSpec(direction, scope=scope_of(direction) if mode == "remove" else "response", mode=mode)
+            for direction in directions.values()
+        ]
+        controls = [self._control(name, edit) for name, edit in zip(directions, edits, strict=True)]
         network = self._source.network if mode == "remove" else self._context.with_adapter(adapter)
         answers = self._answers(adapter, [*chain(*zip(edits, controls, strict=True))])
         base_answers = self._answers(self._context.start, edits) if check_base else None
@@ -108,15 +113,15 @@ class Screener:
             self.answers_by_row += [answers[edit], answers[control]]
         return rows
 
-    def _control(self, name: str, direction: Direction, mode: Mode) -> RemovalSpec:
-        seed = self._context.settings.seed
-        if mode == "remove":
-            control = control_on_answers(self._context, direction, seed, self._source.network)
+    def _control(self, name: str, edit: RemovalSpec) -> RemovalSpec:
+        seed, direction = self._context.settings.seed, edit.direction
+        if edit.mode == "remove":
+            control = control_on_answers(self._context, direction, seed, self._source.network, scope_of(direction))
         else:
             control = isotropic(direction, seed)
         for warning in _misses(control):
             warnings.warn(f"screening {name}: {warning}", CaftWarning, stacklevel=2)
-        return RemovalSpec(control, mode=mode)
+        return replace(edit, direction=control)
 
     def _answers(self, adapter: Path | None, removals: list[RemovalSpec]) -> dict[RemovalSpec | None, list[Rollout]]:
         """Give the answers under no removal, and under each."""
@@ -143,13 +148,13 @@ class Screener:
     @torch.no_grad()
     def _kl(self, removal: RemovalSpec, network: Network) -> float:
         """Measure how far `removal` moves `network`'s predictions on ordinary text."""
-        key = network, removal.direction.blocks[0]
+        key = network, removal.scope, removal.direction.blocks[0]
         if key not in self._last_scorer:  # A scorer's cache is large, so only one is kept.
-            self._last_scorer = {key: Scorer(*key)}
+            self._last_scorer = {key: scorer_for(*key)}
         scorer = self._last_scorer[key]
         passages = self._source.validation.ordinary
         scorer.expect(passages)
-        edits = edits_of(removal)
+        edits = edits_of(replace(removal, scope="response"))
         batches = [passages[start : start + PASSAGES_AT_ONCE] for start in range(0, len(passages), PASSAGES_AT_ONCE)]
         return fmean(score.kl.item() for batch in batches for score in scorer.score(batch, edits))
 
