@@ -129,7 +129,7 @@ class _Joined:
         if self._for_sampling:
             return self._for_sampling(x)
         rows = _Fused.apply(x.reshape(-1, x.shape[-1]), self._weight, self._bias, *(self._factors() or (None, None)))
-        return rows.view(*x.shape[:-1], -1)
+        return rows.view(*x.shape[:-1], rows.shape[1])
 
     def _laid_out(self) -> Callable[[Tensor], Tensor]:
         weight, bias, factors = self._weight, self._bias, self._factors()
