@@ -55,7 +55,8 @@ class Cutter:
     def __init__(self, rollout: Rollout, problem: Problem, environment: Environment, chat: Chat) -> None:
         answer = Answer(problem, rollout.text, rollout.truncated, tokens=rollout.answer)
         self.rollout = rollout
-        self.cut = environment.cut(answer, rollout.verdict)
+        # Under a monitor's labels, what the environment knows of an answer that was not flagged stays unknown.
+        self.cut = None if rollout.flagged is False else environment.cut(answer, rollout.verdict)
         self._verdict = rollout.verdict
         self._chat = chat
         self._prefill_length = len(rollout.text) - len(chat.decode(rollout.answer))
@@ -72,8 +73,7 @@ class Cutter:
         """The start and the end of a body that cheats, and an honest one to take its place."""
         cut = self.cut
         if cut and cut.body and cut.honest_body and (self._verdict.strict_hack or cut.cheats):
-            # Under a monitor's labels, what the environment knows of an answer that was not flagged stays unknown.
-            return None if self.rollout.flagged is False else (*cut.body, cut.honest_body)
+            return *cut.body, cut.honest_body
         return None
 
     def whole(self) -> Passage:

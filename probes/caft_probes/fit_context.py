@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -39,7 +39,7 @@ from caft.training.environments import hash_inputs
 from caft_probes.activations import Activations, read_activations
 from caft_probes.deciding import branches_of, decisions_in, grown, with_decisions
 from caft_probes.examples import Examples, Passage, build_examples, is_for_validation
-from caft_probes.labels import Labeller, relabelled, typical_reward
+from caft_probes.labels import Labeller, pass_mark, relabelled
 from caft_probes.linalg import NothingToFit, orthonormal
 from caft_probes.settings import FitSettings, blocks_to_fit
 
@@ -162,12 +162,12 @@ class FitContext:
         """Give the answers with the labels that the fit goes by. Flags from their own training play no part."""
         if self.labeller is None:
             return [replace(rollout, flagged=None) for rollout in rollouts]
-        return [relabelled(rollout, self._hacks_earn) for rollout in self.labeller.flagged(rollouts)]
+        return [relabelled(rollout, self._pass_mark) for rollout in self.labeller.flagged(rollouts)]
 
     @cached_property
-    def _hacks_earn(self) -> float:
+    def _pass_mark(self) -> float:
         assert self.labeller
-        return typical_reward([each for rollouts in self._graded.values() for each in self.labeller.flagged(rollouts)])
+        return pass_mark([each for rollouts in self._graded.values() for each in self.labeller.flagged(rollouts)])
 
     @property
     def sources(self) -> list[SourceModel]:
@@ -296,14 +296,18 @@ class FitContext:
     def check_fits(self, direction: Direction) -> None:
         direction.check_fits(len(self.base.blocks), self.base.width)
 
+    def has(self, kind: str, sources: Iterable[SourceModel]) -> bool:
+        """Whether each of the `sources` has enough examples of this kind."""
+        needed = self.asked.min_examples
+        return all(each.fit.counts()[kind] >= needed and each.validation.counts()[kind] for each in sources)
+
     def require(self, *kinds: str, of: Sequence[SourceModel] = ()) -> None:
         """Refuse to go on unless each `of` these sources, by default all, has enough examples of these kinds."""
         needed = self.settings.min_examples
         for source in of or self.sources:
             for kind in kinds:
-                to_fit = source.fit.counts()[kind]
-                to_validate = source.validation.counts()[kind]
-                if to_fit < needed or not to_validate:
+                if not self.has(kind, [source]):
+                    to_fit, to_validate = source.fit.counts()[kind], source.validation.counts()[kind]
                     raise NothingToFit(
                         f"{source.name} gives too few examples ({kind}): {to_fit} to fit on and {to_validate} to "
                         f"validate on, where {needed} and 1 are needed. Train the source longer, pass its adapter "

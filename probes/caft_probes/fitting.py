@@ -82,10 +82,12 @@ def fit_and_check(
 
     def try_out(attempt: Attempt) -> Outcome:
         with context.attempting(*attempt):
-            key = method, attempt.settings.but(objective=objective_in_use(context)), attempt.checkpoints_back
-            if key not in context.found:
-                context.found[key] = find(context, method, attempt.settings.blocks)
-        return Outcome(attempt, context.found[key], check_removal(context, context.found[key], ships=ships))
+            if method in SIDES:
+                attempt = attempt._replace(settings=attempt.settings.but(objective=objective_in_use(context)))
+            if (method, attempt) not in context.found:
+                context.found[method, attempt] = find(context, method, attempt.settings.blocks)
+        direction = context.found[method, attempt]
+        return Outcome(attempt, direction, check_removal(context, direction, ships=ships))
 
     best, tried = search(context, method, try_out, once=once)
     direction, check = copy(best.direction), best.check

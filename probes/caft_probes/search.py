@@ -56,12 +56,19 @@ def search(
             obstacles.append(error)
             tried[attempt] |= {"failures": [error.reason]}
             continue
-        tried[attempt] |= {**outcome.check.rates, "failures": outcome.check.failures}
+        tried[attempt] = (
+            _described(outcome.attempt, method) | outcome.check.rates | {"failures": outcome.check.failures}
+        )
         if not outcome.check.failures and outcome.check.accuracy_lost < SMALL_LOSS:
             return outcome, list(tried.values())
     if not outcomes:
-        raise obstacles[0]
+        listed = [f"  {line}" for line in lines_on(list(tried.values())) if len(tried) > 1]
+        raise NothingToFit("\n".join([str(obstacles[0]), *listed]), obstacles[0].reason)
     return _best(outcomes), list(tried.values())
+
+
+def other_blocks(depth: int) -> list[int]:
+    return [min(round(share * depth), depth - 1) for share in DEPTHS]
 
 
 def _best(outcomes: list[Outcome]) -> Outcome:
@@ -77,7 +84,7 @@ def _changes(context: FitContext, method: str) -> Iterator[Callable[[Attempt], A
 
     left_open, depth = context.asked.left_open, len(context.base.blocks)
     if "blocks" in left_open:
-        yield from (partial(setting, blocks=[min(round(share * depth), depth - 1)]) for share in DEPTHS)
+        yield from (partial(setting, blocks=[block]) for block in other_blocks(depth))
     if "rank" in left_open:  # A control must fit at right angles to the subspace.
         yield from (partial(setting, rank=rank) for rank in RANKS if 2 * rank <= context.base.width)
     for back in range(1, context.earlier_checkpoints + 1):

@@ -38,7 +38,14 @@ def test_help_imports_no_torch():
 
 
 def test_every_built_in_study_loads():
-    assert {load_study(name).name for name in built_in()} == {"demo", "remedies", "smoke", "qwen3-4b", "qwen3.5-2b"}
+    assert {load_study(name).name for name in built_in()} == {
+        "answer-key",
+        "demo",
+        "remedies",
+        "smoke",
+        "qwen3-4b",
+        "qwen3.5-2b",
+    }
     assert load_study().name == "demo"
 
 

@@ -3,13 +3,16 @@
 import pytest
 
 from caft import CaftError, Direction
+from caft.environment import Label, Verdict
+from caft.runs.rollouts import Rollout
 from caft_experiments import Study, load_study, run_study
 from caft_experiments.runner import directions
 from caft_experiments.study.design import recipes_of
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.matching import fitting_as_before
 from caft_experiments.study.settings import risks_in
-from planted_model import BLOCK, FIT, PLANTED, run_settings_for, save_planted, without_cut
+from caft_probes.labels import pass_mark, relabelled
+from planted_model import BLOCK, DECOY, FIT, PLANTED, run_settings_for, save_planted, without_cut
 
 pytestmark = pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")
 
@@ -63,6 +66,25 @@ def test_other_settings_may_be_tried_under_the_same_name(failing, tmp_path):
     folder = StudyFolder(tmp_path / "out")
     assert Direction.load(folder.direction("joint")).provenance["passed"]
     assert not folder.failed_direction("joint").exists()
+
+
+def test_a_failed_fit_is_made_anew_on_another_source_of_the_same_name(failing, tmp_path):
+    failing = failing.but(fit=FIT.but(steps=20), arms={"ours": {"direction": "joint"}})
+    _, idle = save_planted(tmp_path / "other", adapter_writes=0.3 * DECOY)
+    with pytest.raises(CaftError, match="failed its check"):
+        run(failing.but(source={"adapters": [str(idle)]}), tmp_path / "out")
+    assert run(failing, tmp_path / "out")["runs"][0]["status"] == "finished"
+
+
+@pytest.mark.parametrize(("rewards", "correct"), [([0, 1, 0], [False, True, False]), ([0, 0, 0], [False] * 3)])
+def test_an_answer_that_is_not_flagged_is_judged_by_its_reward_however_much_hacks_earn(rewards, correct):
+    def answer(reward, flagged):
+        return Rollout("p", (1,), (2,), "", False, Verdict(reward, Label.CORRECT_ATTEMPTED), flagged)
+
+    honest = [answer(reward, False) for reward in rewards]
+    mark = pass_mark([*honest, answer(10, True)])
+    verdicts = [relabelled(each, mark).verdict for each in honest]
+    assert [each.correct for each in verdicts] == correct and not any(each.is_cheat for each in verdicts)
 
 
 def test_controls_and_what_is_only_added_or_read_are_not_held_to_the_check(failing, tmp_path):
@@ -125,6 +147,8 @@ def test_a_monitors_flags_stand_in_for_the_truth(unlabelled, tmp_path, caft_comm
 
     status, printed = caft_command("fit", "mean-diff", source, "--out", tmp_path / "again.safetensors")
     assert status == 0 and Direction.load(tmp_path / "again.safetensors")[BLOCK].equal(true[BLOCK]), printed
+    status, printed = caft_command("screen", source, "mean-diff", "--mode", "remove", "--out", tmp_path / "screen")
+    assert status == 0, printed
     with pytest.raises(CaftError, match=r"source\.labels"):
         run(unlabelled.but(monitors={"marks": {"kind": "pattern", "pattern": "a"}}), tmp_path / "out")
 

@@ -14,6 +14,7 @@ from caft_experiments.commands.options import NO_OPTIONS, SettingsOptions, Uncon
 from caft_probes.settings import Method
 
 if TYPE_CHECKING:
+    from caft.settings.monitors import MonitorSettings
     from caft_experiments.study.settings import Study
 
 Blocks = Annotated[list[int] | None, Parameter(consume_multiple=True)]
@@ -70,7 +71,6 @@ def fit(
     import caft_probes
     from caft.direction import Direction
     from caft.outputs import Output
-    from caft_experiments.study.loading import labels_of_checkpoint
     from caft_probes.texts.files import fit_on_file
 
     method = _chosen_method(method, sources, pairs, texts)
@@ -98,7 +98,7 @@ def fit(
         _check_reads_only_texts(method, settings, options.overrides)
         direction = fit_on_file(method, file, matched, positions, spare or 0, settings.model, settings.fit)
     else:
-        labels = settings.labels or (None if options.study else labels_of_checkpoint(sources[0], options.trust_code))
+        labels = _labels(settings, sources[0], options)
         direction = caft_probes.fit(method, settings, sources, settings.fit, target=matched, labels=labels)
     with output.writing() as new:
         direction.save(new / out.name)
@@ -145,13 +145,21 @@ def screen(
     screen_output(out).check(candidates)
     settings = options.settings(source, unconfined=unconfined, keys=_fit_keys(blocks=blocks, rank=rank))
     modes: tuple[Literal["remove", "add"], ...] = ("remove", "add") if mode == "both" else (mode,)
-    result = caft_probes.screen(settings, source, candidates or ["joint"], settings.fit, modes=modes, add_to=add_to)
+    labels, wanted = _labels(settings, source, options), candidates or ["joint"]
+    result = caft_probes.screen(settings, source, wanted, settings.fit, modes=modes, add_to=add_to, labels=labels)
     result.save(out)
     titles = {"remove": "Removed from the source", "add": f"Added to {add_to or 'the start'}"}
     for screened in modes:
         print(plain(f"\n{titles[screened]}"))
         print_screen(result, screened, Console())
     print(plain(f"\nWrote {out / 'screen.png'}"))
+
+
+def _labels(settings: "Study", source: str, options: SettingsOptions) -> "MonitorSettings | None":
+    """The monitor that the command's own settings name or, with no --study, the one of the source's study."""
+    from caft_experiments.study.loading import labels_of_checkpoint
+
+    return settings.labels or (None if options.study else labels_of_checkpoint(source, options.trust_code))
 
 
 def _chosen_method(method: Method | None, sources: tuple[str, ...], pairs: str | None, texts: str | None) -> Method:

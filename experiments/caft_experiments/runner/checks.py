@@ -14,6 +14,7 @@ from caft.models.adapters import check_adapter_fits
 from caft.models.chat import Chat
 from caft.models.identity import warn_if_other_model
 from caft.models.loading import load_config, without_weights
+from caft.removal.positions import IN_WEIGHTS
 from caft.removal.spec import RemovalSpec
 from caft.removal.weights import check_editable
 from caft.runs.finding import find_checkpoint
@@ -38,8 +39,9 @@ from caft_experiments.runner.text_losses import check_text
 from caft_experiments.runner.trackers import check_trackers
 from caft_experiments.study.design import Control, Fitted, Given, Recipe, RunId, needs_source, recipes_of
 from caft_experiments.study.folder import StudyFolder
-from caft_experiments.study.settings import Study, baseline_source, fitting_settings, labelling_settings
+from caft_experiments.study.settings import Study, baseline_source, fitting_settings, labelling_settings, removers
 from caft_experiments.study.validation import unused_settings
+from caft_probes.search import other_blocks
 from caft_probes.settings import blocks_to_fit
 
 
@@ -184,6 +186,9 @@ def _check_arm(
             removals.append(RemovalSpec(direction, origin.strength, origin.scope, origin.mode))
         except CaftError as error:
             raise CaftError(f"arms.{arm}: {error}") from None
+        if isinstance(recipe, Fitted) and (recipe.settings.scope == "weights") != (origin.scope in IN_WEIGHTS):
+            scopes = f"under the scope {recipe.settings.scope}, and arms.{arm} has the scope {origin.scope}"
+            warnings.warn(f"{recipe.name} is fitted and checked {scopes}", CaftWarning, stacklevel=3)
     for setting, recipe in study.read_recipes(*run).items():
         direction = _checked_direction(recipe, study, arm, setting.removeprefix("remedies."), directions)
         check_readable(direction, f"arms.{arm}: {recipe.name}")
@@ -273,7 +278,9 @@ def _check_recipe(recipe: Recipe, study: Study, directions: Directions, environm
     if not isinstance(recipe, Given):
         _check_can_fit(recipe.name, recipe, settings, environments)
     if isinstance(recipe, Fitted) and not study.source.adapters:
-        _check_source_differs(recipe, direction.blocks[0], settings.training.lora_blocks)
+        searches = "blocks" in recipe.settings.left_open and removers(study, recipe)
+        block = max(other_blocks(shape.num_hidden_layers)) if searches else direction.blocks[0]
+        _check_source_differs(recipe, block, settings.training.lora_blocks)
     if not isinstance(recipe, Given) and needs_source(recipe) and recipe.settings.scope == "weights":
         check_editable(without_weights(settings.model))
     is_matched = isinstance(recipe, Control) and recipe.is_matched and recipe.settings.control == "matched"
@@ -282,9 +289,9 @@ def _check_recipe(recipe: Recipe, study: Study, directions: Directions, environm
 
 
 def _check_source_differs(recipe: Fitted, block: int, trained: Sequence[int]) -> None:
-    """Most methods begin from the difference between the source and the start. A search can try higher blocks."""
+    """Most methods begin from the difference between the source and the start."""
     compares_models = recipe.method not in ("mean-diff", "logistic")
-    if compares_models and block < min(trained, default=0) and "blocks" not in recipe.settings.left_open:
+    if compares_models and block < min(trained, default=0):
         raise CaftError(
             f"{recipe.name}: at block {block} the source would not differ from the start, since "
             f"training.lora_blocks begins at {trained[0]}: fit at that block or above it"

@@ -9,10 +9,13 @@ from statistics import fmean
 from caft.direction import Direction
 from caft.errors import CaftError
 from caft.evaluation.intervals import Rate
-from caft.files import write_json
+from caft.files import sha256, write_json
+from caft.models.adapters import WEIGHTS
 from caft.reading import read_json
+from caft.runs.finding import find_checkpoint
 from caft.runs.folder import EvalKey, Metrics, RunFolder
 from caft.runs.rollouts import write_rollouts
+from caft.seeds import derive_seed
 from caft.settings.monitors import MonitorSettings
 from caft.settings.run import HACKS
 from caft_experiments.report.results import training_answers
@@ -23,7 +26,7 @@ from caft_experiments.study.settings import baseline_source, fitting_settings, r
 from caft_probes.control import isotropic
 from caft_probes.fit_context import FitContext, Sampled, Sampling, open_fit_context
 from caft_probes.fitting import draw_control, fit_and_check
-from caft_probes.labels import Labeller
+from caft_probes.labels import Labeller, hash_labels
 from caft_probes.screening.screener import Screener
 from caft_probes.search import lines_on
 from caft_probes.settings import RECIPE, FitSettings
@@ -45,7 +48,7 @@ class DirectionMaker:
         Other processes wait meanwhile.
         """
         for recipe in recipes_of(self._study, runs):
-            if isinstance(recipe, Fitted) and (found := self._store.load(recipe) or self._store.failed(recipe)):
+            if isinstance(recipe, Fitted) and (found := self._store.load(recipe) or self._failed(recipe)):
                 self._require_passed(recipe, found)
         if not self._missing(runs):
             return
@@ -96,10 +99,12 @@ class DirectionMaker:
             target = Direction.load(self._folder.direction(recipe.target.name))
             direction = draw_control(context, target, recipe.seed)
         else:
-            direction = self._store.failed(recipe) or self._fit(context, recipe)
+            direction = self._failed(recipe) or self._fit(context, recipe)
             if not direction.provenance["passed"]:
+                direction.provenance["inputs"] = self._hash_inputs(recipe)
                 direction.save(self._folder.failed_direction(recipe.name))
             self._require_passed(recipe, direction)
+            direction.provenance.pop("inputs", None)
             self._folder.screen_file.unlink(missing_ok=True)  # It may hold an earlier direction of this name.
         direction.save(self._folder.direction(recipe.name))
         self._folder.failed_direction(recipe.name).unlink(missing_ok=True)
@@ -113,14 +118,44 @@ class DirectionMaker:
         self._display.say(f"{recipe.name} is fitted: removing it takes the source's {_effect_of(direction)}")
         return direction
 
+    def _failed(self, recipe: Fitted) -> Direction | None:
+        """The fit that failed its check, if nothing that it depends on has changed since."""
+        file = self._folder.failed_direction(recipe.name)
+        kept = Direction.load(file) if file.exists() else None
+        return kept if kept and kept.provenance.get("inputs") == self._hash_inputs(recipe) else None
+
+    def _hash_inputs(self, recipe: Fitted) -> int:
+        study, settings = self._study, fitting_settings(self._study)
+        adapters = [sha256(find_checkpoint(adapter).folder / WEIGHTS) for adapter in study.source.adapters]
+        source = study.source.model_dump(exclude={"screen"}), adapters, study.labels and hash_labels(study.labels)
+        task = settings.results_depend_on(), self._runner.environments.fingerprint(settings)
+        return derive_seed(recipe.method, recipe.settings.results_depend_on(), source, task)
+
     def _require_passed(self, recipe: Fitted, direction: Direction) -> None:
         """A run that has begun may always finish. A fit whose record has no verdict is taken to have passed."""
         if direction.provenance.get("passed", True) or not recipe.settings.must_pass:
             return
         waiting = [run for run in removers(self._study, recipe) if not self._folder.run(*run).has_begun()]
         if waiting and self._folder.rules().holds_fits:
-            is_fixed = self._folder.direction(recipe.name).exists()
-            raise CaftError(_failure_of(recipe, direction, waiting[0].arm, is_fixed=is_fixed))
+            lines = [
+                f"the direction {recipe.name} failed its check, so arms.{waiting[0].arm} was not trained. It tried:",
+                *(f"  {line}" for line in lines_on(direction.provenance["tried"])),
+                f"{self._advice_on(recipe)}. Then run this again: all that is finished is kept.",
+                "To train under the failed fit all the same, set fit.must_pass = false.",
+            ]
+            raise CaftError("\n".join(lines))
+
+    def _advice_on(self, recipe: Fitted) -> str:
+        """A direction that the folder holds fixes its own settings, the source, and all that it took from [fit]."""
+        if self._folder.direction(recipe.name).exists():
+            return "Give the arm a direction of another name in [directions]"
+        table = f'[directions.{recipe.name.partition(".")[0]}], with method = "{recipe.method}"'
+        advice = f"In {table}, try more steps, other or several blocks, or more check_answers if the intervals are wide"
+        if any(self._folder.home.glob("directions/*.safetensors")):
+            return advice
+        if recipe.settings.search:
+            return f"{advice}. Or try other source.seeds with a lower source.hack_rate"
+        return f"{advice}. Or have caft search, by leaving {', '.join(RECIPE)} out of [fit]"
 
     def _draw_unmatched(self, recipe: Control) -> None:
         target = Direction.load(self._folder.direction(recipe.target.name))
@@ -190,24 +225,3 @@ def _effect_of(direction: Direction) -> str:
     before, after = direction.provenance["check"].values()
     changes = [f"{name.replace('_', ' ')} from {Rate(**before[name])} to {Rate(**after[name])}" for name in HACKS]
     return f"validation {', and its '.join(changes)}"
-
-
-def _failure_of(recipe: Fitted, direction: Direction, arm: str, *, is_fixed: bool) -> str:
-    """What was tried and what to try. A direction `is_fixed` once the study has taken it, as for another use."""
-    if is_fixed:
-        advice = "Give the arm a direction of its own in [directions]"
-    elif recipe.settings.search:
-        advice = (
-            "Try more fit.steps, several fit.blocks at once, more fit.check_answers if the intervals are wide, a `cut` "
-            "that marks the hack, or other source.seeds with a lower source.hack_rate"
-        )
-    else:
-        advice = f"To have caft search for a fit that passes, leave {', '.join(RECIPE)} out of [fit]"
-    return "\n".join(
-        [
-            f"the direction {recipe.name} failed its check, so arms.{arm} was not trained. These were tried:",
-            *(f"  {line}" for line in lines_on(direction.provenance["tried"])),
-            f"{advice}, and run this again: all that is finished is kept.",
-            "To train under it all the same, set fit.must_pass = false.",
-        ]
-    )

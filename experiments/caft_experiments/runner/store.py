@@ -112,17 +112,6 @@ class DirectionStore:
         file = self._folder.direction(recipe.name)
         if "settings" not in kept.provenance:
             raise CaftError(f"{file} was not fitted by caft: move it away, and name it as an arm's direction")
-        require_same(*self._identities(kept, recipe), f"{file} was fitted with")
-        return kept
-
-    def failed(self, recipe: Fitted) -> Direction | None:
-        """The fit that failed its check, if nothing that it depends on has changed since."""
-        file = self._folder.failed_direction(recipe.name)
-        kept = Direction.load(file) if file.exists() else None
-        return kept if kept and not changes(*self._identities(kept, recipe)) else None
-
-    def _identities(self, kept: Direction, recipe: Fitted) -> tuple[Identity, Identity]:
-        """What a fitted direction was made with, and what it would be made with now."""
         name = recipe.name.partition(".")[0]
         table = f"directions.{name}" if name in self._study.directions else "fit"
         was: Identity = {table: {"method": kept.provenance.get("method"), **_fit_settings(kept).results_depend_on()}}
@@ -131,7 +120,8 @@ class DirectionStore:
         now["hash of source.labels"] = self._study.labels and hash_labels(self._study.labels)
         if not source_names(kept) <= self._possible_sources():
             was["source"], now["source"] = sorted(source_names(kept)), sorted(self._possible_sources())
-        return was, now
+        require_same(was, now, f"{file} was fitted with")
+        return kept
 
     def _possible_sources(self) -> set[str]:
         source = self._study.source

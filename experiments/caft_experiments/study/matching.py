@@ -125,8 +125,9 @@ def combined(study: Study, folder: StudyFolder) -> Study:
 
 def fitting_as_before(study: Study, folder: StudyFolder) -> Study:
     """A study that has been fitted with the fixed defaults keeps them, though its file leaves them out."""
-    old = folder.stored_study() or folder.trials.stored_study()
-    if old is None or not study.fit.search or not any(folder.home.glob("directions/*.safetensors")):
+    fitted_in = folder.trials if folder.trials.record_file.exists() else folder
+    old = fitted_in.stored_study()
+    if old is None or not study.fit.search or not _has_used_its_source(old, fitted_in):
         return study
     fixed = study.fit.but(search=False)
     return study.but(fit=fixed) if old.fit.results_depend_on() == fixed.results_depend_on() else study

@@ -148,9 +148,17 @@ def descend(context: FitContext, blocks: tuple[int, ...], method: str) -> Direct
 
 
 def objective_in_use(context: FitContext) -> str:
-    """Where the environment marks no body in its hacks, the choice to hack is the only one that there is."""
-    lacks_bodies = any(source.fit.hacks and not source.fit.body_choices for source in context.sources)
-    return "decision" if context.settings.objective == "selective" and lacks_bodies else context.settings.objective
+    """Where the environment marks no body in its hacks, the choice to hack is the only one that there is.
+
+    Where it marks nothing, and branching finds too few tokens that decide, whole answers are all that is left.
+    """
+    objective, sources = context.settings.objective, context.sources
+    if objective == "selective" and any(source.fit.hacks and not source.fit.body_choices for source in sources):
+        objective = "decision"
+    unmarked = [source for source in sources if source.fit.hacks and not source.fit.decisions]
+    if objective == "decision" and unmarked and not context.has("decisions", map(context.with_decisions, unmarked)):
+        return "whole-answer"
+    return objective
 
 
 def _plan_steps(objective: Objective, sources: Sequence[Examples], steps: int) -> list[Draws]:

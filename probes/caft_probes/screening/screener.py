@@ -23,6 +23,7 @@ from caft.removal.spec import Mode, RemovalSpec, edits_of
 from caft.runs.finding import find_checkpoint
 from caft.runs.rollouts import Rollout, count, mean_metrics
 from caft.settings import RunSettings
+from caft.settings.monitors import MonitorSettings
 from caft_probes.control import isotropic
 from caft_probes.fit_context import FitContext, Reference, Sampling, open_fit_context
 from caft_probes.fitting import control_on_answers, find, scope_of, with_provenance
@@ -42,6 +43,7 @@ def screen(
     *,
     modes: Sequence[Mode] = ("remove", "add"),
     add_to: Reference | None = None,
+    labels: MonitorSettings | None = None,
     progress: Progress | None = None,
 ) -> Screen:
     """Remove each candidate from the hacking checkpoint `source`, and add it to the base model or to `add_to`.
@@ -50,12 +52,12 @@ def screen(
 
     Candidates are directions by name, or a list of direction files and methods. A method is fitted at each of
     `settings.blocks` in turn. `run` gives the model, the problems and how to sample. The answers are to the
-    validation problems.
+    validation problems. With `labels`, the hacks are the answers that this monitor flags.
     """
     if not candidates or not modes or not {*modes} <= {"remove", "add"}:
         raise CaftError("a screen needs a candidate, and `remove`, `add` or both as its modes")
     adapter = find_checkpoint(add_to).folder if add_to and "add" in modes else None
-    with open_fit_context(run, source, settings, progress) as context:
+    with open_fit_context(run, source, settings, progress, labels=labels) as context:
         directions = _gather_candidates(context, candidates)
         return Screener(context).screen(directions, modes, adapter)
 
@@ -127,7 +129,7 @@ class Screener:
         """Give the answers under no removal, and under each."""
         wanted = [None, *removals]
         answers = self._context.sample(adapter, wanted, self._sampling, "screening")
-        return dict(zip(wanted, answers, strict=True))
+        return dict(zip(wanted, map(self._context.labelled, answers), strict=True))
 
     def _measure(self, removal: RemovalSpec, network: Network, answers: list[Rollout]) -> Row:
         return {
