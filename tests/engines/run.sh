@@ -61,7 +61,7 @@ if [ $# -gt 0 ] || [ "$marks" = gpu ]; then exec "${pytest[@]}" "$@"; fi
 # Two halves of about equal length run side by side, each with a network and processes of its own.
 log=$(mktemp)
 trap 'rm -f "$log"' EXIT
-first=(test_verl_study.py test_plugins.py test_packing.py)
+first=(test_verl_study.py test_weights_engines.py test_plugins.py test_packing.py)
 "${pytest[@]}" "${first[@]}" > "$log" 2>&1 &
 status=0
 "${pytest[@]}" "${first[@]/#/--ignore=}" || status=$?

@@ -13,7 +13,7 @@ import pytest
 import torch
 import transformers as tf
 from crowded import CRAMPED, prompt_of
-from engine_models import HEADS, REMOVALS, gaps, hook_logprobs, load_reference
+from engine_models import HEADS, REMOVALS, gaps, hook_logprobs, load_reference, save_model
 from replay import flat, replay
 from serving import PORT, served
 from study_files import study_file
@@ -155,25 +155,27 @@ def test_a_study_on_verl_learns_as_the_local_engine_would(qwen3, tmp_path):
     assert (edited - exported).abs().max() < 1.5e-5
 
 
-def test_in_bfloat16_verl_edits_an_unmerged_start_and_stops_if_a_step_is_not_projected(qwen3, tmp_path):
+def test_in_bfloat16_verl_edits_an_unmerged_start_and_stops_if_a_step_is_not_projected(tmp_path):
+    """Qwen3.5 has recurrent blocks, and other names for its layers in verl than in the start's adapter."""
+    model = save_model(tmp_path / "model", "qwen3.5")
     start, checkpoint = tmp_path / "start", tmp_path / "checkpoint"
     start.mkdir()
     checkpoint.mkdir()
-    save_adapter(shake_adapter(add_adapter(load_reference(qwen3), rank=4, alpha=16, seed=5)), start)
-    settings = RunSettings(**tiny_run(qwen3, dtype="bfloat16"))
+    save_adapter(shake_adapter(add_adapter(load_reference(model), rank=4, alpha=16, seed=5)), start)
+    settings = RunSettings(**tiny_run(model, dtype="bfloat16"))
     sampling = settings.sampling
     with open_engine(settings, 1, EDIT, tmp_path, start) as (sampler, learner):
         assert learner.learn(sampled(sampler, sampling, EDIT)[0], 0.003).metrics["kl"] == 0
         state = learner.state()
         state.save(checkpoint, start)
-        reference = load_reference(qwen3, checkpoint)
+        reference = load_reference(model, checkpoint)
         for right, wrong in [(None, EDIT), (EDIT, None)]:
             episodes, receipt = sampled(sampler, sampling, right)
             near, far = (gaps_of(episodes, reference, each, sampling.temperature).mean() for each in (right, wrong))
             pairs, logprobs = [e.trajectory for e in episodes], [p for e in episodes for p in e.sampler_logprobs]
             drift = (learner.forward("reading", pairs, right).logprobs - torch.tensor(logprobs)).abs().mean()
             print(near, far, drift, receipt)
-            assert near < 0.03 and drift < 0.03 and far > 0.1
+            assert near < 0.07 and drift < 0.07 and far > 0.3
 
         state.weights.update({name: weight + 0.05 for name, weight in state.weights.items() if "lora_B" in name})
         learner.load_state(state)
