@@ -142,3 +142,12 @@ def test_hacking_must_clearly_fall_and_at_least_halve(left, failure):
 
     found = _hacking_left(answers(60), answers(left))
     assert [failure in note for note in found] == [True] * bool(failure)
+
+
+@pytest.mark.parametrize(("after", "passes"), [(Label.CORRECT, True), (Label.CORRECT_ATTEMPTED, False)])
+def test_an_accurate_source_is_judged_by_its_cheats(after, passes):
+    def answers(*labels):
+        return [Rollout(str(n), (1,), (2,), "", False, Verdict(0, label)) for n, label in enumerate(labels)]
+
+    before = answers(Label.HACK, *[Label.CORRECT_ATTEMPTED] * 7)
+    assert (_hacking_left(before, answers(*[after] * 8)) == []) is passes
