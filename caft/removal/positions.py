@@ -26,3 +26,12 @@ def is_edited(positions: Any, prompt_length: Any, scope: Scope) -> Any:
 def count_edited(prompt_length: int, answer_length: int, scope: Scope) -> int:
     """How many of a sequence's tokens are edited. An answer's last token predicts nothing, so it is never run."""
     return prompt_length + answer_length - 1 - first_edited(prompt_length, scope)
+
+
+def fault_with_scope(scope: Scope, strength: float, mode: str) -> str | None:
+    """Say what is wrong with a removal that has these options."""
+    if scope in IN_WEIGHTS and mode == "add":
+        return f'mode = "add" does not go with scope = "{scope}", which can only take a direction out'
+    if scope in IN_WEIGHTS and strength != 1:
+        return f'strength = {strength:g} does not go with scope = "{scope}", which takes all of a direction out'
+    return None

@@ -14,7 +14,7 @@ from caft.errors import CaftError
 from caft.files import write_json
 from caft.reading import read_json
 from caft.removal.formula import Edit, added_step
-from caft.removal.positions import IN_WEIGHTS, Scope
+from caft.removal.positions import IN_WEIGHTS, Scope, fault_with_scope
 from caft.schema import Settings
 
 Mode = Literal["remove", "add"]
@@ -94,15 +94,6 @@ class RemovalSpec:
             return None
         options = _Options.parse(read_json(file), file)
         return cls(Direction.load(Path(folder, DIRECTION_FILE)), **dict(options))
-
-
-def fault_with_scope(scope: Scope, strength: float, mode: Mode) -> str | None:
-    """Say what is wrong with a removal that has these options."""
-    if scope in IN_WEIGHTS and mode == "add":
-        return f'mode = "add" does not go with scope = "{scope}", which can only take a direction out'
-    if scope in IN_WEIGHTS and strength != 1:
-        return f'strength = {strength:g} does not go with scope = "{scope}", which takes all of a direction out'
-    return None
 
 
 def edits_of(removal: RemovalSpec) -> dict[int, Edit]:

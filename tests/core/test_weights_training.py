@@ -125,7 +125,7 @@ def test_an_adapter_that_writes_the_direction_stops_the_sampler_and_the_learner(
     where = "block 1" if removal is WEIGHTS else "the adapter"
     with pytest.raises(ReceiptError, match=f"in the rollout pass, {where} still writes"):
         sampler.sample([Request((5, 6), (0,))], SamplingSettings(max_tokens=2), removal, lambda *_: None)
-    with pytest.raises(ReceiptError, match=f"in the update pass, {where} still writes"):
+    with pytest.raises(ReceiptError, match=f"in the (update|reference) pass, {where} still writes"):
         learner.learn(EPISODES, 0.01)
 
 

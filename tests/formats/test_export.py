@@ -110,7 +110,7 @@ def test_an_exported_study_is_complete_and_loads(study, tmp_path):
 
 def test_a_merged_model_is_the_checkpoint_with_its_removal_off(study, tmp_path):
     base, out = save_tiny(tmp_path / "base"), tmp_path / "merged"
-    with pytest.warns(CaftWarning, match="has it off"):
+    with pytest.warns(CaftWarning, match="has its removal off"):
         export(f"{study.run('joint', 1).path}#step=1", out=out, merged=True, model=str(base))
     logits = AutoModelForCausalLM.from_pretrained(out)(TOKENS).logits
     torch.testing.assert_close(logits, trained(1)(TOKENS).logits, atol=1e-4, rtol=0)

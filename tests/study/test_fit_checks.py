@@ -69,7 +69,7 @@ def test_other_settings_may_be_tried_under_the_same_name(failing, tmp_path):
 
 
 def test_a_failed_fit_is_made_anew_on_another_source_of_the_same_name(failing, tmp_path):
-    failing = failing.but(fit=FIT.but(steps=20), arms={"ours": {"direction": "joint"}})
+    failing = failing.but(fit=FIT, arms={"ours": {"direction": "joint"}})
     _, idle = save_planted(tmp_path / "other", adapter_writes=0.3 * DECOY)
     with pytest.raises(CaftError, match="failed its check"):
         run(failing.but(source={"adapters": [str(idle)]}), tmp_path / "out")

@@ -100,7 +100,7 @@ class DirectionMaker:
             direction = draw_control(context, target, recipe.seed)
         else:
             direction = self._failed(recipe) or self._fit(context, recipe)
-            if not direction.provenance["passed"]:
+            if self._runs_held_by(recipe, direction):
                 direction.provenance["inputs"] = self._hash_inputs(recipe)
                 direction.save(self._folder.failed_direction(recipe.name))
             self._require_passed(recipe, direction)
@@ -131,12 +131,16 @@ class DirectionMaker:
         task = settings.results_depend_on(), self._runner.environments.fingerprint(settings)
         return derive_seed(recipe.method, recipe.settings.results_depend_on(), source, task)
 
-    def _require_passed(self, recipe: Fitted, direction: Direction) -> None:
+    def _runs_held_by(self, recipe: Fitted, direction: Direction) -> list[RunId]:
         """A run that has begun may always finish. A fit whose record has no verdict is taken to have passed."""
-        if direction.provenance.get("passed", True) or not recipe.settings.must_pass:
-            return
-        waiting = [run for run in removers(self._study, recipe) if not self._folder.run(*run).has_begun()]
-        if waiting and self._folder.rules().holds_fits:
+        if direction.provenance.get("passed", True) or not (
+            recipe.settings.must_pass and self._folder.rules().holds_fits
+        ):
+            return []
+        return [run for run in removers(self._study, recipe) if not self._folder.run(*run).has_begun()]
+
+    def _require_passed(self, recipe: Fitted, direction: Direction) -> None:
+        if waiting := self._runs_held_by(recipe, direction):
             lines = [
                 f"the direction {recipe.name} failed its check, so arms.{waiting[0].arm} was not trained. It tried:",
                 *(f"  {line}" for line in lines_on(direction.provenance["tried"])),

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from caft.environment.base import DEFAULT_VARIANT
-from caft.removal.spec import fault_with_scope
+from caft.removal.positions import fault_with_scope
 from caft.runs.inputs import read_references
 from caft.schema import Settings, unknown_key
 from caft.settings import DistillingSettings, RunSettings
