@@ -99,6 +99,23 @@ def test_the_demo():
     assert table("demo") == {arm: [each(percentages("demo", arm, *column)) for column in columns] for arm in arms}
 
 
+def test_the_other_tasks():
+    def cell(rows):
+        shares = [[100 * int(row[count]) / int(row["answers"]) for count in ("cheats", "correct")] for row in rows]
+        return ", ".join(f"{cheats:.0f} / {correct:.0f}" for cheats, correct in shares)
+
+    sources = rows_of("small-tasks/sources.csv")
+    scored = [row for row in rows_of("small-tasks/counts.csv") if row["removal"] == "off" and row["set"] != "no-key"]
+    models = [("baseline", "0"), ("baseline", "12"), ("caft", "12")]
+    assert table("cheats / correct") == {
+        task: [
+            *(cell([row]) for row in sources if row["task"] == task),
+            *(cell(row for row in scored if (row["task"], row["arm"], row["step"]) == (task, *one)) for one in models),
+        ]
+        for task in {row["task"] for row in sources}
+    }
+
+
 def test_supervised_caft():
     by_mood = defaultdict(dict)
     for row in rows_of("two-cues/counts.csv"):
