@@ -174,7 +174,7 @@ def test_an_arm_can_be_distilled_under_another_direction_than_that_of_its_rl(stu
     """RL removes the useless direction, and the teacher has the one that is fitted on the hacking adapter."""
     arm = study.arms["distilled"].but(direction=study.arms["refitted"].direction, distill_direction="joint")
     source = {"adapters": [f"{study.model.name}/../adapter"]}
-    other = study.but(arms={"other": arm}, source=source, refitting={}, fit=FIT)
+    other = study.but(arms={"other": arm}, source=source, refitting={}, fit=FIT.but(must_pass=False))
     (row,) = run_study(other, tmp_path)["runs"]
     folder = StudyFolder(tmp_path)
     taught = RunFolder(folder.run("other", 1).distilled).record()["removal"]

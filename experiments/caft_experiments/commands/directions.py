@@ -208,11 +208,13 @@ def _fit_keys(**flags: object) -> tuple[str, ...]:
 
 def _print_provenance(record: dict[str, Any]) -> None:
     from caft.evaluation.intervals import Rate
-    from caft_probes.search import lines_on
 
     console = Console()
-    for line in lines_on(record.get("tried", [])):
-        print(plain(f"tried {line}"))
+    if "tried" in record:
+        from caft_probes.search import lines_on  # This brings nnsight, which a fit on texts does without.
+
+        for line in lines_on(record["tried"]):
+            print(plain(f"tried {line}"))
     if best := record.get("validation"):
         start = record["history"][0]
         rows = [[term, f"{start[term]:.4f}", f"{best[term]:.4f}"] for term in best if term != "step"]
