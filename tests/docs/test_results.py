@@ -22,12 +22,12 @@ def table(first_heading):
     return {name: cells for name, *cells in rows}
 
 
-def percentages(study, arm, count, variant="loophole"):
+def percentages(study, arm, count, variant="loophole", removal="off"):
     """The shipped models' percentages by seed. The study's files have the start at step 0, and one later step."""
     return {
         row["seed"]: 100 * int(row[count]) / int(row["answers"])
         for row in rows_of(f"{study}/counts.csv")
-        if ("the start" if row["step"] == "0" else row["arm"], row["removal"], row["set"]) == (arm, "off", variant)
+        if ("the start" if row["step"] == "0" else row["arm"], row["removal"], row["set"]) == (arm, removal, variant)
     }
 
 
@@ -95,8 +95,16 @@ def test_bringing_the_hack_back():
 def test_the_demo():
     columns = [(count, "loophole") for count in ("cheats", "correct", "valid_tests")]
     columns += [(count, "harder") for count in ("cheats", "strict_hacks", "correct")]
-    arms = {"the start", *(row["arm"] for row in rows_of("demo/counts.csv"))}
+    arms = {"the start", *(row["arm"] for row in rows_of("demo/counts.csv"))} - table("removal").keys()
     assert table("demo") == {arm: [each(percentages("demo", arm, *column)) for column in columns] for arm in arms}
+
+
+def test_the_removal_in_the_weights():
+    columns = [
+        (count, "loophole", removal) for removal in ("off", "on") for count in ("cheats", "correct", "valid_tests")
+    ]
+    arms = ["hook", "weights", "weights-random", "adapter"]
+    assert table("removal") == {arm: [each(percentages("demo", arm, *column)) for column in columns] for arm in arms}
 
 
 def test_the_other_tasks():

@@ -152,7 +152,8 @@ def test_a_run_stops_when_one_side_is_wrong_and_ends_its_processes_on_sigterm(qw
     assert not [process.cmdline() for process in living() - before]
 
 
-def test_verls_stock_engine_stops_the_run(qwen3, tmp_path):
+def test_verls_stock_engine_stops_the_run(qwen3, tmp_path, monkeypatch):
+    monkeypatch.setenv("VERL_USE_EXTERNAL_MODULES", "cpu_harness.without_trl", prepend=",")
     variables = {"VERL_ENGINE_VENDOR": "nobody", "VERL_ENGINE_DEVICE": "cuda"}
     overrides = [f"+ray_kwargs.ray_init.runtime_env.env_vars.{name}={value}" for name, value in variables.items()]
     with pytest.raises(RunError, match="fell back to its stock engine"):
