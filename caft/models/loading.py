@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -265,10 +265,17 @@ def device_of(settings: ModelSettings) -> torch.device:
 
 def _pretrained(kind: Any, settings: ModelSettings, **options: Any) -> Any:
     try:
-        with _no_bars_in_a_long_call():
+        with _no_bars_in_a_long_call(), _without_vllms_configs():
             return kind.from_pretrained(settings.name, revision=settings.revision, **options)
     except (OSError, ValueError) as error:
         raise CaftError(f"cannot load the model {settings.name}: {str(error).splitlines()[0]}") from None
+
+
+def _without_vllms_configs() -> AbstractContextManager[None]:
+    """vLLM registers configs of its own for some models, such as Qwen3.5, which transformers cannot build them from."""
+    registered = transformers.CONFIG_MAPPING._extra_content
+    kept = {name: kind for name, kind in registered.items() if not kind.__module__.startswith("vllm.")}
+    return patched(transformers.CONFIG_MAPPING, _extra_content=kept)
 
 
 @contextmanager

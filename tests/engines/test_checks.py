@@ -7,6 +7,7 @@ import sys
 import warnings
 
 import pytest
+from engine_models import load_reference, save_model
 from study_files import study_file
 from verl_settings import tiny_run
 
@@ -115,3 +116,11 @@ def test_a_run_from_before_these_tables_were_recorded_goes_on(tmp_path):
 
 def test_a_local_runs_record_has_neither_table():
     assert not record("local", [PENALTY], kv_cache_dtype="fp8").to_json().keys() & {"verl", "vllm"}
+
+
+def test_a_model_still_loads_once_vllm_has_read_its_config(tmp_path):
+    from vllm.transformers_utils.config import get_config
+
+    model = save_model(tmp_path, "qwen3.5")
+    assert type(get_config(model, trust_remote_code=False)).__module__.startswith("vllm.")
+    assert type(load_reference(model)).__name__ == "Qwen3_5ForCausalLM"

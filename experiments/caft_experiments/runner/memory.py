@@ -108,17 +108,20 @@ class Sizes:
         states = recurrent and recurrent * self._values * self.shape.linear_key_head_dim * _FLOAT
         return int(sequences * (attention + states))
 
-    def activations(self, tokens: int, logits: int, *, checkpointing: bool, kernels: bool, first_block: int = 0) -> int:
+    def activations(
+        self, tokens: int, logits: int, *, checkpointing: bool, kernels: bool, first_block: int = 0, joined: bool = True
+    ) -> int:
         """Give the peak of a forward and a backward pass, whose head holds `logits` bytes in between.
 
-        With `kernels`, recurrent blocks have their own.
+        With `kernels`, recurrent blocks have their own. The local engine's `joined` layers have wider gradients, and
+        a residual stream in float32.
         """
         by_block = [self._kept(recurrent, kernels) for recurrent in self._recurrent_blocks[first_block:]]
         largest = max(by_block, default=0)
-        inputs = len(by_block) * _FLOAT * self.shape.hidden_size
+        inputs = len(by_block) * (_FLOAT if joined else self.number) * self.shape.hidden_size
         kept = inputs if checkpointing else sum(by_block)
         # The backward pass holds some of one block's gradients, and with checkpointing all that the block kept.
-        in_backward = largest / 2 + (largest if checkpointing else 0)
+        in_backward = largest / (2 if joined else 4) + (largest if checkpointing else 0)
         return int(tokens * kept + max(tokens * in_backward, logits))
 
     def _kept(self, recurrent: bool, kernels: bool) -> float:
@@ -251,7 +254,8 @@ def verl_update_bytes(sizes: Sizes, settings: RunSettings) -> int:
     blocks = 1 if settings.training.gradient_checkpointing else sizes.attending_blocks
     masks = 0 if find_spec("flash_attn") else (1 + sizes.number * blocks) * _micro_batch(settings) ** 2
     logits = 4 * _FLOAT * _VERLS_POSITIONS * sizes.shape.vocab_size
-    return int(_shard(sizes, settings) + sizes.number * gathered + _activations(sizes, settings, logits) + masks)
+    passes = _activations(sizes, settings, logits, joined=False)
+    return int(_shard(sizes, settings) + sizes.number * gathered + passes + masks)
 
 
 def _shard(sizes: Sizes, settings: RunSettings) -> int:
@@ -290,10 +294,10 @@ def _in_one_process(stage: str, sizes: Sizes, settings: RunSettings, tensors: fl
     return Need(stage, 0, _PROCESS + tensors)
 
 
-def _activations(sizes: Sizes, settings: RunSettings, logits: int, first_block: int = 0) -> int:
+def _activations(sizes: Sizes, settings: RunSettings, logits: int, first_block: int = 0, *, joined: bool = True) -> int:
     tokens, checkpointing = _micro_batch(settings), settings.training.gradient_checkpointing
     return sizes.activations(
-        tokens, logits, checkpointing=checkpointing, kernels=_has_kernels(), first_block=first_block
+        tokens, logits, checkpointing=checkpointing, kernels=_has_kernels(), first_block=first_block, joined=joined
     )
 
 
