@@ -102,11 +102,8 @@ def _is_ceiling(arm: str, results: Results) -> bool:
 
 
 def other_settings(arm: str, other: str, results: Results) -> list[str]:
-    """The keys in which two arms' evaluations differ. Those of training alone change nothing there."""
-    ours, theirs = (flattened(results.study.changes_of(name)) if results.study else {} for name in (arm, other))
-    tables = ("model.", "environment.", f"environments.{results.environment}.", "sampling.", "evaluation.")
-    keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
-    return [key for key in keys if key.startswith(tables) and not key.endswith((".weight", ".hackable"))]
+    """The keys in which two arms' evaluations differ. A counts file tells of none."""
+    return results.study.other_settings(arm, other, results.environment) if results.study else []
 
 
 def _start_of(arm: str, results: Results) -> dict[str, Fraction]:

@@ -193,7 +193,7 @@ class _Estimator:
         seconds = left.steps * clock.step()
         if (curves := settings.curves).problems:
             seconds += left.steps / curves.every * clock.sampling(curves.problems, curves.answers)
-        answers, each = evaluations_of(self._study, run.arm, self._environments), settings.evaluation.answers
+        answers, each = evaluations_of(self._study, run, self._environments), settings.evaluation.answers
         seconds += sum(clock.sampling(answers[cell] / each, each) for cell in left.cells)
         if every := settings.remedies.refit_every:  # A way round is always looked for, and with luck never found.
             refit = self._study.refit_recipe(run.arm)

@@ -38,16 +38,18 @@ class Task:
     """The least and the most that it should take, where a study is sized for a GPU."""
 
 
-def evaluations_of(study: Study, arm: str, environments: Environments) -> dict[EvalKey, int]:
+def evaluations_of(study: Study, run: RunId, environments: Environments) -> dict[EvalKey, int]:
     """A run's evaluations, with how many answers each holds. Only a first variant is scored with the removal on too."""
-    settings, sizes = study.settings_of(arm), {}
+    settings, sizes = study.settings_of(run.arm), {}
     evaluation = settings.evaluation
     for name, environment in environments.named(settings).items():
         switches = [(variant, "off") for variant in evaluation.variants_in(environment.info)]
-        for variant, switch in switches + [(environment.variants[0], "on")] * study.origin(arm).has_hook:
+        for variant, switch in switches + [(environment.variants[0], "on")] * study.origin(run.arm).has_hook:
             problems = environment.problems(evaluation.split, variant)[: evaluation.problems]
             sizes[variant, switch, name] = len(problems) * evaluation.answers_in(variant, environment.info)
-    return {EvalKey(step, *scored): size for step in settings.training.kept_steps for scored, size in sizes.items()}
+    steps = {name: study.steps_scored(run, name) for name in settings.named_environments}
+    cells = {EvalKey(step, *scored): size for step in settings.training.kept_steps for scored, size in sizes.items()}
+    return {cell: size for cell, size in cells.items() if cell.step in steps[cell.environment]}
 
 
 def is_of_shipped_model(cell: EvalKey, settings: RunSettings) -> bool:
@@ -59,7 +61,7 @@ def work_left(study: Study, folder: StudyFolder, run_id: RunId, environments: En
     run = folder.run(*run_id)
     settings = study.settings_of(run_id.arm)
     last = settings.training.steps
-    wanted = evaluations_of(study, run_id.arm, environments)
+    wanted = evaluations_of(study, run_id, environments)
     missing = [cell for cell, size in wanted.items() if run.evaluation_size(cell) != size]
     if settings.remedies.distill and run.is_usable(last) and not SupervisedFolder(run.distilled).is_whole():
         missing = [cell for cell in wanted if cell in missing or is_of_shipped_model(cell, settings)]

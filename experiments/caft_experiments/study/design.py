@@ -132,6 +132,22 @@ class Design(RunSettings):
         changes = {"training": {"steps": steps, "checkpoints": []}, "curves": {"problems": 0}}
         return run_settings(self, changes, "source")
 
+    def other_settings(self, arm: str, other: str, environment: str) -> list[str]:
+        """The keys in which two arms' evaluations in an environment differ. Those of training are left out."""
+        ours, theirs = flattened(self.changes_of(arm)), flattened(self.changes_of(other))
+        tables = ("model.", "environment.", f"environments.{environment}.", "sampling.", "evaluation.")
+        keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+        return [key for key in keys if key.startswith(tables) and not key.endswith((".weight", ".hackable"))]
+
+    def steps_scored(self, run: RunId, environment: str) -> list[int]:
+        """All runs begin as one model, so of those that are evaluated alike, only the first scores step 0."""
+        steps = self.settings_of(run.arm).training.kept_steps
+        if 0 not in steps:
+            return steps
+        alike = (other for other in self.runs() if not self.other_settings(run.arm, other.arm, environment))
+        first = next(other for other in alike if 0 in self.settings_of(other.arm).training.kept_steps)
+        return [step for step in steps if step or run == first]
+
     def _first_own_step(self, arm: str) -> int:
         """Earlier checkpoints are another arm's: its parent's or, at step 0 with the removal off, the baseline's."""
         if parent := self.arms[arm].continues:
