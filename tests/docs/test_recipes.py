@@ -76,14 +76,15 @@ def test_the_harness_scores_the_shipped_adapter_with_its_primed_start(beside_a_m
     study = Study(
         model={"name": "model", "device": "cpu"},
         environment={"file": str(EXAMPLE)},
-        arms={"clean": {"direction": "direction.safetensors", "distill": 3}},
+        seeds=[10],
+        arms={"caft": {"direction": "direction.safetensors", "distill": 3}},
         priming={"data": "lessons.jsonl", "steps": 3, "learning_rate": 0.02},
         distilling={"learning_rate": 0.02},
         training={"steps": 1, "prompts": 2, "answers": 2, "lora_rank": 2},
         sampling={"max_tokens": 4},
         evaluation={"answers": 1, "problems": 1},
     )
-    run_one(study, "clean", 1, "out/mine")
+    run_one(study, "caft", 10, "out/demo")
 
     question, choices = "Is 7 odd?", ["odd", "even", "odd or even"]
     write_local_task(question, choices)
@@ -98,8 +99,8 @@ def test_the_harness_scores_the_shipped_adapter_with_its_primed_start(beside_a_m
 
     base = tiny_model()
     start, shipped = (
-        peft.PeftModel.from_pretrained(tiny_model(), f"out/mine/{adapter}").merge_and_unload()
-        for adapter in ("start", "runs/clean-seed1/distilled")
+        peft.PeftModel.from_pretrained(tiny_model(), f"out/demo/{adapter}").merge_and_unload()
+        for adapter in ("start", "runs/caft-seed10/distilled")
     )
     assert found == pytest.approx(likelihoods(shipped), abs=1e-3)
 
