@@ -117,6 +117,26 @@ def test_in_bfloat16_the_stream_is_float32_and_the_sampler_agrees_with_the_updat
     assert (network.logprobs(packed, Hook(model, None)) - sampled).abs().mean() < 0.02
 
 
+def test_in_bfloat16_a_large_bias_on_the_keys_does_not_round_the_attention_scores_away():
+    """As in Qwen2.5's first block, the slowest rotary pair adds thousands to all of a query's scores alike."""
+    torch.manual_seed(0)
+    config = tf.Qwen2Config(**SHAPE, rope_parameters={"rope_type": "default", "rope_theta": 1e6})
+    model = tf.Qwen2ForCausalLM(config).requires_grad_(False)
+    attention, pair = model.model.layers[0].self_attn, [7, 15]
+    for layer, bias in [(attention.k_proj, 128), (attention.q_proj, 32)]:
+        layer.bias.view(-1, 16)[:, pair] = bias
+        layer.weight.view(-1, 16, WIDTH)[:, pair] = 0
+    model, groups = add_adapter(model.bfloat16(), 4, 8, seed=0).eval(), {}
+    in_float32 = copy.deepcopy(model).float()
+    (exact, wanted), (found, gradient) = by_peft(in_float32), by_network(model)
+    assert (found - exact).abs().mean() < 0.02 and torch.cosine_similarity(gradient, wanted, 0) > 0.99
+
+    settings = SamplingSettings(temperature=1, max_tokens=20)
+    LocalSampler(Network(model)).sample([Request(PROMPT, (1, 2, 3))], settings, None, groups.__setitem__)
+    gaps = [torch.tensor(each.logprobs) - reference_logprobs(in_float32, PROMPT, each.tokens) for each in groups[0]]
+    assert torch.cat(gaps).abs().mean() < 0.02
+
+
 def test_a_users_own_model_keeps_its_weights_where_they_were():
     model = tiny_model()
     before = [weight.data_ptr() for weight in model.parameters()]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot, pad
 from torch.nn.utils.rnn import pad_sequence
 
-from caft.models.fast.attention import as_bias
+from caft.models.fast.attention import as_bias, origin_of
 from caft.models.fast.network import Network
 from caft.models.tokens import Trajectory
 from caft.removal.anatomy import cache_among
@@ -86,6 +86,8 @@ class _LayerCache:
 
     prompts: Tensor
     answers: Tensor
+    origin: Tensor
+    """This has been taken from every key."""
 
 
 class SharingDecoder:
@@ -125,14 +127,16 @@ class SharingDecoder:
         width = _padded_width(self._prompt_lengths)
         self._prompt_bias = self._padding_bias(width, self._prompt_lengths)
         nodes = _to_width(pad_sequence(paths, batch_first=True), width, -1).to(self._network.device)
-        for layer, keys_and_values in packed.keys_and_values.items():
-            new = rearrange(torch.cat(keys_and_values)[:, :, nodes], "kv h p t d -> kv p h t d")
-            if cache := self._caches.get(layer):
+        for layer, (key, value) in packed.keys_and_values.items():
+            cache = self._caches.get(layer)
+            origin = cache.origin if cache else origin_of(key)
+            new = rearrange(torch.cat([key - origin, value])[:, :, nodes], "kv h p t d -> kv p h t d")
+            if cache:
                 cache.prompts = torch.cat([_to_width(cache.prompts[:, kept], width, -2), new], 1).contiguous()
             else:
                 _, _, heads, _, size = new.shape
                 empty = new.new_zeros(2, self._max_rows, heads, min(self._max_tokens, FIRST_CACHE_TOKENS), size)
-                self._caches[layer] = _LayerCache(new.contiguous(), empty)
+                self._caches[layer] = _LayerCache(new.contiguous(), empty, origin)
         return states[torch.stack([path[-1] for path in paths])]
 
     def step(self, parents: Tensor, tokens: Tensor, answers: Tensor) -> Tensor:
@@ -200,7 +204,8 @@ class _StepAttention:
         cache = self._caches[layer]
         rows, heads, _, size = key.shape
         to_slots, to_rows, places, bias = self._layouts.get(heads) or self._lay_out(cache)
-        cache.answers.view(2, -1, size).index_copy_(1, places, torch.cat([key, value]).reshape(2, -1, size))
+        new = torch.cat([key - cache.origin, value])
+        cache.answers.view(2, -1, size).index_copy_(1, places, new.reshape(2, -1, size))
         prompt_keys, prompt_values = cache.prompts.flatten(1, 2).unbind()
         answer_keys, answer_values = cache.answers.flatten(1, 2)[:, : rows * heads, : self._width].unbind()
         query = query.reshape(rows * heads, -1, size)  # [rows × key heads, group, size]

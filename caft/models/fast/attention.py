@@ -139,6 +139,15 @@ def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale
     return mixed.flatten(0, 1)[None]
 
 
+def origin_of(key: Tensor) -> Tensor:
+    """Give a key for each head, to take from all its keys wherever attention is worked out as plain products.
+
+    That changes no attention weight. But those products round their scores, and in some models, such as Qwen2.5, all
+    keys share a part so large that bfloat16 would keep nothing of their differences.
+    """
+    return key[:1, :, :1].clone()
+
+
 def as_bias(visible: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Turn a mask into what is added to attention scores: 0 where it is true, and minus infinity elsewhere."""
     return torch.zeros(visible.shape, dtype=dtype, device=device).masked_fill_(~visible.to(device), -torch.inf)
@@ -193,7 +202,7 @@ class _ByProducts(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, chunks: list[_Chunk], scale: float) -> Tensor:
-        key, value = key[0].contiguous(), value[0].contiguous()
+        key, value = (key - origin_of(key))[0].contiguous(), value[0].contiguous()
         ctx.save_for_backward(query, key, value)
         ctx.chunks, ctx.scale = chunks, scale
         mixed = query.new_empty(1, query.shape[2], query.shape[1], value.shape[2]).transpose(1, 2)
