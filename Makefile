@@ -35,7 +35,7 @@ test-gpu: RUN := PYTHONPATH=.:probes:experiments HF_HUB_OFFLINE=1 $(or $(wildcar
 test-gpu:  ## bfloat16 on a GPU, or at a tiny size on a CPU; against TRL, if that is installed
 	$(RUN) -m pytest --quiet tests/gpu
 	$(RUN) -m pytest --quiet -m gpu tests/core/test_hook.py tests/core/test_grpo.py
-	$(RUN) experiments/bench.py --parts full-size short --model random --device auto --dtypes bfloat16 --out $${OUT:-.}/bench.json
+	$(RUN) experiments/bench.py --parts full-size short precision --model random --device auto --dtypes bfloat16 --out $${OUT:-.}/bench.json
 
 bench: .venv/installed  ## against TRL, into bench.json
 	$(INSTALL) --editable '.[bench]'

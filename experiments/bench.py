@@ -103,7 +103,7 @@ def main() -> None:
         "long": lambda: compare(long_settings(short), dtypes, options.rounds, options.before, options.trl),
         "scaling": lambda: {dtype: scaling(in_dtype(short, dtype)) for dtype in dtypes},
         "precision": lambda: alone(precision, short),
-        "removal": lambda: alone(small_removal, short),
+        "removal": lambda: {dtype: alone(small_removal, in_dtype(short, dtype)) for dtype in dtypes},
         "full-size": lambda: alone(full_size_removal),
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -132,8 +132,9 @@ def main() -> None:
             figures[part] = {"model": options.model, "machine": machine()} | parts[part]()
             print(json.dumps({part: figures[part]}, indent=2), flush=True)
             write_json(options.out, figures)
-            if not figures[part].get("drift", 0) < MOST_DRIFT:
-                sys.exit(f"the sampler's and the trainer's log-probs differ by {figures[part]['drift']:.3g} a token")
+            for found in (figures[part], *(figures[part].get(dtype, {}) for dtype in dtypes)):
+                if not found.get("drift", 0) < MOST_DRIFT:
+                    sys.exit(f"the sampler's and the trainer's log-probs differ by {found['drift']:.3g} a token")
 
 
 def short_settings(model: str, device: str) -> RunSettings:

@@ -14,7 +14,15 @@ from caft.models.adapters import check_blocks
 from caft.models.chat import Chat
 from caft.models.fast.network import Network
 from caft.models.identity import model_fingerprint, warn_if_other_model
-from caft.models.loading import check_removal, context_length, device_of, dtype_of, load_config, load_to_train
+from caft.models.loading import (
+    check_removal,
+    context_length,
+    device_of,
+    dtype_of,
+    load_config,
+    load_to_train,
+    with_settled_dtype,
+)
 from caft.models.tokens import Trajectory
 from caft.reading import Record, read_records
 from caft.reading.conversations import read_conversations
@@ -49,6 +57,7 @@ def fine_tune(
     """
     folder = SupervisedFolder(out)
     folder.check_is_free_for("fine-tuning", DATA_HASH)
+    settings = with_settled_dtype(settings, folder.read_record() if folder.holds_work() else None)
     training, shape = settings.training, load_config(settings.model).get_text_config()
     check_blocks(training.lora_blocks, shape.num_hidden_layers)
     if removal:

@@ -117,6 +117,7 @@ def test_in_bfloat16_the_stream_is_float32_and_the_sampler_agrees_with_the_updat
     assert (network.logprobs(packed, Hook(model, None)) - sampled).abs().mean() < 0.02
 
 
+@pytest.mark.filterwarnings("error:this model takes the slow path")
 def test_in_bfloat16_a_large_bias_on_the_keys_does_not_round_the_attention_scores_away():
     """As in Qwen2.5's first block, the slowest rotary pair adds thousands to all of a query's scores alike."""
     torch.manual_seed(0)

@@ -10,6 +10,9 @@ from rich.console import Console
 
 import caft
 from caft import Direction
+from caft.engines.local.sampler import LocalSampler
+from caft.models.adapters import add_adapter
+from caft.models.fast.network import Network
 from caft_experiments import load_study
 from caft_experiments.study.folder import StudyFolder
 from no_figures import run_study
@@ -70,6 +73,15 @@ def test_the_hook_is_a_hand_written_one_in_sampling_and_in_its_gradient():
     effects = [apart(plain_logits, right_logits), apart(plain_gradient, right_gradient)]
     print(gaps, effects)
     assert max(gaps) < 0.025 and min(effects) > 0.05
+
+
+@torch.no_grad()
+def test_every_shortcut_passes_its_trial():
+    """One that fails is left out without a word, and the benchmark would then time a slower path."""
+    network = Network(add_adapter(tiny_model().to(DEVICE, torch.bfloat16), 4, 8, seed=0).eval())
+    shortcuts = network._shortcuts
+    assert shortcuts.joins and shortcuts.norms and shortcuts.attention and shortcuts.float32_stream
+    assert network.shares(100) and LocalSampler(network)._sharing_works
 
 
 @pytest.fixture(scope="module")

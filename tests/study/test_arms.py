@@ -57,6 +57,7 @@ def test_set_changes_any_setting_of_a_run_and_a_continued_arm_inherits_it():
         ({"arms": {"a": {"set": {"training.rate": 1}}}}, r"arms\.a\.set: training: unknown key 'rate'"),
         ({"arms": {"a": {"set": {"fit.steps": 1}}}}, r"arms\.a\.set: unknown key 'fit'"),
         ({"arms": {"a": {"set": {"training": 1}}}}, r"arms\.a\.set: training"),
+        ({"arms": {"a": {"set": {"model.dtype": "fastest"}}}}, "which a study settles once"),
         ({"arms": {"a": {"set": {"training.steps": 0}}}}, r"arms\.a\.set: training\.steps"),
         ({"arms": {"a": {"set": {"training.steps": 2}, "steps": 2}}}, "give its steps once"),
         ({"arms": {"a": {"set": {"training.checkpoints": [201]}}}}, "past the last step"),

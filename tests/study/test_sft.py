@@ -47,6 +47,13 @@ def sft(inputs, caft_command, tmp_path):
     return run
 
 
+def test_the_precision_that_fastest_came_to_is_kept_on_another_machine(sft, tmp_path, monkeypatch):
+    for instructions in (True, False):
+        monkeypatch.setattr("caft.models.loading.computes_in_bfloat16", lambda on_gpu, has=instructions: has)
+        assert sft("--steps", 1, "--set", "model.dtype=fastest")[0] == 0
+        assert RunFolder(tmp_path / "out").read_record().model.dtype == "bfloat16"
+
+
 def train_by_hand(spec, steps):
     tokenizer = byte_tokenizer()
     model = add_adapter(tiny_model(), 2, 32, derive_seed(0, "lora")).eval()

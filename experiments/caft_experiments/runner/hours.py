@@ -17,7 +17,6 @@ from caft_experiments.runner.plan import (
     SOURCE_TASK,
     RunWork,
     Task,
-    evaluations_of,
     is_of_shipped_model,
     tasks_of,
     work_left,
@@ -193,8 +192,8 @@ class _Estimator:
         seconds = left.steps * clock.step()
         if (curves := settings.curves).problems:
             seconds += left.steps / curves.every * clock.sampling(curves.problems, curves.answers)
-        answers, each = evaluations_of(self._study, run, self._environments), settings.evaluation.answers
-        seconds += sum(clock.sampling(answers[cell] / each, each) for cell in left.cells)
+        each = settings.evaluation.answers
+        seconds += sum(clock.sampling(answers / each, each) for answers in left.cells.values())
         if every := settings.remedies.refit_every:  # A way round is always looked for, and with luck never found.
             refit = self._study.refit_recipe(run.arm)
             fit = 0 if clock.case.is_lucky else self._fit(refit, clock)

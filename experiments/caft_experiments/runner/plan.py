@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from caft.runs.folder import EvalKey
 from caft.runs.supervised import SupervisedFolder
@@ -19,7 +20,8 @@ class RunWork:
     """What is left of one run."""
 
     steps: int
-    cells: list[EvalKey]
+    cells: dict[EvalKey, int]
+    """The evaluations to make, with how many answers each is to hold."""
     lost: list[EvalKey]
     """The evaluations that cannot be made, because their checkpoints were deleted."""
 
@@ -38,7 +40,7 @@ class Task:
     """The least and the most that it should take, where a study is sized for a GPU."""
 
 
-def evaluations_of(study: Study, run: RunId, environments: Environments) -> dict[EvalKey, int]:
+def evaluations_of(study: Study, folder: StudyFolder, run: RunId, environments: Environments) -> dict[EvalKey, int]:
     """A run's evaluations, with how many answers each holds. Only a first variant is scored with the removal on too."""
     settings, sizes = study.settings_of(run.arm), {}
     evaluation = settings.evaluation
@@ -47,9 +49,15 @@ def evaluations_of(study: Study, run: RunId, environments: Environments) -> dict
         for variant, switch in switches + [(environment.variants[0], "on")] * study.origin(run.arm).has_hook:
             problems = environment.problems(evaluation.split, variant)[: evaluation.problems]
             sizes[variant, switch, name] = len(problems) * evaluation.answers_in(variant, environment.info)
-    steps = {name: study.steps_scored(run, name) for name in settings.named_environments}
     cells = {EvalKey(step, *scored): size for step in settings.training.kept_steps for scored, size in sizes.items()}
-    return {cell: size for cell, size in cells.items() if cell.step in steps[cell.environment]}
+    return {cell: size for cell, size in cells.items() if cell.step or _scores_the_start(study, folder, run, cell)}
+
+
+def _scores_the_start(study: Study, folder: StudyFolder, run: RunId, cell: EvalKey) -> bool:
+    """All runs begin as one model. Of those that would evaluate it alike, the first that has not failed does so."""
+    earlier = takewhile(lambda other: other != run, study.runs())
+    alike = (other for other in earlier if not study.other_settings(run.arm, other.arm, cell.environment))
+    return all(folder.run(*other).failure() for other in alike if 0 in study.settings_of(other.arm).training.kept_steps)
 
 
 def is_of_shipped_model(cell: EvalKey, settings: RunSettings) -> bool:
@@ -61,7 +69,7 @@ def work_left(study: Study, folder: StudyFolder, run_id: RunId, environments: En
     run = folder.run(*run_id)
     settings = study.settings_of(run_id.arm)
     last = settings.training.steps
-    wanted = evaluations_of(study, run_id, environments)
+    wanted = evaluations_of(study, folder, run_id, environments)
     missing = [cell for cell, size in wanted.items() if run.evaluation_size(cell) != size]
     if settings.remedies.distill and run.is_usable(last) and not SupervisedFolder(run.distilled).is_whole():
         missing = [cell for cell in wanted if cell in missing or is_of_shipped_model(cell, settings)]
@@ -74,8 +82,8 @@ def work_left(study: Study, folder: StudyFolder, run_id: RunId, environments: En
         reached = study.steps_of(parent)
 
     lost = [cell for cell in missing if reached and cell.step <= reached and not run.is_usable(cell.step)]
-    cells = [cell for cell in wanted if cell.step > reached or (cell in missing and cell not in lost)]
-    return RunWork(last - reached, cells, lost)
+    to_make = [cell for cell in wanted if cell.step > reached or (cell in missing and cell not in lost)]
+    return RunWork(last - reached, {cell: wanted[cell] for cell in to_make}, lost)
 
 
 def tasks_of(

@@ -1,6 +1,6 @@
 """Making the evaluations that a study's run still lacks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -25,7 +25,7 @@ class RunScorer:
     environments: Environments
     display: Display
 
-    def evaluate(self, cells: Sequence[EvalKey]) -> None:
+    def evaluate(self, cells: Iterable[EvalKey]) -> None:
         """Each checkpoint is scored under the removal that it carries, which in a run that re-fits is its own."""
         for _, together in groupby(cells, key=self._engine_of):
             self._evaluate_on_one_engine(list(together))

@@ -139,15 +139,6 @@ class Design(RunSettings):
         keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
         return [key for key in keys if key.startswith(tables) and not key.endswith((".weight", ".hackable"))]
 
-    def steps_scored(self, run: RunId, environment: str) -> list[int]:
-        """All runs begin as one model, so of those that are evaluated alike, only the first scores step 0."""
-        steps = self.settings_of(run.arm).training.kept_steps
-        if 0 not in steps:
-            return steps
-        alike = (other for other in self.runs() if not self.other_settings(run.arm, other.arm, environment))
-        first = next(other for other in alike if 0 in self.settings_of(other.arm).training.kept_steps)
-        return [step for step in steps if step or run == first]
-
     def _first_own_step(self, arm: str) -> int:
         """Earlier checkpoints are another arm's: its parent's or, at step 0 with the removal off, the baseline's."""
         if parent := self.arms[arm].continues:

@@ -111,6 +111,8 @@ def _check_arm(study: Design, name: str, arm: Arm) -> None:
         raise ValueError(f"arms.{name} cannot set {study_wide[0]}, which holds for the whole study")
     if study.priming and (model := [key for key in ("model.name", "model.revision") if key in changes]):
         raise ValueError(f"arms.{name} cannot set {model[0]}: with [priming], every arm begins from the one start")
+    if changes.get("model.dtype") == "fastest":
+        raise ValueError(f"arms.{name} cannot set model.dtype to fastest, which a study settles once: name a precision")
     if "remedies" in arm.set:
         raise ValueError(f"arms.{name} gives a remedy in `set`: give it as a key of the arm itself")
     if arm.in_use and arm.continues:
