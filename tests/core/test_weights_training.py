@@ -213,7 +213,7 @@ def test_sft_projects_its_adapter(scope, inputs, caft_command, tmp_path):
         (WEIGHTS, {"remedies": {"fade": 1}}, 'fade does not go with scope = "weights"'),
         (WEIGHTS, {"remedies": {"refit_every": 1}}, 'refit_every does not go with scope = "weights"'),
         (ADAPTER, {"remedies": {"distill": 1}}, 'distill does not go with scope = "adapter"'),
-        (WEIGHTS, {"model": {"load_in_4bit": True}}, "quantised, as in 4 bits"),
+        pytest.param(WEIGHTS, {"model": {"load_in_4bit": True}}, "quantised, as in 4 bits", marks=pytest.mark.slow),
     ],
 )
 def test_what_cannot_go_with_the_scope_is_refused_before_any_training(inputs, removal, tables, message, tmp_path):
@@ -222,6 +222,7 @@ def test_what_cannot_go_with_the_scope_is_refused_before_any_training(inputs, re
     assert not (tmp_path / "metrics.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_a_model_that_is_loaded_in_4_bits_is_refused(inputs):
     model, _ = caft.load_model(inputs / "model", load_in_4bit=True, device="cpu")
     with pytest.raises(CaftError, match="quantised, as in 4 bits"):

@@ -112,7 +112,7 @@ def test_the_diagnostics_compare_off_with_the_edited_weights(out, caft_command):
         ("arms.folded.strength=0.5", 'arms.folded.strength = 0.5 does not go with scope = "weights"'),
         ("arms.folded.mode=add", 'arms.folded.mode = "add" does not go with scope = "weights"'),
         ("arms.projected.distill=1", 'arms.projected.distill does not go with scope = "adapter"'),
-        ("model.load_in_4bit=true", "quantised, as in 4 bits"),
+        pytest.param("model.load_in_4bit=true", "quantised, as in 4 bits", marks=pytest.mark.slow),
     ],
 )
 def test_a_dry_run_refuses_what_cannot_go_with_the_scope(override, message, file, caft_command, tmp_path):
