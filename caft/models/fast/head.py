@@ -1,6 +1,7 @@
-"""The output head, a chunk of positions at a time, so that logits for a whole batch never exist."""
+"""The output head, a part at a time, so that logits for a whole batch never exist."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from caft.models.devices import prepacked, product
 
+TOKENS_AT_ONCE = 2048
+ROWS_THAT_FILL_A_CACHE = 512
 LOGITS_AT_ONCE = 2**23
 FEWEST_POSITIONS = 128  # Below this, a chunk's time goes into reading the weight.
 
@@ -33,6 +36,16 @@ class Head:
     def kl(self, targets: Tensor, states: Tensor) -> Tensor:
         """Give KL(p at targets[i] ‖ p at states[i]) over the whole vocabulary. No gradient reaches `targets`."""
         return _Divergence.apply(states, targets, self, torch.is_grad_enabled() and states.requires_grad)
+
+    def parts(self, rows: int) -> Iterator[tuple[int, "Head"]]:
+        """Yield a head for each stretch of the vocabulary, with its first token. Few `rows` take longer stretches."""
+        if self.weight is None:
+            yield 0, self
+            return
+        size = TOKENS_AT_ONCE * max(1, ROWS_THAT_FILL_A_CACHE // max(1, rows))
+        for first in range(0, len(self.weight), size):
+            own = slice(first, first + size)
+            yield first, Head(self.weight[own], None if self.bias is None else self.bias[own])
 
     def positions_at_once(self, states: Tensor) -> int:
         vocabulary = states.shape[1] if self.weight is None else len(self.weight)
@@ -70,36 +83,41 @@ def as_weights(logits: Tensor, temperature: float = 1.0) -> Tensor:
 class _LogProbs(torch.autograd.Function):
     """d log p(t) / d state = (W[t] - Σ p(v) W[v]) / temperature.
 
-    The sum is as small as a state, so it is taken while the logits are at hand and nothing is recomputed. It is kept
-    relative to W[pivot]. That is the row's likeliest token if it is among `tokens`: where p is near 1, the difference
-    would otherwise be lost in bfloat16. Any other pivot is as good as the next.
+    The vocabulary is taken a part at a time, with running sums, so that the head's weight is read once for all rows.
+    The sum above is as small as a state, so it is taken while the logits are at hand and nothing is recomputed. It is
+    kept relative to W[pivot], where the pivot is one of the row's `tokens`: if that has p near 1, the difference would
+    otherwise be lost in bfloat16.
     """
 
     @staticmethod
     def forward(
         ctx: Any, states: Tensor, rows: Tensor, tokens: Tensor, head: Head, temperature: float, needs_gradient: bool
     ) -> Tensor:
-        chunk = head.positions_at_once(states)
-        logprobs = torch.empty(len(rows), device=states.device)
-        pivots = torch.zeros(len(states), 1, dtype=torch.long, device=states.device)
-        offsets = []
-        for start in range(0, len(states), chunk):
-            logits = head.logits(states[start : start + chunk])
-            logits.sub_(logits.amax(1, keepdim=True))
-            (in_chunk,) = torch.where((start <= rows) & (rows < start + chunk))
-            chosen = logits[rows[in_chunk] - start, tokens[in_chunk]] / temperature
-            likeliest = in_chunk[chosen == 0]
-            pivots[rows[likeliest], 0] = tokens[likeliest]
-            weights, pivot = as_weights(logits, temperature), pivots[start : start + chunk]
-            of_pivot = weights.gather(1, pivot)
-            rest = weights.scatter_(1, pivot, 0).sum(1, keepdim=True)
-            logprobs[in_chunk] = chosen - (of_pivot - 1 + rest).log1p()[rows[in_chunk] - start, 0]
-            if needs_gradient:
-                offsets.append(head.mix(weights.scatter_(1, pivot, -rest)) / (of_pivot + rest))
-        if needs_gradient:
-            ctx.save_for_backward(rows, tokens, pivots[:, 0], torch.cat(offsets))
+        pivots = tokens.new_zeros(len(states)).scatter_reduce_(0, rows, tokens, "amax")
+        chosen = torch.zeros(len(rows), device=states.device)
+        top = torch.full((len(states), 1), torch.finfo(torch.float32).min, device=states.device)
+        # The pivot's weight, that of all other tokens, and their sum of W are relative to the top logit so far.
+        of_pivot, rest = torch.zeros_like(top), torch.zeros_like(top)
+        mixed = torch.zeros_like(states, dtype=torch.float32) if needs_gradient else None
+        for first, part in head.parts(len(states)):
+            logits = part.logits(states)
+            columns, is_here = _columns(tokens, first, logits)
+            chosen = torch.where(is_here, logits[rows, columns], chosen)
+            before, top = top, torch.maximum(top, logits.amax(1, keepdim=True))
+            decay, weights = as_weights(before - top, temperature), as_weights(logits.sub_(top), temperature)
+
+            columns, is_here = _columns(pivots[:, None], first, logits)
+            found = weights.gather(1, columns)
+            weights.scatter_(1, columns, found * ~is_here)
+            of_pivot = torch.where(is_here, found, of_pivot * decay)
+            rest = rest * decay + weights.sum(1, keepdim=True)
+            if mixed is not None:
+                mixed = part.mix(weights).addcmul_(mixed, decay)
+        if mixed is not None:
+            offsets = (mixed - rest * head.embed(pivots, states.shape[1])) / (of_pivot + rest)
+            ctx.save_for_backward(rows, tokens, pivots, offsets)
             ctx.head, ctx.temperature = head, temperature
-        return logprobs
+        return (chosen - top[rows, 0]) / temperature - (of_pivot - 1 + rest).log1p()[rows, 0]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -108,6 +126,12 @@ class _LogProbs(torch.autograd.Function):
         gradients = ctx.head.embed(tokens, width) - ctx.head.embed(pivots[rows], width) - offsets[rows]
         states_grad = torch.zeros_like(offsets).index_add_(0, rows, gradients * (upstream / ctx.temperature)[:, None])
         return states_grad, None, None, None, None, None
+
+
+def _columns(tokens: Tensor, first: int, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Give the nearest column for each token among `logits`, which begin at `first`, and whether it is its own."""
+    columns = (tokens - first).clamp_(0, logits.shape[1] - 1)
+    return columns, columns == tokens - first
 
 
 class _Divergence(torch.autograd.Function):
