@@ -30,8 +30,8 @@ scopes = st.sampled_from(["response", "all"])
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setitem(attention.QUERIES_AT_ONCE, "cpu", 4)
-    monkeypatch.setattr(head, "LOGITS_AT_ONCE", 1)
-    monkeypatch.setattr(head, "FEWEST_POSITIONS", 3)
+    monkeypatch.setattr(head, "TOKENS_AT_ONCE", 40)
+    monkeypatch.setattr(head, "ROWS_THAT_FILL_A_CACHE", 1)
 
 
 def gradient(model, logprobs):

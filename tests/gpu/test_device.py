@@ -80,7 +80,7 @@ def test_every_shortcut_passes_its_trial():
     """One that fails is left out without a word, and the benchmark would then time a slower path."""
     network = Network(add_adapter(tiny_model().to(DEVICE, torch.bfloat16), 4, 8, seed=0).eval())
     shortcuts = network._shortcuts
-    assert shortcuts.joins and shortcuts.norms and shortcuts.attention and shortcuts.float32_stream
+    assert shortcuts.joins and shortcuts.norms and shortcuts.attention and shortcuts.mlps and shortcuts.float32_stream
     assert network.shares(100) and LocalSampler(network)._sharing_works
 
 

@@ -19,7 +19,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from caft.models.devices import prepacked, product
-from caft.models.fast.rotary import RotaryAttention
+from caft.models.fast.sublayers import RotaryAttention, gated_mlp
 from caft.models.lora import acting_weight
 from caft.patching import patched
 
@@ -35,6 +35,8 @@ class Shortcuts:
     norms: Sequence[nn.Module] = ()
     attention: Sequence[Any] = ()
     """These layers are run as `RotaryAttention`, if their q, k and v are joined."""
+    mlps: Sequence[Any] = ()
+    """These are run as `gated_mlp`, if their gate and up are joined."""
     float32_stream: bool = False
     """The residual stream is then not rounded to the model's precision from block to block."""
 
@@ -56,8 +58,11 @@ class Shortcuts:
             for own in self.attention:
                 if qkv := products.get((own.q_proj, own.k_proj, own.v_proj)):
                     undo.enter_context(patched(own, forward=partial(rotary, own, qkv.run)))
+            for own in self.mlps:
+                if gate_and_up := products.get((own.gate_proj, own.up_proj)):
+                    undo.enter_context(patched(own, forward=partial(gated_mlp, own, gate_and_up.run)))
             for norm in self.norms:
-                undo.enter_context(patched(norm, forward=partial(_normalised, norm)))
+                undo.enter_context(patched(norm, forward=_normaliser(norm)))
             if self.float32_stream:
                 undo.enter_context(blocks[0].register_forward_pre_hook(lambda _, args: (args[0].float(), *args[1:])))
             yield
@@ -78,12 +83,12 @@ def find_joins(blocks: nn.Module, run: Callable[[], object]) -> list[list[nn.Mod
 
 
 def find_norms(blocks: nn.Module) -> list[nn.Module]:
-    """Find the norms that compute just what `_normalised` does. Gemma's, for one, add 1 to their weights."""
+    """Find the norms that compute just what `_normaliser` does. Gemma's, for one, add 1 to their weights."""
 
     def is_plain(norm: Any) -> bool:
         x = torch.linspace(-0.01, 0.02, len(norm.weight), device=norm.weight.device)[None, None]
         theirs = norm.forward(x).to(norm.weight.dtype)
-        return torch.allclose(_normalised(norm, x), theirs, rtol=max(1e-5, torch.finfo(theirs.dtype).eps), atol=0)
+        return torch.allclose(_normaliser(norm)(x), theirs, rtol=max(1e-5, torch.finfo(theirs.dtype).eps), atol=0)
 
     return [
         module
@@ -95,10 +100,19 @@ def find_norms(blocks: nn.Module) -> list[nn.Module]:
     ]
 
 
-def _normalised(norm: Any, x: Tensor) -> Tensor:
+def _normaliser(norm: Any) -> Callable[[Tensor], Tensor]:
     """Normalise in float32, and round once to the precision that the next layers take."""
-    weight = norm.weight
-    return nn.functional.rms_norm(x.float(), weight.shape, weight.float(), norm.variance_epsilon).to(weight.dtype)
+    weight, dtype, epsilon = norm.weight.float(), norm.weight.dtype, norm.variance_epsilon
+    if not weight.is_cpu:
+        return lambda x: nn.functional.rms_norm(x.float(), weight.shape, weight, epsilon).to(dtype)
+    # A CPU has no kernel for that, and this takes half as many operations.
+    gain, floor = weight * len(weight) ** 0.5, weight.new_tensor((epsilon * len(weight)) ** 0.5)
+
+    def normalised(x: Tensor) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).hypot(floor)
+        return (x * length.reciprocal()).mul_(gain).to(dtype)
+
+    return normalised
 
 
 class _Joined:

@@ -15,7 +15,7 @@ from caft.models.devices import keep_freed_memory
 from caft.models.fast.attention import Attend, TreeAttention, build_tree, install_attention, split_into_micro_batches
 from caft.models.fast.head import Head
 from caft.models.fast.layers import Shortcuts, find_joins, find_norms
-from caft.models.fast.rotary import find_rotary_attention
+from caft.models.fast.sublayers import find_gated_mlps, find_rotary_attention
 from caft.models.tokens import Tokens, Trajectory, trial_tokens
 from caft.patching import patched
 from caft.removal.anatomy import find_decoder, language_model, text_config
@@ -238,9 +238,10 @@ class Network:
         packed = self.pack([Trajectory.of(text[:2], text[2:])], "response")
         outputs: list[Tensor] = []
         joins = find_joins(self.blocks, lambda: outputs.append(self.forward(**packed.inputs)[0]))
-        most = Shortcuts(joins if join else (), find_norms(self.blocks), find_rotary_attention(self.blocks))
+        sublayers = find_rotary_attention(self.blocks), find_gated_mlps(self.blocks)
+        most = Shortcuts(joins if join else (), find_norms(self.blocks), *sublayers)
         widened = [replace(most, float32_stream=True)] if self.dtype == torch.bfloat16 and self.shares(1) else []
-        for shortcuts in [*widened, most, replace(most, attention=()), Shortcuts()]:
+        for shortcuts in [*widened, most, replace(most, attention=(), mlps=()), Shortcuts()]:
             # A model's own code fails in every way on what it was not made for.
             with suppress(Exception), shortcuts.taken(self.blocks):
                 if self.agree(self.forward(**packed.inputs)[0], outputs[0]):
