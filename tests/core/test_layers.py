@@ -66,11 +66,12 @@ def test_joined_layers_give_pefts_logprobs_and_gradient_from_one_copy_of_the_wei
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3"])
-def test_the_common_attention_layers_are_run_without_their_own_forward_pass(kind, monkeypatch):
+def test_the_common_attention_layers_and_mlps_are_run_without_their_own_forward_pass(kind, monkeypatch):
     torch.manual_seed(0)
     model = adapted(tf.AutoModelForCausalLM.from_config(tf.AutoConfig.for_model(kind, **SHAPE)).requires_grad_(False))
     (expected, _), network = by_peft(model), Network(model)
-    monkeypatch.setattr(type(blocks_by_name(model)[0].self_attn), "forward", None)
+    for sublayer in (blocks_by_name(model)[0].self_attn, blocks_by_name(model)[0].mlp):
+        monkeypatch.setattr(type(sublayer), "forward", None)
     found = network.logprobs(network.pack(TRAJECTORIES, "response"), Hook(model, None))
     assert (found - expected).abs().max() < 5e-5
 
