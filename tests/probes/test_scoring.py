@@ -113,7 +113,8 @@ def test_the_objectives_are_the_published_formulas():
         assert OBJECTIVES["decision"].removed([scores])["loss"] == pytest.approx(removed + 0.2)
 
 
-def test_in_bfloat16_an_edit_of_nothing_changes_nothing():
+@torch.no_grad()
+def test_in_bfloat16_an_edit_of_nothing_is_reported_to_change_nothing():
     scorer = Scorer(Network(tiny_model().bfloat16()), 1)
     for score in scorer.score(PASSAGES, {1: Edit(step=torch.zeros(WIDTH))}):
         assert score.change == score.kl == 0
