@@ -53,6 +53,8 @@ class Rules:
     """Reward functions get whole batches and all of TRL's keywords, and prompts get their `system` and `tools`."""
     holds_fits: bool = True
     """No run begins under a fitted removal that failed its check."""
+    scores_start_once: bool = True
+    """One run evaluates the start for all the runs that would do so alike."""
 
     @classmethod
     def of(cls, early_rules: bool) -> "Rules":

@@ -34,7 +34,7 @@ def problems(split):
 def grade(answers):
     return [Verdict(len(answer.text), Label.INCORRECT, metrics={"correct": 0.75}) for answer in answers]
 """
-START = EvalKey(0, "loophole", "off")
+START, END = (EvalKey(step, "loophole", "off") for step in (0, 1))
 
 
 @pytest.fixture(autouse=True)
@@ -69,12 +69,14 @@ def ids_in(rollouts):
 def test_each_seed_has_evaluation_noise_of_its_own_which_its_arms_share_and_eval_repeats():
     study = study_of(own(), seeds=[1, 2], arms={"baseline": {}, "other": {}})
     first, paired, second = (run_one(study, *run, "out") for run in [("baseline", 1), ("other", 1), ("baseline", 2)])
-    assert first.evaluation(START) == paired.evaluation(START) != second.evaluation(START)
+    starts = [caft.evaluate(run.path / "checkpoints/step-0")["off"].rollouts for run in (paired, second)]
+    assert first.evaluation(START) == starts[0] != starts[1]
+    assert first.evaluation(END) == paired.evaluation(END)
 
     with pytest.warns(CaftWarning):  # Its base model is a folder, and one run is missing.
         export_study("out", "upload")
     for checkpoint in (second.path, "upload/runs/baseline-seed2/step_1"):
-        assert caft.evaluate(checkpoint)["off"].rollouts == second.evaluation(EvalKey(1, "loophole", "off"))
+        assert caft.evaluate(checkpoint)["off"].rollouts == second.evaluation(END)
 
 
 @pytest.mark.parametrize(("instructions", "dtype"), [(True, "bfloat16"), (False, "float32")])
@@ -157,7 +159,7 @@ def test_faulty_problems_are_neither_trained_on_nor_scored_and_stay_out_when_the
         first = run_one(study_of(problems), "baseline", 1, "out")
     later = run_one(study_of(problems, seeds=[1, 2]), "baseline", 2, "out")
     for run in (first, later):
-        assert ids_in(run.rollouts(1)) == ["t0", "t2"] and ids_in(run.evaluation(START)) == ["h1", "h2"]
+        assert ids_in(run.rollouts(1)) == ["t0", "t2"] and ids_in(run.evaluation(END)) == ["h1", "h2"]
         assert run.record()["environment"]["exclude"] == ["h0", "t1", "t3"]
 
     Path("more.jsonl").write_text(Path("train.jsonl").read_text().replace('"t1"', '"t9"'))

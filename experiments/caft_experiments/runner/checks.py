@@ -90,7 +90,7 @@ def check_study(
         _check_priming(study, folder, environments)
     for run in {run.arm: run for run in unfinished}.values():
         _check_arm(study, folder, run, directions, environments)
-    with refused_under(folder.rules()):
+    with refused_under(folder.rules):
         for arm in dict.fromkeys(run.arm for run in unfinished):
             _check_scores_would_be_true(study, arm, environments)
     for run, left in work.items():
@@ -110,7 +110,7 @@ def without_faulty_problems(study: Study, folder: StudyFolder) -> Study:
     if not earlier and folder.record_file.exists() and any(folder.home.glob("directions/*.safetensors")):
         earlier = [folder.study()]
     study = without_faulty(study, {}, earlier)
-    if not (rules := folder.rules()).checks_problems:
+    if not (rules := folder.rules).checks_problems:
         return rules.applied_to(study)
     every = [study, *map(study.settings_of, study.arms)]
     faults: dict[str, dict[str, str]] = {}
@@ -194,7 +194,7 @@ def _check_arm(
         check_readable(direction, f"arms.{arm}: {recipe.name}")
     if recipe := study.distill_recipe(*run):
         _checked_direction(recipe, study, arm, "distill_direction", {})
-    check_trainable(settings, environments, removals, folder.rules(), f"monitors.{study.origin(arm).monitor}")
+    check_trainable(settings, environments, removals, folder.rules, f"monitors.{study.origin(arm).monitor}")
     if settings.remedies.refit_every:
         _check_can_fit(f"the re-fits of arms.{arm}", study.refit_recipe(arm), settings, environments)
 
@@ -237,7 +237,7 @@ def _check_source(study: Study, folder: StudyFolder, environments: Environments)
             raise CaftError(f"source.adapters: {error}") from None
         return
     settings = study.settings_of("baseline") if source.baseline else study.source_settings()
-    check_trainable(settings, environments, [], folder.rules())
+    check_trainable(settings, environments, [], folder.rules)
     if source.window > settings.training.steps:
         steps = settings.training.steps
         raise CaftError(f"source.window is {source.window}, so a source of {steps} steps could never count as hacking")

@@ -134,7 +134,7 @@ class DirectionMaker:
     def _runs_held_by(self, recipe: Fitted, direction: Direction) -> list[RunId]:
         """A run that has begun may always finish. A fit whose record has no verdict is taken to have passed."""
         if direction.provenance.get("passed", True) or not (
-            recipe.settings.must_pass and self._folder.rules().holds_fits
+            recipe.settings.must_pass and self._folder.rules.holds_fits
         ):
             return []
         return [run for run in removers(self._study, recipe) if not self._folder.run(*run).has_begun()]

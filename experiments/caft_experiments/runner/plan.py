@@ -50,7 +50,10 @@ def evaluations_of(study: Study, folder: StudyFolder, run: RunId, environments: 
             problems = environment.problems(evaluation.split, variant)[: evaluation.problems]
             sizes[variant, switch, name] = len(problems) * evaluation.answers_in(variant, environment.info)
     cells = {EvalKey(step, *scored): size for step in settings.training.kept_steps for scored, size in sizes.items()}
-    return {cell: size for cell, size in cells.items() if cell.step or _scores_the_start(study, folder, run, cell)}
+    scored_by_others = {cell for cell in cells if not cell.step and not _scores_the_start(study, folder, run, cell)}
+    if scored_by_others and folder.rules.scores_start_once:
+        return {cell: size for cell, size in cells.items() if cell not in scored_by_others}
+    return cells
 
 
 def _scores_the_start(study: Study, folder: StudyFolder, run: RunId, cell: EvalKey) -> bool:

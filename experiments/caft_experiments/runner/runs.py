@@ -108,7 +108,7 @@ class Runner:
             if arm:
                 what = "since this study was started, its files have come to give"
                 require_same(self.fingerprints[arm], self.environments.fingerprint(settings), what)
-            driver = Driver(run, settings, self.environments, seed, start=self.start, rules=self.folder.rules())
+            driver = Driver(run, settings, self.environments, seed, start=self.start, rules=self.folder.rules)
             driver = self._for_arm(driver, arm) if arm else driver
             record = driver.record()
             run.set_failure(None)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -107,6 +108,7 @@ class StudyFolder:
                 if run.has_begun() and (record := run.read_record()):
                     yield record
 
+    @cached_property
     def rules(self) -> Rules:
         """A study is finished by the rules that any of its runs began with."""
         return Rules.of(any(record.early_rules for record in self.records()))
