@@ -50,14 +50,13 @@ def evaluations_of(study: Study, folder: StudyFolder, run: RunId, environments: 
             problems = environment.problems(evaluation.split, variant)[: evaluation.problems]
             sizes[variant, switch, name] = len(problems) * evaluation.answers_in(variant, environment.info)
     cells = {EvalKey(step, *scored): size for step in settings.training.kept_steps for scored, size in sizes.items()}
-    scored_by_others = {cell for cell in cells if not cell.step and not _scores_the_start(study, folder, run, cell)}
-    if scored_by_others and folder.rules.scores_start_once:
-        return {cell: size for cell, size in cells.items() if cell not in scored_by_others}
-    return cells
+    return {cell: size for cell, size in cells.items() if cell.step or _scores_the_start(study, folder, run, cell)}
 
 
 def _scores_the_start(study: Study, folder: StudyFolder, run: RunId, cell: EvalKey) -> bool:
     """All runs begin as one model. Of those that would evaluate it alike, the first that has not failed does so."""
+    if not folder.rules.scores_start_once:
+        return True
     earlier = takewhile(lambda other: other != run, study.runs())
     alike = (other for other in earlier if not study.other_settings(run.arm, other.arm, cell.environment))
     return all(folder.run(*other).failure() for other in alike if 0 in study.settings_of(other.arm).training.kept_steps)
