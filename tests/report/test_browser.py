@@ -212,9 +212,8 @@ def test_each_filter_narrows_the_answers_and_the_address_restores_them(page, rep
 
 
 def follow(page, link):
-    """Give the two numbers of "25 of 200 answers". Chromium ignores a flood of addresses for a few seconds."""
-    page.wait_for_function("link => { history.replaceState(null, '', link); return location.hash === link }", arg=link)
-    page.evaluate("followAddress()")
+    """Give the two numbers of "25 of 200 answers". Chromium drops some of a flood of addresses, so it gets none."""
+    page.evaluate("link => follow(link)", link)
     return tuple(map(int, page.text_content("#status").replace(",", "").split()[::2]))
 
 

@@ -288,11 +288,11 @@ async function draw() {
   dialog.ariaBusy = false;
 }
 
-function followAddress() {
+function follow(address) {
   clearTimeout(addressTimer);
-  if (!location.hash.startsWith(ADDRESS)) return dialog.close();
+  if (!address.startsWith(ADDRESS)) return dialog.close();
   if (!dialog.open) dialog.showModal();
-  view = new URLSearchParams(location.hash.slice(ADDRESS.length));
+  view = new URLSearchParams(address.slice(ADDRESS.length));
   return draw();
 }
 
@@ -356,5 +356,5 @@ element("close").onclick = leave;
 dialog.addEventListener("cancel", leave);
 element("filter-environment").parentElement.hidden = !hasEnvironments;
 element("filter-pair").parentElement.hidden = !groups.some(partnerOf);
-window.addEventListener("hashchange", followAddress);
-followAddress();
+window.addEventListener("hashchange", () => follow(location.hash));
+follow(location.hash);
