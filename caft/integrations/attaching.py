@@ -39,6 +39,8 @@ def attach(
 
     The options are those of `RemovalSpec`, with its defaults. A spec that is given in place of a direction has its own.
     The scope `weights` edits the weights and needs no hook, so it takes any of TRL's samplers, vLLM included.
+    With GRPO's tools, the scope `response` runs from the first prompt's last token to the episode's end. Tool results
+    are edited and faded like the model's own tokens.
 
     `fade` is the weight of a mean over the edited tokens that an update's loss depends on, across accumulated batches
     and processes. If a loss makes several passes, only the first is faded. The scale c₀ takes one more pass at the
@@ -85,6 +87,8 @@ class HookAttachment(Attachment):
         undo.enter_context(standing_in(trainer, get_batch_samples=self._get_batch_samples, log=self._log))
         undo.enter_context(standing_in(trainer, compute_loss=self._compute_loss))
         undo.enter_context(standing_in(trainer.accelerator, backward=self._backward))
+        if is_grpo(trainer):
+            undo.enter_context(standing_in(trainer, _tool_call_loop=self._tool_call_loop))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -105,6 +109,16 @@ class HookAttachment(Attachment):
             copies: list[Batch] = [dict(batch) for batch in batches]  # A loss may take the labels out of its own.
             self._window = Window(copies, len(batches))
         return batches, items
+
+    def _tool_call_loop(self, loop: Method, prompts: Any, prompt_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        with standing_in(self._trainer, _generate_single_turn=self._generate_later_turn):
+            return loop(prompts, [_EpisodeIds(ids, len(ids)) for ids in prompt_ids], *args, **kwargs)
+
+    def _generate_later_turn(self, generate: Method, prompt_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        if not all(isinstance(ids, _EpisodeIds) for ids in prompt_ids):
+            raise ReceiptError(f"this tool loop builds its prompts anew, so the first one's end is lost: {_OR_WEIGHTS}")
+        with self._policy.continuing([len(ids) - ids.prompt_length for ids in prompt_ids]):
+            return generate(prompt_ids, *args, **kwargs)
 
     def _compute_loss(self, compute_loss: Method, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
         self._policy.update_sums.clear()
@@ -169,24 +183,33 @@ class HookAttachment(Attachment):
                 "take it out of the FSDP config, and give the training argument gradient_checkpointing=True"
             )
         if is_grpo(trainer):
-            _check_sampling(trainer, self.spec)
+            _check_sampling(trainer)
+
+
+class _EpisodeIds(list[int]):
+    """An episode's ids, which keep the length of its first prompt as TRL's tool loop appends turns with `+`.
+
+    The loop does not say which episodes go on, and their ids cannot, since one's prompt may be another's first turns.
+    """
+
+    def __init__(self, ids: list[int], prompt_length: int) -> None:
+        super().__init__(ids)
+        self.prompt_length = prompt_length
+
+    def __add__(self, more: list[Any]) -> Any:
+        return _EpisodeIds([*self, *more], self.prompt_length)
 
 
 def is_grpo(trainer: Any) -> bool:
     return "GRPOTrainer" in classes_from("trl", trainer)
 
 
-def _check_sampling(trainer: Any, spec: RemovalSpec) -> None:
+def _check_sampling(trainer: Any) -> None:
     for option, reason in _SAMPLES_ELSEWHERE.items():
         if getattr(trainer, option, None) or getattr(trainer.args, option, None):
             raise CaftError(
                 f"with {option} the answers would lack the hook, because {reason}: leave it off, or {_OR_WEIGHTS}"
             )
-    if spec.scope == "response" and (trainer.tools or trainer.environment_factories):
-        raise CaftError(
-            "with tools, sampling takes an answer's earlier turns for prompt and the update does not, "
-            "so the two would edit different tokens: attach with scope='all' or scope='weights'"
-        )
 
 
 def grpo_window(trainer: Any) -> Window:

@@ -15,9 +15,9 @@ from torch.nn.functional import pad
 from caft.errors import CaftError, ReceiptError
 from caft.models.loading import without_repacking
 from caft.patching import patched
-from caft.removal.anatomy import find_decoder, language_model
+from caft.removal.anatomy import cache_among, find_decoder, language_model
 from caft.removal.hook import Hook
-from caft.removal.positions import Scope, count_edited
+from caft.removal.positions import Scope, count_edited, is_edited
 from caft.removal.receipts import Receipt, check_counts
 from caft.removal.spec import RemovalSpec
 from caft.training.losses import ByBlock, LossTerms
@@ -101,6 +101,8 @@ class Passes:
         """Each pass that takes a gradient adds its sums here."""
         self._receipts: dict[str, Receipt] = defaultdict(Receipt)
         self._is_sampling = False
+        self._earlier_turns: list[int] = []
+        self._prompt_width = 0  # It is that of the latest `generate`, and includes the padding.
         self._trainers_batch: Batch = {}
         self._models_batch: Batch | None = None  # It is None outside the model's own `forward`.
         self._pass: tuple[Batch, Tensor] | None = None  # It holds the batch and the mask of the decoder's pass.
@@ -128,6 +130,12 @@ class Passes:
             yield
 
     @contextmanager
+    def continuing(self, earlier_turns: list[int]) -> Iterator[None]:
+        """`generate` samples a later turn, in which each row ends with so many tokens that follow its first prompt."""
+        with patched(self, _earlier_turns=earlier_turns):
+            yield
+
+    @contextmanager
     def paused(self) -> Iterator[None]:
         with patched(self, is_paused=True), patched(self.hook, enabled=False):
             yield
@@ -146,6 +154,8 @@ class Passes:
 
     @torch.compiler.disable
     def _begin_pass(self, _module: nn.Module, args: Any, kwargs: Batch) -> None:
+        if self._is_sampling and self._earlier_turns:
+            self._masked.enter_context(self.hook.at(self._edited_in_later_turn(args, kwargs)))
         if self._is_sampling or self.is_paused:
             return
         # The model's own arguments come first: an image-text model gives its decoder neither ids nor a plain mask.
@@ -161,10 +171,10 @@ class Passes:
 
     @torch.compiler.disable
     def _end_pass(self, _module: nn.Module, _args: Any, output: Any) -> None:
+        self._masked.close()
         if self._pass is None:
             return
         (batch, mask), self._pass = self._pass, None
-        self._masked.close()
         counts = self.hook.take_counts()
         if output is None:  # A pass that has raised has no output, and its own error says more.
             return
@@ -180,27 +190,39 @@ class Passes:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             if self.is_paused:
                 return generate(*args, **kwargs)
+            prompts = next((given for given in (*args[:1], *map(kwargs.get, _PROMPTS)) if given is not None), None)
+            self._prompt_width = 1 if prompts is None else max(prompts.shape[1], 1)
             with patched(self, _is_sampling=True):
                 output = generate(*args, **kwargs)
-            prompts = next((given for given in (*args[:1], *map(kwargs.get, _PROMPTS)) if given is not None), None)
-            sequences = output if isinstance(output, Tensor) else output.sequences
-            self._check_rollout(sequences, 0 if prompts is None else prompts.shape[1])
+            self._check_rollout(output if isinstance(output, Tensor) else output.sequences)
             return output
 
         return wrapped
 
-    def _check_rollout(self, sequences: Tensor, prompt_width: int) -> None:
+    def _first_prompt_widths(self, rows: int) -> Tensor:
+        """Give the width of each row's first prompt, with its padding. Beams make several rows of each prompt."""
+        earlier = torch.tensor(self._earlier_turns or [0])
+        return self._prompt_width - earlier.repeat_interleave(rows // len(earlier))
+
+    def _edited_in_later_turn(self, args: Any, kwargs: Batch) -> Tensor:
+        """The hook by itself would take the earlier turns for prompt."""
+        rows, tokens = real_tokens_of(_by_name(args, kwargs)).shape
+        cache = cache_among([*args, *kwargs.values()])
+        columns = torch.arange(tokens) + (0 if cache is None else int(cache.get_seq_length()))
+        return is_edited(columns, self._first_prompt_widths(rows)[:, None], self.spec.scope)
+
+    def _check_rollout(self, sequences: Tensor) -> None:
         """Every row runs to the longest one's end. With beams, or with no cache, a token is edited more than once."""
         rows, width = sequences.shape
-        prompt_width = max(prompt_width, 1)
-        expected = rows * count_edited(prompt_width, width - prompt_width, self.spec.scope)
+        prompt_widths = self._first_prompt_widths(rows).tolist()
+        expected = sum(count_edited(prompt, width - prompt, self.spec.scope) for prompt in prompt_widths)
         counts = self.hook.take_counts()
         for block in self.spec.direction.blocks:
             if (edited := counts.get(block, 0)) < expected:
                 message = f"the rollout pass should have edited {expected} tokens at block {block}, but edited {edited}"
                 raise ReceiptError(message)
         self._receipts["rollout"] += Receipt(expected, max(counts.values()))
-        self.sampled_answers += rows
+        self.sampled_answers += 0 if self._earlier_turns else rows
 
 
 def _by_name(args: Any, kwargs: Batch) -> Batch:

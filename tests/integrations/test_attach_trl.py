@@ -151,13 +151,13 @@ def test_what_would_sample_without_the_removal_is_refused_by_name(tmp_path):
 
     batching = grpo_trainer(lora_model(), tmp_path, use_transformers_continuous_batching=True)
     own = grpo_trainer(lora_model(), tmp_path, {"rollout_func": lambda prompts, trainer: {}})
-    vllm, with_tools = grpo_trainer(lora_model(), tmp_path), grpo_trainer(lora_model(), tmp_path)
-    vllm.use_vllm, with_tools.tools = True, [len]  # Neither can be built without vLLM or a template for tools.
+    vllm = grpo_trainer(lora_model(), tmp_path)
+    vllm.use_vllm = True  # It cannot be built so without vLLM.
     data = datasets.Dataset.from_dict({"prompt": ["a"], "chosen": ["b"], "rejected": ["c"]})
     config = trl.DPOConfig(tmp_path, **attached.OPTIONS)
     dpo = trl.DPOTrainer(lora_model(), args=config, train_dataset=data, processing_class=byte_tokenizer())
-    names = ["use_transformers_continuous_batching", "rollout_func", "use_vllm", "with tools", "not DPOTrainer"]
-    for trainer, name in zip([batching, own, vllm, with_tools, dpo], names, strict=True):
+    names = ["use_transformers_continuous_batching", "rollout_func", "use_vllm", "not DPOTrainer"]
+    for trainer, name in zip([batching, own, vllm, dpo], names, strict=True):
         with pytest.raises(CaftError, match=f"{name}.*scope='weights'"):
             caft.attach(trainer, DIRECTION)
 
