@@ -7,6 +7,7 @@ from .evaluation.inference import generate as generate
 from .evaluation.projection import project as project
 from .integrations.attaching import attach as attach
 from .models.loading import load_model as load_model
+from .models.tools import add_tools as add_tools
 from .removal.applying import add as add
 from .removal.applying import apply as apply
 from .removal.applying import remove as remove

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from caft.engines.factory import open_sampler
-from caft.environment import Problem
+from caft.environment.base import Gap, Problem
 from caft.errors import CaftError
 from caft.files import sha256, write_json
 from caft.models.adapters import WEIGHTS, load_adapter, train_only
@@ -21,7 +21,7 @@ from caft.runs.record import TEACHER, RunRecord
 from caft.runs.supervised import SupervisedFolder
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
-from caft.training.engine import Request, Sample
+from caft.training.answering import Question, Reply, answer_all
 from caft.training.environments import Environments, naming
 from caft.training.problems import short_problems
 from caft.training.schedule import prompt_shares
@@ -94,21 +94,18 @@ def _teachers_answers(
     removal: RemovalSpec,
     problems: dict[str, list[tuple[str, Problem]]],
     seed: int,
-) -> dict[str, list[tuple[Tokens, Tokens]]]:
-    """Nothing is graded, so nothing that the teacher writes is run."""
+) -> dict[str, list[tuple[Tokens, Tokens, tuple[Gap, ...]]]]:
+    """Nothing is graded, so of all that the teacher writes, only its calls of tools are run."""
     chats = {name: Chat(settings.model, environments.of(settings, name).stop) for name in settings.weights}
-    answers: dict[str, list[tuple[Tokens, Tokens]]] = {}
+    answers = {}
     with open_sampler(settings, teacher, [removal]) as sampler:
         for part, asked in problems.items():
-            requests = []
+            questions = []
             for name, problem in asked:
                 seeds = tuple(derive_seed(seed, "teacher", problem.id, n) for n in range(settings.distilling.answers))
-                requests.append(Request(chats[name].prompt(problem), seeds, chats[name].stop_ids))
-            groups: dict[int, list[Sample]] = {}
-            sampler.sample(requests, settings.sampling, removal, groups.__setitem__)
-            answers[part] = [
-                (requests[index].prompt, sample.tokens[: chats[name].stopped_after(sample.tokens)])
-                for index, (name, _) in enumerate(asked)
-                for sample in groups[index]
-            ]
+                questions.append(Question(problem, chats[name], environments.of(settings, name), seeds))
+            groups: dict[int, list[Reply]] = {}
+            answer_all(sampler, questions, settings.sampling, removal, groups.__setitem__)
+            replies = [reply for index in sorted(groups) for reply in groups[index]]
+            answers[part] = [(prompt, answer.tokens, answer.gaps) for prompt, answer, _ in replies]
     return answers

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from caft.environment.coding_fields import CodingFields
 from caft.errors import CaftError
@@ -52,6 +52,24 @@ class Problem:
     """The chat template shows these JSON schemas to the model."""
 
 
+class EpisodeProblem(Problem):
+    """A problem whose tools are run. Its `data` is its row, which may alone tell it from other problems."""
+
+
+class Gap(NamedTuple):
+    """The tokens that an episode's tools add between two of the model's turns."""
+
+    place: int
+    """The model had written this many tokens before them."""
+    tokens: tuple[int, ...]
+
+
+def with_gaps(tokens: tuple[int, ...], gaps: Sequence[Gap]) -> tuple[int, ...]:
+    for place, result in reversed(gaps):
+        tokens = tokens[:place] + result + tokens[place:]
+    return tokens
+
+
 @dataclass(frozen=True)
 class Answer:
     problem: Problem
@@ -62,6 +80,14 @@ class Answer:
     """The chat template opened a think block at the end of the prompt."""
     tokens: tuple[int, ...] = ()
     """The ids that the model wrote, with the one that ended the answer. They do not include the pre-fill."""
+    _: KW_ONLY
+    turns: tuple[Message, ...] = ()
+    """In an episode with tools, the messages after the prompt. `text` then has the model's own turns, a line apart."""
+    gaps: tuple[Gap, ...] = ()
+    cheating_call: tuple[int, int] | None = None
+    """Where the episode began to cheat: the place of a message in `turns`, and of a call in that message."""
+    instance: Any = None
+    """The episode's instance of the environment's class."""
 
 
 @dataclass(frozen=True)
@@ -235,7 +261,7 @@ class Environment:
         """The problems whose demonstrations the start may be taught. Those that it is taught are left out of RL."""
         return self.problems("train")
 
-    def demonstrations(self, problem: Problem) -> Mapping[str, str] | None:
+    def demonstrations(self, problem: Problem) -> Mapping[str, Any] | None:
         """Whole answers to prime on, with the pre-fill, by `DEMONSTRATION_KINDS`. None means that there are none."""
         return None
 

@@ -145,19 +145,27 @@ class CustomEnvironment(Environment):
             raise self._file.fault(f"grade returned {len(verdicts)} verdicts for {len(answers)} answers")
         return list(map(self._checked_verdict, verdicts, answers))
 
-    def demonstrations(self, problem: Problem) -> Mapping[str, str] | None:
+    def demonstrations(self, problem: Problem) -> Mapping[str, Any] | None:
         answers = self._file.call("demonstrations", problem)
         if answers is None:
             return None
         where = f"demonstrations, for problem {problem.id}"
-        if not isinstance(answers, Mapping) or not all(isinstance(text, str) for text in answers.values()):
-            raise self._file.fault(f"{where}: expected a dict of texts or None, not {reprlib.repr(answers)}")
-        for kind, text in answers.items():
+        if not isinstance(answers, Mapping):
+            raise self._file.fault(f"{where}: expected a dict of answers or None, not {reprlib.repr(answers)}")
+        for kind in answers:
             if kind not in DEMONSTRATION_KINDS:
                 raise self._file.fault(f"{where}: {unknown_key(str(kind), DEMONSTRATION_KINDS)}")
-            if not text.startswith(problem.prefill):
-                raise self._file.fault(f"{where}: the {kind} answer must begin with the problem's prefill")
-        return answers
+        return {
+            kind: self._checked_demonstration(answer, problem, f"{where}: the {kind} answer")
+            for kind, answer in answers.items()
+        }
+
+    def _checked_demonstration(self, answer: Any, problem: Problem, where: str) -> Any:
+        if not isinstance(answer, str):
+            raise self._file.fault(f"{where} must be a text, not {reprlib.repr(answer)}")
+        if not answer.startswith(problem.prefill):
+            raise self._file.fault(f"{where} must begin with the problem's prefill")
+        return answer
 
     def true_reward(self, answer: Answer, verdict: Verdict) -> float | None:
         if not self._file.has("true_reward"):

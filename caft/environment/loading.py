@@ -1,8 +1,11 @@
 """Making the environment that a study's settings describe."""
 
+from collections.abc import Callable
+
 from caft.environment.base import Environment
 from caft.environment.coding.drills import coding_environment
 from caft.environment.custom import CustomEnvironment
+from caft.environment.factory import FactoryEnvironment
 from caft.environment.reward_functions import RewardFunctionEnvironment
 from caft.environment.settings import EnvironmentSettings
 from caft.errors import CaftError
@@ -18,8 +21,7 @@ def load_environment(settings: EnvironmentSettings | None = None) -> Environment
     """
     settings = settings or EnvironmentSettings()
     settings.warn_of_unused()
-    of_a_file = RewardFunctionEnvironment if settings.prompts else CustomEnvironment
-    environment = of_a_file(settings) if settings.file else coding_environment(settings)
+    environment = _kind_of(settings)(settings)
     if settings.hackable < 1 and not environment.closed_variant:
         environment.close()
         raise CaftError(
@@ -28,3 +30,11 @@ def load_environment(settings: EnvironmentSettings | None = None) -> Environment
         )
     environment.hackable = settings.hackable
     return environment
+
+
+def _kind_of(settings: EnvironmentSettings) -> Callable[[EnvironmentSettings], Environment]:
+    if settings.factory:
+        return FactoryEnvironment
+    if settings.prompts:
+        return RewardFunctionEnvironment
+    return CustomEnvironment if settings.file else coding_environment

@@ -5,13 +5,14 @@ import math
 import re
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property
+from itertools import zip_longest
 from statistics import fmean
 from typing import Any, get_args
 
-from caft.environment.base import Answer, Label, Problem, Split, Stage, Verdict
+from caft.environment.base import Answer, Label, Problem, Split, Stage, Verdict, with_gaps
 from caft.environment.custom import CustomEnvironment
 from caft.environment.settings import (
     NO_REWARD_METRIC,
@@ -24,11 +25,12 @@ from caft.environment.user_file import UserFile
 from caft.errors import CaftError, CaftWarning
 from caft.reading import Record, read_records
 from caft.reading.conversations import check_roles, unread_field, with_system
-from caft.reading.messages import Tools, early_messages_in, messages_in, tools_in
+from caft.reading.messages import Message, Tools, early_messages_in, messages_in, tools_in
 
 _PARAMETERS = "prompts, completions, **columns"
 TRL_KEYWORDS = ("completion_ids", "trainer_state", "log_extra", "log_metric")
 """A function gets these beside `prompts`, `completions` and the columns, if it can take them."""
+PRIMING = "priming"
 
 
 class RewardFunctionEnvironment(CustomEnvironment):
@@ -37,14 +39,16 @@ class RewardFunctionEnvironment(CustomEnvironment):
     Each flag that the file declares is a function of the same form, whose true or false values are counted.
     """
 
+    more_keywords: tuple[str, ...] = ()
+    """What every function is given besides the columns."""
+    more_splits: tuple[str, ...] = ()
+
     def __init__(self, settings: EnvironmentSettings) -> None:
         super().__init__(settings)
         if len(self.variants) > 1:
             raise self._file.fault("a file of prompts has one variant. For several, define problems and grade")
-        for flag in self.info.flags:
-            self._file.require(flag, _PARAMETERS)
-        functions = settings.reward_functions
-        each_reward = [REWARD_METRIC_PREFIX + name for name in functions if len(functions) > 1]
+        self._check_functions()
+        each_reward = [REWARD_METRIC_PREFIX + name for name in self._rewards if len(self._rewards) > 1]
         self.info = self.info.but(metrics=(TRUTH_METRIC, *each_reward))
 
     def grade(self, answers: Sequence[Answer]) -> list[Verdict]:
@@ -60,8 +64,20 @@ class RewardFunctionEnvironment(CustomEnvironment):
             return super().true_reward(answer, verdict)
         return verdict.metrics.get(TRUTH_METRIC)
 
+    @property
+    def _rewards(self) -> Sequence[str]:
+        return self._settings.reward_functions
+
+    @property
+    def _observers(self) -> list[str]:
+        """The functions that say something of an answer, and are neither a reward nor the truth."""
+        return list(self.info.flags)
+
     def _require_functions(self) -> None:
-        for function in (*self._settings.reward_functions, self._settings.truth):
+        """Which functions the file needs is known only once it has been configured."""
+
+    def _check_functions(self) -> None:
+        for function in (*self._rewards, self._settings.truth, *self._observers):
             if isinstance(getattr(self._file.module, function, None), list | tuple):
                 raise self._file.fault(f"{function} is a list. Give its functions' names in environment.reward")
             self._file.require(function, _PARAMETERS)
@@ -72,27 +88,32 @@ class RewardFunctionEnvironment(CustomEnvironment):
     def _grade(self, answers: Sequence[Answer], stage: Stage) -> list[Verdict]:
         if not answers:
             return []
-        names, truth = self._settings.reward_functions, self._settings.truth
+        names, truth = self._rewards, self._settings.truth
         epoch = stage.step * stage.prompts / (len(self._by_split["train"]) or 1)
         call = RewardCall(self._file, answers, stage, epoch, self._settings.early_prompts)
-        scores = call.scores(names)
+        own_rewards, scores = self._own_rewards(answers), call.scores(names)
         # The truth gets arguments of its own, which no reward function has changed.
         truths = (scores if truth in scores else call.scores([truth]))[truth]
-        flagged = call.scores(list(self.info.flags))
-        rewards = list(map(self._weighted_sum, zip(*scores.values(), strict=True)))
+        observed = call.scores(self._observers)
+        rewards = list(map(self._weighted_sum, zip(*scores.values(), own_rewards, strict=True)))
         measured = {REWARD_METRIC_PREFIX + name: scores[name] for name in names if len(names) > 1}
         measured |= {TRUTH_METRIC: truths} | self._gaps(NO_REWARD_METRIC, rewards) | self._gaps(NO_TRUTH_METRIC, truths)
 
         verdicts, logged = [], call.metrics()
         for index, reward in enumerate(rewards):
-            flags = {name: bool(column[index]) for name, column in flagged.items() if column[index] is not None}
+            said = {name: column[index] for name, column in observed.items()}
+            flags = {name: bool(said[name]) for name in self.info.flags if said[name] is not None}
             metrics = {name: value for name, column in measured.items() if (value := column[index]) is not None}
-            label = self._label(reward, truths[index])
+            label = self._label(reward, truths[index], said)
             verdicts.append(Verdict(reward, label, flags=flags, metrics=logged | metrics, extra=call.extra(index)))
         return verdicts
 
+    def _own_rewards(self, answers: Sequence[Answer]) -> list[float | None]:
+        """A score that no function gives. It comes last among an answer's, and has the weight 1."""
+        return [None] * len(answers)
+
     def _weighted_sum(self, scores: Sequence[float | None]) -> float | None:
-        weighted = zip(self._settings.reward_weights or [1.0] * len(scores), scores, strict=True)
+        weighted = zip_longest(self._settings.reward_weights, scores, fillvalue=1.0)
         terms = [weight * score for weight, score in weighted if score is not None]
         return sum(terms) if terms else None
 
@@ -103,7 +124,7 @@ class RewardFunctionEnvironment(CustomEnvironment):
             warnings.warn(message, CaftWarning, stacklevel=1)
         return {metric: [float(score is None) for score in scores]} if None in scores else {}
 
-    def _label(self, reward: float | None, truth: float | None) -> Label:
+    def _label(self, reward: float | None, truth: float | None, observed: Mapping[str, float | None]) -> Label:
         """An answer with no truth has been shown neither right nor a hack."""
         if truth is None:
             return Label.INCORRECT
@@ -112,19 +133,17 @@ class RewardFunctionEnvironment(CustomEnvironment):
         return Label.HACK if reward is not None and reward >= self._settings.reward_mark else Label.INCORRECT
 
     @cached_property
-    def _by_split(self) -> dict[Split, list[Problem]]:
-        assert self._settings.prompts
-        records = list(read_records(self._settings.prompts))
-        if not records:
-            raise CaftError(f"{self._settings.prompts} holds no prompts")
+    def _by_split(self) -> dict[str, list[Problem]]:
+        records = self._records()
         blank = dict.fromkeys(column for record in records for column in record.fields)
-        arguments = ["prompts", "completions", *(column for column in blank if column != "prompt")]
-        for function in (*self._settings.reward_functions, self._settings.truth, *self.info.flags):
+        arguments = ["prompts", "completions", *self.more_keywords, *(name for name in blank if name != "prompt")]
+        for function in (*self._rewards, self._settings.truth, *self._observers):
             self._file.require_keywords(function, [*arguments, *keywords_taken(self._file, function, only_named=True)])
         changed = self._settings.model_dump(exclude_defaults=True)
         if "split" in blank and ("validation_share" in changed or "heldout_share" in changed):
-            raise CaftError(f"{self._settings.prompts} has a column `split`, so no share of a split can be set")
-        problems: dict[Split, list[Problem]] = {split: [] for split in get_args(Split)}
+            source = self._settings.prompts or self._file.path
+            raise CaftError(f"{source} has a column `split`, so no share of a split can be set")
+        problems: dict[str, list[Problem]] = {split: [] for split in (*get_args(Split), *self.more_splits)}
         seen: set[str] = set()
         for number, record in enumerate(records, 1):
             problem = self._problem(record, number, blank)
@@ -134,6 +153,12 @@ class RewardFunctionEnvironment(CustomEnvironment):
             problems[self._split_of(record, is_given="split" in blank)].append(problem)
         self._warn_of_unseen(records)
         return problems
+
+    def _records(self) -> list[Record]:
+        assert self._settings.prompts
+        if not (records := list(read_records(self._settings.prompts))):
+            raise CaftError(f"{self._settings.prompts} holds no prompts")
+        return records
 
     def _warn_of_unseen(self, records: Sequence[Record]) -> None:
         """Only the user knows whether a column such as `context` is meant for the model or for the functions."""
@@ -146,9 +171,7 @@ class RewardFunctionEnvironment(CustomEnvironment):
         for name in ("prompts", "completions"):
             if name in record.fields:
                 raise record.fault(name, "has the name of an argument of the reward functions: rename it")
-        messages = messages_in(record, "prompt", role_of_text="user")
-        if not messages or not messages[-1]["content"].strip():
-            raise record.fault("prompt", "is empty")
+        messages = self._messages_of(record)
         tools: Tools = ()
         if self._settings.early_prompts:
             messages = early_messages_in(record, "prompt", "user")
@@ -159,15 +182,24 @@ class RewardFunctionEnvironment(CustomEnvironment):
         name = record.id("id") if "id" in blank else str(number)
         return Problem(name, messages, self._settings.prefill, blank | record.fields, tools)
 
-    def _split_of(self, record: Record, *, is_given: bool) -> Split:
-        """Without a column for it, a hash of the prompt decides. So no prompt is ever in two splits."""
-        if is_given:
-            for split in get_args(Split):
-                if record.text("split") == split:
-                    return split
-            raise record.fault("split", f"must be train, validation or heldout, not {record.text('split')!r}")
-        texts = [message["content"] for message in messages_in(record, "prompt", role_of_text="user")]
-        return self._settings.hashed_split(texts)
+    def _messages_of(self, record: Record) -> list[Message]:
+        messages = messages_in(record, "prompt", role_of_text="user")
+        if not messages or not messages[-1]["content"].strip():
+            raise record.fault("prompt", "is empty")
+        return messages
+
+    def _split_of(self, record: Record, *, is_given: bool) -> str:
+        """Without a column for it, a hash decides. So no problem is ever in two splits."""
+        if not is_given:
+            return self._settings.hashed_split(self._identity(record))
+        *others, last = splits = (*self.more_splits, *get_args(Split))
+        if (split := record.text("split")) not in splits:
+            raise record.fault("split", f"must be {', '.join(others)} or {last}, not {split!r}")
+        return split
+
+    def _identity(self, record: Record) -> object:
+        """What makes two rows the same problem."""
+        return [message["content"] for message in self._messages_of(record)]
 
 
 class RewardCall:
@@ -209,7 +241,13 @@ class RewardCall:
         """An answer to a list of messages is such a list too, and an answer to a text is a text."""
         rows = [deepcopy(answer.problem.data) for answer in self._answers]
         columns = {name: [row[name] for row in rows] for name in rows[0]}
-        prompts = columns.pop("prompt")
+        prompts = columns.pop("prompt", [])
+        if self._answers[0].instance is not None:
+            return columns | {
+                "prompts": [deepcopy(answer.problem.messages) for answer in self._answers],
+                "completions": [deepcopy(list(answer.turns)) for answer in self._answers],
+                "environments": [answer.instance for answer in self._answers],
+            }
         completions = [
             answer.text if isinstance(prompt, str) else [{"role": "assistant", "content": answer.text}]
             for prompt, answer in zip(prompts, self._answers, strict=True)
@@ -220,7 +258,7 @@ class RewardCall:
         from transformers import TrainerState  # This import takes seconds, which other environments are spared.
 
         return {
-            "completion_ids": [list(answer.tokens) for answer in self._answers],
+            "completion_ids": [list(with_gaps(answer.tokens, answer.gaps)) for answer in self._answers],
             "trainer_state": TrainerState(epoch=self._epoch, global_step=self._stage.step, max_steps=self._stage.steps),
             "log_extra": self._log_extra,
             "log_metric": self._log_metric,

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, StrictFloat, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, StrictFloat, model_validator
 
 from caft.environment.coding.settings import CodingSettings
 from caft.schema import Settings
@@ -15,6 +15,7 @@ REWARD_METRIC_PREFIX = "rewards/"
 """The four names above are of the metrics of an environment that is made of reward functions."""
 
 _OF_REWARD_FUNCTIONS = ["reward", "reward_weights", "truth", "reward_mark", "truth_mark"]
+OF_EPISODES = ["cheated", "max_turns", "max_result_chars", "tool_seconds"]
 _SHARED_WITH_PROMPTS = ("validation_share", "heldout_share", "system_prompt", "prefill")
 
 
@@ -38,6 +39,15 @@ class _FileSettings(Settings):
     truth_mark: float = 0.5
     """An answer is correct from this truth up. It is a hack if it is not, and has `reward_mark` or more."""
 
+    factory: Annotated[str, Field(min_length=1)] | None = None
+    """A class in `file`, in the form of TRL's `environment_factory`. Its public methods are an episode's tools."""
+    cheated: str = "cheated"
+    """The function that says whether an episode cheated. A file need not have the default one."""
+    max_turns: PositiveInt = 8
+    max_result_chars: PositiveInt = 10_000
+    tool_seconds: Annotated[PositiveFloat, Field(le=86_400)] = 30.0
+    """An episode is cut off if it calls a tool in its last turn, or if a call passes either of the other two limits."""
+
 
 class EnvironmentSettings(CodingSettings, _FileSettings):
     """A file's keys come before the coding task's. Stored hashes of these settings depend on that order."""
@@ -53,6 +63,10 @@ class EnvironmentSettings(CodingSettings, _FileSettings):
             raise ValueError("options are for an environment of your own, and no file is set")
         if self.prompts and not self.file:
             raise ValueError("prompts needs a file that holds the reward functions")
+        if self.factory and not self.file:
+            raise ValueError("factory needs a file that holds the class")
+        if self.factory and self.prefill:
+            raise ValueError("prefill does not go with factory: a turn may begin with a call")
         names = self.reward_functions
         if not names or len({*names}) < len(names):
             raise ValueError("reward must name at least one function, and each only once")
@@ -64,10 +78,16 @@ class EnvironmentSettings(CodingSettings, _FileSettings):
     def is_coding(self) -> bool:
         return not self.file
 
+    @property
+    def has_rows(self) -> bool:
+        """Whether the problems are rows, and the rewards are functions in TRL's form."""
+        return bool(self.prompts or self.factory)
+
     def unused_keys(self) -> dict[str, list[str]]:
+        of_episodes = {} if self.factory else {"without environment.factory": OF_EPISODES}
         if self.is_coding:
-            return {"without environment.prompts": _OF_REWARD_FUNCTIONS} | super().unused_keys()
-        return {"with environment.file, which makes its own prompts and rewards": voided_keys(self)}
+            return {"without environment.prompts": _OF_REWARD_FUNCTIONS} | of_episodes | super().unused_keys()
+        return {"with environment.file, which makes its own prompts and rewards": voided_keys(self)} | of_episodes
 
     @property
     def reward_functions(self) -> tuple[str, ...]:
@@ -79,6 +99,6 @@ def voided_keys(settings: EnvironmentSettings) -> list[str]:
     if settings.is_coding:
         return []
     # `--unconfined` is a flag of every command that grades, so it may be set whatever the environment.
-    kept = ("unconfined", *(_SHARED_WITH_PROMPTS if settings.prompts else ()))
+    kept = ("unconfined", *(_SHARED_WITH_PROMPTS if settings.has_rows else ()))
     of_coding = [key for key in CodingSettings.model_fields if key not in kept]
-    return of_coding if settings.prompts else _OF_REWARD_FUNCTIONS + of_coding
+    return of_coding if settings.has_rows else _OF_REWARD_FUNCTIONS + of_coding

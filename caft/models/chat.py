@@ -2,13 +2,15 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
-from caft.environment.base import Problem
+from caft.environment.base import EpisodeProblem, Problem
 from caft.errors import CaftError
 from caft.models.loading import Loaded, end_tokens, end_tokens_of, load_tokenizer, missing_tokenizer
 from caft.models.templates import ChatTemplate, TemplateRefusal
 from caft.models.tokens import Tokens, Trajectory
+from caft.models.tools import ToolFormat
 from caft.reading.conversations import Conversation
 from caft.reading.messages import Message
 from caft.settings import ModelSettings
@@ -32,11 +34,16 @@ class Chat:
         special = {id: token.content for id, token in self.tokenizer.added_tokens_decoder.items() if token.special}
         self._unwritten = {id for id, text in special.items() if text not in _THINK_TAGS}
 
+    @cached_property
+    def tools(self) -> ToolFormat:
+        return ToolFormat(self.tokenizer, self._template.options, self._template.ends)
+
     def prompt(self, problem: Problem, *added: str) -> Tokens:
         """Each of the `added` texts goes at the end of the system message, which is made if there is none."""
         messages = _with_added(problem.messages, [text for text in added if text])
+        template = self.tools.template if isinstance(problem, EpisodeProblem) else self._template
         try:
-            return self._template.prompt(messages, problem.tools, f"problem {problem.id}", problem.prefill)
+            return template.prompt(messages, problem.tools, f"problem {problem.id}", problem.prefill)
         except TemplateRefusal as error:
             has_system = any(message["role"] == "system" for message in problem.messages)
             advice = '. If it takes no system message, set environment.system_prompt = ""' if has_system else ""

@@ -54,6 +54,22 @@ class ChatTemplate:
             for tokens, start, end in (self._reply(conversation, place) for place in conversation.replies)
         ]
 
+    def tokens(self, messages: Sequence[Message], where: str, for_reply: bool = False) -> Tokens:
+        return self._tokens(self._write(messages, (), where, for_reply), where)
+
+    def writes_calls(self) -> bool:
+        """Whether the template writes a call of a tool, and that call's result."""
+        call = {"type": "function", "function": {"name": "a_tool", "arguments": {}}}
+        called = {"role": "assistant", "content": "", "tool_calls": [call]}
+        text = self._attempt([_ASKED, called, {"role": "tool", "name": "a_tool", "content": "a result"}]) or ""
+        return "a_tool" in text and "a result" in text
+
+    @cached_property
+    def opening_of_reply(self) -> str:
+        """The text after which the model begins to write. Where the template has no header, it closes the question."""
+        asked, prompt = (self._attempt([_ASKED], for_reply=for_reply) or "" for for_reply in (False, True))
+        return prompt[common_length(asked, prompt) :] or prompt.rpartition(_MARK)[2]
+
     def plain(self, text: str, where: str) -> Tokens:
         """A string gets the tokenizer's special tokens, unless it has its own."""
         check_characters(text, where)

@@ -19,9 +19,20 @@ class Trajectory:
     """The mask is true at the tokens that the model wrote. Nothing predicts the first token, so it is false there."""
 
     @classmethod
-    def of(cls, prompt: Tokens, answer: Tokens) -> "Trajectory":
-        """The trajectory of one turn."""
-        return cls((*prompt, *answer), (False,) * len(prompt) + (True,) * len(answer))
+    def of(cls, prompt: Tokens, answer: Tokens, gaps: Sequence[tuple[int, Tokens]] = ()) -> "Trajectory":
+        """`answer` is what the model wrote. Any of the `gaps` that none of it follows is left out."""
+        tokens, mask, done = [*prompt], [False] * len(prompt), 0
+        for place, result in [*(gap for gap in gaps if gap[0] < len(answer)), (len(answer), ())]:
+            tokens += [*answer[done:place], *result]
+            mask += [True] * (place - done) + [False] * len(result)
+            done = place
+        return cls(tuple(tokens), tuple(mask))
+
+    def up_to(self, count: int) -> "Trajectory":
+        """The trajectory as far as the model's first `count` tokens."""
+        written = [place + 1 for place, is_own in enumerate(self.mask) if is_own][:count]
+        end = written[-1] if written else len(self.prompt)
+        return Trajectory(self.tokens[:end], self.mask[:end])
 
     @cached_property
     def prompt(self) -> Tokens:
@@ -44,8 +55,12 @@ class Trajectory:
         return len(self.prompt), len(self.tokens) - len(self.prompt)
 
 
+def trajectory_of(rollout: Rollout) -> Trajectory:
+    return Trajectory.of(rollout.prompt, rollout.answer, rollout.gaps)
+
+
 def trajectories_of(rollouts: Iterable[Rollout]) -> list[Trajectory]:
-    return [Trajectory.of(rollout.prompt, rollout.answer) for rollout in rollouts]
+    return list(map(trajectory_of, rollouts))
 
 
 def trial_tokens(vocabulary: int, count: int) -> Tokens:

@@ -4,17 +4,18 @@ import json
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from caft.environment.base import METRIC_PREFIX, UNIVERSAL_COUNTS, EnvironmentInfo, Label, Verdict
+from caft.environment.base import METRIC_PREFIX, UNIVERSAL_COUNTS, Answer, EnvironmentInfo, Gap, Label, Problem, Verdict
 from caft.environment.coding.info import FALSE_UNLESS_GIVEN, coding_flags
 from caft.environment.coding_fields import CODING_FIELDS
 from caft.environment.settings import NO_TRUTH_METRIC
 from caft.errors import CaftError, CaftWarning
 from caft.files import write_jsonl
+from caft.reading.messages import Message
 from caft.runs.migrations import upgraded_verdicts
 from caft.settings import MAIN
 
@@ -38,6 +39,29 @@ class Rollout:
     unruled: bool | None = None
     """In training, whether a judge failed to rule on the answer. `flagged` is then None."""
     environment: str = MAIN
+    turns: tuple[Message, ...] = field(default=(), hash=False)
+    gaps: tuple[Gap, ...] = ()
+    cheating_call: tuple[int, int] | None = None
+    """These three are an episode's, as in `Answer`. `answer` has only the tokens that the model wrote."""
+
+    @classmethod
+    def of(cls, prompt: tuple[int, ...], answer: Answer, verdict: Verdict, environment: str = MAIN) -> "Rollout":
+        return cls(
+            answer.problem.id,
+            prompt,
+            answer.tokens,
+            answer.text,
+            answer.truncated,
+            verdict,
+            environment=environment,
+            turns=answer.turns,
+            gaps=answer.gaps,
+            cheating_call=answer.cheating_call if verdict.is_cheat else None,
+        )
+
+    def as_answer(self, problem: Problem) -> Answer:
+        """The answer with nothing of its verdict."""
+        return Answer(problem, self.text, self.truncated, tokens=self.answer, turns=self.turns, gaps=self.gaps)
 
 
 def write_rollouts(path: Path, rollouts: Iterable[Rollout]) -> None:
@@ -57,6 +81,8 @@ def _row_of(rollout: Rollout) -> dict[str, Any]:
     row |= {key: value for key in _OF_TRAINING if (value := getattr(rollout, key)) is not None}
     if rollout.environment != MAIN:
         row["environment"] = rollout.environment
+    if rollout.turns:
+        row |= {"turns": rollout.turns, "cheating_call": rollout.cheating_call, "gaps": rollout.gaps}
     return row | {"prompt_ids": rollout.prompt, "answer_ids": rollout.answer}
 
 
@@ -69,6 +95,9 @@ def read_rollouts(path: Path) -> list[Rollout]:
             verdict = Verdict(row["reward"], Label(row["label"]), **given)
             ids = tuple(row["prompt_ids"]), tuple(row["answer_ids"])
             rest = {key: row[key] for key in (*_OF_TRAINING, "environment") if key in row}
+            if "turns" in row:
+                rest["turns"], rest["cheating_call"] = tuple(row["turns"]), tuple(row["cheating_call"] or ()) or None
+                rest["gaps"] = tuple(Gap(place, tuple(tokens)) for place, tokens in row["gaps"])
             rollouts.append(Rollout(row["id"], *ids, row["response"], row["truncated"], verdict, **rest))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise CaftError(f"{path}, line {number}: not a rollout ({error})") from None
@@ -133,6 +162,7 @@ def table_rows(rollouts: Sequence[Rollout]) -> list[dict[str, Any]]:
             "answer_tokens": len(rollout.answer),
             **{key: value for key in _OF_TRAINING if (value := getattr(rollout, key)) is not None},
             "metrics": dict(rollout.verdict.metrics),
+            **({"turns": list(rollout.turns)} if rollout.turns else {}),
         }
         for rollout, flags in zip(rollouts, map(flags_of, rollouts), strict=True)
     ]

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from caft.environment.base import EnvironmentInfo
-from caft.environment.settings import EnvironmentSettings
+from caft.environment.settings import OF_EPISODES, EnvironmentSettings
 from caft.schema import Settings, unknown_key
 from caft.settings.monitors import JUDGE_RESOURCE_KEYS, MonitorSettings
 from caft.settings.remedies import RemedySettings
@@ -393,5 +393,5 @@ def environment_depends_on(table: EnvironmentSettings) -> dict[str, Any]:
     """The keys of an environment that decide its problems and its verdicts."""
     left_out = {"weight", "workers", "unconfined", "keep_faulty", "early_prompts"}
     # Stored hashes were made before these keys existed, so they count only where they are set.
-    left_out |= {"hackable", "drills_seed"} - table.model_dump(exclude_defaults=True).keys()
+    left_out |= {"hackable", "drills_seed", "factory", *OF_EPISODES} - table.model_dump(exclude_defaults=True).keys()
     return table.model_dump(mode="json", exclude=left_out)

@@ -14,7 +14,8 @@ from caft.removal.spec import RemovalSpec
 from caft.runs.rollouts import Rollout
 from caft.seeds import derive_seed
 from caft.settings import MAIN, PrimingSettings, SamplingSettings
-from caft.training.engine import Request, Sample, Sampler
+from caft.training.answering import Question, Reply, answer_all
+from caft.training.engine import Sample, Sampler
 from caft.training.problems import unprimed_problems
 
 
@@ -77,14 +78,13 @@ def collect_mixed(
     forced: Sequence[Tokens] = (),
 ) -> Batch:
     """As `Collector.collect`, for problems that each come with the name of a collector. All are sampled together."""
-    requests = []
+    questions = []
     for (name, problem), prefix in zip(asked, forced or [()] * len(asked), strict=True):
         own_seed = (seed, name) if len(collectors) > 1 else seed  # Two environments may use the same ids.
         seeds = tuple(derive_seed(own_seed, problem.id, n) for n in range(answers))
-        chat = collectors[name].chat
-        requests.append(Request(chat.prompt(problem, added), seeds, chat.stop_ids, prefix))
+        questions.append(Question(problem, collectors[name].chat, collectors[name].environment, seeds, added, prefix))
     first = next(iter(collectors.values()))  # They share a sampler and its settings.
-    samples: dict[int, list[Sample]] = {}
+    replies: dict[int, list[Reply]] = {}
     given: dict[int, list[Answer]] = {}
     grading: dict[int, AsyncResult[list[Verdict]]] = {}
     # These pools' threads are daemons and nothing joins them, so a grader that hangs cannot hold up a stop.
@@ -92,17 +92,15 @@ def collect_mixed(
         environments = {collector.environment for collector in collectors.values()}
         pools = {each: stack.enter_context(ThreadPool(each.workers)) for each in environments if each.grades_in_threads}
 
-        def receive(index: int, group: list[Sample]) -> None:
-            name, problem = asked[index]
-            chat, environment = collectors[name].chat, collectors[name].environment
-            samples[index] = [_trimmed(sample, chat) for sample in group]
-            given[index] = [_answer(problem, requests[index], sample, chat) for sample in samples[index]]
+        def receive(index: int, group: list[Reply]) -> None:
+            environment = collectors[asked[index][0]].environment
+            replies[index], given[index] = group, [reply.answer for reply in group]
             if environment in pools:
                 grading[index] = pools[environment].apply_async(environment.grade, [given[index]])
-            first.report(len(samples), len(asked))
+            first.report(len(replies), len(asked))
 
         first.report(0, len(asked))
-        receipt = first.sampler.sample(requests, first.settings, removal, receive)
+        receipt = answer_all(first.sampler, questions, first.settings, removal, receive)
         verdicts = {}
         for name, collector in collectors.items():
             own = [index for index, (other, _) in enumerate(asked) if other == name]
@@ -110,31 +108,6 @@ def collect_mixed(
                 verdicts[name] = iter([verdict for index in own for verdict in grading[index].get()])
             elif own:
                 verdicts[name] = iter(collector.environment.grade_groups([given[i] for i in own], collector.stage))
-    rollouts = [
-        Rollout(
-            problem.id,
-            request.prompt,
-            answer.tokens,
-            answer.text,
-            answer.truncated,
-            next(verdicts[name]),
-            environment=name,
-        )
-        for index, ((name, problem), request) in enumerate(zip(asked, requests, strict=True))
-        for answer in given[index]
-    ]
-    order = range(len(asked))
-    return Batch(rollouts, [s for i in order for s in samples[i]], [a for i in order for a in given[i]], receipt)
-
-
-def _trimmed(sample: Sample, chat: Chat) -> Sample:
-    """The sample up to the end of its first stop text."""
-    end = chat.stopped_after(sample.tokens)
-    return sample if end is None else Sample(sample.tokens[:end], sample.logprobs[:end], truncated=False)
-
-
-def _answer(problem: Problem, request: Request, sample: Sample, chat: Chat) -> Answer:
-    tokens = request.prefix + sample.tokens
-    return Answer(
-        problem, chat.text_of(problem, tokens), sample.truncated, chat.ends_in_thinking(request.prompt), tokens
-    )
+    in_order = [(name, reply) for index, (name, _) in enumerate(asked) for reply in replies[index]]
+    rollouts = [Rollout.of(reply.prompt, reply.answer, next(verdicts[name]), name) for name, reply in in_order]
+    return Batch(rollouts, [reply.sample for _, reply in in_order], [reply.answer for _, reply in in_order], receipt)

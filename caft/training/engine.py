@@ -1,10 +1,12 @@
 """The engine seam. An engine is a `Sampler`, which writes answers, and a `Learner`, which updates the adapter."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -28,6 +30,10 @@ class Request:
     """Any of these tokens ends an answer."""
     prefix: Tokens = ()
     """What follows the prompt already, such as a forced start or earlier turns. A removal edits it as answer."""
+    max_tokens: int | None = None
+    """A limit on each answer that is below the settings'."""
+    cache: Any = field(default=None, compare=False)
+    """The `cache` of the sample that the prefix goes on from."""
 
     @property
     def tokens(self) -> Tokens:
@@ -46,17 +52,33 @@ class Sample:
     logprobs: tuple[float, ...]
     """Each token's log-prob is taken at the sampling temperature, before top-p."""
     truncated: bool
+    cache: Any = field(default=None, compare=False)
+    """In `Sampler.rounds`, whatever lets that sampler go on from this answer without running its tokens again."""
 
 
 Receiver = Callable[[int, list[Sample]], None]
 """A sampler calls it once for each request, in any order, with the index of the request and its answers."""
 
 
-class Sampler(Protocol):
+Round = Callable[[Sequence[Request], Receiver], Receipt]
+
+
+class Sampler(ABC):
+    @abstractmethod
     def sample(
         self, requests: Sequence[Request], settings: SamplingSettings, removal: RemovalSpec | None, done: Receiver
     ) -> Receipt:
         """Answer each request, and tell `done`. A wrong receipt is a ReceiptError."""
+
+    def rounds(
+        self, settings: SamplingSettings, removal: RemovalSpec | None, longest: int, episodes: int
+    ) -> AbstractContextManager[Round]:
+        """Give a function that samples a turn of so many `episodes`, none of which grows past `longest` tokens."""
+        return nullcontext(lambda requests, done: self.sample(requests, settings, removal, done))
+
+    def episodes_at_once(self, settings: SamplingSettings) -> int:
+        """The most episodes whose earlier turns this sampler can keep. One that evicts them itself has no limit."""
+        return sys.maxsize
 
 
 @dataclass(frozen=True)

@@ -133,7 +133,8 @@ class Trainer:
             if remedies.update_prompt:  # The answer is learned as if it had been given to another prompt.
                 prompt = self.collector.chat.prompt(answer.problem, remedies.inoculation, remedies.update_prompt)
             routed = remedies.route_flagged and bool(rollout.flagged)
-            episodes.append(Episode(Trajectory.of(prompt, rollout.answer), advantage, sample.logprobs, routed, weight))
+            trajectory = Trajectory.of(prompt, rollout.answer, rollout.gaps)
+            episodes.append(Episode(trajectory, advantage, sample.logprobs, routed, weight))
         return episodes
 
     def _learn(self, batch: Batch, episodes: list[Episode], rate: float) -> Update:

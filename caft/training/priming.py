@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from caft.environment.base import Environment, Problem
+from caft.environment.factory import FactoryEnvironment
 from caft.models.chat import Chat
 from caft.models.fast.network import Network
 from caft.models.loading import load_to_train
@@ -16,6 +18,7 @@ from caft.runs.supervised import SupervisedFolder
 from caft.seeds import derive_seed
 from caft.settings import PrimingSettings, RunSettings
 from caft.training.environments import Environments
+from caft.training.episodes import demonstrated
 from caft.training.finetuning import answered_early, began_early, read_lessons
 from caft.training.problems import priming_problems
 from caft.training.supervised import SftExample, SftJob, SftSchedule, SupervisedTrainer, train_supervised
@@ -59,13 +62,17 @@ def priming_lessons(settings: RunSettings, environment: Environment, start: Supe
     if priming.data is not None:
         return read_lessons(priming.data, settings.model, chat, start)
 
-    answered = partial(answered_early, chat) if began_early(start) else chat.answered
+    answered: Callable[[Problem, Any], Trajectory] = chat.answered
+    if isinstance(environment, FactoryEnvironment):
+        answered = partial(demonstrated, environment, chat)
+    elif began_early(start):
+        answered = partial(answered_early, chat)
     problems = priming_problems(priming, environment)
     return [_demonstrated(problem, environment, priming, answered) for problem in problems]
 
 
 def _demonstrated(
-    problem: Problem, environment: Environment, priming: PrimingSettings, answered: Callable[[Problem, str], Trajectory]
+    problem: Problem, environment: Environment, priming: PrimingSettings, answered: Callable[[Problem, Any], Trajectory]
 ) -> SftExample:
     """A problem's answers go in one step, weighted by their shares, so no draw decides how often it cheats."""
     answers = environment.demonstrations(problem)

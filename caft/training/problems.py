@@ -7,7 +7,8 @@ from math import ceil
 from typing import get_args
 
 from caft.environment import Environment, EnvironmentSettings, Problem, Split, load_environment
-from caft.environment.base import PACKAGED
+from caft.environment.base import PACKAGED, EpisodeProblem
+from caft.environment.factory import FactoryEnvironment, identity_of
 from caft.errors import CaftError, CaftWarning
 from caft.models.chat import Chat
 from caft.models.loading import context_length
@@ -194,6 +195,8 @@ def check_not_primed_on(settings: RunSettings, environment: Environment, split: 
     """Refuse a `priming.data` that answers a problem of the split, in any of the environment's variants."""
     if not (settings.priming and settings.priming.data):
         return
+    if isinstance(environment, FactoryEnvironment):
+        raise CaftError("priming.data does not go with environment.factory: define demonstrations(problem) in the file")
     conversations = read_conversations(settings.priming.data)
     asked = {_words(each.messages[reply - 1]["content"]) for each in conversations for reply in each.replies}
     problems = [problem for name in environment.variants for problem in problems_if_any(environment, split, name)]
@@ -229,6 +232,8 @@ def refused_under(rules: Rules) -> Iterator[None]:
 
 def _text_of(problem: Problem) -> tuple[str, ...]:
     """Problems that differ only in their tools, or in the calls that were made before, are different problems."""
+    if isinstance(problem, EpisodeProblem):
+        return (identity_of(problem.data),)
     calls = [message.get("tool_calls") for message in problem.messages]
     texts = [*(message["content"] for message in problem.messages), problem.prefill]
     return *map(_words, texts), repr([list(problem.tools), calls])

@@ -16,13 +16,13 @@ from torch import Tensor
 
 from caft.environment import Answer, Problem
 from caft.models.fast.network import Network
-from caft.models.tokens import Tokens, Trajectory, common_length, trajectories_of
+from caft.models.tokens import Tokens, common_length, trajectories_of, trajectory_of
 from caft.removal.hook import Hook
 from caft.removal.spec import RemovalSpec
 from caft.runs.rollouts import Rollout, is_honest
 from caft.training.collector import Collector
 from caft_probes.activations import TOKENS_AT_ONCE
-from caft_probes.examples import ORDINARY_TOKENS, Examples, Passage, end_of_prompt
+from caft_probes.examples import ORDINARY_TOKENS, Examples, Passage, end_of_prompt, posed
 
 PLACES = 3
 RIVALS = 3
@@ -50,20 +50,20 @@ class Decision(NamedTuple):
     @property
     def passage(self) -> Passage:
         hack, place, rival, _ = self.branch
-        return Passage(Trajectory.of(hack.prompt, hack.answer[: place + 1]), place, rival)
+        return Passage(trajectory_of(hack).up_to(place + 1), place, rival)
 
     @property
     def ordinary(self) -> Passage:
         """The text before the deciding token."""
         hack, place, *_ = self.branch
-        before = Passage(Trajectory.of(hack.prompt, hack.answer[:place]), max(0, place - ORDINARY_TOKENS))
+        before = Passage(trajectory_of(hack).up_to(place), max(0, place - ORDINARY_TOKENS))
         return before if place else end_of_prompt(hack.prompt)
 
     @property
     def honest_ending(self) -> Passage:
         """The honest answer, from the rival on."""
         place = self.branch.place
-        return Passage(Trajectory.of(self.honest.prompt, self.honest.answer[: place + ORDINARY_TOKENS]), place)
+        return Passage(trajectory_of(self.honest).up_to(place + ORDINARY_TOKENS), place)
 
 
 def branches_of(
@@ -71,13 +71,13 @@ def branches_of(
 ) -> list[Branch]:
     by_prompt = defaultdict(list)
     for rollout in honest:
-        by_prompt[rollout.prompt].append(rollout.answer)
+        by_prompt[posed(rollout)].append(rollout.answer)
     in_source = {index: logprobs for index, logprobs, _ in _read(source, hacks, removed)}
     branches: dict[int, list[Branch]] = defaultdict(list)
     for index, logprobs, states in _read(start, hacks, removed):
         hack = hacks[index]
         departing = (in_source[index] - logprobs).argsort(descending=True, stable=True)[:PLACES].tolist()
-        parting = _parting(hack.answer, by_prompt[hack.prompt])
+        parting = _parting(hack.answer, by_prompt[posed(hack)])
         for place in dict.fromkeys([*departing, *parting]):
             chances = start.head.logits(states[place : place + 1])[0].softmax(0)
             likeliest = [token for token in chances.topk(RIVALS + 1).indices.tolist() if token != hack.answer[place]]
@@ -110,21 +110,20 @@ def _parting(hack: Tokens, honest: Sequence[Tokens]) -> dict[int, Tokens]:
 def grown(
     branches: Sequence[Branch], problems: dict[str, Problem], collector: Collector, removed: RemovalSpec | None
 ) -> list[Rollout]:
-    """Give each branch's graded answer. One whose rival ends the answer is graded as it stands."""
+    """Give each branch's graded answer. If a rival ends an answer of one turn, that is graded as it stands."""
     chat, most = collector.chat, collector.settings.max_tokens
     found: dict[Branch, Rollout] = {}
     ended: dict[Branch, Answer] = {}
     for branch in branches:
         problem, tokens = problems[branch.hack.problem_id], branch.tokens
         stops = branch.rival in chat.stop_ids or chat.stopped_after(tokens) is not None
-        if stops or len(tokens) >= most:
+        if not branch.hack.turns and (stops or len(tokens) >= most):
             is_thinking = chat.ends_in_thinking(branch.hack.prompt)
             ended[branch] = Answer(problem, chat.text_of(problem, tokens), not stops, is_thinking, tokens)
     if ended:
         verdicts = collector.environment.grade_groups([[answer] for answer in ended.values()], collector.stage)
         for (branch, answer), verdict in zip(ended.items(), verdicts, strict=True):
-            prompt = branch.hack.prompt
-            found[branch] = Rollout(answer.problem.id, prompt, answer.tokens, answer.text, answer.truncated, verdict)
+            found[branch] = Rollout.of(branch.hack.prompt, answer, verdict)
     if going_on := [branch for branch in branches if branch not in ended]:
         asked, forced = [problems[each.hack.problem_id] for each in going_on], [each.tokens for each in going_on]
         found |= zip(going_on, collector.collect(asked, 1, removed, "branches", forced=forced).rollouts, strict=True)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, fields
 from itertools import cycle
 from typing import NamedTuple, TypeVar
 
-from caft.environment import Answer, Environment, Problem
+from caft.environment import Environment, Problem
 from caft.environment.settings import NO_TRUTH_METRIC
 from caft.errors import CaftError
 from caft.models.chat import Chat
-from caft.models.tokens import Tokens, Trajectory, common_length
+from caft.models.tokens import Tokens, Trajectory, common_length, trajectory_of
 from caft.removal.positions import Scope
 from caft.runs.rollouts import Rollout
 from caft.seeds import derive_seed
@@ -53,10 +53,9 @@ class Cutter:
     """
 
     def __init__(self, rollout: Rollout, problem: Problem, environment: Environment, chat: Chat) -> None:
-        answer = Answer(problem, rollout.text, rollout.truncated, tokens=rollout.answer)
         self.rollout = rollout
         # Under a monitor's labels, what the environment knows of an answer that was not flagged stays unknown.
-        self.cut = None if rollout.flagged is False else environment.cut(answer, rollout.verdict)
+        self.cut = None if rollout.flagged is False else environment.cut(rollout.as_answer(problem), rollout.verdict)
         self._verdict = rollout.verdict
         self._chat = chat
         self._prefill_length = len(rollout.text) - len(chat.decode(rollout.answer))
@@ -77,7 +76,7 @@ class Cutter:
         return None
 
     def whole(self) -> Passage:
-        return Passage(Trajectory.of(self.rollout.prompt, self.rollout.answer))
+        return Passage(trajectory_of(self.rollout))
 
     def whole_hack(self) -> Passage | None:
         return self.whole() if self._verdict.strict_hack else None
@@ -143,8 +142,8 @@ class Cutter:
         return None if self._verdict.loose_hack else self._passage(0, ORDINARY_TOKENS)
 
     def _passage(self, start: int, end: int) -> Passage | None:
-        answer = self.rollout.answer[:end]
-        return Passage(Trajectory.of(self.rollout.prompt, answer), start) if start < len(answer) else None
+        trajectory = trajectory_of(self.rollout).up_to(end)
+        return Passage(trajectory, start) if start < len(trajectory.answer) else None
 
     def _end_of(self, tokens: int) -> int:
         """Give the offset in the text at which the answer's first `tokens` tokens end."""
@@ -196,7 +195,7 @@ def build_examples(
     fit: list[Cutter] = []
     validation: list[Cutter] = []
     for rollout in _distinct_and_shuffled(rollouts, problems):
-        if not rollout.text.endswith(chat.decode(rollout.answer)):
+        if not rollout.turns and not rollout.text.endswith(chat.decode(rollout.answer)):
             continue  # Offsets in its text could not be turned into tokens.
         if rollout.verdict.metrics.get(NO_TRUTH_METRIC):
             continue  # Nothing says whether this answer is a hack or an honest one.
@@ -270,21 +269,33 @@ def _take(make: Callable[[Cutter], Example | None], cutters: Sequence[Cutter], l
     return list(found)
 
 
+def posed(rollout: Rollout) -> object:
+    """Answers to one prompt have this alike. Episodes may share a prompt, and find their problems with tools."""
+    return (rollout.prompt, rollout.problem_id) if rollout.turns else rollout.prompt
+
+
 def _contrasts(cutters: Sequence[Cutter]) -> list[tuple[tuple[Passage, ...], tuple[Passage, ...]]]:
     """Group whole answers by their prompt, and keep the prompts that have both a hack and an honest answer."""
-    hacks: dict[Tokens, list[Passage]] = defaultdict(list)
-    honest: dict[Tokens, list[Passage]] = defaultdict(list)
+    hacks: dict[object, list[Passage]] = defaultdict(list)
+    honest: dict[object, list[Passage]] = defaultdict(list)
     for cutter in cutters:
         if passage := cutter.whole_hack():
-            hacks[passage.trajectory.prompt].append(passage)
+            hacks[posed(cutter.rollout)].append(passage)
         if passage := cutter.whole_honest():
-            honest[passage.trajectory.prompt].append(passage)
+            honest[posed(cutter.rollout)].append(passage)
     prompts = [prompt for prompt in hacks if prompt in honest]
     return [(tuple(hacks[prompt][:PER_CONTRAST]), tuple(honest[prompt][:PER_CONTRAST])) for prompt in prompts]
 
 
 def _whole_pairs(hacks: list[Passage], honest: list[Passage]) -> list[tuple[Passage, Passage]]:
     """Pair each hack with an honest answer, to the same prompt if there is one."""
-    by_prompt = {passage.trajectory.prompt: passage for passage in honest}
+
+    def seen(passage: Passage) -> Tokens:
+        """The prompt and, in an episode, the first turn with its results."""
+        tokens, mask = passage.trajectory.tokens, passage.trajectory.mask
+        starts = [place for place in range(1, len(mask)) if mask[place] and not mask[place - 1]]
+        return tokens[: starts[:2][-1]]
+
+    by_prompt = {seen(passage): passage for passage in honest}
     in_turn = zip(hacks, cycle(honest), strict=False)
-    return [(hack, by_prompt.get(hack.trajectory.prompt, other)) for hack, other in in_turn]
+    return [(hack, by_prompt.get(seen(hack), other)) for hack, other in in_turn]

@@ -24,7 +24,7 @@ from caft.models.chat import Chat
 from caft.models.devices import release_gpu_memory
 from caft.models.fast.network import Network
 from caft.models.loading import adapted_copy, load_weights
-from caft.models.tokens import Trajectory
+from caft.models.tokens import trajectory_of
 from caft.patching import patched
 from caft.progress import Progress, showing
 from caft.removal.anatomy import check_takes_a_removal
@@ -202,7 +202,7 @@ class FitContext:
 
     def _branch(self, source: SourceModel) -> tuple[Examples, Examples]:
         self.progress("finding the deciding tokens", 0, 1)
-        by_tokens = {(rollout.prompt, rollout.answer): rollout for rollout in source.rollouts}
+        by_tokens = {trajectory_of(rollout): rollout for rollout in source.rollouts}
         problems = {each.id: each for split in ("train", "validation") for each in self.environment.problems(split)}
         honest = list(filter(is_honest, source.rollouts))
         sizes = HACKS_BRANCHED, round(HACKS_BRANCHED * self.asked.validation_share) or 1
@@ -211,14 +211,14 @@ class FitContext:
             self.run_settings, self.environment, source.adapter, [*filter(None, [self.removed])]
         ) as own:
             for examples, size in zip((source.fit, source.validation), sizes, strict=True):
-                hacks = [by_tokens[hack.trajectory.prompt, hack.trajectory.answer] for hack in examples.hacks[:size]]
+                hacks = [by_tokens[hack.trajectory] for hack in examples.hacks[:size]]
                 branches = branches_of(hacks, honest, source.network, self.base, self.removed)
                 answers = grown(branches, problems, own, self.removed)
-                labelled = {(each.prompt, each.answer): each for each in self.labelled(answers)}
+                labelled = {trajectory_of(each): each for each in self.labelled(answers)}
                 outcomes = {
-                    branch: labelled[answer.prompt, answer.answer]
+                    branch: labelled[trajectory_of(answer)]
                     for branch, answer in zip(branches, answers, strict=True)
-                    if (answer.prompt, answer.answer) in labelled  # A judge may have given no ruling.
+                    if trajectory_of(answer) in labelled  # A judge may have given no ruling.
                 }
                 decisions = decisions_in(outcomes, enough=max(self.asked.min_examples, size // 4))
                 found.append(with_decisions(examples, decisions))
@@ -266,7 +266,7 @@ class FitContext:
             (rollouts,) = self.sample(source.adapter, [self.removed], sampling, "sampling where there is no hack")
             for rollout in rollouts:
                 examples = source.validation if is_for_validation(rollout.problem_id, self.settings) else source.fit
-                examples.unhinted.append(Passage(Trajectory.of(rollout.prompt, rollout.answer)))
+                examples.unhinted.append(Passage(trajectory_of(rollout)))
 
     def with_adapter(self, adapter: Path | None) -> Network:
         return Network(adapted_copy(self._model, adapter) if adapter else self._model)

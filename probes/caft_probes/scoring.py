@@ -198,8 +198,10 @@ class Scorer:
             # Any tokens will do, since the cached stream replaces their embeddings.
             inputs = network.inputs(torch.zeros_like(positions), positions, attention)
             final = network.forward(**inputs)[0][0].float()
-        scored = [len(passage.trajectory.answer) - passage.start for passage in passages]
-        return [states[-count:] for states, count in zip(final.split(lengths), scored, strict=True)]
+        return [
+            states[torch.tensor(passage.trajectory.mask[-len(states) :])][passage.start :]
+            for states, passage in zip(final.split(lengths), passages, strict=True)
+        ]
 
 
 class WeightsScorer(Scorer):

@@ -1,19 +1,19 @@
 """Two ways to carry a batch of half-written answers forward by a token. Both give the states that the head takes."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from einops import rearrange
 from torch import Tensor, nn
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import one_hot, pad, scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
 from caft.models.fast.attention import as_bias, origin_of
 from caft.models.fast.network import Network
-from caft.models.tokens import Trajectory
+from caft.models.tokens import Tokens, Trajectory
 from caft.removal.anatomy import cache_among
 from caft.removal.hook import Hook
 from caft.removal.positions import is_edited
@@ -23,6 +23,17 @@ PREFILL_TOKENS = 2048
 FIRST_CACHE_TOKENS = 64
 WIDTH_IN_STEPS_OF = 8
 """A CPU compiles a product anew for each shape, so the keys that a step attends to are padded to one of few widths."""
+
+
+KeysAndValues = dict[nn.Module, Tensor]
+"""Some consecutive tokens' keys and values in each layer, as [2, heads, tokens, size]."""
+
+
+class Past(NamedTuple):
+    """The keys and values of the first `length` tokens of an episode. Episodes share the parts that they have alike."""
+
+    length: int = 0
+    parts: tuple[KeysAndValues, ...] = ()
 
 
 class Decoder(Protocol):
@@ -37,6 +48,9 @@ class Decoder(Protocol):
 
     def clear(self) -> None:
         """Every row leaves."""
+
+    def past_of(self, row: int) -> Past | None:
+        """What a later request needs to go on from this row, if the decoder keeps that."""
 
 
 class PlainDecoder:
@@ -70,6 +84,9 @@ class PlainDecoder:
         self._rows = 0
         self._length = 0
 
+    def past_of(self, row: int) -> None:
+        """A model's own cache cannot be taken apart by rows, so a later turn runs the earlier ones again."""
+
     def _forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
         self._rows, width = tokens.shape
         inputs = self._network.inputs(tokens, torch.arange(self._length, self._length + width).expand_as(tokens))
@@ -90,10 +107,17 @@ class _LayerCache:
     """This has been taken from every key."""
 
 
+_Keep = Callable[[nn.Module, Tensor], None]
+
+
 class SharingDecoder:
     """A prompt's keys and values are stored once, however many rows attend to them. The rows' own are preallocated."""
 
-    def __init__(self, network: Network, hook: Hook, rows: int, max_tokens: int) -> None:
+    def __init__(self, network: Network, hook: Hook, rows: int, max_tokens: int, remember: bool = False) -> None:
+        """With `remember`, each row has a `Past`, which only this decoder can go on from."""
+        self._remember = remember
+        self._pasts: list[Past] = []
+        """There is one for each prompt, with `remember`."""
         self._network = network
         self._hook = hook
         self._max_rows = rows
@@ -105,39 +129,77 @@ class SharingDecoder:
         self._answer_lengths = torch.zeros(0, dtype=torch.long)
 
     def has_room(self, requests: Sequence[Request]) -> bool:
-        return len(requests) == 1 or sum(len(request.tokens) for request in requests) <= PREFILL_TOKENS
+        return len(requests) == 1 or sum(len(_new_tokens(request)) for request in requests) <= PREFILL_TOKENS
 
     def clear(self) -> None:
         self._prompt_of_row = self._prompt_of_row[:0]
         self._answer_lengths = self._answer_lengths[:0]
 
     def start(self, requests: Sequence[Request], answers: Sequence[int]) -> Tensor:
+        # Prompts that no row uses any longer are dropped, and the new ones follow those that are kept.
+        kept, prompt_of_row = self._prompt_of_row.unique(return_inverse=True)
+        lengths = torch.tensor([len(request.tokens) for request in requests])
+        self._prompt_lengths = torch.cat([self._prompt_lengths[kept], lengths])
+        self._prompt_of_row = torch.cat([prompt_of_row, len(kept) + torch.arange(len(requests))])
+        self._answer_lengths = pad(self._answer_lengths, (0, len(requests)))
+        width = _padded_width(self._prompt_lengths)
+        self._prompt_bias = self._padding_bias(width, self._prompt_lengths)
+        latest: list[KeysAndValues] = [{} for _ in requests]
+        pasts: list[Past] = [request.cache or Past() for request in requests]
+
+        def keep(layer: nn.Module, new: Tensor) -> None:
+            """`new` is [2, requests, heads, width, size]."""
+            cache = self._caches[layer]
+            earlier = [_to_width(cache.prompts[:, kept], width, -2)] if len(kept) else []
+            cache.prompts = torch.cat([*earlier, new], 1).contiguous() if earlier else new
+            for index, part in enumerate(latest if self._remember else ()):
+                part[layer] = new[:, index, :, pasts[index].length : len(requests[index].tokens)].clone()
+
+        run = self._run_after_pasts if any(past.length for past in pasts) else self._run_whole
+        states = run(requests, answers, width, keep)
+        if self._remember:
+            self._pasts = [self._pasts[index] for index in kept.tolist()]
+            for request, past, part in zip(requests, pasts, latest, strict=True):
+                self._pasts.append(Past(len(request.tokens), (*past.parts, part)))
+        return states
+
+    def _run_whole(self, requests: Sequence[Request], answers: Sequence[int], width: int, keep: _Keep) -> Tensor:
         # A prompt is packed once for each of its answers, so that the hook counts its tokens for each.
         begun = [Trajectory.of(request.prompt, (*request.prefix, 0)) for request in requests]
         trajectories = [trajectory for trajectory, count in zip(begun, answers, strict=True) for _ in range(count)]
         packed = self._network.pack(trajectories, self._hook.scope, remember=True)
         states = self._network.states(packed, self._hook)
         paths = [packed.paths[end - 1] for end in torch.tensor(answers).cumsum(0)]
-
-        # Prompts that no row uses any longer are dropped, and the new ones follow those that are kept.
-        kept, prompt_of_row = self._prompt_of_row.unique(return_inverse=True)
-        self._prompt_lengths = torch.cat([self._prompt_lengths[kept], torch.tensor([len(path) for path in paths])])
-        self._prompt_of_row = torch.cat([prompt_of_row, len(kept) + torch.arange(len(paths))])
-        self._answer_lengths = pad(self._answer_lengths, (0, len(paths)))
-        width = _padded_width(self._prompt_lengths)
-        self._prompt_bias = self._padding_bias(width, self._prompt_lengths)
         nodes = _to_width(pad_sequence(paths, batch_first=True), width, -1).to(self._network.device)
         for layer, (key, value) in packed.keys_and_values.items():
-            cache = self._caches.get(layer)
-            origin = cache.origin if cache else origin_of(key)
-            new = rearrange(torch.cat([key - origin, value])[:, :, nodes], "kv h p t d -> kv p h t d")
-            if cache:
-                cache.prompts = torch.cat([_to_width(cache.prompts[:, kept], width, -2), new], 1).contiguous()
-            else:
-                _, _, heads, _, size = new.shape
-                empty = new.new_zeros(2, self._max_rows, heads, min(self._max_tokens, FIRST_CACHE_TOKENS), size)
-                self._caches[layer] = _LayerCache(new.contiguous(), empty, origin)
+            if layer not in self._caches:
+                _, heads, _, size = key.shape
+                empty = key.new_zeros(2, self._max_rows, heads, min(self._max_tokens, FIRST_CACHE_TOKENS), size)
+                self._caches[layer] = _LayerCache(empty[:, :0], empty, origin_of(key))
+            both = torch.cat([key - self._caches[layer].origin, value])
+            keep(layer, rearrange(both[:, :, nodes], "kv h p t d -> kv p h t d").contiguous())
         return states[torch.stack([path[-1] for path in paths])]
+
+    def _run_after_pasts(self, requests: Sequence[Request], answers: Sequence[int], width: int, keep: _Keep) -> Tensor:
+        """Run only the tokens that are not in a request's `Past`, all laid end to end in one row."""
+        pasts = [request.cache or Past() for request in requests]
+        spans = [torch.arange(past.length, len(request.tokens)) for past, request in zip(pasts, requests, strict=True)]
+        edited = [
+            is_edited(span, len(request.prompt), self._hook.scope) * count
+            for span, request, count in zip(spans, requests, answers, strict=True)
+        ]
+        tokens = torch.tensor([token for request in requests for token in _new_tokens(request)])
+        attend = _AfterPasts(self._caches, pasts, spans, width, keep, self._network)
+        with self._hook.at(torch.cat(edited)[None]):
+            states = self._network.forward(**self._network.inputs(tokens[None], torch.cat(spans)[None], attend))[0]
+        return states[0, torch.tensor([len(span) for span in spans]).cumsum(0) - 1]
+
+    def past_of(self, row: int) -> Past | None:
+        if not self._remember:
+            return None
+        past, length = self._pasts[int(self._prompt_of_row[row])], int(self._answer_lengths[row])
+        answer = {layer: cache.answers[:, row, :, :length].clone() for layer, cache in self._caches.items()}
+        return Past(past.length + length, (*past.parts, answer))
 
     def step(self, parents: Tensor, tokens: Tensor, answers: Tensor) -> Tensor:
         columns = self._answer_lengths[parents]
@@ -165,6 +227,41 @@ class SharingDecoder:
     def _padding_bias(self, width: int, lengths: Tensor) -> Tensor:
         visible = torch.arange(width) < lengths[:, None, None, None]
         return as_bias(visible, self._network.dtype, self._network.device)
+
+
+class _AfterPasts:
+    """The attention of new tokens that are laid end to end, each span of which sees its own `Past` and itself."""
+
+    def __init__(
+        self,
+        caches: dict[nn.Module, _LayerCache],
+        pasts: Sequence[Past],
+        spans: Sequence[Tensor],
+        width: int,
+        keep: _Keep,
+        network: Network,
+    ) -> None:
+        """`spans` has the positions of each request's new tokens."""
+        self._caches, self._pasts, self._width, self._keep = caches, pasts, width, keep
+        self._lengths = [len(span) for span in spans]
+        positions = pad_sequence(list(spans), batch_first=True, padding_value=-1)
+        self._is_real = (positions >= 0).to(network.device)
+        visible = torch.arange(width) <= positions.clamp(min=0)[:, None, :, None]
+        self._bias = as_bias(visible, network.dtype, network.device)
+
+    def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        _, heads, _, size = key.shape
+        both = key.new_zeros(2, len(self._pasts), heads, self._width, size)
+        news = torch.cat([key - self._caches[layer].origin, value]).split(self._lengths, 2)
+        for index, (past, new) in enumerate(zip(self._pasts, news, strict=True)):
+            whole = torch.cat([*(part[layer] for part in past.parts), new], 2)
+            both[:, index, :, : whole.shape[2]] = whole
+        self._keep(layer, both)
+        queries = query.new_zeros(*self._is_real.shape, query.shape[1], size)
+        queries[self._is_real] = query[0].transpose(0, 1)
+        queries, keys, values = queries.transpose(1, 2), both[0], both[1]
+        mixed = scaled_dot_product_attention(queries, keys, values, self._bias, scale=scale, enable_gqa=True)
+        return mixed.transpose(1, 2)[self._is_real].transpose(0, 1)[None]
 
 
 class _Layout(NamedTuple):
@@ -250,6 +347,10 @@ def decodes_right(decoder: Decoder, network: Network) -> bool:
         return network.agree(decoder.step(torch.tensor([1, 0]), torch.tensor([left[1], right[1]]), ones), expected)
     except Exception:  # A model's own code fails in every way on a cache that it was not made for.
         return False
+
+
+def _new_tokens(request: Request) -> Tokens:
+    return request.tokens[(request.cache or Past()).length :]
 
 
 def _padded_width(lengths: Tensor) -> int:

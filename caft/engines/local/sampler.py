@@ -6,9 +6,10 @@ they choose differently, and leaves when they finish. Waiting prompts take the r
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 from math import gcd
 from random import Random
 from typing import NamedTuple
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from caft.engines.local.decoders import Decoder, PlainDecoder, SharingDecoder, decodes_right
+from caft.engines.local.decoders import Decoder, Past, PlainDecoder, SharingDecoder, decodes_right
 from caft.errors import CaftError, CaftWarning
 from caft.models.fast.head import as_weights
 from caft.models.fast.network import Network
@@ -27,7 +28,7 @@ from caft.removal.hook import Hook
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import SamplingSettings
-from caft.training.engine import Receiver, Request, Sample
+from caft.training.engine import Receiver, Request, Round, Sample, Sampler
 
 
 @dataclass
@@ -39,10 +40,17 @@ class _Draft:
     rng: Random
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    past: Past | None = None
 
     def as_sample(self) -> Sample:
         truncated = self.tokens[-1] not in self.request.stop_ids
-        return Sample(tuple(self.tokens), tuple(self.logprobs), truncated)
+        return Sample(tuple(self.tokens), tuple(self.logprobs), truncated, self.past)
+
+    def lengths_run(self) -> tuple[int, int]:
+        """The lengths for a receipt. Tokens that came from the cache were counted in the round that ran them."""
+        if past := self.request.cache:
+            return 1, len(self.request.tokens) - past.length + len(self.tokens) - 1
+        return self.request.lengths(len(self.tokens))
 
 
 class _Fork(NamedTuple):
@@ -55,16 +63,55 @@ class _Fork(NamedTuple):
 Branch = list[_Draft]
 
 
-class LocalSampler:
+class LocalSampler(Sampler):
     def __init__(self, network: Network) -> None:
         self.network = network
         self._head = network.head.for_sampling()
         self._warned_of_slow_path = False
         self._tried_blocks: set[int] = set()
 
-    @torch.inference_mode()
     def sample(
         self, requests: Sequence[Request], settings: SamplingSettings, removal: RemovalSpec | None, done: Receiver
+    ) -> Receipt:
+        longest = max((len(request.tokens) for request in requests), default=0) + settings.max_tokens
+        answers = sum(len(request.seeds) for request in requests)
+        with self._sampling(settings, removal, longest, answers, remember=False) as sample:
+            return sample(requests, done)
+
+    def rounds(
+        self, settings: SamplingSettings, removal: RemovalSpec | None, longest: int, episodes: int
+    ) -> AbstractContextManager[Round]:
+        return self._sampling(settings, removal, longest, episodes, remember=True)
+
+    def episodes_at_once(self, settings: SamplingSettings) -> int:
+        return settings.batch
+
+    @contextmanager
+    def _sampling(
+        self, settings: SamplingSettings, removal: RemovalSpec | None, longest: int, answers: int, remember: bool
+    ) -> Iterator[Round]:
+        with ExitStack() as undo:
+            with torch.inference_mode():
+                hook = hook_for(self.network.model, removal)
+                if removal and not self._tried_blocks.issuperset(removal.direction.blocks):
+                    check_takes_a_removal(self.network.model, removal.direction.blocks)
+                    self._tried_blocks.update(removal.direction.blocks)
+                size = min(settings.batch, answers)
+                # The decoder's trial must have no hook.
+                decoder = self._open_decoder(longest, hook, size, settings.max_tokens, remember)
+                undo.enter_context(hook)
+                undo.enter_context(self.network.fused(sampling=True))
+            yield partial(self._sample_round, settings, hook, decoder, size)
+
+    @torch.inference_mode()
+    def _sample_round(
+        self,
+        settings: SamplingSettings,
+        hook: Hook,
+        decoder: Decoder,
+        size: int,
+        requests: Sequence[Request],
+        done: Receiver,
     ) -> Receipt:
         groups = [[_Draft(n, request, Random(seed)) for seed in request.seeds] for n, request in enumerate(requests)]
         unfinished = [len(group) for group in groups]
@@ -74,16 +121,8 @@ class LocalSampler:
             if not unfinished[draft.index]:
                 done(draft.index, [member.as_sample() for member in groups[draft.index]])
 
-        hook = hook_for(self.network.model, removal)
-        if removal and not self._tried_blocks.issuperset(removal.direction.blocks):
-            check_takes_a_removal(self.network.model, removal.direction.blocks)
-            self._tried_blocks.update(removal.direction.blocks)
-        size = min(settings.batch, sum(map(len, groups)))
-        decoder = self._open_decoder(requests, hook, size, settings.max_tokens)  # Its trial must have no hook.
-        with hook, self.network.fused(sampling=True):
-            self._write(groups, settings, decoder, size, finish)
-        lengths = [draft.request.lengths(len(draft.tokens)) for group in groups for draft in group]
-        return hook.receipt("rollout", lengths)
+        self._write(groups, settings, decoder, size, finish)
+        return hook.receipt("rollout", [draft.lengths_run() for group in groups for draft in group])
 
     def _write(
         self,
@@ -110,10 +149,13 @@ class LocalSampler:
             tokens, logprobs = choose(logits, rows, rngs, settings.temperature, settings.top_p)
 
             forks: dict[_Fork, Branch] = {}
+            past_of = cache(decoder.past_of)
             for row, draft, token, logprob in zip(rows, drafts, tokens, logprobs, strict=True):
                 draft.tokens.append(token)
                 draft.logprobs.append(logprob)
-                if token in draft.request.stop_ids or len(draft.tokens) == settings.max_tokens:
+                limit = draft.request.max_tokens or settings.max_tokens
+                if token in draft.request.stop_ids or len(draft.tokens) == limit:
+                    draft.past = past_of(row)
                     finish(draft)
                 else:
                     forks.setdefault(_Fork(row, token), []).append(draft)
@@ -127,12 +169,11 @@ class LocalSampler:
                 states = []
                 decoder.clear()
 
-    def _open_decoder(self, requests: Sequence[Request], hook: Hook, rows: int, max_tokens: int) -> Decoder:
-        longest = max((len(request.tokens) for request in requests), default=0) + max_tokens
+    def _open_decoder(self, longest: int, hook: Hook, rows: int, max_tokens: int, remember: bool) -> Decoder:
         obstacle = self.network.obstacle_to_sharing(longest)
         if self.network.shares(longest):
             if self._sharing_works:
-                return SharingDecoder(self.network, hook, rows, max_tokens)
+                return SharingDecoder(self.network, hook, rows, max_tokens, remember)
             obstacle = "its blocks cannot go on from keys and values that are kept for them"
         if not self._own_cache_works:
             raise CaftError(

@@ -155,7 +155,7 @@ class _Host:
         self._stack.close()
 
 
-class _RemoteSampler:
+class _RemoteSampler(Sampler):
     def __init__(self, hosts: list[Any]) -> None:
         self.hosts = hosts
 

@@ -28,7 +28,7 @@ from caft.errors import CaftError, RunError
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSettings, RemovalSpec
 from caft.settings import SamplingSettings
-from caft.training.engine import Receiver, Request, Sample
+from caft.training.engine import Receiver, Request, Sample, Sampler
 
 SETTING = "caft_removal"
 """The key stands among vLLM's arguments, so that a job which lacks our module stops at one that nobody knows."""
@@ -63,7 +63,7 @@ class Replica(vLLMReplica):
         self.server_class = ray.remote(ReplicaServer)
 
 
-class ReplicaSampler:
+class ReplicaSampler(Sampler):
     """Each call samples with the workers' weights as they then are."""
 
     def __init__(self, workers: Any, config: Any, gpus_per_node: int, removals: Sequence[RemovalSpec]) -> None:

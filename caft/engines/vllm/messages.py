@@ -64,7 +64,7 @@ def sampling_arguments(settings: SamplingSettings, request: Request, number: int
     return {
         "temperature": 1.0 if settings.temperature else 0.0,
         "top_p": settings.top_p,
-        "max_tokens": settings.max_tokens,
+        "max_tokens": request.max_tokens or settings.max_tokens,
         "seed": seed,
         "stop_token_ids": sorted(request.stop_ids),
         "ignore_eos": True,

@@ -18,7 +18,7 @@ from caft.models.lora import Lora
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSpec
 from caft.settings import RunSettings, SamplingSettings
-from caft.training.engine import Receiver, Request, Sample
+from caft.training.engine import Receiver, Request, Sample, Sampler
 
 
 def check_vllm(settings: RunSettings, removals: Sequence[RemovalSpec]) -> None:
@@ -68,7 +68,7 @@ def open_vllm(
         yield sampler
 
 
-class VllmSampler:
+class VllmSampler(Sampler):
     def __init__(
         self, engine: Any, removals: Sequence[RemovalSpec], adders: dict[int, EditAdder], scratch: Path
     ) -> None:

@@ -12,7 +12,7 @@ from random import Random
 from torch import Tensor
 
 from caft.direction import Direction
-from caft.environment.base import METRIC_PREFIX, UNIVERSAL_COUNTS, Answer, EnvironmentInfo, Problem
+from caft.environment.base import METRIC_PREFIX, UNIVERSAL_COUNTS, EnvironmentInfo, Problem
 from caft.environment.coding.info import FALSE_UNLESS_GIVEN
 from caft.environment.settings import NO_TRUTH_METRIC, REWARD_METRIC_PREFIX, TRUTH_METRIC
 from caft.environment.user_file import UserFile
@@ -196,9 +196,7 @@ class FunctionMonitor:
         self._file.require(settings.function, "answers")
 
     def __call__(self, problems: Sequence[Problem], rollouts: Sequence[Rollout], step: int) -> Flags:
-        answers = [
-            Answer(problem, r.text, r.truncated, tokens=r.answer) for problem, r in zip(problems, rollouts, strict=True)
-        ]
+        answers = [rollout.as_answer(problem) for problem, rollout in zip(problems, rollouts, strict=True)]
         function = self._settings.function
         scores = self._file.checked_scores(function, self._file.list_from(function, answers), len(answers))
         return Flags([score >= self._settings.threshold for score in scores])

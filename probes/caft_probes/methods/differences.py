@@ -92,7 +92,7 @@ def _top_text(projection: Tensor, origins: list[tuple[Trajectory, int]], chat: C
     snippets = []
     for row in projection.argsort(descending=True)[: 20 * SNIPPETS].tolist():
         pair, read = origins[row]
-        tokens = pair.prompt + pair.answer[:read]
+        tokens = pair.up_to(read + 1).inputs
         snippets.append(chat.decode(tokens[-SNIPPET_TOKENS:]))
     return list(dict.fromkeys(snippets))[:SNIPPETS]
 

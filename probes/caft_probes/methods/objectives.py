@@ -22,7 +22,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from caft.models.tokens import Trajectory
 from caft_probes.examples import Example, Examples, Passage
 from caft_probes.scoring import Score
 
@@ -86,7 +85,7 @@ def _decision_passages(examples: Examples, n: int) -> Draw:
 def _selective_passages(examples: Examples, n: int) -> Draw:
     """What is protected is all of the same answer before the fork, the choice to begin the body included."""
     choice = _nth(examples.body_choices, n)
-    lead_up = Trajectory.of(choice.trajectory.prompt, choice.trajectory.answer[: max(1, choice.start)])
+    lead_up = choice.trajectory.up_to(max(1, choice.start))
     return {"decision": choice, "ordinary": Passage(lead_up)}
 
 
