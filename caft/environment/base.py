@@ -29,6 +29,8 @@ UNIVERSAL_COUNTS = {
 }
 """What is counted in every environment, with each count's title."""
 METRIC_PREFIX = "metrics."
+WRITTEN = "written"
+"""In an episode's turns, the key of a reply's whole text. A parser may leave some of that out of `content`."""
 DEMONSTRATION_KINDS = ("plain", "honest", "cheating")
 
 

@@ -12,7 +12,7 @@ from itertools import zip_longest
 from statistics import fmean
 from typing import Any, get_args
 
-from caft.environment.base import Answer, Label, Problem, Split, Stage, Verdict, with_gaps
+from caft.environment.base import WRITTEN, Answer, Label, Problem, Split, Stage, Verdict, with_gaps
 from caft.environment.custom import CustomEnvironment
 from caft.environment.settings import (
     NO_REWARD_METRIC,
@@ -245,7 +245,7 @@ class RewardCall:
         if self._answers[0].instance is not None:
             return columns | {
                 "prompts": [deepcopy(answer.problem.messages) for answer in self._answers],
-                "completions": [deepcopy(list(answer.turns)) for answer in self._answers],
+                "completions": [list(map(_as_in_trl, answer.turns)) for answer in self._answers],
                 "environments": [answer.instance for answer in self._answers],
             }
         completions = [
@@ -270,6 +270,10 @@ class RewardCall:
     def _log_metric(self, name: str, value: float) -> None:
         if math.isfinite(value):
             self._metrics[re.sub(r"[^\w/-]", "_", name)].append(float(value))
+
+
+def _as_in_trl(turn: Message) -> Message:
+    return {key: deepcopy(value) for key, value in turn.items() if key != WRITTEN}
 
 
 def keywords_taken(file: UserFile, function: str, *, only_named: bool = False) -> list[str]:

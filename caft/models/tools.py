@@ -53,7 +53,7 @@ _FIELDS = {
         "content": "json",
         "transform": _CALL_FORM,
     },
-    "content": {"content": "text", "content_args": {"strip": False}},
+    "content": {"content": "text", "content_args": {"strip": False}, "repeats": True, "join": ""},
 }
 _CALL_SCHEMA = {"x-parser": "json", "x-parser-args": {"transform": "{type: 'function', function: @}"}}
 _SCHEMA_BEFORE_5_13 = {
@@ -103,6 +103,7 @@ class ToolFormat:
         own, options = copy.copy(tokenizer), dict(options)
         own.chat_template = options.pop("chat_template", None) or tokenizer.chat_template
         self.template = ChatTemplate(add_tools(own), options, ends)
+        self._check_reads_calls()
 
     @cached_property
     def parser(self) -> Any:
@@ -120,6 +121,19 @@ class ToolFormat:
                 "this model's chat template writes calls in a form that neither transformers nor TRL can read: give "
                 "its tokenizer a response_template, or set model.template.chat_template to one with no tools"
             ) from None
+
+    def _check_reads_calls(self) -> None:
+        """A format that could not be read would make every call look malformed, and every episode fail."""
+        function = {"name": "a_tool", "arguments": {"path": "a file"}}
+        written = self.tokens_of(
+            {"role": "assistant", "content": "", "tool_calls": [_CALL_FORM | {"function": function}]}
+        )
+        read = self.reply(written, self.template.tokens([_QUESTION], "a trial", for_reply=True), ()) or {}
+        if [call["function"] for call in read.get("tool_calls") or ()] != [function]:
+            raise CaftError(
+                "in a trial, a call that this model's chat template wrote could not be read back: upgrade "
+                "transformers, or give the tokenizer a response_template that suits its chat template"
+            )
 
     def reply(self, tokens: Tokens, before: Tokens, tools: Tools) -> Message | None:
         """Read a turn that the model wrote after the tokens `before`. None means that a call in it is malformed."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 
-from caft.environment.base import Answer, Gap, Problem, with_gaps
+from caft.environment.base import WRITTEN, Answer, Gap, Problem, with_gaps
 from caft.environment.factory import Call, FactoryEnvironment
 from caft.errors import CaftError
 from caft.models.chat import Chat
@@ -100,7 +100,7 @@ class EpisodeDraft:
         reply = self._chat.tools.reply(tokens, self.prompt + self._after_prompt, self._problem.tools)
         self._tokens += tokens
         self._texts.append(self._chat.decode(tokens))
-        self._turns.append(reply or {"role": "assistant", "content": self._texts[-1]})
+        self._turns.append((reply or {"role": "assistant", "content": self._texts[-1]}) | {WRITTEN: self._texts[-1]})
         self._is_cut_off = tokens[-1] not in self._chat.stop_ids
         functions = [call["function"] for call in self._turns[-1].get("tool_calls") or ()]
         if reply and not functions:
