@@ -55,17 +55,19 @@ _FIELDS = {
     },
     "content": {"content": "text", "content_args": {"strip": False}, "repeats": True, "join": ""},
 }
-_CALL_SCHEMA = {"x-parser": "json", "x-parser-args": {"transform": "{type: 'function', function: @}"}}
 _SCHEMA_BEFORE_5_13 = {
-    "x-regex": r"(?s)^(?P<content>.*?)(?:\n?(?P<tool_calls><tool_call>.*))?$",
     "type": "object",
     "properties": {
         "role": {"const": "assistant"},
-        "content": {"type": "string"},
+        "content": {"type": "string", "x-regex-substitutions": [[r"\n?<tool_call>.*?</tool_call>\s*", ""]]},
         "tool_calls": {
             "type": "array",
-            "x-regex-iterator": r"<tool_call>(.*?)(?:</tool_call>|$)",
-            "items": _CALL_SCHEMA | {"type": "object", "additionalProperties": {}},
+            # A call that is never closed is taken as empty, which is not JSON.
+            "x-regex-iterator": r"<tool_call>(.*?(?=</tool_call>)|)",
+            "items": {
+                "type": "object",
+                "properties": {"type": {"const": "function"}, "function": {"x-parser": "json"}},
+            },
         },
     },
 }
