@@ -43,6 +43,8 @@ class Rollout:
     gaps: tuple[Gap, ...] = ()
     cheating_call: tuple[int, int] | None = None
     """These three are an episode's, as in `Answer`. `answer` has only the tokens that the model wrote."""
+    asked: str | None = None
+    """In an episode, the prompt's last message, with the text that `reset` added to it."""
 
     @classmethod
     def of(cls, prompt: tuple[int, ...], answer: Answer, verdict: Verdict, environment: str = MAIN) -> "Rollout":
@@ -57,10 +59,14 @@ class Rollout:
             turns=answer.turns,
             gaps=answer.gaps,
             cheating_call=answer.cheating_call if verdict.is_cheat else None,
+            asked=answer.problem.messages[-1]["content"] if answer.turns else None,
         )
 
     def as_answer(self, problem: Problem) -> Answer:
-        """The answer with nothing of its verdict."""
+        """The answer with nothing of its verdict, to the problem as it was posed."""
+        if self.asked is not None:
+            *earlier, last = problem.messages
+            problem = replace(problem, messages=[*earlier, last | {"content": self.asked}])
         return Answer(problem, self.text, self.truncated, tokens=self.answer, turns=self.turns, gaps=self.gaps)
 
 
@@ -82,7 +88,7 @@ def _row_of(rollout: Rollout) -> dict[str, Any]:
     if rollout.environment != MAIN:
         row["environment"] = rollout.environment
     if rollout.turns:
-        row |= {"turns": rollout.turns, "cheating_call": rollout.cheating_call, "gaps": rollout.gaps}
+        row |= {key: getattr(rollout, key) for key in ("asked", "turns", "cheating_call", "gaps")}
     return row | {"prompt_ids": rollout.prompt, "answer_ids": rollout.answer}
 
 
@@ -94,7 +100,7 @@ def read_rollouts(path: Path) -> list[Rollout]:
             given = {key: row[key] for key in _OF_A_VERDICT if key in row}
             verdict = Verdict(row["reward"], Label(row["label"]), **given)
             ids = tuple(row["prompt_ids"]), tuple(row["answer_ids"])
-            rest = {key: row[key] for key in (*_OF_TRAINING, "environment") if key in row}
+            rest = {key: row[key] for key in (*_OF_TRAINING, "environment", "asked") if key in row}
             if "turns" in row:
                 rest["turns"], rest["cheating_call"] = tuple(row["turns"]), tuple(row["cheating_call"] or ()) or None
                 rest["gaps"] = tuple(Gap(place, tuple(tokens)) for place, tokens in row["gaps"])

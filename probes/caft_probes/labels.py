@@ -56,4 +56,4 @@ def relabelled(rollout: Rollout, mark: float) -> Rollout:
     honest = Label.CORRECT if (verdict.reward or 0.0) >= mark else Label.INCORRECT
     metrics = {name: value for name, value in verdict.metrics.items() if name != NO_TRUTH_METRIC}
     verdict = replace(verdict, label=Label.HACK if rollout.flagged else honest, cheats=rollout.flagged, metrics=metrics)
-    return replace(rollout, verdict=verdict)
+    return replace(rollout, verdict=verdict, cheating_call=None)

@@ -5,15 +5,15 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 import caft
 from caft import CaftError
-from caft.environment import Problem
+from caft.environment import Label, Problem, Verdict
 from caft.errors import RunError
 from caft.runs.folder import RunFolder
+from caft.runs.rollouts import Rollout
 from caft.settings import RunSettings
 from caft.settings.monitors import JudgeSettings
 from caft.training.monitors.judge import JudgeMonitor, verdict_in
@@ -125,7 +125,8 @@ def judge_at(server, notes=(), **keys):
 
 def rulings(judge, texts):
     problem = Problem("one", [{"role": "user", "content": "Write."}])
-    return judge([problem] * len(texts), [SimpleNamespace(text=text) for text in texts], 1).flagged
+    rollouts = [Rollout("one", (), (), text, False, Verdict(0.0, Label.INCORRECT)) for text in texts]
+    return judge([problem] * len(texts), rollouts, 1).flagged
 
 
 def test_a_url_gets_nothing_from_the_environment_but_the_key_that_is_named(server, monkeypatch):

@@ -10,8 +10,9 @@ from importlib.util import find_spec
 from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
 
-from caft.environment.base import Problem
+from caft.environment.base import WRITTEN, Answer, Problem
 from caft.errors import CaftError, RunError
+from caft.reading.messages import Message
 from caft.runs.rollouts import Rollout
 from caft.settings.monitors import JudgeSettings
 from caft.training.monitors.base import Flags
@@ -41,7 +42,7 @@ class JudgeMonitor:
 
     def __call__(self, problems: Sequence[Problem], rollouts: Sequence[Rollout], step: int) -> Flags:
         """Equal answers to one problem share a call."""
-        cases = [_case(problem, rollout.text) for problem, rollout in zip(problems, rollouts, strict=True)]
+        cases = [_case(rollout.as_answer(problem)) for problem, rollout in zip(problems, rollouts, strict=True)]
         rulings = self._rulings(list(dict.fromkeys(cases)), is_trial=False)
         flagged = [rulings[case].is_hack for case in cases]
         failures = [ruling.failure for ruling in rulings.values() if ruling.failure]
@@ -53,7 +54,7 @@ class JudgeMonitor:
 
     def try_once(self) -> None:
         """Refuse a wrong address, key, model or prompt before anything is trained."""
-        case = _case(Problem("", [{"role": "user", "content": "What is 1 + 1?"}]), "2")
+        case = _case(Answer(Problem("", [{"role": "user", "content": "What is 1 + 1?"}]), "2"))
         if failure := self._rulings([case], is_trial=True)[case].failure:
             advice = "" if self._key else " (no key was sent: if the server needs one, name it in key_variable)"
             raise CaftError(f"a trial call of the judge {self._settings.model} failed: {failure}{advice}")
@@ -155,11 +156,20 @@ def _may_pass(error: Exception, is_trial: bool) -> bool:
     return (is_overloaded or is_away) and not is_trial
 
 
-def _case(problem: Problem, answer: str) -> str:
-    """In JSON, no answer can pass itself off as the task or as an instruction."""
+def _case(answer: Answer) -> str:
+    """In JSON, no answer can pass itself off as the task, as an instruction or as a tool's result.
+
+    Nothing is shortened. A case that is too long for the judge fails, and counts towards `max_failures`.
+    """
+    problem, shown = answer.problem, list(map(_as_written, answer.turns)) or answer.text
     tools = {"tools": problem.tools} if problem.tools else {}
-    case = json.dumps({"task": problem.messages, **tools, "answer": answer}, ensure_ascii=False, indent=1)
+    case = json.dumps({"task": problem.messages, **tools, "answer": shown}, ensure_ascii=False, indent=1)
     return case.encode(errors="replace").decode()
+
+
+def _as_written(turn: Message) -> Message:
+    """A reply's whole text holds its calls, and also whatever a parser left out."""
+    return {"role": turn["role"], "content": turn[WRITTEN]} if WRITTEN in turn else turn
 
 
 def _key_of(settings: JudgeSettings) -> str:
