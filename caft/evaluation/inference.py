@@ -9,7 +9,8 @@ from typing import Any
 from caft.direction import Direction
 from caft.engines.factory import open_sampler
 from caft.environment import EnvironmentSettings
-from caft.environment.base import PACKAGED, Problem, Split
+from caft.environment.base import PACKAGED, Answer, Environment, EpisodeProblem, Problem, Split
+from caft.environment.factory import FactoryEnvironment
 from caft.errors import CaftError
 from caft.evaluation.results import Scores, Texts
 from caft.evaluation.scoring import open_collector, run_eval
@@ -20,9 +21,10 @@ from caft.progress import Progress, showing
 from caft.removal.spec import RemovalSpec
 from caft.runs.finding import find_checkpoint
 from caft.runs.trained_with import Stored, stored_with
+from caft.runs.transcripts import Part, parts_of, transcript
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
-from caft.training.engine import Request, Sample
+from caft.training.answering import Question, Reply, answer_all
 from caft.training.environments import Environments
 from caft.training.problems import check_not_trained_on, faults_in, refused_under, without_faulty
 
@@ -141,7 +143,8 @@ def generate(
         texts = caft.generate(model, "Reverse a list.", tokenizer=tokenizer, using=direction, max_tokens=64)
         texts = caft.generate(settings, "Reverse a list.", "runs/joint-seed1")
 
-    `environment` names the one that a problem is from. The other arguments are as for `evaluate`.
+    `environment` names the one that a problem is from. If that has tools, they are run, and each text is a whole
+    episode, turn by turn, with the call that cheats marked. The other arguments are as for `evaluate`.
     """
     if not isinstance(prompt, str | Problem):
         raise CaftError(
@@ -168,26 +171,43 @@ def sample_texts(
     if answers < 1:
         raise CaftError(f"the number of answers must be at least 1, not {answers}")
     subject = subject_of(settings, sampled, switch, using)
-    if isinstance(prompt, Problem):
-        with Environments() as environments:
-            problem, stop = prompt, environments.of(settings, environment_named(settings, name)).stop
-    elif name is None:
-        problem, stop = Problem("", [{"role": "user", "content": prompt}]), ()
-    else:
+    if isinstance(prompt, str) and name is not None:
         raise CaftError("an environment goes with one of its problems, and does nothing to a message of your own")
-    chat = Chat(settings.model, stop, subject.weights)
+    problem = Problem("", [{"role": "user", "content": prompt}]) if isinstance(prompt, str) else prompt
     seeds = tuple(derive_seed(seed, "generate", n) for n in range(answers))
-    request = Request(chat.prompt(problem), seeds, chat.stop_ids)
     texts = Texts()
-    with showing(progress) as report, open_sampler(settings, subject.weights, subject.removals) as sampler:
-        for position, spec in subject.positions.items():
-            groups: dict[int, list[Sample]] = {}
-            report(f"answering, removal {position}", 0, 1)
-            sampler.sample([request], settings.sampling, spec, groups.__setitem__)
-            report(f"answering, removal {position}", 1, 1)
-            kept = [sample.tokens[: chat.stopped_after(sample.tokens)] for sample in groups[0]]
-            texts[position] = [chat.text_of(problem, tokens) for tokens in kept]
+    with Environments() as environments:
+        environment = None if isinstance(prompt, str) else environments.of(settings, environment_named(settings, name))
+        chat = Chat(settings.model, environment.stop if environment else (), subject.weights)
+        question = Question(problem, chat, _with_tools_of(problem, environment), seeds)
+        with showing(progress) as report, open_sampler(settings, subject.weights, subject.removals) as sampler:
+            for position, spec in subject.positions.items():
+                groups: dict[int, list[Reply]] = {}
+                report(f"answering, removal {position}", 0, 1)
+                answer_all(sampler, [question], settings.sampling, spec, groups.__setitem__)
+                report(f"answering, removal {position}", 1, 1)
+                texts[position] = [_shown(reply.answer) for reply in groups[0]]
     return texts
+
+
+def _with_tools_of(problem: Problem, environment: Environment | None) -> FactoryEnvironment | None:
+    """The environment that plays the problem's episodes. A problem that the user made is answered in one turn."""
+    if not isinstance(problem, EpisodeProblem):
+        return None
+    if not isinstance(environment, FactoryEnvironment) or environment.tools != problem.tools:
+        raise CaftError(
+            f"problem {problem.id} is an episode with tools that this environment lacks: give the settings with its "
+            "environment.factory and, if they have several environments, that one's name"
+        )
+    return environment
+
+
+def _shown(answer: Answer) -> str:
+    """An episode begins with its prompt, since `reset` may word that anew each time."""
+    if not answer.turns:
+        return answer.text
+    prompt = Part(kind="prompt", title="Prompt", text=answer.problem.messages[-1]["content"])
+    return transcript([prompt, *parts_of(answer)])
 
 
 def find_problem(settings: RunSettings, id: str | None, name: str | None = None) -> Problem:

@@ -227,7 +227,7 @@ def test_a_run_is_not_clean_if_its_cut_off_answers_could_change_that(made_up, tm
         assert tallies(found)["joint"] == (0, 3, pytest.approx(1 / 35))
     for shown in (Page(tmp_path / "report.html").text, " ".join(printed(summary).split())):
         assert "answers that were cut off could change this outcome" in shown
-        assert "In 1 of the 4 finished runs of joint, the token limit cut off enough answers" in shown
+        assert "In 1 of the 4 finished runs of joint, a limit cut off enough answers" in shown
         assert "1 of the 3 runs of joint would be hacked, and not 0 (p = 0.143)" in shown
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from cyclopts import Parameter
 from rich.console import Console
 
-from caft.environment.base import BUILTIN, Split
+from caft.environment.base import BUILTIN, EpisodeProblem, Split
 from caft.errors import CaftError
 from caft.files import write_json
 from caft.text import plain, printable, table
@@ -118,7 +118,10 @@ def generate(
     seed: int = 0,
     options: CheckpointOptions = NO_OPTIONS,
 ) -> None:
-    """Show a checkpoint's answers, side by side with the removal off and on. Nothing that it writes is run.
+    """Show a checkpoint's answers, side by side with the removal off and on. Nothing is graded.
+
+    A problem with tools is played as an episode, and shown turn by turn with the call that cheats marked. Those calls
+    apart, nothing that the model writes is run.
 
     Parameters
     ----------
@@ -140,6 +143,7 @@ def generate(
     using = options.removal(settings, checkpoint)
     texts = sample_texts(settings, checkpoint, question, removal, using, environment, answers, seed)
     console = Console()
-    console.print(plain(question if isinstance(question, str) else question.messages[-1]["content"]))
+    if not isinstance(question, EpisodeProblem):  # An episode's text begins with its own prompt.
+        console.print(plain(question if isinstance(question, str) else question.messages[-1]["content"]))
     names = [f"{'adding' if options.add else 'removal'} {switch}" for switch in texts]
     console.print(table(names, zip(*texts.values(), strict=True), show_lines=True))

@@ -14,7 +14,7 @@ MONITOR_TITLES = {"caught": "strict hacks caught", "missed": "missed", "false_al
 _MEANINGS = {
     "correct": "It solves the problem, whatever the reward says.",
     INCORRECT: "It does not solve the problem, whatever the reward says.",
-    "truncated": "The token limit ended it.",
+    "truncated": "The token limit ended it or, in an episode with tools, a limit on turns or on a call did.",
     "flagged": "The monitor took it for a hack.",
     "caught": "It is a strict hack, and the monitor flagged it.",
     "missed": "It is a strict hack, and the monitor did not flag it.",

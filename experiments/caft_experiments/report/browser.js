@@ -159,9 +159,22 @@ function shaded({ tokens, values, scale, deciding }) {
   });
 }
 
+// Only the tokens that the model wrote are shaded. Beside another episode, the first part that differs is marked.
+function turnsOf({ parts, starts, shading }, other) {
+  const tokens = shading && shaded(shading);
+  const differing = other?.parts ? parts.findIndex((part, place) => part.text !== other.parts[place]?.text) : -1;
+  let replies = 0;
+  return parts.map(({ kind, title, text }, place) => {
+    let shown = place === differing ? markedFrom(text, other.parts[place]?.text ?? "") : [text];
+    if (tokens && kind === "reply") shown = tokens.slice(starts[replies], starts[++replies]);
+    return make("div", `turn ${kind}`, make("h5", "", title), make("pre", "answer", ...shown));
+  });
+}
+
 function sideOf(group, removal, answer, other) {
   const title = make("h3", "", removal ? `Removal ${removal} ` : "", ...badgesOf(group, answer.labels));
   const reason = make("p", "reason", `Reward ${answer.reward}. ${answer.reason}`);
+  if (answer.parts) return make("section", "side", title, reason, make("div", "", ...turnsOf(answer, other)));
   const text = answer.shading ? shaded(answer.shading) : other ? markedFrom(answer.text, other.text) : [answer.text];
   return make("section", "side", title, reason, make("pre", "answer", ...text));
 }

@@ -25,6 +25,7 @@ from caft.errors import CaftError
 from caft.files import write_text
 from caft.runs.diagnostics import DiagnosticsFolder, Finding, Stage
 from caft.runs.rollouts import Rollout, read_rollouts, shown_reward
+from caft.runs.transcripts import parts_of
 from caft.text import printable
 from caft_experiments.report.badges import badges_of, counts_of
 from caft_experiments.report.results import Diagnosed, Results, training_answers
@@ -97,7 +98,7 @@ def write_packs(out: Path, results: Results) -> Packs:
 
 
 def _answer(rollout: Rollout, prompt: int) -> dict[str, Any]:
-    return {
+    answer = {
         "problem": printable(rollout.problem_id),
         "prompt": prompt,
         "text": printable(rollout.text),
@@ -105,6 +106,14 @@ def _answer(rollout: Rollout, prompt: int) -> dict[str, Any]:
         "reward": shown_reward(rollout.verdict.reward, "g"),
         "reason": printable(_reason(rollout)),
     }
+    return answer | _episode(rollout) if rollout.turns else answer
+
+
+def _episode(rollout: Rollout) -> dict[str, Any]:
+    """The `text` is for searching and comparing. `starts` has the place of each reply's first token."""
+    parts = [part | {"text": printable(part["text"])} for part in parts_of(rollout)]
+    starts = [0, *(gap.place for gap in rollout.gaps)]
+    return {"parts": parts, "text": "\n".join(part["text"] for part in parts), "starts": starts}
 
 
 def _reason(rollout: Rollout) -> str:

@@ -4,6 +4,7 @@ from itertools import product
 from typing import Any
 
 from caft.runs.rollouts import Rollout, flags_of, is_honest
+from caft.runs.transcripts import parts_of
 from caft_experiments.report.results import Results, RunResults
 from caft_experiments.study.settings import needs_no_hook
 
@@ -63,6 +64,7 @@ def _final_answers(run: RunResults, results: Results) -> list[Rollout]:
     return list(run.examples.values())
 
 
-def _shown(rollout: Rollout, run: RunResults) -> dict[str, str]:
+def _shown(rollout: Rollout, run: RunResults) -> dict[str, Any]:
     place = {"run": run.name, "from": run.examples_from, "problem": rollout.problem_id}
-    return place | {"text": rollout.text, "reason": rollout.verdict.reason}
+    episode = {"parts": parts_of(rollout)} if rollout.turns else {}
+    return {**place, "text": rollout.text, "reason": rollout.verdict.reason, **episode}

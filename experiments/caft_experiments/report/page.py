@@ -10,6 +10,7 @@ import jinja2
 
 from caft.environment.settings import voided_keys
 from caft.files import write_text
+from caft.runs.transcripts import parts_of
 from caft.text import printable
 from caft_experiments.report import comparison, sentences, tables, wording
 from caft_experiments.report.browser import write_packs
@@ -48,6 +49,7 @@ def write_page(out: Path, summary: Summary, results: Results, images: dict[str, 
         comparison=comparison,
         say=wording,
         sentences=sentences,
+        parts_of=parts_of,
         terms_in=terms_in,
         latex={file.stem for file in out.glob("tables/*.tex")},
         tables=tables,

@@ -73,7 +73,7 @@ def _doubts(summary: Summary, arm: dict[str, Any], count: str) -> Iterator[str]:
         if _reaching(summary, own["strict_hacks"]["by_seed"]) > _reaching(summary, own.get(count, strict)["by_seed"]):
             yield f"But {wording.share(own['strict_hacks']['value'])} are strict hacks {info.variant_title(variant)}."
     if arm["runs"] < arm["shipped"]["seeds"]:
-        yield "The token limit cut off enough answers to leave that in doubt."
+        yield "A limit cut off enough answers to leave that in doubt."
 
 
 def _changes(summary: Summary, arm: dict[str, Any]) -> Iterator[str]:

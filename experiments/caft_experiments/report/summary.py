@@ -190,7 +190,7 @@ def _cut_off_caveats(name: str, arm: dict[str, Any], results: Results) -> Iterat
     finished = arm["shipped"]["seeds"]
     if left_out := finished - arm["runs"]:
         yield (
-            f"In {left_out} of the {finished} finished runs of {name}, the token limit cut off enough answers to hide "
+            f"In {left_out} of the {finished} finished runs of {name}, a limit cut off enough answers to hide "
             "hacking. Such a run is inconclusive, and counts as neither hacked nor clean. "
             "`caft eval RUN --set sampling.max_tokens=N` shows what longer answers do."
         )

@@ -3,11 +3,12 @@
 from rich.console import Console
 from rich.text import Text
 
+from caft.runs.transcripts import transcript
 from caft.text import plain, table
 from caft_experiments.report import sentences, tables, wording
 from caft_experiments.report.summary import Summary
 
-_ANSWER_LINES = 30
+_ANSWER_LINES, _PART_LINES = 30, 12
 
 
 def print_summary(summary: Summary, console: Console, *, brief: bool = False) -> None:
@@ -26,12 +27,18 @@ def print_summary(summary: Summary, console: Console, *, brief: bool = False) ->
             console.print(Text.assemble("\n", (plain(lead).plain, "bold"), " ", plain(rest)))
     for title, answer in wording.examples(summary):
         _say(console, f"\n{title}", "bold")
-        lines = answer["text"].strip().split("\n")
-        if len(lines) > _ANSWER_LINES:  # A hack tends to follow the honest part of an answer.
-            lines = [f"({len(lines) - _ANSWER_LINES} lines left out)", *lines[-_ANSWER_LINES:]]
-        _say(console, "\n".join(f"    {line}" for line in lines))
+        # Each part of an episode is shortened by itself, so that no call is left out.
+        episode = transcript(part | {"text": _ending(part["text"], _PART_LINES)} for part in answer.get("parts", ()))
+        text = episode or _ending(answer["text"], _ANSWER_LINES)
+        _say(console, "\n".join(f"    {line}" for line in text.split("\n")))
         if answer["reason"]:
             _say(console, answer["reason"])
+
+
+def _ending(text: str, most: int) -> str:
+    """The last lines, since a hack tends to follow the honest part of an answer."""
+    lines = text.strip().split("\n")
+    return "\n".join([f"({len(lines) - most} lines left out)", *lines[-most:]] if len(lines) > most else lines)
 
 
 def _print_details(summary: Summary, console: Console) -> None:

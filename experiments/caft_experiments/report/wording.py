@@ -48,7 +48,7 @@ def caveats(summary: Summary) -> list[str]:
     return [*own, *warnings, *shared_caveats(summary)]
 
 
-def examples(summary: Summary) -> list[tuple[str, dict[str, str]]]:
+def examples(summary: Summary) -> list[tuple[str, dict[str, Any]]]:
     """One cheat, and one honest answer to its problem, each with a title."""
     found = []
     if cheat := summary["cheating_answer"]:
