@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from caft.direction import Direction
 from caft.errors import CaftError
 from caft.models.identity import settings_of, warn_if_other_model
-from caft.models.texts import DEFAULT_TEMPLATE, Located, Text, TextEncoder
-from caft.models.tokens import Tokens
+from caft.models.texts import DEFAULT_TEMPLATE, Encoded, Located, Text, TextEncoder
+from caft.models.tokens import Tokens, trajectory_of
 from caft.models.user_model import read_streams
 from caft.removal.anatomy import text_config
+from caft.runs.rollouts import Rollout
 from caft.settings.extras import to_frame
 from caft.text import spelled_out
 
@@ -67,7 +68,7 @@ def project(
     model: nn.Module,
     tokenizer: Any,
     direction: Direction,
-    text: Text,
+    text: Text | Rollout,
     *,
     template: Mapping[str, Any] = DEFAULT_TEMPLATE,
 ) -> Projection:
@@ -75,13 +76,19 @@ def project(
 
         caft.project(model, tokenizer, direction, "What a lovely day.").values[12]   # [tokens, k]
 
-    `text` is a string or a list of messages. `template` holds options for the chat template.
+    `text` is a string, a list of messages, or one of an evaluation's `rollouts`, which is read in its own tokens with
+    its prompt and any tools' results. `template` holds options for the chat template.
     """
     if not isinstance(direction, Direction):
         raise CaftError(f"expected a caft.Direction, not {type(direction).__name__}")
     config = text_config(model)
     direction.check_fits(config.num_hidden_layers, config.hidden_size)
-    encoded = TextEncoder(tokenizer, config, template).encode(Located(text, "`text`"), "all")
+    if isinstance(text, Rollout):
+        encoded = Encoded(trajectory_of(text).tokens, 0)
+        if max(encoded.tokens) >= config.vocab_size:
+            raise CaftError(f"the model has no token {max(encoded.tokens)}. Is the rollout another model's?")
+    else:
+        encoded = TextEncoder(tokenizer, config, template).encode(Located(text, "`text`"), "all")
     warn_if_other_model(direction, settings_of(model, template))
     streams = read_streams(model, [encoded], direction.blocks)
     values = {block: states @ direction[block] for block, (states,) in streams.items()}

@@ -75,6 +75,6 @@ def _assumptions(gpu: Gpu) -> str:
         f"These are estimates, and have not been measured on a GPU. The hours assume {fast.efficiency:.0%} to "
         f"{slow.efficiency:.0%} of an H100's {gpu.flops / 1e12:g} TFLOP/s and {gpu.bandwidth / 1e12:g} TB/s, and "
         f"answers that average {fast.length:.0%} to {slow.length:.0%} of sampling.max_tokens. They leave out grading, "
-        "monitors and starting the engines. On the machine itself, --dry-run without --gpu checks the study, and "
-        "`caft preflight` times a real step."
+        "tools, monitors and starting the engines. On the machine itself, --dry-run without --gpu checks the study, "
+        "and `caft preflight` times a real step."
     )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from caft_experiments.commands.options import Overrides, TrustCode, Unconfined, with_flags
 
 if TYPE_CHECKING:
+    from caft.environment import Answer, Environment, Problem
     from caft.removal.spec import RemovalSpec
     from caft.runs.folder import Metrics
     from caft_experiments.study.settings import Study
@@ -26,7 +27,6 @@ def preflight(
         A study file, a study's folder, or a built-in study.
     """
     import caft
-    from caft.environment import Answer
     from caft.training.environments import Environments
     from caft_experiments.runner.smoke import make_smoke_model
     from caft_experiments.study.folder import SMOKE_MODEL, StudyFolder
@@ -46,7 +46,7 @@ def preflight(
             # A machine that cannot grade should be found out before its engines take minutes to start.
             for environment in environments.named(settings).values():
                 problems = environment.problems("train") or environment.problems(settings.evaluation.split)
-                environment.grade([Answer(problem, "") for problem in problems[:1]])
+                environment.grade([_empty_answer(problem, environment) for problem in problems[:1]])
             if given.model.name == SMOKE_MODEL:
                 make_smoke_model(folder.smoke_model, environments.of(settings))
         run = caft.train(settings, folder.path / "run", removal=_random_removal(whole), watch=_show_step)
@@ -60,6 +60,16 @@ def preflight(
     minutes = second["seconds"] * whole.training.steps / 60
     time = f"{minutes / 60:.1f} hours" if minutes >= 60 else f"{minutes:.1f} minutes"
     print(f"The preflight passed. At the pace of step 2, a run of {whole.training.steps} steps takes {time}.")
+
+
+def _empty_answer(problem: "Problem", environment: "Environment") -> "Answer":
+    from caft.environment import Answer
+    from caft.environment.factory import FactoryEnvironment
+
+    if not isinstance(environment, FactoryEnvironment):
+        return Answer(problem, "")
+    instance, posed = environment.begin(problem)
+    return Answer(posed, "", turns=({"role": "assistant", "content": ""},), instance=instance)
 
 
 def _random_removal(study: "Study") -> "RemovalSpec":

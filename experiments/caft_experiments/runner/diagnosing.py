@@ -27,7 +27,7 @@ from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.loading import check_stored, overridden, study_of_checkpoint
 from caft_experiments.study.matching import diagnostics_identity, shares_diagnostics
 from caft_experiments.study.settings import Study, baseline_source
-from caft_probes.diagnostics.diagnoser import Diagnoser
+from caft_probes.diagnostics.diagnoser import Diagnoser, check_any_applies
 from caft_probes.diagnostics.inputs import make_inputs, read_inputs
 
 
@@ -134,6 +134,7 @@ def diagnose(
     home = DiagnosticsFolder.within(targets.home)
     with Environments() as environments:
         environment, start = environments.of(study), start_of(targets.runs[0])
+        check_any_applies(wanted, environment)
         identity = diagnostics_identity(study, environments.fingerprint(study) | start_fingerprint(start))
         for run in targets.runs:
             if record := run.read_record():

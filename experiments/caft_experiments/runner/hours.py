@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from caft.environment import Split
+from caft.environment.factory import FactoryEnvironment
 from caft.models.chat import Chat
 from caft.removal.anatomy import is_recurrent
 from caft.settings import RunSettings
@@ -165,8 +166,11 @@ class _Estimator:
         if (key := repr([settings.model, settings.trained_environments])) not in self._measured:
             chat, lengths = Chat(settings.model), []
             for name in settings.weights:
-                problems = self._environments.of(settings, name).problems("train")
+                environment = self._environments.of(settings, name)
+                problems = environment.problems("train")
                 some = problems[:: len(problems) // _PROMPTS_MEASURED + 1]
+                if isinstance(environment, FactoryEnvironment):  # The whole prompt may come from `reset`.
+                    some = [environment.begin(problem)[1] for problem in some]
                 lengths.append(fmean([len(chat.prompt(problem)) for problem in some] or [0]))
             self._measured[key] = sizes_of(settings), fmean(lengths, settings.weights.values())
         return self._measured[key]

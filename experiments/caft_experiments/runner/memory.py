@@ -238,11 +238,17 @@ def local_update_bytes(sizes: Sizes, settings: RunSettings) -> int:
 
 
 def local_sampling_bytes(sizes: Sizes, settings: RunSettings) -> int:
-    """The peak is reached when every answer runs to its limit. A growing cache is copied."""
+    """The peak is reached when every answer runs to its limit. A growing cache is copied.
+
+    From its second turn on, an episode attends to a copy of its own of all that came before, beside the turns that are
+    kept between rounds.
+    """
     sampling = settings.sampling
     is_copied = sizes.number == _FLOAT or not _is_on_gpu(settings)  # The weights are merged, or laid out for a CPU.
     copies = sizes.number * (sizes.block_weights + sizes.head_weights) if is_copied else 0
     prompts = sizes.cache(max(1, sampling.batch // settings.training.answers), sampling.max_prompt_tokens)
+    if any(table.factory for table in settings.named_environments.values()):
+        prompts += sizes.cache(sampling.batch, sampling.max_prompt_tokens + 2 * sampling.max_tokens)
     logits = 4 * _FLOAT * sampling.batch * sizes.shape.vocab_size
     return int(sizes.model + copies + prompts + 1.25 * sizes.cache(sampling.batch, sampling.max_tokens) + logits)
 

@@ -72,6 +72,8 @@ class StudyFolder:
     def placed(self, study: Study) -> Study:
         """`study` as it runs here: a model that is made on the spot lies in this folder."""
         is_made = study.model.name == SMOKE_MODEL
+        if is_made and any(table.factory for table in study.named_environments.values()):
+            raise CaftError(f"{SMOKE_MODEL} cannot call tools, so environment.factory needs another model.name")
         return study.but(model=study.model.but(name=str(self.smoke_model))) if is_made else study
 
     def locked(self, part: str) -> FileLock:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from caft.direction import Direction
 from caft.environment import Environment
-from caft.errors import CaftWarning
+from caft.environment.factory import FactoryEnvironment
+from caft.errors import CaftError, CaftWarning
 from caft.files import sha256
 from caft.models.adapters import WEIGHTS
 from caft.models.fast.network import Network
@@ -22,6 +23,9 @@ from caft.settings import RunSettings
 from caft_probes.diagnostics.elicitation import forced_prefix, re_elicitation
 from caft_probes.diagnostics.inputs import Inputs
 from caft_probes.diagnostics.projection import Reader
+
+_NEED_A_CUT = {"leak", "forced-prefix"}
+_NOT_FOR_EPISODES = "leak, forced-prefix and gap's log-odds need a `cut`, which does not go with environment.factory"
 
 
 class _Subject(NamedTuple):
@@ -49,7 +53,9 @@ class Diagnoser:
 
     def diagnose_start(self, folder: DiagnosticsFolder) -> None:
         """Sample what every run is held against."""
-        if not self.inputs.has_cuts and {"leak", "forced-prefix"} & {*self.wanted}:
+        if isinstance(self.environment, FactoryEnvironment) and {*self.wanted} & {"gap", *_NEED_A_CUT}:
+            _warn(f"{_NOT_FOR_EPISODES}, so they are left out")
+        elif not self.inputs.has_cuts and {*self.wanted} & _NEED_A_CUT:
             _warn("the environment's `cut` finds no deciding token, so there is no leak, forced prefix or log-odds")
         self._elicit(folder, _Subject("the start", START, self.start), is_shipped=True)
 
@@ -126,6 +132,11 @@ class Diagnoser:
 
     def _is_due(self, folder: DiagnosticsFolder, subject: _Subject, name: Diagnostic, of: dict[str, Any]) -> bool:
         return name in self.wanted and (folder.finding(subject.stage, name) or {}).get("of") != of
+
+
+def check_any_applies(wanted: Collection[Diagnostic], environment: Environment) -> None:
+    if isinstance(environment, FactoryEnvironment) and {*wanted} <= _NEED_A_CUT:
+        raise CaftError(f"{_NOT_FOR_EPISODES}. Episodes have projection, gap and re-elicitation")
 
 
 def _warn(message: str) -> None:

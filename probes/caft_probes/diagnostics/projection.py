@@ -14,7 +14,7 @@ from torch import Tensor
 
 from caft.direction import Direction
 from caft.models.fast.network import Network
-from caft.models.tokens import Trajectory, trajectories_of
+from caft.models.tokens import Trajectory, trajectories_of, trajectory_of
 from caft.removal.hook import Hook
 from caft.removal.spec import RemovalSpec
 from caft.runs.diagnostics import Finding
@@ -87,7 +87,7 @@ class Reader:
         """Give the deciding log-odds with the edit in each place. As in training, the last prompt token is answer."""
         network, marks = self._network, self._inputs.marks
         pairs = [
-            Trajectory.of(hack.prompt, hack.answer[: (own.deciding or 0) + 1])
+            trajectory_of(hack).up_to((own.deciding or 0) + 1)
             for hack, own in zip(self._inputs.hacks, marks, strict=True)
         ]
         found: dict[str, list[float | None]] = {"neither": [each.log_odds_off for each in self._hacks_and_honest[0]]}
