@@ -151,11 +151,12 @@ class VllmSampler(Sampler):
                 self.engine.abort_request(names)
 
     def _check_room(self, requests: Sequence[Request], settings: SamplingSettings) -> None:
-        longest = max((len(request.tokens) for request in requests), default=0)
+        lengths = [request.lengths(request.max_tokens or settings.max_tokens) for request in requests]
+        prompt, answer = max(lengths, key=sum, default=(0, 0))
         room = self.engine.model_config.max_model_len
-        if longest + settings.max_tokens > room:
+        if prompt + answer > room:
             raise CaftError(
-                f"a prompt of {longest} tokens and an answer of {settings.max_tokens} do not fit in {room}: "
+                f"a prompt of {prompt} tokens and an answer of {answer} do not fit in {room}: "
                 "raise vllm.max_model_len, or lower sampling.max_tokens"
             )
 
