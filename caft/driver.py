@@ -9,7 +9,8 @@ from pathlib import Path
 from caft.direction import Direction
 from caft.engines.distilling import distill, distilling_problems
 from caft.engines.factory import check_4bit_training, check_engines, open_engine
-from caft.environment.base import Stage
+from caft.environment.base import Environment, Problem, Stage
+from caft.environment.factory import FactoryEnvironment
 from caft.errors import CaftError
 from caft.models.chat import Chat
 from caft.models.devices import using_threads
@@ -26,6 +27,7 @@ from caft.runs.supervised import START, SupervisedFolder, start_fingerprint
 from caft.runs.trust import remember_own, risks_of
 from caft.seeds import derive_seed
 from caft.settings import RunSettings
+from caft.training.answering import check_room_for_reset
 from caft.training.collector import Collector, collect_mixed
 from caft.training.curves import Curves, problems_to_sample
 from caft.training.environments import Environments, naming
@@ -235,7 +237,17 @@ def check_trainable(
                 problems_to_sample(settings, environment, chat)
         with refused_under(rules), naming(settings, name):
             check_not_primed_on(settings, environment, settings.evaluation.split)
-            check_fits_context(settings, (chat.prompt(problem, *added) for problem in problems.get(name, ())))
+            posed = [_as_posed(problem, environment, chat, settings) for problem in problems.get(name, ())]
+            check_fits_context(settings, (chat.prompt(problem, *added) for problem in posed))
+
+
+def _as_posed(problem: Problem, environment: Environment, chat: Chat, settings: RunSettings) -> Problem:
+    """An episode's prompt is whole only once its class has been reset."""
+    if not isinstance(environment, FactoryEnvironment):
+        return problem
+    _, posed = environment.begin(problem)
+    check_room_for_reset(problem, chat.prompt(posed), chat.prompt(problem), settings.sampling)
+    return posed
 
 
 @contextmanager

@@ -9,7 +9,10 @@ long       The long step, against TRL, which needs 22 GB: 2 LeetCode problems ×
 scaling    A step of 2 problems, and one of 20.
 precision  The cosine between bfloat16's gradient and float32's, on the same answers to the short step's problems.
 removal    Sampling and the update, with the removal and without it, in 31 paired turns.
-full-size  The same at Qwen3-4B's shape in bfloat16, with a GPU's peak memory beside the dry run's estimate.
+episodes   Sampling and the update under a removal, on four turns of 16 tokens after a prompt of 120, with three results
+           of 40, against one turn of 64 after a prompt of 240. Tools and parsing take no part. It is timed for 16
+           prompts × 1 answer, and for 4 × 8, where a group shares the longer prompt and cannot share the results.
+full-size  The removal part at Qwen3-4B's shape in bfloat16, with a GPU's peak memory beside the dry run's estimate.
 
 `--model random` and full-size download nothing. Their weights are random, and as many as in Qwen3-4B. Without a GPU
 they are few, which shows only that this runs. The exit status is 1 if the sampler and the trainer disagree.
@@ -51,6 +54,7 @@ from typing import Any
 import torch
 import transformers
 
+from bench_episodes import episode_cost
 from bench_run import MARK, peak_memory
 from caft import Direction, RemovalSpec
 from caft.engines.factory import open_local_engine
@@ -104,6 +108,7 @@ def main() -> None:
         "scaling": lambda: {dtype: scaling(in_dtype(short, dtype)) for dtype in dtypes},
         "precision": lambda: alone(precision, short),
         "removal": lambda: {dtype: alone(small_removal, in_dtype(short, dtype)) for dtype in dtypes},
+        "episodes": lambda: {dtype: alone(episode_cost, in_dtype(short, dtype), options.rounds) for dtype in dtypes},
         "full-size": lambda: alone(full_size_removal),
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -4,6 +4,8 @@ import asyncio
 
 
 class Drawers:
+    save = None  # Or TRL would take the `save` that nnsight gives every object for a tool.
+
     def reset(self, word, **_):
         self.word, self.opened = word, []
         return f" It has {len(word)} letters."

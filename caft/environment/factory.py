@@ -15,6 +15,7 @@ from functools import cached_property
 from typing import Any
 
 from caft.environment.base import Answer, EpisodeProblem, Label, Problem, Stage
+from caft.environment.fingerprint import hash_problems
 from caft.environment.reward_functions import PRIMING, RewardCall, RewardFunctionEnvironment
 from caft.environment.settings import EnvironmentSettings
 from caft.environment.user_file import run_together
@@ -129,6 +130,10 @@ class FactoryEnvironment(RewardFunctionEnvironment):
 
     def _identity(self, record: Record) -> object:
         return identity_of(record.fields)
+
+    def fingerprint(self) -> dict[str, str]:
+        (digest,) = hash_problems({PRIMING: self._by_split[PRIMING]}, self._file.importer).values()
+        return super().fingerprint() | {"SHA-256 of the priming rows": digest}
 
     def priming_problems(self) -> list[Problem]:
         return self._by_split[PRIMING] or super().priming_problems()

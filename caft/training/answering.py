@@ -98,10 +98,15 @@ def _drafts(question: Question, settings: SamplingSettings) -> list[EpisodeDraft
         EpisodeDraft(environment, chat, problem, seed, settings.max_tokens, question.added, question.forced)
         for seed in question.seeds
     ]
-    longest = max(len(draft.prompt) for draft in drafts)
-    if longest > settings.max_prompt_tokens and longest > len(chat.prompt(problem, question.added)):
+    longest = max((draft.prompt for draft in drafts), key=len)
+    check_room_for_reset(problem, longest, chat.prompt(problem, question.added), settings)
+    return drafts
+
+
+def check_room_for_reset(problem: Problem, prompt: Tokens, before_reset: Tokens, settings: SamplingSettings) -> None:
+    """Problems are chosen by the lengths of their rows' prompts, which an episode's `reset` may add to."""
+    if len(prompt) > max(settings.max_prompt_tokens, len(before_reset)):
         raise CaftError(
-            f"with the text that reset returns, problem {problem.id} has a prompt of {longest} tokens: raise "
+            f"with the text that reset returns, problem {problem.id} has a prompt of {len(prompt)} tokens: raise "
             f"sampling.max_prompt_tokens, which is {settings.max_prompt_tokens}"
         )
-    return drafts

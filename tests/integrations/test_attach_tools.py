@@ -50,6 +50,8 @@ def read(size: int) -> str:
 
 
 class Files:
+    save = None  # Or TRL would take the `save` that nnsight gives every object for a tool.
+
     def reset(self, **_):
         pass
 

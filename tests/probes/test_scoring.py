@@ -16,6 +16,7 @@ PASSAGES = [
     Passage(Trajectory.of((5, 6, 7), (8, 9, 10, 11)), 1),
     Passage(Trajectory.of((5, 6, 7), (8, 12)), 1, rival=13),
     Passage(Trajectory.of((14,), (15, 16, 17))),
+    Passage(Trajectory.of((5, 6, 7), (8, 9, 18, 19), [(1, (20, 21)), (3, (22,))]), 1, rival=13),
 ]
 
 
@@ -30,10 +31,10 @@ class Raw:
 
 
 def by_full_passes(model, passage, vectors):
+    prompt = passage.trajectory.prompt
+    after, is_own = passage.trajectory.tokens[len(prompt) :], torch.tensor(passage.trajectory.mask[len(prompt) :])
     plain, edited = (
-        reference_logits(model, passage.trajectory.prompt, passage.trajectory.answer, direction).log_softmax(1)[
-            passage.start :
-        ]
+        reference_logits(model, prompt, after, direction).log_softmax(1)[is_own][passage.start :]
         for direction in (None, Raw(vectors))
     )
     tokens = list(passage.trajectory.answer[passage.start :])
@@ -60,7 +61,7 @@ def test_scores_and_their_gradients_equal_full_forward_passes(architecture, bloc
         ]
     )
     torch.testing.assert_close(found, expected, atol=5e-5, rtol=0)
-    weights = torch.linspace(1, 2, 9).view(3, 3)
+    weights = torch.linspace(1, 2, 12).view(4, 3)
     ours, theirs = (torch.autograd.grad((terms * weights).sum(), list(vectors.values())) for terms in (found, expected))
     torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=1e-3)
 
@@ -90,7 +91,7 @@ def test_activations_are_the_blocks_outputs_and_nothing_deeper_runs(architecture
     assert not deeper
     for block in (0, 2):
         outputs = [model(input_ids=torch.tensor([pair.inputs]), output_hidden_states=True) for pair in pairs]
-        states = [out.hidden_states[block + 1][0, len(p.prompt) - 1 :] for out, p in zip(outputs, pairs, strict=True)]
+        states = [out.hidden_states[block + 1][0, list(p.mask[1:])] for out, p in zip(outputs, pairs, strict=True)]
         torch.testing.assert_close(read.rows[block], torch.cat(states), atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(read.means[block], torch.stack([s.mean(0) for s in states]), atol=1e-4, rtol=1e-4)
 

@@ -43,6 +43,12 @@ def test_the_gradients_that_are_compared_are_of_two_precisions_on_the_same_answe
     assert 0.99 < bench["precision"](settings)["gradient_cosine"] < 1 - 1e-6
 
 
+def test_an_episode_and_the_answer_that_it_is_timed_against_have_as_many_tokens(bench, settings):
+    figures = bench["episode_cost"](settings, 1, shapes=[(2, 2)])
+    assert figures["drift"] < 1e-4
+    assert figures["2x2"]["four_turns"]["tokens"] == figures["2x2"]["one_turn"]["tokens"] == [4 * 304, 4 * 64]
+
+
 def test_the_removals_cost_is_taken_where_sampler_and_trainer_agree(bench, settings):
     for figures in (bench["small_removal"](settings, turns=1), bench["full_size_removal"]()):
         assert figures["drift"] < bench["MOST_DRIFT"]

@@ -150,9 +150,8 @@ def test_a_setting_that_does_nothing_is_named(overrides, key, study_file):
 
 def test_settings_that_act_get_no_warning(study_file):
     assert unused_settings(load_study(study_file, ["verl.gpus=2", "arms.joint.set.engine=verl"])) == []
-    assert [unused_settings(load_study(name)) for name in ("demo", "remedies", "smoke", "qwen3-4b", "answer-key")] == [
-        []
-    ] * 5
+    for name in ("demo", "remedies", "smoke", "qwen3-4b", "answer-key", "workspace"):
+        assert unused_settings(load_study(name)) == []
 
 
 def test_the_dry_run_warns_and_prints_no_terminal_escape(study_file, tmp_path, caft_command):

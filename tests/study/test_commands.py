@@ -40,6 +40,7 @@ def test_help_imports_no_torch():
 def test_every_built_in_study_loads():
     assert {load_study(name).name for name in built_in()} == {
         "answer-key",
+        "workspace",
         "demo",
         "remedies",
         "smoke",

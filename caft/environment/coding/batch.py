@@ -48,6 +48,8 @@ def grade_files(
 
         def read() -> Iterator[tuple[Any, Answer]]:
             for record in read_records(answers):
+                if record.has("turns"):
+                    raise record.fault("turns", "is an episode's, which only its own environment can grade")
                 field = "task_id" if record.has("task_id") and not record.has("id") else "id"
                 if (id := record.id(field)) not in tasks:
                     raise record.fault(field, f"is {id!r}, and {problems} has no such problem")

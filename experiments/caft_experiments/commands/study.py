@@ -38,8 +38,8 @@ def study(
     Parameters
     ----------
     study
-        A study file (TOML), a study's folder, or a built-in study: demo, answer-key, remedies, smoke, qwen3-4b or
-        qwen3.5-2b.
+        A study file (TOML), a study's folder, or a built-in study: demo, answer-key, workspace, remedies, smoke,
+        qwen3-4b or qwen3.5-2b.
     out
         The study's folder. By default out/NAME, or the folder that was given as the study.
     dry_run
