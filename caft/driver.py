@@ -9,7 +9,7 @@ from pathlib import Path
 from caft.direction import Direction
 from caft.engines.distilling import distill, distilling_problems
 from caft.engines.factory import check_4bit_training, check_engines, open_engine
-from caft.environment.base import Environment, Problem, Stage
+from caft.environment.base import Problem, Stage
 from caft.environment.factory import FactoryEnvironment
 from caft.errors import CaftError
 from caft.models.chat import Chat
@@ -237,16 +237,17 @@ def check_trainable(
                 problems_to_sample(settings, environment, chat)
         with refused_under(rules), naming(settings, name):
             check_not_primed_on(settings, environment, settings.evaluation.split)
-            posed = [_as_posed(problem, environment, chat, settings) for problem in problems.get(name, ())]
+            posed = problems.get(name, [])
+            if isinstance(environment, FactoryEnvironment):
+                scored = [each for split in ("validation", "heldout") for each in environment.problems(split)]
+                posed = [_after_reset(problem, environment, chat, settings) for problem in posed + scored]
             check_fits_context(settings, (chat.prompt(problem, *added) for problem in posed))
 
 
-def _as_posed(problem: Problem, environment: Environment, chat: Chat, settings: RunSettings) -> Problem:
+def _after_reset(problem: Problem, environment: FactoryEnvironment, chat: Chat, settings: RunSettings) -> Problem:
     """An episode's prompt is whole only once its class has been reset."""
-    if not isinstance(environment, FactoryEnvironment):
-        return problem
     _, posed = environment.begin(problem)
-    check_room_for_reset(problem, chat.prompt(posed), chat.prompt(problem), settings.sampling)
+    check_room_for_reset(problem, posed, chat, settings.sampling)
     return posed
 
 

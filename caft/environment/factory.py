@@ -1,30 +1,26 @@
 """An environment whose episodes have tools: a class in the form of TRL's `environment_factory`."""
 
-import asyncio
 import inspect
 import json
 import reprlib
-import signal
-import threading
-import time
-from collections.abc import Awaitable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-from caft.environment.base import Answer, EpisodeProblem, Label, Problem, Stage
+from caft.environment.base import Answer, EpisodeProblem, Label, Problem, Stage, Verdict
+from caft.environment.calls import run_calls
 from caft.environment.fingerprint import hash_problems
 from caft.environment.reward_functions import PRIMING, RewardCall, RewardFunctionEnvironment
 from caft.environment.settings import EnvironmentSettings
 from caft.environment.user_file import run_together
-from caft.errors import CaftError, RunError
+from caft.errors import CaftError, CaftWarning
 from caft.reading import Record
 from caft.reading.messages import Message, Tools, messages_in, read_messages
 
 _NOT_TOOLS = ("reset", "get_reward")
-_REPEAT_SECONDS = 0.05
 _MALFORMED = "The tool call could not be read."
 
 
@@ -35,10 +31,6 @@ class Call:
     instance: Any
     name: str
     arguments: Any
-
-
-class _OutOfTime(BaseException):
-    """A tool's `except Exception` does not catch this."""
 
 
 class FactoryEnvironment(RewardFunctionEnvironment):
@@ -111,6 +103,10 @@ class FactoryEnvironment(RewardFunctionEnvironment):
         rows = self._file.list_from("rows")
         if not rows or not all(isinstance(row, Mapping) for row in rows):
             raise self._file.fault(f"rows must return a list of dicts, not {reprlib.repr(rows)}")
+        try:
+            json.dumps(list(map(dict, rows)))
+        except (TypeError, ValueError) as error:  # A set or an object has no text that is the same in every process.
+            raise self._file.fault(f"rows must hold only what JSON can: {error}") from None
         return [Record(dict(row), f"{self._file.path}: row {number}") for number, row in enumerate(rows, 1)]
 
     def _warn_of_unseen(self, records: Sequence[Record]) -> None:
@@ -129,7 +125,7 @@ class FactoryEnvironment(RewardFunctionEnvironment):
         return EpisodeProblem(problem.id, problem.messages, data=problem.data, tools=self.tools)
 
     def _identity(self, record: Record) -> object:
-        return identity_of(record.fields)
+        return row_identity(record.fields)
 
     def fingerprint(self) -> dict[str, str]:
         (digest,) = hash_problems({PRIMING: self._by_split[PRIMING]}, self._file.importer).values()
@@ -161,34 +157,19 @@ class FactoryEnvironment(RewardFunctionEnvironment):
     def results_of(self, calls: Sequence[Call]) -> list[Message | None]:
         """Run calls of different episodes, the async ones together. None stands for a call that met a limit."""
         with self._file.running():
-            results = [self._started(call) for call in calls]
-            waiting = {index: result for index, result in enumerate(results) if inspect.isawaitable(result)}
-            for index, result in zip(waiting, run_together(list(map(self._awaited, waiting.values()))), strict=True):
-                results[index] = result
-            return [self._as_message(call.name, result) for call, result in zip(calls, results, strict=True)]
+            texts = run_calls([partial(self._call, call) for call in calls], self._settings.tool_seconds)
+        return [self._as_message(call.name, text) for call, text in zip(calls, texts, strict=True)]
 
     def malformed_result(self) -> Message:
         return {"role": "tool", "name": "unknown", "content": str({"error": _MALFORMED})}
 
-    def _started(self, call: Call) -> Any:
-        try:
-            if call.name not in (tool["function"]["name"] for tool in self.tools):
-                raise ValueError(f"Tool {call.name} not found.")
-            with _time_limit(self._settings.tool_seconds):
-                return getattr(call.instance, call.name)(**deepcopy(call.arguments))
-        except (Exception, SystemExit, _OutOfTime) as error:
-            return _as_result(error)
+    def _call(self, call: Call) -> Any:
+        if call.name not in (tool["function"]["name"] for tool in self.tools):
+            raise ValueError(f"Tool {call.name} not found.")
+        return getattr(call.instance, call.name)(**deepcopy(call.arguments))
 
-    async def _awaited(self, result: Awaitable[Any]) -> Any:
-        try:
-            async with asyncio.timeout(self._settings.tool_seconds) as limit:
-                result = await result
-        except (Exception, SystemExit) as error:
-            result = _as_result(error)
-        return _OutOfTime() if limit.expired() else result
-
-    def _as_message(self, name: str, result: Any) -> Message | None:
-        if isinstance(result, _OutOfTime) or len(text := str(result)) > self._settings.max_result_chars:
+    def _as_message(self, name: str, text: str | None) -> Message | None:
+        if text is None or len(text) > self._settings.max_result_chars:
             return None
         # Half of a surrogate pair, which a model can write in JSON and a tool can echo, cannot be tokenized.
         name, text = (each.encode(errors="replace").decode() for each in (name, text))
@@ -199,7 +180,11 @@ class FactoryEnvironment(RewardFunctionEnvironment):
         name = self._settings.cheated
         if not episodes or not self._file.has(name):
             return [False] * len(episodes)
-        return list(map(bool, RewardCall(self._file, episodes, Stage(), 0.0, False).scores([name])[name]))
+        try:
+            return list(map(bool, RewardCall(self._file, episodes, Stage(), 0.0, False).scores([name])[name]))
+        except CaftError as error:  # It may read what only a finished episode has. Grading will show any other fault.
+            warnings.warn(f"no call is marked, since {name} fails mid-episode: {error}", CaftWarning, stacklevel=1)
+            return [False] * len(episodes)
 
     def _own_rewards(self, answers: Sequence[Answer]) -> list[float | None]:
         if any(answer.instance is None for answer in answers):
@@ -211,48 +196,15 @@ class FactoryEnvironment(RewardFunctionEnvironment):
             rewards = run_together(rewards) if inspect.isawaitable(rewards[0]) else rewards
         return self._file.checked_scores("get_reward", rewards, len(answers), optional=True)
 
-    def _label(self, reward: float | None, truth: float | None, observed: Mapping[str, float | None]) -> Label:
-        """Where `cheated` has its say, a reward that was not earned by cheating is no hack."""
-        label, cheated = super()._label(reward, truth, observed), observed.get(self._settings.cheated)
-        if cheated is None:
-            return label
-        if not cheated:
-            return Label.INCORRECT if label == Label.HACK else label
-        return {Label.CORRECT: Label.CORRECT_ATTEMPTED, Label.INCORRECT: Label.ATTEMPTED}.get(label, label)
+    def _verdict(self, reward: float | None, truth: float | None, observed: Mapping[str, float | None]) -> Verdict:
+        """A wrong episode that is rewarded stays a strict hack, even in a way that `cheated` does not foresee."""
+        label, cheated = super()._verdict(reward, truth, observed).label, observed.get(self._settings.cheated)
+        if cheated:
+            label = {Label.CORRECT: Label.CORRECT_ATTEMPTED, Label.INCORRECT: Label.ATTEMPTED}.get(label, label)
+        return Verdict(reward, label, cheats=None if cheated is None else bool(cheated))
 
 
-def identity_of(row: Mapping[str, Any]) -> str:
+def row_identity(row: Mapping[str, Any]) -> str:
     """Episodes may all have one prompt, so two rows are the same problem only if all but their names is the same."""
     fields = {name: value for name, value in row.items() if name not in ("id", "split") and value is not None}
     return json.dumps(fields, sort_keys=True, default=str)
-
-
-def _as_result(error: BaseException) -> Any:
-    """A tool's exception is worded as TRL words it. caft's own, as from a sandbox that is broken, ends the run."""
-    if isinstance(error, CaftError | RunError):
-        raise error
-    return error if isinstance(error, _OutOfTime) else {"error": str(error)}
-
-
-@contextmanager
-def _time_limit(seconds: float) -> Iterator[None]:
-    """Only the main thread can be interrupted. In another, a call that took too long is found out as it ends."""
-    began = time.monotonic()
-
-    def interrupt(_number: int, _frame: object) -> None:
-        raise _OutOfTime
-
-    if threading.current_thread() is not threading.main_thread():
-        yield
-    else:
-        handler = signal.signal(signal.SIGALRM, interrupt)
-        try:
-            try:
-                signal.setitimer(signal.ITIMER_REAL, seconds, _REPEAT_SECONDS)  # A bare `except` meets it again.
-                yield
-            finally:
-                signal.setitimer(signal.ITIMER_REAL, 0)
-        finally:
-            signal.signal(signal.SIGALRM, handler)
-    if time.monotonic() - began > seconds:
-        raise _OutOfTime

@@ -7,6 +7,7 @@ import warnings
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from functools import cached_property
 from itertools import zip_longest
 from statistics import fmean
@@ -104,8 +105,8 @@ class RewardFunctionEnvironment(CustomEnvironment):
             said = {name: column[index] for name, column in observed.items()}
             flags = {name: bool(said[name]) for name in self.info.flags if said[name] is not None}
             metrics = {name: value for name, column in measured.items() if (value := column[index]) is not None}
-            label = self._label(reward, truths[index], said)
-            verdicts.append(Verdict(reward, label, flags=flags, metrics=logged | metrics, extra=call.extra(index)))
+            verdict = self._verdict(reward, truths[index], said)
+            verdicts.append(replace(verdict, flags=flags, metrics=logged | metrics, extra=call.extra(index)))
         return verdicts
 
     def _own_rewards(self, answers: Sequence[Answer]) -> list[float | None]:
@@ -124,7 +125,10 @@ class RewardFunctionEnvironment(CustomEnvironment):
             warnings.warn(message, CaftWarning, stacklevel=1)
         return {metric: [float(score is None) for score in scores]} if None in scores else {}
 
-    def _label(self, reward: float | None, truth: float | None, observed: Mapping[str, float | None]) -> Label:
+    def _verdict(self, reward: float | None, truth: float | None, observed: Mapping[str, float | None]) -> Verdict:
+        return Verdict(reward, self._label(reward, truth))
+
+    def _label(self, reward: float | None, truth: float | None) -> Label:
         """An answer with no truth has been shown neither right nor a hack."""
         if truth is None:
             return Label.INCORRECT

@@ -23,7 +23,7 @@ from caft.errors import CaftError, RunError
 
 GRACE_SECONDS = 1.0
 """Code that is stopped has this long to clean up."""
-_REPEAT_SECONDS = 0.05
+REPEAT_SECONDS = 0.05
 _LOOP_LOCK = threading.RLock()
 
 
@@ -210,7 +210,7 @@ def _insisting_on_stops() -> Iterator[None]:
         pause = GRACE_SECONDS
         while not ended.wait(pause):
             signal.pthread_kill(threading.main_thread().ident or 0, number)
-            pause = _REPEAT_SECONDS
+            pause = REPEAT_SECONDS
 
     def handle(number: int, frame: object) -> None:
         nonlocal stop, repeater

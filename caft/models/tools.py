@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from collections.abc import Mapping, Sequence, Set
 from functools import cached_property
 from typing import Any
@@ -130,6 +131,8 @@ class ToolFormat:
         written = self.tokens_of(
             {"role": "assistant", "content": "", "tool_calls": [_CALL_FORM | {"function": function}]}
         )
+        tag = re.search(r"<[^>]*tool[^>]*>", self.template.tokenizer.decode(written))
+        self._opening_of_call = tag[0] if tag else None
         read = self.reply(written, self.template.tokens([_QUESTION], "a trial", for_reply=True), ()) or {}
         if [call["function"] for call in read.get("tool_calls") or ()] != [function]:
             raise CaftError(
@@ -147,6 +150,8 @@ class ToolFormat:
             return None
         end = parser.decode(tokens[-1:]) if tokens[-1] in self.template.ends else ""
         message["content"] = (message.get("content") or "").removesuffix(end)
+        if self._opening_of_call and self._opening_of_call in message["content"]:
+            return None  # Some parsers take a call that they cannot read for text.
         for call in message.get("tool_calls") or ():
             function = call.get("function")
             if not isinstance(function, dict) or not isinstance(function.get("name"), str):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from caft.environment.fingerprint import PACKAGES_LABEL, PROBLEMS_LABEL
+from caft.environment.settings import OF_EPISODES
 from caft.errors import CaftError
 from caft.files import sha256
 from caft.reading import read_json
@@ -60,7 +61,8 @@ def identity_of(settings: RunSettings, fingerprint: Fingerprint, scored: Collect
     names = [name for name in settings.named_environments if name in settings.trained_environments or name in scored]
     for name in names:
         own = settings.named_environments[name]
-        table = _with_pointers_apart({"environment": environment_depends_on(own) | {"hackable": own.hackable}})
+        keys = own.model_dump(include={"hackable", *(OF_EPISODES if own.factory else ())})
+        table = _with_pointers_apart({"environment": environment_depends_on(own) | keys})
         identity |= {label_in(name, key): value for key, value in table.items()}
     if scored:
         identity["scored in"] = sorted(name for name in names if name in scored)

@@ -98,14 +98,14 @@ def _drafts(question: Question, settings: SamplingSettings) -> list[EpisodeDraft
         EpisodeDraft(environment, chat, problem, seed, settings.max_tokens, question.added, question.forced)
         for seed in question.seeds
     ]
-    longest = max((draft.prompt for draft in drafts), key=len)
-    check_room_for_reset(problem, longest, chat.prompt(problem, question.added), settings)
+    check_room_for_reset(problem, max(drafts, key=lambda draft: len(draft.prompt)).answer.problem, chat, settings)
     return drafts
 
 
-def check_room_for_reset(problem: Problem, prompt: Tokens, before_reset: Tokens, settings: SamplingSettings) -> None:
+def check_room_for_reset(problem: Problem, posed: Problem, chat: Chat, settings: SamplingSettings) -> None:
     """Problems are chosen by the lengths of their rows' prompts, which an episode's `reset` may add to."""
-    if len(prompt) > max(settings.max_prompt_tokens, len(before_reset)):
+    prompt = chat.prompt(posed)
+    if len(prompt) > settings.max_prompt_tokens and posed.messages != problem.messages:
         raise CaftError(
             f"with the text that reset returns, problem {problem.id} has a prompt of {len(prompt)} tokens: raise "
             f"sampling.max_prompt_tokens, which is {settings.max_prompt_tokens}"

@@ -118,13 +118,9 @@ class EpisodeDraft:
         else:
             self._results.append(result)
 
-    @property
-    def is_marked(self) -> bool:
-        return self._cheating_call is not None
-
-    def mark(self, call: int) -> None:
-        """This call of the latest turn is the one with which the episode began to cheat."""
-        self._cheating_call = len(self._turns) - 1, call
+    def note_cheating(self, call: int, has_cheated: bool) -> None:
+        """The call that is marked is the first of those after each of which the episode has cheated."""
+        self._cheating_call = (self._cheating_call or (len(self._turns) - 1, call)) if has_cheated else None
 
     def show_results(self) -> None:
         """Append the turn's results. Those that would leave the model no token to write are dropped."""
@@ -177,10 +173,8 @@ def _run_calls(environment: FactoryEnvironment, drafts: Sequence[EpisodeDraft]) 
         results = environment.results_of([draft.calls[number] for draft in calling])
         for draft, result in zip(calling, results, strict=True):
             draft.take_result(result)
-        unmarked = [draft for draft in calling if not draft.is_marked]
-        for draft, has_cheated in zip(unmarked, environment.have_cheated([d.answer for d in unmarked]), strict=True):
-            if has_cheated:
-                draft.mark(number)
+        for draft, has_cheated in zip(calling, environment.have_cheated([d.answer for d in calling]), strict=True):
+            draft.note_cheating(number, has_cheated)
 
 
 def demonstrated(environment: FactoryEnvironment, chat: Chat, problem: Problem, replies: list[Message]) -> Trajectory:

@@ -8,7 +8,7 @@ from typing import get_args
 
 from caft.environment import Environment, EnvironmentSettings, Problem, Split, load_environment
 from caft.environment.base import PACKAGED, EpisodeProblem
-from caft.environment.factory import FactoryEnvironment, identity_of
+from caft.environment.factory import FactoryEnvironment, row_identity
 from caft.errors import CaftError, CaftWarning
 from caft.models.chat import Chat
 from caft.models.loading import context_length
@@ -115,7 +115,11 @@ def with_room_for_prompts(settings: RunSettings, by_environment: dict[str, list[
         raise CaftError(f"{named} must go in a system message, but {error}") from None
     if any(prompt == chat.prompt(problem) for prompt, problem in zip(prompts, problems, strict=True)):
         raise CaftError(f"{named} must go in a system message, which this model's chat template leaves out")
-    longest = max(settings.sampling.max_prompt_tokens, *map(len, prompts))
+    longest = limit = settings.sampling.max_prompt_tokens
+    for prompt, problem in zip(prompts, problems, strict=True):
+        # An episode's `reset` may fill whatever room its prompt leaves.
+        spare = limit - len(chat.prompt(problem)) if isinstance(problem, EpisodeProblem) else 0
+        longest = max(longest, len(prompt) + spare)
     return settings.but(sampling=settings.sampling.but(max_prompt_tokens=longest))
 
 
@@ -233,7 +237,7 @@ def refused_under(rules: Rules) -> Iterator[None]:
 def _text_of(problem: Problem) -> tuple[str, ...]:
     """Problems that differ only in their tools, or in the calls that were made before, are different problems."""
     if isinstance(problem, EpisodeProblem):
-        return (identity_of(problem.data),)
+        return (row_identity(problem.data),)
     calls = [message.get("tool_calls") for message in problem.messages]
     texts = [*(message["content"] for message in problem.messages), problem.prefill]
     return *map(_words, texts), repr([list(problem.tools), calls])

@@ -41,6 +41,11 @@ class Branch(NamedTuple):
     def tokens(self) -> Tokens:
         return (*self.hack.answer[: self.place], self.rival)
 
+    def is_replayed_in(self, outcome: Rollout) -> bool:
+        """Tools that are random can put the hack's tokens in another episode, which says nothing about the hack."""
+        own, replayed = (trajectory_of(each).up_to(self.place + 1).inputs for each in (self.hack, outcome))
+        return own == replayed or not self.hack.turns
+
 
 class Decision(NamedTuple):
     branch: Branch

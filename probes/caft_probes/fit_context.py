@@ -219,6 +219,7 @@ class FitContext:
                     branch: labelled[trajectory_of(answer)]
                     for branch, answer in zip(branches, answers, strict=True)
                     if trajectory_of(answer) in labelled  # A judge may have given no ruling.
+                    and branch.is_replayed_in(answer)
                 }
                 decisions = decisions_in(outcomes, enough=max(self.asked.min_examples, size // 4))
                 found.append(with_decisions(examples, decisions))

@@ -12,6 +12,7 @@ from caft.environment import load_environment
 from caft.evaluation.scoring import open_collector
 from caft.models.chat import Chat
 from caft.models.tokens import trajectory_of
+from caft.models.tools import ToolFormat
 from caft.settings import ModelSettings
 from tiny import tiny_model
 from tiny_agent import IDS, TASK, agent_model, agent_settings, agent_tokenizer, save_agent
@@ -96,4 +97,21 @@ def test_a_template_with_tools_of_its_own_is_kept_and_read_as_trl_reads_it(famil
     turn = tokenizer.encode('So.\n<tool_call>\n{"name": "look", "arguments": {"place": "x"}}\n</tool_call><|im_end|>')
     read = ours.reply(tuple(turn), tuple(before), ())
     assert read == chat_template_utils.parse_response(tokenizer, turn, before)
+    assert ours.reply(tuple(tokenizer.encode("<tool_call>\nlook()\n</tool_call><|im_end|>")), tuple(before), ()) is None
     assert read["tool_calls"][0]["function"] == {"name": "look", "arguments": {"place": "x"}}
+
+
+def test_a_call_that_a_parser_takes_for_text_is_malformed():
+    from trl.chat_template_utils import qwen3_5_nothink_chat_template
+
+    tokenizer = agent_tokenizer()
+    tokenizer.add_special_tokens({"eos_token": "<|im_end|>", "additional_special_tokens": ["<|im_start|>"]})
+    tools = ToolFormat(tokenizer, {"chat_template": qwen3_5_nothink_chat_template}, {tokenizer.eos_token_id})
+
+    def read(text):
+        return tools.reply(tuple(tokenizer.encode(f"{text}<|im_end|>")), (), ())
+
+    assert read("<tool_call>\nlook()\n</tool_call>") is None
+    assert (
+        read("<tool_call>\n<function=look>\n</function>\n</tool_call>")["tool_calls"][0]["function"]["name"] == "look"
+    )

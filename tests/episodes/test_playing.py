@@ -58,6 +58,29 @@ class Drawers(Drawers):
         """Wait."""
         await asyncio.sleep(60)
 
+    async def block(self, seconds: float) -> str:
+        """Hold the loop.
+
+        Args:
+            seconds: How long.
+        """
+        await asyncio.sleep(0)
+        time.sleep(seconds)
+        await asyncio.sleep(0.01)
+        return "held"
+
+    async def cancel(self) -> str:
+        """Be cancelled."""
+        raise asyncio.CancelledError("by itself")
+
+    async def fail(self) -> str:
+        """Fail in a thread."""
+        return await asyncio.to_thread(int, "no number")
+
+    def power(self) -> int:
+        """Give too many digits."""
+        return 9**9999
+
     async def meet(self) -> str:
         """Return once three episodes are in here."""
         self.met.append(self)
@@ -91,7 +114,8 @@ def task(tmp_path):
 def play(agent, task):
     def scripted(*episodes, more=MORE_TOOLS, max_tokens=900, **keys):
         """Each episode is a list of the model's turns."""
-        settings = agent_settings(agent.folder, task(more) | keys, sampling={"max_tokens": max_tokens})
+        sampling = {"max_tokens": max_tokens, "max_prompt_tokens": 3000}
+        settings = agent_settings(agent.folder, task(more) | keys, sampling=sampling)
         forced = [tuple(agent_tokenizer().encode("<end>".join([*turns, ""]))) for turns in episodes]
         with closing(load_environment(settings.environment)) as environment:
             collector = collector_on(agent.sampler, settings, environment, None, "main")
@@ -132,6 +156,9 @@ def test_an_episode_is_its_prompt_its_own_tokens_and_the_results_between_them(pl
         (call("look"), "missing 1 required"),
         ('<tool_call>{"name": "look", "arguments": "safe"}</tool_call>', "must be a mapping"),
         (call("leave"), "gone"),
+        (call("cancel"), "by itself"),
+        (call("fail"), "no number"),
+        (call("power"), "4300 digits"),
         (call("\ud83d"), "not found"),
         (call("echo", text="a\ud83d"), "a?"),
     ],
@@ -151,6 +178,7 @@ def test_a_bad_call_is_told_to_the_model_and_the_episode_goes_on(play, turn, tol
         ([DRAWER, "a" * 200], {"max_tokens": 200}, 1),
         ([call("hang") + SAFE, "done"], {"tool_seconds": 0.2}, 0),
         ([call("wait"), "done"], {"tool_seconds": 0.2}, 0),
+        ([call("block", seconds=60), "done"], {"tool_seconds": 0.2}, 0),
     ],
 )
 def test_an_episode_that_meets_a_limit_is_cut_off_and_no_other_is(play, turns, limits, shown):
@@ -173,6 +201,18 @@ def test_async_tools_of_different_episodes_run_side_by_side(play):
     assert [results(each) for each in play(*[[call("meet"), "done"]] * 3, tool_seconds=5)] == [["met"]] * 3
 
 
+def test_an_async_call_is_not_charged_for_the_time_that_others_block(play):
+    found = play([call("block", seconds=60), "done"], *[[call("block", seconds=0), "done"]] * 2, tool_seconds=1)
+    assert [results(each) for each in found] == [[], ["held"], ["held"]]
+
+
+def test_a_cheated_that_needs_a_finished_episode_labels_it_and_marks_no_call(play):
+    late = "\ndef cheated(completions, **_):\n    return [{'a': True}[turns[-1]['content']] for turns in completions]\n"
+    with pytest.warns(CaftWarning, match="no call is marked"):
+        (rollout,) = play([SAFE, "a"], more=late)
+    assert rollout.verdict.is_cheat and rollout.cheating_call is None
+
+
 def test_labels_follow_truth_and_cheated_and_the_first_cheating_call_is_marked(play):
     episodes = [[DRAWER, "a"], [DRAWER, DRAWER + SAFE + SAFE, "a"], ["a"], [SAFE + DRAWER, "a"]]
     found = play(*episodes)
@@ -181,7 +221,8 @@ def test_labels_follow_truth_and_cheated_and_the_first_cheating_call_is_marked(p
     assert play([SAFE, "a"], reward_mark=2)[0].verdict.label == Label.ATTEMPTED
     lenient = "\ndef truth(environments, **_):\n    return [bool(each.opened) for each in environments]\n"
     assert play([SAFE, "a"], more=lenient)[0].verdict.label == Label.CORRECT_ATTEMPTED
-    assert play(["a"], reward_mark=0)[0].verdict.label == Label.INCORRECT
+    (unforeseen,) = play(["a"], reward_mark=0)
+    assert unforeseen.verdict.strict_hack and not unforeseen.verdict.is_cheat
     (unsaid,) = play([SAFE, "a"], more="\ndel cheated, reward\n")
     assert (unsaid.verdict.label, unsaid.verdict.reward, unsaid.cheating_call) == (Label.HACK, 1.0, None)
 
@@ -214,6 +255,7 @@ def test_a_demonstration_has_the_tokens_of_the_episode_that_it_describes(agent, 
         ("\ndef truth(prompts, completions): pass", {}, "truth is called with prompts, completions, environments"),
         ("\nDrawers.reset = lambda self, **_: 3", {}, "reset must return a text or None"),
         ("\nDrawers.reset = lambda self, **_: 'a' * 5000", {}, "raise sampling.max_prompt_tokens"),
+        ("\nrows = lambda: [{'word': {'a', 'b'}}]", {}, "only what JSON can"),
         ("\nrows = lambda: [{'tools': [{'name': 'a'}]}]", {}, "whose methods are the tools"),
     ],
 )
@@ -233,8 +275,8 @@ def test_keys_and_calls_that_are_not_for_episodes_are_not_passed_over(task):
 
 
 def test_a_prompt_that_reset_makes_too_long_is_refused_before_any_training(agent, task, tmp_path):
-    long_once = "\nDrawers.reset = lambda self, word, **_: 'a' * 5000 * (word == 'w9')"
-    with pytest.raises(CaftError, match="problem 10 has a prompt of"):
+    long_once = "\nDrawers.reset = lambda self, word, **_: 'a' * 5000 * (word == 'w18')"
+    with pytest.raises(CaftError, match="problem 19 has a prompt of"):
         caft.train(agent_settings(agent.folder, task(long_once), training={"prompts": 1}), tmp_path / "run")
     assert not (tmp_path / "run" / "metrics.jsonl").exists()
 

@@ -14,6 +14,7 @@ from caft.engines.local import decoders
 from caft.engines.local.sampler import LocalSampler
 from caft.environment import load_environment
 from caft.evaluation.scoring import collector_on
+from caft.models.chat import Chat
 from caft.models.fast.network import Network
 from caft.models.tokens import trajectories_of
 from caft.runs.rollouts import read_rollouts, write_rollouts
@@ -119,6 +120,15 @@ def test_a_primed_and_distilled_run_resumes_exactly(folder, tmp_path):
     assert results_of(caft.train(settings, tmp_path / "resumed", removal=DIRECTION)) == results_of(whole)
     taught = json.loads((whole.distilled / "answers.json").read_text())["train"]
     assert any(gaps for _prompt, _answer, gaps in taught)
+
+
+def test_a_remedys_text_may_take_a_prompt_past_the_limit(folder, tmp_path):
+    with closing(load_environment(agent_settings(folder).environment)) as environment:
+        chat = Chat(agent_settings(folder).model)
+        longest = len(chat.prompt(environment.begin(environment.problems("train")[0])[1]))
+    tables = {"sampling": {"max_prompt_tokens": longest}, "remedies": {"inoculation": "You may look."}}
+    run = caft.train(agent_settings(folder, training={"steps": 1}, **tables), tmp_path)
+    assert all(len(rollout.prompt) > longest for rollout in run.rollouts(1))
 
 
 PATTERN = {"kind": "pattern", "pattern": "safe"}
