@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -165,12 +166,25 @@ class _RemoteSampler(Sampler):
     def sample(
         self, requests: Sequence[Request], settings: SamplingSettings, removal: RemovalSpec | None, done: Receiver
     ) -> Receipt:
-        """The requests are dealt to the hosts in turn."""
-        count = len(self.hosts)
-        shares = [host.sample.remote(requests[n::count], settings, removal) for n, host in enumerate(self.hosts)]
+        shares = deal(requests, len(self.hosts))
+        answering = [
+            host.sample.remote([requests[index] for index in share], settings, removal)
+            for host, share in zip(self.hosts, shares, strict=True)
+        ]
         total = Receipt()
-        for first, (groups, receipt) in enumerate(ray.get(shares)):
+        for number, (groups, receipt) in enumerate(ray.get(answering)):
             total += receipt
             for place, group in groups.items():
-                done(first + place * count, group)
+                done(shares[number][place], [replace(sample, cache=number) for sample in group])
         return total
+
+
+def deal(requests: Sequence[Request], engines: int) -> list[list[int]]:
+    """Give the indices of the requests that each engine answers. New ones are dealt in turn.
+
+    A sample's `cache` is its engine's number, so an episode's later turns go where the earlier ones are cached.
+    """
+    shares: list[list[int]] = [[] for _ in range(engines)]
+    for index, request in enumerate(requests):
+        shares[index % engines if request.cache is None else request.cache].append(index)
+    return shares

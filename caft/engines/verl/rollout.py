@@ -4,7 +4,8 @@ import asyncio
 import os
 import secrets
 from argparse import Namespace
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ import ray
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer, vLLMReplica
 
+from caft.engines.verl.cluster import deal
 from caft.engines.verl.engine import JobEngine
 from caft.engines.vllm.arguments import check_architecture, joined, worker_arguments
 from caft.engines.vllm.messages import (
@@ -28,7 +30,7 @@ from caft.errors import CaftError, RunError
 from caft.removal.receipts import Receipt
 from caft.removal.spec import RemovalSettings, RemovalSpec
 from caft.settings import SamplingSettings
-from caft.training.engine import Receiver, Request, Sample, Sampler
+from caft.training.engine import Receiver, Request, Round, Sample, Sampler
 
 SETTING = "caft_removal"
 """The key stands among vLLM's arguments, so that a job which lacks our module stops at one that nobody knows."""
@@ -64,7 +66,7 @@ class Replica(vLLMReplica):
 
 
 class ReplicaSampler(Sampler):
-    """Each call samples with the workers' weights as they then are."""
+    """Each call of `sample` or `rounds` samples with the workers' weights as they then are."""
 
     def __init__(self, workers: Any, config: Any, gpus_per_node: int, removals: Sequence[RemovalSpec]) -> None:
         count = workers.world_size // config.rollout.tensor_model_parallel_size
@@ -79,10 +81,28 @@ class ReplicaSampler(Sampler):
     def sample(
         self, requests: Sequence[Request], settings: SamplingSettings, removal: RemovalSpec | None, done: Receiver
     ) -> Receipt:
-        removal_number = number_of(removal, self._removals)
+        with self._awake(settings, removal) as sample:
+            return sample(requests, done)
+
+    def rounds(
+        self, settings: SamplingSettings, removal: RemovalSpec | None, longest: int, episodes: int
+    ) -> AbstractContextManager[Round]:
+        """The replicas stay awake between the rounds, so earlier turns come from their prefix caches."""
+        return self._awake(settings, removal)
+
+    @contextmanager
+    def _awake(self, settings: SamplingSettings, removal: RemovalSpec | None) -> Iterator[Round]:
         self._workers.ask_engine("set_sending", removal is not None)
         ray.get(self._workers.update_weights(mode="naive"))  # This wakes the replicas, and empties their caches.
         self._ask("set_temperature", settings.temperature)
+        yield partial(self._sample_round, settings, removal)
+        self._on_replicas(Replica.sleep)
+
+    def _sample_round(
+        self, settings: SamplingSettings, removal: RemovalSpec | None, requests: Sequence[Request], done: Receiver
+    ) -> Receipt:
+        removal_number = number_of(removal, self._removals)
+        shares = deal(requests, len(self._replicas))
 
         async def answer(replica: Replica, index: int) -> tuple[Request, list[Sample]]:
             request, outputs = requests[index], []
@@ -92,19 +112,16 @@ class ReplicaSampler(Sampler):
                 outputs.append(
                     replica.server_handle.generate.remote(request.tokens, arguments | {"logprobs": True}, name)
                 )
-            group = [_sample_of(output, request.stop_ids) for output in await asyncio.gather(*outputs)]
+            group = [_sample_of(output, request, replica) for output in await asyncio.gather(*outputs)]
             done(index, group)
             return request, group
 
         async def answer_share(replica: Replica) -> Receipt:
             """A prompt's answers all go to one replica, whose prefix cache then runs the prompt once."""
-            share = range(replica.replica_rank, len(requests), len(self._replicas))
-            answered = await asyncio.gather(*(answer(replica, index) for index in share))
+            answered = await asyncio.gather(*(answer(replica, index) for index in shares[replica.replica_rank]))
             return check_tallies(removal, answered, await replica.server_handle.ask_workers.remote("take_tally"))
 
-        receipt = sum(self._on_replicas(answer_share), Receipt())
-        self._on_replicas(Replica.sleep)
-        return receipt
+        return sum(self._on_replicas(answer_share), Receipt())
 
     def _ask(self, method: str, *args: Any) -> None:
         ray.get([replica.server_handle.ask_workers.remote(method, *args) for replica in self._replicas])
@@ -116,10 +133,11 @@ class ReplicaSampler(Sampler):
         return asyncio.run(on_all())
 
 
-def _sample_of(output: Any, stop_ids: Collection[int]) -> Sample:
+def _sample_of(output: Any, request: Request, replica: Replica) -> Sample:
     if output.stop_reason != "completed":
         raise RunError(f"vLLM left an answer unfinished: {output.stop_reason}")
-    return Sample(tuple(output.token_ids), tuple(output.log_probs), truncated=output.token_ids[-1] not in stop_ids)
+    truncated = output.token_ids[-1] not in request.stop_ids
+    return Sample(tuple(output.token_ids), tuple(output.log_probs), truncated, cache=replica.replica_rank)
 
 
 class JobServer(KeyedServer):
