@@ -9,6 +9,7 @@ from caft.removal.hook import Hook
 from caft.removal.spec import RemovalSpec
 from caft.settings import ModelSettings
 from tiny import HYBRID, SHAPE, VISION, VOCABULARY, WIDTH, byte_tokenizer, random_direction, shake_adapter
+from tiny_agent import agent_model, agent_tokenizer
 
 HEADS = {"head_dim": 32, "max_position_embeddings": 4096}
 ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
@@ -38,7 +39,18 @@ REMOVALS = [
 def save_model(folder, architecture):
     torch.manual_seed(0)
     ARCHITECTURES[architecture]().save_pretrained(folder)
-    tokenizer = byte_tokenizer()
+    return _save_tokenizer(folder, byte_tokenizer())
+
+
+def save_tool_caller(folder):
+    """The embedding and the head are those that make `agent_model` call tools."""
+    agent, model = agent_model(), ARCHITECTURES["qwen3"]()
+    model.model.embed_tokens, model.lm_head = agent.model.embed_tokens, agent.lm_head
+    model.save_pretrained(folder)
+    return _save_tokenizer(folder, agent_tokenizer())
+
+
+def _save_tokenizer(folder, tokenizer):
     # verl's rollouts never give an id that the tokenizer lacks, and a random model thinks those as likely as any.
     tokenizer.add_tokens([f"<{index}>" for index in range(len(tokenizer), VOCABULARY)])
     tokenizer.save_pretrained(folder)

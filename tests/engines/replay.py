@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from caft.models.tokens import Trajectory
+from caft.models.tokens import trajectory_of
 from caft.training.engine import Episode
 from caft.training.losses import answer_weights, group_advantages
 from caft.training.schedule import learning_rate
@@ -20,7 +20,7 @@ def replay(run, row, learner, keys):
     advantages = group_advantages(rewards).flatten().tolist()
     weights = answer_weights(rollouts, learner.training, run.read_record().sampling.max_tokens)
     episodes = [
-        Episode(Trajectory.of(r.prompt, r.answer), advantage, (0.0,) * len(r.answer), weight=weight)
+        Episode(trajectory_of(r), advantage, (0.0,) * len(r.answer), weight=weight)
         for r, advantage, weight in zip(rollouts, advantages, weights, strict=True)
     ]
     local = learner.learn(episodes, learning_rate(learner.training, row["step"]))

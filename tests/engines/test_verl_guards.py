@@ -173,9 +173,14 @@ def test_a_run_with_two_gpus_samples_on_both_in_a_cluster_that_is_only_as_large_
     monkeypatch.setattr(ray, "init", partial(ray.init, num_gpus=2))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     requests, groups = [Request(prompt_of(length), (1, 2)) for length in (5, 6, 7)], {}
+    brief, turns = SamplingSettings(max_tokens=4, temperature=1), {}
     with open_sampler(RunSettings(**tiny_run(qwen3, gpus=2)), qwen3_adapter, [REMOVAL]) as sampler:
         assert len(sampler.hosts) == 2 and ray.cluster_resources()["CPU"] == 4
-        receipt = sampler.sample(requests, SamplingSettings(max_tokens=4, temperature=1), REMOVAL, groups.__setitem__)
+        receipt = sampler.sample(requests, brief, REMOVAL, groups.__setitem__)
+        # Dealt in turn, these later turns would each go to the host that lacks the earlier one.
+        later = [replace(requests[n], prefix=groups[n][0].tokens, cache=groups[n][0].cache) for n in (1, 2)]
+        assert sampler.sample(later, brief, REMOVAL, turns.__setitem__).edited == 2 * 2 * 8
+    assert [groups[n][0].cache for n in (1, 2)] == [turns[n][0].cache for n in (0, 1)] == [1, 0]
     assert receipt.edited == 3 * 2 * 4 and len(groups) == 3
     reference = load_reference(qwen3, qwen3_adapter)
     for index, group in groups.items():
