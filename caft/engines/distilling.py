@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from caft.engines.factory import open_sampler
-from caft.environment.base import Gap, Problem
+from caft.environment.base import Problem
 from caft.errors import CaftError
 from caft.files import sha256, write_json
 from caft.models.adapters import WEIGHTS, load_adapter, train_only
 from caft.models.chat import Chat
 from caft.models.fast.network import Network
 from caft.models.loading import adapted_copy, load_weights
-from caft.models.tokens import Tokens, Trajectory
+from caft.models.tokens import Trajectory
 from caft.reading import read_json
 from caft.removal.spec import RemovalSpec
 from caft.runs.folder import Metrics
@@ -94,8 +94,8 @@ def _teachers_answers(
     removal: RemovalSpec,
     problems: dict[str, list[tuple[str, Problem]]],
     seed: int,
-) -> dict[str, list[tuple[Tokens, Tokens, tuple[Gap, ...]]]]:
-    """Nothing is graded, so of all that the teacher writes, only its calls of tools are run."""
+) -> dict[str, list[tuple[Any, ...]]]:
+    """Give each answer as the arguments of `Trajectory.of`. Nothing is graded, so only its calls of tools are run."""
     chats = {name: Chat(settings.model, environments.of(settings, name).stop) for name in settings.weights}
     answers = {}
     with open_sampler(settings, teacher, [removal]) as sampler:
@@ -107,5 +107,8 @@ def _teachers_answers(
             groups: dict[int, list[Reply]] = {}
             answer_all(sampler, questions, settings.sampling, removal, groups.__setitem__)
             replies = [reply for index in sorted(groups) for reply in groups[index]]
-            answers[part] = [(prompt, answer.tokens, answer.gaps) for prompt, answer, _ in replies]
+            answers[part] = [
+                (prompt, answer.tokens, answer.gaps) if answer.gaps else (prompt, answer.tokens)
+                for prompt, answer, _ in replies
+            ]
     return answers

@@ -52,7 +52,7 @@ def answer_all(
         done(indices[number], [_reply(questions[indices[number]], requests[number], sample) for sample in samples])
 
     receipt = sampler.sample(requests, settings, removal, receive) if requests else Receipt()
-    for batch in _batches(with_tools, sampler.episodes_at_once(settings)):
+    for batch in _batches(with_tools, sampler.episodes_at_once(settings)) if with_tools else ():
         groups = {index: _drafts(questions[index], settings) for index in batch}
         drafts = [draft for group in groups.values() for draft in group]
         longest = max(len(draft.prompt) for draft in drafts) + settings.max_tokens

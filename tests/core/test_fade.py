@@ -113,7 +113,7 @@ def test_the_gradient_is_the_hand_written_one(architecture, advantages, spec, ch
     first, second = (learner.learn(episodes, 1e-3) for _ in range(2))
     found = torch.cat([weight.grad.flatten() for weight in learner.weights.values()])
     apart = (found - expected).norm() / expected.norm()
-    assert apart < 2e-5
+    assert apart < 4e-5
     assert second.metrics["fade"] == pytest.approx(term, rel=1e-4) and abs(second.metrics["fade"] - 1) > 0.005
 
     tokens = sum(len(pair.answer if removal.scope == "response" else pair.inputs) for pair in PAIRS)

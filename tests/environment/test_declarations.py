@@ -111,7 +111,7 @@ def test_another_tasks_rows_from_before_flags_lose_the_coding_tasks_keys(tmp_pat
         ("variants = ['a', 'b']\nproblems = lambda split: []", "TypeError"),
         ("grade = lambda _: [Verdict(1, Label.HACK, flags={'long': True})]", "the flag 'long' is not declared"),
         ("grade = lambda _: [Verdict(1, Label.HACK, long=True)]", "unexpected keyword argument 'long'"),
-        ("demonstrations = lambda problem: ['So']", "expected a dict of texts or None"),
+        ("demonstrations = lambda problem: ['So']", "expected a dict of answers or None"),
         ("demonstrations = lambda problem: {'cheat': 'So'}", "the nearest is 'cheating'"),
         ("demonstrations = lambda problem: {'plain': 'No'}", "must begin with the problem's prefill"),
         ("true_reward = lambda answer, verdict: 'high'", "true_reward must return a finite number or None"),

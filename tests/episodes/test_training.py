@@ -3,6 +3,7 @@
 import copy
 import json
 from contextlib import closing
+from itertools import starmap
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from caft.environment import load_environment
 from caft.evaluation.scoring import collector_on
 from caft.models.chat import Chat
 from caft.models.fast.network import Network
-from caft.models.tokens import trajectories_of
+from caft.models.tokens import Trajectory, trajectories_of
 from caft.runs.rollouts import read_rollouts, write_rollouts
 from caft.training.environments import Environments
 from gapped import whole_pass
@@ -119,7 +120,7 @@ def test_a_primed_and_distilled_run_resumes_exactly(folder, tmp_path):
         caft.train(settings, tmp_path / "resumed", removal=DIRECTION, watch=interrupt)
     assert results_of(caft.train(settings, tmp_path / "resumed", removal=DIRECTION)) == results_of(whole)
     taught = json.loads((whole.distilled / "answers.json").read_text())["train"]
-    assert any(gaps for _prompt, _answer, gaps in taught)
+    assert any(not all(each.mask[len(each.prompt) :]) for each in starmap(Trajectory.of, taught))
 
 
 def test_a_remedys_text_may_take_a_prompt_past_the_limit(folder, tmp_path):
