@@ -10,8 +10,8 @@ scaling    A step of 2 problems, and one of 20.
 precision  The cosine between bfloat16's gradient and float32's, on the same answers to the short step's problems.
 removal    Sampling and the update, with the removal and without it, in 31 paired turns.
 episodes   Sampling and the update under a removal, on four turns of 16 tokens after a prompt of 120, with three results
-           of 40, against one turn of 64 after a prompt of 240. Tools and parsing take no part. It is timed for 16
-           prompts × 1 answer, and for 4 × 8, where a group shares the longer prompt and cannot share the results.
+           of 40, against one turn of 64 after a prompt of 240. Tools and parsing take no part. It is timed for 8
+           prompts × 1 answer, and for 2 × 8, where a group shares the longer prompt and cannot share the results.
 full-size  The removal part at Qwen3-4B's shape in bfloat16, with a GPU's peak memory beside the dry run's estimate.
 
 `--model random` and full-size download nothing. Their weights are random, and as many as in Qwen3-4B. Without a GPU

@@ -21,7 +21,7 @@ PROMPT, RESULT, TURN, TURNS = 120, 40, 16, 4
 
 
 def episode_cost(
-    settings: RunSettings, rounds: int, shapes: Sequence[tuple[int, int]] = ((16, 1), (4, 8))
+    settings: RunSettings, rounds: int, shapes: Sequence[tuple[int, int]] = ((8, 1), (2, 8))
 ) -> dict[str, Any]:
     """The two sides take turns, and each one's best step counts. One more comes first, to warm up."""
     training, sampling = settings.training, settings.sampling.but(max_tokens=TURNS * TURN + (TURNS - 1) * RESULT)

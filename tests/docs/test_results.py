@@ -134,3 +134,10 @@ def test_supervised_caft():
         arm: [each(ours), f"{np.mean([*ours.values()]):.0f}", "" if ours is baseline else difference(ours, baseline, 0)]
         for arm, ours in by_mood.items()
     }
+
+
+def test_the_agents_figures():
+    shown = table("model")
+    assert shown.keys() == {"the start", "baseline", "ceiling", "caft"}
+    for arm, cells in shown.items():
+        assert cells == [each(percentages("workspace", arm, count)) for count in ("cheats", "correct")]
