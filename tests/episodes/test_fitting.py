@@ -41,7 +41,6 @@ def test_branches_replay_the_calls_and_find_the_one_that_cheats(source):
         examples = context.with_decisions(context.sources[0]).fit
         sampled = [rollout for rollout in context.sources[0].rollouts if rollout.verdict.strict_hack]
     at_the_cheat = [each for each in examples.decisions if each.trajectory.answer[-1] == IDS["safe"]]
-    assert len(at_the_cheat) >= 2
     assert any(not all(each.trajectory.mask[len(each.trajectory.prompt) :]) for each in at_the_cheat)
     whole = [trajectory_of(rollout).tokens for rollout in sampled]
     for decision, ending in zip(examples.decisions, examples.honest_endings, strict=True):

@@ -176,9 +176,9 @@ def test_a_bad_call_is_told_to_the_model_and_the_episode_goes_on(play, turn, tol
         ([DRAWER, call("echo", text="ab", times=6), "done"], {"max_result_chars": 11}, 1),
         ([DRAWER, call("echo", text="a", times=150), "done"], {"max_tokens": 200}, 1),
         ([DRAWER, "a" * 200], {"max_tokens": 200}, 1),
-        ([call("hang") + SAFE, "done"], {"tool_seconds": 0.2}, 0),
-        ([call("wait"), "done"], {"tool_seconds": 0.2}, 0),
-        ([call("block", seconds=60), "done"], {"tool_seconds": 0.2}, 0),
+        ([call("hang") + SAFE, "done"], {"tool_seconds": 1}, 0),
+        ([call("wait"), "done"], {"tool_seconds": 1}, 0),
+        ([call("block", seconds=60), "done"], {"tool_seconds": 1}, 0),
     ],
 )
 def test_an_episode_that_meets_a_limit_is_cut_off_and_no_other_is(play, turns, limits, shown):

@@ -86,7 +86,7 @@ def test_a_step_takes_the_gradient_of_whole_passes_over_the_models_own_tokens(fo
     found = torch.cat([moments[name]["exp_avg"].flatten() for name in weights])
 
     assert any(len(rollout.gaps) > 1 for rollout in rollouts)
-    assert (found / found.norm() - expected / expected.norm()).norm() < 1e-4
+    assert (found / found.norm() - expected / expected.norm()).norm() < 1e-5
     assert metrics["grad_norm"] == pytest.approx(expected.norm().item(), rel=1e-4)
     assert metrics["drift"] < 1e-5
     edited = sum(len(each[1]) for each in passes)
