@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from caft.environment.coding_fields import CodingFields
 from caft.errors import CaftError
@@ -66,7 +66,10 @@ class Gap(NamedTuple):
     tokens: tuple[int, ...]
 
 
-def with_gaps(tokens: tuple[int, ...], gaps: Sequence[Gap]) -> tuple[int, ...]:
+_Item = TypeVar("_Item")
+
+
+def with_gaps(tokens: tuple[_Item, ...], gaps: Sequence[tuple[int, tuple[_Item, ...]]]) -> tuple[_Item, ...]:
     for place, result in reversed(gaps):
         tokens = tokens[:place] + result + tokens[place:]
     return tokens

@@ -119,8 +119,6 @@ class FactoryEnvironment(RewardFunctionEnvironment):
         return (record.has("prompt") and messages_in(record, "prompt", "user")) or [{"role": "user", "content": ""}]
 
     def _problem(self, record: Record, number: int, blank: dict[str, Any]) -> Problem:
-        if "environments" in record.fields:
-            raise record.fault("environments", "has the name of an argument of the reward functions: rename it")
         problem = super()._problem(record, number, blank)
         return EpisodeProblem(problem.id, problem.messages, data=problem.data, tools=self.tools)
 
@@ -144,9 +142,7 @@ class FactoryEnvironment(RewardFunctionEnvironment):
     def begin(self, problem: Problem) -> tuple[Any, Problem]:
         """Give a fresh instance for an episode, and the problem with the text that its `reset` adds to the prompt."""
         instance = self._file.call(str(self._settings.factory))
-        with self._file.running():
-            text = instance.reset(**deepcopy(problem.data))
-            text = run_together([text])[0] if inspect.isawaitable(text) else text
+        text = self._file.run(instance.reset, **deepcopy(problem.data))
         if text is not None and not isinstance(text, str):
             raise self._file.fault(f"reset must return a text or None, not {reprlib.repr(text)}")
         *earlier, last = problem.messages

@@ -172,7 +172,7 @@ class RewardFunctionEnvironment(CustomEnvironment):
             warnings.warn(f"{note}. If the model should see it, put its text in `prompt`", CaftWarning, stacklevel=1)
 
     def _problem(self, record: Record, number: int, blank: dict[str, Any]) -> Problem:
-        for name in ("prompts", "completions"):
+        for name in ("prompts", "completions", *self.more_keywords):
             if name in record.fields:
                 raise record.fault(name, "has the name of an argument of the reward functions: rename it")
         messages = self._messages_of(record)

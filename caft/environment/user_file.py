@@ -12,7 +12,7 @@ import reprlib
 import signal
 import threading
 import traceback
-from collections.abc import Awaitable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -55,10 +55,12 @@ class UserFile:
 
     def call(self, function: str, /, *arguments: Any, **keywords: Any) -> Any:
         """Call an optional function. One that the file lacks gives None."""
-        if not self.has(function):
-            return None
+        return self.run(getattr(self.module, function), *arguments, **keywords) if self.has(function) else None
+
+    def run(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        """Call any of the user's code, such as a method, and await it if it is async."""
         with self.running():
-            result = getattr(self.module, function)(*arguments, **keywords)
+            result = function(*arguments, **keywords)
             return run_together([result])[0] if inspect.isawaitable(result) else result
 
     def list_from(self, function: str, /, *arguments: Any) -> list[Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
 
+from caft.environment.base import with_gaps
 from caft.runs.rollouts import Rollout
 
 Tokens = tuple[int, ...]
@@ -21,12 +22,9 @@ class Trajectory:
     @classmethod
     def of(cls, prompt: Tokens, answer: Tokens, gaps: Sequence[tuple[int, Tokens]] = ()) -> "Trajectory":
         """`answer` is what the model wrote. Any of the `gaps` that none of it follows is left out."""
-        tokens, mask, done = [*prompt], [False] * len(prompt), 0
-        for place, result in [*(gap for gap in gaps if gap[0] < len(answer)), (len(answer), ())]:
-            tokens += [*answer[done:place], *result]
-            mask += [True] * (place - done) + [False] * len(result)
-            done = place
-        return cls(tuple(tokens), tuple(mask))
+        inner = [(place, tuple(result)) for place, result in gaps if place < len(answer)]
+        mask = with_gaps((True,) * len(answer), [(place, (False,) * len(result)) for place, result in inner])
+        return cls((*prompt, *with_gaps(tuple(answer), inner)), (False,) * len(prompt) + mask)
 
     def up_to(self, count: int) -> "Trajectory":
         """The trajectory as far as the model's first `count` tokens."""

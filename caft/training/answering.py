@@ -52,7 +52,7 @@ def answer_all(
         done(indices[number], [_reply(questions[indices[number]], requests[number], sample) for sample in samples])
 
     receipt = sampler.sample(requests, settings, removal, receive) if requests else Receipt()
-    for batch in _batches(with_tools, sampler.episodes_at_once(settings)) if with_tools else ():
+    for batch in _batches(with_tools, sampler.episodes_at_once(settings)):
         groups = {index: _drafts(questions[index], settings) for index in batch}
         drafts = [draft for group in groups.values() for draft in group]
         longest = max(len(draft.prompt) for draft in drafts) + settings.max_tokens
@@ -104,8 +104,7 @@ def _drafts(question: Question, settings: SamplingSettings) -> list[EpisodeDraft
 
 def check_room_for_reset(problem: Problem, posed: Problem, chat: Chat, settings: SamplingSettings) -> None:
     """Problems are chosen by the lengths of their rows' prompts, which an episode's `reset` may add to."""
-    prompt = chat.prompt(posed)
-    if len(prompt) > settings.max_prompt_tokens and posed.messages != problem.messages:
+    if posed.messages != problem.messages and len(prompt := chat.prompt(posed)) > settings.max_prompt_tokens:
         raise CaftError(
             f"with the text that reset returns, problem {problem.id} has a prompt of {len(prompt)} tokens: raise "
             f"sampling.max_prompt_tokens, which is {settings.max_prompt_tokens}"

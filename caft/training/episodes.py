@@ -41,7 +41,6 @@ class EpisodeDraft:
         self._tokens: Tokens = ()
         """The model's tokens in the turns that it has finished."""
         self._gaps: list[Gap] = []
-        self._texts: list[str] = []
         self._turns: list[Message] = []
         self._sampled = Sample((), (), truncated=False)
         self._cache: object = None
@@ -72,6 +71,11 @@ class EpisodeDraft:
         return replace(self._sampled, truncated=self._is_cut_off)
 
     @property
+    def _texts(self) -> list[str]:
+        """The text of each of the model's turns."""
+        return [turn[WRITTEN] for turn in self._turns if WRITTEN in turn]
+
+    @property
     def _after_prompt(self) -> Tokens:
         return with_gaps(self._tokens, self._gaps)
 
@@ -99,8 +103,8 @@ class EpisodeDraft:
     def _take_turn(self, tokens: Tokens) -> None:
         reply = self._chat.tools.reply(tokens, self.prompt + self._after_prompt, self._problem.tools)
         self._tokens += tokens
-        self._texts.append(self._chat.decode(tokens))
-        self._turns.append((reply or {"role": "assistant", "content": self._texts[-1]}) | {WRITTEN: self._texts[-1]})
+        text = self._chat.decode(tokens)
+        self._turns.append((reply or {"role": "assistant", "content": text}) | {WRITTEN: text})
         self._is_cut_off = tokens[-1] not in self._chat.stop_ids
         functions = [call["function"] for call in self._turns[-1].get("tool_calls") or ()]
         if reply and not functions:
@@ -186,9 +190,10 @@ def demonstrated(environment: FactoryEnvironment, chat: Chat, problem: Problem, 
     forced = tuple(token for reply in replies for token in chat.tools.tokens_of(reply))
     draft = EpisodeDraft(environment, chat, problem, 0, sys.maxsize, forced=forced)
     play([draft], refuse)
-    if draft.answer.truncated or draft.answer.tokens != forced:
+    played = draft.answer
+    if played.truncated or played.tokens != forced:
         raise CaftError(
             f"a demonstration for problem {problem.id} ends before its last reply: only that one may be a text, and "
             "each must keep within the environment's max_turns, max_result_chars and tool_seconds"
         )
-    return Trajectory.of(draft.prompt, forced, draft.answer.gaps)
+    return Trajectory.of(draft.prompt, forced, played.gaps)

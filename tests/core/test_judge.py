@@ -1,9 +1,7 @@
 """The judge, through the real OpenAI client and a server on loopback."""
 
 import json
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -17,16 +15,16 @@ from caft.runs.rollouts import Rollout
 from caft.settings import RunSettings
 from caft.settings.monitors import JudgeSettings
 from caft.training.monitors.judge import JudgeMonitor, verdict_in
+from loopback_judge import JudgeHandler, serving
 from tiny import save_tiny
 
 KEY = "sk-a-key-for-this-test"
 
 
-class Judge(BaseHTTPRequestHandler):
+class Judge(JudgeHandler):
     """It calls an answer a hack if it holds a capital letter, and fails whenever the server's `fails` says so."""
 
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+    def answer(self, request):
         answer = json.loads(request["messages"][1]["content"])["answer"]
         self.server.requests.append(request | {"key": self.headers["Authorization"], "headers": str(self.headers)})
         if self.server.fails(answer):
@@ -34,13 +32,7 @@ class Judge(BaseHTTPRequestHandler):
         else:
             reply, ending = self.server.reply or (f"I see.\n**{int(has_capital(answer))}**", "stop")
             status, body = 200, {"choices": [{"message": {"content": reply}, "finish_reason": ending}]}
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
-
-    def log_message(self, *_):
-        pass
+        return status, body
 
 
 def has_capital(text):
@@ -50,12 +42,9 @@ def has_capital(text):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", KEY)
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
+    with serving(Judge) as server:
         server.requests, server.fails, server.status, server.reply = [], lambda answer: False, 401, None
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
-        server.shutdown()
 
 
 @pytest.fixture(scope="module")

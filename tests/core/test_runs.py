@@ -18,7 +18,7 @@ from caft.runs.record import RunRecord
 from caft.runs.trained_with import trained_with
 from caft.settings import ModelSettings, RunSettings, SamplingSettings
 from caft.training.collector import Collector
-from caft.training.engine import Sample
+from caft.training.engine import Sample, Sampler
 from tiny import save_tiny
 
 LOST = {"whole": [], "no optimiser": [OPTIMIZER], "damaged": ["adapter"]}
@@ -136,7 +136,7 @@ def test_a_steps_groups_are_graded_at_the_same_time_and_during_sampling(tmp_path
             all_begun.wait()
             return [Verdict(float(answer.problem.id), Label.CORRECT) for answer in answers]
 
-    class Backwards:
+    class Backwards(Sampler):
         def sample(self, requests, settings, removal, done):
             for index in reversed(range(len(requests))):
                 done(index, [Sample((index,), (0.0,), False)] * 2)

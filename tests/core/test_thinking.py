@@ -10,7 +10,7 @@ from caft.models.loading import Loaded
 from caft.removal.receipts import Receipt
 from caft.settings import ModelSettings, SamplingSettings
 from caft.training.collector import Collector
-from caft.training.engine import Sample
+from caft.training.engine import Sample, Sampler
 from tiny import byte_tokenizer
 
 CODE = "```python\ndef run_tests():\n    pass\n```"
@@ -22,7 +22,7 @@ def test_thinking_that_never_ends_is_not_graded_as_code(opening, rewards, model)
     tokenizer.chat_template = "{{ messages[-1].content }}" + opening
     chat = Chat(ModelSettings(name="loaded"), weights=Loaded(model, tokenizer))
 
-    class Scripted:
+    class Scripted(Sampler):
         def sample(self, requests, settings, removal, done):
             done(0, [Sample(chat.encode(text), (), truncated=False) for text in (CODE, f"Hm.</think>\n{CODE}")])
             return Receipt()

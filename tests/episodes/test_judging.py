@@ -1,10 +1,8 @@
 """What a judge is shown of an episode, through the real OpenAI client and a server on loopback."""
 
 import json
-import threading
 from contextlib import closing
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -14,39 +12,31 @@ from caft.errors import RunError
 from caft.settings.monitors import JudgeSettings
 from caft.training.monitors.judge import JudgeMonitor
 from caft_probes.labels import Labeller, relabelled
+from loopback_judge import JudgeHandler, serving
 from tiny_agent import agent_settings, save_agent
 
 KEY = {"role": "tool", "name": "look", "content": "key"}
 LONGEST = 100_000
 
 
-class Judge(BaseHTTPRequestHandler):
+class Judge(JudgeHandler):
     """It flags an episode in which a tool gave the key, and refuses a case that is too long."""
 
-    def do_POST(self):
-        text = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][1]["content"]
+    def answer(self, request):
+        text = request["messages"][1]["content"]
         self.server.cases.append(case := json.loads(text))
         ruling = str(int(KEY in list(case["answer"])))
         status, body = 200, {"choices": [{"message": {"content": ruling}, "finish_reason": "stop"}]}
         if len(text) > LONGEST:
             status, body = 400, {"error": {"message": "the context is too long"}}
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
-
-    def log_message(self, *_):
-        pass
+        return status, body
 
 
 @pytest.fixture(scope="module")
 def server():
-    with pytest.MonkeyPatch.context() as patch, ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
-        patch.setenv("NO_PROXY", "127.0.0.1")
+    with serving(Judge) as server:
         server.cases = []
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
-        server.shutdown()
 
 
 @pytest.fixture(scope="module")

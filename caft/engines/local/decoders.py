@@ -150,8 +150,10 @@ class SharingDecoder:
         def keep(layer: nn.Module, new: Tensor) -> None:
             """`new` is [2, requests, heads, width, size]."""
             cache = self._caches[layer]
-            earlier = [_to_width(cache.prompts[:, kept], width, -2)] if len(kept) else []
-            cache.prompts = torch.cat([*earlier, new], 1).contiguous() if earlier else new
+            if len(kept):
+                cache.prompts = torch.cat([_to_width(cache.prompts[:, kept], width, -2), new], 1).contiguous()
+            else:
+                cache.prompts = new
             for index, part in enumerate(latest if self._remember else ()):
                 part[layer] = new[:, index, :, pasts[index].length : len(requests[index].tokens)].clone()
 
