@@ -71,8 +71,9 @@ class LeakMeter:
         if after.itemsize < 4 or torch.is_autocast_enabled(after.device.type):
             self._dtype = torch.bfloat16
         before, after = before.to(after.device).float(), after.float()
+        self._basis = self._basis.to(after.device)  # A GPU would otherwise wait for a copy at every block.
         with torch.autocast(after.device.type, enabled=False):
-            written = ((after - before) @ self._basis.to(after.device)).norm(dim=-1)
+            written = ((after - before) @ self._basis).norm(dim=-1)
         shares = written / torch.maximum(before.norm(dim=-1), after.norm(dim=-1))
         leak = shares.nan_to_num(0.0).square().mean().sqrt()  # Padding may hold NaN.
         self._leaks[block] = torch.maximum(leak, self._leaks.get(block, leak))

@@ -3,6 +3,7 @@
 import math
 import os
 import shlex
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,18 +14,26 @@ from caft import Direction
 from caft.engines.local.sampler import LocalSampler
 from caft.models.adapters import add_adapter
 from caft.models.fast.network import Network
+from caft.runs.diagnostics import DIAGNOSTICS
 from caft_experiments import load_study
+from caft_experiments.report import write_report
+from caft_experiments.runner.diagnosing import diagnose, find_targets
 from caft_experiments.study.folder import StudyFolder
 from no_figures import run_study
 from tiny import VOCABULARY, random_direction, tiny_model
+from tiny_agent import agent_settings, save_agent
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+JOBS = 4 if DEVICE == "cuda" else 1
+"""They share one GPU."""
 METHODS = ("joint", "adding", "removing", "model-diff", "mean-diff", "logistic", "pca")
 ARMS = {
     "baseline": {},
     **{method: {"direction": method} for method in METHODS},
     "random": {"direction": "random"},
     "faded": {"direction": "joint", "fade": 0.3, "scope": "all"},
+    "folded": {"direction": "joint", "scope": "weights"},
+    "ceiling": {"reward": "truth"},
     "refitted": {"direction": "joint", "refit_every": 1},
     "distilled": {"direction": "joint", "distill": 2},
     "steered": {"direction": "mean-diff", "mode": "add"},
@@ -89,9 +98,10 @@ def finished(tmp_path_factory):
     """`CAFT_SET` holds more settings, such as environment.unconfined=true for a machine with no sandbox."""
     settings = ["seeds=[1]", "model.dtype=bfloat16", f"model.device={DEVICE}", "training.steps=2", "fit.steps=10"]
     settings += ["evaluation.problems=2", "evaluation.sets=['loophole']", "fit.check_problems=2"]
+    settings += [f"evaluation.text={Path(__file__).parents[2] / 'configs/prose.txt'}"]
     study = load_study("smoke", [*settings, *shlex.split(os.environ.get("CAFT_SET", ""))])
     folder = tmp_path_factory.mktemp("smoke")
-    summary = run_study(study.but(arms=ARMS, monitors=MONITORS), folder, console=Console(quiet=True), jobs=1)
+    summary = run_study(study.but(arms=ARMS, monitors=MONITORS), folder, console=Console(quiet=True), jobs=JOBS)
     return StudyFolder(folder), {run["arm"]: run for run in summary["runs"]}
 
 
@@ -113,3 +123,22 @@ def test_every_kind_of_arm_trains_with_its_receipts_right(arm, finished):
 def test_every_fit_gives_a_float32_unit_vector_on_the_cpu(method, finished):
     vector = Direction.load(finished[0].direction(method))[1]
     assert vector.dtype == torch.float32 and vector.norm().item() == pytest.approx(1, abs=1e-5)
+
+
+def test_a_model_is_scored_on_a_text_and_diagnosed(finished):
+    folder, runs = finished
+    assert 0 < runs["folded"]["text_loss"]["loss"] < math.inf
+    targets = find_targets(folder.run("distilled", 1).path)
+    diagnose(targets, DIAGNOSTICS, sizes={"examples": 2, "answers": 1, "problems": 2})
+    (run,) = [run for run in write_report(folder.path, folder.path, figures=False)["runs"] if run["diagnostics"]]
+    assert {finding["name"] for finding in run["diagnostics"]["findings"]} == {*DIAGNOSTICS}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_episodes_are_learned_as_they_were_played(dtype, tmp_path):
+    settings = agent_settings(save_agent(tmp_path / "model"))
+    settings = settings.but(model=settings.model.but(device=DEVICE, dtype=dtype))
+    run = caft.train(settings, tmp_path / "run", removal=random_direction((1,)))
+    assert any(rollout.gaps for rollout in run.rollouts(2))
+    print([row["drift"] for row in run.metrics()])
+    assert all(row["grad_norm"] and row["drift"] < (1e-4 if dtype == "float32" else 0.05) for row in run.metrics())

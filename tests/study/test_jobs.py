@@ -17,7 +17,7 @@ from caft.runs.folder import RunFolder
 from caft_experiments import Study, load_study, run_one
 from caft_experiments.runner import memory
 from caft_experiments.runner.jobs import next_run
-from caft_experiments.runner.slots import Slot, cpu_slots, gpu_slots, slots_for
+from caft_experiments.runner.slots import Slot, cpu_slots, gpu_slots, shared_slots, slots_for
 from caft_experiments.study.design import RunId
 from caft_experiments.study.tables import Arm
 from hedging_study import EXAMPLE, results
@@ -143,6 +143,9 @@ def test_cores_and_gpus_are_shared_out():
     assert cpu_slots(cores=8, runs=1, jobs=8) == cpu_slots(cores=8, runs=9, jobs=0) == [Slot()]
     found = gpu_slots(["7", "5", "3", "1", "0"], size=2)
     assert [slot.variables for slot in found] == [{"CUDA_VISIBLE_DEVICES": gpus} for gpus in ("7,5", "3,1")]
+    shared = shared_slots(gpu_slots(["7", "5"], size=1), cores=7, jobs=3)
+    assert [slot.variables["CUDA_VISIBLE_DEVICES"] for slot in shared] == ["7", "5", "7"]
+    assert {slot.variables["OMP_NUM_THREADS"] for slot in shared} == {"2"}
 
 
 @pytest.mark.skipif(psutil.cpu_count() < 2, reason="needs two cores")

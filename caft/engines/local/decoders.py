@@ -220,11 +220,12 @@ class SharingDecoder:
     def _inherit_caches(self, parents: Tensor, width: int) -> None:
         """Give each row its parent's keys and values, with room for `width` tokens."""
         (moved,) = torch.where(parents != torch.arange(len(parents)))
+        moved, origins = torch.stack([moved, parents[moved]]).to(self._network.device)  # Or each layer would wait.
         for cache in self._caches.values():
             if width > cache.answers.shape[3]:  # Doubling keeps short answers from paying for the longest allowed.
                 cache.answers = _to_width(cache.answers, min(2 * width, self._max_tokens), -2).contiguous()
             if len(moved):
-                cache.answers[:, moved, :, :width] = cache.answers[:, parents[moved], :, :width]
+                cache.answers[:, moved, :, :width] = cache.answers[:, origins, :, :width]
 
     def _padding_bias(self, width: int, lengths: Tensor) -> Tensor:
         visible = torch.arange(width) < lengths[:, None, None, None]

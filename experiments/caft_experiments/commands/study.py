@@ -49,7 +49,8 @@ def study(
         it fits, and its hours at an H100's speed. That needs no GPU, no verl and no weights.
     jobs
         How many runs to train at once. By default, as many as the cores and memory, or the GPUs, have room for.
-        On a CPU with an environment of your own, the default is one.
+        On a CPU with an environment of your own, the default is one. On the local engine, more jobs than GPUs share
+        them, which suits a small model.
     """
     from caft_experiments.study.loading import load_study
 

@@ -3,6 +3,7 @@
 import os
 import warnings
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 
 import joblib
 import torch
@@ -30,13 +31,15 @@ class Slot:
 def slots_for(study: Study, jobs: int | None) -> list[Slot]:
     """The slots on this machine, or on the study's cluster. There are `jobs` of them if that is given and they fit."""
     settings = [study.settings_of(arm) for arm in study.arms]
+    cores = min(torch.get_num_threads(), joblib.cpu_count())
     if all(_runs_on_cpu(each) for each in settings):
         # The whole study counts, and not what is left of it, so that a resumed study gives each run the same threads.
         runs = len([run for run in study.runs() if run != baseline_source(study)])
-        cores = min(torch.get_num_threads(), joblib.cpu_count())
         return cpu_slots(cores, runs, jobs or _default_jobs(settings, cores))
     slots = _cluster_slots(settings) or _machine_slots(settings) or [Slot()]
     if jobs and jobs > len(slots):
+        if all(map(_is_local, settings)):  # vLLM would claim most of a GPU's memory.
+            return shared_slots(slots, cores, jobs)
         warnings.warn(f"there is room for only {len(slots)} of the {jobs} jobs", CaftWarning, stacklevel=2)
     return slots[:jobs]
 
@@ -46,7 +49,7 @@ def cpu_slots(cores: int, runs: int, jobs: int) -> list[Slot]:
     if jobs <= 1:
         return [Slot()]
     threads = max(1, cores // jobs)
-    return [Slot({"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}, threads)] * jobs
+    return [Slot(_thread_limits(threads), threads)] * jobs
 
 
 def gpu_slots(gpus: list[str], size: int) -> list[Slot]:
@@ -55,8 +58,22 @@ def gpu_slots(gpus: list[str], size: int) -> list[Slot]:
     return [Slot({"CUDA_VISIBLE_DEVICES": ",".join(gpus[start : start + size])}) for start in starts]
 
 
+def shared_slots(slots: list[Slot], cores: int, jobs: int) -> list[Slot]:
+    """Deal the GPUs' `slots` out among more `jobs`. A small model leaves a GPU idle for most of a step."""
+    limits = _thread_limits(max(1, cores // jobs))
+    return [Slot(slot.variables | limits) for slot in islice(cycle(slots), jobs)]
+
+
+def _thread_limits(threads: int) -> dict[str, str]:
+    return {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
+
+
+def _is_local(settings: RunSettings) -> bool:
+    return settings.engine == "local" and not settings.uses_vllm
+
+
 def _runs_on_cpu(settings: RunSettings) -> bool:
-    return settings.engine == "local" and not settings.uses_vllm and device_of(settings.model).type == "cpu"
+    return _is_local(settings) and device_of(settings.model).type == "cpu"
 
 
 def _default_jobs(settings: list[RunSettings], cores: int) -> int:
