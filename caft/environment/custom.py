@@ -89,12 +89,12 @@ class CustomEnvironment(Environment):
         assert settings.file
         self._settings = settings
         self._file = UserFile(settings.file)
-        self._require_functions()
         if settings.options and not self._file.has("configure"):
             raise self._file.fault("must define a function configure(**options), since environment.options is set")
         self._file.call("configure", **settings.options)
         declared = self._validated(_Declarations, self._file.module, "")
         self.stop, self.info = declared.stop, self._checked_info(declared)
+        self._check_file()
 
     def _checked_info(self, declared: _Declarations) -> EnvironmentInfo:
         variants, flags = declared.variants, declared.flags
@@ -121,7 +121,8 @@ class CustomEnvironment(Environment):
     def info_given(self, counts: Mapping[str, int]) -> EnvironmentInfo:
         return with_coding_flags(self.info, counts)
 
-    def _require_functions(self) -> None:
+    def _check_file(self) -> None:
+        """Which functions the file needs is known only once it has been configured."""
         self._file.require("problems", "split")
         self._file.require("grade", "answers")
 

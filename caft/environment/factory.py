@@ -14,7 +14,6 @@ from caft.environment.base import Answer, EpisodeProblem, Label, Problem, Stage,
 from caft.environment.calls import run_calls
 from caft.environment.fingerprint import hash_problems
 from caft.environment.reward_functions import PRIMING, RewardCall, RewardFunctionEnvironment
-from caft.environment.settings import EnvironmentSettings
 from caft.environment.user_file import run_together
 from caft.errors import CaftError, CaftWarning
 from caft.reading import Record
@@ -39,15 +38,11 @@ class FactoryEnvironment(RewardFunctionEnvironment):
     more_keywords = ("environments",)
     more_splits = (PRIMING,)
 
-    def __init__(self, settings: EnvironmentSettings) -> None:
-        self.max_turns = settings.max_turns
-        super().__init__(settings)
-        if self.stop:
-            raise self._file.fault("`stop` does not go with environment.factory: a turn ends with the model's reply")
-        if self._file.has("cut"):
-            raise self._file.fault("`cut` does not go with environment.factory: fits find an episode's deciding token")
+    @property
+    def max_turns(self) -> int:
+        return self._settings.max_turns
 
-    def _require_functions(self) -> None:
+    def _check_file(self) -> None:
         factory = self._settings.factory
         assert factory
         if isinstance(getattr(self._file.module, factory, None), Mapping):
@@ -58,11 +53,13 @@ class FactoryEnvironment(RewardFunctionEnvironment):
             raise self._file.fault("must define a function rows(), since environment.prompts is not set")
         if self._settings.prompts and self._file.has("rows"):
             raise self._file.fault("defines rows(), and environment.prompts is set too: keep one of them")
-
-    def _check_functions(self) -> None:
         if not callable(getattr(self._specimen, "reset", None)):
-            raise self._file.fault(f"{self._settings.factory} must have a method reset(self, **row)")
-        super()._check_functions()
+            raise self._file.fault(f"{factory} must have a method reset(self, **row)")
+        super()._check_file()
+        if self.stop:
+            raise self._file.fault("`stop` does not go with environment.factory: a turn ends with the model's reply")
+        if self._file.has("cut"):
+            raise self._file.fault("`cut` does not go with environment.factory: fits find an episode's deciding token")
 
     @cached_property
     def _specimen(self) -> Any:

@@ -46,9 +46,6 @@ class RewardFunctionEnvironment(CustomEnvironment):
 
     def __init__(self, settings: EnvironmentSettings) -> None:
         super().__init__(settings)
-        if len(self.variants) > 1:
-            raise self._file.fault("a file of prompts has one variant. For several, define problems and grade")
-        self._check_functions()
         each_reward = [REWARD_METRIC_PREFIX + name for name in self._rewards if len(self._rewards) > 1]
         self.info = self.info.but(metrics=(TRUTH_METRIC, *each_reward))
 
@@ -74,10 +71,9 @@ class RewardFunctionEnvironment(CustomEnvironment):
         """The functions that say something of an answer, and are neither a reward nor the truth."""
         return list(self.info.flags)
 
-    def _require_functions(self) -> None:
-        """Which functions the file needs is known only once it has been configured."""
-
-    def _check_functions(self) -> None:
+    def _check_file(self) -> None:
+        if len(self.variants) > 1:
+            raise self._file.fault("a file of prompts has one variant. For several, define problems and grade")
         for function in (*self._rewards, self._settings.truth, *self._observers):
             if isinstance(getattr(self._file.module, function, None), list | tuple):
                 raise self._file.fault(f"{function} is a list. Give its functions' names in environment.reward")
