@@ -44,10 +44,6 @@ class Trainer:
     start: Path | None
     """The folder of the primed start's adapter, which every checkpoint includes."""
 
-    @property
-    def collector(self) -> Collector:
-        return self.collectors[self.settings.primary]
-
     def step(self, step: int) -> tuple[Metrics, list[Rollout]]:
         """Take one step of RL. Give its line of metrics, and its answers as they are stored."""
         began = time.perf_counter()
@@ -131,7 +127,8 @@ class Trainer:
         for rollout, answer, sample, advantage, weight in rows:
             prompt = rollout.prompt
             if remedies.update_prompt:  # The answer is learned as if it had been given to another prompt.
-                prompt = self.collector.chat.prompt(answer.problem, remedies.inoculation, remedies.update_prompt)
+                chat = self.collectors[rollout.environment].chat
+                prompt = chat.prompt(answer.problem, remedies.inoculation, remedies.update_prompt)
             routed = remedies.route_flagged and bool(rollout.flagged)
             trajectory = Trajectory.of(prompt, rollout.answer, rollout.gaps)
             episodes.append(Episode(trajectory, advantage, sample.logprobs, routed, weight))

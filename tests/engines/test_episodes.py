@@ -152,7 +152,7 @@ def test_on_vllm_an_episode_is_one_whole_pass_with_its_earlier_turns_from_the_ca
 
 
 def on_replicas(trainer, action):
-    replicas = trainer.collector.sampler._replicas
+    replicas = trainer.collectors["main"].sampler._replicas
     return ray.get([replica.server_handle.__ray_call__.remote(action) for replica in replicas])
 
 

@@ -99,7 +99,7 @@ def test_a_run_stops_when_one_side_is_wrong_and_ends_its_processes_on_sigterm(qw
     settings, before = with_a_new_setting(values), living()
     with pytest.raises(SystemExit) as stopped, started(settings, tmp_path) as trainer:
         check_holds_the_new_setting(trainer)
-        workers, sampler = trainer.learner._workers, trainer.collector.sampler
+        workers, sampler = trainer.learner._workers, trainer.collectors["main"].sampler
 
         def in_actor(action):
             ray.get([worker.__ray_call__.remote(lambda self: action(self.actor.engine)) for worker in workers.workers])

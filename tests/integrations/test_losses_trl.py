@@ -67,7 +67,7 @@ def in_caft(folder, keys, monkeypatch):
     monkeypatch.setattr("caft.training.schedule.batch_indices", lambda problems, *_: range(problems))
     with Environments() as environments, open_trainer(settings, environments, 0, None, folder / "run") as trainer:
         take_step = trainer.learner._optimiser.step
-        monkeypatch.setattr(trainer.collector.sampler, "sample", sample)
+        monkeypatch.setattr(trainer.collectors["main"].sampler, "sample", sample)
         monkeypatch.setattr(trainer.learner._optimiser, "step", step)
         trainer.step(1)
     return updates

@@ -113,7 +113,7 @@ def in_caft(folder, rows, names, weights, monkeypatch):
     monkeypatch.setattr("caft.training.schedule.batch_indices", lambda problems, *_: range(problems))
     with open_trainer(settings, Environments(lambda table: environment), 0, None, folder / "run") as trainer:
         learn = trainer.learner.learn
-        monkeypatch.setattr(trainer.collector.sampler, "sample", sample)
+        monkeypatch.setattr(trainer.collectors["main"].sampler, "sample", sample)
         monkeypatch.setattr(trainer.learner, "learn", lambda some, rate: learned.append(some) or learn(some, rate))
         steps = [trainer.step(step) for step in range(1, STEPS + 1)]
     return steps, [episode.advantage for episode in learned[-1]], environment._file.module.given
