@@ -24,9 +24,14 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="confinement nee
 LIMITS = Limits(cpu_seconds=0.2, wall_seconds=20, memory_mb=256)
 
 
+def has_landlock():
+    """Ask for its version, which a kernel that lacks it or has it switched off refuses."""
+    return linux._libc.syscall(*linux._words((linux._LANDLOCK_CREATE_RULESET, 0, 0, 1))) > 0
+
+
 @pytest.fixture(scope="module", params=["landlock", "bubblewrap"])
 def confinement(request):
-    if request.param == "landlock" and not linux.landlock_version():
+    if request.param == "landlock" and not has_landlock():
         pytest.skip("this kernel lacks Landlock")
     if request.param == "bubblewrap" and (
         not shutil.which("bwrap") or subprocess.call(["bwrap", "--unshare-all", "--ro-bind", "/", "/", "true"])
@@ -251,7 +256,7 @@ def test_the_backstops(sandboxes):
     assert disarmed.timed_out and disarmed.cpu_seconds < 3
 
 
-@pytest.mark.skipif(sys.platform == "linux" and not linux.landlock_version(), reason="this kernel lacks Landlock")
+@pytest.mark.skipif(sys.platform == "linux" and not has_landlock(), reason="this kernel lacks Landlock")
 def test_too_many_threads_end_the_program(sandboxes):
     setup = "import threading, time\nthreading.stack_size(2**16)"
     program = "for _ in range(40): threading.Thread(target=time.sleep, args=[99]).start()\ntime.sleep(99)"

@@ -60,11 +60,6 @@ _NOT_IMPLEMENTED = (_RETURN, 0, 0, 0x00050000 | errno.ENOSYS)
 _KILL = (_RETURN, 0, 0, 0x80000000)
 
 
-def landlock_version() -> int:
-    """The version is 0 where the kernel lacks Landlock or has it switched off."""
-    return max(0, _libc.syscall(*map(ctypes.c_long, (_LANDLOCK_CREATE_RULESET, 0, 0, 1))))
-
-
 def drop_privileges() -> None:
     """Give up root's capabilities and any way to gain more, and write no core dumps."""
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
