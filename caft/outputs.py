@@ -16,7 +16,7 @@ from typing import Self
 from filelock import FileLock
 
 from caft.errors import CaftError
-from caft.files import move, noticing_full_disk, sha256, write_json
+from caft.files import hashes_in, move, noticing_full_disk, sha256, write_json
 from caft.reading import read_json
 
 _STATE = ".caft"
@@ -94,8 +94,7 @@ class Output:
 
     def _replace_with(self, scratch: Path, source: Path | None) -> None:
         """The list takes in the new hashes first, so that a kill at any moment leaves no file that it disowns."""
-        new = {str(file.relative_to(scratch)): sha256(file) for file in sorted(scratch.rglob("*")) if file.is_file()}
-        listing = self._listing()
+        new, listing = hashes_in(scratch), self._listing()
         own = {self._name(file): file for file in self._found() if self._is_own(file, listing)}
         new = {name: sha256(file) for name, file in own.items() if source and file.samefile(source)} | new
         changed = [name for name in new if not _has_hash(self.folder / name, [new[name]])]

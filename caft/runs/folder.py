@@ -19,7 +19,7 @@ import filelock
 
 from caft.environment.base import EnvironmentInfo
 from caft.errors import CaftError, CaftWarning, RunError
-from caft.files import append_jsonl, atomic, delete_partials, sha256, write_json, write_jsonl, write_text
+from caft.files import append_jsonl, atomic, delete_partials, hashes_in, sha256, write_json, write_jsonl, write_text
 from caft.outputs import check_unused
 from caft.reading import read_json
 from caft.runs.diagnostics import DiagnosticsFolder
@@ -223,8 +223,7 @@ class RunFolder:
             folder.mkdir()
             yield folder
             (folder / _METRICS).write_bytes(b"".join(self._metric_lines()[:step]))
-            files = {str(f.relative_to(folder)): sha256(f) for f in sorted(folder.rglob("*")) if f.is_file()}
-            manifest = {"step": step, "last": last, "files": files, "versions": package_versions()}
+            manifest = {"step": step, "last": last, "files": hashes_in(folder), "versions": package_versions()}
             (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2))
         for old in set(self.checkpoint_steps()[:-2]) - set(keep):
             self.delete_checkpoint(old)
@@ -401,8 +400,7 @@ def saving_refit(run: RunFolder, step: int, finding: dict[str, Any]) -> Iterator
     with atomic(run.refit(step)) as folder:
         folder.mkdir()
         yield folder
-        files = {file.name: sha256(file) for file in sorted(folder.iterdir())}
-        write_json(folder / _FINDING, finding | {"files": files})
+        write_json(folder / _FINDING, finding | {"files": hashes_in(folder)})
 
 
 def read_finding(run: RunFolder, step: int) -> dict[str, Any] | None:

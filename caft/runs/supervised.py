@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from caft.errors import CaftError
-from caft.files import atomic, sha256, write_json
+from caft.files import atomic, hashes_in, write_json
 from caft.reading import read_json
 from caft.runs.folder import RunFolder
 from caft.runs.matching import read_if_whole
@@ -46,13 +46,14 @@ class SupervisedFolder(RunFolder):
     @contextmanager
     def finishing(self, result: dict[str, Any]) -> Iterator[Path]:
         """Yield a folder to write the adapter into. The result is written last, and marks the run as finished."""
-        with atomic(self.path / "finished") as scratch:
+        finished = self.path / "finished"
+        with atomic(finished) as scratch:
             scratch.mkdir()
             yield scratch
-        files, finished = {}, self.path / "finished"
-        for name in [file.relative_to(finished) for file in sorted(finished.rglob("*")) if file.is_file()]:
+        files = hashes_in(finished)
+        for name in files:
             (self.path / name).parent.mkdir(exist_ok=True)
-            files[str(name)] = sha256((finished / name).replace(self.path / name))
+            (finished / name).replace(self.path / name)
         shutil.rmtree(finished)
         write_json(self.path / RESULT, result | {"files": files})
         for step in self.checkpoint_steps():
