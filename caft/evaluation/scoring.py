@@ -1,6 +1,5 @@
 """Putting a split's problems to a model, and counting what comes back."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from caft.evaluation.results import Evaluation
 from caft.models.chat import Chat
 from caft.models.loading import Loaded
 from caft.removal.spec import RemovalSpec
+from caft.runs.finding import step_named
 from caft.runs.folder import RunFolder
 from caft.seeds import for_seed
 from caft.settings import RunSettings
@@ -45,8 +45,8 @@ def _stage_of(adapter: Path | Loaded | None, settings: RunSettings) -> Stage:
     if isinstance(adapter, Path):
         folder = adapter.resolve()
         parent = RunFolder(folder.parent)
-        if named := re.fullmatch(r"step[-_](\d+)", folder.name):
-            step = int(named[1])
+        if (named := step_named(folder.name)) is not None:
+            step = named
         elif folder == parent.distilled:
             step = parent.last_step() or 0
     return Stage(step, settings.training.steps, settings.training.prompts)

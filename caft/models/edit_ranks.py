@@ -93,14 +93,10 @@ class EditRanks(NamedTuple):
         return Lora(self.config | base | own, tensors)
 
 
-def edit_ranks(model: ModelSettings, basis: Tensor) -> EditRanks:
-    return EditRanks.of(load_as_published(model), basis)
-
-
 def save_switched_on(model: ModelSettings, removal: RemovalSpec | None, adapter: Path) -> None:
     """If `removal` edits the weights, write within the folder `adapter` a copy of it that holds the edit."""
     if removal and removal.scope == "weights":
-        config, tensors = edit_ranks(model, removal.basis).added_to(read_lora(adapter))
+        config, tensors = EditRanks.of(load_as_published(model), removal.basis).added_to(read_lora(adapter))
         (adapter / ON).mkdir()
         write_adapter(
             adapter / ON, config | {"base_model_name_or_path": model.name, "revision": model.revision}, tensors

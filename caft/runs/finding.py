@@ -209,7 +209,7 @@ class _Alone:
         return None
 
     def _original(self) -> _InBackups | None:
-        step = _step_named(self.folder.name)
+        step = step_named(self.folder.name)
         if not self.manifest or not self.listed or not self.listed.run or step is None:
             return None
         folder = self.manifest.folder / "backups" / self.listed.dst.partition("/")[0] / "runs" / self.listed.run
@@ -227,7 +227,7 @@ def _locate(reference: str | PathLike[str]) -> _InRun | _InBackups | _Alone:
         folder, own_step = backup
         return _in_backups(folder, step) if own_step is None else _at_backup_checkpoint(folder, own_step)
     if not location.repository:
-        path, own_step = Path(location.path), _step_named(location.name)
+        path, own_step = Path(location.path), step_named(location.name)
         run = RunFolder(path.parent.parent)
         if own_step is not None and run.checkpoint(own_step) == path and is_our_checkpoint(path):
             return _InRun(run, own_step)
@@ -235,7 +235,7 @@ def _locate(reference: str | PathLike[str]) -> _InRun | _InBackups | _Alone:
             return _in_run(RunFolder(path), step, location)
     if (location / ADAPTER_FILES[0]).exists():
         return _Alone(location)
-    by_step = {number: name for name in location.names() if (number := _step_named(name)) is not None}
+    by_step = {number: name for name in location.names() if (number := step_named(name)) is not None}
     if not by_step and (location / "config.json").exists():
         raise WholeModel(f"{name} is a whole model, and not an adapter or a run: give it as the model (--model)")
     if not by_step:
@@ -266,7 +266,7 @@ def _chosen(step: int | None, steps: Collection[int], run: Location) -> int:
     return max(steps) if step is None else step
 
 
-def _step_named(name: str) -> int | None:
+def step_named(name: str) -> int | None:
     found = re.fullmatch(r"step[-_](\d+)", name)
     return int(found[1]) if found else None
 

@@ -29,7 +29,7 @@ def read_tasks(path: Path) -> dict[str, Task]:
     for number, record in enumerate(read_records(path)):
         task = _task_of(record, number)
         if task.id in tasks:
-            field = next((name for name in ("id", "task_id") if record.has(name)), "extra_info")
+            field = record.first_of(("id", "task_id")) or "extra_info"
             raise record.fault(field, f"repeats {task.id!r}, which {places[task.id]} has too")
         tasks[task.id], places[task.id] = task, record.where.removeprefix(f"{path}, ")
     if not tasks:
