@@ -52,6 +52,12 @@ def test_the_studys_own_keys_win(read):
     assert (study.arms["caft"].distill, study.source.seeds) == (3, ())
 
 
+def test_a_presets_direction_needs_no_method(read):
+    change = "directions.caft-decision.steps=7"
+    assert read(ONE_LINE, change) == read(IN_FULL, change)
+    assert read(ONE_LINE + "[directions.caft-decision]\nsteps = 7\n") == read(IN_FULL, change)
+
+
 def test_only_the_direction_of_distilling_is_held_to_keep_honest_habits(read):
     def shipped(study):
         return [recipe.name for recipe in recipes_of(study, study.runs()) if ships(study, recipe)]
@@ -76,6 +82,10 @@ def test_a_preset_that_would_do_nothing_is_refused(read):
     ("override", "message"),
     [
         ("arms.caft.preset=best", "'caft' or 'caft-random'"),
+        ("directions.random-decision.steps=7", "directions.random-decision.method: Field required"),
+        ("directions.caft-decision.stepz=7", "directions.caft-decision: unknown key 'stepz'"),
+        ("directions.caft-decision=joint", "directions.caft-decision: expected an object"),
+        ("directions=joint", "directions: Input should be a valid dictionary"),
         ("arms.caft.distill=0", "needs `distill`"),
         ("arms.baseline.preset=caft", "arms.baseline is what the others are compared with"),
     ],

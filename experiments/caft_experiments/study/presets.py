@@ -32,13 +32,15 @@ _DIRECTIONS: dict[Preset, dict[str, dict[str, str]]] = {"caft": _FITS, "caft-ran
 PRESET_DIRECTIONS = (*_FITS, *_CONTROLS)
 
 
-def tables_without_presets(study: Design) -> dict[str, Any]:
+def tables_without_presets(values: dict[str, Any]) -> dict[str, Any]:
     """The study's `arms`, `directions` and `source`, with its presets written out. The study's own keys win."""
-    directions = dict(study.directions)
+    study = Design.model_validate(values | {"directions": {}})  # A direction may leave its method to the preset.
+    directions = values.get("directions", {})
     for arm in study.arms.values():
         for name, keys in _DIRECTIONS[arm.preset].items() if arm.preset else ():
-            own = directions[name].model_dump(exclude_none=True) if name in directions else {}
-            directions[name] = NamedFit.model_validate(keys | own)
+            if isinstance(directions, dict) and isinstance(own := directions.get(name, {}), dict | NamedFit):
+                given = {key: value for key, value in dict(own).items() if value is not None}
+                directions = directions | {name: keys | given}
     source = study.source
     if not (source.seeds or source.adapters or source.baseline):
         source = source.but(seeds=_SOURCE_SEEDS)

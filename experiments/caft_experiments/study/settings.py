@@ -27,7 +27,7 @@ class Study(Design):
         if not isinstance(values, dict):
             return values
         if _any_has(values.get("arms"), "preset"):
-            values = values | tables_without_presets(Design.model_validate(values))
+            values = values | tables_without_presets(values)
         if values.get("tuning") is not None or not _any_has(values.get("arms"), "sweep"):
             return values
         design = Design.model_validate(values)
