@@ -1,6 +1,6 @@
 """All runs begin as one model, which a study scores once."""
 
-from caft_experiments import load_study
+from caft_experiments import load_study, open_study, run_one
 from caft_experiments.runner.runs import Runner
 from no_figures import run_study
 
@@ -40,3 +40,13 @@ def test_the_next_run_scores_the_start_if_the_first_has_failed(study_file, tmp_p
     training = study.training.but(steps=1, checkpoints=[0])
     summary = run_study(study.but(seeds=[1, 2, 3], arms={"baseline": {}}, source={}, training=training), tmp_path)
     assert starts_in(tmp_path) == ["baseline-seed2"] and summary["before_training"]["seed"] == 2
+
+
+def test_a_run_that_is_trained_out_of_turn_scores_the_start(study_file, tmp_path):
+    study = load_study(study_file)
+    training = study.training.but(steps=1, checkpoints=[0])
+    study = study.but(seeds=[1, 2, 3], arms={"baseline": {}}, source={}, training=training)
+    for seed in (2, 3):
+        run_one(study, "baseline", seed, tmp_path)
+    assert starts_in(tmp_path) == ["baseline-seed2"] and open_study(tmp_path)["before_training"]["seed"] == 2
+    assert run_study(study, tmp_path)["before_training"]["seed"] == 1  # As if they had been trained in turn.

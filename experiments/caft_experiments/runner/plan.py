@@ -54,12 +54,17 @@ def evaluations_of(study: Study, folder: StudyFolder, run: RunId, environments: 
 
 
 def _scores_the_start(study: Study, folder: StudyFolder, run: RunId, cell: EvalKey) -> bool:
-    """All runs begin as one model. Of those that would evaluate it alike, the first that has not failed does so."""
+    """All runs begin as one model. Of those that would evaluate it alike, the first that has not failed does so.
+
+    A run that is trained out of turn, as by `caft train`, does not count on those that have yet to begin.
+    """
     if not folder.rules.scores_start_once:
         return True
     earlier = takewhile(lambda other: other != run, study.runs())
     alike = (other for other in earlier if not study.other_settings(run.arm, other.arm, cell.environment))
-    return all(folder.run(*other).failure() for other in alike if 0 in study.settings_of(other.arm).training.kept_steps)
+    ahead = (folder.run(*other) for other in alike if 0 in study.settings_of(other.arm).training.kept_steps)
+    has_begun = folder.run(*run).has_begun()
+    return all(other.failure() or (has_begun and not other.has_begun()) for other in ahead)
 
 
 def is_of_shipped_model(cell: EvalKey, settings: RunSettings) -> bool:
