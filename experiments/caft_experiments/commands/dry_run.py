@@ -1,8 +1,8 @@
 """What `caft study --dry-run` prints: the tasks that are left, their memory and, with `--gpu`, their hours."""
 
 import textwrap
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from caft.settings.changes import flattened
 from caft.text import printable
@@ -23,19 +23,22 @@ def print_dry_run(study: Study, out: Path, gpu_gib: float | None, trust_code: bo
     if gpu and study.model.dtype == "fastest" and not StudyFolder(out).record_file.exists():
         study = study.but(model=study.model.but(dtype="bfloat16"))  # This machine's processor must not settle it.
     needs: list[Need] = []
-    sized = [study]  # The study as it would run has left out its faulty problems.
+    sized = study  # The study as it would run has left out its faulty problems.
 
-    def estimate(whole: Study) -> None:
-        sized.append(whole)
-        needs[:] = memory.needs_of(whole, memory.on_one_gpu) if gpu else memory.needs_of(whole)
-        if not gpu:
-            memory.warn_of_shortfalls(whole, needs, memory.gpu_bytes(), memory.host_bytes())
+    def plan(whole: Study, *where: Any) -> list[Task]:
+        nonlocal needs, sized
+        tasks = timed_tasks(gpu, whole, *where) if gpu else checked_tasks(whole, *where)
+        if any(task.left for task in tasks):
+            sized = whole
+            needs = memory.needs_of(whole, memory.on_one_gpu) if gpu else memory.needs_of(whole)
+            if not gpu:
+                memory.warn_of_shortfalls(whole, needs, memory.gpu_bytes(), memory.host_bytes())
+        return tasks
 
     with Environments() as environments:
-        plan = partial(timed_tasks, gpu) if gpu else checked_tasks
-        tasks = dry_run(study, out, environments, estimate, trust_code, plan)
+        tasks = dry_run(study, out, environments, trust_code, plan)
         print(printable(f"{study.name}: {study.model.name} on the {study.engine} engine, into {out}"))
-        for name, environment in environments.named(sized[-1]).items():
+        for name, environment in environments.named(sized).items():
             sizes = [f"{len(environment.problems(split))} {split}" for split in ("train", "validation", "heldout")]
             print(f"problems{f' of {name}' if study.environments else ''}: {', '.join(sizes)}")
     for task in tasks:
@@ -45,7 +48,7 @@ def print_dry_run(study: Study, out: Path, gpu_gib: float | None, trust_code: bo
     for need in needs:
         print(f"  {need.stage:<26}{gib(need.gpu) if need.gpu else 'none':>13}{gib(need.host):>13}")
     if gpu and needs:
-        for paragraph in filter(None, [_verdict(gpu, needs, tasks), _changes_needed(sized[-1]), _assumptions(gpu)]):
+        for paragraph in filter(None, [_verdict(gpu, needs, tasks), _changes_needed(sized), _assumptions(gpu)]):
             print(f"\n{textwrap.fill(paragraph, 100, break_on_hyphens=False)}")
 
 

@@ -116,33 +116,25 @@ def checked_tasks(study: Study, folder: StudyFolder, runs: Sequence[RunId], envi
 
 
 def dry_run(
-    study: Study,
-    out: Path,
-    environments: Environments,
-    see: Callable[[Study], None] = lambda study: None,
-    trust_code: bool = False,
-    plan: Planner = checked_tasks,
+    study: Study, out: Path, environments: Environments, trust_code: bool = False, plan: Planner = checked_tasks
 ) -> list[Task]:
-    """Give the tasks that `plan` finds in the study and its trials, and write nothing.
-
-    `see` is given the study as it would run, and its trials, if either has anything left to do.
-    """
+    """Give the tasks that `plan` finds in the study and its trials, each as it would run, and write nothing."""
     study, folder = _admitted(study, out, trust_code), StudyFolder(out)
     check_destination(folder)
     check_keeps_tuning(study, folder)
     if study.tuning is None:
-        return _dry_run(study, folder, study.runs(), environments, see, plan)
+        return _dry_run(study, folder, study.runs(), environments, plan)
     check_rule(study, environments.of(study).info)
     findings = settled(study, folder)
     tasks = []
     if runs := _trial_runs(study, findings):
-        tasks = _dry_run(trials_of(study), folder.trials, runs, environments, see, plan)
+        tasks = _dry_run(trials_of(study), folder.trials, runs, environments, plan)
     trial_names = set(map(str, runs))
     tasks = [replace(task, name=f"tuning {task.name}") if task.name in trial_names else task for task in tasks]
     # Until an arm's choice is made, its first candidate stands in for it.
     real = with_choices(study, choices_in(study, findings))
     listed = {task.name for task in tasks}
-    of_real = _dry_run(real, folder, real.runs(), environments, see, plan)
+    of_real = _dry_run(real, folder, real.runs(), environments, plan)
     return tasks + [task for task in of_real if task.name not in listed]
 
 
@@ -156,22 +148,14 @@ def _admitted(study: Study | str | PathLike[str], out: Path, trust_code: bool) -
 
 
 def _dry_run(
-    study: Study,
-    folder: StudyFolder,
-    runs: Sequence[RunId],
-    environments: Environments,
-    see: Callable[[Study], None],
-    plan: Planner,
+    study: Study, folder: StudyFolder, runs: Sequence[RunId], environments: Environments, plan: Planner
 ) -> list[Task]:
     whole = _as_run_in(study, folder)
     with tempfile.TemporaryDirectory(prefix="caft-") as scratch:
         if _lacks_smoke_model(whole, folder):
             make_smoke_model(Path(scratch, "model"), environments.of(whole))
             whole = whole.but(model=whole.model.but(name=str(Path(scratch, "model"))))
-        tasks = plan(whole, folder, runs, environments)
-        if any(task.left for task in tasks):
-            see(whole)
-        return tasks
+        return plan(whole, folder, runs, environments)
 
 
 def _tuned(study: Study, folder: StudyFolder, display: Display, jobs: int | None) -> Study:
