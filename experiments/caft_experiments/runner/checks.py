@@ -1,7 +1,8 @@
 """Every mistake that can be known before training. The dry run and the start of a study both come here."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -41,6 +42,7 @@ from caft_experiments.study.design import Control, Fitted, Given, Recipe, RunId,
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.settings import Study, baseline_source, fitting_settings, labelling_settings, removers
 from caft_experiments.study.validation import unused_settings
+from caft_probes.control import check_room_for_control
 from caft_probes.search import other_blocks
 from caft_probes.settings import blocks_to_fit
 
@@ -81,7 +83,8 @@ def check_study(
         _warn_of_lost_sources(study, folder, directions)
     refits = any(study.origin(run.arm).refit_every for run in unfinished)
     if study.labels and (refits or any(map(needs_source, to_make))):
-        _check_labels(study, environments)
+        with _about(f"monitors.{study.source.labels}"):
+            check_monitor(labelling_settings(study), 0, [environments.of(study).info])
     for recipe in to_make:
         _check_recipe(recipe, study, directions, environments)
     if unfinished:
@@ -133,6 +136,15 @@ def _tables_by_files(every: Sequence[RunSettings], name: str) -> dict[tuple[str,
     return {(table.problems, table.heldout_problems): table for table in reversed(tables)}
 
 
+@contextmanager
+def _about(key: str) -> Iterator[None]:
+    """Make a refusal say which of the study's keys it is about."""
+    try:
+        yield
+    except CaftError as error:
+        raise CaftError(f"{key}: {error}") from None
+
+
 def _check_evaluation(settings: RunSettings, environments: Environments, folder: StudyFolder) -> None:
     evaluation, split, named = settings.evaluation, settings.evaluation.split, environments.named(settings)
     for name, environment in named.items():
@@ -182,10 +194,8 @@ def _check_arm(
     if recipe := study.recipe_of(*run):
         direction = _checked_direction(recipe, study, arm, "direction", directions)
         origin = study.origin(arm)
-        try:
+        with _about(f"arms.{arm}"):
             removals.append(RemovalSpec(direction, origin.strength, origin.scope, origin.mode))
-        except CaftError as error:
-            raise CaftError(f"arms.{arm}: {error}") from None
         if isinstance(recipe, Fitted) and (recipe.settings.scope == "weights") != (origin.scope in IN_WEIGHTS):
             scopes = f"under the scope {recipe.settings.scope}, and arms.{arm} has the scope {origin.scope}"
             warnings.warn(f"{recipe.name} is fitted and checked {scopes}", CaftWarning, stacklevel=3)
@@ -203,10 +213,8 @@ def _checked_direction(recipe: Recipe, study: Study, arm: str, key: str, directi
     model = study.settings_of(arm).model
     direction = _direction_or_its_shape(recipe, study, directions)
     shape = load_config(model).get_text_config()
-    try:
+    with _about(f"arms.{arm}"):
         direction.check_fits(shape.num_hidden_layers, shape.hidden_size)
-    except CaftError as error:
-        raise CaftError(f"arms.{arm}: {error}") from None
     if recipe.name in directions:
         warn_if_other_model(direction, model, f"arms.{arm}.{key}")
     return direction
@@ -229,12 +237,10 @@ def _check_run(study: Study, folder: StudyFolder, run: RunId, left: RunWork, wor
 def _check_source(study: Study, folder: StudyFolder, environments: Environments) -> None:
     source = study.source
     if source.adapters:
-        try:
+        with _about("source.adapters"):
             model = without_weights(study.model)
             for adapter in source.adapters:
                 check_adapter_fits(model, find_checkpoint(adapter).folder)
-        except CaftError as error:
-            raise CaftError(f"source.adapters: {error}") from None
         return
     settings = study.settings_of("baseline") if source.baseline else study.source_settings()
     check_trainable(settings, environments, [], folder.rules)
@@ -247,13 +253,6 @@ def _check_source(study: Study, folder: StudyFolder, environments: Environments)
         is_trained = not work_left(study, folder, run, environments).steps
         if is_trained and not folder.run(*run).is_usable(settings.training.steps):
             raise CaftError(f"a direction must be fitted on {run}, whose last checkpoint was deleted")
-
-
-def _check_labels(study: Study, environments: Environments) -> None:
-    try:
-        check_monitor(labelling_settings(study), 0, [environments.of(study).info])
-    except CaftError as error:
-        raise CaftError(f"monitors.{study.source.labels}: {error}") from None
 
 
 def _warn_of_lost_sources(study: Study, folder: StudyFolder, directions: Directions) -> None:
@@ -283,9 +282,10 @@ def _check_recipe(recipe: Recipe, study: Study, directions: Directions, environm
         _check_source_differs(recipe, block, settings.training.lora_blocks)
     if not isinstance(recipe, Given) and needs_source(recipe) and recipe.settings.scope == "weights":
         check_editable(without_weights(settings.model))
-    is_matched = isinstance(recipe, Control) and recipe.is_matched and recipe.settings.control == "matched"
-    if is_matched and any(2 * direction[block].shape[1] > direction.width for block in direction.blocks):
-        raise CaftError(f"{recipe.name}: no control is at right angles to a subspace of more than half the width")
+    if isinstance(recipe, Control) and recipe.is_matched and recipe.settings.control == "matched":
+        with _about(recipe.name):
+            for block in direction.blocks:
+                check_room_for_control(direction[block])
 
 
 def _check_source_differs(recipe: Fitted, block: int, trained: Sequence[int]) -> None:
