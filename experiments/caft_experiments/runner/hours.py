@@ -89,8 +89,8 @@ class Clock:
         """Sampling outside training."""
         return self._sampling(prompts, answers, VLLMS_SHARE if self.settings.uses_vllm else None)
 
-    def reading(self, prompts: float, answers: int = 1) -> float:
-        return self._passes(prompts, answers, 1, 1)
+    def reading(self, prompts: float) -> float:
+        return self._passes(prompts, 1, 1, 1)
 
     def teaching(self, prompts: float, answers: int = 1) -> float:
         return self._passes(prompts, answers, 2 + self.settings.training.gradient_checkpointing, 2)

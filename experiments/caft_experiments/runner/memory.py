@@ -17,8 +17,8 @@ from caft.models.fast.head import FEWEST_POSITIONS, LOGITS_AT_ONCE
 from caft.models.loading import dtype_of, load_config
 from caft.removal.anatomy import find_decoder, is_recurrent
 from caft.settings import RunSettings, TrainingSettings
-from caft.settings.changes import merged, nested
-from caft_experiments.study.design import Fitted, recipes_of
+from caft.settings.changes import nested
+from caft_experiments.study.design import Fitted, recipes_of, run_settings
 from caft_experiments.study.settings import Study, fitting_settings
 from caft_probes.activations import TOKENS_AT_ONCE
 from caft_probes.scoring import CACHE_BYTES
@@ -162,8 +162,7 @@ class Sizes:
 
 def on_one_gpu(settings: RunSettings) -> RunSettings:
     """The settings as they would be on a machine with one GPU, whatever this one has."""
-    values = settings.model_dump(include={*RunSettings.model_fields})
-    return RunSettings.parse(merged(values, nested(ONE_GPU | {"model.device": "cuda"})), "on one GPU")
+    return run_settings(settings, nested(ONE_GPU | {"model.device": "cuda"}), "on one GPU")
 
 
 def needs_of(study: Study, placed: Callable[[RunSettings], RunSettings] = lambda settings: settings) -> list[Need]:

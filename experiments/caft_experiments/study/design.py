@@ -236,7 +236,7 @@ class Design(RunSettings):
         return fitted(self, "joint", use)
 
 
-def run_settings(study: Design, changes: dict[str, Any], where: str) -> RunSettings:
+def run_settings(study: RunSettings, changes: dict[str, Any], where: str) -> RunSettings:
     return RunSettings.parse(merged(study.model_dump(include={*RunSettings.model_fields}), changes), where)
 
 
