@@ -13,6 +13,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from caft.errors import CaftError, CaftWarning, RunError
 from caft.files import noticing_full_disk
+from caft.runs.record import package_versions
 from caft.text import printable
 from caft_experiments.commands import (
     diagnose,
@@ -36,6 +37,7 @@ app = App(
     The exit status is 0 when all went well, 1 when a run failed or the system refused something, and 2 for a mistake
     in an option, a setting or a file. After Ctrl-C (130) or SIGTERM (143), run the same command to go on.
     """,
+    version=lambda: package_versions().get("caft-rl", "not installed"),
     default_parameter=Parameter(negative=()),
     suppress_keyboard_interrupt=False,
     result_action="return_none",

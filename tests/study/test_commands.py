@@ -2,6 +2,7 @@ import csv
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from transformers import AutoModelForCausalLM
@@ -35,6 +36,11 @@ def test_help_imports_no_torch():
     script = "import sys; from caft_experiments.cli import main; main(['--help']); sys.exit('torch' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0 and "generate" in done.stdout
+
+
+def test_the_version_is_the_distributions(caft_command):
+    status, printed = caft_command("--version")
+    assert (status, printed.strip()) == (0, version("caft-rl"))
 
 
 def test_every_built_in_study_loads():
