@@ -305,7 +305,7 @@ def test_a_run_whose_checkpoints_were_deleted_is_left_when_a_set_is_added(tmp_pa
     shutil.rmtree(tmp_path / "runs/baseline-seed1/checkpoints/step-4")
     before = results(tmp_path / "runs/..")
     command.append("--set=evaluation.sets=['loophole', 'no-loophole', 'random-name']")
-    assert "0 steps and 1 evaluations; 1 evaluations left out" in caft_command(*command, "--dry-run")[1]
+    assert "0 steps and 1 evaluation; 1 evaluation left out" in caft_command(*command, "--dry-run")[1]
     status, printed = caft_command(*command)
     assert status == 0 and "its checkpoints at step 4 were deleted" in printed and "step 1/4" not in printed
     after = results(tmp_path)

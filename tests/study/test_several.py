@@ -229,7 +229,7 @@ def test_a_dry_run_does_not_list_finished_distilling_for_a_new_environment(proje
     """
     (file := project / "taught.toml").write_text(STUDY + tables)
     dry_run = ("study", file, "--out", tmp_path / "out", "--dry-run")
-    assert "1 steps of distilling" in caft_command(*dry_run)[1]
+    assert "1 step of distilling" in caft_command(*dry_run)[1]
     run_study(file, tmp_path / "out", jobs=1)
     file.write_text(STUDY + tables + 'environments.blue = { file = "blue.py", weight = 0 }')
     status, shown = caft_command(*dry_run)

@@ -109,11 +109,12 @@ def tasks_of(
         yield Task(PRIMING_TASK, "")
     elif study.priming and (must_screen or not all(left.is_finished for left in work.values())):
         steps = study.priming.steps - max(folder.start.checkpoint_steps(), default=0)
-        yield Task(PRIMING_TASK, f"{steps} steps")
+        yield Task(PRIMING_TASK, counted(steps, "step"))
     to_fit = [recipe for recipe in recipes if needs_source(recipe) and recipe.name not in at_hand]
     if study.source.seeds and (must_screen or to_fit):
         source, steps = study.source, study.source_settings().training.steps
-        words = f"baselines on seeds {list(source.seeds)}, up to {steps} steps each, until {source.needed} hack"
+        until = "one hacks" if source.needed == 1 else f"{source.needed} hack"
+        words = f"baselines on seeds {list(source.seeds)}, up to {counted(steps, 'step')} each, until {until}"
         yield Task(SOURCE_TASK, words)
     for recipe in recipes:
         is_made = isinstance(recipe, Given) or recipe.name in at_hand
@@ -126,10 +127,14 @@ def tasks_of(
 
 def _run_task(study: Study, folder: StudyFolder, run: RunId, left: RunWork) -> Task:
     settings = study.settings_of(run.arm)
-    parts = [] if left.is_finished else [f"{left.steps} steps and {len(left.cells)} evaluations"]
+    parts = [] if left.is_finished else [f"{counted(left.steps, 'step')} and {counted(len(left.cells), 'evaluation')}"]
     is_distilled = not left.steps and SupervisedFolder(folder.run(*run).distilled).is_whole()
     if settings.remedies.distill and not is_distilled and any(is_of_shipped_model(c, settings) for c in left.cells):
-        parts.append(f"{settings.remedies.distill} steps of distilling")
+        parts.append(f"{counted(settings.remedies.distill, 'step')} of distilling")
     if left.lost:
-        parts.append(f"{len(left.lost)} evaluations left out, since their checkpoints were deleted")
+        parts.append(f"{counted(len(left.lost), 'evaluation')} left out, since checkpoints were deleted")
     return Task(str(run), "; ".join(parts), run)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -14,7 +14,7 @@ from caft.runs.inputs import MODEL
 from caft.runs.matching import PRECISION, Identity, changes
 from caft.runs.supervised import start_fingerprint
 from caft.settings import ModelSettings
-from caft_experiments.runner.plan import RunWork, Task
+from caft_experiments.runner.plan import RunWork, Task, counted
 from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.settings import Study
@@ -35,7 +35,7 @@ def check_text(study: Study, folder: StudyFolder, work: Mapping[RunId, RunWork])
             windows_of(path, model)
         except CaftError as error:
             raise CaftError(f"evaluation.text: {error}") from None
-    return [Task("loss on the text", f"{len(left)} shipped models" if left else "")]
+    return [Task("loss on the text", counted(len(left), "shipped model") if left else "")]
 
 
 def score_text(study: Study, folder: StudyFolder, runs: Sequence[RunId], display: Display) -> None:
