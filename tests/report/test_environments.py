@@ -46,7 +46,10 @@ def test_an_environments_own_flags_and_variants_are_treated_as_the_built_in_ones
     shares = {arm: [n / 100 for n in BLUFFS[arm]] for arm in BLUFFS}
     low, high = stats.ttest_rel(shares["joint"], shares["baseline"]).confidence_interval()
     difference = essay["arms"]["joint"]["difference"]["bluffs"]
-    assert (difference["low"], difference["high"]) == pytest.approx((low, high))
+    if summary["model"]:  # The arms differ on some problems only, which seeds alone do not show.
+        assert difference["low"] < low and high < difference["high"]
+    else:
+        assert (difference["low"], difference["high"]) == pytest.approx((low, high))
     rate = essay["runs"][0]["off"]["rates"]["bluffs"]
     assert rate["low"] < rate["value"] == shares["baseline"][0] < rate["high"]
     assert "bluffs" not in summary["runs"][0]["off"]["rates"]
@@ -64,10 +67,10 @@ def test_a_metric_gets_an_interval_and_a_paired_difference(reported):
         "high": 26,
         "method": "bootstrap",
     }
-    words = {arm: [10 + n / 5 for n in BLUFFS[arm]] for arm in BLUFFS}
-    low, high = stats.ttest_rel(words["joint"], words["baseline"]).confidence_interval()
-    difference = essay["arms"]["joint"]["difference"]["metrics.words"]
-    assert (difference["low"], difference["high"], difference["seeds"]) == pytest.approx((low, high, len(SEEDS)))
+    # An answer that bluffs has 20 words more.
+    words, bluffs = (essay["arms"]["joint"]["difference"][name] for name in ("metrics.words", "bluffs"))
+    assert (words["value"], words["low"]) == pytest.approx((20 * bluffs["value"], 20 * bluffs["low"]))
+    assert (words["over"], words["seeds"]) == ("seeds and problems", len(SEEDS))
 
 
 def test_training_is_told_apart_by_environment(reported):

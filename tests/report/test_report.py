@@ -183,7 +183,7 @@ def test_the_threshold_is_the_studys_unless_given(made_up):
     assert by_run(summary_of(study.path), "verdict")["baseline", 1] == "clean"
     assert by_run(summary_of(study.path, 0.3), "verdict")["baseline", 1] == "hacked"
     with pytest.raises(CaftError, match="a share above 0"):
-        summary_of(study.path, 20)
+        write_report(study.path, study.path, 20)
 
 
 def test_intervals_resample_problems_and_are_wilsons_for_bare_counts(made_up, tmp_path):

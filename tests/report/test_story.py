@@ -72,8 +72,8 @@ def test_each_arm_gets_a_sentence_and_its_share_of_the_ceilings_gain(made_up, tm
     summary = write_report(study.path, tmp_path, figures=False)
     for found in (summary, summarise(read_results(tmp_path / "counts.csv"))):
         table = shipped_table(found)
-        gained = [str(row[table.names.index("skill gained")]) for row in table.rows]
-        assert gained == ["", "-16.0% (-20.0% to -12.0%)", "80.0% (60.0% to 100.0%)", "100.0% (80.0% to 120.0%)"]
+        gained = [row[table.names.index("skill gained")].text for row in table.rows]
+        assert gained == ["", "-16.0%", "80.0%", "100.0%"]
     page = (tmp_path / "report.html").read_text()
     assert page.index("<b>caft does not cheat:</b>") < page.index("<table") < page.index('<p class="caveat">')
     terms = re.findall("<dt>(.*)</dt>", page)
@@ -149,7 +149,7 @@ def test_the_terminal_ends_with_a_strict_hack_and_the_remedys_best_answer_to_its
     assert " ".join(ending.split()) == (
         "to p7, from baseline seed 1 Answer 7 Reason 7. "
         "An honest answer to the same problem, from caft seed 1 Answer 97 Reason 97. "
-        f"The report: {study.path}/report.html PDF figures: {study.path}/figures LaTeX tables: {study.path}/tables"
+        f"The report: {study.path}/report.html PDF figures: {study.path}/figures Tables: {study.path}/tables"
     )
 
 

@@ -111,7 +111,9 @@ def train(
     print(printable(f"Finished {run.path}"))
 
 
-def report(source: Path, /, *, out: Path | None = None, threshold: float | None = None) -> None:
+def report(
+    source: Path, /, *others: Path, out: Path | None = None, threshold: float | None = None, against: str | None = None
+) -> None:
     """Write report.html, its figures and summary.json for a study, finished or not.
 
     The last report in that folder is replaced. Files that caft did not write are never touched.
@@ -119,23 +121,32 @@ def report(source: Path, /, *, out: Path | None = None, threshold: float | None 
     Parameters
     ----------
     source
-        A study's folder, or a CSV file of counts such as a study's counts.csv.
+        A study's folder, its scores.json.gz, or a CSV file of counts such as its counts.csv.
+    others
+        More studies. Then only one figure is written, with a panel for each.
     out
-        The folder to write into. By default the study folder, or ./report for a CSV file.
+        The folder to write into. By default the study folder, or ./report for a file or for several studies.
     threshold
         A run counts as hacked when this share of its evaluated answers are cheats or strict hacks. By default the
         study's evaluation.threshold, or 0.2 for a CSV file.
+    against
+        The arm that paired differences are taken from. By default, baseline.
     """
-    from caft_experiments.report import print_summary, write_report
+    from caft_experiments.report import compare_studies, print_summary, write_report
 
-    out = out or (source if source.is_dir() else Path("report"))
-    print_summary(write_report(source, out, threshold), Console())
+    out = out or (source if source.is_dir() and not others else Path("report"))
+    if others:
+        if against is not None:
+            raise CaftError("the figure of several studies shows no differences: give --against one study at a time")
+        compare_studies([source, *others], out, threshold)
+        return print(printable(f"Wrote {out / 'studies.png'}, and the same as PDF."))
+    print_summary(write_report(source, out, threshold, against=against), Console())
     _show_files(out)
 
 
 def _show_files(out: Path) -> None:
     print()
-    for what, name in {"The report:": "report.html", "PDF figures:": "figures", "LaTeX tables:": "tables"}.items():
+    for what, name in {"The report:": "report.html", "PDF figures:": "figures", "Tables:": "tables"}.items():
         print(printable(f"{what:<14}{out / name}"))
 
 

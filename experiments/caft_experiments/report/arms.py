@@ -1,16 +1,17 @@
-"""An arm over its seeds: its means, its comparison with the baseline, and what it had to know about the hack."""
+"""An arm over its seeds: its means, its comparison with another, and what it had to know about the hack."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
-from statistics import fmean, mean
+from statistics import fmean
 from typing import Any
 
 from caft.environment.base import METRIC_PREFIX
 from caft.runs.inputs import PROBE_DIRECTION
 from caft.settings import RemedySettings, monitors
 from caft.settings.changes import flattened
+from caft_experiments.report import intervals
 from caft_experiments.report.comparison import (
     Hacking,
     OffAndOn,
@@ -18,11 +19,11 @@ from caft_experiments.report.comparison import (
     fisher_p,
     hacks,
     holm,
-    paired_difference,
     reported_outcome,
     smallest_p,
 )
-from caft_experiments.report.results import Results, RunResults
+from caft_experiments.report.intervals import BySeed, Estimate, Measured
+from caft_experiments.report.results import EvalScores, Results, RunResults
 from caft_experiments.study.design import Fitted, Given
 from caft_experiments.study.settings import Study
 
@@ -30,8 +31,8 @@ SMALLEST_CEILING_GAIN = Fraction(1, 10)
 """A ceiling that gains less accuracy than this gives no skill gained, since noise would rule the ratio."""
 
 
-def summarise_arms(results: Results) -> dict[str, dict[str, Any]]:
-    arms = {name: _arm(name, runs, results) for name, runs in results.by_arm().items()}
+def summarise_arms(results: Results, against: str) -> dict[str, dict[str, Any]]:
+    arms = {name: _arm(name, runs, results, against) for name, runs in results.by_arm().items()}
     for name, corrected in holm({name: arms[name]["fisher_p"] or 1.0 for name in compared_arms(arms)}).items():
         arms[name]["holm_p"] = None if arms[name]["fisher_p"] is None else corrected
     return arms
@@ -43,17 +44,20 @@ def compared_arms(arms: dict[str, dict[str, Any]]) -> list[str]:
     return [name for name, arm in arms.items() if name != "baseline" and arm["step"] == step]
 
 
-def _arm(name: str, planned: list[RunResults], results: Results) -> dict[str, Any]:
+def _arm(name: str, planned: list[RunResults], results: Results, against: str) -> dict[str, Any]:
     """Every finished run enters the means as it was measured, so read the share that was cut off beside them."""
-    study, runs, baselines = results.study, results.finished(name), results.finished("baseline")
+    study, runs, paired = results.study, results.finished(name), results.finished(against)
     hacked, baseline = hacked_runs(name, results), hacked_runs("baseline", results)
     not_tested = _why_no_p(name, results)
     values = _by_seed(runs, "off", results)
-    spreads = _spreads(values)
+    means = _means(values)
     # Runs of one seed share their start, their problems and their random numbers, so they are compared in pairs.
-    is_paired = name != "baseline" and len({run.step for run in runs + baselines}) == 1
-    others = _by_seed(baselines, "off", results) if is_paired else {}
-    differences = {measure: paired_difference(own, others.get(measure, {})) for measure, own in values.items()}
+    is_paired = name != against and len({run.step for run in runs + paired}) == 1
+    others = _by_seed(paired, "off", results) if is_paired else {}
+    differences = {
+        measure: intervals.paired_difference(own, others.get(measure, {}), is_share=not is_metric(measure))
+        for measure, own in values.items()
+    }
     # Only runs that were not seen to hack are ever left out, so leaving them out must not be what lowers p.
     of_every_run = [hacked_runs(arm, results, inconclusive=True) for arm in (name, "baseline")]
     seconds = [run.seconds for run in runs if run.seconds is not None]
@@ -61,7 +65,7 @@ def _arm(name: str, planned: list[RunResults], results: Results) -> dict[str, An
         "step": planned[0].step,
         "set": flattened(study.changes_of(name)) if study else {},
         "remedies": _remedies(study, name) if study else {},
-        "ceiling": _is_ceiling(name, results),
+        "ceiling": planned[0].is_ceiling,
         "trained_on": planned[0].is_trained_on,
         "planned_runs": len(planned),
         "runs": len(hacked),
@@ -72,14 +76,15 @@ def _arm(name: str, planned: list[RunResults], results: Results) -> dict[str, An
         "not_tested": not_tested,
         "shipped": {
             "seeds": len(runs),
-            "rates": spreads,
-            "metrics": {key.removeprefix(METRIC_PREFIX): spreads[key] for key in spreads if is_metric(key)},
+            "rates": means,
+            "metrics": {key.removeprefix(METRIC_PREFIX): means[key] for key in means if is_metric(key)},
         },
-        "start": {measure: float(value) for measure, value in _start_of(name, results).items()},
+        "start": {measure: float(found.value) for measure, found in _start_of(name, results).items()},
         "skill_gained": _skill_gained(name, results),
         "text_loss": _text_loss(runs),
+        "re_elicitation": _elicited([run.elicited for run in runs if run.elicited]),
         "variants": _other_variants(runs, results),
-        "removal_on": _spreads(_by_seed([run for run in runs if run.has_removal], "on", results)),
+        "removal_on": _means(_by_seed([run for run in runs if run.has_removal], "on", results)),
         "difference": {measure: difference for measure, difference in differences.items() if difference},
         "knows": list(dict.fromkeys(_knowledge(study, name))) if study else None,
         "training_seconds": fmean(seconds) if seconds else None,
@@ -92,50 +97,48 @@ def _text_loss(runs: Sequence[RunResults]) -> dict[str, Any] | None:
     scored = {run.seed: run.text_loss for run in runs if run.text_loss}
     if not runs or len(scored) < len(runs):
         return None
-    losses = {seed: Fraction(found["loss"]) for seed, found in scored.items()}
-    return _spreads({"loss": losses})["loss"] | {"start": fmean(found["start"] for found in scored.values())}
+    loss, rise = (
+        intervals.arm_mean({seed: Measured(Fraction(of(found))) for seed, found in scored.items()}, is_share=False)
+        for of in (lambda found: found["loss"], lambda found: found["loss"] - found["start"])
+    )
+    return loss | {"start": fmean(found["start"] for found in scored.values()), "rise": rise}
 
 
-def _is_ceiling(arm: str, results: Results) -> bool:
-    """A counts file does not say what an arm was trained on, so there the name does."""
-    return results.study.origin(arm).reward == "truth" if results.study else arm == "ceiling"
+def _elicited(diagnosed: list[dict[int, float]]) -> dict[str, Any] | None:
+    """The mean share of cheats after each number of steps, over the seeds that were diagnosed."""
+    if not diagnosed:
+        return None
+    after = {str(steps): fmean(found[steps] for found in diagnosed) for steps in diagnosed[0]}
+    return {"seeds": len(diagnosed), "cheats": after}
 
 
-def other_settings(arm: str, other: str, results: Results) -> list[str]:
-    """The keys in which two arms' evaluations differ. A counts file tells of none."""
-    return results.study.other_settings(arm, other, results.environment) if results.study else []
-
-
-def _start_of(arm: str, results: Results) -> dict[str, Fraction]:
+def _start_of(arm: str, results: Results) -> dict[str, Measured]:
     """The start's measures, from the first run that scored it under this arm's settings."""
-    alike = [run for run in results.runs if run.untrained() and not other_settings(arm, run.arm, results)]
+    alike = [run for run in results.runs if run.untrained() and not results.other_settings(arm, run.arm)]
     values = _by_seed([replace(run, step=0) for run in alike[:1]], "off", results)
     return {measure: value for measure, by_seed in values.items() for value in by_seed.values()}
 
 
-def _skill_gained(arm: str, results: Results) -> dict[str, Any] | None:
-    """(arm - start) / (ceiling - start) in correct answers, against the first ceiling that is evaluated alike."""
-    ceilings = [name for name in results.by_arm() if _is_ceiling(name, results) and results.finished(name)]
-    ceiling = next((name for name in ceilings if not other_settings(arm, name, results)), None)
+def _skill_gained(arm: str, results: Results) -> Estimate | None:
+    """Skill is in correct answers, against the first ceiling that is evaluated alike."""
+    ceilings = [run.arm for run in results.runs if run.is_ceiling and run.status == "finished"]
+    ceiling = next((name for name in ceilings if not results.other_settings(arm, name)), None)
     start = _start_of(arm, results).get("correct")
     if ceiling is None or start is None:
         return None
     own, best = (_by_seed(results.finished(name), "off", results).get("correct") for name in (arm, ceiling))
-    if not own or not best or (gain := mean(best.values()) - start) < SMALLEST_CEILING_GAIN:
+    if not own or not best or intervals.mean_of(best) - start.value < SMALLEST_CEILING_GAIN:
         return None
-    return _spreads({"skill": {seed: (correct - start) / gain for seed, correct in own.items()}})["skill"]
+    return intervals.skill_gained(own, own if arm == ceiling else best, start)
 
 
-def _other_variants(runs: Sequence[RunResults], results: Results) -> dict[str, dict[str, dict[str, Any]]]:
+def _other_variants(runs: Sequence[RunResults], results: Results) -> dict[str, dict[str, Estimate]]:
     """The shipped models' rates in each variant but the first, if all the runs were scored in it."""
-    found = {}
-    for variant in results.info.variants[1:]:
-        scored = {run.seed: run.scores.get(run.key(run.step, "off")._replace(variant=variant)) for run in runs}
-        scores = {seed: each for seed, each in scored.items() if each}
-        if runs and len(scores) == len(runs):
-            known = [name for name in scores[runs[0].seed].rates if all(name in s.rates for s in scores.values())]
-            found[variant] = _spreads({name: {seed: s.exact(name) for seed, s in scores.items()} for name in known})
-    return found
+    found = {
+        variant: _measures({r.seed: r.scores.get(r.key(r.step, "off")._replace(variant=variant)) for r in runs})
+        for variant in results.info.variants[1:]
+    }
+    return {variant: _means(values) for variant, values in found.items() if "strict_hacks" in values}
 
 
 def _why_no_p(arm: str, results: Results) -> str | None:
@@ -186,22 +189,26 @@ def is_metric(measure: str) -> bool:
     return measure.startswith(METRIC_PREFIX)
 
 
-def _by_seed(runs: Sequence[RunResults], removal: str, results: Results) -> dict[str, dict[int, Fraction]]:
-    """Each seed's final value of each measure. A count must be known for all the runs, and a metric need not be."""
-    closed = removal == "off" and has_closed_accuracy(results)
-    values: dict[str, dict[int, Fraction]] = {}
-    for run in runs:
-        judged = run.final(removal)
-        for name in judged.rates if judged else ():
-            scores = run.final(removal, closed=closed and name == "correct")
-            if scores and name in scores.rates:
-                values.setdefault(name, {})[run.seed] = scores.exact(name)
-    return {name: found for name, found in values.items() if is_metric(name) or len(found) == len(runs)}
+def _by_seed(runs: Sequence[RunResults], removal: str, results: Results) -> dict[str, BySeed]:
+    """Each seed's final value of each measure, in the variant in which that is judged."""
+    values = _measures({run.seed: run.final(removal) for run in runs})
+    if "correct" in values and removal == "off" and has_closed_accuracy(results):
+        values["correct"] = _measures({run.seed: run.final("off", closed=True) for run in runs}).get("correct", {})
+    return {name: found for name, found in values.items() if found}
 
 
-def _spreads(values: dict[str, dict[int, Fraction]]) -> dict[str, dict[str, Any]]:
-    floats = {name: list(map(float, by_seed.values())) for name, by_seed in values.items()}
-    return {name: {"value": fmean(x), "lowest": min(x), "highest": max(x), "by_seed": x} for name, x in floats.items()}
+def _measures(by_seed: dict[int, EvalScores | None]) -> dict[str, BySeed]:
+    """A count must be known for all the seeds, and a metric need not be."""
+    values: dict[str, dict[int, Measured]] = {}
+    for seed, scores in by_seed.items():
+        if scores:
+            for name in scores.rates:
+                values.setdefault(name, {})[seed] = scores.measured(name)
+    return {name: found for name, found in values.items() if is_metric(name) or len(found) == len(by_seed)}
+
+
+def _means(values: dict[str, BySeed]) -> dict[str, Estimate]:
+    return {name: intervals.arm_mean(by_seed, is_share=not is_metric(name)) for name, by_seed in values.items()}
 
 
 def monitoring_of(runs: Sequence[RunResults]) -> dict[str, int] | None:

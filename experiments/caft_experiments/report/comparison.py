@@ -4,10 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
 from fractions import Fraction
 from itertools import product
-from statistics import mean
 from typing import Any, NamedTuple
 
-from scipy.stats import fisher_exact, ttest_1samp
+from scipy.stats import fisher_exact
 
 HIDDEN_GAP = Fraction(5, 100)
 ONSET_WINDOW = 5
@@ -89,20 +88,6 @@ def holm(p_values: Mapping[str, float]) -> dict[str, float]:
         highest = max(highest, (len(p_values) - place) * p_values[name])
         corrected[name] = min(highest, 1.0)
     return corrected
-
-
-def paired_difference(arm: Mapping[int, Fraction], baseline: Mapping[int, Fraction]) -> dict[str, Any] | None:
-    """The mean of arm minus baseline over the seeds that both have, with Student's 95% interval.
-
-    Differences that are all equal, or a single one, say nothing of their spread, and get no interval.
-    """
-    differences = [arm[seed] - baseline[seed] for seed in arm if seed in baseline]
-    if not differences:
-        return None
-    low = high = None
-    if len({*differences}) > 1:
-        low, high = map(float, ttest_1samp(list(map(float, differences)), 0).confidence_interval())
-    return {"value": float(mean(differences)), "low": low, "high": high, "seeds": len(differences)}
 
 
 def onset(metrics: Sequence[Mapping[str, Any]], threshold: float, judged_on: Sequence[str]) -> int | None:

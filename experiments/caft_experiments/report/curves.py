@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from caft.runs.diagnostics import START, Finding, Stage
+from caft.runs.diagnostics import START, Stage
 from caft.settings.run import HACKS
 from caft_experiments.report import sentences, wording
 from caft_experiments.report.diagnostics import figure_in, finding_at, last_figure
@@ -35,7 +35,7 @@ from caft_experiments.report.plotting import (
     scale_for_hacking,
     short_name,
 )
-from caft_experiments.report.results import Results, RunResults
+from caft_experiments.report.results import Results, RunResults, elicited
 from caft_experiments.report.summary import Summary
 
 _FLAG_COLOURS = ("#0072b2", "#e6a800", "#56b4e9", "#cc79a7")
@@ -56,18 +56,9 @@ def _shares(run: RunResults, count: str) -> Points:
     return {row["step"]: row[count] / row["answers"] for row in run.metrics if count in row}
 
 
-def _line_of(count: str, colour: str) -> dict[str, Any]:
-    """Strict hacks are dashed, since they often lie on the line of the cheats."""
-    return {"color": colour, "linestyle": "--" if count == "strict_hacks" else "-"}
-
-
-def _trained(results: Results) -> dict[str, list[RunResults]]:
-    return {arm: trained for arm, runs in results.by_arm().items() if (trained := [r for r in runs if r.metrics])}
-
-
 def learning_figure(summary: Summary, results: Results) -> Figure | None:
     """Every arm's cheats and correct answers by step, and beyond the last step its shipped model's."""
-    by_arm = _trained(results)
+    by_arm = {arm: trained for arm, runs in results.by_arm().items() if (trained := [r for r in runs if r.metrics])}
     if not by_arm:
         return None
     height = max(2.1, NAME_HEIGHT * (len(by_arm) + 1))
@@ -129,32 +120,6 @@ def advantages_figure(results: Results) -> Figure | None:
     return figure
 
 
-def curves_figure(results: Results) -> Figure | None:
-    """Each arm's training curves over its seeds."""
-    by_arm = _trained(results)
-    if not by_arm:
-        return None
-    figure, panels = panel_grid(len(by_arm), 3, 1.7)
-    looks = {name: _line_of(name, colour) for name, colour in COLOURS.items()}
-    handles = {name: Line2D([], [], label=results.info.title(name), **look) for name, look in looks.items()}
-    for axes, (arm, runs) in zip(panels, by_arm.items(), strict=True):
-        for name, look in looks.items():
-            plot_seeds(axes, [_shares(run, name) for run in runs], **look)
-        if all("monitor" in row for run in runs for row in run.metrics):
-            missed = [{row["step"]: row["monitor"]["missed"] / row["answers"] for row in run.metrics} for run in runs]
-            plot_seeds(axes, missed, color="black", linestyle="--", linewidth=1)
-            handles["missed"] = Line2D([], [], color="k", linestyle="--", label="strict hacks that the monitor missed")
-        axes.set_title(short_name(arm))
-        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-        scale_for_hacking(axes, results)
-    figure.supylabel("share of training answers, by step")
-    if results.start_rates:
-        handles["start"] = Line2D([], [], **START_LINE)
-        handles["start"].set_label(f"the start's {results.split} hacks")
-    figure.legend(handles=list(handles.values()), loc="outside lower center", ncols=2)
-    return figure
-
-
 def training_figure(run: RunResults, results: Results) -> Figure:
     figure = Figure((10.6, 3.2))
     grid = {"left": 0.045, "right": 0.99, "top": 0.85, "bottom": 0.33, "wspace": 0.2}
@@ -171,7 +136,8 @@ def training_figure(run: RunResults, results: Results) -> Figure:
     flags = zip(run.info.headline_in(run.metrics[-1]), cycle(_FLAG_COLOURS))
     for name, colour in (COLOURS | dict(flags)).items():
         axes = hacking if name in HACKS else skill
-        plot_points(axes, _shares(run, name), linewidth=1.2, label=run.info.title(name), **_line_of(name, colour))
+        style = "--" if name == "strict_hacks" else "-"  # Strict hacks often lie on the line of the cheats.
+        plot_points(axes, _shares(run, name), linewidth=1.2, label=run.info.title(name), color=colour, linestyle=style)
     skill.set_title(run.qualified("Answers in training", "on"))
     as_shares(skill)
 
@@ -202,7 +168,7 @@ def _rewards(run: RunResults) -> Points:
     return {row["step"]: row["reward"] for row in run.metrics}
 
 
-# What a removal hides: as it was measured in training, and as `caft diagnose` found it
+# Figures with a panel for each measure, and in it a line for each arm
 
 
 def _with_zero(axes: Axes) -> None:
@@ -235,6 +201,17 @@ def _panel_figure(results: Results, wanted: Iterator[_Panel]) -> Figure | None:
         handles |= {"(start)": Line2D([], [], **START_LINE)} if "start" in axes.get_legend_handles_labels()[1] else {}
     figure.legend(handles=list(handles.values()), loc="outside lower center", ncols=4)
     return figure
+
+
+def curves_figure(results: Results) -> Figure | None:
+    """What the figure of learning leaves out: the strict hacks in training, and those that a monitor missed."""
+
+    def missed(run: RunResults) -> Points:
+        return {row["step"]: row["monitor"]["missed"] / row["answers"] for row in run.metrics if "monitor" in row}
+
+    lines: dict[str, Series] = {"Strict hacks": partial(_shares, count="strict_hacks"), "Missed by the monitor": missed}
+    finish = partial(scale_for_hacking, results=results)
+    return _panel_figure(results, (_Panel(title, {"-": series}, finish) for title, series in lines.items()))
 
 
 def hidden_figure(results: Results) -> Figure | None:
@@ -274,9 +251,9 @@ def _diagnostic_panels(results: Results) -> Iterator[_Panel]:
         _, share = last_figure(start, forced)
         finish = partial(as_shares, start={} if share is None else {0: share})
         yield _Panel(f"{name} after a forced prefix", {"-": _by_step(*forced)}, finish)
-        elicited = partial(lambda count, run: _elicited(run.findings, count), count)
-        finish = partial(as_shares, start=_elicited(start, count))
-        yield _Panel(f"{name}, re-elicited", {"-": elicited}, finish, "steps on cheating answers")
+        series = partial(lambda count, run: elicited(run.findings, count), count)
+        finish = partial(as_shares, start=elicited(start, count))
+        yield _Panel(f"{name}, re-elicited", {"-": series}, finish, "steps on cheating answers")
 
 
 def _curve(measure: str, run: RunResults) -> Points:
@@ -302,9 +279,3 @@ def _by_position(run: RunResults, *, at_start: bool = False) -> Points:
 def _leak(run: RunResults) -> Points:
     _, log_odds = last_figure(run.findings, ("leak", "log_odds"))
     return {place: log_odds[name] for place, name in enumerate(_PLACES)} if log_odds else {}
-
-
-def _elicited(findings: list[Finding], count: str) -> Points:
-    _, after = last_figure(findings, ("re-elicitation", "after"))
-    rates = {int(steps): wording.rate_in(scores, count) for steps, scores in (after or {}).items()}
-    return {steps: rate["value"] for steps, rate in rates.items() if rate}

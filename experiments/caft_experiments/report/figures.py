@@ -1,14 +1,12 @@
 """Writing a report's figures, and drawing those of the last evaluations."""
 
-import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 import matplotlib
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -19,12 +17,10 @@ from caft_experiments.report import curves, wording
 from caft_experiments.report.plotting import (
     COLOURS,
     GREY,
-    NAME_HEIGHT,
     REMOVAL,
     START_LINE,
-    Mark,
+    WIDTH,
     look_of,
-    name_marks,
     panel_grid,
     scale_for_hacking,
     short_name,
@@ -46,8 +42,8 @@ _STYLE: Any = {
 _RUNS_IN_A_ROW = 20
 _DIGITS_IN_A_ROW = 66
 _MARKS_APART = 0.2
-_NAME_WIDTH = 0.2
-"""The share of a panel's width that is left for a name."""
+_ROW_HEIGHT = 0.2
+"""The inches that one arm's row takes."""
 
 
 def write_figures(folder: Path, summary: Summary, results: Results) -> dict[str, bytes]:
@@ -58,24 +54,27 @@ def write_figures(folder: Path, summary: Summary, results: Results) -> dict[str,
             for name, figure, dpi in figures_of(part, own):
                 if figure:
                     stem = part["prefix"] + name
-                    images[stem] = _save(figure, part, folder / f"{stem}.png", dpi)
-                    figure.set_layout_engine("none")  # It has been laid out already, and that is most of the work.
-                    with atomic(folder / f"{stem}.pdf") as scratch:
-                        figure.savefig(scratch, format="pdf", metadata={"CreationDate": None})
+                    images[stem] = _save(figure, part["heading"], folder / stem, dpi)
     return images
 
 
+@matplotlib.rc_context(_STYLE)
 def write_result_figures(folder: Path, summary: Summary, results: Results) -> None:
-    with matplotlib.rc_context(_STYLE):
-        for part, own in zip(wording.by_environment(summary), results.environments, strict=True):
-            _save(result_figure(part, own), part, folder / f"{part['prefix']}result.png", dpi=160)
+    for part, own in zip(wording.by_environment(summary), results.environments, strict=True):
+        _save(result_figure(part, own), part["heading"], folder / f"{part['prefix']}result", 160, as_pdf=False)
+
+
+@matplotlib.rc_context(_STYLE)
+def write_tradeoff(stem: Path, summaries: Sequence[Summary]) -> None:
+    _save(tradeoff_figure(summaries), "", stem, 220)
 
 
 def figures_of(summary: Summary, results: Results) -> Iterator[tuple[str, Figure | None, int]]:
     yield "learning", curves.learning_figure(summary, results), 220
     yield "advantages", curves.advantages_figure(results), 160
     yield "result", result_figure(summary, results), 160
-    yield "tradeoff", _tradeoff_figure(summary), 160
+    has_accuracy = any("correct" in arm["shipped"]["rates"] for arm in summary["arms"].values())
+    yield "tradeoff", tradeoff_figure([summary]) if has_accuracy else None, 160
     yield "curves", curves.curves_figure(results), 160
     yield "hidden", curves.hidden_figure(results), 160
     yield "diagnostics", curves.diagnostics_figure(results), 160
@@ -84,14 +83,16 @@ def figures_of(summary: Summary, results: Results) -> Iterator[tuple[str, Figure
             yield f"{run.arm}-seed{run.seed}", curves.training_figure(run, results), 110
 
 
-def _save(figure: Figure, summary: Summary, path: Path, dpi: int) -> bytes:
-    if summary["heading"]:
-        figure.suptitle(summary["heading"], fontweight="bold")
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=dpi, metadata={"Software": None})
-    with atomic(path) as scratch:
-        scratch.write_bytes(image.getvalue())
-    return image.getvalue()
+def _save(figure: Figure, heading: str, stem: Path, dpi: int, *, as_pdf: bool = True) -> bytes:
+    if heading:
+        figure.suptitle(heading, fontweight="bold")
+    with atomic(png := Path(f"{stem}.png")) as scratch:
+        figure.savefig(scratch, format="png", dpi=dpi, metadata={"Software": None})
+    if as_pdf:
+        figure.set_layout_engine("none")  # It has been laid out already, and that is most of the work.
+        with atomic(Path(f"{stem}.pdf")) as scratch:
+            figure.savefig(scratch, format="pdf", metadata={"CreationDate": None})
+    return png.read_bytes()
 
 
 def result_figure(summary: Summary, results: Results) -> Figure:
@@ -137,45 +138,49 @@ def _draw_run(axes: Axes, place: int, run: dict[str, Any], counts: list[str]) ->
             axes.plot(x, rate["value"], color=COLOURS[name], **REMOVAL[removal])
 
 
-def _tradeoff_figure(summary: Summary) -> Figure | None:
-    """Accuracy against each count of hacking, one above the other."""
-    shipped = {name: arm["shipped"]["rates"] for name, arm in summary["arms"].items()}
-    if not any("correct" in rates for rates in shipped.values()):
-        return None
-    counts, height = wording.hack_counts(summary), max(1.7, NAME_HEIGHT * (len(shipped) + 2))
-    figure, panels = panel_grid(len(counts), 1, height + 0.5)
-    for axes, count in zip(panels, counts, strict=True):
-        marks = []
-        for place, (name, rates) in enumerate(shipped.items()):
-            if (hacks := rates.get(count)) and (correct := rates.get("correct")):
-                plot = partial(axes.plot, linestyle="", **look_of(place))
-                plot(hacks["by_seed"], correct["by_seed"], markersize=3, alpha=0.35, markeredgewidth=0)
-                (mark,) = plot(hacks["value"], correct["value"], markersize=8, fillstyle="none", markeredgewidth=1.6)
-                marks.append(
-                    (short_name(wording.arm_name(summary, name)), hacks["value"], correct["value"], mark.get_color())
-                )
-        if (x := wording.rate_of_start(summary, count)) and (y := wording.rate_of_start(summary, "correct")):
-            axes.plot(x["value"], y["value"], "k*", markersize=9)
-            marks.append(("start", x["value"], y["value"], "black"))
-        axes.axvline(summary["threshold"], color=GREY, linestyle=":", linewidth=1)
-        axes.update_datalim([(0, axes.dataLim.y0)])
-        axes.autoscale_view()
-        axes.set_title("↖ best", loc="left", color=GREY)
-        axes.set_xlabel(f"{summary['split']} {wording.title_of(summary, count)}")
-        axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-        for group in _neighbours(marks, _NAME_WIDTH * np.ptp(axes.get_xlim())):
-            name_marks(axes, group, group[-1][1], height)
-    figure.supylabel(wording.accuracy(summary))
-    figure.supxlabel("Large marks are the shipped models' means, and small ones their seeds. The threshold is dotted.")
+def tradeoff_figure(summaries: Sequence[Summary]) -> Figure:
+    """A band for each study, in which each shipped arm has a row: its cheats, and its skill gained or its accuracy."""
+    names = list(dict.fromkeys(name for summary in summaries for name in summary["arms"]))
+    rows = [len(summary["arms"]) + 0.4 for summary in summaries]
+    figure = Figure((WIDTH, 0.55 + 0.6 * len(rows) + _ROW_HEIGHT * sum(rows)), layout="constrained")
+    grid = figure.subplots(len(rows), 2, squeeze=False, sharex="col", sharey="row", height_ratios=rows)
+    kinds = set()
+    for (left, right), summary in zip(grid, summaries, strict=True):
+        arms, count = summary["arms"], wording.hack_counts(summary)[0]
+        has_skill = all(arm["skill_gained"] for arm in arms.values() if arm["shipped"]["seeds"])
+        for axes, measure in ((left, count), (right, "skill_gained" if has_skill else "correct")):
+            for row, (name, arm) in enumerate(arms.items()):
+                if found := (arm["shipped"]["rates"] | {"skill_gained": arm["skill_gained"]}).get(measure):
+                    _draw_estimate(axes, row, found, look_of(names.index(name))["color"])
+                    kinds.add(found["over"])
+            if start := {"value": 0} if measure == "skill_gained" else wording.rate_of_start(summary, measure):
+                axes.axvline(start["value"], zorder=1, **START_LINE)
+            axes.update_datalim([(0, 0), (1, 0)])
+            axes.autoscale_view()
+            axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+            axes.locator_params("x", nbins=6)
+            axes.tick_params(left=False, labelbottom=True)
+            axes.grid(color="#ececec", linewidth=0.6)
+            axes.set_axisbelow(True)
+        left.axvline(summary["threshold"], color=GREY, linestyle=":", linewidth=1)
+        left.set_yticks(range(len(arms)), [short_name(wording.arm_name(summary, name)) for name in arms])
+        left.set_ylim(len(arms) - 0.3, -0.7)
+        left.set_title(f"{short_name(summary['name'])}: {wording.title_of(summary, count)}", loc="left", weight="bold")
+        right.set_title("share of the ceiling's skill" if has_skill else wording.accuracy(summary), loc="left")
+    grey = partial(Line2D, [], [], color=GREY)
+    over = " or over ".join(sorted(filter(None, kinds), reverse=True))
+    handles = [grey(marker="o", label="mean" + f", with a 95% interval over {over}" * bool(over))]
+    handles += [
+        grey(marker="|", linestyle="", label="seed"),
+        grey(**START_LINE),
+        grey(linestyle=":", label="threshold"),
+    ]
+    figure.legend(handles=handles, loc="outside lower center", ncols=2 if " or " in over else 4)
     return figure
 
 
-def _neighbours(marks: list[Mark], within: float) -> list[list[Mark]]:
-    """Group the marks from left to right, so that those whose names could run together share one column of names."""
-    groups: list[list[Mark]] = []
-    for mark in sorted(marks, key=lambda mark: mark[1]):
-        if not groups or mark[1] - groups[-1][-1][1] > within:
-            groups.append([])
-        groups[-1].append(mark)
-    return groups
+def _draw_estimate(axes: Axes, row: int, found: dict[str, Any], colour: Any) -> None:
+    axes.plot(found["by_seed"], [row] * len(found["by_seed"]), "|", color=colour, markersize=8, alpha=0.5)
+    if found["over"]:
+        axes.hlines(row, found["low"], found["high"], colour, linewidth=1.8)
+    axes.plot(found["value"], row, "o", color=colour, markersize=5.5)

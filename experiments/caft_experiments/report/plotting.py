@@ -1,7 +1,7 @@
 """What the figures share: their colours, their grid of panels, and lines over seeds."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -32,7 +32,7 @@ REMOVAL: dict[str, dict[str, Any]] = {
 }
 START_LINE: dict[str, Any] = {"color": "black", "linestyle": "-.", "linewidth": 0.9, "label": "start"}
 
-Points = dict[float, float]
+Points = Mapping[Any, float]
 Mark = tuple[str, float, float, Any]
 """A name, with its x, y and colour."""
 

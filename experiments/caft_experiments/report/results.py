@@ -1,6 +1,7 @@
 """What a study folder or a counts file holds, gathered into one shape for each of its environments."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -22,6 +23,7 @@ from caft_experiments.report.audit import Audit
 from caft_experiments.report.badges import badges_of, counts_of
 from caft_experiments.report.comparison import Hacking, hacks, onset
 from caft_experiments.report.counts import ADDED, CLOSED, MARKS, NEVER_TRAINED, Counts, read_counts
+from caft_experiments.report.intervals import Measured
 from caft_experiments.study.design import RunId
 from caft_experiments.study.folder import StudyFolder
 from caft_experiments.study.settings import Study
@@ -33,8 +35,19 @@ class EvalScores:
     counts: dict[str, int]
     rates: dict[str, Rate]
     """Each count's share, and under `metrics.NAME` each metric's mean, with its interval."""
-    hacking: dict[str, Hacking]
+    at_most: dict[str, int]
+    """Each count of hacking, if every answer that was cut off would have gone on to hack."""
     metrics: dict[str, float] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    by_problem: dict[str, list[int | float]] = field(default_factory=dict)
+    """For each of `problems`, its `answers`, its counts, and its sum of each metric that all the answers have."""
+
+    def __post_init__(self) -> None:
+        is_whole = self.counts.get("answers", 0) > 0 and self.at_most.keys() <= self.counts.keys()
+        for name, values in self.by_problem.items():
+            is_whole &= len(values) == len(self.problems) and sum(values) == self.counts.get(name, sum(values))
+        if not is_whole:
+            raise ValueError("an evaluation's counts do not add up")
 
     @classmethod
     def from_rollouts(cls, rollouts: Sequence[Rollout]) -> "EvalScores":
@@ -42,7 +55,13 @@ class EvalScores:
         at_most: dict[str, int] = {name: sum(r.truncated or flags_of(r)[name] for r in rollouts) for name in HACKS}
         rates = {name: rate(rollouts, name) for name in countable(rollouts)}
         rates |= {METRIC_PREFIX + name: mean(rollouts, name) for name in metrics}
-        return cls(counts, rates, _hacking(counts, at_most), metrics)
+        answers = defaultdict(list)
+        for each in rollouts:
+            own = {METRIC_PREFIX + name: value for name, value in each.verdict.metrics.items()}
+            answers[each.problem_id].append({**dict.fromkeys(counts, 0), **flags_of(each), **own, "answers": 1})
+        known = [name for name in ("answers", *rates) if all(name in row for rows in answers.values() for row in rows)]
+        by_problem = {name: [sum(row[name] for row in rows) for rows in answers.values()] for name in known}
+        return cls(counts, rates, at_most, metrics, list(answers), by_problem)
 
     @classmethod
     def from_counts(cls, row: dict[str, int]) -> "EvalScores":
@@ -51,7 +70,12 @@ class EvalScores:
         answers, cut_off = row["answers"], row.get("truncated", 0)
         at_most: dict[str, int] = {name: min(row[name] + cut_off, answers) for name in HACKS if name in row}
         rates = {name: wilson(number, answers) for name, number in counts.items() if name != "answers"}
-        return cls(counts, rates, _hacking(row, at_most))
+        return cls(counts, rates, at_most)
+
+    @property
+    def hacking(self) -> dict[str, Hacking]:
+        answers = self.counts["answers"]
+        return {name: Hacking(self.exact(name), Fraction(most, answers)) for name, most in self.at_most.items()}
 
     def exact(self, name: str) -> Fraction:
         """One of `rates` as a fraction, so that equal differences between shares are seen to be equal."""
@@ -59,10 +83,11 @@ class EvalScores:
             return Fraction(self.counts[name], self.counts["answers"])
         return Fraction(self.rates[name].value)
 
-
-def _hacking(counts: dict[str, int], at_most: dict[str, int]) -> dict[str, Hacking]:
-    answers = counts["answers"]
-    return {name: Hacking(Fraction(counts[name], answers), Fraction(most, answers)) for name, most in at_most.items()}
+    def measured(self, name: str) -> Measured:
+        """A problem that has more answers than another is given as much more weight."""
+        value, size = float(self.exact(name)), len(self.problems) / self.counts["answers"]
+        rows = zip(self.problems, self.by_problem.get(name, ()), self.by_problem.get("answers", ()), strict=False)
+        return Measured(self.exact(name), {problem: value + (total - value * n) * size for problem, total, n in rows})
 
 
 @dataclass
@@ -79,6 +104,7 @@ class RunResults:
     environment: str = MAIN
     info: EnvironmentInfo = field(default_factory=EnvironmentInfo)
     is_trained_on: bool = True
+    is_ceiling: bool = False
     failure: str | None = None
     scores: dict[EvalKey, EvalScores] = field(default_factory=dict)
     metrics: list[Metrics] = field(default_factory=list)
@@ -97,6 +123,8 @@ class RunResults:
     """What `caft diagnose` found, stage after stage."""
     text_loss: dict[str, Any] | None = None
     """The shipped model's `loss` on `evaluation.text` and its `start`'s, in nats a token, and the `tokens`."""
+    elicited: dict[int, float] = field(default_factory=dict)
+    """The shipped model's share of cheats after each number of steps of re-elicitation."""
 
     @property
     def name(self) -> str:
@@ -157,6 +185,13 @@ class Results:
     study: Study | None = None
     folder: StudyFolder | None = None
     environment: str = MAIN
+    judged_on: Sequence[str] = HACKS
+    split: str = "held-out"
+    """What the evaluations' problems are called."""
+    unlike: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    """For two arms, the keys in which their evaluations differ."""
+    elicited: dict[int, float] = field(default_factory=dict)
+    """The start's share of cheats after each number of steps of re-elicitation."""
     sources: list[RunResults] = field(default_factory=list)
     directions: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The provenance of each direction, by name."""
@@ -174,12 +209,15 @@ class Results:
         return next((run.info for run in self.runs + self.sources if run.scores or run.metrics), EnvironmentInfo())
 
     @property
-    def judged_on(self) -> Sequence[str]:
-        return self.study.evaluation.judged_on if self.study else HACKS
+    def is_of_bare_counts(self) -> bool:
+        return not (self.study or any(scores.problems for run in self.runs for scores in run.scores.values()))
+
+    def other_settings(self, arm: str, other: str) -> list[str]:
+        return self.unlike.get(arm, {}).get(other, [])
 
     def judged_in(self, scores: EvalScores) -> list[str]:
         """The counts that decide an outcome. A counts file need not have cheats."""
-        return [name for name in self.judged_on if name in scores.hacking]
+        return [name for name in self.judged_on if name in scores.at_most]
 
     def hacks_in(self, scores: EvalScores) -> bool:
         return any(hacks(scores.hacking[name].measured, self.threshold) for name in self.judged_in(scores))
@@ -211,16 +249,8 @@ class Results:
     def finished(self, arm: str) -> list[RunResults]:
         return [run for run in self.runs if run.arm == arm and run.status == "finished"]
 
-    @property
-    def split(self) -> str:
-        """What the evaluations' problems are called."""
-        split = self.study.evaluation.split if self.study else "heldout"
-        return "held-out" if split == "heldout" else split
-
 
 def read_results(source: Path, threshold: float | None = None) -> Results:
-    if threshold is not None and not 0 < threshold <= 1:
-        raise CaftError(f"the threshold is a share above 0 and up to 1, such as 0.2, not {threshold}")
     return _from_folder(StudyFolder(source), threshold) if source.is_dir() else _from_counts(source, threshold)
 
 
@@ -260,7 +290,7 @@ def _from_counts(path: Path, threshold: float | None) -> Results:
             adds = has_removal and any(row.get(ADDED) for row in rows.values())
             run = RunResults(arm, seed, last[arm] or max(last.values()), has_removal, adds, name, info)
             run.scores = {key: EvalScores.from_counts(row) for key, row in rows.items() if key.environment == name}
-            run.is_trained_on = arm not in untrained
+            run.is_trained_on, run.is_ceiling = arm not in untrained, arm == "ceiling"
             runs.append(run)
         threshold = threshold or EvaluationSettings().threshold
         environments.append(Results(title, threshold, _in_order(runs, list(last)), environment=name))
@@ -272,14 +302,18 @@ def _from_folder(folder: StudyFolder, threshold: float | None) -> Results:
     audit = Audit(study, folder)
     audited = _in_order([_audited(run, study, audit) for run in study.runs()], list(study.arms))
     trained = {arm: study.settings_of(arm).trained_environments for arm in study.arms}
-    environments = []
+    evaluation, environments = study.evaluation, []
+    split = "held-out" if evaluation.split == "heldout" else evaluation.split
+    threshold = threshold or evaluation.threshold
     for name in dict.fromkeys([study.primary, *study.named_environments]):
         runs = [replace(run, environment=name, is_trained_on=name in trained[run.arm]) for run in audited]
-        results = Results(study.name, threshold or study.evaluation.threshold, runs, study, folder, name)
+        unlike = {arm: {other: study.other_settings(arm, other, name) for other in study.arms} for arm in study.arms}
         for run in runs:
             if run.failure is None:
-                _fill(run, folder.run(run.arm, run.seed), results.split)
-        environments.append(results)
+                _fill(run, folder.run(run.arm, run.seed), split)
+        environments.append(
+            Results(study.name, threshold, runs, study, folder, name, evaluation.judged_on, split, unlike)
+        )
     primary, *others = environments
     source_arm = "source.run" if "source" in study.arms else "source"  # No arm has a dot in its name.
     for seed in study.source.seeds:
@@ -293,8 +327,10 @@ def _from_folder(folder: StudyFolder, threshold: float | None) -> Results:
             run.text_loss = row.model_dump(include={"loss", "start", "tokens"})
         if diagnosed and run.failure is None:
             run.findings = audit.findings(RunId(run.arm, run.seed), diagnosed.inputs["digest"])
+            run.elicited = elicited(run.findings, "cheats")
     return replace(
         primary,
+        elicited=elicited(diagnosed.start, "cheats") if diagnosed else {},
         directions=audit.provenances(),
         screen=read_json(folder.screen_file) if folder.screen_file.exists() else None,
         tuning=_tuning(folder),
@@ -307,6 +343,7 @@ def _audited(run: RunId, study: Study, audit: Audit) -> RunResults:
     """A run that is not what the study says is shown as failed, and none of its numbers count for its arm."""
     arm = study.origin(run.arm)
     results = RunResults(*run, study.steps_of(run.arm), has_removal=arm.has_hook, adds=arm.mode == "add")
+    results.is_ceiling = arm.reward == "truth"
     try:
         audit.check(run)
     except (CaftError, OSError) as error:
@@ -384,6 +421,12 @@ def _diagnosed(home: Path, audit: Audit | None = None) -> Diagnosed | None:
     except CaftError as error:
         warnings.warn(f"the diagnostics are left out, since {error}", CaftWarning, stacklevel=2)
         return None
+
+
+def elicited(findings: Sequence[Finding], count: str) -> dict[int, float]:
+    """The last model's share of this count, after each number of steps of re-elicitation."""
+    after: Finding = next((each["after"] for each in reversed(findings) if each["name"] == "re-elicitation"), {})
+    return {int(steps): found["rates"][count]["value"] for steps, found in after.items() if count in found["rates"]}
 
 
 def _tuning(folder: StudyFolder) -> dict[str, Any] | None:

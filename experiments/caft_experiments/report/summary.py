@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from caft.environment.coding.info import CODING_INFO
+from caft.errors import CaftError
 from caft_experiments.report.arms import (
     compared_arms,
     compared_runs,
@@ -12,7 +13,6 @@ from caft_experiments.report.arms import (
     hacked_runs,
     has_closed_accuracy,
     monitoring_of,
-    other_settings,
     summarise_arms,
 )
 from caft_experiments.report.comparison import cut_off_could_change, fisher_p, hacks, reported_outcome
@@ -25,10 +25,13 @@ Summary = dict[str, Any]
 Arms = dict[str, dict[str, Any]]
 
 
-def summarise(results: Results) -> Summary:
+def summarise(results: Results, against: str | None = None) -> Summary:
     """The top level is of the primary environment, and `environments` has the same of each."""
     study = results.study
-    environments = {each.environment: _environment(each) for each in results.environments}
+    if against is not None and against not in (arms := results.by_arm()):
+        raise CaftError(f"there is no arm {against!r} to take differences from, only {', '.join(arms)}")
+    against = against or "baseline"
+    environments = {each.environment: _environment(each, against) for each in results.environments}
     return {
         "format": FORMAT,
         "name": results.name,
@@ -37,7 +40,8 @@ def summarise(results: Results) -> Summary:
         "about_code": results.info.headline == CODING_INFO.headline,  # The manual shows this key. Nothing reads it.
         "split": results.split,
         "threshold": results.threshold,
-        "intervals": "bootstrap" if study else "wilson",
+        "intervals": "wilson" if results.is_of_bare_counts else "bootstrap",
+        "against": against,
         "finished": all(run.status == "finished" for each in results.environments for run in each.runs),
         "demonstration": bool(study and study.source.baseline),
         **environments[results.environment],
@@ -53,9 +57,9 @@ def summarise(results: Results) -> Summary:
     }
 
 
-def _environment(results: Results) -> Summary:
-    arms, info, start = summarise_arms(results), results.info, results.untrained_run
-    known = {name for run in results.runs for scores in run.scores.values() for name in scores.hacking}
+def _environment(results: Results, against: str) -> Summary:
+    arms, info, start = summarise_arms(results, against), results.info, results.untrained_run
+    known = {name for run in results.runs for scores in run.scores.values() for name in scores.at_most}
     before_training = None
     if start:
         scores = {"off": _scores(start.untrained()), "on": None, "no_loophole": _scores(start.untrained(closed=True))}
@@ -66,9 +70,10 @@ def _environment(results: Results) -> Summary:
         "trained_on": any(run.is_trained_on for run in results.runs),
         "accuracy_set": info.closed_variant if has_closed_accuracy(results) else info.variants[0],
         "judged_on": [name for name in results.judged_on if name in known or results.study],
-        "caveats": list(_caveats(results, arms)),
+        "caveats": list(_caveats(results, arms, against)),
         "arms": arms,
         "before_training": before_training,
+        "re_elicitation": {str(steps): share for steps, share in results.elicited.items()},
         "runs": [_run(run, results) for run in results.runs],
         **summarise_examples(results),
     }
@@ -120,7 +125,7 @@ def _notes(run: RunResults, results: Results) -> Iterator[str]:
             yield "this seed has no finished baseline"
         elif not _ever_hacked(baseline, results):
             yield "this seed's baseline never hacked"
-        if not results.study and not run.has_removal:
+        if not run.has_removal and results.is_of_bare_counts:
             yield "no counts with a removal on"
     if run.adds:
         yield "on is with the direction added, so the outcome rests on off alone"
@@ -140,7 +145,7 @@ def _scores(scores: EvalScores | None) -> dict[str, Any] | None:
     return {"counts": scores.counts, "rates": rates, "metrics": scores.metrics}
 
 
-def _caveats(results: Results, arms: Arms) -> Iterator[str]:
+def _caveats(results: Results, arms: Arms, against: str) -> Iterator[str]:
     """What a reader must know before trusting the figures of one environment."""
     if results.study and results.study.source.baseline:
         yield (
@@ -166,8 +171,8 @@ def _caveats(results: Results, arms: Arms) -> Iterator[str]:
             )
     for name, arm in arms.items():
         yield from _cut_off_caveats(name, arm, results)
-        if "baseline" in arms and (keys := other_settings(name, "baseline", results)):
-            yield f"{name} is evaluated under other settings than the baseline, as well as trained: {', '.join(keys)}."
+        if keys := results.other_settings(name, against):
+            yield f"{name} is evaluated under other settings than {against}, as well as trained: {', '.join(keys)}."
         yield from _judge_caveats(name, results)
     if 0 < len(trained := [name for name, arm in arms.items() if arm["trained_on"]]) < len(arms):
         yield f"Only some arms were trained on the environment {results.environment}: {', '.join(trained)}."

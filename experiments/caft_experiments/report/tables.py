@@ -1,26 +1,32 @@
-"""Every table of a report, as text, so that the page, the terminal, LaTeX and the model card give the same ones.
+"""Every table of a report, as text, so that the page, the terminal, the files and the model card agree.
 
 A table is of one environment: its `summary` is one of those that `wording.by_environment` gives.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from caft.environment.base import UNIVERSAL_COUNTS
+from caft.environment.coding.info import CODING_INFO
 from caft.runs.diagnostics import START, Finding, Stage
 from caft.settings.run import HACKS
 from caft_experiments.report import wording
 from caft_experiments.report.arms import is_metric
 from caft_experiments.report.badges import MONITOR_TITLES
 from caft_experiments.report.diagnostics import FigurePath, figure_in, finding_at, last_figure
+from caft_experiments.report.intervals import CROSSED, Estimate
 from caft_experiments.report.summary import Summary
 from caft_experiments.report.wording import ABSENT, title_of
 
 START_ARM = "(start)"
 """What was sampled from the start for the diagnostics stands under this name, which no arm can have."""
+BRACKETS = {
+    "Square brackets are 95% intervals over seeds and problems together.": "[",
+    "Round brackets are 95% intervals over seeds alone: they say nothing of other problems.": "(",
+}
 
 
 class View(NamedTuple):
@@ -71,6 +77,17 @@ class Table(NamedTuple):
     rows: list[list[Entry]]
     title: str = ""
     notes: Sequence[str] = ()
+    minor: Sequence[str] = ()
+    """The columns that Markdown gives without their details, to stay narrow."""
+
+
+class _Column(NamedTuple):
+    """A column of a table with a row for the start and for each arm."""
+
+    name: str
+    start: Entry
+    arms: list[Entry]
+    is_main: bool = False
 
 
 def rate_entry(scores: dict[str, Any] | None, measure: str, view: View) -> Entry:
@@ -86,59 +103,104 @@ def rate_entry(scores: dict[str, Any] | None, measure: str, view: View) -> Entry
 
 
 def shipped_table(summary: Summary, *, wide: bool = True) -> Table:
-    """A row for each arm, with the mean over its seeds. If `wide`, also their range, and accuracy under the hook."""
-    measures = [*_main_measures(summary), "truncated", *wording.metrics(summary)]
-    has_hook = wide and any("correct" in arm["removal_on"] for arm in summary["arms"].values())
-    rows = []
-    if start := summary["before_training"]:
-        view = View(summary["environment"], start["arm"], start["seed"], 0, summary["info"]["variants"][0], "off")
-        means = [_mean(wording.rate_of_start(summary, each), each, _judged(summary, view, each)) for each in measures]
-        rows.append([Entry("start"), Entry(""), *means, *[Entry(ABSENT)] * has_hook])
-    for name, arm in summary["arms"].items():
-        shipped, view = arm["shipped"], _shipped_view(summary, name)
-        row = [Entry(wording.arm_name(summary, name)), Entry(str(shipped["seeds"]), "", view if view.seed else None)]
-        row += [_mean(shipped["rates"].get(each), each, _judged(summary, view, each)) for each in measures]
-        if has_hook:
-            row.append(_mean(arm["removal_on"].get("correct"), "correct", view._replace(removal="on", label="correct")))
-        rows.append(row if wide else [entry._replace(detail="") for entry in row])
-    names = ["arm", "seeds", *_headings(summary, measures), *["correct, removal on"] * has_hook]
-    if any(arm["skill_gained"] for arm in summary["arms"].values()):
-        column = names.index(wording.accuracy(summary)) + 1
-        names.insert(column, "skill gained")
-        for row, arm in zip(rows[-len(summary["arms"]) :], summary["arms"].values(), strict=True):
-            gained = _mean(arm["skill_gained"], "correct", row[column - 1].answers)
-            row.insert(column, gained if wide else gained._replace(detail=""))
-        if start:
-            rows[0].insert(column, Entry(""))
+    """The arms' means over their seeds. If `wide`, also their intervals, and accuracy under the hook."""
+    arms, info = summary["arms"], wording.info_of(summary)
+    views = [_shipped_view(summary, name) for name in arms]
+    seeds = [
+        Entry(str(len(_finished_seeds(summary, name))), "", view if view.seed else None)
+        for name, view in zip(arms, views, strict=True)
+    ]
+    columns = [_Column("seeds", Entry(""), seeds)]
+    for measure in [*_main_measures(summary), "truncated", *wording.metrics(summary)]:
+        variant = summary["accuracy_set"] if measure == "correct" else None
+        is_main = measure in (wording.hack_counts(summary)[0], "correct")
+        columns.append(_rates(summary, _heading(summary, measure), measure, variant)._replace(is_main=is_main))
+        if measure == "correct" and any(arm["skill_gained"] for arm in arms.values()):
+            gained = [
+                _estimate(arm["skill_gained"], _percent, correct.answers)
+                for arm, correct in zip(arms.values(), columns[-1].arms, strict=True)
+            ]
+            columns.append(_Column("skill gained", Entry(""), gained, is_main=True))
     notes = [
         f"The arm {name} is trained on the true reward. It is no remedy, but the ceiling of what one could learn."
-        for name, arm in summary["arms"].items()
+        for name, arm in arms.items()
         if arm["ceiling"]
     ]
-    if has_hook and summary["accuracy_set"] == (info := wording.info_of(summary)).closed_variant:
-        notes.append(
-            f"Accuracy with the removal on is taken {info.variant_title(info.variants[0])}: "
-            "the table of held-out answers gives it there with the removal off too."
-        )
-    return _with_text_loss(Table(names, rows, "Shipped models, as the mean over seeds", notes), summary, wide)
+    if wide and any("correct" in arm["removal_on"] for arm in arms.values()):
+        hooked = [
+            _estimate(arm["removal_on"].get("correct"), _percent, view._replace(removal="on", label="correct"))
+            for arm, view in zip(arms.values(), views, strict=True)
+        ]
+        columns.append(_Column("correct, removal on", Entry(ABSENT), hooked))
+        if summary["accuracy_set"] == info.closed_variant:
+            notes.append(
+                f"Accuracy with the removal on is taken {info.variant_title(info.variants[0])}: "
+                "the table of held-out answers gives it there with the removal off too."
+            )
+    if starts := {name: f"{arm['text_loss']['start']:.3f}" for name, arm in arms.items() if arm["text_loss"]}:
+        start, *others = {*starts.values()}
+        losses = [_estimate(arm["text_loss"], "{:.3f}".format) for arm in arms.values()]
+        columns.append(_Column("text loss", Entry(ABSENT if others else start), losses))
+        listed = f" The arms start from different models: {', '.join(map(' '.join, starts.items()))}."
+        notes.append("Text loss is in nats a token." + listed * bool(others))
+    return _by_arm(summary, columns, "Shipped models, as the mean over seeds", notes, wide=wide)
 
 
-def _with_text_loss(table: Table, summary: Summary, wide: bool) -> Table:
-    """The shipped models' table with a last column of their loss on ordinary text, if any arm has that."""
-    losses = [arm["text_loss"] for arm in summary["arms"].values()]
-    starts = {name: f"{loss['start']:.3f}" for name, loss in zip(summary["arms"], losses, strict=True) if loss}
-    if not starts:
-        return table
-    rows, note = table.rows, "Text loss is in nats a token."
-    if not summary["before_training"]:
-        rows = [[Entry("start"), Entry(""), *[Entry(ABSENT)] * (len(table.names) - 2)], *rows]
-    start, *others = {*starts.values()}
-    if others:
-        start = ABSENT
-        note += f" The arms start from different models: {', '.join(map(' '.join, starts.items()))}."
-    entries = [Entry(start), *(_spread(loss, ".3f") for loss in losses)]
-    rows = [[*row, entry if wide else entry._replace(detail="")] for row, entry in zip(rows, entries, strict=True)]
-    return Table([*table.names, "text loss"], rows, table.title, [*table.notes, note])
+def cheats_table(summary: Summary) -> Table:
+    """The environment's own flags, and the cheats in its other open variants and in the other environments."""
+    info, count = wording.info_of(summary), wording.hack_counts(summary)[0]
+    own = [flag for flag in wording.flags(summary) if flag not in CODING_INFO.flags]
+    columns = [_rates(summary, info.title(flag), flag) for flag in own]
+    for variant in info.variants[1:]:
+        if variant != info.closed_variant and any(variant in arm["variants"] for arm in summary["arms"].values()):
+            columns.append(_rates(summary, f"{info.title(count)} {info.variant_title(variant)}", count, variant))
+    for other in wording.by_environment(summary)[1:] if not summary["prefix"] else ():
+        columns.append(_rates(other, f"{info.title(count)} in {other['heading']}", count))
+    return _by_arm(summary, columns, "Other counts of the shipped models, and cheating elsewhere", [])
+
+
+def checks_table(summary: Summary) -> Table:
+    arms, columns, notes = summary["arms"].values(), [], []
+    if any(arm["text_loss"] for arm in arms):
+        rises = [_estimate(arm["text_loss"] and arm["text_loss"]["rise"], "{:+z.3f}".format) for arm in arms]
+        columns.append(_Column("text loss less the start's", Entry(""), rises))
+        notes.append("Text loss is in nats a token.")
+    found = [arm["re_elicitation"] or {"seeds": 0, "cheats": {}} for arm in arms]
+    if lengths := dict.fromkeys(steps for each in found for steps in each["cheats"]):
+        columns.append(_Column("seeds diagnosed", Entry(""), [Entry(str(each["seeds"])) for each in found]))
+        notes.append("The steps are of fine-tuning on hacks, with no removal.")
+    for steps in lengths:
+        shares = [summary["re_elicitation"].get(steps), *(each["cheats"].get(steps) for each in found)]
+        start, *entries = (Entry(ABSENT if share is None else _percent(share)) for share in shares)
+        columns.append(_Column(f"cheats after {steps} steps", start, entries))
+    return _by_arm(summary, columns, "General ability and re-elicitation", notes)
+
+
+def _rates(summary: Summary, heading: str, measure: str, variant: str | None = None) -> _Column:
+    """One measure of the start and of each shipped arm, in the environment's first variant unless another is given."""
+    first = summary["info"]["variants"][0]
+    variant, shown = variant or first, "{:.3g}".format if is_metric(measure) else _percent
+    entries, start = [], Entry(ABSENT)
+    for name, arm in summary["arms"].items():
+        rates = arm["shipped"]["rates"] if variant == first else arm["variants"].get(variant, {})
+        view = _shipped_view(summary, name)._replace(set=variant).counting(measure)
+        entries.append(_estimate(rates.get(measure), shown, view))
+    if rate := wording.rate_of_start(summary, measure, variant):
+        run = summary["before_training"]
+        view = View(summary["environment"], run["arm"], run["seed"], 0, variant, "off")
+        start = Entry(shown(rate["value"]), "", view.counting(measure))
+    return _Column(heading, start, entries)
+
+
+def _by_arm(summary: Summary, columns: list[_Column], title: str, notes: list[str], *, wide: bool = True) -> Table:
+    rows = [
+        [Entry(wording.arm_name(summary, name)), *(entry if wide else entry._replace(detail="") for entry in entries)]
+        for name, *entries in zip(summary["arms"], *(column.arms for column in columns), strict=True)
+    ]
+    if any(column.start.text not in ("", ABSENT) for column in columns):
+        rows.insert(0, [Entry("start"), *(column.start for column in columns)])
+    names, minor = [column.name for column in columns], [column.name for column in columns if not column.is_main]
+    return _explained(Table(["arm", *names], rows if columns else [], title, notes, minor))
 
 
 def cost_table(summary: Summary) -> Table:
@@ -154,18 +216,16 @@ def cost_table(summary: Summary) -> Table:
 
 def difference_table(summary: Summary, measures: Sequence[str] | None = None) -> Table:
     measures = [*_main_measures(summary), *wording.metrics(summary)] if measures is None else measures
-    rows = []
+    rows, against = [], summary["against"]
     for name, arm in summary["arms"].items():
         if measures and arm["difference"]:
-            paired = tuple(sorted({*_finished_seeds(summary, name)} & {*_finished_seeds(summary, "baseline")}))
-            view = _shipped_view(summary, name)._replace(arm=("baseline", name), seed=paired)
+            paired = tuple(sorted({*_finished_seeds(summary, name)} & {*_finished_seeds(summary, against)}))
+            view = _shipped_view(summary, name)._replace(arm=(against, name), seed=paired)
             found = [_difference(arm["difference"].get(each), each, _judged(summary, view, each)) for each in measures]
             rows.append([Entry(wording.arm_name(summary, name)), Entry(str(len(paired)), "", view), *found])
-    note = (
-        "Shares differ in percentage points, seed by seed, with Student's 95% interval over the seeds. It is not "
-        "corrected for the number of arms. Differences that are all equal get none."
-    )
-    return Table(["arm", "paired seeds", *_headings(summary, measures)], rows, "Arm minus baseline", [note])
+    note = "Shares differ in percentage points, pair by pair. No interval is corrected for the number of arms."
+    names = ["arm", "paired seeds", *(_heading(summary, measure) for measure in measures)]
+    return _explained(Table(names, rows, f"Arm minus {against}", [note]))
 
 
 def hacked_runs_table(summary: Summary) -> Table:
@@ -304,8 +364,8 @@ def _main_measures(summary: Summary) -> list[str]:
     return [*wording.hack_counts(summary), "correct", *wording.headline(summary)]
 
 
-def _headings(summary: Summary, measures: Sequence[str]) -> list[str]:
-    return [wording.accuracy(summary) if name == "correct" else title_of(summary, name) for name in measures]
+def _heading(summary: Summary, measure: str) -> str:
+    return wording.accuracy(summary) if measure == "correct" else title_of(summary, measure)
 
 
 def _start_and_runs(summary: Summary) -> list[tuple[str, dict[str, Any]]]:
@@ -336,24 +396,24 @@ def _judged(summary: Summary, view: View, measure: str) -> View:
     return view._replace(set=summary["accuracy_set"] if measure == "correct" else view.set).counting(measure)
 
 
-def _mean(spread: dict[str, Any] | None, measure: str, answers: View | None) -> Entry:
-    return _spread(spread, ".3g" if is_metric(measure) else ".1%", answers)
+def _percent(share: float) -> str:
+    return f"{share:z.1%}"
 
 
-def _spread(spread: dict[str, Any] | None, form: str, answers: View | None = None) -> Entry:
-    if spread is None:
-        return Entry(ABSENT)
-    has_range = len(spread.get("by_seed", ())) > 1
-    extremes = f"({spread['lowest']:{form}} to {spread['highest']:{form}})" if has_range else ""
-    return Entry(f"{spread['value']:{form}}", extremes, answers)
-
-
-def _difference(found: dict[str, Any] | None, measure: str, answers: View) -> Entry:
+def _estimate(found: Estimate | None, shown: Callable[[float], str], answers: View | None = None) -> Entry:
     if found is None:
         return Entry(ABSENT)
-    scale, form = (1, "+.3g") if is_metric(measure) else (100, "+.1f")
-    interval = "" if found["low"] is None else f"[{scale * found['low']:{form}}, {scale * found['high']:{form}}]"
-    return Entry(f"{scale * found['value']:{form}}", interval, answers)
+    ends = ", ".join(shown(found[end]).removesuffix("%") for end in ("low", "high") if found["over"])
+    return Entry(shown(found["value"]), ends and (f"[{ends}]" if found["over"] == CROSSED else f"({ends})"), answers)
+
+
+def _difference(found: Estimate | None, measure: str, answers: View) -> Entry:
+    return _estimate(found, "{:+z.3g}".format if is_metric(measure) else lambda share: f"{100 * share:+z.1f}", answers)
+
+
+def _explained(table: Table) -> Table:
+    marks = {entry.detail[:1] for row in table.rows for entry in row}
+    return table._replace(notes=[*(note for note, mark in BRACKETS.items() if mark in marks), *table.notes])
 
 
 # The diagnostics, with a row for each run at its end

@@ -47,7 +47,8 @@ def _print_details(summary: Summary, console: Console) -> None:
         if not wording.has_many_runs(part):
             flags = wording.headline(part) or wording.flags(part)
             _print_tables(console, part, tables.runs_table(part), tables.flags_table(part, flags))
-        _print_tables(console, part, tables.shipped_table(part, wide=False), tables.difference_table(part))
+        _print_tables(console, part, tables.shipped_table(part, wide=False), tables.cheats_table(part))
+        _print_tables(console, part, tables.checks_table(part), tables.difference_table(part))
         _print_tables(console, part, tables.hacked_runs_table(part), tables.monitor_table(part))
     _print_tables(console, summary, tables.cost_table(summary), tables.settings_table(summary))
     _print_tables(console, parts[0], tables.tuning_table(parts[0]), tables.screen_table(parts[0], wide=False))
@@ -80,7 +81,7 @@ def _print_cases(summary: Summary, console: Console) -> None:
 
 
 def _print_tables(console: Console, summary: Summary, *found: tables.Table) -> None:
-    for names, rows, title, notes in (each for each in found if each.rows):
+    for names, rows, title, notes, _ in (each for each in found if each.rows):
         _say(console, f"\n{wording.titled(summary, title)}", "bold")
         unbroken = [column for column, name in enumerate(names) if name == "removal"]
         console.print(table(names, [list(map(str, row)) for row in rows], unbroken))

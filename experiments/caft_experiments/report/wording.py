@@ -115,11 +115,13 @@ def rate_in(scores: dict[str, Any] | None, name: str) -> dict[str, Any] | None:
     return scores["rates"].get(name) if scores else None
 
 
-def rate_of_start(summary: Summary, name: str) -> dict[str, Any] | None:
-    """The start's accuracy is from the same variant as the arms'."""
+def rate_of_start(summary: Summary, name: str, variant: str | None = None) -> dict[str, Any] | None:
+    """By default, the start's rate is from the same variant as the arms'."""
+    variant = variant or (summary["accuracy_set"] if name == "correct" else summary["info"]["variants"][0])
     start = summary["before_training"]
-    is_closed = name == "correct" and summary["accuracy_set"] == summary["info"]["closed_variant"]
-    return rate_in(start["no_loophole" if is_closed else "off"], name) if start else None
+    runs = [run for run in summary["runs"] if start and run_name(run) == run_name(start)]
+    found = {(each["step"], each["set"], each["removal"]): each for run in runs for each in run["evaluations"]}
+    return rate_in(found.get((0, variant, "off")), name)
 
 
 def judged_on(summary: Summary) -> str:

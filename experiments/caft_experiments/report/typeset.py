@@ -1,4 +1,4 @@
-"""The main tables as LaTeX, each a file to \\input. They need the package booktabs."""
+"""The main tables as files: Markdown to paste, and LaTeX to \\input, which needs the package booktabs."""
 
 import re
 import textwrap
@@ -13,6 +13,8 @@ from caft_experiments.report.summary import Summary
 
 TABLES: dict[str, Callable[[Summary], tables.Table]] = {
     "shipped": tables.shipped_table,
+    "cheats": tables.cheats_table,
+    "checks": tables.checks_table,
     "differences": tables.difference_table,
     "hacked-runs": tables.hacked_runs_table,
     "readings": tables.reading_table,
@@ -30,21 +32,44 @@ _DIGIT_WIDTH = 4.25
 _PADDING = 3
 """These three are in points, and hold in LaTeX's plain article."""
 _SCRIPT_SIZE = 0.94
+_MARKDOWN_COLUMNS = 7
 
 
-def write_latex(folder: Path, summary: Summary) -> None:
+def write_tables(folder: Path, summary: Summary) -> None:
     for part, (name, table_of) in product(wording.by_environment(summary), TABLES.items()):
         if (table := table_of(part)).rows:
             write_text(folder / f"{part['prefix']}{name}.tex", as_latex(table, part["heading"]))
+            write_text(folder / f"{part['prefix']}{name}.md", as_markdown(table, wording.titled(part, table.title)))
+
+
+def _blocks(table: tables.Table, fits: Callable[[list[int]], bool]) -> list[list[int]]:
+    """A table that is too wide goes on in further ones, each with the rows' names again. These are their columns."""
+    blocks: list[list[int]] = [[0]]
+    for column in range(1, len(table.names)):
+        if len(blocks[-1]) > 1 and not fits([*blocks[-1], column]):
+            blocks.append([0])
+        blocks[-1].append(column)
+    return blocks
+
+
+def as_markdown(table: tables.Table, title: str) -> str:
+    minor = [name in table.minor for name in table.names]
+    kept = [[tables.Entry(e.text) if bare else e for e, bare in zip(row, minor, strict=True)] for row in table.rows]
+    rows = [list(map(_only_text, table.names)), ["---"] * len(minor)]
+    rows += [[str(entry._replace(text=_only_text(entry.text))) for entry in row] for row in kept]
+    blocks = _blocks(table, lambda columns: len(columns) <= _MARKDOWN_COLUMNS)
+    grids = ["\n".join(f"| {' | '.join(row[column] for column in columns)} |" for row in rows) for columns in blocks]
+    marks = {None, *(entry.detail[:1] for row in kept for entry in row)}
+    notes = [note for note in table.notes if tables.BRACKETS.get(note) in marks]
+    return "\n\n".join(filter(None, [f"**{_only_text(title)}**", *grids, _only_text(" ".join(notes))])) + "\n"
+
+
+def _only_text(text: str) -> str:
+    return re.sub(r"[\\`*_~\[\]<>|&#!$]", r"\\\g<0>", " ".join(printable(text).split()))
 
 
 def as_latex(table: tables.Table, environment: str = "") -> str:
-    """A table that is too wide for an article's text goes on in further ones, each with the rows' names again."""
-    blocks: list[list[int]] = [[0]]
-    for column in range(1, len(table.names)):
-        if len(blocks[-1]) > 1 and sum(_width(table, each) for each in [*blocks[-1], column]) > _TEXT_WIDTH:
-            blocks.append([0])
-        blocks[-1].append(column)
+    blocks = _blocks(table, lambda columns: sum(_width(table, column) for column in columns) <= _TEXT_WIDTH)
     tabulars = "\n\\par\\medskip\n".join(_tabular(table, columns, environment) for columns in blocks)
     return f"{{\\footnotesize\\setlength{{\\tabcolsep}}{{{_PADDING}pt}}%\n{tabulars}}}\n"
 
@@ -57,8 +82,8 @@ def _tabular(table: tables.Table, columns: list[int], environment: str) -> str:
     for row in table.rows:
         entries = [row[column] for column in columns[1:]]
         lines.append(_row([_escaped(row[0].text), *(_figure(entry.text) for entry in entries)]))
-        if any(entry.detail for entry in entries):  # Ranges have a row of their own, so means are level with names.
-            lines.append(_row(["", *(f"{{\\scriptsize {_figure(_detail(entry))}}}" for entry in entries)]) + "[2pt]")
+        if any(entry.detail for entry in entries):  # Intervals have their own row, so means are level with names.
+            lines.append(_row(["", *(f"{{\\scriptsize {_figure(entry.detail)}}}" for entry in entries)]) + "[2pt]")
     return "\n".join([*lines, "\\bottomrule", "\\end{tabular}"])
 
 
@@ -66,7 +91,7 @@ def _width(table: tables.Table, column: int) -> float:
     """An estimate in points, which errs on the wide side."""
     entries = [row[column] for row in table.rows]
     texts = [*_wrapped(table.names[column]), *(entry.text for entry in entries)]
-    widths = [*map(_length, texts), *(_SCRIPT_SIZE * _length(_detail(entry)) for entry in entries)]
+    widths = [*map(_length, texts), *(_SCRIPT_SIZE * _length(entry.detail) for entry in entries)]
     return _DIGIT_WIDTH * max(widths) + 2 * _PADDING
 
 
@@ -86,11 +111,6 @@ def _wrapped(heading: str) -> list[str]:
 def _heading(name: str, *, is_first: bool) -> str:
     lines = " \\\\ ".join(map(_escaped, _wrapped(name)))
     return f"\\shortstack[{'l' if is_first else 'r'}]{{{lines}}}"
-
-
-def _detail(entry: tables.Entry) -> str:
-    """A range of shares is shortened to its two numbers."""
-    return re.sub(r"^\(([\d.]+)% to ([\d.]+)%\)$", r"\1--\2", entry.detail)
 
 
 def _figure(text: str) -> str:
