@@ -197,7 +197,7 @@ def _by_arm(summary: Summary, columns: list[_Column], title: str, notes: list[st
         [Entry(wording.arm_name(summary, name)), *(entry if wide else entry._replace(detail="") for entry in entries)]
         for name, *entries in zip(summary["arms"], *(column.arms for column in columns), strict=True)
     ]
-    if any(column.start.text not in ("", ABSENT) for column in columns):
+    if any(column.start.text not in ("", ABSENT) or column.name == "text loss" for column in columns):
         rows.insert(0, [Entry("start"), *(column.start for column in columns)])
     names, minor = [column.name for column in columns], [column.name for column in columns if not column.is_main]
     return _explained(Table(["arm", *names], rows if columns else [], title, notes, minor))
