@@ -239,7 +239,7 @@ def steps_of(settings: RunSettings, checkout: Path, steps: int) -> Generator[Fig
         values = settings.model_dump(mode="json", exclude_defaults=True) | {"environment": {"file": str(file)}}
         values["training"] |= {"steps": steps, "checkpoints": [0], "max_drift": 1}  # Drift is reported instead.
         command = [sys.executable, str(HERE / "bench_run.py"), json.dumps(values)]
-        variables = os.environ | {"PYTHONPATH": str(checkout)}
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(checkout), *sys.path])}
         with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=variables) as run:
             assert run.stdin and run.stdout
             try:
@@ -474,10 +474,8 @@ def _measured(job: Callable[..., Figures], *arguments: Any) -> Figures:
 
 
 def machine() -> Figures:
-    versions = {found.name: found.version for found in metadata.distributions()}
-    return {"threads": torch.get_num_threads()} | {
-        name: versions.get(name) for name in ("torch", "transformers", "peft", "trl")
-    }
+    versions = {name: metadata.version(name) for name in ("torch", "transformers", "peft", "trl") if find_spec(name)}
+    return {"threads": torch.get_num_threads()} | versions
 
 
 def now() -> float:
