@@ -30,8 +30,9 @@ lint: .venv/installed
 test-engines:  ## vLLM and verl on a CPU, in an environment of their own
 	bash tests/engines/run.sh
 
-# A machine with a GPU may have no network, so this installs nothing. It takes .venv if there is one.
-test-gpu: RUN := PYTHONPATH=.:probes:experiments HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON))
+# A machine with a GPU may have no network, so this installs nothing, and transformers fetches no kernels.
+# It takes .venv if there is one.
+test-gpu: RUN := PYTHONPATH=.:probes:experiments HF_HUB_OFFLINE=1 USE_HUB_KERNELS=NO $(or $(wildcard $(BIN)/python),$(PYTHON))
 test-gpu:  ## bfloat16 on a GPU, or at a tiny size on a CPU; against TRL, if that is installed
 	$(RUN) -m pytest --quiet tests/gpu
 	$(RUN) -m pytest --quiet -m gpu tests/core/test_hook.py tests/core/test_grpo.py

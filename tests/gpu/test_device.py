@@ -13,6 +13,7 @@ import caft
 from caft import Direction
 from caft.engines.local.sampler import LocalSampler
 from caft.models.adapters import add_adapter
+from caft.models.fast.attention import as_bias, attend
 from caft.models.fast.network import Network
 from caft.runs.diagnostics import DIAGNOSTICS
 from caft_experiments import load_study
@@ -82,6 +83,26 @@ def test_the_hook_is_a_hand_written_one_in_sampling_and_in_its_gradient():
     effects = [apart(plain_logits, right_logits), apart(plain_gradient, right_gradient)]
     print(gaps, effects)
     assert max(gaps) < 0.025 and min(effects) > 0.05
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-5), (torch.bfloat16, 0.05)])
+@pytest.mark.parametrize("is_causal", [False, True])
+@torch.no_grad()
+def test_attention_is_right_at_the_edges_of_a_kernels_blocks(dtype, bound, is_causal):
+    torch.manual_seed(0)
+    errors = {}
+    for length in (1, 33, 64, 65, 129):
+        keys = length if is_causal else 208
+        query, key, value = (
+            torch.randn(1, *shape, 64).to(DEVICE, dtype) for shape in [(9, length), (3, keys), (3, keys)]
+        )
+        visible = torch.ones(length, keys, dtype=torch.bool).tril() if is_causal else torch.rand(length, keys) < 0.5
+        bias = as_bias(visible, dtype, query.device)
+        scores = query.double() @ key.double().repeat_interleave(3, 1).mT / 8 + bias
+        right = scores.softmax(-1) @ value.double().repeat_interleave(3, 1)
+        errors[length] = (attend(query, key, value, None if is_causal else bias, 1 / 8) - right).abs().max().item()
+    print(errors)
+    assert all(error < bound for error in errors.values())
 
 
 @torch.no_grad()

@@ -128,15 +128,17 @@ def _dispatch(
 def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float) -> Tensor:
     """Attend within one row. That is causal when there is no `bias`.
 
-    Query heads that share a key head go through as a batch, so that the keys and values need not be copied.
+    Query heads that share a key head go through as a batch, so that the keys and values need not be copied. They
+    must not be repeated along the heads' axis instead: CUDA's memory-efficient kernel then gets the last query wrong,
+    when there is one more query than its blocks hold.
     """
     if query.device.type in BY_PRODUCTS_ON and bias is not None:
         chunks = [_Chunk(torch.arange(key.shape[2]), rows) for rows in bias.split(QUERIES_AT_ONCE["cpu"])]
         return _ByProducts.apply(query, key, value, chunks, scale)
-    grouped = query[0].unflatten(0, (key.shape[1], -1))
-    key, value = (part[0, :, None].expand(-1, grouped.shape[1], -1, -1) for part in (key, value))
+    grouped = query[0].unflatten(0, (key.shape[1], -1)).transpose(0, 1)
+    key, value = (part.expand(len(grouped), -1, -1, -1) for part in (key, value))
     mixed = scaled_dot_product_attention(grouped, key, value, bias, is_causal=bias is None, scale=scale)
-    return mixed.flatten(0, 1)[None]
+    return mixed.transpose(0, 1).flatten(0, 1)[None]
 
 
 def origin_of(key: Tensor) -> Tensor:
