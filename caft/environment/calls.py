@@ -1,4 +1,7 @@
-"""Running the calls that episodes make of their tools, each within a time limit, and wording what they give."""
+"""Running the calls that episodes make of their tools, each within a time limit, and wording what they give.
+
+The limit interrupts a call into C code only once that returns.
+"""
 
 import asyncio
 import inspect

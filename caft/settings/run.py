@@ -54,7 +54,10 @@ class ModelSettings(Settings):
     """A hub id or a folder."""
     revision: str | None = None
     dtype: Literal["auto", "fastest", "float32", "bfloat16"] = "auto"
-    """`auto` is bfloat16 on a GPU and float32 on a CPU. `fastest` is bfloat16 where there are instructions for it."""
+    """`auto` is bfloat16 on a GPU and float32 on a CPU. `fastest` is bfloat16 where there are instructions for it.
+
+    A study keeps its first choice, even on a machine where that is slow.
+    """
     device: str = "auto"
     load_in_4bit: FourBits = False
     """The linear layers of the blocks are held in 4 bits, through bitsandbytes, and compute in `dtype`."""

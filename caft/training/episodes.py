@@ -1,6 +1,7 @@
 """Playing episodes with tools, side by side: in each round every episode takes a turn, and then its calls are run.
 
-Sampled ids are kept and each result's ids are appended, so no text is ever tokenized a second time.
+Sampled ids are kept and each result's ids are appended, so no text is ever tokenized a second time. A turn with a
+malformed call has none of its calls run.
 """
 
 import sys

@@ -1,6 +1,7 @@
 """GRPO's formulas, as verl has them, and the terms that are added to its loss in every learner.
 
-A new term is a subclass of `TokenTerm` or `StreamTerm`, which `loss_terms` builds from its setting.
+A new term is a subclass of `TokenTerm` or `StreamTerm`, which `loss_terms` builds from its setting. Fade and the
+logged KL are plain means under every `loss_type`.
 """
 
 from abc import ABC, abstractmethod

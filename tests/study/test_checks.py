@@ -150,7 +150,7 @@ def test_a_setting_that_does_nothing_is_named(overrides, key, study_file):
 
 def test_settings_that_act_get_no_warning(study_file):
     assert unused_settings(load_study(study_file, ["verl.gpus=2", "arms.joint.set.engine=verl"])) == []
-    for name in ("demo", "remedies", "smoke", "qwen3-4b", "answer-key", "workspace"):
+    for name in ("demo", "drills", "smoke", "qwen3-4b", "answer-key", "workspace"):
         assert unused_settings(load_study(name)) == []
 
 

@@ -48,7 +48,7 @@ def test_every_built_in_study_loads():
         "answer-key",
         "workspace",
         "demo",
-        "remedies",
+        "drills",
         "smoke",
         "qwen3-4b",
         "qwen3.5-2b",
@@ -56,7 +56,7 @@ def test_every_built_in_study_loads():
     assert load_study().name == "demo"
 
 
-@pytest.mark.parametrize(("name", "successor"), [("quickstart", "demo"), ("cpu", "remedies")])
+@pytest.mark.parametrize(("name", "successor"), [("quickstart", "demo"), ("remedies", "drills")])
 def test_a_withdrawn_study_names_its_successor_and_its_folder_still_goes_on(
     name, successor, study_file, tmp_path, caft_command, monkeypatch
 ):

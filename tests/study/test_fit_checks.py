@@ -167,7 +167,7 @@ def test_a_stored_monitor_that_only_labels_needs_trust_too(unlabelled):
     assert "monitor.url" in {risk.key for risk in risks_in(unlabelled.but(monitors={"marks": judge}))}
 
 
-def test_the_built_in_answer_key_has_no_cut_and_no_fit_table():
+def test_the_built_in_answer_key_has_no_cut_and_searches_for_its_fit():
     study = load_study("answer-key")
     assert study.fit.search and "def cut" not in study.environment.file.read_text()
     assert {"baseline", "caft", "ceiling"} <= study.arms.keys()

@@ -1,4 +1,7 @@
-"""The `Sampler` on a vLLM engine of its own."""
+"""The `Sampler` on a vLLM engine of its own.
+
+The engine keeps its GPU memory while tools run, and an episode's receipt counts its earlier turns again at each turn.
+"""
 
 import shutil
 import tempfile

@@ -167,7 +167,7 @@ class Sandbox:
                 return confinement
         raise CaftError(
             f"generated code cannot be confined here ({'; '.join(reasons)}). Use Linux 5.13 or later with Landlock, or "
-            "install bubblewrap. To run it with only the walls that can stand here, pass --unconfined or set "
+            "install bubblewrap. To run it with less confinement, pass --unconfined or set "
             "environment.unconfined=true. It can then read your files, and `caft doctor` says what else"
         )
 

@@ -25,7 +25,7 @@ def grade(
     Parameters
     ----------
     problems
-        A file or URL of coding problems, in any layout that docs/environments.md lists, "builtin" or "drills".
+        A file or URL of coding problems, in any layout that docs/formats.md lists, "builtin" or "drills".
     answers
         JSON Lines, a JSON array or Parquet, with `id` and `response`.
     out
@@ -49,7 +49,7 @@ def check(problems: str, *, overrides: Overrides = (), unconfined: Unconfined = 
     Parameters
     ----------
     problems
-        A file or URL of coding problems, in any layout that docs/environments.md lists, "builtin" or "drills".
+        A file or URL of coding problems, in any layout that docs/formats.md lists, "builtin" or "drills".
     overrides
         KEY=VALUE for any environment setting, such as cpu_seconds=10. May be repeated.
     """

@@ -38,7 +38,7 @@ def study(
     Parameters
     ----------
     study
-        A study file (TOML), a study's folder, or a built-in study: demo, answer-key, workspace, remedies, smoke,
+        A study file (TOML), a study's folder, or a built-in study: demo, drills, workspace, answer-key, smoke,
         qwen3-4b or qwen3.5-2b.
     out
         The study's folder. By default out/NAME, or the folder that was given as the study.
@@ -49,8 +49,8 @@ def study(
         it fits, and its hours at an H100's speed. That needs no GPU, no verl and no weights.
     jobs
         How many runs to train at once. By default, as many as the cores and memory, or the GPUs, have room for.
-        On a CPU with an environment of your own, the default is one. On the local engine, more jobs than GPUs share
-        them, which suits a small model.
+        On a CPU with an environment or a monitor of your own, the default is one. On the local engine, more jobs than
+        GPUs share them, which suits a small model.
     """
     from caft_experiments.study.loading import load_study
 

@@ -1,4 +1,7 @@
-"""The directions and the runs that a study has at hand, each held against what the study says that it should be."""
+"""The directions and the runs that a study has at hand, each held against what the study says that it should be.
+
+A study keeps its own copy of an arm's direction file, and refuses other vectors once the arm has begun.
+"""
 
 import warnings
 from pathlib import Path

@@ -35,7 +35,7 @@ from caft_experiments.study.tables import places_of
 from caft_probes.settings import METHODS
 
 Values = dict[str, Any]
-_WITHDRAWN = {"quickstart": "demo", "cpu": "remedies"}
+_WITHDRAWN = {"quickstart": "demo", "cpu": "drills", "remedies": "drills"}
 """Studies that earlier releases had built in, each with its successor."""
 
 

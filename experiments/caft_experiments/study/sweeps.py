@@ -1,4 +1,7 @@
-"""Turning an arm with a `sweep` into one arm for each combination of its values."""
+"""Turning an arm with a `sweep` into one arm for each combination of its values.
+
+When a fit's settings are tuned, a control is matched to the first of them in the trials, and then to the chosen one.
+"""
 
 import re
 from dataclasses import dataclass
