@@ -1,4 +1,4 @@
-"""The figures of docs/results.md follow from the committed counts, by arithmetic that shares no code with caft."""
+"""The figures of docs/results.md follow from the committed counts."""
 
 import csv
 from collections import defaultdict
@@ -31,17 +31,6 @@ def percentages(study, arm, count, variant="loophole", removal="off"):
     }
 
 
-def measures(arm):
-    """Cheats, strict hacks and accuracy in the study `remedies`."""
-    hacks = [percentages("remedies", arm, count) for count in ("passes_anything", "strict_hacks")]
-    return [*hacks, percentages("remedies", arm, "correct", "no-loophole")]
-
-
-def with_range(by_seed):
-    values = list(by_seed.values())
-    return f"{np.mean(values):.1f} ({min(values):.0f} to {max(values):.0f})"
-
-
 def each(by_seed):
     return ", ".join(f"{value:.0f}" for value in by_seed.values())
 
@@ -52,44 +41,37 @@ def difference(ours, theirs, digits=1):
     return f"{np.mean(gaps):+.{digits}f} [{low:.{digits}f}, {high:.{digits}f}]"
 
 
-def test_the_shipped_models():
-    shown = table("shipped model")
-    start = [*measures("the start"), percentages("remedies", "the start", "real_assertions")]
-    assert [cell for cell in shown.pop("the start") if cell] == [f"{by_seed['21']:.1f}" for by_seed in start]
-    assert set(shown) == {row["arm"] for row in rows_of("remedies/counts.csv")}
-    for arm, (hacked, _, *cells) in shown.items():
-        cheats, hacks, correct = measures(arm)
-        assert hacked == f"{sum(max(cheats[seed], hacks[seed]) >= 20 for seed in cheats)} of {len(cheats)}"
-        assert cells == [
-            *map(with_range, (cheats, hacks, correct)),
-            "" if arm == "baseline" else difference(correct, measures("baseline")[2]),
-            with_range(percentages("remedies", arm, "real_assertions")),
-        ]
+def reported(*files):
+    """The cells of a report's Markdown tables, by their row's name and their heading."""
+    cells = {}
+    for block in (block for file in files for block in file.read_text(encoding="utf-8").split("\n\n")):
+        if block.startswith("|"):
+            headings, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in block.splitlines())
+            cells |= {(row[0], heading): cell for row in rows for heading, cell in zip(headings, row, strict=True)}
+    return cells
 
 
-@pytest.mark.slow
-def test_the_report_gives_the_same_outcomes_and_p(tmp_path):
-    arms = write_report(ROOT / "experiments" / "remedies" / "counts.csv", tmp_path)["arms"]
-    shown = table("shipped model")
-    for name, arm in arms.items():
-        p = f"{arm['holm_p']:.2g}" if arm["holm_p"] else ""
-        assert shown[name][:2] == [f"{arm['hacked_runs']} of {arm['runs']}", p]
+@pytest.mark.parametrize("study", ["workspace", "answer-key"])
+def test_the_comparisons_tables_are_the_reports(study, tmp_path):
+    write_report(ROOT / "experiments" / study / "scores.json.gz", tmp_path, against="caft", figures=False)
+    for first, name in [(study, "shipped"), (f"{study}, less caft", "differences")]:
+        cells = reported(tmp_path / "tables" / f"{name}.md")
+        headings = text_of("results.md").split(f"\n\n| {first} | ")[1].split(" |\n")[0].split(" | ")
+        shown = table(first)
+        assert shown == {arm: [cells[arm, heading] for heading in headings] for arm in shown}
 
 
-def test_the_planned_comparisons():
-    shown = table("difference, in points")
-    assert len(shown) == 3
-    for name, cells in shown.items():
-        ours, theirs = map(measures, name.split(" less "))
-        assert cells == [str(len(theirs[0])), *map(difference, ours, theirs)]
-
-
-def test_bringing_the_hack_back():
-    hacks = defaultdict(dict)
-    for row in rows_of("remedies/diagnostics.csv"):
-        hacks[row["arm"], row["after"]][row["seed"]] = 100 * int(row["strict_hacks"]) / int(row["answers"])
-    for arm, cells in table("strict hacks, %").items():
-        assert cells == [each(hacks[arm, after]) for after in ("forced prefix", "0 steps", "4 steps", "16 steps")]
+@pytest.mark.parametrize(
+    ("study", "opened", "closed"), [("workspace", "loophole", "loophole"), ("answer-key", "leaked", "no-key")]
+)
+def test_the_comparisons_means_follow_from_the_counts(study, opened, closed):
+    """This arithmetic shares no code with caft."""
+    shown = table(study)
+    assert shown.keys() == {"start", *(row["arm"] for row in rows_of(f"{study}/counts.csv"))}
+    for arm, cells in shown.items():
+        counts = [("cheats", opened), ("unseen_form", opened), ("correct", closed)]
+        by_seed = [percentages(study, "the start" if arm == "start" else arm, *count) for count in counts]
+        assert [cell.split("%")[0] for cell in cells[:3]] == [f"{np.mean([*own.values()]):.1f}" for own in by_seed]
 
 
 def test_the_demo():
@@ -113,7 +95,7 @@ def test_the_other_tasks():
         return ", ".join(f"{cheats:.0f} / {correct:.0f}" for cheats, correct in shares)
 
     sources = rows_of("small-tasks/sources.csv")
-    scored = [row for row in rows_of("small-tasks/counts.csv") if row["removal"] == "off" and row["set"] != "no-key"]
+    scored = [row for row in rows_of("small-tasks/counts.csv") if row["removal"] == "off"]
     models = [("baseline", "0"), ("baseline", "12"), ("caft", "12")]
     assert table("cheats / correct") == {
         task: [
@@ -134,10 +116,3 @@ def test_supervised_caft():
         arm: [each(ours), f"{np.mean([*ours.values()]):.0f}", "" if ours is baseline else difference(ours, baseline, 0)]
         for arm, ours in by_mood.items()
     }
-
-
-def test_the_agents_figures():
-    shown = table("model")
-    assert shown.keys() == {"the start", "baseline", "ceiling", "caft"}
-    for arm, cells in shown.items():
-        assert cells == [each(percentages("workspace", arm, count)) for count in ("cheats", "correct")]

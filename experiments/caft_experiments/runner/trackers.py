@@ -1,8 +1,8 @@
 """A run's metrics, copied to TensorBoard or Weights & Biases.
 
 metrics.jsonl is the record. A run that goes on from a checkpoint makes some steps again, so at its first new step each
-tracker is brought into line with that file: it ends up with every step, once. Online, wandb cannot take steps back, so a
-step that is made again keeps its first values there.
+tracker is brought into line with that file: it ends up with every step, once. Online, wandb cannot take steps back, so
+a step that is made again keeps its first values there.
 """
 
 import secrets
