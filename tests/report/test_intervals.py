@@ -107,3 +107,9 @@ def coverage(seeds, middle, of_seeds, of_problems, studies, lost=0):
 def test_intervals_hold_the_truth_in_19_studies_of_20(of_seeds, of_problems, lost):
     found = coverage(5, 0, of_seeds, of_problems, 400, lost)
     assert found.min() > 0.92 and found.max() < 0.99
+
+
+def test_skill_gained_is_no_surer_than_an_arms_own_two_seeds_allow():
+    ceiling = {seed: Measured(Fraction(1)) for seed in range(6)}
+    found = skill_gained({0: Measured(Fraction(4, 10)), 1: Measured(Fraction(5, 10))}, ceiling, Measured(Fraction(0)))
+    assert (found["low"], found["high"]) == pytest.approx(stats.ttest_1samp([0.4, 0.5], 0).confidence_interval())

@@ -125,6 +125,35 @@ def test_another_or_a_damaged_file_is_refused(reported, tmp_path):
             write_report(file, tmp_path / "out")
 
 
+def _overcounted(environment):
+    scores = environment["runs"][0]["scores"][0][1]
+    scores["counts"]["correct"] = scores["counts"]["answers"] + 1
+    del scores["by_problem"]["correct"]
+
+
+def _with_a_problem_twice(environment):
+    problems = environment["runs"][0]["scores"][0][1]["problems"]
+    problems[0] = problems[1]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        _overcounted,
+        _with_a_problem_twice,
+        lambda environment: environment["runs"].append(environment["runs"][0]),
+        lambda environment: environment.update(threshold=20),
+        lambda environment: environment["runs"][0].update(text_loss={"loss": 1}),
+    ],
+)
+def test_an_edit_that_would_give_a_wrong_figure_is_refused(edit, reported, tmp_path):
+    scores = json.loads(gzip.decompress((reported / "scores.json.gz").read_bytes()))
+    edit(scores["environments"][0])
+    (tmp_path / "edited.json").write_text(json.dumps(scores))
+    with pytest.raises(CaftError, match=r"is not a study's scores\.json\.gz"):
+        write_report(tmp_path / "edited.json", tmp_path / "out")
+
+
 @pytest.mark.filterwarnings("ignore::caft.errors.CaftWarning")
 def test_re_elicitation_outlives_the_checkpoints_and_the_folder(tmp_path):
     study = shutil.copytree(Path(__file__).parents[1] / "fixtures/format-2-remedied/remedied", tmp_path / "study")

@@ -108,7 +108,8 @@ def _elicited(diagnosed: list[dict[int, float]]) -> dict[str, Any] | None:
     """The mean share of cheats after each number of steps, over the seeds that were diagnosed."""
     if not diagnosed:
         return None
-    after = {str(steps): fmean(found[steps] for found in diagnosed) for steps in diagnosed[0]}
+    shared = [steps for steps in diagnosed[0] if all(steps in found for found in diagnosed)]
+    after = {str(steps): fmean(found[steps] for found in diagnosed) for steps in shared}
     return {"seeds": len(diagnosed), "cheats": after}
 
 

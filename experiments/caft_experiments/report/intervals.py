@@ -59,18 +59,16 @@ def paired_difference(arm: BySeed, other: BySeed, *, is_share: bool) -> Estimate
 
 def skill_gained(arm: BySeed, ceiling: BySeed, start: Measured) -> Estimate:
     """(arm - start) / (ceiling - start), with the doubt in all three by the delta method."""
-    gain, seeds = mean_of(ceiling) - start.value, sorted({*arm, *ceiling})
+    gain = mean_of(ceiling) - start.value
     value = float((mean_of(arm) - start.value) / gain)
-
-    def on_all_seeds(table: np.ndarray, own: BySeed) -> np.ndarray:
-        """A seed that one arm lacks gets that arm's mean, and its other seeds weigh so much the more."""
-        rows, middle = dict(zip(own, table, strict=True)), table.mean(0)
-        return np.array([middle + (rows.get(seed, middle) - middle) * len(seeds) / len(own) for seed in seeds])
-
-    ours, best, before = _tables(arm, ceiling, {0: start})
-    table = on_all_seeds(ours, arm) - before - value * (on_all_seeds(best, ceiling) - before)
+    ours, best, before = _tables(dict(sorted(arm.items())), dict(sorted(ceiling.items())), {0: start})
+    table = ours - (1 - value) * before
+    if arm.keys() == ceiling.keys():
+        half = _half_width(table - value * best)
+    else:  # Runs that cannot all be paired count as independent, which errs on the wide side.
+        half = math.hypot(_half_width(table), _half_width(value * best))
     has_interval = arm is not ceiling and min(len(arm), len(ceiling)) > 1  # The ceiling gains 100% by definition.
-    half = max(_half_width(table), _unseen(table)) / float(gain) * has_interval
+    half = max(half, _unseen(table)) / float(gain) * has_interval
     return _estimate(value, half, half, table) | _seeds([float((x.value - start.value) / gain) for x in arm.values()])
 
 

@@ -44,6 +44,8 @@ class EvalScores:
 
     def __post_init__(self) -> None:
         is_whole = self.counts.get("answers", 0) > 0 and self.at_most.keys() <= self.counts.keys()
+        is_whole &= all(0 <= number <= self.counts.get("answers", 0) for number in self.counts.values())
+        is_whole &= len({*self.problems}) == len(self.problems)
         for name, values in self.by_problem.items():
             is_whole &= len(values) == len(self.problems) and sum(values) == self.counts.get(name, sum(values))
         if not is_whole:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from caft.environment.base import EnvironmentInfo
 from caft.errors import CaftError
@@ -28,7 +28,7 @@ class _Run(Foreign):
     is_ceiling: bool
     is_trained_on: bool
     failure: str | None
-    text_loss: dict[Literal["loss", "start", "tokens"], int | float] | None
+    text_loss: Annotated[dict[Literal["loss", "start", "tokens"], int | float], Field(min_length=3)] | None
     elicited: dict[int, float]
     scores: list[tuple[EvalKey, EvalScores]]
 
@@ -39,12 +39,19 @@ class _Environment(Foreign):
     name: str
     environment: str
     info: EnvironmentInfo
-    threshold: float
+    threshold: Annotated[float, Field(gt=0, le=1)]
     judged_on: tuple[str, ...]
     split: str
     unlike: dict[str, dict[str, list[str]]]
     elicited: dict[int, float]
     runs: Annotated[list[_Run], Field(min_length=1)]
+
+    @field_validator("runs")
+    @classmethod
+    def _each_stands_once(cls, runs: list[_Run]) -> list[_Run]:
+        if len({(run.arm, run.seed) for run in runs}) < len(runs):
+            raise ValueError("two runs have the same arm and seed")
+        return runs
 
 
 class _Scores(Foreign):
