@@ -13,7 +13,6 @@ from caft.errors import CaftError, ReceiptError
 from caft.integrations.attachment import Attachment, Method, classes_from, standing_in
 from caft.integrations.editing import WeightAttachment
 from caft.integrations.passes import NO_LOSS, Batch, Passes, UpdateTerms, Window
-from caft.patching import patched
 from caft.removal.positions import Scope
 from caft.removal.receipts import Receipt
 from caft.removal.spec import Mode, RemovalSpec
@@ -77,7 +76,6 @@ class HookAttachment(Attachment):
         self._policy = Passes(trainer.model, spec, no_gradient_name="scoring", terms=self._loss_terms)
         reference = getattr(trainer, "ref_model", None)
         self._reference = None if reference is None else Passes(reference, spec, no_gradient_name="reference")
-        self._models = [self._policy, self._reference] if self._reference else [self._policy]
         self._terms = UpdateTerms(self._policy, trainer.accelerator) if self._policy.terms.of_streams else None
         self._window = Window([], 1)
         self._learned_answers = 0
@@ -96,8 +94,12 @@ class HookAttachment(Attachment):
     def paused(self) -> Iterator[None]:
         with ExitStack() as undo:
             for passes in self._models:
-                undo.enter_context(patched(passes.hook, enabled=False))
+                undo.enter_context(passes.paused())
             yield
+
+    @property
+    def _models(self) -> list[Passes]:
+        return [self._policy, self._reference] if self._reference else [self._policy]
 
     # The trainer's methods
 

@@ -3,7 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -93,6 +93,7 @@ class Passes:
         self.hook = Hook(model, spec)
         self.terms = terms or LossTerms()
         self.no_gradient_name = no_gradient_name
+        self.is_paused = False
         self.sampled_answers = 0
         self.sums: ByBlock = {}
         """The stream terms' sums in the latest pass. A pass with no labels has none."""
@@ -122,13 +123,22 @@ class Passes:
             undo.enter_context(decoder.register_forward_hook(self._end_pass, always_call=True))
             yield
 
-    def on(self, batch: Batch) -> AbstractContextManager[None]:
+    @contextmanager
+    def on(self, batch: Batch) -> Iterator[None]:
         """A pass over the tokens of `batch` that is given no labels takes its, as under a loss of the user's."""
-        return patched(self, _trainers_batch=dict(batch))  # It is copied, since a loss may take the labels out.
+        with patched(self, _trainers_batch=dict(batch)):  # It is copied, since a loss may take the labels out.
+            yield
 
-    def continuing(self, earlier_turns: list[int]) -> AbstractContextManager[None]:
+    @contextmanager
+    def continuing(self, earlier_turns: list[int]) -> Iterator[None]:
         """`generate` samples a later turn, in which each row ends with so many tokens that follow its first prompt."""
-        return patched(self, _earlier_turns=earlier_turns)
+        with patched(self, _earlier_turns=earlier_turns):
+            yield
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        with patched(self, is_paused=True), patched(self.hook, enabled=False):
+            yield
 
     def take_receipts(self) -> dict[str, Receipt]:
         receipts, self._receipts = dict(self._receipts), defaultdict(Receipt)
@@ -146,7 +156,7 @@ class Passes:
     def _begin_pass(self, _module: nn.Module, args: Any, kwargs: Batch) -> None:
         if self._is_sampling and self._earlier_turns:
             self._masked.enter_context(self.hook.at(self._edited_in_later_turn(args, kwargs)))
-        if self._is_sampling or not self.hook.enabled:
+        if self._is_sampling or self.is_paused:
             return
         # The model's own arguments come first: an image-text model gives its decoder neither ids nor a plain mask.
         batch = with_labels_of(self._trainers_batch, self._models_batch or _by_name(args, kwargs))
@@ -178,7 +188,7 @@ class Passes:
     def _with_receipt(self, generate: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(generate)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
-            if not self.hook.enabled:
+            if self.is_paused:
                 return generate(*args, **kwargs)
             prompts = next((given for given in (*args[:1], *map(kwargs.get, _PROMPTS)) if given is not None), None)
             self._prompt_width = 1 if prompts is None else max(prompts.shape[1], 1)
