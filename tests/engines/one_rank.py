@@ -1,5 +1,6 @@
 """verl's FSDP engine in this process, with no Ray. verl patches transformers' classes, so it is run as a program."""
 
+import gc
 import json
 import os
 import sys
@@ -83,6 +84,7 @@ def estimates_over_peaks(folder):
 
 
 def forward_and_backward(engine):
+    gc.collect()  # Or what the engine's start left behind would count, for as long as the collector happened to wait.
     rows = engine_module.jagged([range(512)] * 2)
     batch = get_tensordict({"input_ids": rows, "position_ids": rows}, {"temperature": 1.0, "use_fused_kernels": True})
     with engine.train_mode():
