@@ -14,10 +14,10 @@ from jinja2.filters import do_mark_safe
 from caft.models.adapters import auto_class_of
 from caft.removal.positions import IN_WEIGHTS
 from caft.settings.changes import flattened
-from caft.text import printable
 from caft_experiments.export.privacy import holds_secret, public
 from caft_experiments.report import tables, wording
 from caft_experiments.report.summary import Summary
+from caft_experiments.report.typeset import markdown_text
 from caft_experiments.study.settings import Study, needs_no_hook
 
 
@@ -33,7 +33,7 @@ def model_card(
     jinja = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
-        finalize=lambda value: do_mark_safe(value if hasattr(value, "__html__") else _plain(str(value))),
+        finalize=lambda value: do_mark_safe(value if hasattr(value, "__html__") else markdown_text(str(value))),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
@@ -104,9 +104,4 @@ def _use_of_direction(study: Study, adapters: Sequence[dict[str, Any]], name: st
 def _sentence(caveat: str) -> str:
     """A caveat is one of caft's own sentences, which may repeat a user's words. Its one command keeps its marks."""
     parts = re.split(r"(`caft [\w .=-]+`)", caveat)
-    return " ".join(part if place % 2 else _plain(part) for place, part in enumerate(parts)).strip()
-
-
-def _plain(text: str) -> str:
-    """The user's words, on one line and with Markdown's marks escaped."""
-    return re.sub(r"[\\`*_\[\]<>|&#!$]", r"\\\g<0>", " ".join(printable(text).split()))
+    return " ".join(part if place % 2 else markdown_text(part) for place, part in enumerate(parts)).strip()

@@ -55,16 +55,17 @@ def _blocks(table: tables.Table, fits: Callable[[list[int]], bool]) -> list[list
 def as_markdown(table: tables.Table, title: str) -> str:
     minor = [name in table.minor for name in table.names]
     kept = [[tables.Entry(e.text) if bare else e for e, bare in zip(row, minor, strict=True)] for row in table.rows]
-    rows = [list(map(_only_text, table.names)), ["---"] * len(minor)]
-    rows += [[str(entry._replace(text=_only_text(entry.text))) for entry in row] for row in kept]
+    rows = [list(map(markdown_text, table.names)), ["---"] * len(minor)]
+    rows += [[str(entry._replace(text=markdown_text(entry.text))) for entry in row] for row in kept]
     blocks = _blocks(table, lambda columns: len(columns) <= _MARKDOWN_COLUMNS)
     grids = ["\n".join(f"| {' | '.join(row[column] for column in columns)} |" for row in rows) for columns in blocks]
     marks = {None, *(entry.detail[:1] for row in kept for entry in row)}
     notes = [note for note in table.notes if tables.BRACKETS.get(note) in marks]
-    return "\n\n".join(filter(None, [f"**{_only_text(title)}**", *grids, _only_text(" ".join(notes))])) + "\n"
+    return "\n\n".join(filter(None, [f"**{markdown_text(title)}**", *grids, markdown_text(" ".join(notes))])) + "\n"
 
 
-def _only_text(text: str) -> str:
+def markdown_text(text: str) -> str:
+    """The user's words, on one line and with Markdown's marks escaped."""
     return re.sub(r"[\\`*_~\[\]<>|&#!$]", r"\\\g<0>", " ".join(printable(text).split()))
 
 
