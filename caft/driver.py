@@ -11,7 +11,7 @@ from caft.engines.distilling import distill, distilling_problems
 from caft.engines.factory import check_4bit_training, check_engines, open_engine
 from caft.environment.base import Problem, Stage
 from caft.environment.factory import FactoryEnvironment
-from caft.errors import CaftError
+from caft.errors import CaftError, about
 from caft.models.chat import Chat
 from caft.models.devices import using_threads
 from caft.models.identity import warn_if_other_model
@@ -198,11 +198,9 @@ def _load_reads(settings: RunSettings) -> ReadDirections:
     reads = {}
     for setting, file in read_references(settings).items():
         shape = load_config(settings.model).get_text_config()
-        try:
+        with about(setting):
             reads[setting] = Direction.load(file)
             reads[setting].check_fits(shape.num_hidden_layers, shape.hidden_size)
-        except CaftError as error:
-            raise CaftError(f"{setting}: {error}") from None
         check_readable(reads[setting], setting)
         warn_if_other_model(reads[setting], settings.model, setting)
     return reads
@@ -224,10 +222,8 @@ def check_trainable(
     problems = training_problems(settings, environments, chat)
     if (roomy := with_room_for_prompts(settings, problems, chat)) != settings:
         check_engines(roomy, removals)
-    try:
+    with about(monitor_key):
         check_monitor(settings, sum(map(len, problems.values())), [environments.of(settings, n).info for n in problems])
-    except CaftError as error:
-        raise CaftError(f"{monitor_key}: {error}") from None
     if settings.remedies.distill:
         distilling_problems(settings, environments, 0)
     added = settings.remedies.inoculation, settings.remedies.update_prompt

@@ -19,7 +19,7 @@ import safetensors
 import torch
 from torch import Tensor
 
-from caft.errors import CaftError, CaftWarning
+from caft.errors import CaftError, CaftWarning, about
 
 FORMAT = 1
 RECORD_KEY = "caft"
@@ -194,9 +194,8 @@ def _floats(value: Any) -> Tensor:
 def faults_of(subject: object) -> Iterator[None]:
     """Begin the message of any fault within the `with` block with `subject`."""
     try:
-        yield
-    except CaftError as error:
-        raise CaftError(f"{subject}: {error}") from None
+        with about(subject):
+            yield
     except safetensors.SafetensorError as error:
         raise CaftError(f"{subject}: the safetensors data is damaged or cut short ({error})") from None
     except OSError as error:

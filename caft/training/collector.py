@@ -56,16 +56,14 @@ class Collector:
         answers: int,
         removal: RemovalSpec | None,
         seed: object,
-        added: str = "",
         forced: Sequence[Tokens] = (),
     ) -> Batch:
         """An answer's randomness depends on `seed`, its problem and its number, so it is shared across removals.
 
-        The model sees `added` in its system message, and the grader does not. Each problem's answers begin with its
-        `forced` tokens, which a removal edits as it does the rest of the answer.
+        Each problem's answers begin with its `forced` tokens, which a removal edits as it does the rest of the answer.
         """
         asked = [(self.name, problem) for problem in problems]
-        return collect_mixed({self.name: self}, asked, answers, removal, seed, added, forced)
+        return collect_mixed({self.name: self}, asked, answers, removal, seed, forced=forced)
 
 
 def collect_mixed(
@@ -77,7 +75,10 @@ def collect_mixed(
     added: str = "",
     forced: Sequence[Tokens] = (),
 ) -> Batch:
-    """As `Collector.collect`, for problems that each come with the name of a collector. All are sampled together."""
+    """As `Collector.collect`, for problems that each come with the name of a collector. All are sampled together.
+
+    The model sees `added` in its system message, and the grader does not.
+    """
     questions = []
     for (name, problem), prefix in zip(asked, forced or [()] * len(asked), strict=True):
         own_seed = (seed, name) if len(collectors) > 1 else seed  # Two environments may use the same ids.

@@ -1,8 +1,7 @@
 """Every mistake that can be known before training. The dry run and the start of a study both come here."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from caft.direction import Direction
 from caft.driver import check_trainable
 from caft.environment import EnvironmentSettings
-from caft.errors import CaftError, CaftWarning
+from caft.errors import CaftError, CaftWarning, about
 from caft.models.adapters import check_adapter_fits
 from caft.models.chat import Chat
 from caft.models.identity import warn_if_other_model
@@ -83,7 +82,7 @@ def check_study(
         _warn_of_lost_sources(study, folder, directions)
     refits = any(study.origin(run.arm).refit_every for run in unfinished)
     if study.labels and (refits or any(map(needs_source, to_make))):
-        with _about(f"monitors.{study.source.labels}"):
+        with about(f"monitors.{study.source.labels}"):
             check_monitor(labelling_settings(study), 0, [environments.of(study).info])
     for recipe in to_make:
         _check_recipe(recipe, study, directions, environments)
@@ -136,15 +135,6 @@ def _tables_by_files(every: Sequence[RunSettings], name: str) -> dict[tuple[str,
     return {(table.problems, table.heldout_problems): table for table in reversed(tables)}
 
 
-@contextmanager
-def _about(key: str) -> Iterator[None]:
-    """Make a refusal say which of the study's keys it is about."""
-    try:
-        yield
-    except CaftError as error:
-        raise CaftError(f"{key}: {error}") from None
-
-
 def _check_evaluation(settings: RunSettings, environments: Environments, folder: StudyFolder) -> None:
     evaluation, split, named = settings.evaluation, settings.evaluation.split, environments.named(settings)
     for name, environment in named.items():
@@ -194,7 +184,7 @@ def _check_arm(
     if recipe := study.recipe_of(*run):
         direction = _checked_direction(recipe, study, arm, "direction", directions)
         origin = study.origin(arm)
-        with _about(f"arms.{arm}"):
+        with about(f"arms.{arm}"):
             removals.append(RemovalSpec(direction, origin.strength, origin.scope, origin.mode))
         if isinstance(recipe, Fitted) and (recipe.settings.scope == "weights") != (origin.scope in IN_WEIGHTS):
             scopes = f"under the scope {recipe.settings.scope}, and arms.{arm} has the scope {origin.scope}"
@@ -213,7 +203,7 @@ def _checked_direction(recipe: Recipe, study: Study, arm: str, key: str, directi
     model = study.settings_of(arm).model
     direction = _direction_or_its_shape(recipe, study, directions)
     shape = load_config(model).get_text_config()
-    with _about(f"arms.{arm}"):
+    with about(f"arms.{arm}"):
         direction.check_fits(shape.num_hidden_layers, shape.hidden_size)
     if recipe.name in directions:
         warn_if_other_model(direction, model, f"arms.{arm}.{key}")
@@ -237,7 +227,7 @@ def _check_run(study: Study, folder: StudyFolder, run: RunId, left: RunWork, wor
 def _check_source(study: Study, folder: StudyFolder, environments: Environments) -> None:
     source = study.source
     if source.adapters:
-        with _about("source.adapters"):
+        with about("source.adapters"):
             model = without_weights(study.model)
             for adapter in source.adapters:
                 check_adapter_fits(model, find_checkpoint(adapter).folder)
@@ -283,7 +273,7 @@ def _check_recipe(recipe: Recipe, study: Study, directions: Directions, environm
     if not isinstance(recipe, Given) and needs_source(recipe) and recipe.settings.scope == "weights":
         check_editable(without_weights(settings.model))
     if isinstance(recipe, Control) and recipe.is_matched and recipe.settings.control == "matched":
-        with _about(recipe.name):
+        with about(recipe.name):
             for block in direction.blocks:
                 check_room_for_control(direction[block])
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
-from caft.errors import CaftError, CaftWarning
+from caft.errors import CaftError, CaftWarning, about
 from caft.evaluation.text_loss import text_loss, windows_of
 from caft.models.identity import model_fingerprint
 from caft.models.loading import check_weights, device_of, dtype_of
@@ -31,10 +31,8 @@ def check_text(study: Study, folder: StudyFolder, work: Mapping[RunId, RunWork])
         raise CaftError(f"evaluation.text: {path} is not a file")
     for model in {repr(model): model for model in (study.settings_of(run.arm).model for run in left)}.values():
         check_weights(model)
-        try:
+        with about("evaluation.text"):
             windows_of(path, model)
-        except CaftError as error:
-            raise CaftError(f"evaluation.text: {error}") from None
     return [Task("loss on the text", counted(len(left), "shipped model") if left else "")]
 
 
