@@ -69,6 +69,12 @@ def rows_of(file):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in file.read_text().splitlines() if "|" in line]
 
 
+def test_the_scores_may_be_unzipped_and_renamed(reported, tmp_path):
+    (tmp_path / "Scores.JSON").write_bytes(gzip.decompress((reported / "scores.json.gz").read_bytes()))
+    write_report(tmp_path / "Scores.JSON", tmp_path / "out")
+    assert tables_in(tmp_path / "out") == tables_in(reported)
+
+
 def test_the_scores_give_the_folders_tables_and_counts_and_hold_no_path(reported, tmp_path):
     write_report(reported / "scores.json.gz", tmp_path)
     assert tables_in(tmp_path) == tables_in(reported)

@@ -61,7 +61,7 @@ def compare_studies(sources: Sequence[Path], out: Path, threshold: float | None 
 def _read(source: Path, threshold: float | None) -> Results:
     if threshold is not None and not 0 < threshold <= 1:
         raise CaftError(f"the threshold is a share above 0 and up to 1, such as 0.2, not {threshold}")
-    is_scores = source.name.endswith((".json", ".json.gz")) and not source.is_dir()
+    is_scores = source.name.lower().endswith((".json", ".json.gz")) and not source.is_dir()
     return (read_scores if is_scores else read_results)(source, threshold)
 
 
