@@ -46,6 +46,12 @@ def test_every_relative_link_and_anchor_resolves(page):
     assert [link for link in relative_links_of(page) if not resolves(link, page.parent, page)] == []
 
 
+@pytest.mark.parametrize("page", [*MANUAL, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_no_table_is_parted_from_its_heading(page):
+    tables = [block for block in prose_of(page).split("\n\n") if block.startswith("|")]
+    assert [table for table in tables if "\n|---" not in table] == []
+
+
 def test_every_page_that_the_source_names_exists():
     files = [file for folder in SOURCES for file in (ROOT / folder).rglob("*") if file.suffix in SOURCE_SUFFIXES]
     named = [

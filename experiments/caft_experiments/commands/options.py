@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from caft_experiments.study.settings import Study
 
 _CHECKPOINT = (
-    "A run's folder (its last checkpoint, or RUN#step=N for another), an adapter's folder, "
+    "A run's folder (its shipped model, or RUN#step=N for a checkpoint), an adapter's folder, "
     "or a hub id (OWNER/REPO/FOLDER@REVISION)."
 )
 CheckpointName = Annotated[str, Parameter(help=_CHECKPOINT)]
