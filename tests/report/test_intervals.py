@@ -72,6 +72,12 @@ def test_no_cheat_at_all_leaves_room_for_problems_that_were_not_drawn_and_one_ch
     assert bound < arm_mean(arm(none), is_share=True)["high"] < bound + 0.001
 
 
+def test_seeds_that_agree_by_chance_are_no_surer_than_their_answers_allow():
+    one_each = np.eye(3, 68)
+    low, _ = ends(arm_mean(arm(one_each), is_share=True))
+    assert low == pytest.approx(stats.binomtest(3, one_each.size).proportion_ci(method="wilson").low, rel=0.03)
+
+
 def test_a_problem_with_more_answers_weighs_more():
     found = EvalScores.from_rollouts(MadeUpStudy.answers(10)[:12]).measured("cheats")
     assert np.mean([*found.by_problem.values()]) == pytest.approx(found.value) == Fraction(10, 12)

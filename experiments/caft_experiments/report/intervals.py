@@ -96,7 +96,10 @@ def _half_width(table: np.ndarray) -> float:
     squared = t.isf(_TAIL, seeds - 1) ** 2 * table.mean(1).var(ddof=1) / seeds
     if problems > 1:
         residuals = table - table.mean(0) - table.mean(1, keepdims=True) + table.mean()
-        noise = (residuals**2).sum() / ((seeds - 1) * (problems - 1) * table.size)  # The seeds' means hold this too.
+        freedom = (seeds - 1) * (problems - 1)
+        noise = (residuals**2).sum() / (freedom * table.size)
+        # The seeds' means hold this noise too, so they can show less of it only by chance.
+        squared = max(squared, t.isf(_TAIL, freedom) ** 2 * noise)
         squared += t.isf(_TAIL, problems - 1) ** 2 * max(table.mean(0).var(ddof=1) / problems - noise, 0)
     return half if (half := math.sqrt(squared)) > _ROUNDING * np.abs(table).max(initial=1) else 0
 
