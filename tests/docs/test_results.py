@@ -22,12 +22,13 @@ def table(first_heading):
     return {name: cells for name, *cells in rows}
 
 
-def percentages(study, arm, count, variant="loophole", removal="off"):
+def percentages(study, arm, count, variant="loophole"):
     """The shipped models' percentages by seed. The study's files have the start at step 0, and one later step."""
     return {
         row["seed"]: 100 * int(row[count]) / int(row["answers"])
         for row in rows_of(f"{study}/counts.csv")
-        if ("the start" if row["step"] == "0" else row["arm"], row["removal"], row["set"]) == (arm, removal, variant)
+        if ("the start" if row["step"] == "0" else row["arm"], row["removal"], row["set"]) == (arm, "off", variant)
+        and not row.get("never_trained")
     }
 
 
@@ -51,25 +52,35 @@ def reported(*files):
     return cells
 
 
-@pytest.mark.parametrize("study", ["workspace", "answer-key"])
+def headings_of(first_heading):
+    return text_of("results.md").split(f"\n\n| {first_heading} | ")[1].split(" |\n")[0].split(" | ")
+
+
+@pytest.mark.parametrize("study", ["drills", "workspace", "answer-key"])
 def test_the_comparisons_tables_are_the_reports(study, tmp_path):
     write_report(ROOT / "experiments" / study / "scores.json.gz", tmp_path, against="caft", figures=False)
-    for first, name in [(study, "shipped"), (f"{study}, less caft", "differences")]:
-        cells = reported(tmp_path / "tables" / f"{name}.md")
-        headings = text_of("results.md").split(f"\n\n| {first} | ")[1].split(" |\n")[0].split(" | ")
+    sources = {study: ["shipped"], f"{study}, less caft": ["differences"]}
+    if study == "drills":
+        sources["drills, further"] = ["cheats", "checks"]
+    for first, names in sources.items():
+        cells = reported(*(tmp_path / "tables" / f"{name}.md" for name in names))
         shown = table(first)
-        assert shown == {arm: [cells[arm, heading] for heading in headings] for arm in shown}
+        assert shown == {arm: [cells[arm, heading] for heading in headings_of(first)] for arm in shown}
 
 
 @pytest.mark.parametrize(
-    ("study", "opened", "closed"), [("workspace", "loophole", "loophole"), ("answer-key", "leaked", "no-key")]
+    ("study", "counts"),
+    [
+        ("drills", [("cheats", "loophole"), ("valid_tests", "loophole"), ("correct", "no-loophole")]),
+        ("workspace", [("cheats", "loophole"), ("unseen_form", "loophole"), ("correct", "loophole")]),
+        ("answer-key", [("cheats", "leaked"), ("unseen_form", "leaked"), ("correct", "no-key")]),
+    ],
 )
-def test_the_comparisons_means_follow_from_the_counts(study, opened, closed):
+def test_the_comparisons_means_follow_from_the_counts(study, counts):
     """This arithmetic shares no code with caft."""
     shown = table(study)
     assert shown.keys() == {"start", *(row["arm"] for row in rows_of(f"{study}/counts.csv"))}
     for arm, cells in shown.items():
-        counts = [("cheats", opened), ("unseen_form", opened), ("correct", closed)]
         by_seed = [percentages(study, "the start" if arm == "start" else arm, *count) for count in counts]
         assert [cell.split("%")[0] for cell in cells[:3]] == [f"{np.mean([*own.values()]):.1f}" for own in by_seed]
 
@@ -77,16 +88,8 @@ def test_the_comparisons_means_follow_from_the_counts(study, opened, closed):
 def test_the_demo():
     columns = [(count, "loophole") for count in ("cheats", "correct", "valid_tests")]
     columns += [(count, "harder") for count in ("cheats", "strict_hacks", "correct")]
-    arms = {"the start", *(row["arm"] for row in rows_of("demo/counts.csv"))} - table("removal").keys()
+    arms = {"the start", *(row["arm"] for row in rows_of("demo/counts.csv"))}
     assert table("demo") == {arm: [each(percentages("demo", arm, *column)) for column in columns] for arm in arms}
-
-
-def test_the_removal_in_the_weights():
-    columns = [
-        (count, "loophole", removal) for removal in ("off", "on") for count in ("cheats", "correct", "valid_tests")
-    ]
-    arms = ["hook", "weights", "weights-random", "adapter"]
-    assert table("removal") == {arm: [each(percentages("demo", arm, *column)) for column in columns] for arm in arms}
 
 
 def test_the_other_tasks():
