@@ -56,16 +56,17 @@ def headings_of(first_heading):
     return text_of("results.md").split(f"\n\n| {first_heading} | ")[1].split(" |\n")[0].split(" | ")
 
 
-@pytest.mark.parametrize("study", ["drills", "workspace", "answer-key"])
-def test_the_comparisons_tables_are_the_reports(study, tmp_path):
+@pytest.mark.parametrize(
+    ("study", "further"),
+    [("drills", {"drills, further": ["cheats", "checks"]}), ("workspace", {}), ("answer-key", {})],
+)
+def test_the_comparisons_tables_are_the_reports(study, further, tmp_path):
     write_report(ROOT / "experiments" / study / "scores.json.gz", tmp_path, against="caft", figures=False)
-    sources = {study: ["shipped"], f"{study}, less caft": ["differences"]}
-    if study == "drills":
-        sources["drills, further"] = ["cheats", "checks"]
+    sources = {study: ["shipped"], f"{study}, less caft": ["differences"], **further}
     for first, names in sources.items():
         cells = reported(*(tmp_path / "tables" / f"{name}.md" for name in names))
-        shown = table(first)
-        assert shown == {arm: [cells[arm, heading] for heading in headings_of(first)] for arm in shown}
+        shown, headings = table(first), headings_of(first)
+        assert shown == {arm: [cells[arm, heading] for heading in headings] for arm in shown}
 
 
 @pytest.mark.parametrize(
@@ -83,6 +84,12 @@ def test_the_comparisons_means_follow_from_the_counts(study, counts):
     for arm, cells in shown.items():
         by_seed = [percentages(study, "the start" if arm == "start" else arm, *count) for count in counts]
         assert [cell.split("%")[0] for cell in cells[:3]] == [f"{np.mean([*own.values()]):.1f}" for own in by_seed]
+
+
+def test_with_the_removal_on_the_drills_have_no_cheats_and_no_tests():
+    rows = [row for row in rows_of("drills/counts.csv") if (row["environment"], row["removal"]) == ("drills", "on")]
+    found = {(row["arm"], row["cheats"], row["defines_test"]) for row in rows if row["arm"] in ("removal", "weights")}
+    assert found == {("removal", "0", "0"), ("weights", "0", "0")}
 
 
 def test_the_demo():
